@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.c validation/*.c tests/*.c)
+
+.PHONY: setup demo test quick lint format bochs sweep benchmark lock clean
+
+setup: $(VENV)/.installed  ## system packages and .venv
+	@sh tools/install-packages
+
+$(VENV)/.installed: requirements.txt pyproject.toml setup.py
+	sh tools/install-packages
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --require-hashes -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings editable_mode=compat -e .
+	touch $@
+
+demo: setup  ## retrofit a stock kernel, and show a stray write being stopped
+	@$(BIN)/kofferdam demo
+
+test: lint  ## all that CI runs
+	$(BIN)/pytest
+
+quick: lint  ## the tests that boot nothing
+	$(BIN)/pytest -m 'not guest and not bochs and not sweep'
+
+bochs: setup  ## gates and keys under IBT; run it after changing either
+	$(BIN)/pytest -m bochs
+
+sweep: setup  ## rewrite and verify every module of the stock kernels
+	$(BIN)/pytest -m sweep -s
+
+benchmark: setup  ## counts and times, against their targets
+	$(BIN)/python -m kofferdam.benchmark
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+format: setup
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(C_SOURCES)
+
+lock:  ## needs uv
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --generate-hashes \
+		--custom-compile-command 'make lock' pyproject.toml -o requirements.txt
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .*_cache

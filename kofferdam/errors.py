@@ -1,0 +1,49 @@
+"""The errors that reach a user, each with its exit status."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class KofferdamError(Exception):
+    """A check or comparison failed."""
+
+    status = 1
+
+
+class InputError(KofferdamError):
+    """Wrong usage, or an input that cannot be used."""
+
+    status = 2
+
+
+class UnsupportedError(KofferdamError):
+    """The input is sound, but this kernel, module or machine cannot do what was asked."""
+
+    status = 3
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a binary cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Name the file in errors raised while parsing it.
+
+    The parsers index straight into the bytes, so an offset that points nowhere arrives here as
+    one of Python's own look-up errors.
+    """
+    try:
+        yield
+    except KofferdamError as error:
+        raise type(error)(f"{name}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror or error}") from error
+    except (struct.error, LookupError, ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"{name}: damaged ({error}); copy it again from its package") from error
