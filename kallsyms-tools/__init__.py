@@ -1,0 +1,1 @@
+"""A kernel image becomes facts: ELF, symbols, BTF types, exports, CRCs and vermagic."""
