@@ -1,0 +1,1 @@
+"""Code becomes functions, instructions, references, side tables and crossings."""

@@ -1,0 +1,213 @@
+"""Decode a module's code, and refuse whatever cannot be accounted for."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from iced_x86 import Decoder, Instruction
+
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms import elf
+from kofferdam.lifter import tables, x86
+from kofferdam.lifter.module import Module, Place, Target
+
+PREFIX_SYMBOLS = ("__pfx_", "__cfi_")
+FUNCTIONLESS = (tables.REPLACEMENTS, tables.BOOT_TESTS, tables.STATIC_CALL_TRAMPOLINES)
+
+
+class Cause(Enum):
+    """Why a module is refused. docs/refusals.md has an entry for each."""
+
+    UNDECODABLE = "undecodable-bytes"
+    UNOWNED = "code-outside-functions"
+    MISALIGNED = "target-inside-instruction"
+    RELOCATION = "odd-relocation"
+    RAW_INDIRECT = "indirect-branch-without-thunk"
+    COMPUTED_JUMP = "computed-jump"
+    CODE_ADDRESS = "odd-code-address"
+    NO_ORC = "no-unwind-data"
+    RESERVED = "reserved-name"
+    KCFI = "kcfi"
+    LIVEPATCH = "livepatch"
+
+
+class Refusal(UnsupportedError):
+    @classmethod
+    def of(cls, cause: Cause, detail: str) -> Refusal:
+        return cls(f"refused ({cause.value}): {detail}; leave this module out of --isolate")
+
+
+class Role(Enum):
+    BRANCH = "branch"
+    MEMORY = "memory"
+    IMMEDIATE = "immediate"
+
+
+class Reference(NamedTuple):
+    """An address that an instruction holds in the field at `field`."""
+
+    role: Role
+    field: int
+    size: int
+    target: Target
+
+
+class Insn(NamedTuple):
+    place: Place
+    op: Instruction
+    references: tuple[Reference, ...]
+
+    def reference(self, role: Role) -> Reference | None:
+        return next((r for r in self.references if r.role is role), None)
+
+    @property
+    def branch_target(self) -> Target | None:
+        branch = self.reference(Role.BRANCH)
+        return branch.target if branch else None
+
+
+class Function(NamedTuple):
+    name: str
+    place: Place
+    size: int
+
+
+def decode_section(module: Module, index: int) -> Iterator[Insn]:
+    section = module.elf.sections[index]
+    pending = sorted(module.elf.relocations.get(index, ()), reverse=True)
+    decoder = Decoder(64, section.data)
+    for op in decoder:
+        place = Place(index, op.ip)
+        if op.is_invalid:
+            raise Refusal.of(Cause.UNDECODABLE, f"no instruction at {section.name}+{op.ip:#x}")
+        relocations = {}
+        while pending and pending[-1].offset < op.next_ip:
+            relocation = pending.pop()
+            if relocation.type != elf.R_NONE:
+                relocations[relocation.offset] = relocation
+        if relocations or op.is_ip_rel_memory_operand or x86.is_direct_branch(op):
+            yield Insn(place, op, _references(module, place, op, decoder, relocations))
+        else:
+            yield Insn(place, op, ())
+
+
+def _references(
+    module: Module,
+    place: Place,
+    op: Instruction,
+    decoder: Decoder,
+    relocations: dict[int, elf.Relocation],
+) -> tuple[Reference, ...]:
+    layout = decoder.get_constant_offsets(op)
+    branch = x86.is_direct_branch(op)
+    # Each field: its role, place and size, and where it points if it is relative to rip.
+    fields = (
+        (
+            Role.MEMORY,
+            layout.displacement_offset,
+            layout.displacement_size,
+            op.ip_rel_memory_address if op.is_ip_rel_memory_operand else None,
+        ),
+        (
+            Role.BRANCH if branch else Role.IMMEDIATE,
+            layout.immediate_offset,
+            layout.immediate_size,
+            op.near_branch_target if branch else None,
+        ),
+    )
+    found = []
+    for role, offset, size, relative in fields:
+        field = op.ip + offset
+        relocation = relocations.get(field)
+        if not size:
+            continue
+        if relocation is None:
+            if relative is not None:
+                found.append(
+                    Reference(role, field, size, Place(place.section, x86.signed(relative)))
+                )
+        elif elf.RELOCATION_SIZES.get(relocation.type) == size and (
+            relocation.type in elf.PC_RELATIVE
+        ) == (relative is not None):
+            bias = 0 if relative is None else op.next_ip - field
+            found.append(Reference(role, field, size, module.target(relocation, bias)))
+            del relocations[field]
+    if relocations:
+        where = f"{module.section_name(place)}+{min(relocations):#x}"
+        raise Refusal.of(Cause.RELOCATION, f"the relocation at {where} fits no operand")
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Code:
+    module: Module
+    instructions: tuple[Insn, ...]
+    functions: tuple[Function, ...]
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        return [insn.place for insn in self.instructions]
+
+    @cached_property
+    def _starts(self) -> list[Place]:
+        return [function.place for function in self.functions]
+
+    def is_boundary(self, place: Place) -> bool:
+        at = bisect_left(self._places, place)
+        return at < len(self._places) and self._places[at] == place
+
+    def between(self, start: Place, size: int) -> tuple[Insn, ...]:
+        first, end = bisect_left(self._places, start), bisect_left(self._places, start.plus(size))
+        return self.instructions[first:end]
+
+    def function_at(self, place: Place) -> Function | None:
+        at = bisect_right(self._starts, place) - 1
+        if at >= 0 and place < self._starts[at].plus(self.functions[at].size):
+            return self.functions[at]
+        return None
+
+    def describe(self, place: Place) -> str:
+        if function := self.function_at(place):
+            return f"{function.name}+{place.offset - function.place.offset:#x}"
+        return f"{self.module.section_name(place)}+{place.offset:#x}"
+
+    def refuse(self, cause: Cause, place: Place, what: str) -> Refusal:
+        return Refusal.of(cause, f"{self.describe(place)} {what}")
+
+
+def _functions(module: Module) -> tuple[Function, ...]:
+    found: dict[Place, Function] = {}
+    for symbol in module.elf.symbols:
+        place = Place(symbol.section, symbol.value)
+        if (
+            symbol.type == elf.STT_FUNC
+            and symbol.size
+            and module.is_code(place)
+            and module.section_name(place) not in FUNCTIONLESS
+            and not symbol.name.startswith(PREFIX_SYMBOLS)
+        ):
+            # Of two names for one function, the first is the one in its source.
+            found.setdefault(place, Function(symbol.name, place, symbol.size))
+    return tuple(found[place] for place in sorted(found))
+
+
+def decode_module(module: Module) -> Code:
+    sections = [i for i, section in enumerate(module.elf.sections) if section.is_code]
+    instructions = tuple(insn for i in sections for insn in decode_section(module, i))
+    code = Code(module, instructions, _functions(module))
+    for function in code.functions:
+        if not code.is_boundary(function.place):
+            raise code.refuse(Cause.MISALIGNED, function.place, "starts inside an instruction")
+    for insn in instructions:
+        if (
+            insn.op.mnemonic not in x86.PADDING
+            and code.function_at(insn.place) is None
+            and module.section_name(insn.place) not in FUNCTIONLESS
+        ):
+            raise code.refuse(Cause.UNOWNED, insn.place, "is code that no function symbol covers")
+    return code

@@ -1,0 +1,121 @@
+"""A module file, unpacked, with what it says about itself."""
+
+from __future__ import annotations
+
+import re
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from kofferdam.errors import InputError, UnsupportedError
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.compression import decompress
+from kofferdam.kallsyms.elf import Elf, Relocation, Symbol
+
+SIGNATURE_MARK = b"~Module signature appended~\n"
+THIS_MODULE = ".gnu.linkonce.this_module"
+EXPORT_TABLES = ("__ksymtab", "__ksymtab_gpl")
+EXPORT_ENTRY_SIZE = 12
+# struct modversion_info
+VERSION = struct.Struct("<Q56s")
+NAME = re.compile(r"[A-Za-z0-9_]{1,55}")
+
+
+class Place(NamedTuple):
+    section: int
+    offset: int
+
+    def plus(self, distance: int) -> Place:
+        return Place(self.section, self.offset + distance)
+
+
+class Import(NamedTuple):
+    name: str
+    addend: int = 0
+
+
+Target = Place | Import
+
+
+def canonical(name: str) -> str:
+    """The kernel does not tell `-` from `_` in a module's name."""
+    return name.replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Module:
+    image: bytes
+    elf: Elf
+
+    @cached_property
+    def info(self) -> dict[str, str]:
+        pairs = (
+            item.partition("=") for item in self.elf.data(".modinfo").decode("latin-1").split("\0")
+        )
+        return {key: value for key, _, value in pairs}
+
+    @property
+    def name(self) -> str:
+        return canonical(self.info.get("name", ""))
+
+    @property
+    def depends(self) -> tuple[str, ...]:
+        return tuple(canonical(name) for name in self.info.get("depends", "").split(",") if name)
+
+    @property
+    def is_signed(self) -> bool:
+        return self.image.endswith(SIGNATURE_MARK)
+
+    @cached_property
+    def imports(self) -> dict[str, Symbol]:
+        return {s.name: s for s in self.elf.symbols if s.section == elf.SHN_UNDEF and s.name}
+
+    @cached_property
+    def exports(self) -> dict[str, Target]:
+        found = {}
+        for index, section in enumerate(self.elf.sections):
+            if section.name not in EXPORT_TABLES:
+                continue
+            fields = self.references(index)
+            for at in range(0, section.size, EXPORT_ENTRY_SIZE):
+                name = fields[at + 4]
+                if isinstance(name, Place):
+                    strings = self.elf.sections[name.section].data
+                    found[elf.c_string(strings, name.offset)] = fields[at]
+        return found
+
+    @cached_property
+    def versions(self) -> dict[str, int]:
+        """The CRC that the module expects of each import."""
+        entries = VERSION.iter_unpack(self.elf.data("__versions"))
+        return {elf.c_string(name, 0): crc for crc, name in entries}
+
+    def target(self, relocation: Relocation, bias: int = 0) -> Target:
+        symbol = self.elf.symbols[relocation.symbol]
+        if symbol.section == elf.SHN_UNDEF:
+            return Import(symbol.name, relocation.addend + bias)
+        return Place(symbol.section, symbol.value + relocation.addend + bias)
+
+    def references(self, section: int) -> dict[int, Target]:
+        """What each relocated field of a data section names, by the field's offset."""
+        return {r.offset: self.target(r) for r in self.elf.relocations.get(section, ())}
+
+    def section_name(self, place: Place) -> str:
+        return self.elf.sections[place.section].name
+
+    def is_code(self, place: Place) -> bool:
+        return place.section < len(self.elf.sections) and self.elf.sections[place.section].is_code
+
+
+def parse_module(data: bytes) -> Module:
+    """Take a .ko file, compressed or not. A signature follows the ELF data and is kept."""
+    image = decompress(data)
+    module = Module(image, elf.parse_elf(image))
+    if module.elf.type != elf.ET_REL or module.elf.index(THIS_MODULE) is None:
+        raise InputError("not a kernel module; give a .ko file")
+    if not module.elf.symbols:
+        raise InputError("stripped of all symbols, so no kernel can load it; use the vendor's file")
+    if not NAME.fullmatch(module.name):
+        raise UnsupportedError(f"the module's name, {module.name!r}, is not letters, digits and _")
+    return module

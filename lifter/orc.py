@@ -1,0 +1,91 @@
+"""ORC unwind data: how deep the stack is at each instruction."""
+
+from __future__ import annotations
+
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import tables
+from kofferdam.lifter.module import Module, Place
+
+# struct orc_entry: sp_offset, bp_offset, and the bit fields, of which sp_reg is the lowest.
+STATE = struct.Struct("<hhH")
+SP_REG_MASK = 0xF
+RETURN_ADDRESS = 8
+# An ordinary C function that every kernel with modules has.
+MODEL_FUNCTION = "__module_get"
+
+
+class Frame(NamedTuple):
+    """Where the caller's stack pointer is: `depth` bytes above rsp, or else above rbp."""
+
+    from_rsp: bool
+    depth: int
+
+
+@dataclass(frozen=True)
+class OrcFormat:
+    """The bit fields of a frame that is found from rsp.
+
+    Their numbering differs between kernels and is not in BTF, so it is copied from the state
+    at the first instruction of one of the kernel's own functions.
+    """
+
+    call_flags: int
+
+    def encode(self, depth: int | None) -> bytes:
+        """A state for a depth; None marks the end of the code."""
+        return bytes(STATE.size) if depth is None else STATE.pack(depth, 0, self.call_flags)
+
+    def decode(self, depth: int, flags: int) -> Frame | None:
+        if not flags & SP_REG_MASK:
+            return None
+        return Frame(flags & SP_REG_MASK == self.call_flags & SP_REG_MASK, depth)
+
+
+def orc_format(kernel: Kernel) -> OrcFormat:
+    addresses = kernel.vmlinux.index(tables.ORC_ADDRESSES)
+    if addresses is None:
+        raise UnsupportedError("the kernel has no ORC tables; CONFIG_UNWINDER_ORC is needed")
+    section = kernel.vmlinux.sections[addresses]
+    offsets = memoryview(section.data).cast("i")
+    function = kernel.address(MODEL_FUNCTION)
+    row = bisect_right(
+        range(len(offsets)), function, key=lambda i: section.address + 4 * i + offsets[i]
+    )
+    states = kernel.vmlinux.data(tables.ORC_STATES)
+    depth, _, flags = STATE.unpack_from(states, (row - 1) * STATE.size)
+    if depth != RETURN_ADDRESS or kernel.field("orc_entry").size != STATE.size:
+        raise UnsupportedError("the kernel's ORC tables are in an unknown format")
+    return OrcFormat(flags)
+
+
+class Frames:
+    """Looks up the frame at a place."""
+
+    def __init__(self, rows: Iterable[tuple[Place, Frame | None]]) -> None:
+        # Where a section's end mark and a real state share a place, the real one counts.
+        ordered = sorted(rows, key=lambda row: (row[0], row[1] is not None))
+        self._places = [place for place, _ in ordered]
+        self._frames = [frame for _, frame in ordered]
+
+    def at(self, place: Place) -> Frame | None:
+        row = bisect_right(self._places, place) - 1
+        if row < 0 or self._places[row].section != place.section:
+            return None
+        return self._frames[row]
+
+
+def module_frames(kernel: Kernel, module: Module) -> Frames:
+    layout = orc_format(kernel)
+    places = tables.code_places(kernel, module, tables.ORC_ADDRESSES)
+    states = STATE.iter_unpack(module.elf.data(tables.ORC_STATES))
+    return Frames(
+        (place, layout.decode(depth, flags))
+        for place, (depth, _, flags) in zip(places, states, strict=True)
+    )

@@ -1,0 +1,162 @@
+"""How many stack slots hold arguments at a crossing.
+
+A gate adds a frame, so it must copy them. Copying too many is harmless and too few is not, so
+each answer here is an upper bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from iced_x86 import MemorySizeExt, Mnemonic, OpKind, Register
+
+from kofferdam.kallsyms.btf import Prototype
+from kofferdam.lifter import x86
+from kofferdam.lifter.code import Cause, Code, Function, Insn
+from kofferdam.lifter.module import Import, Place
+from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, Frames
+
+SLOT = 8
+LARGEST_IN_REGISTERS = 16
+# Slots copied into a function that is variadic, or that has no prototype and hands its stack on.
+# Only the caller knows the true number, and an entry gate does not know its caller.
+OPEN_ENDED = 16
+
+
+def _slots(size: int) -> int:
+    return -(-size // SLOT)
+
+
+def prototype_slots(prototypes: tuple[Prototype, ...]) -> int | None:
+    """Slots under the System V ABI; None if the prototypes are missing or variadic."""
+    if not prototypes or any(prototype.variadic for prototype in prototypes):
+        return None
+    most = 0
+    for prototype in prototypes:
+        registers = len(x86.ARGUMENT_REGISTERS) - (prototype.return_size > LARGEST_IN_REGISTERS)
+        slots = 0
+        for size in prototype.argument_sizes:
+            if size <= LARGEST_IN_REGISTERS and _slots(size) <= registers:
+                registers -= _slots(size)
+            else:
+                slots += _slots(size)
+        most = max(most, slots)
+    return most
+
+
+@dataclass
+class _Usage:
+    """One function's use of the stack. Slot 0 is its first stack argument; locals are below."""
+
+    touched_arguments: int = 0
+    written: set[int] = field(default_factory=set)
+    address_taken: set[int] = field(default_factory=set)
+    saved: set[int] = field(default_factory=set)
+    # For frames whose depth is not fixed: how many slots could lie at rsp.
+    unplaced: int = 0
+
+
+def family(function: Function) -> str:
+    """The compiler splits unlikely paths into NAME.cold, which shares NAME's frame."""
+    return function.name.partition(".cold")[0]
+
+
+class StackModel:
+    def __init__(self, code: Code, frames: Frames, import_slots: Callable[[str], int | None]):
+        self._code = code
+        self._frames = frames
+        self._import_slots = import_slots
+        self._usages: dict[Function, _Usage] = {}
+        self._families: dict[str, list[Function]] = {}
+        for function in code.functions:
+            self._families.setdefault(family(function), []).append(function)
+
+    def frame(self, place: Place) -> Frame:
+        frame = self._frames.at(place)
+        if frame is None:
+            raise self._code.refuse(Cause.NO_ORC, place, "has no ORC state")
+        return frame
+
+    def _usage(self, function: Function) -> _Usage:
+        if function not in self._usages:
+            usage = self._usages[function] = _Usage()
+            for insn in self._code.between(function.place, function.size):
+                if frame := self._frames.at(insn.place):
+                    _record(usage, insn, frame)
+        return self._usages[function]
+
+    def incoming(self, function: Function) -> int | None:
+        """Slots that a function, or what it jumps on to, reads. None if that is open-ended."""
+        most = 0
+        seen, pending = {function}, [function]
+        while pending:
+            current = pending.pop()
+            usage = self._usage(current)
+            if any(slot >= 0 for slot in usage.address_taken):
+                return None
+            most = max(most, usage.touched_arguments)
+            for target in self._jump_targets(current):
+                if isinstance(target, Import):
+                    slots = (
+                        0 if target.name == x86.RETURN_THUNK else self._import_slots(target.name)
+                    )
+                    if slots is None:
+                        return None
+                    most = max(most, slots)
+                elif (following := self._code.function_at(target)) is None:
+                    return None
+                elif following not in seen:
+                    seen.add(following)
+                    pending.append(following)
+        for part in self._families[family(function)]:
+            most = max(most, self._usage(part).touched_arguments)
+        return most
+
+    def _jump_targets(self, function: Function) -> Iterator[Place | Import]:
+        for insn in self._code.between(function.place, function.size):
+            target = insn.branch_target
+            if target is not None and not x86.is_call(insn.op):
+                yield target
+
+    def outgoing(self, function: Function, call: Place, *, scalars_only: bool) -> int:
+        """Slots that a call can be passing: the written ones, upwards from the stack pointer."""
+        frame = self.frame(call)
+        parts = [self._usage(part) for part in self._families[family(function)]]
+        if not frame.from_rsp:
+            return sum(usage.unplaced for usage in parts)
+        bottom = -frame.depth // SLOT
+        top = -RETURN_ADDRESS // SLOT - len(self._usage(function).saved)
+        for slot in range(bottom, top):
+            if not scalars_only and any(slot in usage.address_taken for usage in parts):
+                break  # may be a structure that is built in place and passed by value
+            if not any(slot in usage.written for usage in parts):
+                return slot - bottom
+        return max(top - bottom, 0)
+
+
+def _record(usage: _Usage, insn: Insn, frame: Frame) -> None:
+    op = insn.op
+    if op.mnemonic == Mnemonic.PUSH:
+        if op.op0_register in x86.CALLEE_SAVED:
+            usage.saved.add(op.op0_register)
+        if frame.from_rsp:
+            usage.written.add(-frame.depth // SLOT - 1)
+        else:
+            usage.unplaced += 1
+    copies_rsp = op.op1_kind == OpKind.REGISTER and op.op1_register == Register.RSP
+    if op.mnemonic == Mnemonic.MOV and copies_rsp and frame.from_rsp:
+        usage.address_taken.add(-frame.depth // SLOT)
+
+    size = max(MemorySizeExt.size(op.memory_size), 1)
+    if op.memory_base == (Register.RSP if frame.from_rsp else Register.RBP):
+        start = x86.displacement(op) - frame.depth
+        if op.mnemonic == Mnemonic.LEA:
+            usage.address_taken.add(start // SLOT)
+        elif x86.stores(op):
+            usage.written.update(range(start // SLOT, _slots(start + size)))
+        # A realigned frame has no fixed depth; it reaches its arguments through a `lea`.
+        if frame.depth > 0:
+            usage.touched_arguments = max(usage.touched_arguments, _slots(start + size))
+    elif op.memory_base == Register.RSP and x86.stores(op):
+        usage.unplaced += _slots(size)

@@ -1,0 +1,95 @@
+"""The side tables in which a module lists its own code addresses, described once, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.module import Module, Place, Target
+
+
+class SideTable(NamedTuple):
+    # Bytes in an entry, or the BTF structure that gives them where kernels differ.
+    entry: int | str
+    # Offsets in an entry of the fields that name an instruction.
+    code_fields: tuple[int, ...] = (0,)
+
+
+ALTERNATIVES = ".altinstructions"
+CALL_SITES = ".call_sites"
+ENDBR_SEALS = ".ibt_endbr_seal"
+FTRACE_SITES = "__mcount_loc"
+JUMP_LABELS = "__jump_table"
+ORC_ADDRESSES = ".orc_unwind_ip"
+ORC_STATES = ".orc_unwind"
+RETPOLINE_SITES = ".retpoline_sites"
+RETURN_SITES = ".return_sites"
+STATIC_CALL_SITES = ".static_call_sites"
+
+SIDE_TABLES = {
+    ALTERNATIVES: SideTable("alt_instr", (0, 4)),
+    CALL_SITES: SideTable(4),
+    ENDBR_SEALS: SideTable(4),
+    FTRACE_SITES: SideTable(8),
+    JUMP_LABELS: SideTable(16, (0, 4)),
+    ORC_ADDRESSES: SideTable(4),
+    RETPOLINE_SITES: SideTable(4),
+    RETURN_SITES: SideTable(4),
+    STATIC_CALL_SITES: SideTable(8),
+    ".parainstructions": SideTable("paravirt_patch_site"),
+    ".smp_locks": SideTable(4),
+    "__bug_table": SideTable("bug_entry"),
+    "__ex_table": SideTable("exception_table_entry", (0, 4)),
+    "__patchable_function_entries": SideTable(8),
+    "_error_injection_whitelist": SideTable("error_injection_entry"),
+    "_kprobe_blacklist": SideTable(8),
+}
+
+# Code that belongs to no function.
+REPLACEMENTS = ".altinstr_replacement"
+BOOT_TESTS = ".altinstr_aux"
+STATIC_CALL_TRAMPOLINES = ".static_call.text"
+
+
+class Entry(NamedTuple):
+    data: bytes
+    fields: dict[int, Target]
+
+
+def entry_size(kernel: Kernel, table: str) -> int:
+    entry = SIDE_TABLES[table].entry
+    return entry if isinstance(entry, int) else kernel.field(entry).size
+
+
+def entries(kernel: Kernel, module: Module, table: str) -> list[Entry]:
+    index = module.elf.index(table)
+    if index is None:
+        return []
+    size = entry_size(kernel, table)
+    data = module.elf.sections[index].data
+    found = [Entry(data[at : at + size], {}) for at in range(0, len(data), size)]
+    for offset, target in module.references(index).items():
+        found[offset // size].fields[offset % size] = target
+    return found
+
+
+def code_places(kernel: Kernel, module: Module, table: str) -> Iterator[Place]:
+    for entry in entries(kernel, module, table):
+        for offset in SIDE_TABLES[table].code_fields:
+            if isinstance(place := entry.fields.get(offset), Place):
+                yield place
+
+
+class Alternative(NamedTuple):
+    original: Place
+    replacement: Place
+    size: int
+
+
+def alternatives(kernel: Kernel, module: Module) -> Iterator[Alternative]:
+    for entry in entries(kernel, module, ALTERNATIVES):
+        original, replacement = entry.fields[0], entry.fields[4]
+        if isinstance(original, Place) and isinstance(replacement, Place):
+            size = entry.data[kernel.field("alt_instr", "replacementlen").offset]
+            yield Alternative(original, replacement, size)
