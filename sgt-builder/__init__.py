@@ -1,0 +1,1 @@
+"""Lifted code and a policy become compartments, keys and the switch gate table (SGT)."""

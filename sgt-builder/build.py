@@ -1,0 +1,109 @@
+"""Choose each gate's kind and each compartment's grants."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.crossings import Exit, Lifted, Route
+from kofferdam.lifter.imports import Providers
+from kofferdam.sgt.grouping import group_modules
+from kofferdam.sgt.table import Compartment, ExitGate, GateKind, Grant, ModuleGates, Sgt
+
+# Functions whose job is to write where their caller points. Raising one would let a stray
+# pointer through, so they are helpers even where the lifter cannot prove it.
+HELPERS = re.compile(
+    r"""
+      _*mem(cpy|move|set|set16|set32|set64|cpy_and_pad|cpy_fromio|cpy_toio|set_io|cpy_flushcache)
+    | (sized_)?str(n?cpy|lcpy|scpy|scpy_pad|n?cat|lcat|replace|sep) | strim
+    | v?(s|sn|scn|b)printf | v?sscanf | sysfs_emit(_at)? | kstrto(u?ll|u?int|[su](8|16)|bool)
+    | _copy_from_user | strncpy_from_user | copy_from_(kernel|user)_nofault
+    | __(get|put)_user_(nocheck_)?[1248] | rep_(movs|stos)_alternative
+    | copy_user_(generic_\w+|enhanced_fast_string) | __copy_user_nocache
+    | clear_page_(orig|rep|erms) | copy_page | copy_mc_to_kernel | csum_partial_copy_nocheck
+    | skb_copy_bits | skb_store_bits | nla_memcpy | nla_strscpy | match_strlcpy
+    | hex2bin | bin2hex | hex_dump_to_buffer | sort(_r)? | __sw_hweight(32|64)
+    """,
+    re.VERBOSE,
+)
+
+# These never return, so the task must give up the compartment's rights on the way in.
+FINAL = frozenset({"__module_put_and_kthread_exit", "kthread_complete_and_exit", "kthread_exit"})
+
+# The first object of each of these kinds is static, and all later ones are in the general heap.
+# Inline code reaches them through pointers, without knowing which sort it has.
+FIRST_INSTANCES = (
+    ("init_task", "task_struct"),
+    ("init_net", "net"),
+    ("init_cred", "cred", "usage"),
+    ("init_groups", "group_info", "usage"),
+    ("init_mm", "mm_struct", "mm_count"),
+    ("init_pid_ns", "pid_namespace", "ns", "count"),
+    ("init_user_ns", "user_namespace", "ns", "count"),
+    ("root_user", "user_struct", "__count"),
+)
+
+
+def _default_grants(kernel: Kernel) -> Iterator[Grant]:
+    for symbol, *path in FIRST_INSTANCES:
+        field = kernel.btf.field(*path)
+        if field and len(kernel.addresses(symbol)) == 1:
+            yield Grant(symbol, field.offset, field.size)
+
+
+def _kind(
+    providers: Providers, homes: Mapping[str, Compartment], own: Compartment, exit_: Exit
+) -> GateKind:
+    if exit_.route is Route.PARAVIRT:
+        return GateKind.HELPER
+    if exit_.route is not Route.DIRECT:
+        return GateKind.BORROW
+    provider = providers.module_of(exit_.name)
+    if provider and provider.name in homes:
+        return GateKind.HELPER if homes[provider.name] == own else GateKind.SWITCH
+    function = providers.core_function(exit_.name)
+    if function is None:
+        return GateKind.BORROW
+    if HELPERS.fullmatch(exit_.name) or providers.core.writes_only_arguments(function):
+        return GateKind.HELPER
+    # A switch gate keeps only the registers that C does, so it needs a C callee.
+    needs_raising = exit_.name in FINAL or providers.core.effects(function).writes_at_once
+    return (
+        GateKind.SWITCH if needs_raising and providers.prototypes(exit_.name) else GateKind.BORROW
+    )
+
+
+def _module_gates(
+    providers: Providers, homes: Mapping[str, Compartment], lifted: Lifted
+) -> ModuleGates:
+    own = homes[lifted.module.name]
+    sites: dict[tuple[str, int], list[Exit]] = {}
+    for exit_ in lifted.exits:
+        sites.setdefault((f"{exit_.route.value} {exit_.name}", exit_.slots), []).append(exit_)
+    gates = []
+    for _, group in sorted(sites.items()):
+        first = group[0]
+        kind = _kind(providers, homes, own, first)
+        gates.append(ExitGate(kind, first.route, first.name, first.slots, tuple(group)))
+
+    grants = set()
+    for symbol, offset, size in lifted.stores:
+        provider = providers.module_of(symbol)
+        whole = providers.writable_size(symbol)
+        if whole and not (provider and provider.name in own.modules):
+            grants.add(Grant(symbol, 0, whole) if size is None else Grant(symbol, offset, size))
+    return ModuleGates(lifted, own, tuple(gates), tuple(sorted(grants)))
+
+
+def build_sgt(providers: Providers, lifted: Sequence[Lifted], placed: Mapping[str, str]) -> Sgt:
+    kernel = providers.kernel
+    lifted = sorted(lifted, key=lambda item: item.module.name)
+    compartments = group_modules(providers, [item.module for item in lifted], placed)
+    homes = {name: compartment for compartment in compartments for name in compartment.modules}
+    modules = tuple(_module_gates(providers, homes, item) for item in lifted)
+
+    helpers = {name for name in kernel.exports if HELPERS.fullmatch(name)}
+    helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}
+    addresses = frozenset(filter(None, map(providers.core_function, helpers)))
+    return Sgt(compartments, modules, tuple(_default_grants(kernel)), addresses)

@@ -1,0 +1,83 @@
+"""Decide which modules share a compartment, and give each compartment its key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from kofferdam.errors import InputError, UnsupportedError
+from kofferdam.lifter.imports import Providers
+from kofferdam.lifter.module import Module, Place
+from kofferdam.sgt.keys import COMPARTMENT_KEYS
+from kofferdam.sgt.policy import RESERVED_NAMES
+from kofferdam.sgt.table import MAX_MODULES, Compartment
+
+
+def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
+    """Can using this export hand writable memory across? Without a prototype, it can."""
+    place = provider.exports[name]
+    if isinstance(place, Place) and not provider.is_code(place):
+        return providers.writable_size(name) > 0
+    prototypes = providers.prototypes(name)
+    return not prototypes or any(p.passes_writable_memory for p in prototypes)
+
+
+def _ties(providers: Providers, modules: Sequence[Module]) -> Iterator[tuple[str, str, str]]:
+    """Each pair of modules that share writable memory, with one export that shows it."""
+    names = {module.name for module in modules}
+    for module in modules:
+        tied = {module.name}
+        for name in sorted(module.imports):
+            provider = providers.module_of(name)
+            if (
+                provider
+                and provider.name in names - tied
+                and _shares_memory(providers, provider, name)
+            ):
+                tied.add(provider.name)
+                yield module.name, provider.name, name
+
+
+def group_modules(
+    providers: Providers, modules: Sequence[Module], placed: Mapping[str, str]
+) -> tuple[Compartment, ...]:
+    """`placed` gives the compartment that the policy chose for a module; that choice is final."""
+    if len(modules) > MAX_MODULES:
+        raise UnsupportedError(
+            f"{len(modules)} modules are more than the {MAX_MODULES} that a bundle can isolate"
+        )
+    home = {module.name: placed.get(module.name, module.name) for module in modules}
+    chosen = set(placed.values())
+    for name in sorted(home.keys() - placed.keys()):
+        if name in chosen or name in RESERVED_NAMES:
+            raise InputError(
+                f"module {name} cannot have a compartment of its name, which is taken; "
+                "list it under a [compartment.NAME] in the policy"
+            )
+    sizes = {m.name: sum(s.size for s in m.elf.sections if s.is_code) for m in modules}
+    reasons = []
+    for user, provider, symbol in _ties(providers, modules):
+        # A group takes the policy's name if it has one, and else that of its largest module.
+        merged, kept = sorted(
+            (home[provider], home[user]), key=lambda name: (name in chosen, sizes.get(name, 0))
+        )
+        if merged != kept and merged not in chosen:
+            home = {name: kept if group == merged else group for name, group in home.items()}
+            reasons.append((user, f"{user} shares memory with {provider} through {symbol}"))
+
+    names = sorted(set(home.values()))
+    if len(names) > len(COMPARTMENT_KEYS):
+        first, second = [name for name in sorted(home) if home[name] in names[-2:]][:2]
+        raise UnsupportedError(
+            f"{len(names)} compartments need more than the {len(COMPARTMENT_KEYS)} keys there are; "
+            "isolate fewer modules, or group some in a --policy file: under format = 1, "
+            f'add [compartment.NAME] with modules = ["{first}", "{second}"]'
+        )
+    return tuple(
+        Compartment(
+            name,
+            key,
+            tuple(sorted(module for module, group in home.items() if group == name)),
+            tuple(reason for user, reason in reasons if home[user] == name),
+        )
+        for name, key in zip(names, COMPARTMENT_KEYS, strict=False)
+    )

@@ -1,0 +1,139 @@
+"""The switch gate table: every compartment, gate and grant, and the rules that it must obey."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from kofferdam.errors import KofferdamError
+from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route
+from kofferdam.sgt.keys import COMPARTMENT_KEYS, compartment_rights
+
+FORMAT = 1
+# The monitor keeps a row for each, and searches them one by one.
+MAX_MODULES = 256
+
+
+class GateKind(IntEnum):
+    """The numbers are those of the table that the monitor reads."""
+
+    # Code that gates share, and that nothing may enter or return to with raised rights.
+    SUPPORT = 0
+    ENTRY = 1
+    # The callee keeps the compartment's rights and is never raised.
+    HELPER = 2
+    # The callee keeps them until it faults on the core's data; it is then raised.
+    BORROW = 3
+    # The callee gets the core's rights at once.
+    SWITCH = 4
+
+
+class Compartment(NamedTuple):
+    name: str
+    key: int
+    modules: tuple[str, ...]
+    # Why modules that the user did not group are together.
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def rights(self) -> int:
+        return compartment_rights(self.key)
+
+
+class ExitGate(NamedTuple):
+    kind: GateKind
+    route: Route
+    name: str
+    slots: int
+    sites: tuple[Exit, ...]
+
+
+class Grant(NamedTuple):
+    """Bytes outside a compartment that it may write."""
+
+    symbol: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class ModuleGates:
+    lifted: Lifted
+    compartment: Compartment
+    exits: tuple[ExitGate, ...]
+    grants: tuple[Grant, ...]
+
+    @property
+    def name(self) -> str:
+        return self.lifted.module.name
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self.lifted.entries
+
+
+@dataclass(frozen=True)
+class Sgt:
+    compartments: tuple[Compartment, ...]
+    modules: tuple[ModuleGates, ...]
+    # In vmlinux, for every compartment.
+    grants: tuple[Grant, ...]
+    # Functions of vmlinux that are helpers when they are called through a pointer, too.
+    helpers: frozenset[int]
+
+    def __post_init__(self) -> None:
+        keys = [compartment.key for compartment in self.compartments]
+        _require(len(set(keys)) == len(keys), "two compartments have one key")
+        _require(set(keys) <= set(COMPARTMENT_KEYS), "a compartment has a reserved key")
+        placed = Counter(name for c in self.compartments for name in c.modules)
+        _require(placed == Counter(m.name for m in self.modules), "a module is not placed once")
+        for module in self.modules:
+            _require(module.name in module.compartment.modules, f"{module.name} is misplaced")
+            gated = Counter(site for gate in module.exits for site in gate.sites)
+            _require(gated == Counter(module.lifted.exits), f"an exit of {module.name} has no gate")
+            for gate in module.exits:
+                enough = all(site.slots <= gate.slots for site in gate.sites)
+                _require(enough, f"the gate to {gate.name} loses stack arguments")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise KofferdamError(f"the gate table is unsound: {problem}; please report this")
+
+
+def describe(sgt: Sgt) -> dict[str, object]:
+    """The table as JSON, for people and scripts."""
+    return {
+        "format": FORMAT,
+        "compartments": [
+            {"name": c.name, "key": c.key, "modules": list(c.modules)} for c in sgt.compartments
+        ],
+        "grants": [grant._asdict() for grant in sgt.grants],
+        "modules": [
+            {
+                "name": module.name,
+                "entries": [
+                    {
+                        "function": entry.function.name,
+                        "ways": sorted(way.value for way in entry.ways),
+                        "stack_slots": entry.slots,
+                    }
+                    for entry in module.entries
+                ],
+                "exits": [
+                    {
+                        "kind": gate.kind.name.lower(),
+                        "route": gate.route.value,
+                        "target": gate.name,
+                        "stack_slots": gate.slots,
+                        "sites": len(gate.sites),
+                    }
+                    for gate in module.exits
+                ],
+                "grants": [grant._asdict() for grant in module.grants],
+            }
+            for module in sgt.modules
+        ],
+    }
