@@ -1,0 +1,1 @@
+"""Gates become rewritten modules and a patch plan for vmlinux, and are verified."""

@@ -1,0 +1,238 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/*
+ * The gates that are added to a module. The rewriter defines OWN (the compartment's rights),
+ * CORE, the CPU_* offsets, the VERDICT_* values, IBT and RETURN_THUNK, and then uses the macros
+ * once for each gate. It derives ORC from the instructions, so keep every frame on %rsp.
+ *
+ * The rights word says whose code is running on this CPU. Only the core's rights can write it,
+ * so it is written before rights are lowered and after they are raised. Hence, whenever it says
+ * CORE, PKRS does too, which is all that the interrupt wrappers' fast path relies on.
+ *
+ * kofferdam_core is CORE while protection is on, and matches no rights word otherwise.
+ */
+
+	.set	MSR_PKRS, 0x6e1
+	.set	EPERM, 1
+
+.macro return
+.if RETURN_THUNK
+	jmp	__x86_return_thunk
+.else
+	ret
+	int3
+.endif
+.endm
+
+.macro function name
+	.type	\name, @function
+\name:
+.endm
+
+.macro if_not_own label
+	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	jne	\label
+.endm
+
+/* Each push moves the next slot to the same distance. `above` counts what the gate has pushed. */
+.macro copy_arguments slots, above=0
+	.rept	\slots
+	pushq	8 * (\slots + \above)(%rsp)
+	.endr
+.endm
+
+/* Keeps the flags, in which some assembly helpers answer. */
+.macro drop_arguments slots
+.if \slots
+	lea	8 * \slots(%rsp), %rsp
+.endif
+.endm
+
+/* The loader patches a retpoline in place, and needs six bytes to do so for %r8 to %r15. */
+.macro branch insn, target, wide=0
+.if \wide
+	.byte	0x2e
+.endif
+	\insn	\target
+.endm
+
+.macro if_not_core label
+	mov	kofferdam_core(%rip), %eax
+	cmp	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	jne	\label
+.endm
+
+/* From CORE to OWN. Clobbers %rax, %rcx and %rdx. */
+.macro lower done
+	mov	$OWN, %eax
+	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
+	mov	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+	wrmsr
+	/* Whoever jumps straight to the write can choose only the rights that it has already. */
+	cmp	$MSR_PKRS, %ecx
+	jne	\done\()_abused
+	cmp	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	jne	\done\()_abused
+\done:
+.endm
+
+/* From OWN to CORE. Clobbers %rax, %rcx and %rdx. */
+.macro raise done
+	if_not_own \done
+	mov	$MSR_PKRS, %ecx
+	mov	$CORE, %eax
+	xor	%edx, %edx
+	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	\done\()_abused
+	cmp	$CORE, %eax
+	jne	\done\()_abused
+	if_not_own \done\()_abused
+	mov	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
+\done:
+.endm
+
+/* A check also fails for a task that a revert overtook in mid-gate, which is harmless. */
+.macro abused done
+\done\()_abused:
+	cmpl	$CORE, kofferdam_core(%rip)
+	jne	\done
+	ud2
+.endm
+
+.macro support_routines
+/* Take OWN rights at the start of a C function, where %rax, %r10 and %r11 are free. */
+function enter
+	if_not_core 1f
+	mov	%rcx, %r10
+	mov	%rdx, %r11
+	lower	.Lentered
+	mov	%r10, %rcx
+	mov	%r11, %rdx
+	return
+1:	mov	$OWN, %eax
+	jmp	kofferdam_switch
+	abused	.Lentered
+
+/* Take OWN rights when a callee returns. Keeps every register, as some callees must. */
+function resume
+	push	%rax
+	if_not_core 1f
+	push	%rcx
+	push	%rdx
+	lower	.Lresumed
+	pop	%rdx
+	pop	%rcx
+	pop	%rax
+	return
+1:	mov	$OWN, %eax
+	call	kofferdam_switch
+	pop	%rax
+	return
+	abused	.Lresumed
+
+/* Take the core's rights before calling a C function. */
+function depart
+	mov	%rcx, %r10
+	mov	%rdx, %r11
+	raise	.Ldeparted
+	mov	%r10, %rcx
+	mov	%r11, %rdx
+	return
+	abused	.Ldeparted
+
+/* The end of every entry gate; the caller's rights word is on the stack. */
+leave_compartment:
+	mov	%rax, %r10
+	mov	%rdx, %r11
+	raise	.Lleft
+	mov	%r11, %rdx
+	pop	%rax
+	cmp	$CORE, %eax
+	jne	1f
+	mov	%r10, %rax
+	return
+	/* The caller is another compartment, or came in while protection was off. */
+1:	call	kofferdam_switch
+	mov	%r10, %rax
+	return
+	abused	.Lleft
+.endm
+
+.macro entry_gate name, target, slots
+	.balign	16, 0xcc
+function \name
+.if IBT
+	.byte	0xf3, 0x0f, 0x1e, 0xfa	/* endbr64 */
+.endif
+	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	je	\target
+	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)
+	copy_arguments \slots, 1
+	call	enter
+	call	\target
+	drop_arguments \slots
+	jmp	leave_compartment
+.endm
+
+/* A call, never a jump: the frame is what tells the monitor not to raise the callee. */
+.macro helper_gate name, target, slots, wide=0
+function \name
+	copy_arguments \slots
+\name\().call:
+	branch	call, \target, \wide
+	drop_arguments \slots
+	return
+.endm
+
+/*
+ * Code that runs without its compartment's rights came in before protection was switched on.
+ * No entry gate would raise it again on its way out, so exit gates must not lower it.
+ */
+.macro borrow_gate name, target, slots
+function \name
+	if_not_own \target
+	borrowed_call \name, \target, \slots
+.endm
+
+.macro borrowed_call name, target, slots, wide=0
+	copy_arguments \slots
+\name\().call:
+	branch	call, \target, \wide
+	drop_arguments \slots
+	if_not_own resume
+	return
+.endm
+
+.macro switch_gate name, target, slots
+function \name
+	if_not_own \target
+	copy_arguments \slots
+	call	depart
+\name\().call:
+	call	\target
+	drop_arguments \slots
+	jmp	resume
+.endm
+
+.macro indirect_gate name, register, slots, wide
+function \name
+	cmp	$entries_start, %\register
+	jb	1f
+	cmp	$entries_end, %\register
+	jae	1f
+2:	branch	jmp, __x86_indirect_thunk_\register, \wide
+1:	if_not_own 2b
+	push	%\register
+	call	kofferdam_sort_call
+	cmpq	$VERDICT_HELPER, (%rsp)
+	lea	8(%rsp), %rsp
+	je	\name\().helper
+	ja	3f
+	borrowed_call \name, __x86_indirect_thunk_\register, \slots, \wide
+3:	mov	$-EPERM, %rax
+	return
+	helper_gate \name\().helper, __x86_indirect_thunk_\register, \slots, \wide
+.endm

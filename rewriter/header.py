@@ -1,0 +1,151 @@
+"""The one header that the gatekeeper is compiled against, made from the kernel image."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms.btf import POINTER_SIZE
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import x86
+from kofferdam.rewriter import encode, monitor_abi
+from kofferdam.rewriter.plan import HOOKS, Plan, Privilege
+from kofferdam.sgt import keys
+from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind
+
+# The C source asks for facts by using these names, so no list has to be kept in step with it.
+REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS)__(\w+)")
+MEMBER = re.compile(r"(?<!define )\bMEMBER\((\w+), (\w+),")
+SEPARATOR = re.compile(r"(?<=[a-zA-Z0-9])__")
+
+# Per-CPU variables that some kernels keep in one structure.
+HOT_VARIABLES = (("current_task", "current_task"), ("__preempt_count", "preempt_count"))
+
+
+def _fact(kernel: Kernel, kind: str, name: str) -> int:
+    if kind == "HAS":
+        return bool(kernel.addresses(name))
+    path = SEPARATOR.split(name)
+    if kind == "ENUM":
+        value = kernel.btf.enumerator(*path)
+        if value is None:
+            raise UnsupportedError(f"the kernel's BTF has no {path[1]}; it is not supported")
+        return value
+    field = kernel.field(*path)
+    return field.offset if kind == "OFFSET" else field.size
+
+
+def _module_regions(kernel: Kernel) -> Iterator[tuple[int, int, int]]:
+    """For each allocation of a module: the offsets of its base and size, and whether it is init."""
+    memory = kernel.btf.field("module", "mem")
+    if memory is None:
+        for layout in ("core_layout", "init_layout"):
+            base, size = (kernel.field("module", layout, name).offset for name in ("base", "size"))
+            yield base, size, layout == "init_layout"
+        return
+    first_init = _fact(kernel, "ENUM", "mod_mem_type__MOD_INIT_TEXT")
+    stride = kernel.field("module_memory").size
+    base, size = (kernel.field("module_memory", name).offset for name in ("base", "size"))
+    for number, start in enumerate(range(memory.offset, memory.offset + memory.size, stride)):
+        yield start + base, start + size, number >= first_init
+
+
+def _module_text(kernel: Kernel) -> Iterator[tuple[str, int]]:
+    """The offsets in struct module that give its text and its init text."""
+    regions = list(_module_regions(kernel))
+    for name, kind, layout in (
+        ("TEXT", "MOD_TEXT", "core_layout"),
+        ("INIT_TEXT", "MOD_INIT_TEXT", "init_layout"),
+    ):
+        if text_size := kernel.btf.field("module", layout, "text_size"):
+            base, size = kernel.field("module", layout, "base").offset, text_size.offset
+        else:
+            base, size, _ = regions[_fact(kernel, "ENUM", f"mod_mem_type__{kind}")]
+        yield f"MODULE_{name}_BASE", base
+        yield f"MODULE_{name}_SIZE", size
+
+
+def _numbers(kernel: Kernel) -> dict[str, int]:
+    notes = kernel.address("__start_notes")
+    build_id = kernel.read(notes, kernel.address("__stop_notes") - notes).find(
+        bytes.fromhex(kernel.build_id)
+    )
+    if not kernel.build_id or build_id < 0:
+        raise UnsupportedError("the kernel has no build ID, so a bundle could not be tied to it")
+    flags = kernel.address("x86_cap_flags")
+    return {
+        **{f"KEY_{key.name}": key for key in keys.Key},
+        **{f"GATE_{kind.name}": kind for kind in GateKind},
+        **{f"MAY_{privilege.name}": privilege for privilege in Privilege},
+        **monitor_abi.CONSTANTS,
+        **dict(_module_text(kernel)),
+        "KEY_FIRST_COMPARTMENT": keys.COMPARTMENT_KEYS.start,
+        "RIGHTS_CORE": keys.CORE_RIGHTS,
+        "RIGHTS_READER": keys.READER_RIGHTS,
+        "RIGHTS_MONITOR": keys.MONITOR_RIGHTS,
+        "SGT_MAGIC": encode.MAGIC,
+        "SGT_FORMAT": FORMAT,
+        "MAX_MODULES": MAX_MODULES,
+        "DIGEST_SIZE": monitor_abi.DIGEST_SIZE,
+        "BUCKET_SHIFT": encode.BUCKET_SHIFT,
+        "FUNCTION_IS_HELPER": encode.FUNCTION_IS_HELPER,
+        "EXPORT_CRC": monitor_abi.EXPORT_CRC,
+        "MODVERSIONS": "modversions" in kernel.vermagic.split(),
+        "RETURN_THUNK": x86.RETURN_THUNK in kernel.exports,
+        "BUILD_ID_OFFSET": build_id,
+        "CPU_FLAG_COUNT": (kernel.end_of(flags) - flags) // POINTER_SIZE,
+    }
+
+
+def _string(text: str) -> str:
+    """A C string. The text comes from the kernel image, so every byte is escaped."""
+    return '"' + "".join(f"\\{byte:03o}" for byte in text.encode("latin-1")) + '"'
+
+
+def _each(rows: Iterable[Iterable[object]]) -> str:
+    """The body of a macro that applies X to each row."""
+    return "".join(f" \\\n\tX({', '.join(map(str, row))})" for row in rows)
+
+
+def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
+    def at(address: int) -> str:
+        return f"_stext + {address - kernel.text.start:#x}"
+
+    def span(addresses: range) -> tuple[str, str]:
+        return at(addresses.start), at(addresses.stop)
+
+    return {
+        "TRAP_SITES": _each((at(t.site), at(t.handler), t.trap.value) for t in plan.traps),
+        "HOOK_SITES": _each((at(h.site), h.function) for h in plan.hooks),
+        "HOOKED_FUNCTIONS": _each((name,) for name in HOOKS),
+        "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
+        "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
+        "WRAPPED_ENABLE_PATCH": _each([(plan.enable_patch.function, at(plan.enable_patch.body))]),
+        "CORE_DATA": _each(map(span, plan.core_data)),
+        "IDLE_STACK": _each([span(plan.idle_stack)]),
+        "MODULE_REGIONS": _each((base, size) for base, size, _ in _module_regions(kernel)),
+    }
+
+
+def generate_header(
+    kernel: Kernel, plan: Plan, sources: Iterable[str], extra: dict[str, str]
+) -> str:
+    requests = set()
+    for source in sources:
+        requests.update(REQUEST.findall(source))
+        for struct_name, member in MEMBER.findall(source):
+            requests.update((kind, f"{struct_name}__{member}") for kind in ("OFFSET", "SIZE"))
+    macros = {
+        f"{kind}__{name}": f"{_fact(kernel, kind, name):d}" for kind, name in sorted(requests)
+    }
+    macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in _numbers(kernel).items()}
+    macros |= {f"KD_{name}(X)": body for name, body in _lists(kernel, plan).items()}
+    for symbol, member in HOT_VARIABLES:
+        hot = kernel.btf.field("pcpu_hot", member)
+        macros[f"KD_{member.upper()}"] = f'"pcpu_hot + {hot.offset}"' if hot else f'"{symbol}"'
+    macros["KD_BUILD_ID"] = _string(bytes.fromhex(kernel.build_id).decode("latin-1"))
+    macros["KD_VERMAGIC"] = _string(kernel.vermagic)
+    macros["KD_DESCRIPTOR_SYMBOL"] = _string(monitor_abi.DESCRIPTOR_SYMBOL)
+    macros |= {f"KD_{name}": _string(text) for name, text in extra.items()}
+    return "#pragma once\n" + "".join(f"#define {name} {body}\n" for name, body in macros.items())

@@ -1,0 +1,162 @@
+"""Build the gatekeeper, the runtime kpatch and kofferdam-ctl, with no kernel headers."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from kofferdam import host
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import x86
+from kofferdam.lifter.module import Import, Place
+from kofferdam.lifter.orc import orc_format
+from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter.annotate import annotate
+from kofferdam.rewriter.editor import ObjectEditor
+from kofferdam.rewriter.encode import encode_functions, encode_sgt
+from kofferdam.rewriter.gates import Rewritten
+from kofferdam.rewriter.header import generate_header
+from kofferdam.rewriter.plan import Plan
+from kofferdam.sgt.table import Sgt
+
+SOURCES = host.PACKAGE / "gatekeeper"
+# Symbols that the kernel does not export are bound as a distance from this one, which it does.
+ANCHOR = "kfree"
+
+COMMON_FLAGS = (
+    "-std=gnu11",
+    "-O2",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    f"-ffile-prefix-map={SOURCES}=.",
+)
+KERNEL_FLAGS = (
+    *COMMON_FLAGS,
+    *("-ffreestanding", "-nostdinc", "-U_FORTIFY_SOURCE", "-fno-pie", "-mcmodel=kernel"),
+    *("-mno-red-zone", "-mgeneral-regs-only", "-mpreferred-stack-boundary=3"),
+    *("-fno-stack-protector", "-fno-stack-clash-protection", "-fno-asynchronous-unwind-tables"),
+    *("-fno-strict-aliasing", "-fno-strict-overflow", "-fno-delete-null-pointer-checks"),
+    *("-fcf-protection=branch", "-mindirect-branch=thunk-extern", "-mindirect-branch-register"),
+    *("-mindirect-branch-cs-prefix", "-fno-jump-tables", "-Wframe-larger-than=1024"),
+    # What annotate() needs in order to derive ORC.
+    *("-fomit-frame-pointer", "-ffixed-rbp", "-fno-reorder-blocks-and-partition"),
+)
+CTL_LIBRARIES = ("-ljansson", "-lmd")
+
+
+@dataclass(frozen=True)
+class Monitor:
+    gatekeeper: bytes
+    kpatch: bytes
+    # Tells one gatekeeper from another on the target.
+    identity: str
+
+
+def _bind(kernel: Kernel, linked: elf.Elf) -> bytes:
+    """Do the work of objtool and modpost, and resolve what the kernel does not export."""
+    editor = ObjectEditor(linked)
+    annotate(editor, [i for i, s in enumerate(linked.sections) if s.is_code], orc_format(kernel))
+    distances = {}
+    for number, symbol in enumerate(linked.symbols):
+        if (
+            symbol.section != elf.SHN_UNDEF
+            or not symbol.name
+            or symbol.name.startswith("kofferdam_")
+        ):
+            continue
+        export = kernel.exports.get(symbol.name)
+        if export and not export.namespace:
+            continue
+        address = kernel.address(symbol.name)
+        if address < kernel.text.start:  # a per-CPU offset, which KASLR does not move
+            editor.symbols[number] = symbol._replace(section=elf.SHN_ABS, value=address)
+        else:
+            distances[number] = address - kernel.address(ANCHOR)
+    for index, relocations in linked.relocations.items():
+        for offset, kind, number, addend in relocations:
+            if number in distances:
+                editor.relocate(
+                    Place(index, offset), kind, Import(ANCHOR, distances[number]), addend
+                )
+    if "modversions" in kernel.vermagic.split():
+        imports = [
+            symbol.name
+            for number, symbol in enumerate(editor.symbols)
+            if symbol.section == elf.SHN_UNDEF and symbol.name and number not in distances
+        ]
+        editor.add_versions(
+            {name: abi.crc_of(kernel, name) for name in ("module_layout", *imports)}
+        )
+    return editor.write(dropped_symbols=frozenset(distances))
+
+
+def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> bytes:
+    flags = [*KERNEL_FLAGS, "-I.", f'-DKD_MODULE_NAME="{name}"']
+    if x86.RETURN_THUNK in kernel.exports:
+        flags.append("-mfunction-return=thunk-extern")
+
+    def compile_one(source: Path) -> str:
+        output = f"{name}-{source.name}.o"
+        host.run("gcc", *flags, "-c", source, "-o", output, cwd=folder)
+        return output
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_one, sources))
+    script = SOURCES / "module.lds"
+    host.run(
+        "ld",
+        "-r",
+        "-z",
+        "noexecstack",
+        "--build-id=sha1",
+        "-T",
+        script,
+        *objects,
+        "-o",
+        name,
+        cwd=folder,
+    )
+    return _bind(kernel, elf.parse_elf((folder / name).read_bytes()))
+
+
+def build_monitor(
+    kernel: Kernel, plan: Plan, sgt: Sgt, rewritten: Mapping[str, Rewritten]
+) -> Monitor:
+    sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith("ctl"))
+    texts = [path.read_text() for path in sources]
+    table = encode_sgt(kernel, sgt, rewritten)
+    buckets, functions = encode_functions(kernel, sgt)
+    inputs = generate_header(kernel, plan, texts, {}) + "".join(texts)
+    identity = hashlib.sha256(inputs.encode() + table + functions).hexdigest()[:32]
+
+    units = [path for path in sources if path.suffix != ".h"]
+    kpatch = [path for path in units if path.stem in ("kpatch", "this_module")]
+    gatekeeper = [path for path in units if path.stem != "kpatch"]
+    with host.scratch() as folder:
+        header = generate_header(kernel, plan, texts, {"IDENTITY": identity})
+        (folder / "facts.h").write_text(header)
+        (folder / "sgt.bin").write_bytes(table)
+        (folder / "buckets.bin").write_bytes(buckets)
+        (folder / "functions.bin").write_bytes(functions)
+        return Monitor(
+            _link(kernel, folder, abi.GATEKEEPER, gatekeeper),
+            _link(kernel, folder, abi.KPATCH, kpatch),
+            identity,
+        )
+
+
+def build_static(sources: Sequence[Path], libraries: Sequence[str] = ()) -> bytes:
+    """A program that runs on any x86-64 Linux, with nothing installed."""
+    with host.scratch() as folder:
+        options = (*COMMON_FLAGS, "-D_GNU_SOURCE", "-static", "-s", "-o", "program")
+        host.run("gcc", *options, *sources, *libraries, cwd=folder)
+        return (folder / "program").read_bytes()
+
+
+def build_ctl() -> bytes:
+    return build_static(sorted(SOURCES.glob("ctl*.c")), CTL_LIBRARIES)

@@ -1,0 +1,45 @@
+"""What rewritten modules and the monitor agree on. The monitor gets the numbers in its header."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import tables
+
+VERSION = 1
+GATEKEEPER = "kofferdam"
+KPATCH = "kofferdam_kpatch"
+
+GATE_SECTION = ".text.kofferdam"
+INIT_GATE_SECTION = ".init.text.kofferdam"
+
+# struct kd_descriptor and struct kd_grant
+DESCRIPTOR_SECTION = ".kofferdam.descriptor"
+DESCRIPTOR_SYMBOL = "__kofferdam_descriptor"
+DIGEST_SIZE = 16
+DESCRIPTOR = struct.Struct(f"<{DIGEST_SIZE}sQQ")
+GRANT = struct.Struct("<QQ")
+
+CONSTANTS = {
+    # Offsets in struct kd_cpu
+    "CPU_WORD": 0,
+    "CPU_WRITES": 8,
+    # What kofferdam_sort_call answers; gates rely on this order.
+    "VERDICT_BORROW": 0,
+    "VERDICT_HELPER": 1,
+    "VERDICT_REFUSED": 2,
+}
+
+# The CRC of each of the gatekeeper's exports, so that the loader rejects a mismatched pair.
+EXPORT_CRC = zlib.crc32(f"{GATEKEEPER} {VERSION}".encode())
+
+
+def crc_of(kernel: Kernel, name: str) -> int:
+    export = kernel.exports.get(name)
+    return EXPORT_CRC if export is None else export.crc or 0
+
+
+def has_ibt(kernel: Kernel) -> bool:
+    return kernel.vmlinux.index(tables.ENDBR_SEALS) is not None

@@ -1,0 +1,225 @@
+"""The patch plan for vmlinux: which calls the monitor takes over, and who may do what."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, IntFlag
+from typing import NamedTuple
+
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.core import CoreCode
+from kofferdam.lifter.stack import prototype_slots
+
+
+class Trap(Enum):
+    """How the monitor wraps a handler. Each is a macro in the gatekeeper's entry.S."""
+
+    PLAIN = "plain"
+    PAGE_FAULT = "page_fault"
+    DEBUG = "debug"
+    # It can come in the middle of a single step, which must then go on.
+    UNMASKABLE = "unmaskable"
+    # It reads code when the kernel is the cause, and may be on a stack that cannot nest.
+    READER = "reader"
+
+
+HANDLER = re.compile(r"(\w+_)?exc_\w+|sysvec_\w+|(common|spurious)_interrupt")
+TRAPS = {
+    "exc_page_fault": Trap.PAGE_FAULT,
+    "exc_debug": Trap.DEBUG,
+    "exc_nmi": Trap.UNMASKABLE,
+    "exc_machine_check": Trap.UNMASKABLE,
+    "exc_double_fault": Trap.READER,
+    "exc_invalid_op": Trap.READER,
+}
+
+# Every call of these goes to the gatekeeper's kd_hook_NAME instead.
+HOOKS = (
+    "__switch_to_asm",
+    "arch_ftrace_update_trampoline",
+    "change_page_attr_set_clr",
+    "cr4_init",
+    "ftrace_replace_code",
+    "remove_vm_area",
+    "syscore_resume",
+)
+
+# Readers that read much, or often. The runtime kpatch opens the code key for the whole call.
+WRAPPED_READERS = (
+    "__text_poke",
+    "arch_jump_label_transform_queue",
+    "arch_prepare_kprobe",
+    "arch_prepare_optimized_kprobe",
+    "arch_static_call_transform",
+    "bpf_arch_text_poke",
+    "bpf_prog_get_info_by_fd",
+    "read_kcore",
+    "read_kcore_iter",
+    "swsusp_save",
+    "text_poke_bp_batch",
+)
+
+# Code may be read, one access at a time, while one of these is on the stack.
+READERS = re.compile(
+    "|".join(WRAPPED_READERS)
+    + r"""
+    | text_poke\w* | smp_text_poke\w* | __jump_label_patch | arch_jump_entry_size
+    | __static_call_(validate|transform|fixup) | arch_ftrace_(update_trampoline|trampoline_func)
+    | ftrace_(verify_code|replace_code|make_nop|make_call|modify_call|bug|update_ftrace_func)
+    | (un)?register_k(ret)?probes? | arch_adjust_kprobe_addr | kprobe_on_func_entry
+    | kprobe_int3_handler | arch_(un)?optimize_kprobes? | get_entry_ip
+    | apply_(alternatives|retpolines|returns|seal_endbr|relocate_add) | clear_relocate_add
+    | alternatives_(enable_smp|smp_module_add) | callthunks_patch_module_calls
+    | its_(allocate_thunk|fini_mod) | bpf_(int_jit_compile|jit_free|prog_pack_free)
+    | bpf_jit_binary_(pack_)?free | bpf_prog_kallsyms_add | bpf_arch_poke_desc_update
+    | arch_(prepare_bpf_trampoline|bpf_trampoline_size) | search_bpf_extables | fixup_exception
+    | is_valid_bugaddr | show_opcodes | is_prefetch | exc_general_protection | get_kernel_gp_address
+    | mce_severity | (get_)?branch_type(_fused)? | intel_pmu_pebs_fixup_ip
+    | machine_kexec(_prepare)? | swsusp_arch_resume
+    """,
+    re.VERBOSE,
+)
+
+# The kernel runs these in the middle of any code, with whatever rights that code has. Their
+# writes to the core's data are carried out one at a time.
+INTERPOSERS = re.compile(
+    r"""
+      ftrace_(regs_)?call(er)?\w* | (arch_)?ftrace_ops_(list|assist)_func | ftrace_graph_func
+    | _*ftrace_return_to_handler | prepare_ftrace_return | optimized_callback
+    | arch_rethook_trampoline_callback | __schedule | preempt_schedule\w*
+    | rcu_read_unlock_special | _printk | __warn_printk | panic
+    """,
+    re.VERBOSE,
+)
+
+# `mov function_trace_op(%rip), %rdx`, which ftrace copies into each of its trampolines.
+FTRACE_LOADS = (
+    ("ftrace_caller", "ftrace_caller_op_ptr"),
+    ("ftrace_regs_caller", "ftrace_regs_caller_op_ptr"),
+)
+FTRACE_LOAD = b"\x48\x8b\x15"
+
+
+class Privilege(IntFlag):
+    READER = 1
+    INTERPOSER = 2
+
+
+class TrapSite(NamedTuple):
+    site: int
+    handler: int
+    trap: Trap
+
+
+class HookSite(NamedTuple):
+    site: int
+    function: str
+
+
+class Caller(NamedTuple):
+    code: range
+    privilege: Privilege
+
+
+class Wrapper(NamedTuple):
+    function: str
+    # Past the ftrace site, where the function can be entered without coming back to the wrapper.
+    body: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    traps: tuple[TrapSite, ...]
+    hooks: tuple[HookSite, ...]
+    callers: tuple[Caller, ...]
+    wrappers: tuple[Wrapper, ...]
+    enable_patch: Wrapper
+    core_data: tuple[range, ...]
+    idle_stack: range
+
+
+def _unsupported(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what}; this kernel is not supported")
+
+
+def _traps(core: CoreCode) -> tuple[TrapSite, ...]:
+    kernel = core.kernel
+    text = kernel.between("__entry_text_start", "__entry_text_end")
+    found = {}
+    for site, target in core.calls_in(text):
+        name = kernel.symbol_at(target).name
+        if HANDLER.fullmatch(name):
+            found[TrapSite(site, target, TRAPS.get(name, Trap.PLAIN))] = name
+    # A handler that is left out would run with the rights of whatever it interrupts.
+    stubs = {s.name.removeprefix("asm_") for s in kernel.symbols if s.address in text}
+    for name in sorted({*filter(HANDLER.fullmatch, stubs), "exc_page_fault", "exc_debug"}):
+        if (
+            kernel.addresses(name)
+            and kernel.address(name) not in text
+            and name not in found.values()
+        ):
+            raise _unsupported(f"the entry code has no plain call of {name}")
+    return tuple(found)
+
+
+def _hooks(core: CoreCode) -> Iterator[HookSite]:
+    for name in HOOKS:
+        sites = list(core.calls_to(core.kernel.address(name)))
+        if not sites:
+            raise _unsupported(f"the kernel has no plain call of {name}")
+        yield from (HookSite(site, name) for site in sites)
+
+
+def _callers(kernel: Kernel) -> Iterator[Caller]:
+    for address, _, name in kernel.symbols:
+        if address in kernel.text:
+            original = name.partition(".")[0]
+            privilege = Privilege(0)
+            if READERS.fullmatch(original):
+                privilege |= Privilege.READER
+            if INTERPOSERS.fullmatch(original):
+                privilege |= Privilege.INTERPOSER
+            if privilege:
+                yield Caller(range(address, kernel.end_of(address)), privilege)
+
+
+def _wrapper(core: CoreCode, name: str) -> Wrapper | None:
+    addresses = core.kernel.addresses(name)
+    if len(addresses) != 1 or prototype_slots(core.kernel.btf.prototypes(name)) != 0:
+        return None
+    body = core.body_after_ftrace(addresses[0])
+    return None if body is None else Wrapper(name, body)
+
+
+def _core_data(kernel: Kernel) -> tuple[range, ...]:
+    # What lies between the two parts, and after the second, goes to the page allocator at boot.
+    unused = kernel.addresses("__start_bss_decrypted_unused")
+    bss_end = unused[0] if unused else kernel.address("__bss_stop")
+    return kernel.between("_sdata", "__init_begin"), range(
+        kernel.address("__nosave_begin"), bss_end
+    )
+
+
+def plan_kernel(core: CoreCode) -> Plan:
+    kernel = core.kernel
+    if "klp_enable_patch" not in kernel.exports:
+        raise _unsupported("the kernel is built without CONFIG_LIVEPATCH")
+    enable_patch = _wrapper(core, "klp_enable_patch")
+    if enable_patch is None:
+        raise _unsupported("klp_enable_patch has no ftrace site")
+    if any(kernel.read(kernel.address(load), 3) != FTRACE_LOAD for _, load in FTRACE_LOADS):
+        raise _unsupported("ftrace's trampolines are of an unknown form")
+    stack = kernel.address("init_stack")
+    (stack_end,) = kernel.addresses("__end_init_stack") or (kernel.address("__end_init_task"),)
+    return Plan(
+        traps=_traps(core),
+        hooks=tuple(_hooks(core)),
+        callers=tuple(_callers(kernel)),
+        wrappers=tuple(filter(None, (_wrapper(core, name) for name in WRAPPED_READERS))),
+        enable_patch=enable_patch,
+        core_data=_core_data(kernel),
+        idle_stack=range(stack, stack_end),
+    )
