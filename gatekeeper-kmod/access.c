@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Look at the instruction that faulted, and leave it out. Runs inside the fault handler. */
+#include "monitor.h"
+
+#define X86_TRAP_PF 14
+#define MAX_INSN_SIZE 15
+
+#define OP_MOVSXD 0x63
+#define OP_LOAD 0x8b
+#define OP_FIRST_STRING 0xa4
+#define OP_LAST_STRING 0xaf
+/* Two-byte opcodes, as they lie in memory. */
+#define OP_CMPXCHG_BYTE 0xb00f
+#define OP_CMPXCHG 0xb10f
+#define OP_CMPXCHG_DOUBLE 0xc70f
+#define OP_MOVZX_BYTE 0xb60f
+#define OP_MOVZX_WORD 0xb70f
+#define OP_MOVSX_BYTE 0xbe0f
+#define OP_MOVSX_WORD 0xbf0f
+
+union insn {
+	BYTES(SIZE__insn);
+	MEMBER(insn, length, u8);
+};
+
+int insn_decode(union insn *insn, const void *code, int size, int mode);
+int insn_rip_relative(union insn *insn);
+bool insn_has_rep_prefix(union insn *insn);
+ulong *insn_get_modrm_reg_ptr(union insn *insn, struct pt_regs *regs);
+int fixup_exception(struct pt_regs *regs, int trap, ulong error, ulong address);
+
+static bool decode(union insn *insn, const struct pt_regs *regs)
+{
+	u32 previous = kofferdam_open_code();
+	int error =
+		insn_decode(insn, (void *)regs->ip, MAX_INSN_SIZE, ENUM__insn_mode__INSN_MODE_64);
+
+	kofferdam_close(previous);
+	return !error;
+}
+
+/* Is the address in the instruction itself, so that no caller can have chosen it? */
+bool kd_access_is_named(const struct pt_regs *regs)
+{
+	union insn insn;
+
+	return decode(&insn, regs) && insn_rip_relative(&insn);
+}
+
+/* If the code is prepared for this access to fail, let it fail. */
+bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address)
+{
+	u32 previous = kofferdam_open_code();
+	bool prepared = fixup_exception(regs, X86_TRAP_PF, error & ~PF_KEY, address);
+
+	kofferdam_close(previous);
+	return prepared;
+}
+
+/* Skip the instruction, with results that bring the usual loops around it to an end. */
+void kd_access_drop(struct pt_regs *regs)
+{
+	union insn insn;
+	ulong *destination;
+
+	if (!decode(&insn, regs)) {
+		/* There is no telling where to go on. A jump to 0 ends the task with an oops. */
+		regs->ip = 0;
+		return;
+	}
+	switch (*(u32 *)(insn.bytes + OFFSET__insn__opcode__value)) {
+	case OP_FIRST_STRING ... OP_LAST_STRING:
+		if (insn_has_rep_prefix(&insn))
+			regs->cx = 0;
+		break;
+	case OP_CMPXCHG_BYTE:
+	case OP_CMPXCHG:
+	case OP_CMPXCHG_DOUBLE:
+		regs->flags |= X86_EFLAGS_ZF;
+		break;
+	case OP_LOAD:
+	case OP_MOVSXD:
+	case OP_MOVZX_BYTE:
+	case OP_MOVZX_WORD:
+	case OP_MOVSX_BYTE:
+	case OP_MOVSX_WORD:
+		destination = insn_get_modrm_reg_ptr(&insn, regs);
+		if (destination && destination != &regs->sp)
+			*destination = 0;
+		break;
+	}
+	regs->ip += insn.length;
+}

@@ -1,0 +1,44 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Macros for the assembly files. ORC is derived from the code, so keep every frame on %rsp. */
+#pragma once
+
+#include "facts.h"
+
+/* clang-format off */
+.macro return
+#if KD_RETURN_THUNK
+	jmp	__x86_return_thunk
+#else
+	ret
+	int3
+#endif
+.endm
+
+.macro function name
+	.balign	16, 0xcc
+	.type	\name, @function
+\name:
+.endm
+
+.macro global_function name
+	.globl	\name
+	function \name
+.endm
+
+.macro end name
+	.size	\name, . - \name
+.endm
+
+.macro object name
+	.globl	\name
+	.type	\name, @object
+	.balign	8
+\name:
+.endm
+
+.macro end_object name
+	.size	\name, . - \name
+	.globl	\name\()_end
+\name\()_end:
+.endm
+	      /* clang-format on */

@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Switch PKS on and off on a CPU, and say whether this machine can run with it. */
+#include "monitor.h"
+
+#define CPUID_PKS (1u << 31)
+#define CR0_WP (1UL << 16)
+#define CR4_PKS (1UL << 24)
+#define CR4_FRED (1UL << 32)
+
+extern const char *const x86_cap_flags[];
+extern char boot_cpu_data[];
+
+static ulong read_cr4(void)
+{
+	ulong cr4;
+
+	asm volatile("mov %%cr4, %0" : "=r"(cr4));
+	return cr4;
+}
+
+static u32 cpuid_ecx(u32 leaf, u32 *eax)
+{
+	u32 ebx, ecx = 0, edx;
+
+	asm volatile("cpuid" : "=a"(*eax), "=b"(ebx), "+c"(ecx), "=d"(edx) : "0"(leaf));
+	return ecx;
+}
+
+/* The numbers of the kernel's own feature bits are not in BTF, but their names are in memory. */
+static bool kernel_has_feature(const char *name)
+{
+	const u32 *words = (u32 *)(boot_cpu_data + OFFSET__cpuinfo_x86__x86_capability);
+
+	for (u32 bit = 0; bit < 8 * SIZE__cpuinfo_x86__x86_capability; bit++) {
+		const char *flag;
+
+		/* The array of names ends before the words for bugs. */
+		if (words[bit / 32] >> bit % 32 & 1 && bit < KD_CPU_FLAG_COUNT &&
+		    (flag = x86_cap_flags[bit]) && !strcmp(flag, name))
+			return true;
+	}
+	return false;
+}
+
+/* Why protection cannot be switched on here, or NULL. */
+const char *kd_cpu_unfit(void)
+{
+	u32 last_leaf, unused;
+
+	cpuid_ecx(0, &last_leaf);
+	if (last_leaf < 7 || !(cpuid_ecx(7, &unused) & CPUID_PKS))
+		return "this CPU has no PKS";
+	if (read_cr4() & CR4_FRED)
+		return "FRED is in use; boot with fred=off";
+	if (kernel_has_feature("pti"))
+		return "page-table isolation is in use; boot with pti=off if the CPU does not need it";
+	if (read_cr4() & CR4_PKS)
+		return "something else is using PKS";
+	kd_for_each_possible_cpu(cpu)
+		if (memchr_inv(kd_cpu(cpu), 0, KD_CPU_SIZE))
+			return "something else is using the padding of the GDT's page";
+	return NULL;
+}
+
+/* Interrupts off. */
+void kd_cpu_enable(void)
+{
+	/* PKRS can keep an old value across a reset, so it is set before it counts. */
+	kd_write_pkrs(KD_RIGHTS_CORE);
+	/* This also sets the bit in the shadow that the kernel and KVM reload CR4 from. */
+	cr4_update_irqsoff(CR4_PKS, 0);
+	/* QEMU flushes its TLB for this write, and not for the one to CR4. */
+	kd_write_pkrs(KD_RIGHTS_CORE);
+}
+
+/* Interrupts off. */
+void kd_cpu_disable(void)
+{
+	cr4_update_irqsoff(0, CR4_PKS);
+	kd_write_pkrs(0);
+}
+
+/* While no call is patched. Offline CPUs are included, so that they come up with the word. */
+void kd_cpu_set_words(u64 word)
+{
+	kd_for_each_possible_cpu(cpu) {
+		memset(kd_cpu(cpu), 0, KD_CPU_SIZE);
+		kd_cpu(cpu)->word = word;
+	}
+}
+
+/* In an interrupt, so with the core's rights. */
+static void check_cpu(void *data)
+{
+	struct kd_status *status = data;
+	ulong cr0;
+
+	asm volatile("mov %%cr0, %0" : "=r"(cr0));
+	atomic_add(status->cpus, 1);
+	if (read_cr4() & CR4_PKS && cr0 & CR0_WP && kd_read_pkrs() == KD_RIGHTS_CORE)
+		atomic_add(status->cpus_with_keys, 1);
+}
+
+void kd_cpu_status(struct kd_status *status)
+{
+	on_each_cpu_cond_mask(NULL, check_cpu, status, true, __cpu_online_mask);
+	kd_for_each_possible_cpu(number) {
+		struct kd_cpu *cpu = kd_cpu(number);
+
+		status->pkrs_writes += READ_ONCE(cpu->writes);
+		status->raises += READ_ONCE(cpu->raises);
+		status->steps += READ_ONCE(cpu->steps);
+		status->interrupts += READ_ONCE(cpu->interrupts);
+		status->nmis += READ_ONCE(cpu->nmis);
+		status->switches += READ_ONCE(cpu->switches);
+	}
+}

@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: MIT
+/* The bundle that this program lies in. */
+#include <errno.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/types.h>
+
+#include <sha2.h>
+
+#include "ctl.h"
+
+#define COPY_AGAIN "; copy the whole bundle again"
+
+const char *string_at(const json_t *object, const char *key)
+{
+	return json_string_value(json_object_get(object, key)) ?: "";
+}
+
+json_t *bundle_module(const struct bundle *bundle, const char *name)
+{
+	return json_object_get(json_object_get(bundle->manifest, "modules"), name);
+}
+
+const char *open_bundle(struct bundle *bundle)
+{
+	char *program = realpath("/proc/self/exe", NULL);
+	json_error_t error;
+	json_t *module;
+	const char *name;
+	int format;
+
+	if (!program)
+		return text("cannot find the bundle: %s", strerror(errno));
+	bundle->folder = dirname(program);
+	bundle->manifest = json_load_file(text("%s/manifest.json", bundle->folder), 0, &error);
+	if (!bundle->manifest ||
+	    json_unpack_ex(bundle->manifest, &error, 0, "{s:i}", "format", &format))
+		return text("manifest.json is damaged (%s)" COPY_AGAIN, error.text);
+	if (format != FORMAT)
+		return text("manifest.json has format %d, and this program reads %d" COPY_AGAIN,
+			    format, FORMAT);
+	if (json_unpack_ex(bundle->manifest, &error, JSON_VALIDATE_ONLY,
+			   "{s:{s:s,s:s},s:s,s:{},s:{}}", "kernel", "release", "build_id",
+			   "gatekeeper", "modules", "files"))
+		return text("manifest.json is damaged (%s)" COPY_AGAIN, error.text);
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
+		if (json_unpack_ex(module, &error, JSON_VALIDATE_ONLY, "{s:b,s:s,s:[]}", "isolated",
+				   "build_id", "depends"))
+			return text("manifest.json is damaged (%s: %s)" COPY_AGAIN, name,
+				    error.text);
+	return NULL;
+}
+
+const char *verify_file(const struct bundle *bundle, const char *name)
+{
+	const char *expected = string_at(json_object_get(bundle->manifest, "files"), name);
+	char found[SHA256_DIGEST_STRING_LENGTH];
+
+	if (!SHA256File(text("%s/%s", bundle->folder, name), found))
+		return text("%s: %s" COPY_AGAIN, name, strerror(errno));
+	if (strcmp(found, expected))
+		return text("%s is damaged: its hash is not the manifest's" COPY_AGAIN, name);
+	return NULL;
+}
+
+const char *verify_bundle(const struct bundle *bundle)
+{
+	static const char *const needed[] = { GATEKEEPER ".ko", KPATCH ".ko" };
+	json_t *files = json_object_get(bundle->manifest, "files"), *value;
+	const char *name, *problem;
+
+	for (size_t i = 0; i < ARRAY_SIZE(needed); i++)
+		if (!json_object_get(files, needed[i]))
+			return text("manifest.json is damaged (it omits %s)" COPY_AGAIN, needed[i]);
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, value)
+		if (!json_object_get(files, text("modules/%s.ko", name)))
+			return text("manifest.json is damaged (it omits %s.ko)" COPY_AGAIN, name);
+	json_object_foreach(files, name, value)
+		if ((problem = verify_file(bundle, name)))
+			return problem;
+	return NULL;
+}

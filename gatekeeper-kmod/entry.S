@@ -1,0 +1,172 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* What patched calls and gates enter, and the table of the patched calls. */
+#include "asm.h"
+#include "cpu.h"
+
+#define CPU(offset) %gs:gdt_page + KD_CPU_OFFSET + offset(%rip)
+#define WORD CPU(KD_CPU_WORD)
+
+/* struct kd_site */
+.macro site call, original, replacement
+	.pushsection .rodata.sites, "a"
+	.quad	\call, \original, \replacement
+	.popsection
+.endm
+
+	.section .rodata.sites, "a"
+object kd_sites
+
+	.text
+
+/*
+ * Handlers of interrupts and exceptions. At their calls in the entry text, GS, CR3 and NMI
+ * nesting are settled and interrupts are off. The frame is a struct kd_trap. It stays on the
+ * task's stack if the handler schedules, so the saved rights follow the task.
+ */
+.macro wrap handler, kind
+	push	%rsi
+	push	%rdi
+	sub	$KD_TRAP_FRAME_SIZE - 16, %rsp
+	mov	%rsp, %rdi
+	mov	$\kind, %esi
+	call	kd_trap_enter
+	test	%al, %al
+	jz	9f
+	mov	KD_TRAP_FRAME_SIZE - 16(%rsp), %rdi
+	mov	KD_TRAP_FRAME_SIZE - 8(%rsp), %rsi
+	call	\handler
+9:	mov	%rsp, %rdi
+	call	kd_trap_leave
+	add	$KD_TRAP_FRAME_SIZE, %rsp
+	return
+.endm
+
+/* Core code that is interrupted needs no PKRS write, and is left no frame of ours. */
+.macro trap_plain handler, kind=KD_TRAP_PLAIN
+	cmpq	$KD_RIGHTS_CORE, WORD
+	je	\handler
+	wrap	\handler, \kind
+.endm
+
+.macro trap_unmaskable handler
+	trap_plain \handler, KD_TRAP_UNMASKABLE
+.endm
+
+.macro trap_reader handler, kind=KD_TRAP_READER
+	testb	$3, OFFSET__pt_regs__cs(%rdi)
+	jnz	\handler
+	wrap	\handler, \kind
+.endm
+
+.macro trap_debug handler
+	trap_reader \handler, KD_TRAP_DEBUG
+.endm
+
+.macro trap_page_fault handler
+	test	$PF_KEY, %esi
+	jz	1f
+	mov	%cr2, %rax
+	test	%rax, %rax
+	jns	1f
+	testb	$3, OFFSET__pt_regs__cs(%rdi)
+	jnz	2f
+	wrap	\handler, KD_TRAP_PAGE_FAULT
+	/*
+	 * The CPU may report the key when user code touches a kernel page. The kernel would warn,
+	 * and the signal would tell the program where the kernel's code is.
+	 */
+2:	and	$~PF_KEY, %esi
+1:	trap_plain \handler
+.endm
+
+.macro trap_site call, handler, kind
+function kd_trap_\kind\()_\@
+	trap_\kind "\handler"
+end kd_trap_\kind\()_\@
+	site	"\call", "\handler", kd_trap_\kind\()_\@
+.endm
+
+#define QUOTE(expression) #expression
+#define TRAP_SITE(call, handler, kind) trap_site QUOTE(call), QUOTE(handler), kind;
+#define HOOK_SITE(call, name) site QUOTE(call), name, kd_hook_##name;
+	KD_TRAP_SITES(TRAP_SITE)
+	KD_HOOK_SITES(HOOK_SITE)
+
+	.section .rodata.sites
+end_object kd_sites
+
+	.text
+
+/* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
+global_function kofferdam_switch
+	test	$2 << 2 * KD_KEY_MONITOR, %eax
+	jnz	kd_switch
+	/* A rights word from before protection was on: the caller is the core. */
+	mov	$KD_RIGHTS_CORE, %eax
+	jmp	kd_switch
+end kofferdam_switch
+
+/* Change from any rights to those in %eax, by way of the core's. Clobbers only the flags. */
+global_function kd_switch
+	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
+	jne	3f
+	cmp	%eax, WORD
+	je	3f
+	push	%rcx
+	push	%rdx
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+	cmpl	$KD_RIGHTS_CORE, WORD
+	je	1f
+	push	%rax
+	mov	$KD_RIGHTS_CORE, %eax
+	wrmsr
+	mov	%eax, WORD
+	incq	CPU(KD_CPU_WRITES)
+	pop	%rax
+	cmp	$KD_RIGHTS_CORE, %eax
+	je	2f
+1:	incq	CPU(KD_CPU_WRITES)
+	mov	%eax, WORD
+	wrmsr
+2:	pop	%rdx
+	pop	%rcx
+3:	return
+end kd_switch
+
+/*
+ * An indirect gate has pushed its target; replace it with a verdict. Runs with the compartment's
+ * rights, and keeps every register.
+ */
+global_function kofferdam_sort_call
+	.irp	register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	push	%\register
+	.endr
+	mov	10 * 8(%rsp), %rdi
+	call	kd_sort_call
+	cmp	$KD_VERDICT_REFUSED, %eax
+	jne	1f
+	/* Reporting needs the monitor's rights, and the only way to those is a key fault. */
+	mov	10 * 8(%rsp), %rdi
+	mov	$KD_VERDICT_BORROW, %eax
+	.globl	kd_call_trap, kd_call_trap_end
+kd_call_trap:
+	mov	%rdi, kd_call_bait(%rip)
+kd_call_trap_end:
+1:	mov	%eax, %eax
+	mov	%rax, 10 * 8(%rsp)
+	.irp	register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
+	pop	%\register
+	.endr
+	return
+end kofferdam_sort_call
+
+	.local	kd_call_bait
+	.comm	kd_call_bait, 8, 8
+
+/* Takes NMIs while the entry text is being patched. GS is the kernel's: all CPUs are stopped. */
+global_function kd_parked_nmi
+	endbr64
+	movb	$1, CPU(KD_CPU_NMI_PENDING)
+	iretq
+end kd_parked_nmi

@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Judge a key fault. Runs with the core's rights and interrupts off, possibly inside an NMI. */
+#include "monitor.h"
+
+extern char kd_call_trap[], kd_call_trap_end[];
+extern char x86_verw_sel[], kprobe_insn_slots[], kprobe_optinsn_slots[];
+bool __is_insn_slot_addr(void *cache, ulong address);
+
+static bool may_read_code(struct pt_regs *regs, ulong address __unused)
+{
+#if HAS__x86_verw_sel
+	/* This is data that lies in the text. KVM reads it on its way into a guest. */
+	if (within(address, x86_verw_sel, x86_verw_sel + sizeof(u16)))
+		return true;
+#endif
+	return kd_is_called_by(regs, KD_MAY_READER);
+}
+
+/* A probed instruction runs from a copy, where the unwinder cannot tell whose it is. */
+static bool is_probed(ulong ip __unused)
+{
+#if HAS__kprobe_insn_slots
+	if (__is_insn_slot_addr(kprobe_insn_slots, ip))
+		return true;
+#endif
+#if HAS__kprobe_optinsn_slots
+	if (__is_insn_slot_addr(kprobe_optinsn_slots, ip))
+		return true;
+#endif
+	return false;
+}
+
+/* Is this the kernel writing for its own reasons, though it has a compartment's rights? */
+static bool is_kernels_own_write(struct pt_regs *regs)
+{
+	return (in_kernel_text(regs->ip) && kd_access_is_named(regs)) || is_probed(regs->ip) ||
+	       kd_is_called_by(regs, KD_MAY_INTERPOSER);
+}
+
+/* Kernel threads and init cannot be ended, and an interrupt is not the current task's doing. */
+static enum kd_action response(void)
+{
+	const union task_struct *task = current_task();
+
+	if (preempt_count() & PREEMPT_NOT_TASK || task->flags & PF_KTHREAD || task->tgid == 1)
+		return KD_BLOCKED;
+	return KD_KILLED;
+}
+
+static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
+{
+	bool audit = READ_ONCE(kd_mode) == KD_AUDIT;
+	const struct kd_sgt_module *module = kd_module_at(regs->di);
+
+	kd_report(&(struct kd_violation){
+		.regs = regs,
+		.rights = rights,
+		.key = module ? kd_compartment_of(module)->key : KD_KEY_CODE,
+		.address = regs->di,
+		.access = KD_CALL,
+		.action = audit ? KD_LOGGED : response(),
+	});
+	regs->ax = audit ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
+	regs->ip = (ulong)kd_call_trap_end;
+	return KD_RESUME;
+}
+
+static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error)
+{
+	struct pt_regs *regs = violation->regs;
+	struct pt_regs at_fault = *regs;
+
+	violation->regs = &at_fault;
+	/* Audit lets through what stock would, and stock has no monitor to overwrite. */
+	if (READ_ONCE(kd_mode) == KD_AUDIT && violation->key != KD_KEY_MONITOR) {
+		violation->action = KD_LOGGED;
+		kd_report(violation);
+		return KD_STEP;
+	}
+
+	violation->action = response();
+	if (!kd_access_fail(regs, error, violation->address)) {
+		kd_access_drop(regs);
+	} else if (!kd_is_compartment(violation->rights)) {
+		/* load_unaligned_zeropad() runs off the end of a page, and expects this. */
+		if (violation->access == KD_READ && violation->address % PAGE_SIZE == 0 &&
+		    !in_module_area(violation->address) && !in_kernel_text(violation->address))
+			return KD_RESUME;
+		/* A tracer's probe of some address is not the doing of the task that it traces. */
+		violation->action = KD_BLOCKED;
+	}
+	kd_report(violation);
+	return KD_RESUME;
+}
+
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
+			       u32 rights)
+{
+	bool write = error & PF_WRITE;
+
+	if (regs->ip == (ulong)kd_call_trap)
+		return refuse_call(regs, rights);
+
+	if (key == KD_KEY_CODE) {
+		if (!write && may_read_code(regs, address))
+			return KD_STEP;
+	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
+		if (kd_is_borrowed(regs, rights))
+			return KD_RAISE;
+		if (kd_is_granted(rights, address) || is_kernels_own_write(regs))
+			return KD_STEP;
+	}
+	return refuse_access(
+		&(struct kd_violation){
+			.regs = regs,
+			.rights = rights,
+			.key = key,
+			.source = regs->ip,
+			.address = address,
+			.access = write ? KD_WRITE : KD_READ,
+		},
+		error);
+}

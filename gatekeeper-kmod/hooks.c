@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * What the kernel's calls of a few functions are retargeted to. Safety depends on these, so they
+ * are not in the runtime kpatch, which can be unloaded or replaced at any time.
+ */
+#include "monitor.h"
+
+#define CPA_ARRAYS 6
+
+/* Tasks that may be asleep in a hook. The gatekeeper stays loaded until they have left. */
+static long sleepers __core_writes;
+
+/* The calls must already be restored. */
+void kd_hooks_drain(void)
+{
+	synchronize_rcu_tasks();
+	while (load_acquire(sleepers))
+		msleep(10);
+	synchronize_rcu_tasks();
+}
+
+/* Interrupts off. The next task must not inherit these rights; it starts with the core's. */
+void *kd_hook___switch_to_asm(void *previous, void *next)
+{
+	u32 rights = kd_this_cpu->word;
+	void *last;
+
+	if (rights == KD_RIGHTS_CORE)
+		return __switch_to_asm(previous, next);
+	kd_write_pkrs(KD_RIGHTS_CORE);
+	kd_this_cpu->word = KD_RIGHTS_CORE;
+	kd_count(writes);
+	if (kd_is_compartment(rights))
+		kd_count(switches);
+	last = __switch_to_asm(previous, next);
+	kofferdam_close(rights);
+	return last;
+}
+
+/* A CPU that is coming up, with interrupts off and before it can run any module's code. */
+void kd_hook_cr4_init(void)
+{
+	cr4_init();
+	kd_cpu_enable();
+}
+
+/* The boot CPU after a suspend, with interrupts off. The kernel restores CR4, but not PKRS. */
+void kd_hook_syscore_resume(void)
+{
+	kd_cpu_enable();
+	syscore_resume();
+}
+
+int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 clear, int force_split,
+				     int flags, void *page_array)
+{
+	bool may_be_code = !(flags & CPA_ARRAYS) && in_module_area(*address);
+	ulong start = may_be_code ? *address : 0;
+	int error;
+
+	atomic_add(sleepers, 1);
+	if (may_be_code)
+		kd_pages_lock();
+	error = change_page_attr_set_clr(address, pages, set, clear, force_split, flags,
+					 page_array);
+	if (may_be_code) {
+		kd_pages_follow_code(start, start + pages * PAGE_SIZE);
+		kd_pages_unlock();
+	}
+	atomic_add(sleepers, -1);
+	return error;
+}
+
+void *kd_hook_remove_vm_area(const void *address)
+{
+	void *area;
+
+	if (!in_module_area((ulong)address))
+		return remove_vm_area(address);
+	atomic_add(sleepers, 1);
+	kd_pages_lock();
+	kd_pages_release((ulong)address);
+	area = remove_vm_area(address);
+	kd_pages_unlock();
+	atomic_add(sleepers, -1);
+	return area;
+}
+
+/* ftrace cannot trace itself, so its readers cannot be livepatched. It holds ftrace_lock. */
+void kd_hook_ftrace_replace_code(int flags)
+{
+	u32 previous;
+
+	atomic_add(sleepers, 1);
+	previous = kofferdam_open_code();
+	ftrace_replace_code(flags);
+	kofferdam_close(previous);
+	atomic_add(sleepers, -1);
+}
+
+void kd_hook_arch_ftrace_update_trampoline(union ftrace_ops *ops)
+{
+	u32 previous;
+
+	atomic_add(sleepers, 1);
+	previous = kofferdam_open_code();
+	arch_ftrace_update_trampoline(ops);
+	if (kd_is_armed())
+		kd_trampoline_adapt(ops, true);
+	kofferdam_close(previous);
+	atomic_add(sleepers, -1);
+}

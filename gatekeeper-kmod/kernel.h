@@ -1,0 +1,252 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * As much of the kernel as the monitor uses. Layouts come from the image's BTF, through facts.h.
+ * Symbols are bound when the module is built, whether or not the kernel exports them; those
+ * that it does not may have no endbr64, so never call one through a pointer.
+ */
+#pragma once
+
+#include "facts.h"
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long u64;
+typedef unsigned long ulong;
+typedef int s32;
+typedef _Bool bool;
+
+#define true 1
+#define false 0
+#define NULL ((void *)0)
+#define offsetof __builtin_offsetof
+#define __unused __attribute__((unused))
+#define __printf(format, first) __attribute__((__format__(printf, format, first)))
+#define __core_writes __attribute__((section(".data..core")))
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define READ_ONCE(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
+#define WRITE_ONCE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELAXED)
+#define load_acquire(x) __atomic_load_n(&(x), __ATOMIC_ACQUIRE)
+#define store_release(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELEASE)
+#define atomic_add(x, value) __atomic_add_fetch(&(x), value, __ATOMIC_SEQ_CST)
+#define barrier() asm volatile("" : : : "memory")
+#define kd_for_each(item, start, end) for (typeof(*(start)) *item = (start); item < (end); item++)
+
+#define EPERM 1
+#define ENOENT 2
+#define ENOMEM 12
+#define EFAULT 14
+#define EBUSY 16
+#define ENODEV 19
+#define EINVAL 22
+#define ENOTTY 25
+#define SIGKILL 9
+#define CAP_SYS_MODULE 16
+#define KERN_ERR "\0013kofferdam: "
+#define KERN_NOTICE "\0015kofferdam: "
+
+#define PAGE_SIZE 4096UL
+#define PAGE_MASK (~(PAGE_SIZE - 1))
+#define PAGE_ALIGN(address) (((ulong)(address) + PAGE_SIZE - 1) & PAGE_MASK)
+/* Modules, BPF programs and trampolines lie between the image and the fixmap. */
+#define MODULES_END 0xffffffffff000000UL
+
+/* A kernel structure is a union of its bytes and of the members that we use, each at its place. */
+#define BYTES(size) char bytes[size] __attribute__((aligned(8)))
+#define MEMBER(parent, name, type)                                               \
+	struct __attribute__((packed)) {                                         \
+		char before_##name[OFFSET__##parent##__##name];                  \
+		typeof(type) name __attribute__((aligned(__alignof__(type))));   \
+		_Static_assert(sizeof(type) == SIZE__##parent##__##name, #name); \
+	}
+
+struct list_head {
+	struct list_head *next, *prev;
+};
+
+#define kd_list_for_each(item, type, head, member)                                 \
+	for (type *item = (type *)((char *)(head)->next - offsetof(type, member)); \
+	     &item->member != (head);                                              \
+	     item = (type *)((char *)item->member.next - offsetof(type, member)))
+
+/* Fixed by the architecture's user-visible ABI. */
+struct pt_regs {
+	ulong r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
+	ulong orig_ax, ip, cs, flags, sp, ss;
+};
+_Static_assert(offsetof(struct pt_regs, flags) == OFFSET__pt_regs__flags, "pt_regs");
+
+#define X86_EFLAGS_ZF 0x040UL
+#define X86_EFLAGS_TF 0x100UL
+#define X86_EFLAGS_IF 0x200UL
+
+struct elf_symbol {
+	u32 name;
+	u8 info, other;
+	u16 section;
+	u64 value, size;
+};
+
+union mod_kallsyms {
+	MEMBER(mod_kallsyms, symtab, struct elf_symbol *);
+	MEMBER(mod_kallsyms, num_symtab, u32);
+	MEMBER(mod_kallsyms, strtab, char *);
+};
+
+union module {
+	BYTES(SIZE__module);
+	MEMBER(module, state, u32);
+	MEMBER(module, list, struct list_head);
+	MEMBER(module, name, char[SIZE__module__name]);
+	MEMBER(module, klp, bool);
+	MEMBER(module, kallsyms, union mod_kallsyms *);
+	MEMBER(module, target_list, struct list_head);
+};
+
+union module_use {
+	MEMBER(module_use, target_list, struct list_head);
+	MEMBER(module_use, target, union module *);
+};
+
+union task_struct {
+	MEMBER(task_struct, flags, u32);
+	MEMBER(task_struct, pid, int);
+	MEMBER(task_struct, tgid, int);
+	MEMBER(task_struct, comm, char[16]);
+};
+
+#define PF_KTHREAD 0x00200000
+/* The bits of the preemption count that mean an NMI, an interrupt or a running softirq. */
+#define PREEMPT_NOT_TASK 0x00ff0100
+
+union mutex {
+	BYTES(SIZE__mutex);
+};
+
+union irq_work {
+	BYTES(SIZE__irq_work);
+	MEMBER(irq_work, func, void (*)(union irq_work *));
+};
+
+union notifier_block {
+	BYTES(SIZE__notifier_block);
+	MEMBER(notifier_block, notifier_call, int (*)(union notifier_block *, ulong, void *));
+	MEMBER(notifier_block, priority, int);
+};
+
+#define NOTIFY_DONE 0
+#define notifier_from_errno(error) (0x8000 | (1 - (error)))
+
+union proc_ops {
+	BYTES(SIZE__proc_ops);
+	MEMBER(proc_ops, proc_ioctl, long (*)(void *, u32, void *));
+	MEMBER(proc_ops, proc_lseek, long (*)(void *, long, int));
+};
+
+union ftrace_ops {
+	MEMBER(ftrace_ops, trampoline, ulong);
+	MEMBER(ftrace_ops, trampoline_size, ulong);
+	MEMBER(ftrace_ops, list, struct list_head);
+};
+
+static inline union task_struct *current_task(void)
+{
+	union task_struct *task;
+
+	asm("mov %%gs:" KD_CURRENT_TASK "(%%rip), %0" : "=r"(task));
+	return task;
+}
+
+static inline u32 preempt_count(void)
+{
+	u32 count;
+
+	asm volatile("mov %%gs:" KD_PREEMPT_COUNT "(%%rip), %0" : "=r"(count));
+	return count;
+}
+
+static inline bool within(ulong address, const void *start, const void *end)
+{
+	return address - (ulong)start < (ulong)end - (ulong)start;
+}
+
+extern char _stext[], _etext[], _end[], __entry_text_start[], __entry_text_end[], __start_notes[];
+extern char gdt_page[];
+extern ulong __per_cpu_offset[], __cpu_possible_mask[], __cpu_online_mask[], page_offset_base;
+extern u32 nr_cpu_ids;
+extern union module __this_module;
+extern struct list_head modules;
+extern union mutex module_mutex, text_mutex, ftrace_lock;
+
+static inline bool in_kernel_text(ulong address)
+{
+	return within(address, _stext, _etext);
+}
+
+static inline bool in_module_area(ulong address)
+{
+	return address >= PAGE_ALIGN(_end) && address < MODULES_END;
+}
+
+__printf(1, 2) int _printk(const char *format, ...);
+__printf(3, 4) int snprintf(char *buffer, ulong size, const char *format, ...);
+int __printk_ratelimit(const char *function);
+void *memcpy(void *to, const void *from, ulong size);
+void *memset(void *to, int byte, ulong size);
+int memcmp(const void *a, const void *b, ulong size);
+void *memchr_inv(const void *start, int byte, ulong size);
+int strcmp(const char *a, const char *b);
+int strncmp(const char *a, const char *b, ulong size);
+ulong strlen(const char *text);
+u32 crc32_le(u32 crc, const void *data, ulong size);
+long copy_from_kernel_nofault(void *to, const void *from, ulong size);
+ulong _copy_from_user(void *to, const void *from, ulong size);
+ulong _copy_to_user(void *to, const void *from, ulong size);
+
+void __mutex_init(union mutex *lock, const char *name, void *key);
+void mutex_lock(union mutex *lock);
+void mutex_unlock(union mutex *lock);
+void __rcu_read_lock(void);
+void __rcu_read_unlock(void);
+void synchronize_rcu(void);
+void synchronize_rcu_tasks(void);
+void msleep(u32 milliseconds);
+u64 ktime_get_real_fast_ns(void);
+
+void cpus_read_lock(void);
+void cpus_read_unlock(void);
+int stop_machine_cpuslocked(int (*function)(void *), void *data, const ulong *cpus);
+void on_each_cpu_cond_mask(void *condition, void (*function)(void *), void *data, bool wait,
+			   const ulong *cpus);
+void kick_all_cpus_sync(void);
+void cr4_update_irqsoff(ulong set, ulong clear);
+void *text_poke(void *address, const void *bytes, ulong size);
+void text_poke_bp(void *address, const void *bytes, ulong size, const void *emulate);
+u64 *lookup_address(ulong address, u32 *level);
+void arch_stack_walk(bool (*consume)(void *, ulong), void *cookie, union task_struct *task,
+		     struct pt_regs *regs);
+
+int register_module_notifier(union notifier_block *block);
+int unregister_module_notifier(union notifier_block *block);
+ulong module_kallsyms_lookup_name(const char *name);
+union module *__module_address(ulong address);
+void __module_get(union module *module);
+void module_put(union module *module);
+
+bool capable(int capability);
+void *proc_create(const char *name, u16 mode, void *parent, const union proc_ops *ops);
+void proc_remove(void *entry);
+bool irq_work_queue(union irq_work *work);
+void irq_work_sync(union irq_work *work);
+int send_sig(int signal, union task_struct *task, int from_kernel);
+union task_struct *find_task_by_pid_ns(int pid, void *namespace);
+
+/* The functions whose calls the gatekeeper takes over. */
+void *__switch_to_asm(void *previous, void *next);
+void arch_ftrace_update_trampoline(union ftrace_ops *ops);
+int change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 clear, int force_split,
+			     int flags, void *page_array);
+void cr4_init(void);
+void ftrace_replace_code(int flags);
+void *remove_vm_area(const void *address);
+void syscore_resume(void);

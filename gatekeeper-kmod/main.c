@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Loading, and the order in which protection goes on and off. */
+#include "monitor.h"
+
+union mutex kd_lock __core_writes;
+u32 kd_mode;
+static u32 kpatch_state;
+
+extern const char kofferdam_sgt[], kofferdam_sgt_end[];
+bool try_module_get(union module *module);
+
+/*
+ * Keys come off first, so that from then on it does not matter which rights a task has.
+ * synchronize_rcu_tasks() waits for every task that was preempted in the middle of a gate.
+ */
+static int switch_off(void)
+{
+	int error = kd_pages_unkey();
+
+	if (error)
+		return error;
+	WRITE_ONCE(kofferdam_core, KD_DISARMED);
+	/* After this nothing lowers rights, */
+	synchronize_rcu_tasks();
+	/* after an interrupt every CPU has the core's, */
+	kick_all_cpus_sync();
+	/* and after this nothing is left that could write the rights word. */
+	synchronize_rcu_tasks();
+	kd_trampolines_adapt(false);
+	error = kd_sites_patch(false);
+	if (error)
+		return error;
+	kd_hooks_drain();
+	WRITE_ONCE(kd_mode, KD_OFF);
+	module_put(&__this_module);
+	return 0;
+}
+
+static int switch_on(enum kd_mode mode)
+{
+	int error;
+
+	if (!try_module_get(&__this_module))
+		return -ENODEV;
+	error = kd_sites_patch(true);
+	if (error) {
+		module_put(&__this_module);
+		return error;
+	}
+	WRITE_ONCE(kd_mode, mode);
+	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
+	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
+	synchronize_rcu_tasks();
+	kd_trampolines_adapt(true);
+	if (!kd_pages_key_kernel()) {
+		kd_modules_key();
+		kd_pages_key_monitor();
+	}
+	if (!kd_key_failures)
+		return 0;
+	switch_off();
+	return -ENOMEM;
+}
+
+static const char *cause_of(int error)
+{
+	if (error == -EBUSY)
+		return "a kprobe or another patch is on a call that the monitor patches; remove it";
+	if (error == -ENOMEM)
+		return "there is no memory for page tables; free some and try again";
+	return error ? "the gatekeeper is being unloaded" : "";
+}
+
+/* Needs kd_lock. */
+int kd_set_mode(enum kd_mode mode, char *refusal, ulong size)
+{
+	const char *unfit;
+	int error = 0;
+
+	if (kd_mode != KD_OFF && mode == KD_OFF) {
+		error = kd_sites_changed(true) ? -EBUSY : switch_off();
+	} else if (kd_mode != KD_OFF) {
+		if (!kd_is_armed() || kd_key_failures) {
+			snprintf(refusal, size, "protection is only partly on; revert first");
+			return -EBUSY;
+		}
+		kd_set(kd_mode, mode);
+	} else if (mode != KD_OFF) {
+		if ((unfit = kd_cpu_unfit())) {
+			snprintf(refusal, size, "%s", unfit);
+			return -ENODEV;
+		}
+		if (kd_modules_refuse(refusal, size))
+			return -EBUSY;
+		error = switch_on(mode);
+	}
+	snprintf(refusal, size, "%s", cause_of(error));
+	return error;
+}
+
+/* Needs kd_lock. */
+void kd_status(struct kd_status *status)
+{
+	*status = (struct kd_status){
+		.mode = kd_mode,
+		.kpatch = READ_ONCE(kpatch_state),
+		.violations = READ_ONCE(kd_violations),
+	};
+	if (kd_mode == KD_OFF)
+		return;
+	kd_cpu_status(status);
+	status->changed_sites = kd_sites_changed(true);
+	status->unkeyed_code_pages = kd_pages_unkeyed_code();
+	status->key_failures = READ_ONCE(kd_key_failures);
+}
+
+/* Without the kpatch, the kernel's own reads of code take the slow way, through faults. */
+void kofferdam_kpatch_changed(enum kd_kpatch state)
+{
+	kd_set(kpatch_state, state);
+	if (state != KD_KPATCH_ENABLED && kd_is_armed())
+		kd_notice(
+			"the runtime kpatch was %s; protection is whole, and patching code is slower",
+			state == KD_KPATCH_REPLACED ? "replaced" : "removed");
+}
+
+/* Only exported symbols are used up to here: in another build, all other addresses are wrong. */
+static bool is_planned_kernel(void)
+{
+	char build_id[sizeof(KD_BUILD_ID) - 1];
+
+	return !copy_from_kernel_nofault(build_id, __start_notes + KD_BUILD_ID_OFFSET,
+					 sizeof(build_id)) &&
+	       !memcmp(build_id, KD_BUILD_ID, sizeof(build_id));
+}
+
+int init_module(void)
+{
+	const char *problem;
+	int error;
+
+	if (!is_planned_kernel()) {
+		_printk(KERN_ERR "this bundle was made for another build of the kernel\n");
+		return -ENODEV;
+	}
+	problem = kd_sgt_load(kofferdam_sgt, kofferdam_sgt_end - kofferdam_sgt);
+	if (problem) {
+		_printk(KERN_ERR "the gate table is damaged: %s\n", problem);
+		return -EINVAL;
+	}
+	__mutex_init(&kd_lock, "kofferdam", NULL);
+	kd_pages_init();
+	kd_events_init();
+	error = kd_modules_init();
+	if (error)
+		return error;
+	error = kd_control_init();
+	if (error)
+		kd_modules_exit();
+	return error;
+}
+
+/* Protection is off: it holds a reference while it is on. */
+void cleanup_module(void)
+{
+	kd_control_exit();
+	kd_modules_exit();
+	kd_events_exit();
+}

@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Data is the monitor's unless it says otherwise, and has whole pages so that it can have its
+ * own key. What the kernel must write (locks, list entries) is marked __core_writes.
+ */
+SECTIONS {
+	/DISCARD/ : { *(.comment .eh_frame .note.gnu.property) }
+	.text : { *(.text .text.*) }
+	.rodata : ALIGN(4096) {
+		kd_rodata_start = .;
+		*(.rodata .rodata.*)
+		. = ALIGN(4096);
+		kd_rodata_end = .;
+	}
+	.data..core : { *(.data..core) }
+	.data : ALIGN(4096) {
+		kd_data_start = .;
+		*(.data .data.* .bss .bss.* COMMON)
+		. = ALIGN(4096);
+		kd_data_end = .;
+	}
+}

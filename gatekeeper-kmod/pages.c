@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Put keys on pages and take them off. The kernel's own change_page_attr does the work: it splits
+ * large pages, covers the direct map and the image's mapping, and flushes every CPU.
+ */
+#include "monitor.h"
+
+#define PTE_PRESENT (1UL << 0)
+#define PTE_WRITABLE (1UL << 1)
+#define PTE_KEY_SHIFT 59
+#define PTE_KEY_MASK (15UL << PTE_KEY_SHIFT)
+#define PTE_NX (1UL << 63)
+#define PMD_SIZE (1UL << 21)
+/* The trampoline that starts other CPUs is executable, in the direct map of low memory. */
+#define LOW_MEMORY (1UL << 20)
+
+/* What a sweep does to a page. */
+enum rule {
+	/* Read-only and executable pages get the code key, and no others keep it. */
+	FOLLOW_CODE,
+	ONLY_CODE,
+	WRITABLE_PAGES,
+	EVERY_PAGE,
+};
+
+/* Held around each change, and around each unmapping, so that no page goes away in a sweep. */
+static union mutex lock __core_writes;
+static bool keys_on;
+ulong kd_key_failures;
+
+void kd_pages_init(void)
+{
+	__mutex_init(&lock, "kofferdam pages", NULL);
+}
+
+void kd_pages_lock(void)
+{
+	mutex_lock(&lock);
+}
+
+void kd_pages_unlock(void)
+{
+	mutex_unlock(&lock);
+}
+
+/* The entry that maps an address, or 0. `next` is the first address that may have another. */
+static u64 entry_at(ulong address, ulong *next)
+{
+	u32 level;
+	const u64 *entry = lookup_address(address, &level);
+	ulong size = entry && level == ENUM__pg_level__PG_LEVEL_4K ? PAGE_SIZE : PMD_SIZE;
+	u64 value = entry ? READ_ONCE(*entry) : 0;
+
+	*next = (address | (size - 1)) + 1;
+	return value & PTE_PRESENT ? value : 0;
+}
+
+static u32 key_of(u64 entry)
+{
+	return (entry & PTE_KEY_MASK) >> PTE_KEY_SHIFT;
+}
+
+/* Any context. */
+u32 kd_key_at(ulong address)
+{
+	ulong next;
+
+	return key_of(entry_at(address, &next));
+}
+
+static u32 wanted_key(u64 entry, enum rule rule, u32 key)
+{
+	bool is_code = !(entry & (PTE_NX | PTE_WRITABLE));
+
+	switch (rule) {
+	case FOLLOW_CODE:
+		if (!is_code && key_of(entry) == KD_KEY_CODE)
+			return KD_KEY_HEAP;
+		return is_code ? KD_KEY_CODE : key_of(entry);
+	case ONLY_CODE:
+		return is_code ? KD_KEY_CODE : key_of(entry);
+	case WRITABLE_PAGES:
+		return entry & PTE_WRITABLE ? key : key_of(entry);
+	default:
+		return key;
+	}
+}
+
+static void set_key(ulong start, ulong end, u32 key)
+{
+	u64 bits = (u64)key << PTE_KEY_SHIFT;
+
+	if (start < end && change_page_attr_set_clr(&start, (end - start) / PAGE_SIZE, bits,
+						    PTE_KEY_MASK & ~bits, 0, 0, NULL))
+		kd_set(kd_key_failures, kd_key_failures + 1);
+}
+
+/* Change each run of mapped pages that lack the key that they should have. Needs the lock. */
+static void sweep(ulong start, ulong end, enum rule rule, u32 key)
+{
+	ulong address = start & PAGE_MASK, run = address, next;
+	u32 run_key = 0;
+
+	for (end = PAGE_ALIGN(end); address < end; address = next < end ? next : end) {
+		u64 entry = entry_at(address, &next);
+		u32 wanted = wanted_key(entry, rule, key);
+		bool change = entry && wanted != key_of(entry);
+
+		if (!change || wanted != run_key) {
+			set_key(run, address, run_key);
+			run = change ? address : next;
+			run_key = wanted;
+		}
+	}
+	set_key(run, end, run_key);
+}
+
+/* The kernel has changed the permissions of these pages. Needs the lock. */
+void kd_pages_follow_code(ulong start, ulong end)
+{
+	if (keys_on)
+		sweep(start, end, FOLLOW_CODE, 0);
+}
+
+/*
+ * The kernel is about to unmap an area and free its pages. It would reset their permissions in
+ * the direct map, but not their keys. An unmapped guard page ends the area. Needs the lock.
+ */
+void kd_pages_release(ulong start)
+{
+	ulong end = start, next;
+
+	while (end < MODULES_END && entry_at(end, &next))
+		end = next;
+	sweep(start, end, EVERY_PAGE, KD_KEY_HEAP);
+}
+
+void kd_pages_key_data(ulong start, ulong end, u32 key)
+{
+	kd_pages_lock();
+	sweep(start, end, WRITABLE_PAGES, key);
+	kd_pages_unlock();
+}
+
+static void key_cpu_pages(u32 key)
+{
+	kd_for_each_possible_cpu(cpu)
+		sweep(kd_cpu_page(cpu), kd_cpu_page(cpu) + PAGE_SIZE, EVERY_PAGE, key);
+}
+
+/* The CPU pushes exception frames on the idle stack whatever the rights, so it is left open. */
+static void key_core_data(ulong start, ulong end)
+{
+#define BOUNDS(start, end)                   \
+	{                                    \
+		(ulong)(start), (ulong)(end) \
+	}
+	const ulong stack[] = KD_IDLE_STACK(BOUNDS);
+
+	if (start <= stack[0] && stack[1] <= end) {
+		sweep(start, stack[0], EVERY_PAGE, KD_KEY_CORE);
+		sweep(stack[0], stack[1], EVERY_PAGE, KD_KEY_SHARED);
+		start = stack[1];
+	}
+	sweep(start, end, EVERY_PAGE, KD_KEY_CORE);
+}
+
+int kd_pages_key_kernel(void)
+{
+	kd_pages_lock();
+	kd_set(kd_key_failures, 0);
+	kd_set(keys_on, true);
+	key_cpu_pages(KD_KEY_CORE);
+#define KEY_DATA(start, end) key_core_data((ulong)(start), (ulong)(end));
+	KD_CORE_DATA(KEY_DATA)
+	sweep((ulong)_stext, (ulong)_etext, EVERY_PAGE, KD_KEY_CODE);
+	sweep(page_offset_base, page_offset_base + LOW_MEMORY, ONLY_CODE, 0);
+	sweep(PAGE_ALIGN(_end), MODULES_END, ONLY_CODE, 0);
+	kd_pages_unlock();
+	return kd_key_failures ? -ENOMEM : 0;
+}
+
+void kd_pages_key_monitor(void)
+{
+	kd_pages_lock();
+	sweep((ulong)kd_rodata_start, (ulong)kd_rodata_end, EVERY_PAGE, KD_KEY_MONITOR);
+	sweep((ulong)kd_data_start, (ulong)kd_data_end, EVERY_PAGE, KD_KEY_MONITOR);
+	kd_pages_unlock();
+}
+
+int kd_pages_unkey(void)
+{
+	ulong failures;
+
+	kd_pages_lock();
+	failures = kd_key_failures;
+	kd_set(keys_on, false);
+	sweep((ulong)_stext, MODULES_END, EVERY_PAGE, KD_KEY_HEAP);
+	sweep(page_offset_base, page_offset_base + LOW_MEMORY, EVERY_PAGE, KD_KEY_HEAP);
+	key_cpu_pages(KD_KEY_HEAP);
+	failures = kd_key_failures - failures;
+	kd_pages_unlock();
+	return failures ? -ENOMEM : 0;
+}
+
+static ulong count_unkeyed_code(ulong address, ulong end)
+{
+	ulong pages = 0, next;
+
+	for (; address < end; address = next) {
+		u64 entry = entry_at(address, &next);
+
+		if (entry && !(entry & PTE_NX) && key_of(entry) != KD_KEY_CODE)
+			pages += (next - address) / PAGE_SIZE;
+	}
+	return pages;
+}
+
+/* Executable pages that can be read, as the page tables are now. */
+ulong kd_pages_unkeyed_code(void)
+{
+	ulong pages;
+
+	kd_pages_lock();
+	pages = count_unkeyed_code((ulong)_stext, MODULES_END) +
+		count_unkeyed_code(page_offset_base, page_offset_base + LOW_MEMORY);
+	kd_pages_unlock();
+	return pages;
+}

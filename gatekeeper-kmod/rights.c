@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Opening a key for a while. The rights follow the task, so the caller may sleep meanwhile. */
+#include "monitor.h"
+
+u32 kofferdam_core = KD_DISARMED;
+
+static void switch_rights(u32 rights)
+{
+	asm volatile("call kd_switch" : "+a"(rights) : : "memory", "cc");
+}
+
+/* Any context. */
+u32 kd_open(u32 rights)
+{
+	u32 previous;
+
+	if (!kd_is_armed())
+		return 0;
+	/*
+	 * With a compartment's rights this write faults, and the monitor raises them if a borrow
+	 * gate is on the stack. So no caller gains here what the SGT does not give it.
+	 */
+	asm volatile("orl $0, %0" : "+m"(kd_this_cpu->word) : : "memory", "cc");
+	previous = kd_this_cpu->word;
+	if (kd_is_compartment(previous) || previous == rights)
+		return 0;
+	switch_rights(rights);
+	return previous;
+}
+
+u32 kofferdam_open_code(void)
+{
+	return kd_open(KD_RIGHTS_READER);
+}
+
+void kofferdam_close(u32 previous)
+{
+	if (previous)
+		switch_rights(previous);
+}

@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Changing rights from C. The last three are also what the runtime kpatch imports. */
+#pragma once
+
+#include "kernel.h"
+#include "abi.h"
+
+#define KD_ACCESS_DISABLE(key) (1u << 2 * (key))
+#define KD_WRITE_DISABLE(key) (2u << 2 * (key))
+
+/* KD_RIGHTS_CORE while gates and wrappers may lower rights, and KD_DISARMED otherwise. */
+extern u32 kofferdam_core;
+#define KD_DISARMED (~0u)
+
+static inline bool kd_is_armed(void)
+{
+	return READ_ONCE(kofferdam_core) == KD_RIGHTS_CORE;
+}
+
+static inline bool kd_is_compartment(u32 rights)
+{
+	return rights & KD_WRITE_DISABLE(KD_KEY_CORE);
+}
+
+/* Take KD_RIGHTS_READER or KD_RIGHTS_MONITOR. Hand the result to kofferdam_close(). */
+u32 kd_open(u32 rights);
+
+u32 kofferdam_open_code(void);
+void kofferdam_close(u32 previous);
+void kofferdam_kpatch_changed(enum kd_kpatch state);
+
+/* Write one of the monitor's variables. */
+#define kd_set(variable, value)                             \
+	do {                                                \
+		typeof(variable) new_ = (value);            \
+		u32 previous_ = kd_open(KD_RIGHTS_MONITOR); \
+		store_release(variable, new_);              \
+		kofferdam_close(previous_);                 \
+	} while (0)

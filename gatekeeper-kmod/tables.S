@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The tables that were decided offline, and the gatekeeper's exports. */
+#include "asm.h"
+#include "cpu.h"
+
+	.section .rodata
+object kofferdam_sgt
+	.incbin	"sgt.bin"
+end_object kofferdam_sgt
+
+object kd_function_buckets
+	.incbin	"buckets.bin"
+end kd_function_buckets
+
+object kd_functions
+	.incbin	"functions.bin"
+end kd_functions
+
+/* The loader looks at the licence of the importer, and vendors' modules have any. */
+.macro export name, value, suffix
+	.section __ksymtab_strings, "a"
+1:	.asciz	"\name"
+2:	.byte	0
+	.section __ksymtab\suffix, "a"
+	.balign	4
+	.long	\value - ., 1b - ., 2b - .
+#if KD_MODVERSIONS
+	.section __kcrctab\suffix, "a"
+	.balign	4
+	.long	KD_EXPORT_CRC
+#endif
+.endm
+
+/* The loader bisects these, so keep each table sorted. */
+	export	kofferdam_core, kofferdam_core
+	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET
+	export	kofferdam_sort_call, kofferdam_sort_call
+	export	kofferdam_switch, kofferdam_switch
+
+	export	kofferdam_close, kofferdam_close, _gpl
+	export	kofferdam_kpatch_changed, kofferdam_kpatch_changed, _gpl
+	export	kofferdam_open_code, kofferdam_open_code, _gpl
+
+	.section .modinfo, "a"
+	.asciz	"description=Hardware compartments for kernel modules"
+	.asciz	"depends="

@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The slow path of the interrupt wrappers, and single steps. All of it runs with interrupts off,
+ * before the kernel's own entry work or after it, and possibly inside an NMI.
+ */
+#include "monitor.h"
+
+/*
+ * To carry out one access, the task resumes with a key open, the trap flag set and interrupts
+ * off. The state of that step is in the rights word, so it nests under an NMI like the rights do.
+ */
+#define STEPPING (1UL << 63)
+#define STEP_FLAGS (X86_EFLAGS_IF | X86_EFLAGS_TF)
+#define STEP_FLAGS_SHIFT 32
+
+#define DR6_BREAKPOINTS 0x000fUL
+#define DR6_STEP 0x4000UL
+
+struct kd_trap {
+	/* What the interrupted code gets back. In a gate, the two can differ. */
+	u64 word;
+	u32 pkrs;
+	struct pt_regs *regs;
+	ulong error;
+};
+_Static_assert(sizeof(struct kd_trap) == KD_TRAP_FRAME_SIZE, "entry.S disagrees");
+
+static void begin_step(struct kd_trap *trap, u32 opened)
+{
+	ulong flags = trap->regs->flags;
+
+	trap->word |= STEPPING | (flags & STEP_FLAGS) << STEP_FLAGS_SHIFT;
+	trap->pkrs = opened;
+	trap->regs->flags = (flags & ~X86_EFLAGS_IF) | X86_EFLAGS_TF;
+	kd_count(steps);
+}
+
+static void end_step(struct kd_trap *trap)
+{
+	trap->regs->flags &= ~STEP_FLAGS;
+	trap->regs->flags |= trap->word >> STEP_FLAGS_SHIFT & STEP_FLAGS;
+	trap->word = (u32)trap->word;
+	trap->pkrs = trap->word;
+}
+
+/* Hide our step from the kernel. Is there nothing else for its debug handler to see? */
+static bool absorb_step(const struct pt_regs *regs)
+{
+	ulong dr6;
+
+	if (regs->flags & X86_EFLAGS_TF)
+		return false;
+	asm volatile("mov %%dr6, %0" : "=r"(dr6));
+	asm volatile("mov %0, %%dr6" : : "r"(dr6 & ~DR6_STEP));
+	return !(dr6 & DR6_BREAKPOINTS);
+}
+
+/* `held` is PKRS at the fault. It is wider than the word if this is a step's second key. */
+static void key_fault(struct kd_trap *trap, u32 held)
+{
+	ulong address;
+	u32 key, needed;
+
+	asm volatile("mov %%cr2, %0" : "=r"(address));
+	key = kd_key_at(address);
+	needed = KD_ACCESS_DISABLE(key) | (trap->error & PF_WRITE ? KD_WRITE_DISABLE(key) : 0);
+	/* Another CPU has just taken the key off the page; the access will now succeed. */
+	if (!(held & needed))
+		return;
+
+	switch (kd_judge_fault(trap->regs, trap->error, address, key, trap->word)) {
+	case KD_RAISE:
+		trap->word = KD_RIGHTS_CORE;
+		trap->pkrs = KD_RIGHTS_CORE;
+		kd_count(raises);
+		break;
+	case KD_STEP:
+		/* Stepping with the core's rights saves a PKRS write at each end. */
+		begin_step(trap, held & KD_RIGHTS_CORE & ~needed);
+		break;
+	case KD_RESUME:
+		break;
+	}
+}
+
+/* Take the core's rights. Returns whether the kernel's handler is to run. */
+bool kd_trap_enter(struct kd_trap *trap, int kind)
+{
+	u32 held = kd_read_pkrs();
+	bool stepped;
+
+	trap->word = kd_this_cpu->word;
+	trap->pkrs = held;
+	if (held != KD_RIGHTS_CORE) {
+		kd_write_pkrs(KD_RIGHTS_CORE);
+		kd_count(writes);
+	}
+	kd_this_cpu->word = KD_RIGHTS_CORE;
+
+	/* Any exception ends a step: the instruction is done, or will start again. */
+	stepped = trap->word & STEPPING && kind != KD_TRAP_UNMASKABLE;
+	if (stepped)
+		end_step(trap);
+
+	switch (kind) {
+	case KD_TRAP_PAGE_FAULT:
+		key_fault(trap, held);
+		return false;
+	case KD_TRAP_DEBUG:
+		if (stepped && absorb_step(trap->regs))
+			return false;
+		kofferdam_open_code();
+		break;
+	case KD_TRAP_READER:
+		kofferdam_open_code();
+		break;
+	case KD_TRAP_UNMASKABLE:
+		if (kd_is_compartment(trap->word))
+			kd_count(nmis);
+		break;
+	default:
+		if (kd_is_compartment(trap->word))
+			kd_count(interrupts);
+	}
+	return true;
+}
+
+/* Give back the interrupted rights. The task may be on another CPU by now. */
+void kd_trap_leave(const struct kd_trap *trap)
+{
+	kofferdam_close(KD_RIGHTS_CORE);
+	if (trap->word == KD_RIGHTS_CORE || !kd_is_armed())
+		return;
+	if (trap->pkrs != KD_RIGHTS_CORE)
+		kd_count(writes);
+	kd_this_cpu->word = trap->word;
+	if (trap->pkrs != KD_RIGHTS_CORE)
+		kd_write_pkrs(trap->pkrs);
+}

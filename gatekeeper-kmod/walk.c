@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Questions about who called the code that faulted. They run inside the fault handler. No walk
+ * passes an interrupt's entry: what was interrupted has no say in what the handler may do.
+ */
+#include "monitor.h"
+
+struct caller {
+	const char *start, *end;
+	u32 privilege;
+};
+
+#define CALLER(start, end, privilege) { start, end, privilege },
+static const struct caller callers[] = { KD_CALLERS(CALLER) };
+
+struct walk {
+	u32 wanted;
+	bool found;
+	ulong address;
+};
+
+static bool in_entry_text(ulong address)
+{
+	return within(address, __entry_text_start, __entry_text_end);
+}
+
+static bool find_gate(void *cookie, ulong address)
+{
+	struct walk *walk = cookie;
+	const struct kd_sgt_module *module = kd_module_at(address);
+	const struct kd_sgt_gate *gate;
+
+	if (!module)
+		return !in_entry_text(address);
+	gate = kd_gate_at(module, address);
+	walk->found = gate && gate->kind == KD_GATE_BORROW &&
+		      kd_compartment_of(module)->rights == walk->wanted;
+	return false;
+}
+
+/* Did the compartment that has these rights last leave its code through a borrow gate? */
+bool kd_is_borrowed(struct pt_regs *regs, u32 rights)
+{
+	struct walk walk = { .wanted = rights };
+
+	if (!kd_module_at(regs->ip))
+		arch_stack_walk(find_gate, &walk, current_task(), regs);
+	return walk.found;
+}
+
+/* ftrace copies its caller into trampolines, which have no fixed place. */
+bool is_ftrace_trampoline(ulong address);
+
+static bool find_privilege(void *cookie, ulong address)
+{
+	struct walk *walk = cookie;
+	const union module *module;
+
+	if (in_kernel_text(address)) {
+		kd_for_each(caller, callers, callers + ARRAY_SIZE(callers))
+			if (within(address, caller->start, caller->end))
+				walk->found |= (caller->privilege & walk->wanted) != 0;
+		return !walk->found && !in_entry_text(address);
+	}
+	if (kd_module_at(address))
+		return false;
+	if (walk->wanted == KD_MAY_INTERPOSER) {
+		walk->found = is_ftrace_trampoline(address);
+		return !walk->found;
+	}
+	/* A livepatch may have replaced a reader. Any other module's reading is its own. */
+	module = __module_address(address);
+	walk->found = module && module->klp;
+	return module == &__this_module;
+}
+
+/* Is the fault the doing of a function that the plan gives this privilege? */
+bool kd_is_called_by(struct pt_regs *regs, u32 privilege)
+{
+	struct walk walk = { .wanted = privilege };
+
+	arch_stack_walk(find_privilege, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_isolated(void *cookie, ulong address)
+{
+	struct walk *walk = cookie;
+	const struct kd_sgt_module *module = kd_module_at(address);
+	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, address) : NULL;
+
+	if (!module)
+		return !in_entry_text(address);
+	/* After a tail call, a gate is all that is left; its name still tells which function. */
+	walk->address = address;
+	return gate && gate->kind != KD_GATE_ENTRY;
+}
+
+/* The innermost place in an isolated module, or 0. */
+ulong kd_isolated_caller(struct pt_regs *regs)
+{
+	struct walk walk = {};
+
+	arch_stack_walk(find_isolated, &walk, current_task(), regs);
+	return walk.address;
+}
