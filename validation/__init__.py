@@ -1,0 +1,1 @@
+"""Emulated guests, the outside witness, workloads and benchmarks."""

@@ -1,0 +1,96 @@
+"""Fetch and unpack Debian packages with a private apt state, leaving the host's own alone."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kofferdam import host
+from kofferdam.errors import UnsupportedError
+
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+# python-apt-common's list of each distribution's archives, for hosts that are not Debian.
+ARCHIVE_LIST = Path("/usr/share/python-apt/templates/Debian.info")
+
+
+def mirror() -> str:
+    """A Debian mirror, whose security archive lies beside it."""
+    if chosen := os.environ.get("KOFFERDAM_MIRROR"):
+        return chosen.rstrip("/")
+    used = host.run("apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)")
+    listed = ARCHIVE_LIST.read_text() if ARCHIVE_LIST.exists() else ""
+    match = re.search(r"^Debian (https?:\S+/debian)/$", used, re.MULTILINE) or re.search(
+        r"^BaseURI: (\S+/debian)/$", listed, re.MULTILINE
+    )
+    if match is None:
+        raise UnsupportedError(
+            "no Debian mirror is known; install python-apt-common, or set KOFFERDAM_MIRROR"
+        )
+    return match[1]
+
+
+@dataclass(frozen=True)
+class Archive:
+    state: Path
+
+    @classmethod
+    def open(cls, suite: str) -> Archive:
+        if not KEYRING.exists():
+            raise UnsupportedError(f"{KEYRING} is missing; install debian-archive-keyring")
+        archive = cls(host.cache() / "apt" / suite)
+        for folder in ("lists/partial", "archives/partial", "empty"):
+            (archive.state / folder).mkdir(parents=True, exist_ok=True)
+        (archive.state / "status").touch()
+        start = f"deb [arch=amd64 signed-by={KEYRING}] {mirror()}"
+        (archive.state / "sources.list").write_text(
+            f"{start} {suite} main\n{start}-security {suite}-security main\n"
+        )
+        archive._apt("apt-get", "update", "--error-on=any")
+        return archive
+
+    def _apt(self, program: str, *arguments: str, cwd: Path | None = None) -> str:
+        settings = {
+            "Dir::State": self.state,
+            "Dir::State::Lists": self.state / "lists",
+            "Dir::State::status": self.state / "status",
+            "Dir::Cache": self.state,
+            "Dir::Etc::SourceList": self.state / "sources.list",
+            "Dir::Etc::SourceParts": self.state / "empty",
+            "Dir::Etc::Preferences": self.state / "status",
+            "Dir::Etc::PreferencesParts": self.state / "empty",
+            "APT::Default-Release": "",
+            "Acquire::Languages": "none",
+            "Acquire::Retries": 3,
+        }
+        return host.run(program, *(f"-o{k}={v}" for k, v in settings.items()), *arguments, cwd=cwd)
+
+    def closure(self, packages: Iterable[str], wanted: Callable[[str], object]) -> list[str]:
+        """These packages, and those of their dependencies that are wanted."""
+        found = list(packages)
+        for package in found:
+            record = self._apt("apt-cache", "show", "--no-all-versions", package)
+            for field in re.findall(r"^(?:Pre-)?Depends: (.*)", record, re.MULTILINE):
+                names = (re.split(r"[ :]", choice.strip())[0] for choice in field.split(","))
+                found += [name for name in names if wanted(name) and name not in found]
+        return found
+
+    def unpack(self, packages: Iterable[str], root: Path) -> None:
+        with host.scratch() as downloads:
+            self._apt("apt-get", "download", *packages, cwd=downloads)
+            for package in sorted(downloads.glob("*.deb")):
+                host.run("dpkg-deb", "--extract", package, root)
+
+
+def unpacked(
+    name: str, suite: str, packages: Iterable[str], wanted: Callable[[str], object]
+) -> Path:
+    """A cached folder with these packages in it. Remove it to get newer ones."""
+    root = host.cache() / "packages" / name
+    if not root.exists():
+        archive = Archive.open(suite)
+        with host.staged(root) as staging:
+            archive.unpack(archive.closure(packages, wanted), staging)
+    return root

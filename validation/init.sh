@@ -1,0 +1,13 @@
+#!/bin/sh
+# The guest's first process. It waits for the agent, and so reaps orphans meanwhile.
+export PATH=/bundle:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin HOME=/root
+/bin/busybox --install -s /bin
+mount -t devtmpfs devtmpfs /dev
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t tracefs tracefs /sys/kernel/tracing
+mount -t securityfs securityfs /sys/kernel/security
+ip link set lo up
+modprobe -q virtio_pci
+cd /root && /sbin/agent
+poweroff -f

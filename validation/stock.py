@@ -1,0 +1,67 @@
+"""The stock kernels that the demo and the tests run on, and the fixture modules built for them."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from kofferdam import host
+from kofferdam.validation import debian
+
+FIXTURES = host.PACKAGE / "fixtures"
+KERNEL_PACKAGES = ("linux-image-", "linux-headers-", "linux-kbuild-")
+
+
+def kernel_list() -> dict[str, dict[str, str]]:
+    return tomllib.loads((FIXTURES / "kernels.toml").read_text())
+
+
+@dataclass(frozen=True)
+class StockKernel:
+    root: Path
+
+    @classmethod
+    def fetch(cls, name: str) -> StockKernel:
+        entry = kernel_list()[name]
+        packages = (entry["image"], entry["headers"])
+        return cls(
+            debian.unpacked(
+                f"linux-{name}", entry["suite"], packages, lambda p: p.startswith(KERNEL_PACKAGES)
+            )
+        )
+
+    @property
+    def vmlinuz(self) -> Path:
+        return next((self.root / "boot").glob("vmlinuz-*"))
+
+    @property
+    def release(self) -> str:
+        return self.vmlinuz.name.removeprefix("vmlinuz-")
+
+    @property
+    def modules(self) -> Path:
+        return self.root / "lib/modules" / self.release
+
+    def fixture(self, name: str) -> Path:
+        """A fixture module, built with kbuild and stripped as a vendor would ship it."""
+        sources = [FIXTURES / "Kbuild", *sorted(FIXTURES.glob("*.c"))]
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+        built = host.cache() / "fixtures" / f"{self.release}-{digest}"
+        if not built.exists():
+            with host.scratch() as folder, host.staged(built) as staging:
+                for source in sources:
+                    shutil.copy(source, folder)
+                self._kbuild(folder)
+                for module in folder.glob("*.ko"):
+                    host.run("strip", "--strip-debug", module, "-o", staging / module.name)
+        return built / f"{name}.ko"
+
+    def _kbuild(self, folder: Path) -> None:
+        # The packages expect to be installed: their top Makefile only includes the common one.
+        headers = self.root / "usr/src" / f"linux-headers-{self.release}"
+        common = next((self.root / "usr/src").glob("linux-headers-*-common"))
+        settings = (f"M={folder}", "CC=gcc", "CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0")
+        host.run("make", "-j2", "-C", headers, "-f", common / "Makefile", *settings, "modules")

@@ -1,0 +1,112 @@
+"""Look at a QEMU guest from outside, through its registers and RAM, trusting nothing in it."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kofferdam.validation.qemu import RAM_FILE, QemuGuest
+
+PAGE_SHIFT, LEVEL_BITS = 12, 9
+PAGE_SIZE, ENTRIES = 1 << PAGE_SHIFT, 1 << LEVEL_BITS
+PRESENT, WRITABLE, LARGE, NX = 1, 1 << 1, 1 << 7, 1 << 63
+FRAME_MASK = (1 << 52) - PAGE_SIZE
+KEY_SHIFT = 59
+CR4_LA57, CR4_PKS = 1 << 12, 1 << 24
+KERNEL_IMAGE = range(0xFFFFFFFF80000000, 0xFFFFFFFFC0000000)
+
+
+class Mapping(NamedTuple):
+    virtual: int
+    physical: int
+    size: int
+    key: int
+    executable: bool
+    writable: bool
+
+    @property
+    def frames(self) -> range:
+        return range(self.physical >> PAGE_SHIFT, self.physical + self.size >> PAGE_SHIFT)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    cr4: tuple[int, ...]
+    # Every mapping in the kernel's half of the address space.
+    mappings: tuple[Mapping, ...]
+    # The bytes of each executable mapping, by address.
+    code: dict[int, bytes]
+
+    @property
+    def pks_enabled(self) -> list[bool]:
+        return [bool(cr4 & CR4_PKS) for cr4 in self.cr4]
+
+    def mapping_at(self, address: int) -> Mapping:
+        return next(m for m in self.mappings if 0 <= address - m.virtual < m.size)
+
+    def aliases(self, mappings: list[Mapping]) -> list[Mapping]:
+        """Every mapping of the memory behind these, themselves included."""
+        frames = {frame for mapping in mappings for frame in mapping.frames}
+        return [mapping for mapping in self.mappings if not frames.isdisjoint(mapping.frames)]
+
+    def code_mappings(self) -> list[Mapping]:
+        return self.aliases([mapping for mapping in self.mappings if mapping.executable])
+
+    def kernel_text(self) -> bytes:
+        return b"".join(
+            data for address, data in sorted(self.code.items()) if address in KERNEL_IMAGE
+        )
+
+
+def _walk(
+    ram: mmap.mmap, table: int, shift: int, base: int, inherited: int, first: int = 0
+) -> Iterator[Mapping]:
+    entries = memoryview(ram[table : table + PAGE_SIZE]).cast("Q")
+    for index in range(first, len(entries)):
+        entry = entries[index]
+        if not entry & PRESENT:
+            continue
+        virtual = base | index << shift
+        # A page is writable if every level allows it, and executable if none forbids it.
+        rights = (inherited & entry & WRITABLE) | ((inherited | entry) & NX)
+        if shift == PAGE_SHIFT or entry & LARGE:
+            physical = entry & FRAME_MASK & -(1 << shift)
+            key = entry >> KEY_SHIFT & 15
+            yield Mapping(
+                virtual, physical, 1 << shift, key, not rights & NX, bool(rights & WRITABLE)
+            )
+        elif not _is_espfix(virtual, shift):
+            yield from _walk(ram, entry & FRAME_MASK, shift - LEVEL_BITS, virtual, rights)
+
+
+def _is_espfix(virtual: int, shift: int) -> bool:
+    """The espfix area maps one read-only stack page 65,536 times; its first copy stands for all."""
+    return shift in (21, 30) and 0xFFFFFF0000000000 + (1 << shift) <= virtual < 0xFFFFFF8000000000
+
+
+def observe(guest: QemuGuest) -> Snapshot:
+    guest.qmp("stop")
+    try:
+        registers = guest.qmp("human-monitor-command", **{"command-line": "info registers -a"})
+        cr3, cr4 = (
+            [int(v, 16) for v in re.findall(rf"\b{name}=(\w+)", registers)]
+            for name in ("CR3", "CR4")
+        )
+        top_shift = PAGE_SHIFT + LEVEL_BITS * (4 if cr4[0] & CR4_LA57 else 3)
+        sign_extension = (1 << 64) - (1 << top_shift + LEVEL_BITS)
+        with (
+            (guest.folder / RAM_FILE).open("rb") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as ram,
+        ):
+            mappings = tuple(
+                _walk(ram, cr3[0] & FRAME_MASK, top_shift, sign_extension, WRITABLE, ENTRIES // 2)
+            )
+            code = {
+                m.virtual: ram[m.physical : m.physical + m.size] for m in mappings if m.executable
+            }
+        return Snapshot(tuple(cr4), mappings, code)
+    finally:
+        guest.qmp("cont")
