@@ -1,0 +1,3 @@
+from kofferdam.cli import main
+
+main()

@@ -1,0 +1,127 @@
+"""`make benchmark`: what gates cost, as counts, and how long the commands take."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from kofferdam import host, progress
+from kofferdam.errors import KofferdamError
+from kofferdam.validation.gate_cost import switching_costs
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.initramfs import SOURCES, static_program
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import StockKernel, kernel_list
+from kofferdam.vm import Machine, Mode
+
+MODULES = "fat,vfat,loop,nf_tables,nfnetlink,virtio_net,dummy"
+# The guest's clock follows its instructions, so that timer ticks come as often as on hardware.
+COUNTED_TIME = ("-icount", "shift=0,sleep=off")
+
+SET_UP = """
+    truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt
+    /workloads/link up
+    ip neighbour add 192.0.2.99 lladdr 02:00:00:00:00:99 dev eth0
+    ip netns exec peer nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }'
+    ip netns exec peer nft 'add rule ip t c udp dport 9 drop'
+"""
+
+
+class Figure(NamedTuple):
+    title: str
+    value: float
+    limit: float | None
+
+
+def _timed(*arguments: str | Path) -> tuple[float, float]:
+    """The seconds and peak MiB of a command in a process of its own."""
+    start = time.monotonic()
+    command = [sys.executable, "-m", "kofferdam", *arguments]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise KofferdamError(f"kofferdam {arguments[0]} failed")
+    return time.monotonic() - start, usage.ru_maxrss / 1024
+
+
+def _writes_per_operation(guest: Guest, command: str, count: int) -> float:
+    """The slope between a short run and a long one, which leaves out what starting costs."""
+
+    def writes(repeats: int) -> int:
+        status = "kofferdam-ctl status --json"
+        lines = guest.run(f"{status}; {command.format(repeats)}; {status}", 600).splitlines()
+        before, after = (json.loads(line)["counters"]["pkrs_writes"] for line in lines)
+        return int(after - before)
+
+    writes(count // 10)
+    return (writes(2 * count) - writes(count)) / count
+
+
+def _counts(machine: Machine) -> Iterator[Figure]:
+    root = machine.root()
+    root.copy(static_program(SOURCES / "measure.c"), "usr/bin/measure")
+    with boot_qemu(machine.kernel, root, extra=COUNTED_TIME, timeout=600) as guest:
+        machine.start(guest, Mode.ENFORCE, 600)
+        guest.run(SET_UP)
+        for title, command, count, limit in (
+            ("a null system call", "measure null {}", 100_000, 0),
+            ("a 4 KiB FAT append", "measure append {} /mnt/file", 500, 12),
+            ("a UDP packet sent", "measure send {} 192.0.2.99", 500, 20),
+            ("one sent, and received by the other card", "measure send {} 192.0.2.2", 500, None),
+        ):
+            yield Figure(
+                f"PKRS writes: {title}", _writes_per_operation(guest, command, count), limit
+            )
+        if events := guest.run("kofferdam-ctl events"):
+            raise KofferdamError(f"the benchmark caused violations: {events.splitlines()[0]}")
+
+
+def measure(stock: StockKernel) -> Iterator[Figure]:
+    yield Figure("symbols: seconds", _timed("symbols", stock.vmlinuz)[0], 2)
+    with host.scratch() as folder:
+        isolate = f"{MODULES},{stock.fixture('vendor_fault')}"
+        bundle = folder / "bundle"
+        seconds, memory = _timed(
+            "retrofit", "--kernel", stock.vmlinuz, "--isolate", isolate, "-o", bundle
+        )
+        yield Figure("retrofit: seconds", seconds, 30)
+        yield Figure("retrofit: MiB", memory, 1024)
+        machine = Machine.of(bundle)
+        images = (bundle / "modules" / f"{name}.ko" for name in machine.bundle.isolated)
+        there, back = zip(
+            *(c for i in images for c in switching_costs(i.read_bytes())), strict=True
+        )
+        yield Figure("Instructions: a switching gate, there", max(there), 25)
+        yield Figure("Instructions: a switching gate, back", max(back), 25)
+        yield from _counts(machine)
+
+
+def main() -> int:
+    columns = {}
+    for name in kernel_list():
+        progress.say(f"Measuring on {name}")
+        columns[name] = list(measure(StockKernel.fetch(name)))
+    table = Table("", *columns, "At most", "", box=box.SIMPLE_HEAD)
+    missed = False
+    for row in zip(*columns.values(), strict=True):
+        limit = row[0].limit
+        over = limit is not None and any(round(figure.value, 2) > limit for figure in row)
+        values = (f"{round(figure.value, 2):g}" for figure in row)
+        table.add_row(row[0].title, *values, "" if limit is None else str(limit), "MISSED" * over)
+        missed |= over
+    Console(width=110).print(table)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,146 @@
+"""The bundle folder and its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+
+from kofferdam import __version__, host
+from kofferdam.errors import InputError, reading
+from kofferdam.inputs import ModuleTree, Source, load_kernel, modules_folder, read_file
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.pipeline import CTL, Retrofit
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def schema(name: str) -> Any:
+    return json.loads((host.PACKAGE / "schemas" / f"{name}.json").read_text())
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def check_destination(folder: Path) -> None:
+    """Replace only what holds nothing but an earlier bundle."""
+    with reading(folder):
+        if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
+            raise InputError("exists and is not a folder; choose another -o")
+        present = {str(p.relative_to(folder)) for p in folder.rglob("*") if not p.is_dir()}
+        if not present:
+            return
+        if MANIFEST not in present:
+            raise InputError("exists and is not a bundle; choose another -o")
+    if foreign := present - {MANIFEST, *_read_manifest(folder)["files"]}:
+        raise InputError(
+            f"{folder}: {min(foreign)} is not part of that bundle; move it, or choose another -o"
+        )
+
+
+def write_bundle(
+    folder: Path,
+    result: Retrofit,
+    kernel_path: Path,
+    kernel: Kernel,
+    tree: ModuleTree,
+    sources: Mapping[str, Source],
+    policy: str,
+) -> None:
+    files = {**result.files, "policy.toml": policy.encode()}
+    isolated = {module.name for module in result.sgt.modules}
+    manifest = {
+        "format": FORMAT,
+        "made_by": f"kofferdam {__version__}",
+        "kernel": {"release": kernel.release, "build_id": kernel.build_id},
+        "inputs": {"kernel": str(kernel_path.absolute()), "modules": str(tree.folder)},
+        "gatekeeper": result.gatekeeper_identity,
+        "modules": {
+            name: {
+                "isolated": name in isolated,
+                "build_id": module.elf.build_id,
+                "depends": list(module.depends),
+                "source": str(path),
+                "source_sha256": _sha256(module.image),
+            }
+            for name, (path, module) in sources.items()
+        },
+        "files": {name: _sha256(data) for name, data in sorted(files.items())},
+    }
+    files[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
+    check_destination(folder)
+    with reading(folder), host.staged(folder.resolve()) as staging:
+        (staging / "modules").mkdir()
+        for name, data in files.items():
+            (staging / name).write_bytes(data)
+        (staging / CTL).chmod(0o755)
+
+
+def _read_manifest(folder: Path) -> Any:
+    with reading(folder / MANIFEST):
+        manifest = json.loads(read_file(folder / MANIFEST))
+        if isinstance(manifest, dict) and manifest.get("format", FORMAT) != FORMAT:
+            raise InputError(f"has format {manifest['format']!r}, and this release reads {FORMAT}")
+        try:
+            jsonschema.validate(manifest, schema("manifest"))
+        except jsonschema.ValidationError as error:
+            raise InputError(f"damaged at {error.json_path}; make the bundle again") from error
+        return manifest
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Any
+
+    @classmethod
+    def open(cls, folder: Path) -> Bundle:
+        manifest = _read_manifest(folder)
+        for name, expected in manifest["files"].items():
+            with reading(folder / name):
+                if _sha256((folder / name).read_bytes()) != expected:
+                    raise InputError(
+                        "damaged: its hash is not the manifest's; make the bundle again"
+                    )
+        return cls(folder, manifest)
+
+    @property
+    def release(self) -> str:
+        return str(self.manifest["kernel"]["release"])
+
+    @property
+    def isolated(self) -> list[str]:
+        return [name for name, module in self.manifest["modules"].items() if module["isolated"]]
+
+    def find_inputs(self, kernel_path: Path | None, folder: Path | None) -> tuple[Path, ModuleTree]:
+        """The stock files that the bundle was made from, checked against the manifest."""
+        recorded = {key: Path(path) for key, path in self.manifest["inputs"].items()}
+        if kernel_path is None and not recorded["kernel"].exists():
+            raise InputError(f"{recorded['kernel']}: the bundle's kernel has moved; give --kernel")
+        kernel_path = kernel_path or recorded["kernel"]
+        if load_kernel(kernel_path).build_id != self.manifest["kernel"]["build_id"]:
+            raise InputError(
+                f"{kernel_path}: not the build of {self.release} that the bundle is for"
+            )
+        if folder is None:
+            moved = not recorded["modules"].is_dir()
+            folder = modules_folder(kernel_path, self.release) if moved else recorded["modules"]
+        tree = ModuleTree.scan(folder)
+        for name, module in self.manifest["modules"].items():
+            source = Path(module["source"])
+            if not source.is_relative_to(recorded["modules"]) and source.exists():
+                tree.add(source)
+            if name not in tree.paths:
+                raise InputError(f"{source}: has moved; put it in the --modules folder")
+            if _sha256(tree.load(name).module.image) != module["source_sha256"]:
+                raise InputError(
+                    f"{tree.paths[name]}: not the {name} that the bundle was made from"
+                )
+        return kernel_path, tree

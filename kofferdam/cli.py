@@ -1,0 +1,174 @@
+"""The kofferdam command. Each subcommand imports its own stages, so that it starts quickly."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from kofferdam import __version__
+from kofferdam.errors import InputError, KofferdamError, printable, reading
+
+INTERRUPTED = 130
+PATH = click.Path(path_type=Path)
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def _input_options(command: Command) -> Command:
+    kernel = click.option("--kernel", type=PATH, metavar="VMLINUZ", help="The kernel image.")
+    modules = click.option(
+        "--modules", type=PATH, metavar="DIR", help="Its lib/modules/RELEASE folder."
+    )
+    return kernel(modules(command))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="kofferdam")
+def cli() -> None:
+    """Confine the modules of a stock Linux kernel in hardware compartments."""
+
+
+@cli.command()
+def demo() -> None:
+    """Show a faulty module on a stock kernel and on a retrofitted one."""
+    from kofferdam.demo import run_demo
+
+    run_demo()
+
+
+@cli.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def doctor(as_json: bool) -> None:
+    """Say whether this machine can build and test bundles."""
+    from kofferdam.doctor import report
+
+    report(as_json=as_json)
+
+
+@cli.command()
+@click.argument("kernel", type=PATH)
+@click.option("--elf", type=PATH, metavar="FILE", help="Write a symbolised ELF file instead.")
+def symbols(kernel: Path, elf: Path | None) -> None:
+    """Print a kernel's symbols in System.map form."""
+    from kofferdam import host
+    from kofferdam.inputs import load_kernel
+    from kofferdam.kallsyms.kernel import symbolised_elf
+
+    image = load_kernel(kernel)
+    if elf is None:
+        sys.stdout.write(
+            "".join(f"{a:016x} {printable(f'{t} {n}')}\n" for a, t, n in image.symbols)
+        )
+        return
+    with reading(elf):
+        if elf.exists() and elf.samefile(kernel):
+            raise InputError("this is the input; choose another --elf")
+        host.replace_file(elf, symbolised_elf(image))
+
+
+@cli.command()
+@_input_options
+@click.option(
+    "--isolate",
+    multiple=True,
+    metavar="LIST",
+    help="Names, globs, module files or @FILE, with commas between.",
+)
+@click.option("--policy", type=PATH, metavar="FILE", help="Groups modules into compartments.")
+@click.option(
+    "-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The folder to make."
+)
+def retrofit(
+    kernel: Path | None,
+    modules: Path | None,
+    isolate: tuple[str, ...],
+    policy: Path | None,
+    output: Path,
+) -> None:
+    """Make a bundle that confines modules. The kernel defaults to the running one."""
+    from kofferdam.retrofit import make_bundle, summary
+
+    sgt = make_bundle(kernel, modules, isolate, policy, output)
+    for line in summary(sgt, output):
+        click.echo(printable(line))
+
+
+@cli.command()
+@click.argument("bundle", type=PATH)
+@_input_options
+@click.option("--stock", is_flag=True, help="Load the vendor's modules, and apply nothing.")
+@click.option("--audit", is_flag=True, help="Log violations and let them through.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=600,
+    metavar="S",
+    show_default=True,
+    help="Seconds for the whole run.",
+)
+@click.option(
+    "--copy",
+    "copies",
+    type=PATH,
+    multiple=True,
+    metavar="PATH",
+    help="Copy a file or folder into the guest's working folder.",
+)
+@click.option(
+    "--out", type=PATH, metavar="DIR", help="Receives the guest's /out, and its console log."
+)
+@click.option(
+    "--qemu-arg", "qemu_arguments", multiple=True, metavar="ARG", help="One more argument for QEMU."
+)
+@click.argument("command", nargs=-1, required=True)
+def vm(
+    bundle: Path,
+    kernel: Path | None,
+    modules: Path | None,
+    stock: bool,
+    audit: bool,
+    timeout: float,
+    copies: tuple[Path, ...],
+    out: Path | None,
+    qemu_arguments: tuple[str, ...],
+    command: tuple[str, ...],
+) -> None:
+    """Boot a bundle's kernel in QEMU, load its modules, and run COMMAND there."""
+    from kofferdam.vm import Machine, Mode, run_command
+
+    if stock and audit:
+        raise InputError("--stock applies nothing, so it cannot go with --audit")
+    mode = Mode.STOCK if stock else Mode.AUDIT if audit else Mode.ENFORCE
+    machine = Machine.of(bundle, kernel, modules)
+    sys.exit(run_command(machine, mode, command, copies, out, qemu_arguments, timeout))
+
+
+def main() -> None:
+    # Leave by an exception, so that guests are stopped and half-written folders removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        cli(prog_name="kofferdam", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(InputError.status)
+    except click.ClickException as error:
+        _fail(f"{error.format_message()} See --help.", InputError.status)
+    except click.Abort:
+        _fail("interrupted", INTERRUPTED)
+    except KofferdamError as error:
+        _fail(str(error), error.status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(f"{error.filename or 'system error'}: {error.strerror}", InputError.status)
+
+
+def _fail(message: str, status: int) -> None:
+    click.echo(f"kofferdam: {printable(message)}", err=True)
+    sys.exit(status)

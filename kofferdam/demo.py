@@ -1,0 +1,85 @@
+"""`kofferdam demo`: one faulty module, on a stock kernel and on the same kernel retrofitted."""
+
+from __future__ import annotations
+
+import json
+import signal
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from kofferdam import host, progress
+from kofferdam.errors import KofferdamError, printable
+from kofferdam.retrofit import make_bundle
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import StockKernel
+from kofferdam.vm import Machine, Mode
+
+KERNEL = "6.12-cloud"
+MODULES = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net")
+VICTIM = "randomize_va_space"
+KILLED = 128 + signal.SIGKILL
+
+
+class Outcome(NamedTuple):
+    before: str
+    after: str
+    killed: bool
+    blame: str
+    files: str
+    network: str
+
+    def cells(self) -> list[str]:
+        change = "intact" if self.after == self.before else "CORRUPTED"
+        task = "killed" if self.killed else "carries on"
+        return [
+            f"{self.before} -> {self.after}, {change}",
+            task,
+            self.blame,
+            self.files,
+            self.network,
+        ]
+
+
+def _observe(machine: Machine, mode: Mode) -> Outcome:
+    progress.say(f"Booting {machine.bundle.release} ({mode.value})")
+    with boot_qemu(machine.kernel, machine.root()) as guest:
+        machine.start(guest, mode)
+        read = f"cat /proc/sys/kernel/{VICTIM}"
+        before = guest.run(read)
+        status = guest.attempt(f"echo write {guest.symbol(VICTIM):x} 0 >/proc/vendor_fault").status
+        events = map(json.loads, guest.run("kofferdam-ctl events --json").splitlines())
+        blame = [f"{e['compartment']}, in {e['source'].partition('/')[0]}" for e in events]
+        work = (guest.run(f"/workloads/{name}") for name in ("files", "network"))
+        return Outcome(
+            before, guest.run(read), status == KILLED, "; ".join(blame) or "nobody", *work
+        )
+
+
+def run_demo() -> None:
+    progress.say(f"Fetching Debian's {KERNEL} kernel, and building a faulty module for it")
+    stock = StockKernel.fetch(KERNEL)
+    isolate = [*MODULES, str(stock.fixture("vendor_fault"))]
+    with host.scratch() as folder:
+        make_bundle(stock.vmlinuz, stock.modules, isolate, None, folder / "bundle")
+        machine = Machine.of(folder / "bundle")
+        plain, guarded = _observe(machine, Mode.STOCK), _observe(machine, Mode.ENFORCE)
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"\nOn {stock.release}, a closed-source module writes through a stray pointer.")
+    table = Table("", "Stock", "Retrofitted", box=box.SIMPLE_HEAD)
+    titles = (VICTIM, "The task", "Named in the log", "FAT on loop", "nft on virtio")
+    for row in zip(titles, plain.cells(), guarded.cells(), strict=True):
+        table.add_row(*map(printable, row))
+    console.print(table)
+
+    landed, stopped = (
+        plain.after != plain.before,
+        guarded.after == guarded.before and guarded.killed,
+    )
+    if not (
+        landed and stopped and (plain.files, plain.network) == (guarded.files, guarded.network)
+    ):
+        raise KofferdamError("the demo did not go as it should; please report the table above")

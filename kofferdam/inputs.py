@@ -1,0 +1,222 @@
+"""Find and read what the user hands in: the kernel, its module tree, and the modules to isolate."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from kofferdam.errors import InputError, reading
+from kofferdam.kallsyms.compression import SIZE_LIMIT
+from kofferdam.kallsyms.kernel import Kernel, parse_kernel
+from kofferdam.lifter.module import Module, canonical, parse_module
+from kofferdam.sgt.policy import Policy, parse_policy, suggestion
+
+MODULE_FILE = re.compile(r"(.+)\.ko(\.(xz|zst|gz))?")
+# As depmod does by default, prefer these folders to the kernel's own modules.
+OVERRIDES = ("updates", "extra")
+
+
+class Source(NamedTuple):
+    path: Path
+    module: Module
+
+
+def read_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(SIZE_LIMIT)
+    if len(data) == SIZE_LIMIT:
+        raise InputError(f"over {SIZE_LIMIT >> 20} MiB, more than any kernel or module")
+    if not data:
+        raise InputError("the file is empty")
+    return data
+
+
+def load_kernel(path: Path) -> Kernel:
+    with reading(path):
+        return parse_kernel(read_file(path))
+
+
+def load_module(path: Path) -> Source:
+    with reading(path):
+        return Source(path.absolute(), parse_module(read_file(path)))
+
+
+def load_policy(path: Path | None) -> Policy:
+    if path is None:
+        return Policy()
+    with reading(path):
+        return parse_policy(read_file(path))
+
+
+def running_kernel() -> Path:
+    release = os.uname().release
+    for path in (Path("/boot", f"vmlinuz-{release}"), Path("/lib/modules", release, "vmlinuz")):
+        if path.exists():
+            return path
+    raise InputError(
+        f"/boot/vmlinuz-{release}: the running kernel's image is not there; give --kernel"
+    )
+
+
+def modules_folder(kernel_path: Path, release: str) -> Path:
+    """The kernel's modules: beside its boot folder, as in an unpacked package, or installed."""
+    root = kernel_path.absolute().parent.parent
+    candidates = [
+        base / lib / release
+        for base in (root, Path("/"))
+        for lib in ("lib/modules", "usr/lib/modules")
+    ]
+    for folder in candidates:
+        if folder.is_dir():
+            return folder
+    raise InputError(f"/lib/modules/{release}: the kernel's modules are not there; give --modules")
+
+
+def _module_name(file_name: str) -> str | None:
+    match = MODULE_FILE.fullmatch(file_name)
+    return canonical(match[1]) if match else None
+
+
+@dataclass
+class ModuleTree:
+    folder: Path
+    paths: dict[str, Path]
+    built_in: frozenset[str]
+    _loaded: dict[str, Source] = field(default_factory=dict)
+
+    @classmethod
+    def scan(cls, folder: Path) -> ModuleTree:
+        if not folder.is_dir():
+            raise InputError(
+                f"{folder}: no such folder; --modules takes a lib/modules/RELEASE folder"
+            )
+        folder = folder.absolute()
+        files = [Path(top, name) for top, _, names in os.walk(folder) for name in names]
+        files.sort(key=lambda path: (path.relative_to(folder).parts[0] not in OVERRIDES, path))
+        paths: dict[str, Path] = {}
+        for path in files:
+            if name := _module_name(path.name):
+                paths.setdefault(name, path)
+        listing = folder / "modules.builtin"
+        lines = listing.read_text(errors="replace").split() if listing.exists() else []
+        return cls(
+            folder, paths, frozenset(filter(None, (_module_name(Path(n).name) for n in lines)))
+        )
+
+    def add(self, path: Path) -> str:
+        """Use a file from elsewhere, in place of any module of the same name."""
+        source = load_module(path)
+        name = source.module.name
+        if name in self._loaded and not self._loaded[name].path.samefile(path):
+            raise InputError(f"{path}: a second file for module {name}; give only one")
+        self.paths[name], self._loaded[name] = source.path, source
+        return name
+
+    def load(self, name: str) -> Source:
+        if name not in self._loaded:
+            source = load_module(self.paths[name])
+            if source.module.name != name:
+                raise InputError(
+                    f"{source.path}: holds module {source.module.name}; give it by its path"
+                )
+            self._loaded[name] = source
+        return self._loaded[name]
+
+    def closure(self, names: Iterable[str]) -> dict[str, Source]:
+        """These modules and all that they depend on, each after its dependencies."""
+        found: dict[str, Source] = {}
+
+        def visit(name: str, chain: tuple[str, ...]) -> None:
+            if name in chain:
+                raise InputError(f"{self.paths[name]}: depends on itself, through {chain[-1]}")
+            if name not in self.paths:
+                raise InputError(
+                    f"{self.paths[chain[-1]]}: needs module {name}, which is not in {self.folder}"
+                )
+            if name not in found:
+                source = self.load(name)
+                for needed in source.module.depends:
+                    visit(needed, (*chain, name))
+                found[name] = source
+
+        for name in sorted(names):
+            visit(name, ())
+        return found
+
+    def match(self, pattern: str) -> list[str]:
+        """The modules that a name or glob means. Only a glob may mean none."""
+        name = re.sub(r"\[[^]]*\]|-", lambda m: canonical(m[0]) if m[0] == "-" else m[0], pattern)
+        if any(character in name for character in "*?["):
+            return sorted(other for other in self.paths if fnmatchcase(other, name))
+        if name in self.paths:
+            return [name]
+        if name in self.built_in:
+            raise InputError(f"{pattern} is built into this kernel; only modules can be isolated")
+        raise InputError(f"no module {pattern} in {self.folder}{suggestion(name, self.paths)}")
+
+    def dependents(self, names: set[str]) -> list[str]:
+        """Modules that need one of these."""
+        listing = self.folder / "modules.dep"
+        if listing.exists():
+            rows = (
+                line.replace(":", " ").split()
+                for line in listing.read_text(errors="replace").splitlines()
+            )
+            needs = ([_module_name(Path(word).name) or "" for word in row] for row in rows if row)
+            return sorted({row[0] for row in needs if names & set(row[1:])} - names)
+        return sorted(name for name in self.paths.keys() - names if names & self._depends(name))
+
+    def _depends(self, name: str) -> set[str]:
+        try:
+            return set(load_module(self.paths[name]).module.depends)
+        except InputError:  # a damaged module that nobody asked for is not this run's concern
+            return set()
+
+
+def _listed_names(path: Path) -> Iterator[str]:
+    """The first column of an lsmod listing."""
+    with reading(path):
+        rows = [line.split() for line in read_file(path).decode("utf-8-sig").splitlines()]
+    return (row[0] for row in rows if row and row[:2] != ["Module", "Size"] and row[0][0] != "#")
+
+
+def select(tree: ModuleTree, isolate: Iterable[str]) -> set[str]:
+    """The modules that --isolate lists mean."""
+    items = [item.strip() for text in isolate for item in text.split(",") if item.strip()]
+    files = [
+        item for item in items if item[0] != "@" and ("/" in item or MODULE_FILE.fullmatch(item))
+    ]
+    names = {tree.add(Path(item)) for item in files}
+    for item in items:
+        if item == "all":
+            raise InputError(
+                "--isolate all is reserved; name the modules, or give @FILE with lsmod's output"
+            )
+        if item not in files:
+            for pattern in _listed_names(Path(item[1:])) if item[0] == "@" else [item]:
+                matches = tree.match(pattern)
+                if not matches:
+                    raise InputError(f"no module in {tree.folder} matches {pattern}")
+                names.update(matches)
+    return names
+
+
+def place(tree: ModuleTree, policy: Policy) -> tuple[dict[str, str], list[str]]:
+    """The compartment that a policy gives each module, and warnings about it."""
+    placed: dict[str, str] = {}
+    warnings = []
+    for group in policy.groups:
+        for text, line in group.modules:
+            with reading(f"line {line}"):
+                matches = tree.match(text)
+                for name in matches:
+                    if placed.setdefault(name, group.name) != group.name:
+                        raise InputError(f"{name} is in compartment {placed[name]} already")
+            if not matches:
+                warnings.append(f"line {line} of the policy: {text} matches no module")
+    return placed, warnings

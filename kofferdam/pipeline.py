@@ -1,0 +1,109 @@
+"""From a kernel and modules to the files of a bundle."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kofferdam.errors import InputError, reading
+from kofferdam.inputs import Source
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.crossings import lift_module
+from kofferdam.lifter.imports import Providers
+from kofferdam.rewriter import monitor_abi
+from kofferdam.rewriter.gates import Rewritten, rewrite_module
+from kofferdam.rewriter.monitor import build_ctl, build_monitor
+from kofferdam.rewriter.plan import plan_kernel
+from kofferdam.rewriter.verify import Claim, verify_module
+from kofferdam.sgt.build import build_sgt
+from kofferdam.sgt.keys import CORE_RIGHTS
+from kofferdam.sgt.table import ModuleGates, Sgt, describe
+
+CTL = "kofferdam-ctl"
+# Steps that are not one of the two for each module.
+FIXED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Retrofit:
+    sgt: Sgt
+    gatekeeper_identity: str
+    files: Mapping[str, bytes]
+
+
+def check_fit(providers: Providers, source: Source) -> None:
+    """Refuse a module that the kernel's loader would, before any work is done on it."""
+    kernel, module = providers.kernel, source.module
+    vermagic = module.info.get("vermagic", "")
+    # With CRCs, the loader ignores the release at the start of the string.
+    skip = 1 if module.versions else 0
+    problem = None
+    if vermagic.split()[skip:] != kernel.vermagic.split()[skip:]:
+        problem = "its version string differs"
+    for name, symbol in module.imports.items():
+        if (
+            name not in kernel.exports
+            and not providers.module_of(name)
+            and symbol.bind != elf.STB_WEAK
+        ):
+            problem = f"nothing exports {name}"
+    for name, crc in module.versions.items():
+        if name in kernel.exports and kernel.exports[name].crc not in (None, crc):
+            problem = f"the CRC of {name} differs"
+    if problem:
+        raise InputError(
+            f"built for {vermagic.partition(' ')[0]}, and does not fit {kernel.release} "
+            f"({problem}); give the modules that belong to this kernel"
+        )
+
+
+def claim_for(kernel: Kernel, gates: ModuleGates, result: Rewritten) -> Claim:
+    rows = [(row.offset, row.kind.name.lower()) for row in result.rows]
+    return Claim(gates.compartment.rights, CORE_RIGHTS, rows, monitor_abi.has_ibt(kernel))
+
+
+def retrofit(
+    kernel_path: Path,
+    kernel: Kernel,
+    sources: Mapping[str, Source],
+    isolated: Collection[str],
+    placed: Mapping[str, str],
+    step: Callable[[str], None],
+) -> Retrofit:
+    """`sources` holds the isolated modules and all that they depend on."""
+    step("Planning the kernel's patches")
+    with reading(kernel_path):
+        providers = Providers(kernel, (source.module for source in sources.values()))
+        plan = plan_kernel(providers.core)
+    for source in sources.values():
+        with reading(source.path):
+            check_fit(providers, source)
+
+    lifted = []
+    for name in sorted(isolated):
+        step(f"Lifting {name}")
+        with reading(sources[name].path):
+            lifted.append(lift_module(kernel, sources[name].module, providers.stack_slots))
+    sgt = build_sgt(providers, lifted, placed)
+
+    files = {f"modules/{name}.ko": source.module.image for name, source in sources.items()}
+    rewritten = {}
+    for gates in sgt.modules:
+        step(f"Rewriting and verifying {gates.name}")
+        with reading(sources[gates.name].path):
+            result = rewritten[gates.name] = rewrite_module(kernel, gates)
+            verify_module(result.image, claim_for(kernel, gates, result))
+        files[f"modules/{gates.name}.ko"] = result.image
+
+    step("Building the gatekeeper and the runtime kpatch")
+    with reading(kernel_path):
+        monitor = build_monitor(kernel, plan, sgt, rewritten)
+    files[f"{monitor_abi.GATEKEEPER}.ko"] = monitor.gatekeeper
+    files[f"{monitor_abi.KPATCH}.ko"] = monitor.kpatch
+    step(f"Building {CTL}")
+    files[CTL] = build_ctl()
+    files["sgt.json"] = json.dumps(describe(sgt), indent=1).encode() + b"\n"
+    return Retrofit(sgt, monitor.identity, files)

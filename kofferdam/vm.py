@@ -1,0 +1,124 @@
+"""`kofferdam vm`: boot a bundle's kernel, with or without the bundle, and run a command."""
+
+from __future__ import annotations
+
+import io
+import re
+import shlex
+import sys
+import tarfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from kofferdam import progress
+from kofferdam.bundle import Bundle
+from kofferdam.errors import InputError, KofferdamError, reading
+from kofferdam.inputs import ModuleTree
+from kofferdam.validation.guest import COMMAND_SECONDS, CONSOLE, Guest
+from kofferdam.validation.initramfs import Initramfs
+from kofferdam.validation.qemu import boot_qemu
+
+# A whole tree would not fit in the guest, so it leaves out drivers for hardware that QEMU lacks.
+HARDWARE = re.compile(r"kernel/(sound/|drivers/(?!(block|char|net|virtio)/[^/]+$))")
+
+
+class Mode(Enum):
+    STOCK = "stock"
+    AUDIT = "audit"
+    ENFORCE = "enforce"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A bundle, with the stock files that it was made from."""
+
+    bundle: Bundle
+    kernel: Path
+    tree: ModuleTree
+
+    @classmethod
+    def of(cls, folder: Path, kernel: Path | None = None, modules: Path | None = None) -> Machine:
+        bundle = Bundle.open(folder)
+        return cls(bundle, *bundle.find_inputs(kernel, modules))
+
+    def root(self, only: Sequence[str] | None = None) -> Initramfs:
+        """A root with the bundle in /bundle, and stock modules: the usual ones, or `only` these."""
+        paths = self.tree.paths
+        needed = self.tree.closure([*self.bundle.isolated, *(only or ())])
+        usual = (path for path in paths.values() if not HARDWARE.search(path.as_posix()))
+        root = Initramfs()
+        root.add_modules(
+            self.bundle.release,
+            {*(paths[name] for name in needed), *(usual if only is None else ())},
+        )
+        root.copy(self.bundle.folder, "bundle")
+        return root
+
+    def start(self, guest: Guest, mode: Mode, timeout: float = COMMAND_SECONDS) -> None:
+        """Apply the bundle unless the mode is stock, and load its modules."""
+        load = "modprobe" if mode is Mode.STOCK else "kofferdam-ctl load"
+        commands = [f"{load} {shlex.quote(name)}" for name in self.bundle.isolated]
+        if mode is not Mode.STOCK:
+            commands.insert(0, "kofferdam-ctl apply" + (" --audit" if mode is Mode.AUDIT else ""))
+        result = guest.attempt(" && ".join(commands), timeout)
+        if result.status:
+            error = KofferdamError(f"in the guest: {result.stderr.strip()}")
+            error.status = result.status
+            raise error
+
+
+def _fetch_results(guest: Guest, out: Path) -> None:
+    packed = io.BytesIO()
+    guest.start("tar -C /out -cf - .")
+    guest.stream(packed, sys.stderr.buffer, COMMAND_SECONDS)
+    packed.seek(0)
+    # The guest has run a vendor's code, so only plain files are taken, and only below `out`.
+    with reading(out), tarfile.open(fileobj=packed) as archive:
+        for member in archive:
+            path = out / member.name
+            content = archive.extractfile(member) if member.isfile() else None
+            if content and path.resolve().is_relative_to(out.resolve()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.read())
+
+
+def run_command(
+    machine: Machine,
+    mode: Mode,
+    command: Sequence[str],
+    copies: Sequence[Path],
+    out: Path | None,
+    qemu_arguments: Sequence[str],
+    timeout: float,
+) -> int:
+    """One word is a line for the shell; several are a program and its arguments."""
+    root = machine.root()
+    names = [path.absolute().name if path.name != ".." else path.resolve().name for path in copies]
+    for path, name in zip(copies, names, strict=True):
+        if names.count(name) > 1:
+            raise InputError(f"{path}: two --copy paths end in {name}; rename one")
+        root.add_program(path, f"root/{name}")
+    if out:
+        with reading(out):
+            out.mkdir(parents=True, exist_ok=True)
+
+    progress.say(f"Booting {machine.bundle.release} ({mode.value})")
+    deadline = time.monotonic() + timeout
+    with boot_qemu(machine.kernel, root, extra=qemu_arguments, timeout=timeout) as guest:
+        try:
+            machine.start(guest, mode, deadline - time.monotonic())
+            guest.start(
+                f"PATH=$PATH:/root; {command[0] if len(command) == 1 else shlex.join(command)}"
+            )
+            status = guest.stream(sys.stdout.buffer, sys.stderr.buffer, deadline - time.monotonic())
+            if out:
+                _fetch_results(guest, out)
+            return status
+        finally:
+            if out:
+                with suppress(OSError):
+                    (out / CONSOLE).write_text(guest.console())
