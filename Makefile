@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.c validation/*.c tests/*.c)
 
 .PHONY: setup demo test quick lint format bochs sweep benchmark lock clean
@@ -20,16 +21,16 @@ demo: setup  ## retrofit a stock kernel, and show a stray write being stopped
 	@$(BIN)/kofferdam demo
 
 test: lint  ## all that CI runs
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: lint  ## the tests that boot nothing
-	$(BIN)/pytest -m 'not guest and not bochs and not sweep'
+	$(PYTEST) -m 'not guest and not bochs and not sweep'
 
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
 
 sweep: setup  ## rewrite and verify every module of the stock kernels
-	$(BIN)/pytest -m sweep -s
+	$(PYTEST) -m sweep -rP
 
 benchmark: setup  ## counts and times, against their targets
 	$(BIN)/python -m kofferdam.benchmark

@@ -41,6 +41,7 @@ struct kd_request {
 struct kd_status {
 	unsigned int mode;
 	unsigned int kpatch;
+	unsigned int stepped_down;
 	unsigned int cpus;
 	unsigned int cpus_with_keys;
 	unsigned long changed_sites;

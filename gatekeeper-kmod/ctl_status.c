@@ -43,6 +43,10 @@ static json_t *problems_of(const struct kd_status *state)
 	};
 	json_t *problems = json_array();
 
+	if (state->stepped_down)
+		json_array_append_new(
+			problems,
+			json_string("protection has stepped down for a livepatch; see events"));
 	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
 		if (faults[i].count)
 			json_array_append_new(

@@ -5,6 +5,8 @@
 union mutex kd_lock __core_writes;
 u32 kd_mode;
 static u32 kpatch_state;
+/* Protection went off, and not because anyone asked. */
+bool kd_stepped_down;
 
 extern const char kofferdam_sgt[], kofferdam_sgt_end[];
 bool try_module_get(union module *module);
@@ -94,6 +96,8 @@ int kd_set_mode(enum kd_mode mode, char *refusal, ulong size)
 			return -EBUSY;
 		error = switch_on(mode);
 	}
+	if (!error)
+		kd_set(kd_stepped_down, false);
 	snprintf(refusal, size, "%s", cause_of(error));
 	return error;
 }
@@ -104,6 +108,7 @@ void kd_status(struct kd_status *status)
 	*status = (struct kd_status){
 		.mode = kd_mode,
 		.kpatch = READ_ONCE(kpatch_state),
+		.stepped_down = kd_stepped_down,
 		.violations = READ_ONCE(kd_violations),
 	};
 	if (kd_mode == KD_OFF)

@@ -213,10 +213,12 @@ static void step_down_for(const union module *module, const char *function)
 {
 	char refusal[KD_TEXT_SIZE];
 
-	if (kd_set_mode(KD_OFF, refusal, sizeof(refusal)))
+	if (kd_set_mode(KD_OFF, refusal, sizeof(refusal))) {
 		kd_notice("cannot step down for %s: %s", module->name, refusal);
-	else
-		kd_notice("protection is off: the livepatch %s calls %s", module->name, function);
+		return;
+	}
+	kd_stepped_down = true;
+	kd_notice("protection is off: the livepatch %s calls %s", module->name, function);
 }
 
 static int module_coming(const union module *module)

@@ -14,6 +14,7 @@
 /* main.c. kd_lock orders changes of mode against each other and against module loads. */
 extern union mutex kd_lock;
 extern u32 kd_mode;
+extern bool kd_stepped_down;
 int kd_set_mode(enum kd_mode mode, char *refusal, ulong size);
 void kd_status(struct kd_status *status);
 

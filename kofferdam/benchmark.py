@@ -19,14 +19,12 @@ from kofferdam import host, progress
 from kofferdam.errors import KofferdamError
 from kofferdam.validation.gate_cost import switching_costs
 from kofferdam.validation.guest import Guest
-from kofferdam.validation.initramfs import SOURCES, static_program
+from kofferdam.validation.initramfs import SOURCES
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.vm import Machine, Mode
 
 MODULES = "fat,vfat,loop,nf_tables,nfnetlink,virtio_net,dummy"
-# The guest's clock follows its instructions, so that timer ticks come as often as on hardware.
-COUNTED_TIME = ("-icount", "shift=0,sleep=off")
 
 SET_UP = """
     truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt
@@ -69,9 +67,9 @@ def _writes_per_operation(guest: Guest, command: str, count: int) -> float:
 
 def _counts(machine: Machine) -> Iterator[Figure]:
     root = machine.root()
-    root.copy(static_program(SOURCES / "measure.c"), "usr/bin/measure")
-    with boot_qemu(machine.kernel, root, extra=COUNTED_TIME, timeout=600) as guest:
-        machine.start(guest, Mode.ENFORCE, 600)
+    root.compile(SOURCES / "measure.c")
+    with boot_qemu(machine.kernel, root) as guest:
+        machine.start(guest, Mode.ENFORCE)
         guest.run(SET_UP)
         for title, command, count, limit in (
             ("a null system call", "measure null {}", 100_000, 0),

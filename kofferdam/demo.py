@@ -34,13 +34,8 @@ class Outcome(NamedTuple):
     def cells(self) -> list[str]:
         change = "intact" if self.after == self.before else "CORRUPTED"
         task = "killed" if self.killed else "carries on"
-        return [
-            f"{self.before} -> {self.after}, {change}",
-            task,
-            self.blame,
-            self.files,
-            self.network,
-        ]
+        work = (self.files.rpartition(", ")[2], self.network.partition(", ")[0])
+        return [f"{self.before} -> {self.after}, {change}", task, self.blame, *work]
 
 
 def _observe(machine: Machine, mode: Mode) -> Outcome:
@@ -49,9 +44,10 @@ def _observe(machine: Machine, mode: Mode) -> Outcome:
         machine.start(guest, mode)
         read = f"cat /proc/sys/kernel/{VICTIM}"
         before = guest.run(read)
-        status = guest.attempt(f"echo write {guest.symbol(VICTIM):x} 0 >/proc/vendor_fault").status
+        address = guest.run(f"grep -m1 -F ' {VICTIM}' /proc/kallsyms").split()[0]
+        status = guest.attempt(f"echo write {address} 0 >/proc/vendor_fault").status
         events = map(json.loads, guest.run("kofferdam-ctl events --json").splitlines())
-        blame = [f"{e['compartment']}, in {e['source'].partition('/')[0]}" for e in events]
+        blame = [f"{e['compartment']}: {e['source'].partition('/')[0]}" for e in events]
         work = (guest.run(f"/workloads/{name}") for name in ("files", "network"))
         return Outcome(
             before, guest.run(read), status == KILLED, "; ".join(blame) or "nobody", *work
@@ -68,8 +64,8 @@ def run_demo() -> None:
         plain, guarded = _observe(machine, Mode.STOCK), _observe(machine, Mode.ENFORCE)
 
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"\nOn {stock.release}, a closed-source module writes through a stray pointer.")
-    table = Table("", "Stock", "Retrofitted", box=box.SIMPLE_HEAD)
+    console.print(f"\nA closed driver writes through a stray pointer, on {stock.release}:\n")
+    table = Table("", "Stock", "Retrofitted", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     titles = (VICTIM, "The task", "Named in the log", "FAT on loop", "nft on virtio")
     for row in zip(titles, plain.cells(), guarded.cells(), strict=True):
         table.add_row(*map(printable, row))

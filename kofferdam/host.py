@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -89,3 +90,16 @@ def cache() -> Path:
     if chosen := os.environ.get("KOFFERDAM_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kofferdam"
+
+
+def cached(name: str, fill: Callable[[Path], object]) -> Path:
+    """A folder in the cache, which `fill` makes the first time, while other processes wait."""
+    folder = cache() / name
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with (folder.parent / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                with staged(folder) as staging:
+                    fill(staging)
+    return folder

@@ -57,6 +57,7 @@ class Archive:
             "Dir::State::Lists": self.state / "lists",
             "Dir::State::status": self.state / "status",
             "Dir::Cache": self.state,
+            "Dir::Cache::pkgcache": "pkgcache.bin",
             "Dir::Etc::SourceList": self.state / "sources.list",
             "Dir::Etc::SourceParts": self.state / "empty",
             "Dir::Etc::Preferences": self.state / "status",
@@ -69,13 +70,15 @@ class Archive:
 
     def closure(self, packages: Iterable[str], wanted: Callable[[str], object]) -> list[str]:
         """These packages, and those of their dependencies that are wanted."""
-        found = list(packages)
-        for package in found:
-            record = self._apt("apt-cache", "show", "--no-all-versions", package)
-            for field in re.findall(r"^(?:Pre-)?Depends: (.*)", record, re.MULTILINE):
-                names = (re.split(r"[ :]", choice.strip())[0] for choice in field.split(","))
-                found += [name for name in names if wanted(name) and name not in found]
-        return found
+        found: set[str] = set()
+        new = set(packages)
+        while new:
+            found |= new
+            records = self._apt("apt-cache", "show", "--no-all-versions", *sorted(new))
+            needs = ",".join(re.findall(r"^(?:Pre-)?Depends: (.*)", records, re.MULTILINE))
+            names = (re.split(r"[ :]", choices.strip())[0] for choices in needs.split(","))
+            new = {name for name in names if name and wanted(name)} - found
+        return sorted(found)
 
     def unpack(self, packages: Iterable[str], root: Path) -> None:
         with host.scratch() as downloads:
@@ -88,9 +91,9 @@ def unpacked(
     name: str, suite: str, packages: Iterable[str], wanted: Callable[[str], object]
 ) -> Path:
     """A cached folder with these packages in it. Remove it to get newer ones."""
-    root = host.cache() / "packages" / name
-    if not root.exists():
+
+    def fetch(root: Path) -> None:
         archive = Archive.open(suite)
-        with host.staged(root) as staging:
-            archive.unpack(archive.closure(packages, wanted), staging)
-    return root
+        archive.unpack(archive.closure(packages, wanted), root)
+
+    return host.cached(f"packages/{name}", fetch)

@@ -115,11 +115,6 @@ class Guest:
             )
         return result.stdout.strip()
 
-    def symbol(self, name: str, module: str = "") -> int:
-        """A symbol's address in the running kernel."""
-        suffix = f"\t\\[{module}]" if module else ""
-        return int(self.run(f"grep -m1 ' {name}{suffix}$' /proc/kallsyms").split()[0], 16)
-
 
 @contextmanager
 def emulator(

@@ -9,5 +9,5 @@ mount -t tracefs tracefs /sys/kernel/tracing
 mount -t securityfs securityfs /sys/kernel/security
 ip link set lo up
 modprobe -q virtio_pci
-cd /root && /sbin/agent
+cd /root && agent
 poweroff -f

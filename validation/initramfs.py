@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
+import shutil
 import stat
 import subprocess
 from collections.abc import Iterable
@@ -21,36 +23,27 @@ OPTIONAL_TOOLS = ("ip", "nft", "mkfs.vfat", "fsck.vfat")
 KMOD_NAMES = ("insmod", "lsmod", "modinfo", "modprobe", "rmmod")
 
 
-def static_program(source: Path) -> Path:
-    """A small C program for guests, compiled once."""
-    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:16]
-    program = host.cache() / "programs" / f"{source.stem}-{digest}" / source.stem
-    if not program.exists():
-        with host.staged(program.parent) as staging:
-            (staging / source.stem).write_bytes(build_static([source]))
-            (staging / source.stem).chmod(0o755)
-    return program
+@functools.cache
+def _compiled(source: Path) -> bytes:
+    return build_static([source])
 
 
 def _module_indexes(release: str, modules: dict[str, Path]) -> Path:
     """depmod's files for exactly these modules. It takes seconds, so they are cached."""
-    state = [
-        (name, str(path), path.stat().st_size, path.stat().st_mtime_ns)
-        for name, path in modules.items()
-    ]
-    folder = (
-        host.cache() / "depmod" / hashlib.sha256(repr((release, state)).encode()).hexdigest()[:16]
-    )
-    if not folder.exists():
-        with host.scratch() as root, host.staged(folder) as staging:
+
+    def index(folder: Path) -> None:
+        with host.scratch() as root:
             tree = root / "lib/modules" / release
             (tree / "kernel").mkdir(parents=True)
             for name, path in modules.items():
                 (tree / name).symlink_to(path)
             host.run("depmod", "--basedir", root, "--config", os.devnull, release)
-            for index in tree.glob("modules.*"):
-                (staging / index.name).write_bytes(index.read_bytes())
-    return folder
+            for file in tree.glob("modules.*"):
+                shutil.copy(file, folder)
+
+    state = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in modules.values()]
+    digest = hashlib.sha256(repr((release, state)).encode()).hexdigest()[:16]
+    return host.cached(f"depmod/{digest}", index)
 
 
 class Initramfs:
@@ -59,7 +52,7 @@ class Initramfs:
         for folder in FOLDERS:
             self._add(folder, stat.S_IFDIR | 0o755, b"")
         self.add_file("init", (SOURCES / "init.sh").read_bytes(), 0o755)
-        self.copy(static_program(SOURCES / "agent.c"), "sbin/agent")
+        self.compile(SOURCES / "agent.c")
         self.add_program(Path(host.require("busybox")), "bin/busybox")
         # Busybox's shell would run its own applets whatever PATH says.
         self.add_program(Path(host.require("dash")), "bin/sh")
@@ -88,6 +81,10 @@ class Initramfs:
             self._add(name, mode, b"" if stat.S_ISDIR(mode) else source)
         for child in children:
             self.copy(child, f"{name}/{child.name}")
+
+    def compile(self, source: Path) -> None:
+        """Put a one-file C program on the guest's PATH."""
+        self.add_file(f"usr/bin/{source.stem}", _compiled(source), 0o755)
 
     def add_program(self, source: Path, name: str) -> None:
         """Copy a file and, if it is a dynamic program, its libraries."""

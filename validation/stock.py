@@ -49,15 +49,16 @@ class StockKernel:
         """A fixture module, built with kbuild and stripped as a vendor would ship it."""
         sources = [FIXTURES / "Kbuild", *sorted(FIXTURES.glob("*.c"))]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-        built = host.cache() / "fixtures" / f"{self.release}-{digest}"
-        if not built.exists():
-            with host.scratch() as folder, host.staged(built) as staging:
+
+        def build(built: Path) -> None:
+            with host.scratch() as folder:
                 for source in sources:
                     shutil.copy(source, folder)
                 self._kbuild(folder)
                 for module in folder.glob("*.ko"):
-                    host.run("strip", "--strip-debug", module, "-o", staging / module.name)
-        return built / f"{name}.ko"
+                    host.run("strip", "--strip-debug", module, "-o", built / module.name)
+
+        return host.cached(f"fixtures/{self.release}-{digest}", build) / f"{name}.ko"
 
     def _kbuild(self, folder: Path) -> None:
         # The packages expect to be installed: their top Makefile only includes the common one.

@@ -1,0 +1,124 @@
+"""Stock kernels, bundles and guests, each made once and shared by the tests of a kernel."""
+
+from contextlib import ExitStack
+
+import pytest
+from support import ISOLATED, attach_symbols, guest_root
+
+from kofferdam.errors import KofferdamError
+from kofferdam.inputs import ModuleTree, load_kernel
+from kofferdam.retrofit import make_bundle
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import StockKernel, kernel_list
+from kofferdam.vm import Machine, Mode
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all of a kernel's guest tests, so that they share its guests."""
+    for item in items:
+        name = getattr(item, "callspec", None) and item.callspec.params.get("stock")
+        if name and item.get_closest_marker("guest"):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", "a skipped test is a failed test"
+    if report.failed:
+        for name, value in getattr(item, "funcargs", {}).items():
+            if hasattr(value, "console"):
+                report.sections.append((f"console of {name}", value.console()[-6000:]))
+    return report
+
+
+@pytest.fixture(scope="session", params=list(kernel_list()))
+def stock(request):
+    return StockKernel.fetch(request.param)
+
+
+@pytest.fixture(scope="session")
+def newest():
+    """For tests that gain nothing from a second kernel."""
+    return StockKernel.fetch(list(kernel_list())[-1])
+
+
+@pytest.fixture(scope="session")
+def kernel(stock):
+    return load_kernel(stock.vmlinuz)
+
+
+@pytest.fixture(scope="session")
+def tree(stock):
+    return ModuleTree.scan(stock.modules)
+
+
+@pytest.fixture(scope="session")
+def machine_for(tmp_path_factory):
+    made = {}
+
+    def make(stock):
+        if stock not in made:
+            folder = tmp_path_factory.mktemp("bundle")
+            fixtures = [str(stock.fixture(name)) for name in ("vendor_fault", "bystander")]
+            make_bundle(stock.vmlinuz, stock.modules, [*ISOLATED, *fixtures], None, folder)
+            made[stock] = Machine.of(folder)
+        return made[stock]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def machine(stock, machine_for):
+    return machine_for(stock)
+
+
+@pytest.fixture(scope="session")
+def guests(stock, machine):
+    """Guests by name. One that a failed test has killed is booted again for the next."""
+    running = {}
+
+    def get(name, mode=None, **settings):
+        if name in running:
+            try:
+                running[name][0].run("true", timeout=30)
+            except KofferdamError:
+                running.pop(name)[1].close()
+        if name not in running:
+            with ExitStack() as stack:
+                root = guest_root(stock, machine)
+                guest = stack.enter_context(boot_qemu(machine.kernel, root, **settings))
+                attach_symbols(guest, machine)
+                if mode:
+                    machine.start(guest, mode)
+                running[name] = guest, stack.pop_all()
+        return running[name][0]
+
+    yield get
+    for _, stack in running.values():
+        stack.close()
+
+
+@pytest.fixture
+def plain(guests):
+    """The stock kernel with the vendor's modules."""
+    return guests("plain", Mode.STOCK)
+
+
+@pytest.fixture
+def guarded(guests):
+    """The retrofitted kernel, enforcing, with every module of the bundle loaded."""
+    return guests("guarded", Mode.ENFORCE)
+
+
+@pytest.fixture
+def bare(guests):
+    """The stock kernel with nothing of the bundle loaded. It is put back so after each test."""
+    guest = guests("bare")
+    yield guest
+    guest.attempt(
+        "umount /mnt; for patch in /sys/kernel/livepatch/vendor*; do echo 0 >$patch/enabled; done;"
+        "rmmod vendor_fault bystander vfat fat loop dummy; kofferdam-ctl revert"
+    )

@@ -1,0 +1,143 @@
+"""What several test files need."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import jsonschema
+
+from kofferdam import host
+from kofferdam.bundle import schema
+from kofferdam.inputs import load_kernel, load_module
+from kofferdam.validation import debian
+from kofferdam.validation.initramfs import SOURCES
+
+ISOLATED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net", "dummy")
+KILLED = 128 + 9
+REPOSITORY = Path(__file__).parent.parent
+BALANCE = "/sys/module/bystander/parameters/balance"
+# A plain int in the core's static data, and where its value shows.
+CORE_VARIABLE, CORE_FILE = "vm_swappiness", "/proc/sys/vm/swappiness"
+
+
+def kofferdam(*arguments, **settings):
+    command = [sys.executable, "-m", "kofferdam", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **settings)
+
+
+def assert_refused(result, status, *words):
+    """An error is one line that names its cause, after any lines of progress."""
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("[")]
+    assert (result.returncode, len(lines), result.stdout) == (status, 1, ""), result.stderr
+    for word in words:
+        assert str(word) in lines[0]
+
+
+def guest_root(stock, machine):
+    root = machine.root()
+    root.copy(stock.fixture("vendor_patch"), "root/vendor_patch.ko")
+    root.copy(stock.fixture("vendor_bypass"), "root/vendor_bypass.ko")
+    root.compile(REPOSITORY / "tests/probe.c")
+    root.compile(SOURCES / "measure.c")
+    kpatch = debian.unpacked("kpatch", "trixie", ["kpatch"], lambda _: False)
+    root.copy(kpatch / "usr/sbin/kpatch", "usr/bin/kpatch")
+    root.add_program(Path(shutil.which("bash")), "bin/bash")
+    root.add_program(Path(host.require("readelf")), "usr/bin/readelf")
+    return root
+
+
+def attach_symbols(guest, machine):
+    """Give a guest `symbol(name, module)`. Reading all of /proc/kallsyms there takes seconds."""
+    kernel = load_kernel(machine.kernel)
+    slide = int(guest.run("grep -m1 ' _stext$' /proc/kallsyms").split()[0], 16) - kernel.text.start
+
+    def symbol(name, module=None):
+        if module is None:
+            return kernel.address(name) + slide
+        path = machine.tree.paths.get(module, machine.bundle.folder / f"{module}.ko")
+        file = load_module(path).module.elf
+        found = next(symbol for symbol in file.symbols if symbol.name == name)
+        section = guest.run(
+            f"cat /sys/module/{module}/sections/{file.sections[found.section].name}"
+        )
+        return int(section, 16) + found.value
+
+    guest.symbol = symbol
+
+
+def document(text, name):
+    value = json.loads(text)
+    jsonschema.validate(value, schema(name))
+    return value
+
+
+def status(guest):
+    return document(guest.run("kofferdam-ctl status --json"), "status")
+
+
+def events(guest):
+    lines = guest.run("kofferdam-ctl events --json").splitlines()
+    return [document(line, "event") for line in lines]
+
+
+@contextmanager
+def new_events(guest):
+    """Yield a list that afterwards holds the events of the block."""
+    last = max((event["sequence"] for event in events(guest)), default=0)
+    found = []
+    yield found
+    found += [event for event in events(guest) if event["sequence"] > last]
+
+
+@contextmanager
+def no_events(guest):
+    with new_events(guest) as found:
+        yield
+    assert found == []
+    assert status(guest)["problems"] == []
+
+
+def fault_command(fault, address, number=0):
+    """The shell prints "survived" only if it lives to return from the write."""
+    return f"echo {fault} {address:x} {number} >/proc/vendor_fault; echo survived"
+
+
+def commit(guest, fault, address, number=0):
+    return guest.attempt(fault_command(fault, address, number))
+
+
+def fault_result(guest):
+    return int(guest.run("cat /sys/module/vendor_fault/parameters/result"))
+
+
+def bystander_entry(guest):
+    return int(guest.run("cat /sys/module/bystander/parameters/entry"))
+
+
+def assert_lands(guest, fault, address, shown_in, number=7):
+    before = guest.run(f"cat {shown_in}")
+    result = commit(guest, fault, address, number)
+    after = guest.run(f"cat {shown_in}; echo {before} >{shown_in}")
+    assert (result.status, result.stdout) == (0, "survived\n")
+    assert after != before
+
+
+def assert_stopped(guest, fault, address, shown_in, number=7):
+    """The write or call has no effect, its task dies, and one event tells of it."""
+    before = guest.run(f"cat {shown_in}")
+    with new_events(guest) as found:
+        result = commit(guest, fault, address, number)
+    assert (result.status, result.stdout) == (KILLED, "")
+    assert guest.run(f"cat {shown_in}") == before
+    (event,) = found
+    assert (event["compartment"], event["action"], event["task"]) == (
+        "vendor_fault",
+        "killed",
+        "sh",
+    )
+    assert event["caller"].endswith("[vendor_fault]")
+    assert int(event["address"], 16) == address
+    return event

@@ -1,0 +1,104 @@
+"""A short form of the work and fault tests, on a CPU that enforces IBT."""
+
+import pytest
+from kernel_features import use_bpf, use_kprobes, use_static_keys_and_calls
+from support import (
+    BALANCE,
+    CORE_FILE,
+    CORE_VARIABLE,
+    REPOSITORY,
+    assert_lands,
+    assert_stopped,
+    attach_symbols,
+    bystander_entry,
+    commit,
+    fault_result,
+    no_events,
+)
+
+from kofferdam.inputs import load_kernel
+from kofferdam.validation.bochs import boot_bochs
+from kofferdam.vm import Mode
+
+pytestmark = pytest.mark.bochs
+
+WORKLOADS = ("files", "dummy")
+
+
+def targets(guest):
+    core, other = guest.symbol(CORE_VARIABLE), guest.symbol("balance", "bystander")
+    yield from ((fault, core, CORE_FILE) for fault in ("write", "memcpy", "indirect_memcpy"))
+    yield "write", other, BALANCE
+    yield "call", guest.symbol("bystander_reset", "bystander"), BALANCE
+
+
+@pytest.fixture(scope="module")
+def machine(newest, machine_for):
+    return machine_for(newest)
+
+
+@pytest.fixture(scope="module")
+def booted(machine):
+    """One guest, since a boot takes minutes: first stock, to see what stock does; then guarded."""
+    root = machine.root(only=["nls_cp437", "nls_ascii"])
+    root.compile(REPOSITORY / "tests/probe.c")
+    with boot_bochs(machine.kernel, root) as guest:
+        attach_symbols(guest, machine)
+        machine.start(guest, Mode.STOCK, timeout=900)
+        expected = {name: guest.run(f"/workloads/{name}", timeout=900) for name in WORKLOADS}
+        expected["touch"] = guest.run(f"probe touch {guest.symbol('vfs_read')}")
+        for fault, address, shown_in in targets(guest):
+            assert_lands(guest, fault, address, shown_in)
+        commit(guest, "read", guest.symbol("vfs_read"))
+        assert fault_result(guest) != 0
+        guest.run(f"rmmod {' '.join(reversed(machine.bundle.isolated))}")
+        machine.start(guest, Mode.ENFORCE, timeout=900)
+        yield guest, expected
+
+
+@pytest.fixture
+def guest(booted):
+    return booted[0]
+
+
+def test_the_cpu_enforces_ibt(guest):
+    assert {"ibt", "pcid"} <= set(guest.run("grep -m1 ^flags /proc/cpuinfo").split())
+    assert "CET detected: Indirect Branch Tracking enabled" in guest.run("dmesg")
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_work_gives_the_stock_result(guest, booted, workload):
+    with no_events(guest):
+        assert guest.run(f"/workloads/{workload}", timeout=900) == booted[1][workload]
+
+
+def test_faults_are_stopped(guest):
+    for fault, address, shown_in in targets(guest):
+        assert_stopped(guest, fault, address, shown_in)
+    assert_stopped(guest, "write", guest.symbol("kofferdam_sgt", "kofferdam"), CORE_FILE)
+    assert_stopped(guest, "read", guest.symbol("vfs_read"), CORE_FILE)
+    assert commit(guest, "call", bystander_entry(guest)).status == 0
+    assert fault_result(guest) == 123456789
+
+
+def test_user_code_that_touches_the_kernel_sees_what_it_would_on_stock(guest, booted):
+    with no_events(guest):
+        assert guest.run(f"probe touch {guest.symbol('vfs_read')}") == booted[1]["touch"]
+
+
+def test_the_kernel_can_patch_itself(guest, machine):
+    with no_events(guest):
+        use_static_keys_and_calls(guest)
+        use_kprobes(guest)
+        use_bpf(guest, load_kernel(machine.kernel))
+
+
+def test_reload_hotplug_and_a_second_apply(guest):
+    online = "/sys/devices/system/cpu/cpu1/online"
+    with no_events(guest):
+        guest.run(
+            "rmmod vendor_fault vfat; kofferdam-ctl load vfat; kofferdam-ctl load vendor_fault"
+        )
+        guest.run(f"echo 0 >{online}; echo 1 >{online}")
+        guest.run("kofferdam-ctl revert; kofferdam-ctl apply", timeout=900)
+    assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)

@@ -1,0 +1,210 @@
+"""Apply, revert, and the runtime kpatch among other livepatches."""
+
+import pytest
+from kernel_features import (
+    TRACING,
+    assert_keys_in_force,
+    use_bpf,
+    use_kprobes,
+    use_static_keys_and_calls,
+)
+from support import (
+    CORE_FILE,
+    CORE_VARIABLE,
+    KILLED,
+    assert_lands,
+    assert_stopped,
+    commit,
+    fault_command,
+    new_events,
+    no_events,
+    status,
+)
+
+from kofferdam.validation.witness import observe
+
+pytestmark = pytest.mark.guest
+
+MOUNT = "truncate -s 8M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt"
+SETTLE = "while grep -qs 1 /sys/kernel/livepatch/*/transition; do sleep 0.1; done"
+REMOVE_PATCH = (
+    f"{SETTLE}; echo 0 >/sys/kernel/livepatch/vendor_patch/enabled;"
+    "until rmmod vendor_patch 2>/dev/null; do sleep 0.1; done"
+)
+
+
+def start(guest, *modules):
+    guest.run("; ".join(["kofferdam-ctl apply", *(f"kofferdam-ctl load {m}" for m in modules)]))
+
+
+def assert_enforcing(guest):
+    assert_keys_in_force(guest)
+    assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
+
+
+def assert_as_before(guest, before):
+    after = observe(guest)
+    assert after.pks_enabled == [False, False]
+    assert [mapping for mapping in after.mappings if mapping.key] == []
+    old, new = before.kernel_text(), after.kernel_text()
+    assert len(old) == len(new) > 1 << 20
+    assert old == new or [at for at in range(len(old)) if old[at] != new[at]][:20] == []
+
+
+def test_revert_under_a_mounted_vfat_and_apply_again(bare):
+    # The first mount switches some of the kernel's static keys for good.
+    bare.run(f"modprobe -a loop vfat; {MOUNT}; umount /mnt; rmmod vfat fat loop; sleep 1")
+    before = observe(bare)
+    start(bare, "loop", "vfat", "vendor_fault")
+    bare.run(f"{MOUNT}; echo first >/mnt/file")
+    assert observe(bare).kernel_text() != before.kernel_text()
+
+    assert "stays, idle" in bare.run("kofferdam-ctl revert")
+    assert_as_before(bare, before)
+    report = status(bare)
+    assert (report["mode"], report["kpatch"]) == ("off", "absent")
+    assert {item["state"] for item in report["invariants"].values()} == {"off"}
+    bare.run("echo second >>/mnt/file; cp /bin/busybox /mnt; sync")
+    assert_lands(bare, "write", bare.symbol(CORE_VARIABLE), CORE_FILE)
+
+    bare.run("kofferdam-ctl apply")
+    assert_enforcing(bare)
+    with no_events(bare):
+        bare.run("echo third >>/mnt/file; umount /mnt; mount -o loop /tmp/disk /mnt")
+        assert bare.run("cmp /bin/busybox /mnt/busybox; cat /mnt/file") == "first\nsecond\nthird"
+
+    bare.run("umount /mnt; rmmod vfat fat loop vendor_fault; kofferdam-ctl revert")
+    assert "kofferdam" not in bare.run("cat /proc/modules")
+    assert_as_before(bare, before)
+
+
+def test_apply_and_revert_under_load(bare):
+    start(bare, "loop", "vfat")
+    work = "while [ ! -e /tmp/stop ]; do /workloads/files || echo failed; done >/tmp/said 2>&1"
+    with no_events(bare):
+        bare.run(f"rm -f /tmp/stop /tmp/done; ({work}; touch /tmp/done) >/dev/null 2>&1 &")
+        bare.start(
+            "for i in 1 2 3 4 5; do kofferdam-ctl revert && kofferdam-ctl apply || exit; done"
+        )
+        assert bare.finish(600).status == 0
+        said = bare.run(
+            "touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done; cat /tmp/said"
+        )
+    assert len(set(said.splitlines())) == 1
+    assert said.startswith("20 files")
+
+
+def test_a_task_asleep_in_a_compartment_is_confined_after_a_second_apply(bare):
+    start(bare, "vendor_fault")
+    fault = fault_command("sleep_then_write", bare.symbol(CORE_VARIABLE), 25_000)
+    value = bare.run(f"cat {CORE_FILE}")
+    cycle = "sleep 1; kofferdam-ctl revert; kofferdam-ctl apply; kill -0 $! && echo in time"
+    result = bare.attempt(f"({fault}) & {cycle}; wait $!")
+    assert (result.status, result.stdout.splitlines()[-1]) == (KILLED, "in time")
+    assert bare.run(f"cat {CORE_FILE}") == value
+
+
+def test_apply_while_tracing_and_with_a_cpu_offline(bare):
+    online = "/sys/devices/system/cpu/cpu1/online"
+    bare.run(f"{TRACING}; echo vfs_write >set_ftrace_filter; echo function >current_tracer")
+    bare.run(f"echo 0 >{online}")
+    start(bare, "vendor_fault")
+    with no_events(bare):
+        bare.run(f"echo 1 >{online}")
+        assert "vfs_write" in bare.run(f"{TRACING}; echo >/dev/null; cat trace")
+    assert_enforcing(bare)
+    bare.run("kofferdam-ctl revert")
+    assert "vfs_write" in bare.run(f"{TRACING}; echo >/dev/null; cat trace")
+    bare.run(f"{TRACING}; echo nop >current_tracer; echo >set_ftrace_filter")
+
+
+def test_apply_again_changes_nothing(bare):
+    start(bare)
+    before = observe(bare)
+    bare.run("kofferdam-ctl apply")
+    assert observe(bare).code == before.code
+
+
+def test_the_kpatch_utility_manages_the_runtime_patch(bare, kernel):
+    start(bare, "loop", "vfat", "vendor_fault")
+    assert "kofferdam_kpatch [enabled]" in bare.run("kpatch list")
+    with new_events(bare) as found:
+        bare.run("kpatch unload kofferdam_kpatch")
+    assert [event["kind"] for event in found] == ["notice"]
+    assert "removed" in found[0]["message"]
+    assert "kofferdam_kpatch" not in bare.run("kpatch list; cat /proc/modules")
+    assert (status(bare)["mode"], status(bare)["kpatch"]) == ("enforce", "absent")
+
+    steps = status(bare)["counters"]["single_steps"]
+    with no_events(bare):
+        use_static_keys_and_calls(bare)
+        use_kprobes(bare)
+        use_bpf(bare, kernel)
+        bare.run("modprobe veth; rmmod veth")
+    assert status(bare)["counters"]["single_steps"] > steps
+    assert_enforcing(bare)
+
+    with no_events(bare):
+        bare.run("kpatch load /bundle/kofferdam_kpatch.ko")
+    assert "kofferdam_kpatch [enabled]" in bare.run("kpatch list")
+    assert status(bare)["kpatch"] == "enabled"
+
+
+def test_the_runtime_patch_replaces_no_other(bare):
+    bare.run(f"insmod vendor_patch.ko; {SETTLE}")
+    assert "vendor_patch" in bare.run("kofferdam-ctl check")
+    start(bare, "vendor_fault")
+    assert_enforcing(bare)
+    assert bare.run("cat /proc/version") == "patched by the vendor"
+    bare.run("kofferdam-ctl revert")
+    assert bare.run("cat /proc/version") == "patched by the vendor"
+    bare.run(REMOVE_PATCH)
+
+
+def test_a_cumulative_patch_leaves_protection_whole(bare):
+    start(bare, "vendor_fault")
+    with new_events(bare) as found:
+        bare.run(f"insmod vendor_patch.ko replace=1; {SETTLE}")
+        bare.run("while [ -e /sys/kernel/livepatch/kofferdam_kpatch ]; do sleep 0.1; done")
+    assert ["replaced" in event["message"] for event in found] == [True]
+    assert bare.run("cat /proc/version") == "patched by the vendor"
+    assert status(bare)["kpatch"] == "replaced"
+    with no_events(bare):
+        use_static_keys_and_calls(bare)
+        bare.run("rmmod kofferdam_kpatch")
+    assert_enforcing(bare)
+
+    bare.run("kofferdam-ctl apply")
+    assert status(bare)["kpatch"] == "enabled"
+    assert bare.run("cat /proc/version") == "patched by the vendor"
+    bare.run(REMOVE_PATCH)
+
+
+def test_protection_steps_down_for_a_livepatch_that_goes_round_a_hook(bare):
+    start(bare, "vendor_fault")
+    with new_events(bare) as found:
+        bare.run("insmod vendor_bypass.ko")
+    assert ["protection is off" in event["message"] for event in found] == [True]
+    result = bare.attempt("kofferdam-ctl status --json >/dev/null")
+    assert result.status == 1
+    assert not any(mapping.key for mapping in observe(bare).mappings)
+    refusal = bare.attempt("kofferdam-ctl apply")
+    assert refusal.status == 1
+    assert "vendor_bypass calls syscore_resume" in refusal.stderr
+    bare.run("rmmod vendor_bypass; kofferdam-ctl apply")
+    assert_enforcing(bare)
+
+
+def test_the_stock_module_is_kept_out_while_protection_is_on(bare):
+    start(bare)
+    with new_events(bare) as found:
+        assert bare.attempt("modprobe dummy").status != 0
+    assert ["stock dummy" in event["message"] for event in found] == [True]
+    assert bare.attempt("rmmod kofferdam").status != 0
+
+
+def test_events_can_be_followed(bare):
+    start(bare, "vendor_fault")
+    bare.run("kofferdam-ctl events --follow >/tmp/followed 2>&1 & sleep 0.5")
+    commit(bare, "write", bare.symbol(CORE_VARIABLE))
+    assert CORE_VARIABLE in bare.run("sleep 1; killall kofferdam-ctl; cat /tmp/followed")

@@ -1,0 +1,117 @@
+"""On the target, what cannot work is refused by name, with nothing changed."""
+
+import pytest
+from support import document, guest_root
+
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import StockKernel, kernel_list
+from kofferdam.validation.witness import observe
+
+pytestmark = pytest.mark.guest
+
+STATE = "cut -d' ' -f1 /proc/modules; cat /proc/sys/kernel/tainted"
+
+
+def assert_refused(guest, status, check, *words, ctl="kofferdam-ctl"):
+    before, text = guest.run(STATE), observe(guest).kernel_text()
+    checked = guest.attempt(f"{ctl} check --json")
+    report = document(checked.stdout, "check")
+    assert (checked.status, report["ok"]) == (status, False)
+    assert [item["name"] for item in report["checks"] if not item["ok"]] == [check]
+
+    result = guest.attempt(f"{ctl} apply")
+    assert (result.status, result.stdout, result.stderr.count("\n")) == (status, "", 1)
+    assert all(word in result.stderr for word in words), result.stderr
+    after = observe(guest)
+    assert (guest.run(STATE), after.pks_enabled) == (before, [False, False])
+    assert after.kernel_text() == text
+
+
+def test_check_passes_and_changes_nothing(bare):
+    before = bare.run(STATE)
+    assert document(bare.run("kofferdam-ctl check --json"), "check")["ok"]
+    assert bare.run(STATE) == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        ("printf x | dd of=kofferdam.ko bs=1 seek=5000 conv=notrunc", "kofferdam.ko"),
+        ("truncate -s 100 modules/vfat.ko", "modules/vfat.ko"),
+        ("rm kofferdam_kpatch.ko", "kofferdam_kpatch.ko"),
+        ("truncate -s 200 manifest.json", "manifest.json"),
+        ('sed -i \'s/"format": 1/"format": 2/\' manifest.json', "format 2"),
+    ],
+)
+def test_a_damaged_bundle(bare, damage, named):
+    bare.run(f"rm -rf '/tmp/a copy'; cp -r /bundle '/tmp/a copy'; cd '/tmp/a copy'; {damage}")
+    assert_refused(bare, 2, "bundle", named, ctl="'/tmp/a copy/kofferdam-ctl'")
+
+
+def test_a_module_that_is_already_loaded(bare):
+    bare.run("modprobe -a vfat; sleep 1")
+    assert_refused(bare, 1, "modules", "already loaded", "fat, vfat")
+
+
+def test_fred(bare):
+    """No emulator here has FRED, so this shows only that its flag in /proc/cpuinfo is heeded."""
+    bare.run(
+        "sed '/^flags/s/$/ fred/' /proc/cpuinfo >/tmp/cpuinfo; mount --bind /tmp/cpuinfo /proc/cpuinfo"
+    )
+    try:
+        assert_refused(bare, 3, "fred", "fred=off")
+    finally:
+        bare.run("umount /proc/cpuinfo")
+
+
+@pytest.mark.parametrize(
+    ("settings", "check", "cause"),
+    [
+        ({"cpu": "max,-pks"}, "pks", "no PKS"),
+        ({"options": "pti=on"}, "pti", "page-table isolation"),
+    ],
+)
+def test_an_unfit_machine(stock, machine, settings, check, cause):
+    with boot_qemu(machine.kernel, guest_root(stock, machine), **settings) as guest:
+        assert_refused(guest, 3, check, cause)
+        # The gatekeeper does not rely on kofferdam-ctl's having looked.
+        guest.run("insmod /bundle/kofferdam.ko")
+        assert cause in guest.attempt("probe apply").stdout
+        assert observe(guest).pks_enabled == [False, False]
+
+
+def test_a_wrong_kernel_or_gate_table(stock, machine, machine_for):
+    other = next(s for s in map(StockKernel.fetch, kernel_list()) if s != stock)
+    root = machine.root(only=[])
+    root.copy(machine_for(other).bundle.folder, "other")
+    # Another build of the same release: the loader takes it, and only the build ID tells.
+    image = (machine.bundle.folder / "kofferdam.ko").read_bytes()
+    build_id = bytes.fromhex(machine.bundle.manifest["kernel"]["build_id"])
+    assert build_id in image
+    root.add_file("rebuilt.ko", image.replace(build_id, build_id[::-1]))
+    root.add_file("damaged.ko", image.replace(b"vendor_fault", b"vendor_fauld"))
+    with boot_qemu(machine.kernel, root) as guest:
+        assert_refused(guest, 3, "kernel", other.release, stock.release, ctl="/other/kofferdam-ctl")
+        assert guest.attempt("insmod /rebuilt.ko").status != 0
+        assert "another build of the kernel" in guest.run("dmesg")
+        assert guest.attempt("insmod /damaged.ko").status != 0
+        assert "the gate table is damaged" in guest.run("dmesg")
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "cause"),
+    [
+        ("load vfat", 1, "apply first"),
+        ("load ext4", 2, "not in this bundle"),
+        ("load", 2, "a name is missing"),
+        ("apply --force", 2, "unexpected --force"),
+        ("status extra", 2, "unexpected extra"),
+        ("release vfat", 2, "no command release"),
+    ],
+)
+def test_wrong_usage(bare, command, status, cause):
+    before = bare.run(STATE)
+    result = bare.attempt(f"kofferdam-ctl {command}")
+    assert (result.status, result.stdout) == (status, "")
+    assert cause in result.stderr
+    assert bare.run(STATE) == before

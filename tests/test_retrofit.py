@@ -1,0 +1,209 @@
+"""`kofferdam retrofit` and `doctor`, as a user runs them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import REPOSITORY, assert_refused, document, kofferdam
+
+from kofferdam.inputs import ModuleTree
+from kofferdam.validation.stock import StockKernel, kernel_list
+
+ELEVEN = ",".join(
+    f"nls_cp{page}" for page in (437, 737, 775, 850, 852, 855, 857, 860, 861, 862, 863)
+)
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture(scope="module")
+def oldest():
+    """Its modules are not compressed, so looking through them is quick."""
+    return StockKernel.fetch(next(iter(kernel_list())))
+
+
+@pytest.fixture
+def retrofit(oldest, tmp_path):
+    return lambda *arguments, output=tmp_path / "bundle": kofferdam(
+        "retrofit", "--kernel", oldest.vmlinuz, *arguments, "-o", output
+    )
+
+
+def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, tmp_path):
+    result = retrofit("--isolate", "vfat, virtio-net")
+    assert result.returncode == 0, result.stderr
+    assert "Compartment vfat (key 6)" in result.stdout
+    assert "Rewriting and verifying vfat" in result.stderr
+    first = contents(tmp_path / "bundle")
+    manifest = document(first["manifest.json"], "manifest")
+    document(first["sgt.json"], "sgt")
+    assert first.keys() == {"manifest.json", *manifest["files"]}
+    assert manifest["kernel"]["release"] == oldest.release
+    assert first["modules/fat.ko"] == (oldest.modules / "kernel/fs/fat/fat.ko").read_bytes()
+    described = subprocess.run(
+        ["readelf", "-d", tmp_path / "bundle/kofferdam-ctl"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "no dynamic section" in described.stdout
+
+    assert retrofit("--isolate", "virtio_net", "--isolate", "vfa[t]").returncode == 0
+    assert contents(tmp_path / "bundle") == first
+    assert retrofit("--isolate", "absent").returncode == 2
+    assert contents(tmp_path / "bundle") == first
+    assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
+
+
+def test_an_lsmod_listing_and_dependents_outside(retrofit, tmp_path):
+    (tmp_path / "lsmod").write_bytes(
+        b"Module  Size  Used by\r\nfat  90112  1 vfat\r\n\r\ndummy 1 0\r\n"
+    )
+    result = retrofit("--isolate", f"@{tmp_path / 'lsmod'}")
+    assert "stay outside, with the core's rights: msdos, vfat" in result.stderr
+    assert json.loads((tmp_path / "bundle/manifest.json").read_text())["modules"].keys() == {
+        "fat",
+        "dummy",
+    }
+
+
+def test_too_many_compartments_and_the_way_out(retrofit, tmp_path):
+    assert_refused(
+        retrofit("--isolate", ELEVEN), 3, "11 compartments", "10 keys", "[compartment.NAME]"
+    )
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "policy").write_text(
+        'format = 1\n[compartment.x]\nmodules = ["nls_cp86[23]", "zz*"]\n'
+    )
+    result = retrofit("--isolate", ELEVEN, "--policy", tmp_path / "policy")
+    assert (result.returncode, result.stdout.count("Compartment ")) == (0, 10)
+    assert "line 3 of the policy: zz* matches no module" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("isolate", "status", "cause"),
+    [
+        ("", 2, "nothing to isolate"),
+        ("all", 2, "reserved"),
+        ("vfta", 2, "did you mean vfat?"),
+        ("ext4", 2, "built into this kernel"),
+        ("zz*", 2, "matches zz*"),
+        ("@/absent", 2, "No such file"),
+        ("/absent.ko", 2, "No such file"),
+        ("/bin/sh", 2, "not a kernel module"),
+        ("kvm", 3, "refused (code-outside-functions)"),
+    ],
+)
+def test_what_cannot_be_isolated(retrofit, tmp_path, isolate, status, cause):
+    assert_refused(retrofit("--isolate", isolate), status, cause)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "cause"),
+    [
+        (lambda data: data[: len(data) // 2], 2, "truncated"),
+        (lambda data: data[:18] + b"\xb7\x00" + data[20:], 2, "arm64"),
+        (lambda data: data.replace(b"name=dummy", b"name=\x1b[2Jy"), 3, "\\x1b[2Jy"),
+        (lambda data: data.replace(b"depends=\0", b"depends=z"), 2, "needs module z"),
+    ],
+)
+def test_a_bad_module_file(retrofit, oldest, tmp_path, change, status, cause):
+    path = tmp_path / "vendor.ko"
+    path.write_bytes(change((oldest.modules / "kernel/drivers/net/dummy.ko").read_bytes()))
+    assert_refused(retrofit("--isolate", path), status, path, cause)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_module_of_another_kernel(retrofit, oldest, newest):
+    foreign = ModuleTree.scan(newest.modules).paths["dummy"]
+    assert_refused(retrofit("--isolate", foreign), 2, foreign, newest.release, oldest.release)
+
+
+def test_a_policy_that_names_no_module(retrofit, tmp_path):
+    (tmp_path / "policy").write_text('format = 1\n[compartment.x]\nmodules = [\n"fat",\n"lop"]\n')
+    result = retrofit("--policy", tmp_path / "policy")
+    assert_refused(result, 2, tmp_path / "policy", "line 5", "did you mean loop?")
+
+
+def test_a_users_folder_is_never_replaced(retrofit, oldest, machine_for, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert_refused(retrofit("--isolate", "dummy", output=tmp_path), 2, "not a bundle")
+    assert_refused(retrofit("--isolate", "dummy", output=tmp_path / "notes"), 2, "not a folder")
+    shutil.copytree(machine_for(oldest).bundle.folder, tmp_path, dirs_exist_ok=True)
+    assert_refused(retrofit("--isolate", "dummy", output=tmp_path), 2, "notes is not part")
+    assert (tmp_path / "notes").read_text() == "mine"
+    assert_refused(
+        retrofit("--isolate", "dummy", output=oldest.modules / "b"), 2, "among the input"
+    )
+
+
+def test_vm_checks_the_bundle_and_its_inputs(oldest, newest, machine_for, tmp_path):
+    bundle = shutil.copytree(machine_for(oldest).bundle.folder, tmp_path / "bundle")
+    assert_refused(
+        kofferdam("vm", bundle, "--kernel", newest.vmlinuz, "--", "true"), 2, "not the build"
+    )
+    assert_refused(
+        kofferdam("vm", bundle, "--modules", tmp_path / "bundle/modules", "--", "true"),
+        2,
+        "was made from",
+    )
+    assert_refused(kofferdam("vm", bundle, "--stock", "--audit", "--", "true"), 2, "--audit")
+    assert_refused(kofferdam("vm", bundle), 2, "COMMAND")
+    (bundle / "modules/vfat.ko").write_bytes(b"")
+    assert_refused(kofferdam("vm", bundle, "--", "true"), 2, "vfat.ko", "damaged")
+    (bundle / "manifest.json").write_text('{"format": 1}')
+    assert_refused(kofferdam("vm", bundle, "--", "true"), 2, "manifest.json", "damaged")
+
+
+def test_doctor(tmp_path):
+    assert document(kofferdam("doctor", "--json").stdout, "doctor")["ok"]
+    result = kofferdam("doctor", "--json", env={**os.environ, "PATH": str(tmp_path)})
+    assert result.returncode == 3
+    assert "qemu-system-x86" in result.stderr
+    assert not document(result.stdout, "doctor")["ok"]
+
+
+def test_installed_from_a_git_url_it_builds_the_same_bundle(retrofit, oldest, tmp_path):
+    """pip builds a wheel from the URL, so this covers wheels too."""
+    source, target = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(
+        REPOSITORY,
+        source,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache"),
+    )
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Test")):
+        subprocess.run(["git", *command], cwd=source, capture_output=True, check=True)
+    install = (
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        target,
+        f"git+file://{source}",
+    )
+    subprocess.run([sys.executable, "-m", "pip", *install], capture_output=True, check=True)
+    shutil.rmtree(source)
+
+    # -S leaves out the editable install; the dependencies come from this environment.
+    env = {**os.environ, "PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
+    arguments = ("retrofit", "--kernel", oldest.vmlinuz, "--isolate", "dummy", "-o", "there")
+    subprocess.run(
+        [sys.executable, "-S", target / "bin/kofferdam", *arguments],
+        cwd=tmp_path,
+        env=env,
+        check=True,
+    )
+    assert retrofit("--isolate", "dummy").returncode == 0
+    assert contents(tmp_path / "there") == contents(tmp_path / "bundle")
+    for folder in ("validation", "fixtures"):
+        shipped = {p for p in contents(target / "kofferdam" / folder) if "__pycache__" not in p}
+        assert shipped == {p for p in contents(REPOSITORY / folder) if "__pycache__" not in p}
