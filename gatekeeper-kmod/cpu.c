@@ -67,6 +67,8 @@ void kd_cpu_enable(void)
 {
 	/* PKRS can keep an old value across a reset, so it is set before it counts. */
 	kd_write_pkrs(KD_RIGHTS_CORE);
+	/* A hibernation image holds the word of the reader that made it. */
+	kd_this_cpu->word = KD_RIGHTS_CORE;
 	/* This also sets the bit in the shadow that the kernel and KVM reload CR4 from. */
 	cr4_update_irqsoff(CR4_PKS, 0);
 	/* QEMU flushes its TLB for this write, and not for the one to CR4. */

@@ -22,7 +22,7 @@
 #define KD_TRAP_DEBUG 2
 #define KD_TRAP_UNMASKABLE 3
 #define KD_TRAP_READER 4
-#define KD_TRAP_FRAME_SIZE 32
+#define KD_TRAP_FRAME_SIZE 40
 
 #ifndef __ASSEMBLER__
 #include "kernel.h"

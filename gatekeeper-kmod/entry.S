@@ -42,24 +42,29 @@ object kd_sites
 .endm
 
 /* Core code that is interrupted needs no PKRS write, and is left no frame of ours. */
-.macro trap_plain handler, kind=KD_TRAP_PLAIN
+.macro trap_plain handler
 	cmpq	$KD_RIGHTS_CORE, WORD
 	je	\handler
-	wrap	\handler, \kind
+	wrap	\handler, KD_TRAP_PLAIN
 .endm
 
-.macro trap_unmaskable handler
-	trap_plain \handler, KD_TRAP_UNMASKABLE
-.endm
-
-.macro trap_reader handler, kind=KD_TRAP_READER
+/* These have work to do whatever the rights, unless they come from user mode. */
+.macro wrap_in_kernel handler, kind
 	testb	$3, OFFSET__pt_regs__cs(%rdi)
 	jnz	\handler
 	wrap	\handler, \kind
 .endm
 
+.macro trap_unmaskable handler
+	wrap_in_kernel \handler, KD_TRAP_UNMASKABLE
+.endm
+
+.macro trap_reader handler
+	wrap_in_kernel \handler, KD_TRAP_READER
+.endm
+
 .macro trap_debug handler
-	trap_reader \handler, KD_TRAP_DEBUG
+	wrap_in_kernel \handler, KD_TRAP_DEBUG
 .endm
 
 .macro trap_page_fault handler
@@ -96,6 +101,13 @@ end kd_trap_\kind\()_\@
 end_object kd_sites
 
 	.text
+
+/* A task with the core's rights sleeps with no frame of ours, so that we can be unloaded. */
+function kd_hook___switch_to_asm
+	cmpl	$KD_RIGHTS_CORE, WORD
+	je	__switch_to_asm
+	jmp	kd_switch_task
+end kd_hook___switch_to_asm
 
 /* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
 global_function kofferdam_switch

@@ -3,18 +3,8 @@
 #include "monitor.h"
 
 extern char kd_call_trap[], kd_call_trap_end[];
-extern char x86_verw_sel[], kprobe_insn_slots[], kprobe_optinsn_slots[];
+extern char kprobe_insn_slots[], kprobe_optinsn_slots[];
 bool __is_insn_slot_addr(void *cache, ulong address);
-
-static bool may_read_code(struct pt_regs *regs, ulong address __unused)
-{
-#if HAS__x86_verw_sel
-	/* This is data that lies in the text. KVM reads it on its way into a guest. */
-	if (within(address, x86_verw_sel, x86_verw_sel + sizeof(u16)))
-		return true;
-#endif
-	return kd_is_called_by(regs, KD_MAY_READER);
-}
 
 /* A probed instruction runs from a copy, where the unwinder cannot tell whose it is. */
 static bool is_probed(ulong ip __unused)
@@ -65,6 +55,13 @@ static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
 	return KD_RESUME;
 }
 
+/* load_unaligned_zeropad() reads off the end of a string, into whatever page comes next. */
+static bool is_overrun(const struct kd_violation *violation)
+{
+	return violation->access == KD_READ && violation->address % PAGE_SIZE == 0 &&
+	       violation->address < (ulong)_stext;
+}
+
 static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error)
 {
 	struct pt_regs *regs = violation->regs;
@@ -81,11 +78,9 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	violation->action = response();
 	if (!kd_access_fail(regs, error, violation->address)) {
 		kd_access_drop(regs);
+	} else if (is_overrun(violation)) {
+		return KD_RESUME;
 	} else if (!kd_is_compartment(violation->rights)) {
-		/* load_unaligned_zeropad() runs off the end of a page, and expects this. */
-		if (violation->access == KD_READ && violation->address % PAGE_SIZE == 0 &&
-		    !in_module_area(violation->address) && !in_kernel_text(violation->address))
-			return KD_RESUME;
 		/* A tracer's probe of some address is not the doing of the task that it traces. */
 		violation->action = KD_BLOCKED;
 	}
@@ -102,12 +97,15 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_call(regs, rights);
 
 	if (key == KD_KEY_CODE) {
-		if (!write && may_read_code(regs, address))
+		if (!write && kd_is_called_by(regs, KD_MAY_READER))
 			return KD_STEP;
 	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
-		if (kd_is_borrowed(regs, rights))
+		enum kd_exit exit = kd_last_exit(regs, rights);
+
+		if (exit == KD_BORROWED)
 			return KD_RAISE;
-		if (kd_is_granted(rights, address) || is_kernels_own_write(regs))
+		if (exit == KD_DIVERTED || kd_is_granted(rights, address) ||
+		    is_kernels_own_write(regs))
 			return KD_STEP;
 	}
 	return refuse_access(

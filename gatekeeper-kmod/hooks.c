@@ -20,13 +20,11 @@ void kd_hooks_drain(void)
 }
 
 /* Interrupts off. The next task must not inherit these rights; it starts with the core's. */
-void *kd_hook___switch_to_asm(void *previous, void *next)
+void *kd_switch_task(void *previous, void *next)
 {
 	u32 rights = kd_this_cpu->word;
 	void *last;
 
-	if (rights == KD_RIGHTS_CORE)
-		return __switch_to_asm(previous, next);
 	kd_write_pkrs(KD_RIGHTS_CORE);
 	kd_this_cpu->word = KD_RIGHTS_CORE;
 	kd_count(writes);
@@ -73,15 +71,17 @@ int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 cle
 
 void *kd_hook_remove_vm_area(const void *address)
 {
+	bool may_have_keys = in_module_area((ulong)address);
 	void *area;
 
-	if (!in_module_area((ulong)address))
-		return remove_vm_area(address);
 	atomic_add(sleepers, 1);
-	kd_pages_lock();
-	kd_pages_release((ulong)address);
+	if (may_have_keys) {
+		kd_pages_lock();
+		kd_pages_release((ulong)address);
+	}
 	area = remove_vm_area(address);
-	kd_pages_unlock();
+	if (may_have_keys)
+		kd_pages_unlock();
 	atomic_add(sleepers, -1);
 	return area;
 }

@@ -29,6 +29,7 @@ static int switch_off(void)
 	/* and after this nothing is left that could write the rights word. */
 	synchronize_rcu_tasks();
 	kd_trampolines_adapt(false);
+	kd_verw_in_modules(false);
 	error = kd_sites_patch(false);
 	if (error)
 		return error;
@@ -54,6 +55,7 @@ static int switch_on(enum kd_mode mode)
 	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
 	synchronize_rcu_tasks();
 	kd_trampolines_adapt(true);
+	kd_verw_in_modules(true);
 	if (!kd_pages_key_kernel()) {
 		kd_modules_key();
 		kd_pages_key_monitor();

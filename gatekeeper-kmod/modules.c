@@ -281,6 +281,9 @@ static int admit(const union module *module)
 
 	if (error || kd_mode == KD_OFF)
 		return error;
+	cpus_read_lock();
+	kd_verw_in_module(module, true);
+	cpus_read_unlock();
 	mutex_lock(&module_mutex);
 	key_module(module);
 	mutex_unlock(&module_mutex);

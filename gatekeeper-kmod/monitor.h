@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The gatekeeper's parts. Locks, outermost first: kd_lock; then module_mutex, or ftrace_lock and
- * text_mutex, or the CPU hotplug lock and text_mutex; then the lock in pages.c.
+ * The gatekeeper's parts. Locks, outermost first: kd_lock; ftrace_lock or the CPU hotplug lock;
+ * module_mutex; text_mutex; the lock in pages.c.
  */
 #pragma once
 
@@ -25,6 +25,11 @@ void kd_control_exit(void);
 /* sites.c */
 ulong kd_sites_changed(bool patched);
 int kd_sites_patch(bool on);
+
+/* verw.c */
+void kd_verw_in_entry_text(bool on);
+void kd_verw_in_module(const union module *module, bool on);
+void kd_verw_in_modules(bool on);
 
 /* hooks.c */
 void kd_hooks_drain(void);
@@ -59,7 +64,17 @@ bool kd_is_entry(const struct kd_sgt_module *module, ulong address);
 bool kd_is_granted(u32 rights, ulong address);
 
 /* walk.c */
-bool kd_is_borrowed(struct pt_regs *regs, u32 rights);
+enum kd_exit {
+	/* It has not left, or left through a helper gate, or the unwinder cannot tell. */
+	KD_UNPRIVILEGED,
+	KD_BORROWED,
+	/*
+	 * With no gate. The verifier has shown that it makes no such call itself, so this is one
+	 * that the kernel patched in: ftrace, and with it any livepatch, or a paravirt operation.
+	 */
+	KD_DIVERTED,
+};
+enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
 ulong kd_isolated_caller(struct pt_regs *regs);
 

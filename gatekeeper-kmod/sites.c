@@ -4,9 +4,7 @@
 
 #define OP_CALL 0xe8
 #define CALL_SIZE 5
-#define VERW_SIZE 7
 #define NMI_VECTOR 2
-#define KERNEL_DS 0x18
 
 struct kd_site {
 	u8 *call;
@@ -29,7 +27,7 @@ struct rendezvous {
 };
 
 extern const struct kd_site kd_sites[], kd_sites_end[];
-extern char kd_parked_nmi[], x86_verw_sel[];
+extern char kd_parked_nmi[];
 extern u32 __num_online_cpus;
 
 static struct idt_gate parked_idt[256] __attribute__((aligned(PAGE_SIZE)));
@@ -52,29 +50,6 @@ ulong kd_sites_changed(bool patched)
 	return changed;
 }
 
-/*
- * On its last steps to user mode, where no fault can be handled, the kernel runs VERW on an
- * operand in its text. Which of those instructions exist is decided at boot, so they are found
- * in the live bytes, and pointed at a copy of the operand.
- */
-static void patch_verw(bool on __unused)
-{
-#if HAS__x86_verw_sel
-	static const u16 selector = KERNEL_DS;
-	static const u8 opcode[] = { 0x0f, 0x00, 0x2d };
-	const char *from = on ? x86_verw_sel : (const char *)&selector;
-	const char *to = on ? (const char *)&selector : x86_verw_sel;
-
-	for (char *code = __entry_text_start; code + VERW_SIZE <= __entry_text_end; code++) {
-		s32 *field = (s32 *)(code + sizeof(opcode));
-		s32 moved = to - code - VERW_SIZE;
-
-		if (!memcmp(code, opcode, sizeof(opcode)) && code + VERW_SIZE + *field == from)
-			text_poke(field, &moved, sizeof(moved));
-	}
-#endif
-}
-
 static void patch(struct rendezvous *meeting)
 {
 	meeting->changed = kd_sites_changed(!meeting->on);
@@ -85,7 +60,7 @@ static void patch(struct rendezvous *meeting)
 
 		text_poke(site->call + 1, &value, sizeof(value));
 	}
-	patch_verw(meeting->on);
+	kd_verw_in_entry_text(meeting->on);
 }
 
 static void wait_for(const u32 *counter, u32 value)

@@ -20,10 +20,32 @@ struct kd_trap {
 	/* What the interrupted code gets back. In a gate, the two can differ. */
 	u64 word;
 	u32 pkrs;
+	/* The top of the debug stack, if it had to be moved. */
+	ulong debug_stack;
 	struct pt_regs *regs;
 	ulong error;
 };
 _Static_assert(sizeof(struct kd_trap) == KD_TRAP_FRAME_SIZE, "entry.S disagrees");
+
+#define IST_INDEX_DB 2
+extern char cpu_tss_rw[];
+#define debug_stack_top                                  \
+	((volatile ulong __seg_gs *)((ulong)cpu_tss_rw + \
+				     OFFSET__tss_struct__x86_tss__ist))[IST_INDEX_DB]
+
+/*
+ * Every debug exception starts at the top of one stack. If an NMI comes while one is being
+ * handled, a step inside the NMI would overwrite its frames; so the top goes below them for now.
+ */
+static void spare_debug_stack(struct kd_trap *trap)
+{
+	ulong top = debug_stack_top;
+
+	if (top - trap->regs->sp > SIZE__exception_stacks__DB_stack)
+		return;
+	trap->debug_stack = top;
+	debug_stack_top = trap->regs->sp & ~15UL;
+}
 
 static void begin_step(struct kd_trap *trap, u32 opened)
 {
@@ -91,6 +113,7 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 
 	trap->word = kd_this_cpu->word;
 	trap->pkrs = held;
+	trap->debug_stack = 0;
 	if (held != KD_RIGHTS_CORE) {
 		kd_write_pkrs(KD_RIGHTS_CORE);
 		kd_count(writes);
@@ -115,6 +138,7 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 		kofferdam_open_code();
 		break;
 	case KD_TRAP_UNMASKABLE:
+		spare_debug_stack(trap);
 		if (kd_is_compartment(trap->word))
 			kd_count(nmis);
 		break;
@@ -129,6 +153,8 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 void kd_trap_leave(const struct kd_trap *trap)
 {
 	kofferdam_close(KD_RIGHTS_CORE);
+	if (trap->debug_stack)
+		debug_stack_top = trap->debug_stack;
 	if (trap->word == KD_RIGHTS_CORE || !kd_is_armed())
 		return;
 	if (trap->pkrs != KD_RIGHTS_CORE)

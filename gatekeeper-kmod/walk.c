@@ -16,6 +16,7 @@ static const struct caller callers[] = { KD_CALLERS(CALLER) };
 struct walk {
 	u32 wanted;
 	bool found;
+	enum kd_exit exit;
 	ulong address;
 };
 
@@ -24,7 +25,7 @@ static bool in_entry_text(ulong address)
 	return within(address, __entry_text_start, __entry_text_end);
 }
 
-static bool find_gate(void *cookie, ulong address)
+static bool find_exit(void *cookie, ulong address)
 {
 	struct walk *walk = cookie;
 	const struct kd_sgt_module *module = kd_module_at(address);
@@ -32,24 +33,29 @@ static bool find_gate(void *cookie, ulong address)
 
 	if (!module)
 		return !in_entry_text(address);
+	if (kd_compartment_of(module)->rights != walk->wanted)
+		return false;
 	gate = kd_gate_at(module, address);
-	walk->found = gate && gate->kind == KD_GATE_BORROW &&
-		      kd_compartment_of(module)->rights == walk->wanted;
+	if (!gate || gate->kind == KD_GATE_ENTRY)
+		walk->exit = KD_DIVERTED;
+	else if (gate->kind == KD_GATE_BORROW)
+		walk->exit = KD_BORROWED;
 	return false;
 }
 
-/* Did the compartment that has these rights last leave its code through a borrow gate? */
-bool kd_is_borrowed(struct pt_regs *regs, u32 rights)
+/* How did the compartment that has these rights last leave its code? */
+enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
 {
-	struct walk walk = { .wanted = rights };
+	struct walk walk = { .wanted = rights, .exit = KD_UNPRIVILEGED };
 
 	if (!kd_module_at(regs->ip))
-		arch_stack_walk(find_gate, &walk, current_task(), regs);
-	return walk.found;
+		arch_stack_walk(find_exit, &walk, current_task(), regs);
+	return walk.exit;
 }
 
-/* ftrace copies its caller into trampolines, which have no fixed place. */
+/* Tracers' code that has no fixed place. */
 bool is_ftrace_trampoline(ulong address);
+bool is_bpf_text_address(ulong address);
 
 static bool find_privilege(void *cookie, ulong address)
 {
@@ -64,14 +70,14 @@ static bool find_privilege(void *cookie, ulong address)
 	}
 	if (kd_module_at(address))
 		return false;
-	if (walk->wanted == KD_MAY_INTERPOSER) {
-		walk->found = is_ftrace_trampoline(address);
-		return !walk->found;
-	}
-	/* A livepatch may have replaced a reader. Any other module's reading is its own. */
+	/* A livepatch stands in for the kernel's code, be that a reader or a module's function. */
 	module = __module_address(address);
 	walk->found = module && module->klp;
-	return module == &__this_module;
+	/* Any other module's reading is its own. */
+	if (walk->wanted == KD_MAY_READER)
+		return module == &__this_module;
+	walk->found |= is_ftrace_trampoline(address) || is_bpf_text_address(address);
+	return !walk->found;
 }
 
 /* Is the fault the doing of a function that the plan gives this privilege? */

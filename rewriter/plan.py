@@ -62,7 +62,8 @@ WRAPPED_READERS = (
     "text_poke_bp_batch",
 )
 
-# Code may be read, one access at a time, while one of these is on the stack.
+# Code may be read, one access at a time, while one of these is on the stack. A reader that ends
+# in a tail call is no longer there, so its callee must be listed too.
 READERS = re.compile(
     "|".join(WRAPPED_READERS)
     + r"""
@@ -77,7 +78,8 @@ READERS = re.compile(
     | bpf_jit_binary_(pack_)?free | bpf_prog_kallsyms_add | bpf_arch_poke_desc_update
     | arch_(prepare_bpf_trampoline|bpf_trampoline_size) | search_bpf_extables | fixup_exception
     | is_valid_bugaddr | show_opcodes | is_prefetch | exc_general_protection | get_kernel_gp_address
-    | mce_severity | (get_)?branch_type(_fused)? | intel_pmu_pebs_fixup_ip
+    | addr_from_call | __bpf_arch_text_poke | perf_event_text_poke\w* | is_copy_from_user
+    | mce_severity\w* | (get_)?branch_type(_fused)? | intel_pmu_pebs_fixup_ip
     | machine_kexec(_prepare)? | swsusp_arch_resume
     """,
     re.VERBOSE,

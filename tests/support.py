@@ -38,8 +38,8 @@ def assert_refused(result, status, *words):
 
 def guest_root(stock, machine):
     root = machine.root()
-    root.copy(stock.fixture("vendor_patch"), "root/vendor_patch.ko")
-    root.copy(stock.fixture("vendor_bypass"), "root/vendor_bypass.ko")
+    for name in ("vendor_patch", "vendor_bypass", "clears_buffers"):
+        root.copy(stock.fixture(name), f"root/{name}.ko")
     root.compile(REPOSITORY / "tests/probe.c")
     root.compile(SOURCES / "measure.c")
     kpatch = debian.unpacked("kpatch", "trixie", ["kpatch"], lambda _: False)

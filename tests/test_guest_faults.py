@@ -1,6 +1,7 @@
 """Each fault lands on the stock kernel, and is stopped on the retrofitted one."""
 
 import time
+from itertools import islice, pairwise
 
 import pytest
 from support import (
@@ -19,6 +20,7 @@ from support import (
     status,
 )
 
+from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness import observe
 from kofferdam.vm import Mode
 
@@ -94,6 +96,35 @@ def test_reading_code(plain, guarded, symbol, route):
     event = assert_stopped(guarded, "read", address(guarded), CORE_FILE)
     assert (event["access"], event["owner"]) == ("read", "code")
     assert fault_result(guarded) == 0
+
+
+def test_a_string_may_end_where_an_alias_of_code_begins(guarded):
+    snapshot = observe(guarded)
+    alias = next(
+        after
+        for before, after in pairwise(snapshot.mappings)
+        if (before.key, after.key, after.executable) == (Key.HEAP, Key.CODE, False)
+        and before.virtual + before.size == after.virtual
+    )
+    with no_events(guarded):
+        assert commit(guarded, "hash", alias.virtual - 3, 3).status == 0
+
+
+def test_single_steps_nest_under_nmis(guarded):
+    """Each NMI prints the code that it interrupted, which takes steps of its own."""
+    fault = fault_command("write_often", guarded.symbol("init_net") + 8, 20_000)
+    steps = f"rm -f /tmp/stop /tmp/done; until [ -e /tmp/stop ]; do {fault}; done; touch /tmp/done"
+    nmi = "taskset 1 sh -c 'sleep 0.01; echo l >/proc/sysrq-trigger'; dmesg -c"
+    before = status(guarded)["counters"]["single_steps"]
+    with no_events(guarded):
+        guarded.run(f"taskset 2 sh -c '{steps}' >/dev/null 2>&1 &")
+        try:
+            # Go on until several have landed on the debug stack.
+            hits = ("<#DB>" in guarded.run(nmi) for _ in range(300))
+            assert len(list(islice(filter(None, hits), 3))) == 3
+        finally:
+            guarded.run("touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done")
+    assert status(guarded)["counters"]["single_steps"] >= before + 20_000
 
 
 def test_the_core_cannot_read_code_either(plain, guarded):

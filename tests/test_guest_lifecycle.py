@@ -161,6 +161,24 @@ def test_the_runtime_patch_replaces_no_other(bare):
     bare.run(REMOVE_PATCH)
 
 
+def test_a_livepatch_on_an_isolated_module_works(bare):
+    start(bare, "vendor_fault")
+    with no_events(bare):
+        bare.run(f"insmod vendor_patch.ko; {SETTLE}")
+        assert commit(bare, "warn", 0).stdout == "survived\n"
+    assert_enforcing(bare)
+    bare.run(REMOVE_PATCH)
+
+
+@pytest.mark.parametrize("order", ["insmod clears_buffers.ko; {}", "{}; insmod clears_buffers.ko"])
+def test_verw_in_a_module_does_not_fault(bare, order):
+    clear = "cat /sys/module/clears_buffers/parameters/now"
+    bare.run(order.format("kofferdam-ctl apply"))
+    with no_events(bare):
+        assert bare.run(clear) == "cleared"
+    assert bare.run(f"kofferdam-ctl revert >/dev/null; {clear}; rmmod clears_buffers") == "cleared"
+
+
 def test_a_cumulative_patch_leaves_protection_whole(bare):
     start(bare, "vendor_fault")
     with new_events(bare) as found:

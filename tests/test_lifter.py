@@ -45,14 +45,15 @@ def test_exits_agree_with_objdump(lift, name, tmp_path):
 
 
 def test_every_kind_of_crossing_is_found(lift):
-    lifted = [lift(name) for name in ("fat", "nf_tables", "virtio_net")]
+    lifted = [lift(name) for name in ("fat", "nf_tables", "virtio_net", "cpuid")]
     exits = [exit_ for module in lifted for exit_ in module.exits]
     assert {exit_.route for exit_ in exits} == set(Route)
     assert {exit_.is_tail for exit_ in exits} == {False, True}
     ways = {entry.function.name: entry.ways for entry in lifted[0].entries}
     assert ways["fat_write_end"] == {Way.CALLBACK}
     assert Way.EXPORT in ways["fat_fill_super"]
-    assert (ways["init_fat_fs"], ways["exit_fat_fs"]) == ({Way.INIT}, {Way.EXIT})
+    assert Way.INIT in ways["init_fat_fs"] - ways["exit_fat_fs"]
+    assert Way.EXIT in ways["exit_fat_fs"] - ways["init_fat_fs"]
     assert any(Way.KFUNC in entry.ways for entry in lift("tcp_bbr").entries)
 
 

@@ -34,6 +34,9 @@ PACKAGES = (
     "ncurses-base",
 )
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
+# The model's CPUID claims 4.2 GHz, but its TSC counts at the `ips` of bochsrc. Believing CPUID,
+# the kernel would take 42 emulated seconds over each second of sleep.
+CLOCK = "tsc_early_khz=100000"
 BOOT_SECONDS = 900.0
 CONNECT_SECONDS = 60.0
 
@@ -45,7 +48,7 @@ def _make_iso(folder: Path, bochs: Path, kernel: Path, root: Initramfs) -> None:
     root.write(disc / "initrd")
     shutil.copy(bochs / "usr/lib/ISOLINUX/isolinux.bin", disc)
     shutil.copy(bochs / "usr/lib/syslinux/modules/bios/ldlinux.c32", disc)
-    (disc / "isolinux.cfg").write_text(f"DEFAULT vmlinuz initrd=initrd {KERNEL_OPTIONS}\n")
+    (disc / "isolinux.cfg").write_text(f"DEFAULT vmlinuz initrd=initrd {CLOCK} {KERNEL_OPTIONS}\n")
     boot = ("-b", "isolinux.bin", "-no-emul-boot", "-boot-load-size", "4", "-boot-info-table")
     host.run("xorriso", "-as", "mkisofs", *boot, "-o", folder / "boot.iso", disc)
 
