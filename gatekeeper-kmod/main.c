@@ -116,6 +116,9 @@ void kd_status(struct kd_status *status)
 	if (kd_mode == KD_OFF)
 		return;
 	kd_cpu_status(status);
+	/* A revert that failed halfway has taken the keys off already. */
+	if (!kd_is_armed())
+		status->cpus_with_keys = 0;
 	status->changed_sites = kd_sites_changed(true);
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	status->key_failures = READ_ONCE(kd_key_failures);

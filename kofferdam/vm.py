@@ -62,6 +62,8 @@ class Machine:
         """Apply the bundle unless the mode is stock, and load its modules."""
         load = "modprobe" if mode is Mode.STOCK else "kofferdam-ctl load"
         commands = [f"{load} {shlex.quote(name)}" for name in self.bundle.isolated]
+        # Last, since it may be among the isolated modules or need one. No module depends on it.
+        commands.append("{ modprobe -q virtio_pci || true; }")
         if mode is not Mode.STOCK:
             commands.insert(0, "kofferdam-ctl apply" + (" --audit" if mode is Mode.AUDIT else ""))
         result = guest.attempt(" && ".join(commands), timeout)

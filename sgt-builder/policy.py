@@ -87,7 +87,9 @@ def parse_policy(data: bytes) -> Policy:
     version = document.get("format")
     if version is not None and (type(version) is not int or version != FORMAT):
         line = reader.line_of("format")
-        raise InputError(f"line {line}: format is {version!r}, and this release reads {FORMAT}")
+        raise InputError(
+            f"line {line}: format is {version!r}, but this release reads format = {FORMAT}"
+        )
     reader.table(document, "the policy", ("format", "compartment"), 1)
     if version is None:
         raise InputError(f"line 1: the policy must start with format = {FORMAT}")

@@ -21,6 +21,7 @@ from support import (
     status,
 )
 
+from kofferdam.lifter.core import CoreCode
 from kofferdam.validation.witness import observe
 
 pytestmark = pytest.mark.guest
@@ -116,6 +117,31 @@ def test_apply_while_tracing_and_with_a_cpu_offline(bare):
     bare.run("kofferdam-ctl revert")
     assert "vfs_write" in bare.run(f"{TRACING}; echo >/dev/null; cat trace")
     bare.run(f"{TRACING}; echo nop >current_tracer; echo >set_ftrace_filter")
+
+
+def test_a_kprobe_on_a_patched_call_holds_up_apply_and_revert(bare, kernel):
+    function = kernel.address("set_memory_x")
+    calls = CoreCode(kernel).calls_in(range(function, kernel.end_of(function)))
+    site = next(at for at, to in calls if to == kernel.address("change_page_attr_set_clr"))
+    # An optimised probe would come off at some later time.
+    bare.run("echo 0 >/proc/sys/debug/kprobes-optimization")
+    probe = f"{TRACING}; echo p:held set_memory_x+{site - function} >kprobe_events"
+    enable = f"{probe}; echo 1 >events/kprobes/enable"
+    remove = f"{TRACING}; echo 0 >events/kprobes/enable; echo >kprobe_events"
+
+    bare.run(enable)
+    refusal = bare.attempt("kofferdam-ctl apply")
+    assert (refusal.status, "a kprobe" in refusal.stderr) == (1, True)
+    assert "kofferdam" not in bare.run("cat /proc/modules")
+    assert observe(bare).pks_enabled == [False, False]
+    bare.run(remove)
+
+    start(bare, "vendor_fault")
+    bare.run(enable)
+    assert bare.attempt("kofferdam-ctl status").status == 1
+    assert "a kprobe" in bare.attempt("kofferdam-ctl revert").stderr
+    bare.run(f"{remove}; echo 1 >/proc/sys/debug/kprobes-optimization")
+    assert_enforcing(bare)
 
 
 def test_apply_again_changes_nothing(bare):

@@ -8,6 +8,5 @@ mount -t sysfs sysfs /sys
 mount -t tracefs tracefs /sys/kernel/tracing
 mount -t securityfs securityfs /sys/kernel/security
 ip link set lo up
-modprobe -q virtio_pci
 cd /root && agent
 poweroff -f
