@@ -55,9 +55,8 @@ def test_a_module_that_is_already_loaded(bare):
 
 def test_fred(bare):
     """No emulator here has FRED, so this shows only that its flag in /proc/cpuinfo is heeded."""
-    bare.run(
-        "sed '/^flags/s/$/ fred/' /proc/cpuinfo >/tmp/cpuinfo; mount --bind /tmp/cpuinfo /proc/cpuinfo"
-    )
+    bare.run("sed '/^flags/s/$/ fred/' /proc/cpuinfo >/tmp/cpuinfo")
+    bare.run("mount --bind /tmp/cpuinfo /proc/cpuinfo")
     try:
         assert_refused(bare, 3, "fred", "fred=off")
     finally:
