@@ -107,15 +107,14 @@ class Elf:
             for name, info, other, section, value, size in SYMBOL.iter_unpack(table.data)
         )
 
+    def relocations_of(self, index: int) -> tuple[Relocation, ...]:
+        tables = (s.data for s in self.sections if s.type == SHT_RELA and s.info == index)
+        return tuple(map(Relocation._make, RELA.iter_unpack(b"".join(tables))))
+
     @cached_property
     def relocations(self) -> dict[int, tuple[Relocation, ...]]:
         """Relocations, by the index of the section that they apply to."""
-        found: dict[int, tuple[Relocation, ...]] = {}
-        for section in self.sections:
-            if section.type == SHT_RELA:
-                entries = tuple(map(Relocation._make, RELA.iter_unpack(section.data)))
-                found[section.info] = found.get(section.info, ()) + entries
-        return found
+        return {s.info: self.relocations_of(s.info) for s in self.sections if s.type == SHT_RELA}
 
     @cached_property
     def build_id(self) -> str:

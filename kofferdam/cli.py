@@ -72,6 +72,18 @@ def symbols(kernel: Path, elf: Path | None) -> None:
 
 
 @cli.command()
+@click.argument("paths", type=PATH, nargs=-1, required=True, metavar="PATH...")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def scan(paths: tuple[Path, ...], as_json: bool) -> None:
+    """List the instructions that could undo a key, at every byte offset."""
+    from kofferdam import scan as scanner
+
+    status = scanner.scan(paths, as_json=as_json)
+    sys.stdout.flush()
+    sys.exit(status)
+
+
+@cli.command()
 @_input_options
 @click.option(
     "--isolate",

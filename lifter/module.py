@@ -99,7 +99,7 @@ class Module:
 
     def references(self, section: int) -> dict[int, Target]:
         """What each relocated field of a data section names, by the field's offset."""
-        return {r.offset: self.target(r) for r in self.elf.relocations.get(section, ())}
+        return {r.offset: self.target(r) for r in self.elf.relocations_of(section)}
 
     def section_name(self, place: Place) -> str:
         return self.elf.sections[place.section].name
