@@ -36,6 +36,20 @@ static bool is_help(const char *word)
 	return !strcmp(word, "--help") || !strcmp(word, "-h");
 }
 
+/*
+ * The lock is on a file that only root can open, so that no user can hold up a revert, and that is
+ * always there, so that nothing is written. Without it, the gatekeeper still orders the changes.
+ */
+static void wait_for_turn(void)
+{
+	int file = open("/proc/vmallocinfo", O_RDONLY | O_CLOEXEC);
+
+	if (file >= 0 && flock(file, LOCK_EX | LOCK_NB)) {
+		fail(FINE, "waiting for another kofferdam-ctl to finish");
+		flock(file, LOCK_EX);
+	}
+}
+
 static enum status run(const struct command *command, char **words)
 {
 	bool takes_operands = !strncmp(command->usage, "NAME", 4);
@@ -60,13 +74,12 @@ static enum status run(const struct command *command, char **words)
 		return fail(FAILED, "only root can do this; run it with sudo");
 	if (!exists("/sys/module") || !exists("/proc/self"))
 		return fail(UNSUPPORTED, "/proc and /sys are needed; mount them");
-	/* Any object that every instance can open serves as the lock; nothing is written. */
 	if (command->changes_kernel)
-		flock(open("/sys/module", O_RDONLY | O_CLOEXEC), LOCK_EX);
+		wait_for_turn();
 	return command->run(&options);
 }
 
-int main(int count, char **words)
+static enum status dispatch(int count, char **words)
 {
 	if (count < 2)
 		return usage(stderr, UNUSABLE);
@@ -76,4 +89,14 @@ int main(int count, char **words)
 		if (!strcmp(words[1], commands[i].name))
 			return run(&commands[i], words + 2);
 	return fail(UNUSABLE, "no command %s; see kofferdam-ctl --help", words[1]);
+}
+
+int main(int count, char **words)
+{
+	enum status status = dispatch(count, words);
+
+	if ((fflush(stdout) || ferror(stdout)) && !status)
+		return fail(FAILED,
+			    "the command was carried out, but its output could not be written");
+	return status;
 }

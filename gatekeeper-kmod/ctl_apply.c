@@ -44,19 +44,20 @@ static enum status remove_kpatch(void)
 	return FINE;
 }
 
-static enum status insert(const struct bundle *bundle, const char *file, const char *parameters)
+static enum status insert(const struct bundle *bundle, const char *folder, const char *name,
+			  const char *parameters)
 {
-	int error = insert_module(text("%s/%s", bundle->folder, file), parameters);
+	int error = insert_module(text("%s/%s/%s.ko", bundle->folder, folder, name), parameters);
 
-	/* Something else may have loaded a dependency at the same moment. */
-	if (error && error != EEXIST)
-		return fail(FAILED, "%s: %s" SEE_LOG, file, strerror(error));
+	/* Something else may have loaded a dependency meanwhile; but init can say EEXIST too. */
+	if (error && !(error == EEXIST && is_loaded(name)))
+		return fail(FAILED, "%s did not load: %s" SEE_LOG, name, strerror(error));
 	return FINE;
 }
 
 static enum status insert_kpatch(const struct bundle *bundle)
 {
-	enum status status = remove_kpatch() ?: insert(bundle, KPATCH ".ko", "");
+	enum status status = remove_kpatch() ?: insert(bundle, ".", KPATCH, "");
 
 	for (int i = 0; !status && kpatch_is("transition"); i++) {
 		if (i == POLLS)
@@ -97,7 +98,7 @@ enum status command_apply(const struct options *options)
 		return status;
 	hold_signals();
 	if (!had_gatekeeper)
-		status = insert(&bundle, GATEKEEPER ".ko", "");
+		status = insert(&bundle, ".", GATEKEEPER, "");
 	if (!status && !had_kpatch)
 		status = insert_kpatch(&bundle);
 	status = status ?: set_mode(options->audit ? KD_AUDIT : KD_ENFORCE);
@@ -188,7 +189,7 @@ static enum status load_in_order(const struct bundle *bundle, json_t *order, voi
 
 	if (!next)
 		return FINE;
-	status = insert(bundle, text("modules/%s.ko", name),
+	status = insert(bundle, "modules", name,
 			strcmp(name, words[0]) ? "" : join_parameters(words + 1));
 	if (status)
 		return status;

@@ -15,7 +15,7 @@ static const struct invariant {
 	const char *shortfall;
 } invariants[] = {
 	{ "I1", "data integrity", true,
-	  "static data is closed to compartments; heaps and stacks are not, and the core can write all" },
+	  "static data is closed but for grants, such as init_task and init_net; heaps and stacks are open" },
 	{ "I1.1", "page tables", false, "page tables have no key of their own" },
 	{ "I2", "execute-only code", true,
 	  "code has its key, but listed kernel functions read and patch it, and I1.1 and I4 are off" },

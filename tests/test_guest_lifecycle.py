@@ -1,5 +1,7 @@
 """Apply, revert, and the runtime kpatch among other livepatches."""
 
+import errno
+
 import pytest
 from kernel_features import (
     TRACING,
@@ -245,6 +247,15 @@ def test_the_stock_module_is_kept_out_while_protection_is_on(bare):
         assert bare.attempt("modprobe dummy").status != 0
     assert ["stock dummy" in event["message"] for event in found] == [True]
     assert bare.attempt("rmmod kofferdam").status != 0
+
+
+def test_a_module_whose_init_fails_is_reported_and_can_be_loaded_again(bare):
+    start(bare)
+    result = bare.attempt(f"kofferdam-ctl load bystander init_error={-errno.EEXIST}")
+    assert (result.status, "bystander did not load" in result.stderr) == (1, True)
+    assert not status(bare)["compartments"]["bystander"]["modules"]["bystander"]["loaded"]
+    bare.run("kofferdam-ctl load bystander")
+    assert_keys_in_force(bare)
 
 
 def test_events_can_be_followed(bare):

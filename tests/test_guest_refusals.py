@@ -105,6 +105,7 @@ def test_a_wrong_kernel_or_gate_table(stock, machine, machine_for):
         ("load", 2, "a name is missing"),
         ("apply --force", 2, "unexpected --force"),
         ("status extra", 2, "unexpected extra"),
+        ("status >/dev/full", 1, "could not be written"),
         ("release vfat", 2, "no command release"),
     ],
 )
