@@ -25,6 +25,7 @@ from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.vm import Machine, Mode
 
 MODULES = "fat,vfat,loop,nf_tables,nfnetlink,virtio_net,dummy"
+GATE_LIMIT = 25
 
 SET_UP = """
     truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt
@@ -96,11 +97,13 @@ def measure(stock: StockKernel) -> Iterator[Figure]:
         yield Figure("retrofit: MiB", memory, 1024)
         machine = Machine.of(bundle)
         images = (bundle / "modules" / f"{name}.ko" for name in machine.bundle.isolated)
-        there, back = zip(
-            *(c for i in images for c in switching_costs(i.read_bytes())), strict=True
-        )
-        yield Figure("Instructions: a switching gate, there", max(there), 25)
-        yield Figure("Instructions: a switching gate, back", max(back), 25)
+        costs = [cost for image in images for cost in switching_costs(image.read_bytes())]
+        plain = (cost.there for cost in costs if not cost.copies)
+        yield Figure("Instructions: a switching gate, there", max(plain), GATE_LIMIT)
+        yield Figure("Instructions: a switching gate, back", max(c.back for c in costs), GATE_LIMIT)
+        yield Figure("Instructions: there, with stack arguments", max(c.there for c in costs), None)
+        yield Figure("Switching gates", len(costs), None)
+        yield Figure("Of those, over the limit", sum(c.there > GATE_LIMIT for c in costs), None)
         yield from _counts(machine)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from kofferdam.pipeline import CTL, Retrofit
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+MAKE_AGAIN = "remove the folder, and make the bundle again"
 
 
 def schema(name: str) -> Any:
@@ -34,6 +36,11 @@ def check_destination(folder: Path) -> None:
     with reading(folder):
         if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
             raise InputError("exists and is not a folder; choose another -o")
+        if Path.cwd().is_relative_to(folder.resolve()):
+            raise InputError("is the working folder, and cannot be replaced; choose one below it")
+        parent = next(path for path in folder.absolute().parents if path.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise InputError(f"{parent} is not a folder that you can write; choose another -o")
         present = {str(p.relative_to(folder)) for p in folder.rglob("*") if not p.is_dir()}
         if not present:
             return
@@ -85,13 +92,16 @@ def write_bundle(
 
 def _read_manifest(folder: Path) -> Any:
     with reading(folder / MANIFEST):
-        manifest = json.loads(read_file(folder / MANIFEST))
+        try:
+            manifest = json.loads(read_file(folder / MANIFEST))
+        except ValueError as error:
+            raise InputError(f"damaged ({error}); {MAKE_AGAIN}") from error
         if isinstance(manifest, dict) and manifest.get("format", FORMAT) != FORMAT:
             raise InputError(f"has format {manifest['format']!r}, and this release reads {FORMAT}")
         try:
             jsonschema.validate(manifest, schema("manifest"))
         except jsonschema.ValidationError as error:
-            raise InputError(f"damaged at {error.json_path}; make the bundle again") from error
+            raise InputError(f"damaged at {error.json_path}; {MAKE_AGAIN}") from error
         return manifest
 
 

@@ -163,6 +163,8 @@ def vm(
 def main() -> None:
     # Leave by an exception, so that guests are stopped and half-written folders removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if sys.stdout is None:
+        _fail("standard output is closed; send it to /dev/null instead", InputError.status)
     try:
         cli(prog_name="kofferdam", standalone_mode=False)
         sys.stdout.flush()

@@ -118,4 +118,6 @@ def parse_module(data: bytes) -> Module:
         raise InputError("stripped of all symbols, so no kernel can load it; use the vendor's file")
     if not NAME.fullmatch(module.name):
         raise UnsupportedError(f"the module's name, {module.name!r}, is not letters, digits and _")
+    # Read now what other modules will ask of this one, so that damage is laid at its own door.
+    _ = module.exports, module.versions
     return module

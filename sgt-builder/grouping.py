@@ -66,11 +66,14 @@ def group_modules(
 
     names = sorted(set(home.values()))
     if len(names) > len(COMPARTMENT_KEYS):
-        first, second = [name for name in sorted(home) if home[name] in names[-2:]][:2]
+        # Joining this many of the smallest groups is enough.
+        by_size = sorted(names, key=lambda group: sum(sizes[m] for m in home if home[m] == group))
+        joined = by_size[: len(names) - len(COMPARTMENT_KEYS) + 1]
+        example = ", ".join(f'"{name}"' for name in sorted(home) if home[name] in joined)
         raise UnsupportedError(
             f"{len(names)} compartments need more than the {len(COMPARTMENT_KEYS)} keys there are; "
             "isolate fewer modules, or group some in a --policy file: under format = 1, "
-            f'add [compartment.NAME] with modules = ["{first}", "{second}"]'
+            f"add [compartment.NAME] with modules = [{example}]"
         )
     return tuple(
         Compartment(

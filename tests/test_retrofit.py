@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pytest
 from support import REPOSITORY, assert_refused, document, kofferdam
 
 from kofferdam.inputs import ModuleTree
+from kofferdam.kallsyms.elf import parse_elf
+from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.validation.stock import StockKernel, kernel_list
 
 ELEVEN = ",".join(
@@ -74,14 +77,13 @@ def test_an_lsmod_listing_and_dependents_outside(retrofit, tmp_path):
 
 
 def test_too_many_compartments_and_the_way_out(retrofit, tmp_path):
-    assert_refused(
-        retrofit("--isolate", ELEVEN), 3, "11 compartments", "10 keys", "[compartment.NAME]"
-    )
+    isolate = f"{ELEVEN},fat,vfat"
+    refusal = retrofit("--isolate", isolate)
+    assert_refused(refusal, 3, "12 compartments", "10 keys", "[compartment.NAME]")
     assert list(tmp_path.iterdir()) == []
-    (tmp_path / "policy").write_text(
-        'format = 1\n[compartment.x]\nmodules = ["nls_cp86[23]", "zz*"]\n'
-    )
-    result = retrofit("--isolate", ELEVEN, "--policy", tmp_path / "policy")
+    advice = re.search(r"modules = \[.*", refusal.stderr)[0]
+    (tmp_path / "policy").write_text(f'format = 1\n[compartment.x]\n{advice[:-1]}, "zz*"]\n')
+    result = retrofit("--isolate", isolate, "--policy", tmp_path / "policy")
     assert (result.returncode, result.stdout.count("Compartment ")) == (0, 10)
     assert "line 3 of the policy: zz* matches no module" in result.stderr
 
@@ -121,6 +123,16 @@ def test_a_bad_module_file(retrofit, oldest, tmp_path, change, status, cause):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_damage_in_a_dependency_is_not_blamed_on_the_kernel(retrofit, oldest, tmp_path):
+    for name in ("fat.ko", "vfat.ko"):
+        shutil.copy(oldest.modules / "kernel/fs/fat" / name, tmp_path)
+    editor = ObjectEditor(parse_elf((tmp_path / "fat.ko").read_bytes()))
+    editor.relocations[editor.index("__ksymtab_gpl")].clear()
+    (tmp_path / "fat.ko").write_bytes(editor.write())
+    result = retrofit("--modules", tmp_path, "--isolate", "vfat", output=tmp_path.parent / "b")
+    assert_refused(result, 2, tmp_path / "fat.ko", "damaged")
+
+
 def test_a_module_of_another_kernel(retrofit, oldest, newest):
     foreign = ModuleTree.scan(newest.modules).paths["dummy"]
     assert_refused(retrofit("--isolate", foreign), 2, foreign, newest.release, oldest.release)
@@ -136,6 +148,8 @@ def test_a_users_folder_is_never_replaced(retrofit, oldest, machine_for, tmp_pat
     (tmp_path / "notes").write_text("mine")
     assert_refused(retrofit("--isolate", "dummy", output=tmp_path), 2, "not a bundle")
     assert_refused(retrofit("--isolate", "dummy", output=tmp_path / "notes"), 2, "not a folder")
+    assert_refused(retrofit("--isolate", "dummy", output=tmp_path / "notes/b"), 2, "not a folder")
+    assert_refused(kofferdam("retrofit", "-o", ".", cwd=tmp_path), 2, "the working folder")
     shutil.copytree(machine_for(oldest).bundle.folder, tmp_path, dirs_exist_ok=True)
     assert_refused(retrofit("--isolate", "dummy", output=tmp_path), 2, "notes is not part")
     assert (tmp_path / "notes").read_text() == "mine"
@@ -160,6 +174,8 @@ def test_vm_checks_the_bundle_and_its_inputs(oldest, newest, machine_for, tmp_pa
     assert_refused(kofferdam("vm", bundle, "--", "true"), 2, "vfat.ko", "damaged")
     (bundle / "manifest.json").write_text('{"format": 1}')
     assert_refused(kofferdam("vm", bundle, "--", "true"), 2, "manifest.json", "damaged")
+    (bundle / "manifest.json").write_text("{")
+    assert_refused(kofferdam("vm", bundle, "--", "true"), 2, "make the bundle again")
 
 
 def test_doctor(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kofferdam.rewriter.verify import MAIN_GATES, RETURN_THUNK
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
@@ -25,23 +26,24 @@ def _path(lines: dict[Address, Line], at: Address) -> Iterator[Line]:
             yield from _path(lines, line.branch)
 
 
-def switching_costs(image: bytes) -> Iterator[tuple[int, int]]:
-    """For each gate that always switches: its instructions on the way there, and back.
+class Cost(NamedTuple):
+    there: int
+    back: int
+    # Of those on the way there, the pushes that copy stack arguments.
+    copies: int
 
-    The pushes that copy stack arguments are left out; there is one for each slot.
-    """
+
+def switching_costs(image: bytes) -> Iterator[Cost]:
+    """The instructions of each gate that always switches."""
     listing = Listing(image)
     lines = {line.at: line for line in listing.lines}
     for start, name in listing.names.items():
         if start.base == MAIN_GATES and name.startswith(SWITCHING_GATES):
-            path = [
-                line
-                for line in _path(lines, start)
-                if not (line.mnemonic == "push" and "rsp" in line.operands)
-            ]
+            path = list(_path(lines, start))
             there = 1 + next(
                 number
                 for number, line in enumerate(path)
                 if line.mnemonic == "call" and line.branch and line.branch.base != MAIN_GATES
             )
-            yield there, len(path) - there
+            copies = sum(line.mnemonic == "push" and "rsp" in line.operands for line in path)
+            yield Cost(there, len(path) - there, copies)
