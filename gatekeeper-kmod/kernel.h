@@ -230,7 +230,7 @@ int register_module_notifier(union notifier_block *block);
 int unregister_module_notifier(union notifier_block *block);
 ulong module_kallsyms_lookup_name(const char *name);
 union module *__module_address(ulong address);
-void __module_get(union module *module);
+bool try_module_get(union module *module);
 void module_put(union module *module);
 
 bool capable(int capability);

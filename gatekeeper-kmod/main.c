@@ -9,7 +9,6 @@ static u32 kpatch_state;
 bool kd_stepped_down;
 
 extern const char kofferdam_sgt[], kofferdam_sgt_end[];
-bool try_module_get(union module *module);
 
 /*
  * Keys come off first, so that from then on it does not matter which rights a task has.

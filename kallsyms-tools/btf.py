@@ -169,10 +169,6 @@ class Btf:
             return True
         return found.kind in ALIASES and self._is_const(found.size_or_type)
 
-    def struct_size(self, name: str) -> int | None:
-        number = self._struct(name)
-        return None if number is None else self._size(number)
-
     def field(self, struct_name: str, *path: str) -> Field | None:
         """The place of a member, or of a member's member, from the start of the structure."""
         number = self._struct(struct_name)

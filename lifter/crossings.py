@@ -82,7 +82,6 @@ class Exit(NamedTuple):
 @dataclass(frozen=True)
 class Lifted:
     module: Module
-    functions: tuple[Function, ...]
     entries: tuple[Entry, ...]
     exits: tuple[Exit, ...]
     stores: tuple[NamedStore, ...]
@@ -296,7 +295,6 @@ def lift_module(
     lifter.check_targets()
     return Lifted(
         module,
-        lifter.code.functions,
         tuple(lifter.entries()),
         tuple(lifter.exits()),
         tuple(dict.fromkeys(named_stores(lifter.code))),

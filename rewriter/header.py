@@ -36,19 +36,18 @@ def _fact(kernel: Kernel, kind: str, name: str) -> int:
     return field.offset if kind == "OFFSET" else field.size
 
 
-def _module_regions(kernel: Kernel) -> Iterator[tuple[int, int, int]]:
-    """For each allocation of a module: the offsets of its base and size, and whether it is init."""
+def _module_regions(kernel: Kernel) -> Iterator[tuple[int, int]]:
+    """For each allocation of a module: the offsets of its base and size."""
     memory = kernel.btf.field("module", "mem")
     if memory is None:
         for layout in ("core_layout", "init_layout"):
             base, size = (kernel.field("module", layout, name).offset for name in ("base", "size"))
-            yield base, size, layout == "init_layout"
+            yield base, size
         return
-    first_init = _fact(kernel, "ENUM", "mod_mem_type__MOD_INIT_TEXT")
     stride = kernel.field("module_memory").size
     base, size = (kernel.field("module_memory", name).offset for name in ("base", "size"))
-    for number, start in enumerate(range(memory.offset, memory.offset + memory.size, stride)):
-        yield start + base, start + size, number >= first_init
+    for start in range(memory.offset, memory.offset + memory.size, stride):
+        yield start + base, start + size
 
 
 def _module_text(kernel: Kernel) -> Iterator[tuple[str, int]]:
@@ -61,7 +60,7 @@ def _module_text(kernel: Kernel) -> Iterator[tuple[str, int]]:
         if text_size := kernel.btf.field("module", layout, "text_size"):
             base, size = kernel.field("module", layout, "base").offset, text_size.offset
         else:
-            base, size, _ = regions[_fact(kernel, "ENUM", f"mod_mem_type__{kind}")]
+            base, size = regions[_fact(kernel, "ENUM", f"mod_mem_type__{kind}")]
         yield f"MODULE_{name}_BASE", base
         yield f"MODULE_{name}_SIZE", size
 
@@ -124,7 +123,7 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
         "WRAPPED_ENABLE_PATCH": _each([(plan.enable_patch.function, at(plan.enable_patch.body))]),
         "CORE_DATA": _each(map(span, plan.core_data)),
         "IDLE_STACK": _each([span(plan.idle_stack)]),
-        "MODULE_REGIONS": _each((base, size) for base, size, _ in _module_regions(kernel)),
+        "MODULE_REGIONS": _each(_module_regions(kernel)),
     }
 
 
