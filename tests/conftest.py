@@ -114,6 +114,12 @@ def guarded(guests):
 
 
 @pytest.fixture
+def preemptible(guests):
+    """Like `guarded`, with full preemption and four-level paging. Its modules stay loaded."""
+    return guests("preemptible", Mode.ENFORCE, options="preempt=full no5lvl")
+
+
+@pytest.fixture
 def bare(guests):
     """The stock kernel with nothing of the bundle loaded. It is put back so after each test."""
     guest = guests("bare")

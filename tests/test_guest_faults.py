@@ -22,7 +22,6 @@ from support import (
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness import observe
-from kofferdam.vm import Mode
 
 pytestmark = pytest.mark.guest
 
@@ -187,8 +186,8 @@ def test_rights_hold_across_interrupts_and_nmis(guarded):
     assert guarded.run(f"cat {CORE_FILE}") == value
 
 
-def test_rights_hold_across_preemption(guests):
-    guest = guests("preempt", Mode.ENFORCE, options="preempt=full no5lvl")
+def test_rights_hold_across_preemption(preemptible):
+    guest = preemptible
     address, before = guest.symbol(CORE_VARIABLE), status(guest)["counters"]
     guest.run("for cpu in 1 2 3 4; do timeout 5 yes >/dev/null 2>&1 & done")
     assert_stopped(guest, "spin_then_write", address, CORE_FILE, 2000)

@@ -107,14 +107,16 @@ def test_tracing_every_function(guarded):
     assert trace.count("<-") > 10
 
 
-def test_warnings_and_oopses_print_whole_traces(guarded):
+def test_warnings_and_oopses_print_whole_traces(preemptible):
+    """After an oops the module can never be unloaded, on stock or here; hence this guest."""
+    guest = preemptible
     relax = "echo {0} >/proc/sys/kernel/panic_on_warn; echo {0} >/proc/sys/kernel/panic_on_oops"
-    guarded.run(f"{relax.format(0)}; dmesg -c >/dev/null")
-    with no_events(guarded):
-        assert commit(guarded, "warn", 0).stdout == "survived\n"
-        warning = guarded.run("dmesg -c")
-        assert commit(guarded, "oops", 0).stdout == ""
-        oops = guarded.run(f"dmesg -c; {relax.format(1)}")
+    guest.run(f"{relax.format(0)}; dmesg -c >/dev/null")
+    with no_events(guest):
+        assert commit(guest, "warn", 0).stdout == "survived\n"
+        warning = guest.run("dmesg -c")
+        assert commit(guest, "oops", 0).stdout == ""
+        oops = guest.run(f"dmesg -c; {relax.format(1)}")
     assert "vendor_fault was asked to warn" in warning
     assert "kernel BUG at" in oops
     for dump in (warning, oops):
@@ -122,7 +124,7 @@ def test_warnings_and_oopses_print_whole_traces(guarded):
         reliable = [line for line in dump.splitlines() if " ? " not in line]
         for frame in ("request+", "__kofferdam_entry_request+", "vfs_write+", "do_syscall_64+"):
             assert any(frame in line for line in reliable), frame
-    assert_stopped(guarded, "write", guarded.symbol(CORE_VARIABLE), CORE_FILE)
+    assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
 
 
 def assert_enforced_on_each_cpu(guest):

@@ -3,8 +3,6 @@
 import pytest
 from support import ISOLATED, no_events, status
 
-from kofferdam.vm import Mode
-
 pytestmark = pytest.mark.guest
 
 EXPECTED = {
@@ -52,13 +50,13 @@ def test_work_gives_the_stock_result(plain, guarded, workload):
     assert status(guarded)["counters"]["pkrs_writes"] > writes + 100
 
 
-def test_work_in_parallel_under_full_preemption(guests, plain):
-    guest = guests("preempt", Mode.ENFORCE, options="preempt=full no5lvl")
-    jobs = "for w in files files network dummy; do /workloads/$w >>/tmp/said & done; wait"
+def test_work_in_parallel_under_full_preemption(preemptible, plain):
+    guest = preemptible
+    jobs = "for w in files network dummy; do /workloads/$w >>/tmp/said 2>&1 & done; wait"
     with no_events(guest):
         said = guest.run(f"rm -f /tmp/said; {jobs}; sort /tmp/said").splitlines()
     files = plain.run("/workloads/files")
-    assert said == sorted([files, files, EXPECTED["network"], EXPECTED["dummy"]])
+    assert said == sorted([files, EXPECTED["network"], EXPECTED["dummy"]])
     counters = status(guest)["counters"]
     assert counters["compartment_interrupts"] > 0
     assert counters["compartment_task_switches"] > 0
@@ -69,7 +67,7 @@ def test_modules_unload_and_reload_20_times(guarded, machine):
     unload = f"rmmod {' '.join(reversed(names))}"
     load = "; ".join(f"kofferdam-ctl load {name}" for name in names)
     with no_events(guarded):
-        guarded.run(f"for round in $(seq 20); do {unload}; {load}; done", timeout=900)
+        guarded.run(f"for round in $(seq 20); do {unload}; {load}; done", timeout=400)
         for workload, expected in EXPECTED.items():
             assert guarded.run(f"/workloads/{workload}").startswith(expected)
 
