@@ -52,11 +52,11 @@ def test_work_gives_the_stock_result(plain, guarded, workload):
 
 def test_work_in_parallel_under_full_preemption(preemptible, plain):
     guest = preemptible
-    jobs = "for w in files network dummy; do /workloads/$w >>/tmp/said 2>&1 & done; wait"
+    jobs = "for w in files files network dummy; do /workloads/$w >>/tmp/said 2>&1 & done; wait"
     with no_events(guest):
         said = guest.run(f"rm -f /tmp/said; {jobs}; sort /tmp/said").splitlines()
     files = plain.run("/workloads/files")
-    assert said == sorted([files, EXPECTED["network"], EXPECTED["dummy"]])
+    assert said == sorted([files, files, EXPECTED["network"], EXPECTED["dummy"]])
     counters = status(guest)["counters"]
     assert counters["compartment_interrupts"] > 0
     assert counters["compartment_task_switches"] > 0

@@ -7,6 +7,8 @@ mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t tracefs tracefs /sys/kernel/tracing
 mount -t securityfs securityfs /sys/kernel/security
+# Otherwise `ip netns exec` would keep its copy of a file system that has been unmounted.
+mount --make-rshared /
 ip link set lo up
 cd /root && agent
 poweroff -f
