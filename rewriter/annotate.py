@@ -64,10 +64,10 @@ class _NewCode:
             return symbol.name
         return Place(symbol.section, symbol.value + relocation.addend + REL32)
 
-    def depths(self, functions: Iterable[Place]) -> dict[Place, int]:
-        """Follow every path from the start of each function."""
+    def depths(self, starts: Iterable[tuple[Place, int]]) -> dict[Place, int]:
+        """Follow every path from places whose depth is known."""
         found: dict[Place, int] = {}
-        pending = [(place, RETURN_ADDRESS) for place in functions]
+        pending = list(starts)
         while pending:
             place, depth = pending.pop()
             if place in found:
@@ -99,11 +99,20 @@ class _NewCode:
                 previous = None
 
 
-def annotate(editor: ObjectEditor, sections: Iterable[int], orc: OrcFormat) -> None:
-    """The code must keep its frame on rsp and leave rbp alone, and its functions have symbols."""
+def annotate(
+    editor: ObjectEditor,
+    sections: Iterable[int],
+    orc: OrcFormat,
+    labels: Iterable[tuple[Place, int]] = (),
+) -> None:
+    """The code must keep its frame on rsp and leave rbp alone, and its functions have symbols.
+
+    `labels` gives the depth at other places that code may jump to.
+    """
     code = _NewCode(editor, sections)
     starts = (Place(s.section, s.value) for s in editor.symbols if s.type == elf.STT_FUNC)
-    rows = list(code.orc_rows(code.depths(place for place in starts if place in code.ops)))
+    known = [*((place, RETURN_ADDRESS) for place in starts if place in code.ops), *labels]
+    rows = list(code.orc_rows(code.depths(known)))
     editor.append_rows(tables.ORC_ADDRESSES, (relative_row(place) for place, _ in rows))
     editor.append_rows(tables.ORC_STATES, ((orc.encode(depth), ()) for _, depth in rows))
 

@@ -14,7 +14,8 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.crossings import Route, Way
 from kofferdam.lifter.module import Import, Module, Place, Target
-from kofferdam.lifter.orc import orc_format
+from kofferdam.lifter.orc import RETURN_ADDRESS, orc_format
+from kofferdam.lifter.stack import SLOT
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.annotate import REL32, annotate
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
@@ -241,7 +242,10 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     _redirect(editor, gates, places)
     _move_sites(editor, kernel, gates, places)
     _seal_functions(editor, kernel, gates)
-    annotate(editor, sorted({place.section for place in places.values()}), orc_format(kernel))
+    # In a module with no entry gate, no path leads here.
+    leave = places["leave_compartment"], RETURN_ADDRESS + SLOT
+    sections = sorted({place.section for place in places.values()})
+    annotate(editor, sections, orc_format(kernel), [leave])
     main = places["entries_start"].section
     _add_descriptor(editor, gates, digest, Place(main, 0))
     _declare_imports(editor, kernel, module)

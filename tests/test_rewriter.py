@@ -58,6 +58,16 @@ def test_static_calls_move_with_their_sites(rewritten, kernel):
     assert {after.section_name(site) for site in sites} == {abi.GATE_SECTION}
 
 
+def test_a_module_that_holds_only_data(kernel, tree):
+    module = tree.load("cast_common").module
+    providers = Providers(kernel, [module])
+    lifted = lift_module(kernel, module, providers.stack_slots)
+    (gates,) = build_sgt(providers, [lifted], {}).modules
+    result = rewrite_module(kernel, gates)
+    assert gates.entries == ()
+    assert find_problems(result.image, claim_for(kernel, gates, result)) == []
+
+
 def first_exit(gates, route):
     return next(site for site in gates.lifted.exits if site.route is route)
 
