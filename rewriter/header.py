@@ -127,9 +127,7 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
     }
 
 
-def generate_header(
-    kernel: Kernel, plan: Plan, sources: Iterable[str], extra: dict[str, str]
-) -> str:
+def generate_header(kernel: Kernel, plan: Plan, sources: Iterable[str]) -> str:
     requests = set()
     for source in sources:
         requests.update(REQUEST.findall(source))
@@ -146,5 +144,4 @@ def generate_header(
     macros["KD_BUILD_ID"] = _string(bytes.fromhex(kernel.build_id).decode("latin-1"))
     macros["KD_VERMAGIC"] = _string(kernel.vermagic)
     macros["KD_DESCRIPTOR_SYMBOL"] = _string(monitor_abi.DESCRIPTOR_SYMBOL)
-    macros |= {f"KD_{name}": _string(text) for name, text in extra.items()}
     return "#pragma once\n" + "".join(f"#define {name} {body}\n" for name, body in macros.items())

@@ -131,15 +131,15 @@ def build_monitor(
     texts = [path.read_text() for path in sources]
     table = encode_sgt(kernel, sgt, rewritten)
     buckets, functions = encode_functions(kernel, sgt)
-    inputs = generate_header(kernel, plan, texts, {}) + "".join(texts)
+    header = generate_header(kernel, plan, texts)
+    inputs = header + "".join(texts)
     identity = hashlib.sha256(inputs.encode() + table + functions).hexdigest()[:32]
 
     units = [path for path in sources if path.suffix != ".h"]
     kpatch = [path for path in units if path.stem in ("kpatch", "this_module")]
     gatekeeper = [path for path in units if path.stem != "kpatch"]
     with host.scratch() as folder:
-        header = generate_header(kernel, plan, texts, {"IDENTITY": identity})
-        (folder / "facts.h").write_text(header)
+        (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
         (folder / "sgt.bin").write_bytes(table)
         (folder / "buckets.bin").write_bytes(buckets)
         (folder / "functions.bin").write_bytes(functions)
