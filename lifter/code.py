@@ -34,6 +34,7 @@ class Cause(Enum):
     RESERVED = "reserved-name"
     KCFI = "kcfi"
     LIVEPATCH = "livepatch"
+    SEQUENCE = "unremovable-sequence"
 
 
 class Refusal(UnsupportedError):
