@@ -14,8 +14,7 @@ import jsonschema
 
 from kofferdam import __version__, host
 from kofferdam.errors import InputError, reading
-from kofferdam.inputs import ModuleTree, Source, load_kernel, modules_folder, read_file
-from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.inputs import KernelFile, ModuleTree, Source, modules_folder, read_file
 from kofferdam.pipeline import CTL, Retrofit
 
 FORMAT = 1
@@ -55,8 +54,7 @@ def check_destination(folder: Path) -> None:
 def write_bundle(
     folder: Path,
     result: Retrofit,
-    kernel_path: Path,
-    kernel: Kernel,
+    image: KernelFile,
     tree: ModuleTree,
     sources: Mapping[str, Source],
     policy: str,
@@ -66,8 +64,8 @@ def write_bundle(
     manifest = {
         "format": FORMAT,
         "made_by": f"kofferdam {__version__}",
-        "kernel": {"release": kernel.release, "build_id": kernel.build_id},
-        "inputs": {"kernel": str(kernel_path.absolute()), "modules": str(tree.folder)},
+        "kernel": image.build._asdict(),
+        "inputs": {"kernel": str(image.path.absolute()), "modules": str(tree.folder)},
         "gatekeeper": result.gatekeeper_identity,
         "modules": {
             name: {
@@ -135,7 +133,7 @@ class Bundle:
         if kernel_path is None and not recorded["kernel"].exists():
             raise InputError(f"{recorded['kernel']}: the bundle's kernel has moved; give --kernel")
         kernel_path = kernel_path or recorded["kernel"]
-        if load_kernel(kernel_path).build_id != self.manifest["kernel"]["build_id"]:
+        if KernelFile(kernel_path).build.build_id != self.manifest["kernel"]["build_id"]:
             raise InputError(
                 f"{kernel_path}: not the build of {self.release} that the bundle is for"
             )

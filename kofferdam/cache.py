@@ -6,13 +6,17 @@ wrong with the folder or an entry, the result is simply computed again.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import pickle
+import re
 import secrets
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -25,6 +29,11 @@ BLOCK = 4096  # what the smallest entry takes on disk
 # A process evicts at its first write, and again whenever it has added this share of the limit.
 EVICTION_SHARE = 64
 SEAL_SIZE = hashlib.sha256().digest_size
+# Nothing else is ever removed, should the folder turn out to be somebody's own.
+ENTRY = re.compile(r"[a-z]+-[0-9a-f]{64}")
+SOURCE_SUFFIXES = (".py", ".c", ".h", ".S", ".lds", ".json")
+# Those whose version can change a result.
+LIBRARIES = ("angr", "capstone", "iced-x86", "lz4", "lzallright", "pyelftools", "zstandard")
 
 _added: dict[Path, int] = {}
 
@@ -41,6 +50,24 @@ def digest(*parts: object) -> str:
         total.update(f"{type(part).__name__} {len(data)} ".encode())
         total.update(data)
     return total.hexdigest()
+
+
+def _sources() -> str:
+    parts: list[object] = []
+    for top, _, names in sorted(os.walk(host.PACKAGE, followlinks=True)):
+        for path in (Path(top, name) for name in sorted(names) if name.endswith(SOURCE_SUFFIXES)):
+            with suppress(OSError):  # such as an editor's lock, which is a link to nowhere
+                parts += (str(path.relative_to(host.PACKAGE)), path.read_bytes())
+    return digest(*parts)
+
+
+# Taken at import, when the files are still those that this process runs.
+SOURCES = _sources()
+
+
+@functools.cache
+def _runtime() -> str:
+    return digest(sys.version, *map(version, LIBRARIES))
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -81,7 +108,7 @@ def _write(name: str, payload: bytes) -> None:
     place = folder()
     place.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _opened() as entries:
-        draft = f"draft-{secrets.token_hex(8)}"
+        draft = f"draft-{secrets.token_hex(32)}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             with os.fdopen(os.open(draft, flags, 0o600, dir_fd=entries), "wb") as file:
@@ -99,7 +126,7 @@ def _write(name: str, payload: bytes) -> None:
 def _evict(entries: int) -> None:
     """Keep the entries that were used last, as many as fit."""
     found = []
-    for name in os.listdir(entries):
+    for name in filter(ENTRY.fullmatch, os.listdir(entries)):
         with suppress(FileNotFoundError):
             status = os.lstat(name, dir_fd=entries)
             found.append((status.st_mtime_ns, status.st_size, name))
@@ -111,13 +138,24 @@ def _evict(entries: int) -> None:
                 os.unlink(name, dir_fd=entries)
 
 
-def remember(kind: str, key: tuple[object, ...], compute: Callable[[], T]) -> T:
+def remember(
+    kind: str,
+    key: tuple[object, ...],
+    compute: Callable[[], T],
+    still_holds: Callable[[], bool] = lambda: True,
+) -> T:
     """The result of `compute`, which must follow from `key`. A failure is not remembered."""
     name = f"{kind}-{digest(*key)}"
     with suppress(Exception):  # unpickling can raise anything
         return cast(T, _read(name))
     result = compute()
-    payload = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
-    with suppress(OSError, RuntimeError):  # the latter if there is no home folder
-        _write(name, payload)
+    if still_holds():
+        payload = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+        with suppress(OSError, RuntimeError):  # the latter if there is no home folder
+            _write(name, payload)
     return result
+
+
+def stage(kind: str, key: tuple[object, ...], compute: Callable[[], T]) -> T:
+    """Like `remember`, for a result that also follows from Kofferdam's source and libraries."""
+    return remember(kind, (SOURCES, _runtime(), *key), compute, lambda: _sources() == SOURCES)

@@ -86,7 +86,7 @@ def replace_file(destination: Path, data: bytes) -> None:
 
 
 def cache() -> Path:
-    """Where downloads and what is built from them are kept."""
+    """Where downloads, what is built from them, and earlier results are kept."""
     if chosen := os.environ.get("KOFFERDAM_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kofferdam"

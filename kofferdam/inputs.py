@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from kofferdam.errors import InputError, reading
+from kofferdam import cache
+from kofferdam.errors import InputError, KofferdamError, reading
 from kofferdam.kallsyms.compression import SIZE_LIMIT
 from kofferdam.kallsyms.kernel import Kernel, parse_kernel
 from kofferdam.lifter.module import Module, canonical, parse_module
@@ -36,9 +39,40 @@ def read_file(path: Path) -> bytes:
     return data
 
 
+class Build(NamedTuple):
+    release: str
+    build_id: str
+
+
+class KernelFile:
+    """An image that is parsed, which takes seconds, only if the cache has no answer."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path):
+            self._data = read_file(path)
+
+    @cached_property
+    def digest(self) -> str:
+        return cache.digest(self._data)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        with reading(self.path):
+            return parse_kernel(self._data)
+
+    @cached_property
+    def build(self) -> Build:
+        def read() -> Build:
+            kernel = self.kernel
+            with reading(self.path):
+                return Build(kernel.release, kernel.build_id)
+
+        return cache.stage("build", (self.digest,), read)
+
+
 def load_kernel(path: Path) -> Kernel:
-    with reading(path):
-        return parse_kernel(read_file(path))
+    return KernelFile(path).kernel
 
 
 def load_module(path: Path) -> Source:
@@ -169,13 +203,38 @@ class ModuleTree:
             )
             needs = ([_module_name(Path(word).name) or "" for word in row] for row in rows if row)
             return sorted({row[0] for row in needs if names & set(row[1:])} - names)
-        return sorted(name for name in self.paths.keys() - names if names & self._depends(name))
+        known = self._read_depends()
+        return sorted(
+            name
+            for name, path in self.paths.items()
+            if name not in names
+            and names.intersection(known[path] if path in known else _depends(path))
+        )
 
-    def _depends(self, name: str) -> set[str]:
-        try:
-            return set(load_module(self.paths[name]).module.depends)
-        except InputError:  # a damaged module that nobody asked for is not this run's concern
-            return set()
+    def _read_depends(self) -> dict[Path, tuple[str, ...]]:
+        """What each module in the folder needs. Unpacking them all takes seconds."""
+        paths = sorted(path for path in self.paths.values() if path.is_relative_to(self.folder))
+
+        def read() -> list[tuple[str, ...]]:
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                return list(pool.map(_depends, paths))
+
+        needs = cache.stage("depends", tuple(map(_file_digest, paths)), read)
+        return dict(zip(paths, needs, strict=True))
+
+
+def _file_digest(path: Path) -> str | None:
+    try:
+        return cache.digest(read_file(path))
+    except (OSError, InputError):
+        return None
+
+
+def _depends(path: Path) -> tuple[str, ...]:
+    try:
+        return load_module(path).module.depends
+    except KofferdamError:  # a bad module that nobody asked for is not this run's concern
+        return ()
 
 
 def _listed_names(path: Path) -> Iterator[str]:

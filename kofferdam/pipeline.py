@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from kofferdam import cache, host
 from kofferdam.errors import InputError, reading
-from kofferdam.inputs import Source
+from kofferdam.inputs import KernelFile, Source
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
 from kofferdam.rewriter import monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
-from kofferdam.rewriter.monitor import build_ctl, build_monitor
+from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
 from kofferdam.rewriter.plan import plan_kernel
 from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
@@ -25,6 +28,8 @@ from kofferdam.sgt.table import ModuleGates, Sgt, describe
 CTL = "kofferdam-ctl"
 # Steps that are not one of the two for each module.
 FIXED_STEPS = 3
+# What changes where gcc finds its parts, headers and libraries.
+GCC_VARIABLES = ("COMPILER_PATH", "CPATH", "C_INCLUDE_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH")
 
 
 @dataclass(frozen=True)
@@ -65,19 +70,62 @@ def claim_for(kernel: Kernel, gates: ModuleGates, result: Rewritten) -> Claim:
     return Claim(gates.compartment.rights, CORE_RIGHTS, rows, monitor_abi.has_ibt(kernel))
 
 
+def toolchain() -> str:
+    """A digest of the outside programs that make a bundle, and of what they link into it."""
+    versions = [host.run(program, "--version") for program in ("gcc", "as", "ld")]
+    names = (f"lib{flag.removeprefix('-l')}.a" for flag in ("-lc", *CTL_LIBRARIES))
+    paths = (Path(host.run("gcc", f"-print-file-name={name}").strip()) for name in names)
+    libraries = (path.read_bytes() if path.is_file() else None for path in paths)
+    return cache.digest(*versions, *libraries, *map(os.environ.get, GCC_VARIABLES))
+
+
 def retrofit(
-    kernel_path: Path,
-    kernel: Kernel,
+    image: KernelFile,
     sources: Mapping[str, Source],
     isolated: Collection[str],
     placed: Mapping[str, str],
     step: Callable[[str], None],
 ) -> Retrofit:
-    """`sources` holds the isolated modules and all that they depend on."""
+    """`sources` holds the isolated modules and all that they depend on.
+
+    A result from the cache reports the same steps as the run that made it.
+    """
+    tools = toolchain()
+    taken: list[str] = []
+
+    def take(title: str) -> None:
+        taken.append(title)
+        step(title)
+
+    modules = [(name, cache.digest(source.module.image)) for name, source in sources.items()]
+    result, titles = cache.stage(
+        "retrofit",
+        (tools, image.digest, modules, sorted(isolated), list(placed.items())),
+        lambda: (_retrofit(image, sources, isolated, placed, tools, take), taken),
+    )
+    for title in titles[len(taken) :]:
+        step(title)
+    return result
+
+
+def _retrofit(
+    image: KernelFile,
+    sources: Mapping[str, Source],
+    isolated: Collection[str],
+    placed: Mapping[str, str],
+    tools: str,
+    step: Callable[[str], None],
+) -> Retrofit:
+    # This needs only gcc, so it can have another core meanwhile.
+    background = ThreadPoolExecutor(1)
+    ctl = background.submit(cache.stage, "ctl", (tools,), build_ctl)
+    background.shutdown(wait=False)
+
     step("Planning the kernel's patches")
-    with reading(kernel_path):
+    kernel = image.kernel
+    with reading(image.path):
         providers = Providers(kernel, (source.module for source in sources.values()))
-        plan = plan_kernel(providers.core)
+        plan = cache.stage("plan", (tools, image.digest), lambda: plan_kernel(providers.core))
     for source in sources.values():
         with reading(source.path):
             check_fit(providers, source)
@@ -99,11 +147,11 @@ def retrofit(
         files[f"modules/{gates.name}.ko"] = result.image
 
     step("Building the gatekeeper and the runtime kpatch")
-    with reading(kernel_path):
+    with reading(image.path):
         monitor = build_monitor(kernel, plan, sgt, rewritten)
     files[f"{monitor_abi.GATEKEEPER}.ko"] = monitor.gatekeeper
     files[f"{monitor_abi.KPATCH}.ko"] = monitor.kpatch
     step(f"Building {CTL}")
-    files[CTL] = build_ctl()
+    files[CTL] = ctl.result()
     files["sgt.json"] = json.dumps(describe(sgt), indent=1).encode() + b"\n"
     return Retrofit(sgt, monitor.identity, files)

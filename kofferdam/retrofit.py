@@ -32,9 +32,8 @@ def make_bundle(
     policy = inputs.load_policy(policy_path)
     bundle.check_destination(output)
     kernel_path = kernel_path or inputs.running_kernel()
-    kernel = inputs.load_kernel(kernel_path)
-    with reading(kernel_path):
-        release = kernel.release
+    image = inputs.KernelFile(kernel_path)
+    release = image.build.release
     tree = inputs.ModuleTree.scan(modules or inputs.modules_folder(kernel_path, release))
 
     isolated = inputs.select(tree, isolate)
@@ -53,10 +52,10 @@ def make_bundle(
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
     with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + 1) as step:
-        result = pipeline.retrofit(kernel_path, kernel, sources, isolated, placed, step)
+        result = pipeline.retrofit(image, sources, isolated, placed, step)
         step("Looking for modules that depend on these")
         _warn_of_dependents(tree, isolated)
-    bundle.write_bundle(output, result, kernel_path, kernel, tree, sources, policy.text)
+    bundle.write_bundle(output, result, image, tree, sources, policy.text)
     return result.sgt
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 from support import REPOSITORY, assert_refused, document, kofferdam
@@ -33,12 +34,18 @@ def oldest():
 
 @pytest.fixture
 def retrofit(oldest, tmp_path):
-    return lambda *arguments, output=tmp_path / "bundle": kofferdam(
-        "retrofit", "--kernel", oldest.vmlinuz, *arguments, "-o", output
+    return lambda *arguments, output=tmp_path / "bundle", **settings: kofferdam(
+        "retrofit", "--kernel", oldest.vmlinuz, *arguments, "-o", output, **settings
     )
 
 
-def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, tmp_path):
+@pytest.fixture
+def afresh(tmp_path_factory):
+    """An environment with an empty cache, in which everything is really computed."""
+    return {**os.environ, "KOFFERDAM_CACHE": str(tmp_path_factory.mktemp("cache"))}
+
+
+def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, afresh, tmp_path):
     result = retrofit("--isolate", "vfat, virtio-net")
     assert result.returncode == 0, result.stderr
     assert "Compartment vfat (key 6)" in result.stdout
@@ -57,11 +64,45 @@ def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, tmp_path):
     )
     assert "no dynamic section" in described.stdout
 
-    assert retrofit("--isolate", "virtio_net", "--isolate", "vfa[t]").returncode == 0
+    assert retrofit("--isolate", "virtio_net", "--isolate", "vfa[t]", env=afresh).returncode == 0
     assert contents(tmp_path / "bundle") == first
     assert retrofit("--isolate", "absent").returncode == 2
     assert contents(tmp_path / "bundle") == first
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
+
+
+def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_path):
+    results = Path(afresh["KOFFERDAM_CACHE"], "results")
+    vendor, policy = tmp_path / "vendor.ko", tmp_path / "policy"
+    shutil.copy(oldest.modules / "kernel/drivers/net/dummy.ko", vendor)
+    policy.write_text('format = 1\n[compartment.one]\nmodules = ["fat", "zz*"]\n')
+
+    def entries():
+        return {(path.name, path.stat().st_ino) for path in results.glob("*")}
+
+    def run(isolate=vendor):
+        """What the user gets, and the kinds of result that were computed for it."""
+        before = entries()
+        result = retrofit("--isolate", isolate, "--policy", policy, env=afresh)
+        assert result.returncode == 0, result.stderr
+        computed = {name.partition("-")[0] for name, _ in entries() - before} - {"proof"}
+        return (result.stdout, result.stderr, contents(tmp_path / "bundle")), computed
+
+    first, computed = run()
+    assert computed == {"build", "ctl", "depends", "plan", "retrofit"}
+    assert first[1].count("warning: ") == 2
+    assert run() == (first, set())
+
+    (whole,) = results.glob("retrofit-*")
+    whole.write_bytes(whole.read_bytes()[:-1])
+    assert run() == (first, {"retrofit"})
+
+    assert run(f"{vendor},loop")[1] == {"retrofit"}
+    vendor.write_bytes(vendor.read_bytes().replace(b"rtnl-link-dummy", b"rtnl-link-tummy"))
+    (_, _, files), computed = run()
+    assert (computed, b"rtnl-link-tummy" in files["modules/dummy.ko"]) == ({"retrofit"}, True)
+    policy.write_text(policy.read_text().replace("one", "two"))
+    assert "Compartment two" in run()[0][0]
 
 
 def test_an_lsmod_listing_and_dependents_outside(retrofit, tmp_path):
@@ -186,7 +227,7 @@ def test_doctor(tmp_path):
     assert not document(result.stdout, "doctor")["ok"]
 
 
-def test_installed_from_a_git_url_it_builds_the_same_bundle(retrofit, oldest, tmp_path):
+def test_installed_from_a_git_url_it_builds_the_same_bundle(retrofit, oldest, afresh, tmp_path):
     """pip builds a wheel from the URL, so this covers wheels too."""
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(
@@ -210,7 +251,7 @@ def test_installed_from_a_git_url_it_builds_the_same_bundle(retrofit, oldest, tm
     shutil.rmtree(source)
 
     # -S leaves out the editable install; the dependencies come from this environment.
-    env = {**os.environ, "PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
+    env = {**afresh, "PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
     arguments = ("retrofit", "--kernel", oldest.vmlinuz, "--isolate", "dummy", "-o", "there")
     subprocess.run(
         [sys.executable, "-S", target / "bin/kofferdam", *arguments],
