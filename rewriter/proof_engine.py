@@ -72,6 +72,9 @@ INTEGER_FEATURES = frozenset(
         CpuidFeature.INTEL486,
         CpuidFeature.X64,
         CpuidFeature.CMOV,
+        CpuidFeature.BMI1,
+        CpuidFeature.LZCNT,
+        CpuidFeature.POPCNT,
         CpuidFeature.MULTIBYTENOP,
     )
 )

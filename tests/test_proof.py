@@ -76,6 +76,7 @@ CASES = {
     "undefined flag": ("cmp $0,%eax", "nop; cmp $0,%eax", "test %eax,%eax"),
     "shift": ("shl %cl,%eax", "nop; shl %cl,%eax", "shr %cl,%eax", "stc; shl %cl,%eax"),
     "high byte": ("mov $15,%ah", "mov $~15,%ah; not %ah", "mov $15,%al"),
+    "tzcnt": ("tzcnt %rdi,%rax", "nop; tzcnt %rdi,%rax", "bsf %rdi,%rax", "tzcnt %edi,%eax"),
     "per-CPU": (
         "incl %gs:0x300f(%rax)",
         "lea 15(%rax),%rax; incl %gs:0x3000(%rax); lea -15(%rax),%rax",
@@ -121,7 +122,7 @@ UNMODELLED = (
     *("std", "rep movsb", "pushf", "popf", "mov %ds,%eax", "mov %cr3,%rax", "sgdt (%rax)"),
     *("pxor %xmm0,%xmm0", "fld1", "lfence", "pause", "endbr64", "div %ecx", "lretq", "iretq"),
     *("nop; 1: jmp 1b", "nop; 1: dec %ecx; jne 1b", ".byte 0x06", ".byte 0xb8,1"),
-    *("mov -4(%rsp),%rax", "push %rax; mov (%rsp,%rcx),%rdx; pop %rax"),
+    *("mov -4(%rsp),%rax", "push %rax; mov (%rsp,%rcx),%rdx; pop %rax", "bt %rdx,%rax"),
 )
 
 
