@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from kofferdam.vm import Machine, Mode
 
 MODULES = "fat,vfat,loop,nf_tables,nfnetlink,virtio_net,dummy"
 GATE_LIMIT = 25
+KOFFERDAM = (sys.executable, "-m", "kofferdam")
 
 SET_UP = """
     truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt
@@ -42,14 +44,18 @@ class Figure(NamedTuple):
     limit: float | None
 
 
-def _timed(*arguments: str | Path) -> tuple[float, float]:
+def _timed(*command: str | Path, cache: Path) -> tuple[float, float]:
     """The seconds and peak MiB of a command in a process of its own."""
     start = time.monotonic()
-    command = [sys.executable, "-m", "kofferdam", *arguments]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "KOFFERDAM_CACHE": str(cache)},
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise KofferdamError(f"kofferdam {arguments[0]} failed")
+        raise KofferdamError(f"{' '.join(map(str, command))} failed")
     return time.monotonic() - start, usage.ru_maxrss / 1024
 
 
@@ -85,16 +91,35 @@ def _counts(machine: Machine) -> Iterator[Figure]:
             raise KofferdamError(f"the benchmark caused violations: {events.splitlines()[0]}")
 
 
+def times(stock: StockKernel, folder: Path, bundle: Path) -> Iterator[Figure]:
+    """The commands, starting from an empty cache. They leave a bundle behind."""
+    timed = partial(_timed, cache=folder / "cache")
+    yield Figure("symbols: seconds", timed(*KOFFERDAM, "symbols", stock.vmlinuz)[0], 2)
+
+    # Without symbols, which would slow objdump down.
+    text = folder / "text"
+    timed(*KOFFERDAM, "symbols", stock.vmlinuz, "--elf", text)
+    host.run("objcopy", "--strip-all", "--only-section=.text", text)
+    scan, _ = timed(*KOFFERDAM, "scan", stock.vmlinuz)
+    objdump, _ = timed(host.require("objdump"), "-d", text)
+    yield Figure("scan: seconds", scan, None)
+    yield Figure("objdump -d: seconds", objdump, None)
+    yield Figure("scan, as a share of objdump -d", scan / objdump, 0.5)
+
+    isolate = f"{MODULES},{stock.fixture('vendor_fault')}"
+    retrofit = partial(
+        timed, *KOFFERDAM, "retrofit", "--kernel", stock.vmlinuz, "--isolate", isolate, "-o", bundle
+    )
+    seconds, memory = retrofit()
+    yield Figure("retrofit, the first: seconds", seconds, 30)
+    yield Figure("retrofit, the first: MiB", memory, 1024)
+    yield Figure("retrofit, repeated: seconds", retrofit()[0], 5)
+
+
 def measure(stock: StockKernel) -> Iterator[Figure]:
-    yield Figure("symbols: seconds", _timed("symbols", stock.vmlinuz)[0], 2)
     with host.scratch() as folder:
-        isolate = f"{MODULES},{stock.fixture('vendor_fault')}"
         bundle = folder / "bundle"
-        seconds, memory = _timed(
-            "retrofit", "--kernel", stock.vmlinuz, "--isolate", isolate, "-o", bundle
-        )
-        yield Figure("retrofit: seconds", seconds, 30)
-        yield Figure("retrofit: MiB", memory, 1024)
+        yield from times(stock, folder, bundle)
         machine = Machine.of(bundle)
         images = (bundle / "modules" / f"{name}.ko" for name in machine.bundle.isolated)
         costs = [cost for image in images for cost in switching_costs(image.read_bytes())]
