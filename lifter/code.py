@@ -9,15 +9,17 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-from iced_x86 import Decoder, Instruction
+from iced_x86 import Decoder, Instruction, Mnemonic, OpKind
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import tables, x86
-from kofferdam.lifter.module import Module, Place, Target
+from kofferdam.lifter.module import Import, Module, Place, Target
 
 PREFIX_SYMBOLS = ("__pfx_", "__cfi_")
 FUNCTIONLESS = (tables.REPLACEMENTS, tables.BOOT_TESTS, tables.STATIC_CALL_TRAMPOLINES)
+# Builds a named tuple in half the time that its class takes. A module can need millions.
+_new = tuple.__new__
 
 
 class Cause(Enum):
@@ -64,7 +66,10 @@ class Insn(NamedTuple):
     references: tuple[Reference, ...]
 
     def reference(self, role: Role) -> Reference | None:
-        return next((r for r in self.references if r.role is role), None)
+        for reference in self.references:
+            if reference.role is role:
+                return reference
+        return None
 
     @property
     def branch_target(self) -> Target | None:
@@ -83,7 +88,7 @@ def decode_section(module: Module, index: int) -> Iterator[Insn]:
     pending = sorted(module.elf.relocations.get(index, ()), reverse=True)
     decoder = Decoder(64, section.data)
     for op in decoder:
-        place = Place(index, op.ip)
+        place = _new(Place, (index, op.ip))
         if op.is_invalid:
             raise Refusal.of(Cause.UNDECODABLE, f"no instruction at {section.name}+{op.ip:#x}")
         relocations = {}
@@ -91,10 +96,10 @@ def decode_section(module: Module, index: int) -> Iterator[Insn]:
             relocation = pending.pop()
             if relocation.type != elf.R_NONE:
                 relocations[relocation.offset] = relocation
-        if relocations or op.is_ip_rel_memory_operand or x86.is_direct_branch(op):
-            yield Insn(place, op, _references(module, place, op, decoder, relocations))
+        if relocations or op.is_ip_rel_memory_operand or op.op0_kind == OpKind.NEAR_BRANCH64:
+            yield _new(Insn, (place, op, _references(module, place, op, decoder, relocations)))
         else:
-            yield Insn(place, op, ())
+            yield _new(Insn, (place, op, ()))
 
 
 def _references(
@@ -106,6 +111,10 @@ def _references(
 ) -> tuple[Reference, ...]:
     layout = decoder.get_constant_offsets(op)
     branch = x86.is_direct_branch(op)
+    if branch and not relocations:  # most are these
+        target = _new(Place, (place.section, x86.signed(op.near_branch_target)))
+        field = op.ip + layout.immediate_offset
+        return (_new(Reference, (Role.BRANCH, field, layout.immediate_size, target)),)
     # Each field: its role, place and size, and where it points if it is relative to rip.
     fields = (
         (
@@ -123,10 +132,10 @@ def _references(
     )
     found = []
     for role, offset, size, relative in fields:
-        field = op.ip + offset
-        relocation = relocations.get(field)
         if not size:
             continue
+        field = op.ip + offset
+        relocation = relocations.get(field)
         if relocation is None:
             if relative is not None:
                 found.append(
@@ -158,6 +167,15 @@ class Code:
     def _starts(self) -> list[Place]:
         return [function.place for function in self.functions]
 
+    @cached_property
+    def _ends(self) -> list[Place]:
+        return [function.place.plus(function.size) for function in self.functions]
+
+    @cached_property
+    def referring(self) -> list[Insn]:
+        """The instructions that hold an address."""
+        return [insn for insn in self.instructions if insn.references]
+
     def is_boundary(self, place: Place) -> bool:
         at = bisect_left(self._places, place)
         return at < len(self._places) and self._places[at] == place
@@ -168,9 +186,17 @@ class Code:
 
     def function_at(self, place: Place) -> Function | None:
         at = bisect_right(self._starts, place) - 1
-        if at >= 0 and place < self._starts[at].plus(self.functions[at].size):
-            return self.functions[at]
-        return None
+        return self.functions[at] if at >= 0 and place < self._ends[at] else None
+
+    def gaps(self) -> Iterator[tuple[Insn, ...]]:
+        """The instructions of each stretch that no function covers."""
+        for index, section in enumerate(self.module.elf.sections):
+            if section.is_code and section.name not in FUNCTIONLESS:
+                own = [f for f in self.functions if f.place.section == index]
+                starts = (0, *(f.place.offset + f.size for f in own))
+                ends = (*(f.place.offset for f in own), section.size)
+                for start, end in zip(starts, ends, strict=True):
+                    yield self.between(Place(index, start), end - start)
 
     def describe(self, place: Place) -> str:
         if function := self.function_at(place):
@@ -197,6 +223,25 @@ def _functions(module: Module) -> tuple[Function, ...]:
     return tuple(found[place] for place in sorted(found))
 
 
+def _is_overridden(code: Code, body: list[Insn]) -> bool:
+    """Is this what the linker leaves of overridden weak functions: code that nothing leads to?
+
+    Their symbols are gone, but they still begin as compiled functions do.
+    """
+    module, first, last = code.module, body[0].place, body[-1].place
+    opening = next((insn for insn in body if insn.op.mnemonic != Mnemonic.ENDBR64), body[0])
+    if opening.branch_target != Import(x86.FENTRY):
+        return False
+    outside = (insn for insn in code.referring if not first <= insn.place <= last)
+    named = [reference.target for insn in outside for reference in insn.references]
+    symbols = (s for s in module.elf.symbols if s.name and not s.name.startswith(PREFIX_SYMBOLS))
+    named += (Place(s.section, s.value) for s in symbols)
+    for index, section in enumerate(module.elf.sections):
+        if section.is_loaded and not section.is_code and section.name not in tables.PASSIVE:
+            named += module.references(index).values()
+    return not any(isinstance(place, Place) and first <= place <= last for place in named)
+
+
 def decode_module(module: Module) -> Code:
     sections = [i for i, section in enumerate(module.elf.sections) if section.is_code]
     instructions = tuple(insn for i in sections for insn in decode_section(module, i))
@@ -204,11 +249,9 @@ def decode_module(module: Module) -> Code:
     for function in code.functions:
         if not code.is_boundary(function.place):
             raise code.refuse(Cause.MISALIGNED, function.place, "starts inside an instruction")
-    for insn in instructions:
-        if (
-            insn.op.mnemonic not in x86.PADDING
-            and code.function_at(insn.place) is None
-            and module.section_name(insn.place) not in FUNCTIONLESS
-        ):
-            raise code.refuse(Cause.UNOWNED, insn.place, "is code that no function symbol covers")
+    for gap in code.gaps():
+        body = [insn for insn in gap if insn.op.mnemonic not in x86.PADDING]
+        if body and not _is_overridden(code, body):
+            place = body[0].place
+            raise code.refuse(Cause.UNOWNED, place, "is code that no function symbol covers")
     return code

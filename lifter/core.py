@@ -13,6 +13,8 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
 
 CALL_SIZE = 5
+LONGEST_INSTRUCTION = 15
+INT3 = b"\xcc"
 IMMEDIATES = frozenset({OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
 LOCKS = re.compile(r"mutex_lock.*|_raw_(spin|read|write)_lock.*|down(_read|_write)?(_killable)?")
 # Reaching these changes nothing: ftrace's hook, a return, and ends that never come back.
@@ -107,8 +109,11 @@ class CoreCode:
 
     def effects(self, function: int) -> Effects:
         if function not in self._effects:
-            body = list(self.instructions(function))
             end = self.kernel.end_of(function)
+            code = self.kernel.read(function, end - function)
+            # Before an aligned section, the padding can run to megabytes.
+            size = len(code.rstrip(INT3)) + LONGEST_INSTRUCTION
+            body = list(Decoder(64, code[:size], ip=function))
             targets = {op.near_branch_target for op in body if x86.is_direct_branch(op)}
             callees = frozenset(t for t in targets - self._inert if not function <= t < end)
             loaded = _loaded_registers(

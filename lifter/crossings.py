@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from iced_x86 import Mnemonic, Register
@@ -32,6 +33,8 @@ RESERVED = re.compile(r"_*kofferdam_|\.(init\.text\.|text\.)?kofferdam")
 # BPF programs call these functions by name, through kallsyms.
 KFUNC = re.compile(r"__BTF_ID__func__(.+)__\d+")
 ADDRESS_HOLDERS = frozenset({Mnemonic.MOV, Mnemonic.CMP, Mnemonic.PUSH})
+# A module's types are asked for again by each module that imports from it.
+_split_btf = lru_cache(16)(Btf)
 
 
 class Way(Enum):
@@ -91,7 +94,7 @@ def module_btf(kernel: Kernel, module: Module) -> Btf | None:
     """A module's types, if it has any and they extend this very kernel's."""
     data = module.elf.data(".BTF")
     same_build = module.info.get("intree") == "Y" and module.info.get("vermagic") == kernel.vermagic
-    return Btf(data, kernel.btf) if data and same_build else None
+    return _split_btf(data, kernel.btf) if data and same_build else None
 
 
 def _check_kind(module: Module) -> None:
@@ -114,6 +117,11 @@ class _Lifter:
         self.btf = module_btf(kernel, module)
         self.ftrace_sites = set(tables.code_places(kernel, module, tables.FTRACE_SITES))
         self.origins = dict(self._origins())
+        self.trampoline_sections = {
+            index
+            for index, section in enumerate(module.elf.sections)
+            if section.name == tables.STATIC_CALL_TRAMPOLINES
+        }
         self.trampolines = {
             Place(s.section, s.value): s.name
             for s in module.elf.symbols
@@ -127,18 +135,16 @@ class _Lifter:
                 distance = insn.place.offset - alternative.replacement.offset
                 yield insn.place, alternative.original.plus(distance)
 
-    def _in_trampolines(self, place: Place) -> bool:
-        return self.module.section_name(place) == tables.STATIC_CALL_TRAMPOLINES
-
     def check_targets(self) -> None:
+        boundaries = {insn.place for insn in self.code.instructions}
         for table in tables.SIDE_TABLES.keys() - {tables.ORC_ADDRESSES}:
             for place in tables.code_places(self.kernel, self.module, table):
                 at_end = place.offset == self.module.elf.sections[place.section].size
-                if not at_end and not self.code.is_boundary(place):
+                if not at_end and place not in boundaries:
                     raise self.code.refuse(Cause.MISALIGNED, place, f"is listed in {table}")
-        for insn in self.code.instructions:
+        for insn in self.code.referring:
             target = insn.branch_target
-            if not isinstance(target, Place) or self.code.is_boundary(target):
+            if not isinstance(target, Place) or target in boundaries:
                 continue
             # A branch in an alternative may lead to the alternative's own end.
             if insn.place not in self.origins or target.section != insn.place.section:
@@ -199,9 +205,9 @@ class _Lifter:
                 yield Exit(
                     Route.PARAVIRT, x86.PARAVIRT_TABLE, memory.target, insn.place, field, 0, False
                 )
-            branch = insn.reference(Role.BRANCH)
+            branch = insn.reference(Role.BRANCH) if insn.references else None
             # The kernel rewrites a static call's trampoline, so its callers are gated instead.
-            if branch is None or self._in_trampolines(insn.place):
+            if branch is None or insn.place.section in self.trampoline_sections:
                 continue
             if found := self._route(insn, branch.target):
                 route, name = found
@@ -216,7 +222,7 @@ class _Lifter:
 
     def _own_code(self, target: Target) -> Place | None:
         if isinstance(target, Place) and self.module.is_code(target):
-            return None if self._in_trampolines(target) else target
+            return None if target.section in self.trampoline_sections else target
         return None
 
     def _data_pointers(self) -> Iterator[tuple[Function, Way, Pointer]]:
@@ -243,7 +249,7 @@ class _Lifter:
     def _code_pointer(self, insn: Insn, reference: Reference, target: Place) -> Function | None:
         op = insn.op
         if reference.role is Role.BRANCH:
-            return self._function_starting(target) if self._in_trampolines(insn.place) else None
+            return self._function_starting(target)
         if reference.role is Role.MEMORY:
             plain = op.mnemonic == Mnemonic.LEA and op.memory_base == Register.RIP
         else:
@@ -260,8 +266,11 @@ class _Lifter:
         return None
 
     def _code_pointers(self) -> Iterator[tuple[Function, Way, Pointer]]:
-        for insn in self.code.instructions:
+        for insn in self.code.referring:
+            in_trampoline = insn.place.section in self.trampoline_sections
             for reference in insn.references:
+                if reference.role is Role.BRANCH and not in_trampoline:
+                    continue
                 target = self._own_code(reference.target)
                 if target and (function := self._code_pointer(insn, reference, target)):
                     field = Place(insn.place.section, reference.field)

@@ -17,9 +17,12 @@ from kofferdam.lifter.x86 import STATIC_CALL
 class Providers:
     """The exports of a kernel and of a set of its modules."""
 
-    def __init__(self, kernel: Kernel, modules: Iterable[Module]) -> None:
+    def __init__(
+        self, kernel: Kernel, modules: Iterable[Module], core: CoreCode | None = None
+    ) -> None:
+        """`core` brings what is already known of the kernel's functions."""
         self.kernel = kernel
-        self.core = CoreCode(kernel)
+        self.core = core or CoreCode(kernel)
         self._exporters = {name: module for module in modules for name in module.exports}
         self._btf: dict[str, Btf | None] = {}
         self._slots: dict[str, int | None] = {}

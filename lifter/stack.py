@@ -6,7 +6,7 @@ each answer here is an upper bound.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from iced_x86 import MemorySizeExt, Mnemonic, OpKind, Register
@@ -22,6 +22,7 @@ LARGEST_IN_REGISTERS = 16
 # Slots copied into a function that is variadic, or that has no prototype and hands its stack on.
 # Only the caller knows the true number, and an entry gate does not know its caller.
 OPEN_ENDED = 16
+FRAME_REGISTERS = frozenset({Register.RSP, Register.RBP})
 
 
 def _slots(size: int) -> int:
@@ -68,6 +69,7 @@ class StackModel:
         self._frames = frames
         self._import_slots = import_slots
         self._usages: dict[Function, _Usage] = {}
+        self._jumps: dict[Function, set[Function | Import | None]] = {}
         self._families: dict[str, list[Function]] = {}
         for function in code.functions:
             self._families.setdefault(family(function), []).append(function)
@@ -82,7 +84,12 @@ class StackModel:
         if function not in self._usages:
             usage = self._usages[function] = _Usage()
             for insn in self._code.between(function.place, function.size):
-                if frame := self._frames.at(insn.place):
+                op = insn.op
+                if (
+                    op.memory_base in FRAME_REGISTERS
+                    or op.mnemonic == Mnemonic.PUSH
+                    or op.op1_register == Register.RSP
+                ) and (frame := self._frames.at(insn.place)):
                     _record(usage, insn, frame)
         return self._usages[function]
 
@@ -104,20 +111,24 @@ class StackModel:
                     if slots is None:
                         return None
                     most = max(most, slots)
-                elif (following := self._code.function_at(target)) is None:
+                elif target is None:
                     return None
-                elif following not in seen:
-                    seen.add(following)
-                    pending.append(following)
+                elif target not in seen:
+                    seen.add(target)
+                    pending.append(target)
         for part in self._families[family(function)]:
             most = max(most, self._usage(part).touched_arguments)
         return most
 
-    def _jump_targets(self, function: Function) -> Iterator[Place | Import]:
-        for insn in self._code.between(function.place, function.size):
-            target = insn.branch_target
-            if target is not None and not x86.is_call(insn.op):
-                yield target
+    def _jump_targets(self, function: Function) -> set[Function | Import | None]:
+        """None stands for code outside functions."""
+        if function not in self._jumps:
+            body = self._code.between(function.place, function.size)
+            targets = {i.branch_target for i in body if i.references and not x86.is_call(i.op)}
+            self._jumps[function] = {
+                self._code.function_at(t) if isinstance(t, Place) else t for t in targets if t
+            }
+        return self._jumps[function]
 
     def outgoing(self, function: Function, call: Place, *, scalars_only: bool) -> int:
         """Slots that a call can be passing: the written ones, upwards from the stack pointer."""

@@ -43,9 +43,9 @@ def named_stores(code: Code) -> Iterator[NamedStore]:
     """Stores whose operand names an import, or uses a register loaded with one just before."""
     held: dict[int, Import] = {}
     for insn in code.instructions:
-        op = insn.op
-        if not insn.references and not held:
+        if not held and (not insn.references or insn.references[0].role is Role.BRANCH):
             continue
+        op = insn.op
         memory, immediate = insn.reference(Role.MEMORY), insn.reference(Role.IMMEDIATE)
         if x86.stores(op) and not x86.is_per_cpu(op):
             if memory and isinstance(memory.target, Import):

@@ -23,6 +23,7 @@ FTRACE_SITES = "__mcount_loc"
 JUMP_LABELS = "__jump_table"
 ORC_ADDRESSES = ".orc_unwind_ip"
 ORC_STATES = ".orc_unwind"
+PATCHABLE_ENTRIES = "__patchable_function_entries"
 RETPOLINE_SITES = ".retpoline_sites"
 RETURN_SITES = ".return_sites"
 STATIC_CALL_SITES = ".static_call_sites"
@@ -34,6 +35,7 @@ SIDE_TABLES = {
     FTRACE_SITES: SideTable(8),
     JUMP_LABELS: SideTable(16, (0, 4)),
     ORC_ADDRESSES: SideTable(4),
+    PATCHABLE_ENTRIES: SideTable(8),
     RETPOLINE_SITES: SideTable(4),
     RETURN_SITES: SideTable(4),
     STATIC_CALL_SITES: SideTable(8),
@@ -41,10 +43,14 @@ SIDE_TABLES = {
     ".smp_locks": SideTable(4),
     "__bug_table": SideTable("bug_entry"),
     "__ex_table": SideTable("exception_table_entry", (0, 4)),
-    "__patchable_function_entries": SideTable(8),
     "_error_injection_whitelist": SideTable("error_injection_entry"),
     "_kprobe_blacklist": SideTable(8),
 }
+
+# Tables that never send control to the places that they list.
+PASSIVE = frozenset(
+    {CALL_SITES, ENDBR_SEALS, FTRACE_SITES, ORC_ADDRESSES, RETURN_SITES, PATCHABLE_ENTRIES}
+)
 
 # Code that belongs to no function.
 REPLACEMENTS = ".altinstr_replacement"
@@ -75,9 +81,15 @@ def entries(kernel: Kernel, module: Module, table: str) -> list[Entry]:
 
 
 def code_places(kernel: Kernel, module: Module, table: str) -> Iterator[Place]:
-    for entry in entries(kernel, module, table):
+    index = module.elf.index(table)
+    if index is None:
+        return
+    fields, size = module.references(index), module.elf.sections[index].size
+    if fields and max(fields) >= size:
+        raise ValueError(f"a relocation lies outside {table}")
+    for start in range(0, size, entry_size(kernel, table)):
         for offset in SIDE_TABLES[table].code_fields:
-            if isinstance(place := entry.fields.get(offset), Place):
+            if isinstance(place := fields.get(start + offset), Place):
                 yield place
 
 

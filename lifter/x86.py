@@ -59,10 +59,10 @@ def is_per_cpu(instruction: Instruction) -> bool:
 
 def stores(instruction: Instruction) -> bool:
     """Does it write its explicit memory operand?"""
-    return any(
-        instruction.op_kind(i) == OpKind.MEMORY and _INFO.info(instruction).op_access(i) in WRITES
-        for i in range(instruction.op_count)
-    )
+    for i in range(instruction.op_count):
+        if instruction.op_kind(i) == OpKind.MEMORY:
+            return _INFO.info(instruction).op_access(i) in WRITES
+    return False
 
 
 def written_registers(instruction: Instruction) -> set[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.crossings import Exit, Lifted, Route
@@ -50,6 +51,11 @@ def _default_grants(kernel: Kernel) -> Iterator[Grant]:
         field = kernel.btf.field(*path)
         if field and len(kernel.addresses(symbol)) == 1:
             yield Grant(symbol, field.offset, field.size)
+
+
+@lru_cache(1)
+def _listed_helpers(exports: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(filter(HELPERS.fullmatch, exports))
 
 
 def _kind(
@@ -103,7 +109,7 @@ def build_sgt(providers: Providers, lifted: Sequence[Lifted], placed: Mapping[st
     homes = {name: compartment for compartment in compartments for name in compartment.modules}
     modules = tuple(_module_gates(providers, homes, item) for item in lifted)
 
-    helpers = {name for name in kernel.exports if HELPERS.fullmatch(name)}
+    helpers = _listed_helpers(tuple(kernel.exports))
     helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}
     addresses = frozenset(filter(None, map(providers.core_function, helpers)))
     return Sgt(compartments, modules, tuple(_default_grants(kernel)), addresses)

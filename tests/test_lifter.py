@@ -107,9 +107,17 @@ def lift_text(kernel, providers, tmp_path):
     return lift
 
 
+# What the linker leaves of a weak function that another has overridden.
+OVERRIDDEN = '1: call __fentry__; ret; .section __mcount_loc, "a"; .quad 1b'
+
 REFUSED = [
     (Cause.UNDECODABLE, ".byte 0x06", ""),
     (Cause.UNOWNED, "nop", "xor %eax, %eax"),
+    (Cause.UNOWNED, "call 1f", OVERRIDDEN),
+    (Cause.UNOWNED, "nop", f"label: {OVERRIDDEN}"),
+    (Cause.UNOWNED, "nop", f"{OVERRIDDEN}; .data; .quad 1b + 5"),
+    (Cause.UNOWNED, "nop", f"{OVERRIDDEN}; .text; jmp kfree"),
+    (Cause.UNOWNED, "nop", f'{OVERRIDDEN}; .section __ex_table, "a"; .long f - ., 1b - ., 0'),
     (Cause.MISALIGNED, "jmp 1f + 1; 1: mov $1, %eax", ""),
     (Cause.MISALIGNED, "depth 8; call kfree + 5", ""),
     (Cause.MISALIGNED, "1: mov $1, %eax", '.section .smp_locks, "a"; .long 1b + 1 - .'),
@@ -132,6 +140,11 @@ REFUSED = [
 def test_what_cannot_be_accounted_for_is_refused(lift_text, cause, body, after):
     with pytest.raises(Refusal, match=cause.value):
         lift_text(body, after)
+
+
+def test_an_overridden_weak_function_is_left_alone(lift_text):
+    lifted = lift_text("nop", OVERRIDDEN)
+    assert ([entry.function.name for entry in lifted.entries], lifted.exits) == (["f"], ())
 
 
 def test_every_refusal_is_tested_and_documented():
