@@ -7,6 +7,8 @@ import re
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import cache
+from sys import intern
 from typing import Any, NamedTuple
 
 import capstone
@@ -20,9 +22,19 @@ RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 RSP_OFFSET = re.compile(r"rsp, \[rsp \+ (\w+)\]")
 PREFIXES = re.compile(r"((bnd|notrack|cs|ds) )+")
 ORC_STATE = struct.Struct("<hxxxx")
-# Capstone 5 gets these wrong: ud1 with its ModRM byte, as static calls end; serialize; wrmsrns.
-MISREAD = re.compile(rb"\x0f\xb9[\xc0-\xff]|\x0f\x01[\xe8\xc6]")
-MISREAD_SIZE = 3
+# Capstone 5 gets these wrong: ud1 with its ModRM byte, as static calls end; serialize; wrmsrns;
+# enqcmd and enqcmds, which are taken only with a plain register for an address.
+MISREAD = re.compile(
+    rb"\x0f\xb9[\xc0-\xff]|\x0f\x01[\xe8\xc6]|[\xf2\xf3]\x0f\x38\xf8[%s]"
+    % re.escape(bytes(modrm for modrm in range(0x40) if modrm & 7 not in (4, 5)))
+)
+# Elf64_Sym without its size, and Elf64_Rela. pyelftools is too slow for tables this long.
+SYMBOL, RELA = struct.Struct("<IBxHQ8x"), struct.Struct("<QIIq")
+STT_FUNC, SHN_LORESERVE = 2, 0xFF00
+# Bytes that Capstone is given at a time, and the most that one instruction has.
+WINDOW, LONGEST = 4096, 15
+# Builds a named tuple in half the time that its class takes. A module can need millions.
+_new = tuple.__new__
 
 
 class Address(NamedTuple):
@@ -52,6 +64,13 @@ class Line(NamedTuple):
         return {"push": 8, "pop": -8}.get(self.mnemonic, 0)
 
 
+@cache
+def _operation(mnemonic: str) -> tuple[str, bool]:
+    """A mnemonic without its prefixes, and whether it branches."""
+    bare = PREFIXES.sub("", mnemonic)
+    return bare, bool(BRANCH.fullmatch(bare))
+
+
 class Listing:
     def __init__(self, image: bytes) -> None:
         file: Any = ELFFile(io.BytesIO(image))
@@ -72,74 +91,75 @@ class Listing:
         self.names: dict[Address, str] = {}
         self.functions: set[Address] = set()
         symbols = []
-        for symbol in file.get_section_by_name(".symtab").iter_symbols():
-            defined = isinstance(symbol["st_shndx"], int)
-            address = Address(
-                titles[symbol["st_shndx"]] if defined else symbol.name, symbol["st_value"]
-            )
+        table = next(section for section in sections if section["sh_type"] == "SHT_SYMTAB")
+        strings = table.stringtable.data()
+        for at, info, number, value in SYMBOL.iter_unpack(table.data()):
+            name = strings[at : strings.index(0, at)].decode(errors="replace")
+            defined = 0 < number < SHN_LORESERVE
+            address = Address(titles[number] if defined else name, value)
             symbols.append(address)
-            if (
-                symbol["st_info"]["type"] == "STT_FUNC"
-                and defined
-                and not symbol.name.startswith("__pfx_")
-            ):
+            if info & 0xF == STT_FUNC and defined and not name.startswith("__pfx_"):
                 self.functions.add(address)
-                self.names[address] = symbol.name
+                self.names[address] = name
 
         self._fields: dict[str, dict[int, tuple[bool, Address]]] = {}
         for section in sections:
             if section["sh_type"] == "SHT_RELA" and titles[section["sh_info"]] in loaded:
                 fields = self._fields.setdefault(titles[section["sh_info"]], {})
-                for offset, kind, number, addend in struct.iter_unpack("<QIIq", section.data()):
+                for offset, kind, number, addend in RELA.iter_unpack(section.data()):
                     base, value = symbols[number]
-                    fields[offset] = kind in RELATIVE, Address(base, value + addend)
+                    fields[offset] = kind in RELATIVE, _new(Address, (base, value + addend))
 
         self.undecoded: list[tuple[Address, str]] = []
         self.lines = [line for title in self._code for line in self._decode(title)]
         states = loaded[".orc_unwind"].data() if ".orc_unwind" in loaded else b""
         depths = (depth for (depth,) in ORC_STATE.iter_unpack(states))
-        self._orc = sorted(zip(self.table(".orc_unwind_ip", 4), depths, strict=True))
+        rows = sorted(zip(self.table(".orc_unwind_ip", 4), depths, strict=True))
+        self._orc_places, self._orc_depths = [at for at, _ in rows], [depth for _, depth in rows]
 
     def _instructions(self, title: str) -> Iterator[tuple[int, int, str, str]]:
         code = self._code[title]
         decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-        window, end = 4096, 0
+        end = 0
         while end < len(code):
             start = end
-            if MISREAD.match(code, end):
-                yield end, MISREAD_SIZE, "misread", ""
-                end += MISREAD_SIZE
+            if misread := MISREAD.match(code, start):
+                end = misread.end()
+                yield start, end - start, "misread", ""
                 continue
-            for offset, size, mnemonic, operands in decoder.disasm_lite(
-                code[start : start + window], start
-            ):
-                near_edge = offset + 15 > start + window < len(code)
-                if near_edge or MISREAD.match(code, offset):
+            # Start afresh where an instruction may be cut off by the window, or be misread.
+            suspect = MISREAD.search(code, start, start + WINDOW + LONGEST)
+            stop = suspect.start() if suspect else start + WINDOW
+            for row in decoder.disasm_lite(code[start : stop + LONGEST], start):
+                if row[0] >= stop:
                     break
-                yield offset, size, PREFIXES.sub("", mnemonic), operands
-                end = offset + size
+                yield row
+                end = row[0] + row[1]
             if end == start:
                 self.undecoded.append((Address(title, end), "Capstone cannot decode this"))
                 return
 
     def _decode(self, title: str) -> Iterator[Line]:
         fields = self._fields.get(title, {})
-        for offset, size, mnemonic, operands in self._instructions(title):
-            end = offset + size
-            named = []
+        pending = sorted(fields, reverse=True)
+        for offset, size, prefixed, operands in self._instructions(title):
+            at, end = _new(Address, (title, offset)), offset + size
+            mnemonic, branches = _operation(prefixed)
+            named: tuple[Address, ...] = ()
             has_relative = False
-            for field in range(offset + 1, end - 3):
-                if field in fields:
+            while pending and pending[-1] < end:
+                field = pending.pop()
+                if offset < field < end - 3:
                     relative, (base, value) = fields[field]
-                    named.append(Address(base, value + (end - field if relative else 0)))
+                    named += (Address(base, value + (end - field if relative else 0)),)
                     has_relative |= relative
-            line = Line(Address(title, offset), size, mnemonic, operands)
-            if BRANCH.fullmatch(mnemonic) and NUMBER.fullmatch(operands):
-                yield line._replace(branch=named[0] if named else Address(title, int(operands, 0)))
+            if branches and NUMBER.fullmatch(operands):
+                target = named[0] if named else _new(Address, (title, int(operands, 0)))
+                yield _new(Line, (at, size, mnemonic, operands, target, ()))
                 continue
-            if not has_relative and (match := RIP_RELATIVE.search(operands)):
-                named.append(Address(title, end + int(f"{match[1] or '+'}{match[2] or 0}", 0)))
-            yield line._replace(addresses=tuple(named)) if named else line
+            if "rip" in operands and not has_relative and (match := RIP_RELATIVE.search(operands)):
+                named += (Address(title, end + int(f"{match[1] or '+'}{match[2] or 0}", 0)),)
+            yield _new(Line, (at, size, mnemonic, intern(operands), None, named))
 
     def is_code(self, address: Address) -> bool:
         return address.base in self._code
@@ -156,5 +176,6 @@ class Listing:
                     yield Address(title, offset), address
 
     def depth_at(self, address: Address) -> int:
-        row = bisect_right(self._orc, address, key=lambda entry: entry[0]) - 1
-        return self._orc[row][1] if row >= 0 and self._orc[row][0].base == address.base else 0
+        row = bisect_right(self._orc_places, address) - 1
+        known = row >= 0 and self._orc_places[row].base == address.base
+        return self._orc_depths[row] if known else 0
