@@ -24,13 +24,13 @@ test: lint  ## all that CI runs
 	$(PYTEST)
 
 quick: lint  ## the tests that boot nothing
-	$(PYTEST) -m 'not guest and not bochs and not sweep'
+	$(PYTEST) -m 'not guest and not bochs'
 
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
 
-sweep: setup  ## rewrite and verify every module of the stock kernels
-	$(PYTEST) -m sweep -rP
+sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits
+	$(BIN)/python -m kofferdam.sweep
 
 benchmark: setup  ## counts and times, against their targets
 	$(BIN)/python -m kofferdam.benchmark

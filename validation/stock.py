@@ -7,6 +7,7 @@ import shutil
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from kofferdam import host
 from kofferdam.validation import debian
@@ -15,8 +16,12 @@ FIXTURES = host.PACKAGE / "fixtures"
 KERNEL_PACKAGES = ("linux-image-", "linux-headers-", "linux-kbuild-")
 
 
-def kernel_list() -> dict[str, dict[str, str]]:
+def _entries() -> dict[str, dict[str, Any]]:
     return tomllib.loads((FIXTURES / "kernels.toml").read_text())
+
+
+def kernel_list(use: Literal["guests", "sweep"] = "guests") -> list[str]:
+    return [name for name, entry in _entries().items() if use in entry["uses"]]
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,8 @@ class StockKernel:
 
     @classmethod
     def fetch(cls, name: str) -> StockKernel:
-        entry = kernel_list()[name]
-        packages = (entry["image"], entry["headers"])
+        entry = _entries()[name]
+        packages = [entry[kind] for kind in ("image", "headers") if kind in entry]
         return cls(
             debian.unpacked(
                 f"linux-{name}", entry["suite"], packages, lambda p: p.startswith(KERNEL_PACKAGES)
