@@ -16,6 +16,8 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 RELATIVE = frozenset({2, 4, 24})  # R_X86_64_PC32, PLT32 and PC64
+# The bytes that the loader writes for each type of relocation.
+WIDTHS = {1: 8, 2: 4, 4: 4, 10: 4, 11: 4, 24: 8}
 BRANCH = re.compile(r"call|j[a-z]+|loop[a-z]*|xbegin")
 NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
@@ -103,10 +105,12 @@ class Listing:
                 self.names[address] = name
 
         self._fields: dict[str, dict[int, tuple[bool, Address]]] = {}
+        self._relocations: dict[str, bytes] = {}
         for section in sections:
-            if section["sh_type"] == "SHT_RELA" and titles[section["sh_info"]] in loaded:
-                fields = self._fields.setdefault(titles[section["sh_info"]], {})
-                for offset, kind, number, addend in RELA.iter_unpack(section.data()):
+            if section["sh_type"] == "SHT_RELA" and (title := titles[section["sh_info"]]) in loaded:
+                fields, data = self._fields.setdefault(title, {}), section.data()
+                self._relocations[title] = self._relocations.get(title, b"") + data
+                for offset, kind, number, addend in RELA.iter_unpack(data):
                     base, value = symbols[number]
                     fields[offset] = kind in RELATIVE, _new(Address, (base, value + addend))
 
@@ -160,6 +164,15 @@ class Listing:
             if "rip" in operands and not has_relative and (match := RIP_RELATIVE.search(operands)):
                 named += (Address(title, end + int(f"{match[1] or '+'}{match[2] or 0}", 0)),)
             yield _new(Line, (at, size, mnemonic, intern(operands), None, named))
+
+    def known_code(self) -> Iterator[tuple[str, bytes]]:
+        """Each code section, with int3 for the bytes that the loader will fill."""
+        for title, data in self._code.items():
+            code = bytearray(data)
+            for offset, kind, _, _ in RELA.iter_unpack(self._relocations.get(title, b"")):
+                width = WIDTHS.get(kind, 0)
+                code[offset : offset + width] = b"\xcc" * width
+            yield title, bytes(code)
 
     def is_code(self, address: Address) -> bool:
         return address.base in self._code

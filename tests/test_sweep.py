@@ -71,3 +71,11 @@ def test_the_verifier_keeps_in_step_where_capstone_does_not(code, tmp_path):
         host.run("as", "code.s", "-o", "code.o", cwd=tmp_path)
         listing = Listing((tmp_path / "code.o").read_bytes())
         assert [line.size for line in listing.lines] == list(map(len, ops))
+
+
+def test_only_bytes_that_the_loader_fills_are_unknown(tmp_path):
+    source = "mov $a, %eax; movabs $a, %rax; .reloc ., R_X86_64_NONE, a; wrmsr; nop; nop\n"
+    (tmp_path / "code.s").write_text(source)
+    host.run("as", "code.s", "-o", "code.o", cwd=tmp_path)
+    code = dict(Listing((tmp_path / "code.o").read_bytes()).known_code())[".text"]
+    assert code.hex() == f"b8{'cc' * 4}48b8{'cc' * 8}0f309090"
