@@ -14,13 +14,22 @@ KPATCH = "kofferdam_kpatch"
 
 GATE_SECTION = ".text.kofferdam"
 INIT_GATE_SECTION = ".init.text.kofferdam"
+MOVED_SECTION = ".text.kofferdam.moved"
+INIT_MOVED_SECTION = ".init.text.kofferdam.moved"
+# The most bytes that one patch replaces.
+PATCH_SIZE = 24
+# The gatekeeper's room for what it moves at run time. It spans 128 KiB, so that a branch whose
+# distance spells a sequence in its upper half can always find a slot where it does not.
+SLOTS, SLOT_BYTES, SLOT_ROWS = 2048, 64, 4
 
 # struct kd_descriptor and struct kd_grant
 DESCRIPTOR_SECTION = ".kofferdam.descriptor"
 DESCRIPTOR_SYMBOL = "__kofferdam_descriptor"
 DIGEST_SIZE = 16
-DESCRIPTOR = struct.Struct(f"<{DIGEST_SIZE}sQQ")
+DESCRIPTOR = struct.Struct(f"<{DIGEST_SIZE}sQQQQ")
 GRANT = struct.Struct("<QQ")
+
+GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")
 
 CONSTANTS = {
     # Offsets in struct kd_cpu
@@ -30,6 +39,9 @@ CONSTANTS = {
     "VERDICT_BORROW": 0,
     "VERDICT_HELPER": 1,
     "VERDICT_REFUSED": 2,
+    # A guard's trap is a ud2 and a nop whose displacement is the mark plus the guard's number.
+    "GUARD_MARK": 0x4B440000,
+    **{f"GUARD_{name}": number for number, name in enumerate(GUARDS)},
 }
 
 # The CRC of each of the gatekeeper's exports, so that the loader rejects a mismatched pair.
