@@ -22,6 +22,7 @@ enum kd_access {
 	KD_READ,
 	KD_WRITE,
 	KD_CALL,
+	KD_INSTRUCTION,
 	/* Not a violation: the monitor has something to say, in `target`. */
 	KD_NOTICE,
 };
@@ -30,6 +31,30 @@ enum kd_action {
 	KD_LOGGED,
 	KD_BLOCKED,
 	KD_KILLED,
+};
+
+/* Whose code a sensitive sequence is in. */
+enum kd_area {
+	KD_KERNEL,
+	KD_ISOLATED,
+	KD_MONITOR,
+	KD_OUTSIDE,
+	KD_GENERATED,
+	KD_TRAMPOLINE,
+};
+
+/* Why it is still there. */
+enum kd_reason {
+	KD_NO_REASON,
+	/* These three are the plan's; see kernel_patches.py. */
+	KD_BRING_UP,
+	KD_IDENTITY_MAPPED,
+	KD_NO_GUARD_FITS,
+	KD_INTENDED,
+	KD_UNKNOWN_CODE,
+	KD_KERNELS_SITE,
+	KD_NO_TACTIC,
+	KD_NO_SLOT,
 };
 
 /* Apply, change the mode, or revert. */
@@ -45,6 +70,9 @@ struct kd_status {
 	unsigned int cpus;
 	unsigned int cpus_with_keys;
 	unsigned long changed_sites;
+	unsigned long probed_sites;
+	unsigned long patched;
+	unsigned long mended;
 	unsigned long unkeyed_code_pages;
 	unsigned long key_failures;
 	unsigned long pkrs_writes;
@@ -82,9 +110,18 @@ struct kd_event {
 	char target[KD_TEXT_SIZE];
 };
 
+/* Ask for the first sequence without a guard at or after `address`. */
+struct kd_sequence {
+	unsigned long address;
+	unsigned int area;
+	unsigned int reason;
+	char place[KD_TEXT_SIZE];
+};
+
 /* _IOWR, so that the number changes with the structure. */
 #define KD_IOCTL(number, type) (0xc000b900u | sizeof(type) << 16 | (number))
 #define KD_SET_MODE KD_IOCTL(1, struct kd_request)
 #define KD_GET_STATUS KD_IOCTL(2, struct kd_status)
 #define KD_GET_EVENT KD_IOCTL(3, struct kd_event)
 #define KD_GET_MODULE KD_IOCTL(4, struct kd_module)
+#define KD_GET_SEQUENCE KD_IOCTL(5, struct kd_sequence)

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Look at the instruction that faulted, and leave it out. Runs inside the fault handler. */
+/* Look at an instruction; and, inside the fault handler, leave out the one that faulted. */
 #include "monitor.h"
 
 #define X86_TRAP_PF 14
@@ -37,6 +37,32 @@ static bool decode(union insn *insn, const struct pt_regs *regs)
 
 	kofferdam_close(previous);
 	return !error;
+}
+
+#define BYTES_AT(insn, field) ((u8)(insn).bytes[(field) + OFFSET__insn_field__nbytes])
+
+/* Needs readable code, which may end with its page. */
+bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
+{
+	u8 copy[MAX_INSN_SIZE], size = sizeof(copy), at;
+	union insn insn;
+
+	while (size && copy_from_kernel_nofault(copy, code, size))
+		size--;
+	if (insn_decode(&insn, copy, size, ENUM__insn_mode__INSN_MODE_64))
+		return false;
+	*layout = (struct kd_layout){ .size = insn.length };
+	at = layout->opcode =
+		BYTES_AT(insn, OFFSET__insn__prefixes) + BYTES_AT(insn, OFFSET__insn__rex_prefix);
+	at += BYTES_AT(insn, OFFSET__insn__vex_prefix) + BYTES_AT(insn, OFFSET__insn__opcode);
+	layout->modrm = BYTES_AT(insn, OFFSET__insn__modrm) ? at : 0;
+	at += BYTES_AT(insn, OFFSET__insn__modrm) + BYTES_AT(insn, OFFSET__insn__sib);
+	layout->displacement_size = BYTES_AT(insn, OFFSET__insn__displacement);
+	layout->displacement = layout->displacement_size ? at : 0;
+	at += layout->displacement_size;
+	layout->immediate_size = insn.length - at;
+	layout->immediate = layout->immediate_size ? at : 0;
+	return true;
 }
 
 /* Is the address in the instruction itself, so that no caller can have chosen it? */

@@ -18,8 +18,6 @@ static u32 sort_core_call(ulong offset)
 
 u32 kd_sort_call(ulong target)
 {
-	const char *own_text = *(char **)(__this_module.bytes + KD_MODULE_TEXT_BASE);
-	u32 own_size = *(u32 *)(__this_module.bytes + KD_MODULE_TEXT_SIZE);
 	const struct kd_sgt_module *module;
 
 	if (in_kernel_text(target))
@@ -30,7 +28,7 @@ u32 kd_sort_call(ulong target)
 	if (module)
 		return kd_is_entry(module, target) ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
 	/* A module outside, or a BPF program, counts as the core. */
-	if (in_module_area(target) && !within(target, own_text, own_text + own_size))
+	if (in_module_area(target) && !kd_in_monitor(target))
 		return KD_VERDICT_BORROW;
 	return KD_VERDICT_REFUSED;
 }

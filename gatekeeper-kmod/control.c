@@ -17,6 +17,8 @@ static long dispatch(u32 command, void *data)
 	mutex_lock(&kd_lock);
 	if (command == KD_GET_STATUS)
 		kd_status(data);
+	else if (command == KD_GET_SEQUENCE)
+		error = kd_get_sequence(data) ? 0 : -ENOENT;
 	else if (request->mode > KD_ENFORCE)
 		error = -EINVAL;
 	else
@@ -32,6 +34,7 @@ static long control(void *file __unused, u32 command, void *user)
 		struct kd_status status;
 		struct kd_event event;
 		struct kd_module module;
+		struct kd_sequence sequence;
 	} data;
 	ulong size = command >> 16 & 0x3fff;
 	long error;
@@ -39,7 +42,7 @@ static long control(void *file __unused, u32 command, void *user)
 	if (!capable(CAP_SYS_MODULE))
 		return -EPERM;
 	if (command != KD_SET_MODE && command != KD_GET_STATUS && command != KD_GET_EVENT &&
-	    command != KD_GET_MODULE)
+	    command != KD_GET_MODULE && command != KD_GET_SEQUENCE)
 		return -ENOTTY;
 	if (_copy_from_user(&data, user, size))
 		return -EFAULT;

@@ -9,6 +9,7 @@
 
 extern const char *const x86_cap_flags[];
 extern char boot_cpu_data[];
+extern bool uniproc_patched;
 
 static ulong read_cr4(void)
 {
@@ -56,6 +57,11 @@ const char *kd_cpu_unfit(void)
 		return "page-table isolation is in use; boot with pti=off if the CPU does not need it";
 	if (read_cr4() & CR4_PKS)
 		return "something else is using PKS";
+#if HAS__uniproc_patched
+	/* It would put its lock prefixes back, into instructions that have been moved by then. */
+	if (uniproc_patched && nr_cpu_ids > 1)
+		return "the kernel has patched itself for one CPU; bring a second one online first";
+#endif
 	kd_for_each_possible_cpu(cpu)
 		if (memchr_inv(kd_cpu(cpu), 0, KD_CPU_SIZE))
 			return "something else is using the padding of the GDT's page";

@@ -22,9 +22,22 @@
 #define KD_TRAP_DEBUG 2
 #define KD_TRAP_UNMASKABLE 3
 #define KD_TRAP_READER 4
+#define KD_TRAP_INVALID_OP 5
 #define KD_TRAP_FRAME_SIZE 40
 
-#ifndef __ASSEMBLER__
+#ifdef __ASSEMBLER__
+/* clang-format off */
+#define CPU(offset) %gs:gdt_page + KD_CPU_OFFSET + offset(%rip)
+#define WORD CPU(KD_CPU_WORD)
+
+/* A check after a write of PKRS has failed, which is harmless once protection is going off. */
+.macro abused done
+	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
+	jne	\done
+	ud2
+.endm
+/* clang-format on */
+#else
 #include "kernel.h"
 #include "abi.h"
 
@@ -77,11 +90,7 @@ static inline u32 kd_read_pkrs(void)
 	return low;
 }
 
-static inline void kd_write_pkrs(u32 rights)
-{
-	asm volatile("wrmsr" : : "c"(MSR_PKRS), "a"(rights), "d"(0) : "memory");
-}
-
+void kd_write_pkrs(u32 rights);
 const char *kd_cpu_unfit(void);
 void kd_cpu_enable(void);
 void kd_cpu_disable(void);

@@ -12,7 +12,7 @@
 #define FOLLOW_MICROSECONDS 200000
 #define NANOSECONDS 1000000000UL
 
-static const char *const accesses[] = { "read", "write", "call" };
+static const char *const accesses[] = { "read", "write", "call", "instruction" };
 static const char *const actions[] = { "logged", "blocked", "killed" };
 static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed" };
 
@@ -61,7 +61,8 @@ static void print_line(const struct kd_event *event, const json_t *line)
 		puts(string_at(line, "message"));
 		return;
 	}
-	printf("%s: %s of %s (%s) by %s", string_at(line, "compartment"), accesses[event->access],
+	printf("%s: %s of %s (%s) by %s", string_at(line, "compartment"),
+	       event->access == KD_INSTRUCTION ? "privileged use" : accesses[event->access],
 	       string_at(line, "target"), string_at(line, "owner"), source);
 	if (strcmp(source, caller))
 		printf(" from %s", caller);

@@ -8,6 +8,21 @@
 static const char *const modes[] = { "off", "audit", "enforce" };
 static const char *const kpatch_states[] = { "absent", "enabled", "replaced" };
 
+static const char *const areas[] = { "kernel",	"isolated",  "monitor",
+				     "outside", "generated", "trampoline" };
+static const char *const reasons[] = {
+	[KD_NO_REASON] = "it has appeared since apply; run apply again to mend it",
+	[KD_BRING_UP] = "a CPU that is coming up runs it before it has a stack",
+	[KD_IDENTITY_MAPPED] = "a CPU that is going down runs it where the monitor is not mapped",
+	[KD_NO_GUARD_FITS] = "there is no room for a guard",
+	[KD_INTENDED] = "the code means this instruction, and no plan guards it",
+	[KD_UNKNOWN_CODE] = "there is no safe way to tell where the instructions around it start",
+	[KD_KERNELS_SITE] = "the kernel patches this instruction, or looks it up by its address",
+	[KD_NO_TACTIC] =
+		"its instructions are too short to move, or of a kind that cannot be moved",
+	[KD_NO_SLOT] = "the monitor has no room left for moved instructions",
+};
+
 /* The most that this release gives. docs/security.md has the details. */
 static const struct invariant {
 	const char *name, *title;
@@ -18,10 +33,11 @@ static const struct invariant {
 	  "static data is closed but for grants, such as init_task and init_net; heaps and stacks are open" },
 	{ "I1.1", "page tables", false, "page tables have no key of their own" },
 	{ "I2", "execute-only code", true,
-	  "code has its key, but listed kernel functions read and patch it, and I1.1 and I4 are off" },
+	  "code has its key, but listed kernel functions read and patch it, and I1.1 is off" },
 	{ "I3", "gates", true,
 	  "crossings are gated, but arguments and return addresses are not checked" },
-	{ "I4", "privileged instructions", false, "wrmsr and its like have not been removed" },
+	{ "I4", "privileged instructions", true,
+	  "they are removed or guarded, but for the sequences listed; a hijacked module can still run a whole gate" },
 	{ "I5", "credentials", false, "credentials and security state have no key of their own" },
 	{ "I6", "aliases", true, "the direct map has the keys; later mappings and DMA do not" },
 	{ "I7", "system call views", false, "programs are not confined" },
@@ -92,6 +108,40 @@ static json_t *compartments_in_use(void)
 	return all;
 }
 
+static json_t *sequences_of(const struct kd_status *state)
+{
+	json_t *listed = json_array();
+
+	for (struct kd_sequence row = {};
+	     state->mode != KD_OFF && !ask_monitor(KD_GET_SEQUENCE, &row); row.address++)
+		json_array_append_new(listed,
+				      json_pack("{s:o,s:s,s:s,s:s}", "address",
+						json_sprintf("%#lx", row.address), "place",
+						printable(row.place, sizeof(row.place)), "area",
+						areas[row.area], "reason", reasons[row.reason]));
+	/* With protection off, nobody has counted. */
+	return json_pack("{s:o,s:I,s:I,s:o}", "left",
+			 state->mode == KD_OFF ? json_null()
+					       : json_integer(json_array_size(listed)),
+			 "patched", state->patched, "mended", state->mended, "listed", listed);
+}
+
+static void print_sequences(const json_t *sequences)
+{
+	const json_t *listed = json_object_get(sequences, "listed");
+	json_t *item;
+	size_t i;
+
+	if (json_is_null(json_object_get(sequences, "left")))
+		return;
+	printf("\nSensitive sequences: %zu left; %lld patches from the plan, %lld made at run time.\n",
+	       json_array_size(listed), json_integer_value(json_object_get(sequences, "patched")),
+	       json_integer_value(json_object_get(sequences, "mended")));
+	json_array_foreach(listed, i, item)
+		printf("  %s (%s): %s\n", string_at(item, "place"), string_at(item, "area"),
+		       string_at(item, "reason"));
+}
+
 static json_t *counters_of(const struct kd_status *state)
 {
 	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations", state->violations,
@@ -127,6 +177,7 @@ static void print_status(const json_t *report)
 									       : " (not loaded)");
 		putchar('\n');
 	}
+	print_sequences(json_object_get(report, "sequences"));
 	puts("\nCounters:");
 	json_object_foreach(json_object_get(report, "counters"), name, item)
 		printf("  %-26s %lld\n", name, json_integer_value(item));
@@ -143,10 +194,11 @@ enum status command_status(const struct options *options)
 			FAILED,
 			"the gatekeeper does not answer (%s); use the kofferdam-ctl of the bundle that was applied",
 			strerror(error));
-	report = json_pack("{s:i,s:s,s:s,s:O,s:o,s:o,s:o}", "format", FORMAT, "mode",
+	report = json_pack("{s:i,s:s,s:s,s:O,s:o,s:o,s:o,s:o}", "format", FORMAT, "mode",
 			   modes[state.mode], "kpatch", kpatch_states[state.kpatch], "problems",
 			   problems, "invariants", invariants_of(&state), "compartments",
-			   compartments_in_use(), "counters", counters_of(&state));
+			   compartments_in_use(), "sequences", sequences_of(&state), "counters",
+			   counters_of(&state));
 	if (options->json)
 		print_json(report);
 	else

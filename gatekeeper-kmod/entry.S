@@ -3,9 +3,6 @@
 #include "asm.h"
 #include "cpu.h"
 
-#define CPU(offset) %gs:gdt_page + KD_CPU_OFFSET + offset(%rip)
-#define WORD CPU(KD_CPU_WORD)
-
 /* struct kd_site */
 .macro site call, original, replacement
 	.pushsection .rodata.sites, "a"
@@ -61,6 +58,10 @@ object kd_sites
 
 .macro trap_reader handler
 	wrap_in_kernel \handler, KD_TRAP_READER
+.endm
+
+.macro trap_invalid_op handler
+	wrap_in_kernel \handler, KD_TRAP_INVALID_OP
 .endm
 
 .macro trap_debug handler
@@ -133,7 +134,11 @@ global_function kd_switch
 	push	%rax
 	mov	$KD_RIGHTS_CORE, %eax
 	wrmsr
-	mov	%eax, WORD
+	cmp	$MSR_PKRS, %ecx
+	jne	5f
+	cmp	$KD_RIGHTS_CORE, %eax
+	jne	5f
+4:	mov	%eax, WORD
 	incq	CPU(KD_CPU_WRITES)
 	pop	%rax
 	cmp	$KD_RIGHTS_CORE, %eax
@@ -141,9 +146,15 @@ global_function kd_switch
 1:	incq	CPU(KD_CPU_WRITES)
 	mov	%eax, WORD
 	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	6f
+	cmp	%eax, WORD
+	jne	6f
 2:	pop	%rdx
 	pop	%rcx
 3:	return
+5:	abused	4b
+6:	abused	2b
 end kd_switch
 
 /*

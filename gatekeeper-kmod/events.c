@@ -92,7 +92,8 @@ static void name_address(char *text, ulong address)
 void kd_report(const struct kd_violation *violation)
 {
 	ulong caller = kd_isolated_caller(violation->regs);
-	struct slot new = { .origin = caller ?: violation->source, .key = violation->key };
+	struct slot new = { .origin = caller ?: kd_origin(violation->source),
+			    .key = violation->key };
 	struct kd_event *event = &new.event;
 
 	start_event(event, violation->access);
@@ -103,9 +104,12 @@ void kd_report(const struct kd_violation *violation)
 	event->address = violation->address;
 	snprintf(event->compartment, KD_NAME_SIZE, "%s", kd_rights_name(violation->rights));
 	snprintf(event->owner, KD_NAME_SIZE, "%s", kd_key_name(violation->key));
-	name_address(event->source, violation->source ?: caller);
+	name_address(event->source, kd_origin(violation->source) ?: caller);
 	name_address(event->caller, new.origin);
-	name_address(event->target, violation->address);
+	if (violation->target)
+		snprintf(event->target, KD_TEXT_SIZE, "%s", violation->target);
+	else
+		name_address(event->target, violation->address);
 	/*
 	 * The task may hold any sleeping lock, so it runs on and dies on its way to user mode.
 	 * If it had interrupts on, it holds none of the spin locks that a signal needs.
@@ -128,7 +132,7 @@ void kd_report_notice(const char text[KD_TEXT_SIZE])
 
 static void deliver(const struct slot *slot)
 {
-	static const char accesses[][8] = { "read", "write", "call" };
+	static const char accesses[][16] = { "read", "write", "call", "privileged use" };
 	static const char actions[][8] = { "logged", "blocked", "killed" };
 	const struct kd_event *event = &slot->event;
 

@@ -23,12 +23,12 @@ static bool is_probed(ulong ip __unused)
 /* Is this the kernel writing for its own reasons, though it has a compartment's rights? */
 static bool is_kernels_own_write(struct pt_regs *regs)
 {
-	return (in_kernel_text(regs->ip) && kd_access_is_named(regs)) || is_probed(regs->ip) ||
-	       kd_is_called_by(regs, KD_MAY_INTERPOSER);
+	return (in_kernel_text(kd_origin(regs->ip)) && kd_access_is_named(regs)) ||
+	       is_probed(regs->ip) || kd_is_called_by(regs, KD_MAY_INTERPOSER);
 }
 
 /* Kernel threads and init cannot be ended, and an interrupt is not the current task's doing. */
-static enum kd_action response(void)
+enum kd_action kd_response(void)
 {
 	const union task_struct *task = current_task();
 
@@ -48,7 +48,7 @@ static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
 		.key = module ? kd_compartment_of(module)->key : KD_KEY_CODE,
 		.address = regs->di,
 		.access = KD_CALL,
-		.action = audit ? KD_LOGGED : response(),
+		.action = audit ? KD_LOGGED : kd_response(),
 	});
 	regs->ax = audit ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
 	regs->ip = (ulong)kd_call_trap_end;
@@ -75,7 +75,7 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 		return KD_STEP;
 	}
 
-	violation->action = response();
+	violation->action = kd_response();
 	if (!kd_access_fail(regs, error, violation->address)) {
 		kd_access_drop(regs);
 	} else if (is_overrun(violation)) {
@@ -93,7 +93,7 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 {
 	bool write = error & PF_WRITE;
 
-	if (regs->ip == (ulong)kd_call_trap)
+	if (kd_origin(regs->ip) == (ulong)kd_call_trap)
 		return refuse_call(regs, rights);
 
 	if (key == KD_KEY_CODE) {

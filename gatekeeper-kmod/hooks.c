@@ -8,13 +8,13 @@
 #define CPA_ARRAYS 6
 
 /* Tasks that may be asleep in a hook. The gatekeeper stays loaded until they have left. */
-static long sleepers __core_writes;
+long kd_sleepers __core_writes;
 
 /* The calls must already be restored. */
 void kd_hooks_drain(void)
 {
 	synchronize_rcu_tasks();
-	while (load_acquire(sleepers))
+	while (load_acquire(kd_sleepers))
 		msleep(10);
 	synchronize_rcu_tasks();
 }
@@ -56,7 +56,7 @@ int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 cle
 	ulong start = may_be_code ? *address : 0;
 	int error;
 
-	atomic_add(sleepers, 1);
+	atomic_add(kd_sleepers, 1);
 	if (may_be_code)
 		kd_pages_lock();
 	error = change_page_attr_set_clr(address, pages, set, clear, force_split, flags,
@@ -65,7 +65,7 @@ int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 cle
 		kd_pages_follow_code(start, start + pages * PAGE_SIZE);
 		kd_pages_unlock();
 	}
-	atomic_add(sleepers, -1);
+	atomic_add(kd_sleepers, -1);
 	return error;
 }
 
@@ -74,7 +74,7 @@ void *kd_hook_remove_vm_area(const void *address)
 	bool may_have_keys = in_module_area((ulong)address);
 	void *area;
 
-	atomic_add(sleepers, 1);
+	atomic_add(kd_sleepers, 1);
 	if (may_have_keys) {
 		kd_pages_lock();
 		kd_pages_release((ulong)address);
@@ -82,7 +82,7 @@ void *kd_hook_remove_vm_area(const void *address)
 	area = remove_vm_area(address);
 	if (may_have_keys)
 		kd_pages_unlock();
-	atomic_add(sleepers, -1);
+	atomic_add(kd_sleepers, -1);
 	return area;
 }
 
@@ -91,22 +91,22 @@ void kd_hook_ftrace_replace_code(int flags)
 {
 	u32 previous;
 
-	atomic_add(sleepers, 1);
+	atomic_add(kd_sleepers, 1);
 	previous = kofferdam_open_code();
 	ftrace_replace_code(flags);
 	kofferdam_close(previous);
-	atomic_add(sleepers, -1);
+	atomic_add(kd_sleepers, -1);
 }
 
 void kd_hook_arch_ftrace_update_trampoline(union ftrace_ops *ops)
 {
 	u32 previous;
 
-	atomic_add(sleepers, 1);
+	atomic_add(kd_sleepers, 1);
 	previous = kofferdam_open_code();
 	arch_ftrace_update_trampoline(ops);
 	if (kd_is_armed())
 		kd_trampoline_adapt(ops, true);
 	kofferdam_close(previous);
-	atomic_add(sleepers, -1);
+	atomic_add(kd_sleepers, -1);
 }

@@ -34,6 +34,7 @@ typedef _Bool bool;
 
 #define EPERM 1
 #define ENOENT 2
+#define EAGAIN 11
 #define ENOMEM 12
 #define EFAULT 14
 #define EBUSY 16
@@ -48,6 +49,10 @@ typedef _Bool bool;
 #define PAGE_SIZE 4096UL
 #define PAGE_MASK (~(PAGE_SIZE - 1))
 #define PAGE_ALIGN(address) (((ulong)(address) + PAGE_SIZE - 1) & PAGE_MASK)
+#define PTE_NX (1UL << 63)
+/* The trampoline that starts other CPUs is executable, in the direct map of low memory. */
+#define LOW_MEMORY (1UL << 20)
+#define START_KERNEL_MAP 0xffffffff80000000UL
 /* Modules, BPF programs and trampolines lie between the image and the fixmap. */
 #define MODULES_END 0xffffffffff000000UL
 
@@ -80,6 +85,11 @@ _Static_assert(offsetof(struct pt_regs, flags) == OFFSET__pt_regs__flags, "pt_re
 #define X86_EFLAGS_TF 0x100UL
 #define X86_EFLAGS_IF 0x200UL
 
+struct descriptor_table {
+	u16 limit;
+	const void *base;
+} __attribute__((packed));
+
 struct elf_symbol {
 	u32 name;
 	u8 info, other;
@@ -109,6 +119,10 @@ union module_use {
 };
 
 union task_struct {
+	BYTES(SIZE__task_struct);
+	MEMBER(task_struct, tasks, struct list_head);
+	MEMBER(task_struct, thread_node, struct list_head);
+	MEMBER(task_struct, signal, const char *);
 	MEMBER(task_struct, flags, u32);
 	MEMBER(task_struct, pid, int);
 	MEMBER(task_struct, tgid, int);
@@ -176,7 +190,7 @@ extern ulong __per_cpu_offset[], __cpu_possible_mask[], __cpu_online_mask[], pag
 extern u32 nr_cpu_ids;
 extern union module __this_module;
 extern struct list_head modules;
-extern union mutex module_mutex, text_mutex, ftrace_lock;
+extern union mutex module_mutex, text_mutex, ftrace_lock, kprobe_mutex;
 
 static inline bool in_kernel_text(ulong address)
 {
@@ -229,6 +243,9 @@ void arch_stack_walk(bool (*consume)(void *, ulong), void *cookie, union task_st
 int register_module_notifier(union notifier_block *block);
 int unregister_module_notifier(union notifier_block *block);
 ulong module_kallsyms_lookup_name(const char *name);
+int kallsyms_lookup_size_offset(ulong address, ulong *size, ulong *offset);
+bool is_bpf_text_address(ulong address);
+int jump_label_text_reserved(const void *first, const void *last);
 union module *__module_address(ulong address);
 bool try_module_get(union module *module);
 void module_put(union module *module);

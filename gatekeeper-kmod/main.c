@@ -20,6 +20,7 @@ static int switch_off(void)
 
 	if (error)
 		return error;
+	WRITE_ONCE(kd_enforcing, false);
 	WRITE_ONCE(kofferdam_core, KD_DISARMED);
 	/* After this nothing lowers rights, */
 	synchronize_rcu_tasks();
@@ -29,6 +30,7 @@ static int switch_off(void)
 	synchronize_rcu_tasks();
 	kd_trampolines_adapt(false);
 	kd_verw_in_modules(false);
+	kd_realmode_hide(false);
 	error = kd_sites_patch(false);
 	if (error)
 		return error;
@@ -53,8 +55,11 @@ static int switch_on(enum kd_mode mode)
 	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
 	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
 	synchronize_rcu_tasks();
+	WRITE_ONCE(kd_enforcing, mode == KD_ENFORCE);
 	kd_trampolines_adapt(true);
 	kd_verw_in_modules(true);
+	kd_realmode_hide(true);
+	kd_mend_all();
 	if (!kd_pages_key_kernel()) {
 		kd_modules_key();
 		kd_pages_key_monitor();
@@ -65,10 +70,25 @@ static int switch_on(enum kd_mode mode)
 	return -ENOMEM;
 }
 
+static void change_mode(enum kd_mode mode)
+{
+	if (mode != KD_ENFORCE)
+		kd_set(kd_enforcing, false);
+	kd_set(kd_mode, mode);
+	if (mode == KD_ENFORCE && !kd_enforcing) {
+		/* A guard that has let a value through must not take it for a bypass. */
+		synchronize_rcu_tasks();
+		kd_set(kd_enforcing, true);
+	}
+	kd_mend_all();
+}
+
 static const char *cause_of(int error)
 {
 	if (error == -EBUSY)
-		return "a kprobe or another patch is on a call that the monitor patches; remove it";
+		return "a kprobe or another patch is on code that the monitor patches; remove it";
+	if (error == -EAGAIN)
+		return "a task stays stopped inside code that the monitor patches; try again";
 	if (error == -ENOMEM)
 		return "there is no memory for page tables; free some and try again";
 	return error ? "the gatekeeper is being unloaded" : "";
@@ -81,13 +101,13 @@ int kd_set_mode(enum kd_mode mode, char *refusal, ulong size)
 	int error = 0;
 
 	if (kd_mode != KD_OFF && mode == KD_OFF) {
-		error = kd_sites_changed(true) ? -EBUSY : switch_off();
+		error = kd_sites_can_restore() ? switch_off() : -EBUSY;
 	} else if (kd_mode != KD_OFF) {
 		if (!kd_is_armed() || kd_key_failures) {
 			snprintf(refusal, size, "protection is only partly on; revert first");
 			return -EBUSY;
 		}
-		kd_set(kd_mode, mode);
+		change_mode(mode);
 	} else if (mode != KD_OFF) {
 		if ((unfit = kd_cpu_unfit())) {
 			snprintf(refusal, size, "%s", unfit);
@@ -106,6 +126,8 @@ int kd_set_mode(enum kd_mode mode, char *refusal, ulong size)
 /* Needs kd_lock. */
 void kd_status(struct kd_status *status)
 {
+	u32 previous;
+
 	*status = (struct kd_status){
 		.mode = kd_mode,
 		.kpatch = READ_ONCE(kpatch_state),
@@ -118,7 +140,11 @@ void kd_status(struct kd_status *status)
 	/* A revert that failed halfway has taken the keys off already. */
 	if (!kd_is_armed())
 		status->cpus_with_keys = 0;
-	status->changed_sites = kd_sites_changed(true);
+	previous = kofferdam_open_code();
+	mutex_lock(&text_mutex);
+	kd_patches_status(status);
+	mutex_unlock(&text_mutex);
+	kofferdam_close(previous);
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	status->key_failures = READ_ONCE(kd_key_failures);
 }

@@ -5,7 +5,7 @@
 /* What the rewriter adds to a module, and the loader relocates. */
 struct kd_descriptor {
 	u8 digest[KD_DIGEST_SIZE];
-	ulong gates;
+	ulong gates, moved, moved_size;
 	ulong grant_count;
 	struct kd_grant {
 		ulong start, size;
@@ -25,7 +25,7 @@ static struct loaded {
 	const union module *module;
 	const struct kd_descriptor *descriptor;
 	ulong gates;
-	struct span text, init_text;
+	struct span text, init_text, moved;
 } loaded[KD_MAX_MODULES];
 
 static union notifier_block notifier __core_writes;
@@ -63,6 +63,39 @@ const struct kd_sgt_module *kd_module_at(ulong address)
 		    in_span(&state_of(row)->init_text, address))
 			return row;
 	return NULL;
+}
+
+/* The module must stay for some other reason. */
+const union module *kd_module_of(ulong address)
+{
+	const union module *module;
+
+	__rcu_read_lock();
+	module = __module_address(address);
+	__rcu_read_unlock();
+	return module;
+}
+
+bool kd_in_monitor(ulong address)
+{
+	struct span text = span_at(&__this_module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE);
+
+	return in_span(&text, address);
+}
+
+/* Has the rewriter moved instructions of the isolated module at this address? */
+bool kd_has_moved_code(ulong address)
+{
+	const struct kd_sgt_module *row = kd_module_at(address);
+
+	return row && READ_ONCE(state_of(row)->moved.size);
+}
+
+bool kd_is_moved_code(ulong address)
+{
+	const struct kd_sgt_module *row = kd_module_at(address);
+
+	return row && in_span(&state_of(row)->moved, address);
 }
 
 const struct kd_sgt_gate *kd_gate_at(const struct kd_sgt_module *module, ulong address)
@@ -241,6 +274,8 @@ static int module_coming(const union module *module)
 		state_of(row)->module = module;
 		WRITE_ONCE(state_of(row)->gates, descriptor->gates);
 		store_release(state_of(row)->descriptor, descriptor);
+		publish(&state_of(row)->moved,
+			(struct span){ descriptor->moved, descriptor->moved_size });
 		publish(&state_of(row)->text,
 			span_at(module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE));
 		publish(&state_of(row)->init_text,
@@ -274,6 +309,11 @@ static void module_leaving(const struct kd_sgt_module *row, bool wholly)
 	kofferdam_close(previous);
 }
 
+static void mend_span(struct span span)
+{
+	kd_mend_new_code((u8 *)span.start, span.size, false);
+}
+
 static int admit(const union module *module)
 {
 	ulong failures = kd_key_failures;
@@ -284,6 +324,11 @@ static int admit(const union module *module)
 	cpus_read_lock();
 	kd_verw_in_module(module, true);
 	cpus_read_unlock();
+	/* A kprobe can be put on a module that is still coming. */
+	kd_lock_kprobes();
+	mend_span(span_at(module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE));
+	mend_span(span_at(module, KD_MODULE_INIT_TEXT_BASE, KD_MODULE_INIT_TEXT_SIZE));
+	kd_unlock_kprobes();
 	mutex_lock(&module_mutex);
 	key_module(module);
 	mutex_unlock(&module_mutex);

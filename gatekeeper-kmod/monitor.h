@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The gatekeeper's parts. Locks, outermost first: kd_lock; ftrace_lock or the CPU hotplug lock;
- * module_mutex; text_mutex; the lock in pages.c.
+ * The gatekeeper's parts. Locks, outermost first: kd_lock; kprobe_mutex; ftrace_lock or the CPU
+ * hotplug lock; module_mutex; text_mutex; the lock in pages.c.
  */
 #pragma once
 
 #include "kernel.h"
 #include "abi.h"
 #include "cpu.h"
+#include "patches.h"
 #include "rights.h"
 #include "sgt.h"
 
@@ -23,8 +24,18 @@ int kd_control_init(void);
 void kd_control_exit(void);
 
 /* sites.c */
-ulong kd_sites_changed(bool patched);
+extern char kd_parked_idt[PAGE_SIZE];
+bool kd_sites_can_restore(void);
 int kd_sites_patch(bool on);
+
+/* guards.c and checks.S */
+extern bool kd_enforcing;
+void kd_guards_init(void);
+bool kd_guard_trap(struct pt_regs *regs, u32 rights);
+void kofferdam_load_idt(const struct descriptor_table *table);
+
+/* realmode.c */
+void kd_realmode_hide(bool on);
 
 /* verw.c */
 void kd_verw_in_entry_text(bool on);
@@ -32,6 +43,7 @@ void kd_verw_in_module(const union module *module, bool on);
 void kd_verw_in_modules(bool on);
 
 /* hooks.c */
+extern long kd_sleepers;
 void kd_hooks_drain(void);
 
 /* trampolines.c */
@@ -50,6 +62,8 @@ int kd_pages_key_kernel(void);
 void kd_pages_key_monitor(void);
 int kd_pages_unkey(void);
 ulong kd_pages_unkeyed_code(void);
+bool kd_pages_next_code(ulong *start, ulong *stop);
+void kd_pages_force(u8 *code, u8 byte);
 u32 kd_key_at(ulong address);
 
 /* modules.c */
@@ -61,6 +75,10 @@ bool kd_get_module(struct kd_module *module);
 const struct kd_sgt_module *kd_module_at(ulong address);
 const struct kd_sgt_gate *kd_gate_at(const struct kd_sgt_module *module, ulong address);
 bool kd_is_entry(const struct kd_sgt_module *module, ulong address);
+bool kd_has_moved_code(ulong address);
+bool kd_is_moved_code(ulong address);
+const union module *kd_module_of(ulong address);
+bool kd_in_monitor(ulong address);
 bool kd_is_granted(u32 rights, ulong address);
 
 /* walk.c */
@@ -84,12 +102,14 @@ enum kd_outcome {
 	KD_RAISE,
 	KD_STEP,
 };
+enum kd_action kd_response(void);
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
 			       u32 rights);
 
 /* access.c */
 bool kd_access_is_named(const struct pt_regs *regs);
 bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address);
+bool kd_decode_layout(const u8 *code, struct kd_layout *layout);
 void kd_access_drop(struct pt_regs *regs);
 
 /* events.c */
@@ -99,6 +119,8 @@ struct kd_violation {
 	u32 key;
 	ulong source;
 	ulong address;
+	/* What was aimed at, if that is not the address. */
+	const char *target;
 	enum kd_access access;
 	enum kd_action action;
 };
@@ -116,6 +138,21 @@ bool kd_get_event(struct kd_event *event);
 		snprintf(text_, sizeof(text_), __VA_ARGS__); \
 		kd_report_notice(text_);                     \
 	} while (0)
+
+/* Keeps kprobes from coming and going. */
+static inline void kd_lock_kprobes(void)
+{
+#if HAS__kprobe_mutex
+	mutex_lock(&kprobe_mutex);
+#endif
+}
+
+static inline void kd_unlock_kprobes(void)
+{
+#if HAS__kprobe_mutex
+	mutex_unlock(&kprobe_mutex);
+#endif
+}
 
 /* From module.lds */
 extern char kd_rodata_start[], kd_rodata_end[], kd_data_start[], kd_data_end[];

@@ -9,10 +9,7 @@
 #define PTE_WRITABLE (1UL << 1)
 #define PTE_KEY_SHIFT 59
 #define PTE_KEY_MASK (15UL << PTE_KEY_SHIFT)
-#define PTE_NX (1UL << 63)
 #define PMD_SIZE (1UL << 21)
-/* The trampoline that starts other CPUs is executable, in the direct map of low memory. */
-#define LOW_MEMORY (1UL << 20)
 
 /* What a sweep does to a page. */
 enum rule {
@@ -226,4 +223,38 @@ ulong kd_pages_unkeyed_code(void)
 		count_unkeyed_code(page_offset_base, page_offset_base + LOW_MEMORY);
 	kd_pages_unlock();
 	return pages;
+}
+
+/* The next run of executable pages from `start` on. Needs the lock. */
+bool kd_pages_next_code(ulong *start, ulong *stop)
+{
+	ulong address = *start < page_offset_base ? page_offset_base : *start, next;
+
+	for (*start = 0; address < MODULES_END; address = next) {
+		u64 entry;
+
+		if (address >= page_offset_base + LOW_MEMORY && address < (ulong)_stext)
+			address = (ulong)_stext;
+		entry = entry_at(address, &next);
+		if (entry && !(entry & PTE_NX)) {
+			*start = *start ?: address;
+			*stop = next;
+		} else if (*start) {
+			break;
+		}
+	}
+	return *start;
+}
+
+/* Write a byte of the kernel's text. Only on the last running CPU, with interrupts off. */
+void kd_pages_force(u8 *code, u8 byte)
+{
+	u32 level;
+	u64 *entry = lookup_address((ulong)code, &level), was = *entry;
+
+	WRITE_ONCE(*entry, (was | PTE_WRITABLE) & ~PTE_KEY_MASK);
+	asm volatile("invlpg %0" : : "m"(*code) : "memory");
+	WRITE_ONCE(*code, byte);
+	WRITE_ONCE(*entry, was);
+	asm volatile("invlpg %0" : : "m"(*code) : "memory");
 }

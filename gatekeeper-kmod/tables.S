@@ -16,6 +16,31 @@ object kd_functions
 	.incbin	"functions.bin"
 end kd_functions
 
+object kd_planned
+	.incbin	"planned.bin"
+end_object kd_planned
+
+object kd_excuses
+	.incbin	"excuses.bin"
+end_object kd_excuses
+
+/* The rewriter adds the relocations and side tables of these two. */
+	.section .moved.text, "ax"
+	.globl	kd_moved, kd_moved_end
+kd_moved:
+	.incbin	"moved.bin"
+kd_moved_end:
+	int3
+
+	.section .slots.text, "ax"
+	.balign	KD_SLOT_BYTES
+	/* So that the end of the section before does not share its address with a slot's first row. */
+	.fill	KD_SLOT_BYTES, 1, 0xcc
+	.globl	kd_slots
+kd_slots:
+	.fill	KD_SLOTS * KD_SLOT_BYTES, 1, 0xcc
+	.size	kd_slots, . - kd_slots
+
 /* The loader looks at the licence of the importer, and vendors' modules have any. */
 .macro export name, value, suffix
 	.section __ksymtab_strings, "a"
@@ -34,6 +59,10 @@ end kd_functions
 /* The loader bisects these, so keep each table sorted. */
 	export	kofferdam_core, kofferdam_core
 	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET
+	.irp	name, cr0, cr2, cr3, cr4, gdt, idt, ldt, tr
+	export	kofferdam_load_\name, kofferdam_load_\name
+	.endr
+	export	kofferdam_may_store, kofferdam_may_store
 	export	kofferdam_sort_call, kofferdam_sort_call
 	export	kofferdam_switch, kofferdam_switch
 

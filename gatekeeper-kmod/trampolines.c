@@ -6,7 +6,6 @@
 #include "monitor.h"
 
 #define LOAD_SIZE 7
-#define OP_JMP 0xe9
 #define OP_MOVABS_RDX 0xba48
 
 struct jump {

@@ -112,7 +112,8 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 	bool stepped;
 
 	trap->word = kd_this_cpu->word;
-	trap->pkrs = held;
+	/* Any other value is from a jump past a guard, and is not given back. */
+	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & STEPPING ? held : (u32)trap->word;
 	trap->debug_stack = 0;
 	if (held != KD_RIGHTS_CORE) {
 		kd_write_pkrs(KD_RIGHTS_CORE);
@@ -134,6 +135,9 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 			return false;
 		kofferdam_open_code();
 		break;
+	case KD_TRAP_INVALID_OP:
+		kofferdam_open_code();
+		return !kd_guard_trap(trap->regs, trap->word);
 	case KD_TRAP_READER:
 		kofferdam_open_code();
 		break;

@@ -14,6 +14,7 @@ struct caller {
 static const struct caller callers[] = { KD_CALLERS(CALLER) };
 
 struct walk {
+	bool (*step)(struct walk *walk, ulong address);
 	u32 wanted;
 	bool found;
 	enum kd_exit exit;
@@ -25,9 +26,16 @@ static bool in_entry_text(ulong address)
 	return within(address, __entry_text_start, __entry_text_end);
 }
 
-static bool find_exit(void *cookie, ulong address)
+/* Moved code counts as the place that it was moved from. */
+static bool consume(void *cookie, ulong address)
 {
 	struct walk *walk = cookie;
+
+	return walk->step(walk, kd_origin(address));
+}
+
+static bool find_exit(struct walk *walk, ulong address)
+{
 	const struct kd_sgt_module *module = kd_module_at(address);
 	const struct kd_sgt_gate *gate;
 
@@ -46,20 +54,18 @@ static bool find_exit(void *cookie, ulong address)
 /* How did the compartment that has these rights last leave its code? */
 enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
 {
-	struct walk walk = { .wanted = rights, .exit = KD_UNPRIVILEGED };
+	struct walk walk = { .step = find_exit, .wanted = rights, .exit = KD_UNPRIVILEGED };
 
-	if (!kd_module_at(regs->ip))
-		arch_stack_walk(find_exit, &walk, current_task(), regs);
+	if (!kd_module_at(kd_origin(regs->ip)))
+		arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.exit;
 }
 
 /* Tracers' code that has no fixed place. */
 bool is_ftrace_trampoline(ulong address);
-bool is_bpf_text_address(ulong address);
 
-static bool find_privilege(void *cookie, ulong address)
+static bool find_privilege(struct walk *walk, ulong address)
 {
-	struct walk *walk = cookie;
 	const union module *module;
 
 	if (in_kernel_text(address)) {
@@ -83,15 +89,14 @@ static bool find_privilege(void *cookie, ulong address)
 /* Is the fault the doing of a function that the plan gives this privilege? */
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege)
 {
-	struct walk walk = { .wanted = privilege };
+	struct walk walk = { .step = find_privilege, .wanted = privilege };
 
-	arch_stack_walk(find_privilege, &walk, current_task(), regs);
+	arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.found;
 }
 
-static bool find_isolated(void *cookie, ulong address)
+static bool find_isolated(struct walk *walk, ulong address)
 {
-	struct walk *walk = cookie;
 	const struct kd_sgt_module *module = kd_module_at(address);
 	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, address) : NULL;
 
@@ -105,8 +110,8 @@ static bool find_isolated(void *cookie, ulong address)
 /* The innermost place in an isolated module, or 0. */
 ulong kd_isolated_caller(struct pt_regs *regs)
 {
-	struct walk walk = {};
+	struct walk walk = { .step = find_isolated };
 
-	arch_stack_walk(find_isolated, &walk, current_task(), regs);
+	arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.address;
 }

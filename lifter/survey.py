@@ -45,7 +45,9 @@ class Survey(NamedTuple):
     neighbours: Counter[tuple[str, bool]]
 
 
-class _Patch(NamedTuple):
+class Applied(NamedTuple):
+    """An alternative, as it is once it has been put in place."""
+
     place: Place
     code: bytes
     # Offsets in `code` of the bytes that only the loader knows.
@@ -85,7 +87,7 @@ class _Section:
         matches = (m for m in sensitive.find(self.code) if self.relocated.isdisjoint(_span(m)))
         return sensitive.classify(self.code, self.starts, matches)
 
-    def findings_with(self, patch: _Patch) -> Iterator[Finding]:
+    def findings_with(self, patch: Applied) -> Iterator[Finding]:
         """Sequences that have a byte in the patch, and that are not there without it."""
         start, end = patch.place.offset, patch.place.offset + len(patch.code)
         near = max(start - sensitive.LONGEST + 1, 0)
@@ -112,7 +114,7 @@ def _span(match: sensitive.Match) -> range:
     return range(match.offset, match.offset + match.size)
 
 
-def _survey(sections: Mapping[int, _Section], patches: Iterator[_Patch]) -> Survey:
+def _survey(sections: Mapping[int, _Section], patches: Iterator[Applied]) -> Survey:
     findings = []
     neighbours: Counter[tuple[str, bool]] = Counter()
     for section in sections.values():
@@ -166,6 +168,19 @@ def _kernel_field(file: elf.Elf) -> Callable[[int], Place | None]:
     return resolve
 
 
+def kernel_alternatives(kernel: Kernel) -> Iterator[Applied]:
+    file = kernel.vmlinux
+    for original, size, replacement, length in _alternatives(file, _kernel_field(file)):
+        source = file.sections[replacement.section].data
+        code = source[replacement.offset : replacement.offset + length]
+        if length == BRANCH.size and code[0] in (CALL, JUMP):
+            was, now = (
+                file.sections[p.section].address + p.offset for p in (replacement, original)
+            )
+            code = BRANCH.pack(code[0], BRANCH.unpack(code)[1] + was - now)
+        yield Applied(original, code.ljust(size, NOP))
+
+
 def survey_kernel(kernel: Kernel) -> Survey:
     file = kernel.vmlinux
     sections = {}
@@ -178,20 +193,7 @@ def survey_kernel(kernel: Kernel) -> Survey:
             sections[index] = _Section(
                 section.name, section.data, sorted(names), names, frozenset()
             )
-
-    def patches() -> Iterator[_Patch]:
-        for original, size, replacement, length in _alternatives(file, _kernel_field(file)):
-            code = sections[replacement.section].code[
-                replacement.offset : replacement.offset + length
-            ]
-            if length == BRANCH.size and code[0] in (CALL, JUMP):
-                was, now = (
-                    file.sections[p.section].address + p.offset for p in (replacement, original)
-                )
-                code = BRANCH.pack(code[0], BRANCH.unpack(code)[1] + was - now)
-            yield _Patch(original, code.ljust(size, NOP))
-
-    return _survey(sections, patches())
+    return _survey(sections, kernel_alternatives(kernel))
 
 
 def survey_module(module: Module) -> Survey:
@@ -211,7 +213,7 @@ def survey_module(module: Module) -> Survey:
             )
             sections[index] = _Section(section.name, section.data, sorted(names), names, relocated)
 
-    def patches() -> Iterator[_Patch]:
+    def patches() -> Iterator[Applied]:
         table = file.index(tables.ALTERNATIVES)
         fields = {} if table is None else module.references(table)
         places = {
@@ -223,6 +225,6 @@ def survey_module(module: Module) -> Survey:
             unknown = frozenset(
                 i for i in range(length) if replacement.offset + i in source.relocated
             )
-            yield _Patch(original, code.ljust(size, NOP), unknown)
+            yield Applied(original, code.ljust(size, NOP), unknown)
 
     return _survey(sections, patches())

@@ -1,4 +1,4 @@
-"""The tables that the monitor reads, as bytes. sgt.h and calls.c give the same layouts in C."""
+"""The tables that the monitor reads, as bytes. The C that reads each has its layout."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from itertools import accumulate
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.rewriter.gates import Rewritten
-from kofferdam.rewriter.monitor_abi import DIGEST_SIZE
+from kofferdam.rewriter.kernel_patches import KernelPatches
+from kofferdam.rewriter.monitor_abi import DIGEST_SIZE, PATCH_SIZE
 from kofferdam.sgt.table import FORMAT, Sgt
 
 MAGIC = int.from_bytes(b"KSGT", "little")
@@ -20,6 +21,8 @@ COMPARTMENT = struct.Struct("<56sII")
 MODULE = struct.Struct(f"<56s{DIGEST_SIZE}sIIII")
 GATE = struct.Struct("<II")
 GRANT = struct.Struct("<II")
+PLANNED = struct.Struct(f"<IIIBBBx{PATCH_SIZE}s{PATCH_SIZE}s")
+EXCUSE = struct.Struct("<II")
 
 BUCKET_SHIFT = 10
 FUNCTION_IS_HELPER = 0x8000
@@ -60,3 +63,14 @@ def encode_functions(kernel: Kernel, sgt: Sgt) -> tuple[bytes, bytes]:
     return struct.pack(f"<{len(counts)}I", *accumulate(counts)), struct.pack(
         f"<{len(rows)}H", *rows
     )
+
+
+def encode_patches(patches: KernelPatches) -> tuple[bytes, bytes]:
+    """The planned patches, in the order of their stubs; and the instructions left unguarded."""
+    rows = []
+    for patch, when, loose in patches.planned:
+        site, size = patch.place.offset, len(patch.old)
+        (field,) = (field.offset for field in patch.new.fields) if patch.stub else (0,)
+        stub, mask = patches.stubs.starts.get(patch, 0), sum(1 << at - site for at in loose)
+        rows.append(PLANNED.pack(site, stub, mask, size, when, field, patch.old, patch.new.code))
+    return b"".join(rows), b"".join(EXCUSE.pack(*row) for row in patches.unguarded)

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from kofferdam import host
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
+from kofferdam.lifter.code import FUNCTIONLESS, Cause, Refusal
 from kofferdam.lifter.crossings import Route, Way
 from kofferdam.lifter.module import Import, Module, Place, Target
 from kofferdam.lifter.orc import RETURN_ADDRESS, orc_format
 from kofferdam.lifter.stack import SLOT
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.annotate import REL32, annotate
+from kofferdam.rewriter.assembler import assemble
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
+from kofferdam.rewriter.module_patches import patch_module
+from kofferdam.rewriter.pieces import Field, Piece, Tactic, sequences
 from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.sgt.table import ExitGate, GateKind, ModuleGates
 
-TEMPLATES = host.PACKAGE / "rewriter" / "gates.S"
+GATE_LABEL = re.compile(r"(entry|exit)\d+")
+PADDING, PADDING_ROUNDS = ".skip 16, 0xcc", 64
 SUPPORT_ROUTINES = ("enter", "resume", "depart", "leave_compartment")
 # The low bits of a static call site's key are flags; this one marks a tail call.
 STATIC_CALL_TAIL = 1
@@ -42,6 +48,8 @@ class Rewritten:
     digest: bytes
     rows: tuple[GateRow, ...]
     gates_size: int
+    # How often each tactic was used against a sensitive sequence.
+    tactics: Mapping[str, int]
 
 
 class _Label(NamedTuple):
@@ -59,16 +67,9 @@ def _trampolined(gates: ModuleGates) -> Iterator[tuple[str, ExitGate]]:
             yield f"exit{number}", gate
 
 
-def _source(kernel: Kernel, gates: ModuleGates) -> tuple[str, dict[str, Target]]:
+def _source(gates: ModuleGates) -> tuple[list[str], dict[str, Target]]:
     """The macro calls for a module. Names from the module stay out of it: they are not trusted."""
     module = gates.lifted.module
-    constants = {
-        "OWN": gates.compartment.rights,
-        "CORE": CORE_RIGHTS,
-        "IBT": abi.has_ibt(kernel),
-        "RETURN_THUNK": x86.RETURN_THUNK in kernel.exports,
-        **abi.CONSTANTS,
-    }
     targets: dict[str, Target] = {}
     entries: dict[bool, list[str]] = {False: [], True: []}
     for number, entry in enumerate(gates.entries):
@@ -84,8 +85,6 @@ def _source(kernel: Kernel, gates: ModuleGates) -> tuple[str, dict[str, Target]]
             targets[f"{label}_target"] = gate.sites[0].target
             exits.append(f"{gate.kind.name.lower()}_gate {label}, {label}_target, {gate.slots}")
     lines = [
-        *(f".set {name}, {int(value)}" for name, value in constants.items()),
-        f'.include "{TEMPLATES.name}"',
         f'.section {abi.GATE_SECTION}, "ax"',
         "support_routines",
         *exits,
@@ -95,15 +94,40 @@ def _source(kernel: Kernel, gates: ModuleGates) -> tuple[str, dict[str, Target]]
         f'.section {abi.INIT_GATE_SECTION}, "ax"',
         *entries[True],
     ]
-    return "\n".join(lines) + "\n", targets
+    return lines, targets
 
 
-def _assemble(source: str) -> elf.Elf:
-    with host.scratch() as folder:
-        (folder / "module.s").write_text(source)
-        options = ("--64", "--fatal-warnings", "-mx86-used-note=no", "-I", TEMPLATES.parent)
-        host.run("as", *options, "module.s", "-o", "gates.o", cwd=folder)
-        return elf.parse_elf((folder / "gates.o").read_bytes())
+def _crowded_gate(file: elf.Elf) -> str | None:
+    """The first gate in which a distance to a support routine happens to spell a sequence."""
+    index = file.index(abi.GATE_SECTION) or 0
+    fields = (Field(r.offset, r.type, Import("")) for r in file.relocations_of(index))
+    code = Piece(file.sections[index].data, tuple(fields)).known
+    labels = sorted(
+        (s.value, s.name)
+        for s in file.symbols
+        if GATE_LABEL.fullmatch(s.name) and s.section == index
+    )
+    for match in sequences(code):
+        if below := [name for offset, name in labels if offset <= match.offset]:
+            return below[-1]
+    return None
+
+
+def _assemble(kernel: Kernel, gates: ModuleGates, lines: list[str]) -> elf.Elf:
+    constants = {
+        "OWN": gates.compartment.rights,
+        "CORE": CORE_RIGHTS,
+        "IBT": abi.has_ibt(kernel),
+        "RETURN_THUNK": x86.RETURN_THUNK in kernel.exports,
+        **abi.CONSTANTS,
+    }
+    for _ in range(PADDING_ROUNDS):
+        file = assemble("gates.S", constants, lines)
+        label = _crowded_gate(file)
+        if label is None:
+            return file
+        lines.insert(next(i for i, line in enumerate(lines) if f" {label}," in line), PADDING)
+    raise Refusal.of(Cause.SEQUENCE, "its gates hold a sequence however they are spaced")
 
 
 def _labels(gates: ModuleGates) -> Iterator[_Label]:
@@ -203,8 +227,11 @@ def _seal_functions(editor: ObjectEditor, kernel: Kernel, gates: ModuleGates) ->
 
 
 def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, start: Place) -> None:
-    """What only the loader can work out: where the gates and the granted variables are."""
-    data = abi.DESCRIPTOR.pack(digest, 0, len(gates.grants))
+    """What only the loader can work out: where the new code and the granted variables are."""
+    moved = editor.index(abi.MOVED_SECTION)
+    data = abi.DESCRIPTOR.pack(
+        digest, 0, 0, len(editor.data(moved)) if moved else 0, len(gates.grants)
+    )
     data += b"".join(abi.GRANT.pack(0, grant.size) for grant in gates.grants)
     section = elf.Section(abi.DESCRIPTOR_SECTION, elf.SHT_PROGBITS, elf.SHF_ALLOC, data, align=8)
     index = editor.add_section(section)
@@ -212,9 +239,19 @@ def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, sta
         elf.Symbol(abi.DESCRIPTOR_SYMBOL, elf.STB_LOCAL, elf.STT_OBJECT, index, 0, len(data))
     )
     editor.relocate(Place(index, abi.DIGEST_SIZE), elf.R_64, start)
+    if moved:
+        editor.relocate(Place(index, abi.DIGEST_SIZE + 8), elf.R_64, Place(moved, 0))
     for number, grant in enumerate(gates.grants):
         field = Place(index, abi.DESCRIPTOR.size + number * abi.GRANT.size)
         editor.relocate(field, elf.R_64, Import(grant.symbol, grant.offset))
+
+
+def _name_sections(editor: ObjectEditor) -> None:
+    """The monitor decodes from the nearest symbol, which must not lie in another section."""
+    for index, section in enumerate(editor.sections):
+        if section.name in FUNCTIONLESS[:2] and section.size:
+            name = f"__kofferdam{section.name.replace('.', '_')}"
+            editor.add_symbol(elf.Symbol(name, elf.STB_LOCAL, elf.STT_NOTYPE, index, 0))
 
 
 def _declare_imports(editor: ObjectEditor, kernel: Kernel, module: Module) -> None:
@@ -231,8 +268,8 @@ def _declare_imports(editor: ObjectEditor, kernel: Kernel, module: Module) -> No
 
 def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     module = gates.lifted.module
-    source, targets = _source(kernel, gates)
-    assembled = _assemble(source)
+    lines, targets = _source(gates)
+    assembled = _assemble(kernel, gates, lines)
     identity = module.image + assembled.data(abi.GATE_SECTION) + repr(gates.grants).encode()
     digest = hashlib.sha256(identity).digest()[: abi.DIGEST_SIZE]
 
@@ -246,7 +283,12 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     leave = places["leave_compartment"], RETURN_ADDRESS + SLOT
     sections = sorted({place.section for place in places.values()})
     annotate(editor, sections, orc_format(kernel), [leave])
+    _name_sections(editor)
+
+    editor, patches = patch_module(kernel, module, editor)
+    tactics = Counter(patch.tactic.value for patch in patches)
+    tactics += Counter({Tactic.PAD.value: lines.count(PADDING)})
     main = places["entries_start"].section
     _add_descriptor(editor, gates, digest, Place(main, 0))
     _declare_imports(editor, kernel, module)
-    return Rewritten(editor.write(), digest, tuple(rows), len(editor.data(main)))
+    return Rewritten(editor.write(), digest, tuple(rows), len(editor.data(main)), dict(tactics))

@@ -9,8 +9,10 @@ from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
+from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import encode, monitor_abi
-from kofferdam.rewriter.plan import HOOKS, Plan, Privilege
+from kofferdam.rewriter.kernel_patches import When
+from kofferdam.rewriter.plan import HANDOVER_HOOKS, HOOKS, Plan, Privilege
 from kofferdam.sgt import keys
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind
 
@@ -65,7 +67,7 @@ def _module_text(kernel: Kernel) -> Iterator[tuple[str, int]]:
         yield f"MODULE_{name}_SIZE", size
 
 
-def _numbers(kernel: Kernel) -> dict[str, int]:
+def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
     notes = kernel.address("__start_notes")
     build_id = kernel.read(notes, kernel.address("__stop_notes") - notes).find(
         bytes.fromhex(kernel.build_id)
@@ -85,6 +87,13 @@ def _numbers(kernel: Kernel) -> dict[str, int]:
         "RIGHTS_MONITOR": keys.MONITOR_RIGHTS,
         "SGT_MAGIC": encode.MAGIC,
         "SGT_FORMAT": FORMAT,
+        **{f"WHEN_{when.name}": when for when in When},
+        "PLANNED_PATCHES": len(plan.traps) + len(plan.hooks) + len(plan.sequences.planned),
+        "PATCH_SIZE": monitor_abi.PATCH_SIZE,
+        "SLOTS": monitor_abi.SLOTS,
+        "SLOT_BYTES": monitor_abi.SLOT_BYTES,
+        "SLOT_ROWS": monitor_abi.SLOT_ROWS,
+        "ORC_CALL_FLAGS": orc_format(kernel).call_flags,
         "MAX_MODULES": MAX_MODULES,
         "DIGEST_SIZE": monitor_abi.DIGEST_SIZE,
         "BUCKET_SHIFT": encode.BUCKET_SHIFT,
@@ -117,7 +126,7 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
     return {
         "TRAP_SITES": _each((at(t.site), at(t.handler), t.trap.value) for t in plan.traps),
         "HOOK_SITES": _each((at(h.site), h.function) for h in plan.hooks),
-        "HOOKED_FUNCTIONS": _each((name,) for name in HOOKS),
+        "HOOKED_FUNCTIONS": _each((name,) for name in (*HOOKS, *HANDOVER_HOOKS)),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
         "WRAPPED_ENABLE_PATCH": _each([(plan.enable_patch.function, at(plan.enable_patch.body))]),
@@ -136,7 +145,7 @@ def generate_header(kernel: Kernel, plan: Plan, sources: Iterable[str]) -> str:
     macros = {
         f"{kind}__{name}": f"{_fact(kernel, kind, name):d}" for kind, name in sorted(requests)
     }
-    macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in _numbers(kernel).items()}
+    macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in _numbers(kernel, plan).items()}
     macros |= {f"KD_{name}(X)": body for name, body in _lists(kernel, plan).items()}
     for symbol, member in HOT_VARIABLES:
         hot = kernel.btf.field("pcpu_hot", member)

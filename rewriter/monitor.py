@@ -11,16 +11,20 @@ from pathlib import Path
 from kofferdam import host
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter import x86
-from kofferdam.lifter.module import Import, Place
+from kofferdam.lifter import tables, x86
+from kofferdam.lifter.kernel_text import PER_CPU
+from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.annotate import annotate
-from kofferdam.rewriter.editor import ObjectEditor
-from kofferdam.rewriter.encode import encode_functions, encode_sgt
+from kofferdam.rewriter.editor import ObjectEditor, relative_row
+from kofferdam.rewriter.encode import encode_functions, encode_patches, encode_sgt
 from kofferdam.rewriter.gates import Rewritten
 from kofferdam.rewriter.header import generate_header
+from kofferdam.rewriter.kernel_patches import KernelPatches
+from kofferdam.rewriter.module_patches import patch_monitor
 from kofferdam.rewriter.plan import Plan
+from kofferdam.rewriter.stubs import add_stub_symbol, install
 from kofferdam.sgt.table import Sgt
 
 SOURCES = host.PACKAGE / "gatekeeper"
@@ -57,10 +61,33 @@ class Monitor:
     identity: str
 
 
-def _bind(kernel: Kernel, linked: elf.Elf) -> bytes:
+def _describe_moved_code(kernel: Kernel, editor: ObjectEditor, patches: KernelPatches) -> None:
+    own = {s.name: Place(s.section, s.value) for s in editor.symbols if s.section != elf.SHN_UNDEF}
+
+    def resolve(target: Target) -> Target:
+        if isinstance(target, Place):
+            return Import(ANCHOR, kernel.text.start + target.offset - kernel.address(ANCHOR))
+        if target.name == PER_CPU:
+            return Place(elf.SHN_ABS, kernel.address(PER_CPU) + target.addend)
+        return own[target.name].plus(target.addend) if target.name in own else target
+
+    install(editor, own["kd_moved"], patches.stubs, resolve)
+    for patch, offset in patches.stubs.starts.items():
+        function = kernel.symbol_at(kernel.text.start + patch.place.offset).name
+        add_stub_symbol(editor, own["kd_moved"].plus(offset), function)
+    # The monitor fills these rows in when it uses a slot.
+    slots = (own["kd_slots"].plus(slot * abi.SLOT_BYTES) for slot in range(abi.SLOTS))
+    rows = [slot.plus(row) for slot in slots for row in range(abi.SLOT_ROWS)]
+    editor.append_rows(tables.ORC_ADDRESSES, map(relative_row, rows))
+    editor.append_rows(tables.ORC_STATES, [(orc_format(kernel).encode(None), ())] * len(rows))
+
+
+def _bind(kernel: Kernel, linked: elf.Elf, patches: KernelPatches | None) -> bytes:
     """Do the work of objtool and modpost, and resolve what the kernel does not export."""
     editor = ObjectEditor(linked)
-    annotate(editor, [i for i, s in enumerate(linked.sections) if s.is_code], orc_format(kernel))
+    annotate(editor, [linked.index(".text") or 0], orc_format(kernel))
+    if patches:
+        _describe_moved_code(kernel, editor, patches)
     distances = {}
     for number, symbol in enumerate(linked.symbols):
         if (
@@ -92,10 +119,10 @@ def _bind(kernel: Kernel, linked: elf.Elf) -> bytes:
         editor.add_versions(
             {name: abi.crc_of(kernel, name) for name in ("module_layout", *imports)}
         )
-    return editor.write(dropped_symbols=frozenset(distances))
+    return patch_monitor(kernel, editor.write(dropped_symbols=frozenset(distances)))
 
 
-def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> bytes:
+def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
     flags = [*KERNEL_FLAGS, "-I.", f'-DKD_MODULE_NAME="{name}"']
     if x86.RETURN_THUNK in kernel.exports:
         flags.append("-mfunction-return=thunk-extern")
@@ -121,7 +148,7 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> b
         name,
         cwd=folder,
     )
-    return _bind(kernel, elf.parse_elf((folder / name).read_bytes()))
+    return elf.parse_elf((folder / name).read_bytes())
 
 
 def build_monitor(
@@ -129,23 +156,26 @@ def build_monitor(
 ) -> Monitor:
     sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith("ctl"))
     texts = [path.read_text() for path in sources]
-    table = encode_sgt(kernel, sgt, rewritten)
-    buckets, functions = encode_functions(kernel, sgt)
+    files = {
+        "sgt.bin": encode_sgt(kernel, sgt, rewritten),
+        "moved.bin": bytes(plan.sequences.stubs.code),
+    }
+    files["buckets.bin"], files["functions.bin"] = encode_functions(kernel, sgt)
+    files["planned.bin"], files["excuses.bin"] = encode_patches(plan.sequences)
     header = generate_header(kernel, plan, texts)
-    inputs = header + "".join(texts)
-    identity = hashlib.sha256(inputs.encode() + table + functions).hexdigest()[:32]
+    inputs = (header + "".join(texts)).encode() + b"".join(files.values())
+    identity = hashlib.sha256(inputs).hexdigest()[:32]
 
     units = [path for path in sources if path.suffix != ".h"]
     kpatch = [path for path in units if path.stem in ("kpatch", "this_module")]
     gatekeeper = [path for path in units if path.stem != "kpatch"]
     with host.scratch() as folder:
         (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
-        (folder / "sgt.bin").write_bytes(table)
-        (folder / "buckets.bin").write_bytes(buckets)
-        (folder / "functions.bin").write_bytes(functions)
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
         return Monitor(
-            _link(kernel, folder, abi.GATEKEEPER, gatekeeper),
-            _link(kernel, folder, abi.KPATCH, kpatch),
+            _bind(kernel, _link(kernel, folder, abi.GATEKEEPER, gatekeeper), plan.sequences),
+            _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch), None),
             identity,
         )
 

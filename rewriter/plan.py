@@ -12,6 +12,7 @@ from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.core import CoreCode
 from kofferdam.lifter.stack import prototype_slots
+from kofferdam.rewriter.kernel_patches import KernelPatches, plan_sequences
 
 
 class Trap(Enum):
@@ -24,6 +25,8 @@ class Trap(Enum):
     UNMASKABLE = "unmaskable"
     # It reads code when the kernel is the cause, and may be on a stack that cannot nest.
     READER = "reader"
+    # That too; and guards raise it.
+    INVALID_OP = "invalid_op"
 
 
 HANDLER = re.compile(r"(\w+_)?exc_\w+|sysvec_\w+|(common|spurious)_interrupt")
@@ -33,7 +36,7 @@ TRAPS = {
     "exc_nmi": Trap.UNMASKABLE,
     "exc_machine_check": Trap.UNMASKABLE,
     "exc_double_fault": Trap.READER,
-    "exc_invalid_op": Trap.READER,
+    "exc_invalid_op": Trap.INVALID_OP,
 }
 
 # Every call of these goes to the gatekeeper's kd_hook_NAME instead.
@@ -45,6 +48,16 @@ HOOKS = (
     "ftrace_replace_code",
     "remove_vm_area",
     "syscore_resume",
+)
+
+# These too, in a kernel that has them.
+HANDOVER_HOOKS = ("machine_kexec", "swsusp_arch_resume", "swsusp_arch_suspend")
+# And these; but no protection is lost, unnoticed, if a livepatch's call goes round one.
+CODE_HOOKS = (
+    "arch_static_call_transform",
+    "bpf_int_jit_compile",
+    "jump_label_text_reserved",
+    "stack_trace_save_tsk_reliable",
 )
 
 # Readers that read much, or often. The runtime kpatch opens the code key for the whole call.
@@ -141,6 +154,7 @@ class Plan:
     enable_patch: Wrapper
     core_data: tuple[range, ...]
     idle_stack: range
+    sequences: KernelPatches
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -168,9 +182,9 @@ def _traps(core: CoreCode) -> tuple[TrapSite, ...]:
 
 
 def _hooks(core: CoreCode) -> Iterator[HookSite]:
-    for name in HOOKS:
+    for name in (*HOOKS, *filter(core.kernel.addresses, (*HANDOVER_HOOKS, *CODE_HOOKS))):
         sites = list(core.calls_to(core.kernel.address(name)))
-        if not sites:
+        if not sites and name not in CODE_HOOKS:
             raise _unsupported(f"the kernel has no plain call of {name}")
         yield from (HookSite(site, name) for site in sites)
 
@@ -216,12 +230,14 @@ def plan_kernel(core: CoreCode) -> Plan:
         raise _unsupported("ftrace's trampolines are of an unknown form")
     stack = kernel.address("init_stack")
     (stack_end,) = kernel.addresses("__end_init_stack") or (kernel.address("__end_init_task"),)
+    traps, hooks = _traps(core), tuple(_hooks(core))
     return Plan(
-        traps=_traps(core),
-        hooks=tuple(_hooks(core)),
+        traps=traps,
+        hooks=hooks,
         callers=tuple(_callers(kernel)),
         wrappers=tuple(filter(None, (_wrapper(core, name) for name in WRAPPED_READERS))),
         enable_patch=enable_patch,
         core_data=_core_data(kernel),
         idle_stack=range(stack, stack_end),
+        sequences=plan_sequences(kernel, [t.site for t in traps] + [h.site for h in hooks]),
     )

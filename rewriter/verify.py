@@ -1,4 +1,4 @@
-"""Prove, from a rewritten module's bytes alone, that no crossing is left ungated.
+"""Prove, from a rewritten module's bytes alone, that no crossing or sequence is left unguarded.
 
 This shares nothing with the lifter or the rewriter: it reads the file with pyelftools and decodes
 it with Capstone, so that a mistake of theirs is not repeated here.
@@ -12,6 +12,12 @@ from dataclasses import dataclass
 
 from kofferdam.errors import KofferdamError
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
+from kofferdam.rewriter.verify_sequences import (
+    ROUTINES,
+    STUB_SECTIONS,
+    check_sequences,
+    check_stub_frames,
+)
 from kofferdam.rewriter.verify_shapes import Shapes
 
 MAIN_GATES = ".text.kofferdam"
@@ -70,7 +76,8 @@ class _Verifier:
                     "__fentry__": line.at in ftrace_sites,
                     "BUG_func": line.at.base == ".altinstr_replacement",
                 }
-                if not in_place.get(target.base):
+                checks = line.at.base in STUB_SECTIONS and target.base in ROUTINES
+                if not (in_place.get(target.base) or (checks and not target.offset)):
                     yield line.at, f"the branch to {target.base} has no gate"
 
     def pointers(self) -> Iterator[tuple[Address, str]]:
@@ -123,7 +130,7 @@ class _Verifier:
             if table != ".static_call_sites":
                 thunks = {at for at, target in branches.items() if target.base.startswith(prefix)}
                 for site in thunks - set(listed):
-                    if site.base in GATE_SECTIONS:
+                    if site.base in (*GATE_SECTIONS, *STUB_SECTIONS):
                         yield site, f"the branch is missing from {table}"
 
     def unwinding(self) -> Iterator[tuple[Address, str]]:
@@ -155,6 +162,8 @@ def find_problems(image: bytes, claim: Claim) -> list[str]:
         verifier.gates,
         verifier.side_tables,
         verifier.unwinding,
+        lambda: check_sequences(verifier.listing, GATE_SECTIONS, claim.core_rights),
+        lambda: check_stub_frames(verifier.listing),
     )
     problems = [*verifier.listing.undecoded, *(problem for check in checks for problem in check())]
     return [f"{at.base}+{at.offset:#x}: {what}" for at, what in problems]

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Find the sequences that are left without a guard, in all executable memory as it is now. */
+#include "monitor.h"
+
+/* The module must stay, if there is one. */
+enum kd_area kd_area_of(const u8 *code)
+{
+	ulong address = (ulong)code;
+
+	if (address < (ulong)_stext)
+		return KD_TRAMPOLINE;
+	if (!in_module_area(address))
+		return KD_KERNEL;
+	if (kd_in_monitor(address))
+		return KD_MONITOR;
+	if (kd_module_at(address))
+		return KD_ISOLATED;
+	return kd_module_of(address) ? KD_OUTSIDE : KD_GENERATED;
+}
+
+#define BEGINS(code, end, bytes) \
+	((code) + sizeof(bytes) - 1 <= (end) && !memcmp(code, bytes, sizeof(bytes) - 1))
+
+/*
+ * Is it one of our own, which the check that follows it shows? The verifier has made sure that
+ * in an isolated module only guards and gates look like that.
+ */
+bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end)
+{
+	enum kd_area area = kd_area_of(sequence);
+	const u8 *next = sequence + size;
+
+	if (area != KD_MONITOR && area != KD_ISOLATED)
+		return false;
+	/* `cmp $MSR_PKRS, %ecx`; or `lea -MSR_PKRS(%rcx), %rcx` and jecxz */
+	if (BEGINS(next, end, "\x81\xf9\xe1\x06\0\0") ||
+	    BEGINS(next, end, "\x48\x8d\x89\x1f\xf9\xff\xff\x67\xe3"))
+		return true;
+	/* The register is read back. A move's ModRM byte is not part of its sequence. */
+	next = sequence + 3;
+	next += BEGINS(next, end, "\x41");
+	return area == KD_MONITOR && next + 2 <= end && next[0] == 0x0f &&
+	       next[1] == (sequence[1] & ~2);
+}
+
+static const u8 *first_unguarded(ulong start, u32 *size)
+{
+	for (ulong stop; kd_pages_next_code(&start, &stop); start = stop)
+		for (const u8 *code = (u8 *)start;
+		     (code = kd_find_sequence(code, (u8 *)stop, size)); code++)
+			if (!kd_is_guarded(code, *size, (u8 *)stop))
+				return code;
+	return NULL;
+}
+
+/* The first one from `sequence->address` on. Needs kd_lock. */
+bool kd_get_sequence(struct kd_sequence *sequence)
+{
+	const u8 *code;
+	u32 previous, size;
+
+	if (!kd_is_armed())
+		return false;
+	mutex_lock(&module_mutex);
+	mutex_lock(&text_mutex);
+	kd_pages_lock();
+	previous = kofferdam_open_code();
+	code = first_unguarded(sequence->address, &size);
+	if (code) {
+		sequence->address = (ulong)code;
+		sequence->area = kd_area_of(code);
+		sequence->reason = kd_planned_excuse((ulong)code) ?: kd_mend_obstacle(code, size);
+		snprintf(sequence->place, sizeof(sequence->place), "%pS", code);
+	}
+	kofferdam_close(previous);
+	kd_pages_unlock();
+	mutex_unlock(&text_mutex);
+	mutex_unlock(&module_mutex);
+	return code;
+}

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Hooks for the parts of the kernel that make, inspect or hand over the code that we patch. */
+#include "monitor.h"
+
+union bpf_prog {
+	MEMBER(bpf_prog, jited_len, u32);
+	MEMBER(bpf_prog, bpf_func, const u8 *);
+	MEMBER(bpf_prog, aux, const char *);
+};
+
+void arch_static_call_transform(void *site, void *trampoline, void *function, bool tail);
+union bpf_prog *bpf_int_jit_compile(union bpf_prog *program);
+void machine_kexec(void *image);
+int swsusp_arch_suspend(void);
+int swsusp_arch_resume(void);
+int stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size);
+
+void kd_hook_arch_static_call_transform(void *site, void *trampoline, void *function, bool tail)
+{
+	atomic_add(kd_sleepers, 1);
+	arch_static_call_transform(site, trampoline, function, tail);
+	if (trampoline)
+		kd_mend_static_call(trampoline);
+	if (site)
+		kd_mend_static_call(site);
+	atomic_add(kd_sleepers, -1);
+}
+
+#if HAS__bpf_int_jit_compile
+union bpf_prog *kd_hook_bpf_int_jit_compile(union bpf_prog *program)
+{
+	atomic_add(kd_sleepers, 1);
+	program = bpf_int_jit_compile(program);
+	if (program->jited_len && in_module_area((ulong)program->bpf_func))
+		kd_mend_new_code(program->bpf_func, program->jited_len,
+				 *(u32 *)(program->aux + OFFSET__bpf_prog_aux__num_exentries));
+	atomic_add(kd_sleepers, -1);
+	return program;
+}
+#endif
+
+/*
+ * kprobes asks this about a range when it would replace several instructions by a jump. It makes
+ * sure that the function has no branch into them, but cannot see the branches that we have moved.
+ */
+int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
+{
+	ulong size, offset;
+	u32 previous;
+	bool moved;
+
+	if (jump_label_text_reserved(first, last))
+		return true;
+	if (first == last || !kallsyms_lookup_size_offset((ulong)first, &size, &offset))
+		return false;
+	previous = kofferdam_open_code();
+	moved = kd_has_moved_code((ulong)first) ||
+		kd_patches_within(first - offset, first - offset + size, 0, KD_PATCH_CALL);
+	kofferdam_close(previous);
+	return moved;
+}
+
+/* A livepatch must know that a task in a stub is still in the function that it came from. */
+int kd_hook_stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size)
+{
+	int count = stack_trace_save_tsk_reliable(task, entries, size);
+
+	for (int i = 0; i < count; i++) {
+		entries[i] = kd_origin(entries[i]);
+		if (kd_is_moved_code(entries[i]))
+			return -EINVAL;
+	}
+	return count;
+}
+
+/*
+ * The code that these three go on to is full of traps at any other time. They run on the last
+ * CPU, with interrupts off; and they may return, as a resumed image does from the second.
+ */
+#if HAS__machine_kexec
+void kd_hook_machine_kexec(void *image)
+{
+	u32 previous = kofferdam_open_code();
+
+	kd_patches_for_handover(false);
+	machine_kexec(image);
+	kd_patches_for_handover(true);
+	kofferdam_close(previous);
+}
+#endif
+
+#if HAS__swsusp_arch_suspend
+int kd_hook_swsusp_arch_suspend(void)
+{
+	int error;
+
+	kd_patches_for_handover(false);
+	error = swsusp_arch_suspend();
+	kd_patches_for_handover(true);
+	return error;
+}
+
+int kd_hook_swsusp_arch_resume(void)
+{
+	int error;
+
+	kd_patches_for_handover(false);
+	error = swsusp_arch_resume();
+	kd_patches_for_handover(true);
+	return error;
+}
+#endif

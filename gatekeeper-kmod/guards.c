@@ -1,0 +1,147 @@
+// SPDX-License-Identifier: GPL-2.0
+/* What the guards of privileged instructions ask of the monitor. */
+#include "monitor.h"
+
+#define MSR_DISTANCE(signature) ((signature).mark >> 8 & 0xff)
+#define IDT_LIMIT 0xfff
+
+/* A guard's trap: ud2, and a nop whose displacement says which guard it is. */
+struct signature {
+	u8 opcodes[5];
+	u32 mark;
+} __attribute__((packed));
+
+/* Whether a bad value in a register can only mean that a guard was bypassed. */
+bool kd_enforcing;
+/* What a CPU that is coming up loads into CR3. */
+ulong kofferdam_boot_root;
+static const void *idt_in_use;
+
+extern char idt_table[], bringup_idt_table[], init_top_pgt[];
+extern ulong phys_base;
+void *get_cpu_entry_area(int cpu);
+__printf(1, 2) void panic(const char *format, ...);
+
+static const char registers[][20] = {
+	[KD_GUARD_PKRS] = "PKRS",
+	[KD_GUARD_CR0] = "CR0.WP",
+	[KD_GUARD_CR3] = "CR3",
+	[KD_GUARD_CR4] = "CR4.PKS",
+	[KD_GUARD_GDT] = "GDT",
+	[KD_GUARD_IDT] = "IDT",
+	[KD_GUARD_LDT] = "LDT",
+	[KD_GUARD_TR] = "TR",
+	[KD_GUARD_STORE] = "descriptor store",
+};
+
+/* Before any guard is in place. */
+void kd_guards_init(void)
+{
+	struct descriptor_table idt;
+
+	asm volatile("sidt %0" : "=m"(idt));
+	idt_in_use = idt.base;
+	kofferdam_boot_root = (ulong)init_top_pgt - START_KERNEL_MAP + phys_base;
+}
+
+/* Any context, and no %gs. An empty table is how the kernel resets the machine. */
+bool kd_is_kernels_idt(const struct descriptor_table *table)
+{
+	const void *base = table->base;
+
+#if HAS__bringup_idt_table
+	if (base == bringup_idt_table)
+		base = idt_table;
+#endif
+	return !table->limit ||
+	       (table->limit <= IDT_LIMIT &&
+		(base == idt_in_use || base == idt_table || base == kd_parked_idt));
+}
+
+/* Any context, and no %gs. Each CPU's table is mapped twice. */
+bool kd_is_kernels_gdt(const struct descriptor_table *table)
+{
+	kd_for_each_possible_cpu(cpu)
+		if ((ulong)table->base == kd_cpu_page(cpu) ||
+		    table->base == get_cpu_entry_area(cpu))
+			return table->limit < SIZE__gdt_page__gdt;
+	return !table->limit;
+}
+
+/* Control flow has been hijacked, and the value has landed, so not even a trap can be trusted. */
+void kd_guard_bypassed(u32 guard)
+{
+	panic("kofferdam: something jumped past the guard of %s\n", registers[guard]);
+}
+
+static bool read_signature(ulong ip, struct signature *signature)
+{
+	static const u8 opcodes[] = { 0x0f, 0x0b, 0x0f, 0x1f, 0x80 };
+
+	return (kd_module_at(ip) || kd_in_monitor(ip)) &&
+	       !copy_from_kernel_nofault(signature, (void *)ip, sizeof(*signature)) &&
+	       !memcmp(signature->opcodes, opcodes, sizeof(opcodes)) &&
+	       signature->mark >> 16 == KD_GUARD_MARK >> 16 &&
+	       (u8)signature->mark < ARRAY_SIZE(registers);
+}
+
+/* If the code is prepared for its write of an MSR to fail, let it fail. */
+static bool fail_msr_write(struct pt_regs *regs, ulong write)
+{
+	struct pt_regs failed = *regs;
+
+	failed.ip = write;
+	/* The guard has subtracted this. */
+	failed.cx += MSR_PKRS;
+	if (!kd_access_fail(&failed, 0, 0))
+		return false;
+	*regs = failed;
+	return true;
+}
+
+/*
+ * Is this invalid opcode a guard's trap? If so, deal with it. Interrupts off, code readable, and
+ * possibly inside an NMI. A write of PKRS that has landed is undone on the way back.
+ */
+bool kd_guard_trap(struct pt_regs *regs, u32 rights)
+{
+	struct pt_regs at_trap = *regs;
+	struct kd_violation violation = {
+		.regs = &at_trap,
+		.rights = rights,
+		.key = KD_KEY_MONITOR,
+		.access = KD_INSTRUCTION,
+		.action = kd_response(),
+	};
+	struct signature signature;
+	u8 guard;
+
+	if (!read_signature(regs->ip, &signature))
+		return false;
+	guard = signature.mark;
+	regs->ip += sizeof(signature);
+	regs->flags |= X86_EFLAGS_ZF;
+	if (!kd_is_armed() ||
+	    (guard == KD_GUARD_STORE && kd_last_exit(&at_trap, rights) == KD_BORROWED))
+		return true;
+
+	violation.target = registers[guard];
+	if (guard == KD_GUARD_PKRS) {
+		violation.source = at_trap.ip;
+		violation.address = (u32)regs->ax;
+		if (fail_msr_write(regs, at_trap.ip - MSR_DISTANCE(signature)) &&
+		    !kd_is_compartment(rights))
+			violation.action = KD_BLOCKED;
+	} else {
+		/* The routine has pushed one register. */
+		violation.source = ((ulong *)regs->sp)[1];
+		violation.address = guard == KD_GUARD_STORE ? 0 : regs->di;
+		/* Audit lets through what stock would, and stock has no keys to switch off. */
+		if (READ_ONCE(kd_mode) == KD_AUDIT && guard != KD_GUARD_CR4)
+			violation.action = KD_LOGGED;
+		else
+			regs->flags &= ~X86_EFLAGS_ZF;
+	}
+	kd_report(&violation);
+	return true;
+}

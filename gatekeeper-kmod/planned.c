@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The patch plan for vmlinux. encode.py writes these layouts, and entry.S lists the calls. */
+#include "monitor.h"
+
+struct kd_site {
+	u8 *call;
+	const u8 *original, *replacement;
+};
+
+struct kd_planned {
+	/* From _stext, and from kd_moved. */
+	u32 site, stub;
+	/* A bit for each old byte that differs between boots. */
+	u32 loose;
+	/* `field` is the offset in `new` of the distance to the stub, or 0. */
+	u8 size, when, field, reserved;
+	u8 old[KD_PATCH_SIZE], new[KD_PATCH_SIZE];
+};
+
+struct kd_excuse {
+	u32 site, reason;
+};
+
+extern const struct kd_site kd_sites[], kd_sites_end[];
+extern const struct kd_planned kd_planned[], kd_planned_end[];
+extern const struct kd_excuse kd_excuses[], kd_excuses_end[];
+extern const u8 kd_moved[], kd_moved_end[];
+
+/* If every way there spells a sequence, the direct one is taken, and the census lists it. */
+static bool add(struct kd_patch *patch, u32 field, const void *target)
+{
+	if (kd_is_probed(patch->site, patch->size))
+		return false;
+	if (field && !kd_patch_aim(patch, field, target) && !kd_patch_veneer(patch, field, target))
+		kd_patch_aim(patch, field, target);
+	kd_patch_add(patch);
+	return true;
+}
+
+static bool is_as_planned(const struct kd_planned *row, const u8 *code)
+{
+	for (u32 i = 0; i < row->size; i++)
+		if (code[i] != row->old[i] && !(row->loose >> i & 1))
+			return false;
+	return true;
+}
+
+/* Compare each site's bytes, and make its patch pending. False if any is not as it should be. */
+bool kd_planned_prepare(void)
+{
+	struct kd_patch patch;
+
+	kd_for_each(site, kd_sites, kd_sites_end) {
+		kd_patch_init(&patch, site->call, BRANCH_SIZE, KD_PATCH_CALL);
+		if (*site->call != OP_CALL ||
+		    site->call + BRANCH_SIZE + *(s32 *)(site->call + 1) != site->original ||
+		    !add(&patch, 1, site->replacement))
+			return false;
+	}
+	kd_for_each(row, kd_planned, kd_planned_end) {
+		kd_patch_init(&patch, (u8 *)_stext + row->site, row->size, row->when);
+		memcpy(patch.new, row->new, row->size);
+		if (!is_as_planned(row, patch.old)) {
+			if (!(row->when & KD_WHEN_CHOSEN) || kd_is_probed(patch.site, patch.size))
+				return false;
+		} else if (!kd_patches_within(patch.site, patch.site + patch.size, 0, 0) &&
+			   !add(&patch, row->field, kd_moved + row->stub)) {
+			return false;
+		}
+	}
+	return true;
+}
+
+/* Any context. */
+enum kd_reason kd_planned_excuse(ulong address)
+{
+	kd_for_each(excuse, kd_excuses, kd_excuses_end)
+		if (address == (ulong)_stext + excuse->site)
+			return excuse->reason;
+	return KD_NO_REASON;
+}
+
+/* For an address in a stub or a slot, the place that it stands in for. Any context. */
+ulong kd_origin(ulong address)
+{
+	ulong origin;
+
+	/* A veneer in a slot can lead from a stub, and a stub's own jump can be mended. */
+	address = kd_slot_origin(address);
+	if (!within(address, kd_moved, kd_moved_end))
+		return address;
+	origin = address;
+	kd_for_each(row, kd_planned, kd_planned_end)
+		if (row->field && (ulong)kd_moved + row->stub <= address)
+			origin = (ulong)_stext + row->site;
+	return origin;
+}

@@ -1,0 +1,235 @@
+"""Take the sensitive sequences out of a module that has its gates already."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import cached_property
+
+from iced_x86 import Register
+
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import sensitive, tables
+from kofferdam.lifter.code import Cause, Insn, Refusal, decode_section
+from kofferdam.lifter.module import Module, Place, parse_module
+from kofferdam.lifter.orc import STATE, orc_format
+from kofferdam.lifter.survey import survey_module
+from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter.editor import ObjectEditor
+from kofferdam.rewriter.eliminate import STUB, Eliminator, Patch, Text
+from kofferdam.rewriter.stubs import EXCEPTIONS, FIXUP, Origin, add_stub_symbol, install, lay_out
+
+# Entries of these can be dropped when their instruction changes: it then keeps its lock prefix,
+# or its call is not counted towards the depth of the return stack.
+DISPENSABLE = (".smp_locks", tables.CALL_SITES)
+# Entries of these follow their instruction into a stub.
+MOVING = (EXCEPTIONS, tables.RETURN_SITES)
+FOLLOWING = (*DISPENSABLE, *MOVING, tables.ORC_ADDRESSES)
+# The byte of an exception-table entry whose low bits number the register that gets the error.
+ERROR_REGISTER = 9
+OWN_SECTIONS = (abi.GATE_SECTION, abi.INIT_GATE_SECTION)
+
+
+def _relocated(module: Module, index: int) -> set[int]:
+    return {
+        at
+        for r in module.elf.relocations.get(index, ())
+        for at in range(r.offset, r.offset + elf.RELOCATION_SIZES.get(r.type, 0))
+    }
+
+
+def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
+    """The sequences to remove from a section, and the descriptor stores that it means."""
+    code = module.elf.sections[index].data
+    matches = [
+        m
+        for m in sensitive.find(code)
+        if not m.kind.is_neighbour or m.kind.name == "descriptor_store"
+    ]
+    starts = sorted(
+        s.value for s in module.elf.symbols if s.section == index and s.type == elf.STT_FUNC
+    )
+    found = [
+        o
+        for o in sensitive.classify(code, starts, matches)
+        if o.intended or not o.match.kind.is_neighbour
+    ]
+    unknown = _relocated(module, index) if found else set()
+    return [
+        o for o in found if unknown.isdisjoint(range(o.match.offset, o.match.offset + o.match.size))
+    ]
+
+
+def _symbol_at(module: Module, place: Place) -> tuple[str, int]:
+    below = (
+        s
+        for s in module.elf.symbols
+        if s.name and (place.section, 0) <= (s.section, s.value) <= place
+    )
+    nearest = max(below, key=lambda symbol: symbol.value, default=None)
+    return (nearest.name, nearest.value) if nearest else (module.section_name(place), 0)
+
+
+def _refusal(module: Module, place: Place, kind: str) -> Refusal:
+    name, start = _symbol_at(module, place)
+    return Refusal.of(
+        Cause.SEQUENCE, f"the {kind} at {name}+{place.offset - start:#x} cannot be removed"
+    )
+
+
+class _Patcher:
+    def __init__(self, kernel: Kernel, module: Module) -> None:
+        self.kernel, self.module = kernel, module
+        self.exceptions = {
+            place: entry
+            for entry in tables.entries(kernel, module, EXCEPTIONS)
+            if isinstance(place := entry.fields[0], Place)
+        }
+        self.instructions = {
+            index: list(decode_section(module, index))
+            for index, section in enumerate(module.elf.sections)
+            if section.is_code
+        }
+
+    @cached_property
+    def _fixed(self) -> set[Place]:
+        found: set[Place] = set()
+        for table in tables.SIDE_TABLES.keys() - FOLLOWING:
+            size = self.kernel.field("alt_instr", "instrlen").offset
+            for entry in tables.entries(self.kernel, self.module, table):
+                if isinstance(place := entry.fields.get(0), Place):
+                    length = entry.data[size] if table == tables.ALTERNATIVES else 1
+                    found.update(map(place.plus, range(length)))
+        return found
+
+    @cached_property
+    def _entries(self) -> set[object]:
+        module = self.module
+        found: set[object] = {Place(s.section, s.value) for s in module.elf.symbols}
+        for instructions in self.instructions.values():
+            found.update(r.target for insn in instructions for r in insn.references)
+        for index in module.elf.relocations:
+            section = module.elf.sections[index]
+            if section.is_loaded and not section.is_code and section.name not in FOLLOWING:
+                found.update(module.references(index).values())
+        return found | {entry.fields[FIXUP] for entry in self.exceptions.values()}
+
+    def _text(self, index: int) -> Text:
+        section = self.module.elf.sections[index]
+        # The loader copies alternatives, and static calls' trampolines are the kernel's to write.
+        is_patched = section.name in (tables.REPLACEMENTS, tables.STATIC_CALL_TRAMPOLINES)
+        fixed = (
+            range(section.size)
+            if is_patched
+            else {p.offset for p in self._fixed if p.section == index}
+        )
+        entries = {p.offset for p in self._entries if isinstance(p, Place) and p.section == index}
+        faulting = {
+            place.offset: [Register.RAX + entry.data[ERROR_REGISTER] % 16]
+            for place, entry in self.exceptions.items()
+            if place.section == index
+        }
+        instructions: list[Insn] = self.instructions[index]
+        return Text(
+            instructions, section.data, 0, entries, fixed, _relocated(self.module, index), faulting
+        )
+
+    def patches(self, index: int, occurrences: list[sensitive.Occurrence]) -> list[Patch]:
+        text, eliminator = self._text(index), Eliminator()
+        for match, intended, _, _ in occurrences:
+            if not eliminator.remove(text, match, intended=intended):
+                raise _refusal(self.module, Place(index, match.offset), match.kind.name)
+        return eliminator.patches
+
+    def origin(self) -> Origin:
+        places = tables.code_places(self.kernel, self.module, tables.ORC_ADDRESSES)
+        states = STATE.iter_unpack(self.module.elf.data(tables.ORC_STATES))
+        # Where a section's end mark and a real state share a place, the real one counts.
+        rows = sorted(zip(places, states, strict=True), key=lambda row: (row[0], any(row[1])))
+
+        def state_at(place: Place) -> bytes:
+            row = bisect_right(rows, place, key=lambda row: row[0]) - 1
+            known = row >= 0 and rows[row][0].section == place.section
+            return STATE.pack(*rows[row][1]) if known else bytes(STATE.size)
+
+        return Origin(orc_format(self.kernel), state_at, self.exceptions)
+
+
+def _overwrite(editor: ObjectEditor, patch: Patch, stub: Place | None) -> None:
+    section = patch.place.section
+    for at in patch.span:
+        editor.relocations.get(section, {}).pop(at, None)
+    editor.data(section)[patch.span.start : patch.span.stop] = patch.new.code
+    for offset, kind, target, addend in patch.new.fields:
+        editor.relocate(
+            patch.place.plus(offset), kind, stub if stub and target == STUB else target, addend
+        )
+
+
+def _add_stubs(
+    editor: ObjectEditor, module: Module, name: str, patches: list[Patch], origin: Origin
+) -> None:
+    stubs, index = lay_out(patches, origin), None
+    if stubs.code:
+        flags = elf.SHF_ALLOC | elf.SHF_EXECINSTR
+        index = editor.add_section(elf.Section(name, elf.SHT_PROGBITS, flags, bytes(stubs.code)))
+        install(editor, Place(index, 0), stubs, lambda target: target)
+        for patch, offset in stubs.starts.items():
+            add_stub_symbol(editor, Place(index, offset), _symbol_at(module, patch.place)[0])
+    for patch in patches:
+        _overwrite(
+            editor, patch, Place(index, stubs.starts[patch]) if index and patch.stub else None
+        )
+
+
+def _found(module: Module) -> dict[int, list[sensitive.Occurrence]]:
+    return {
+        index: occurrences
+        for index, section in enumerate(module.elf.sections)
+        if section.is_code and section.name not in OWN_SECTIONS
+        if (occurrences := _occurrences(module, index))
+    }
+
+
+def _check_alternatives(module: Module) -> None:
+    """The loader patches these in place, so they cannot be moved."""
+    if module.elf.index(tables.ALTERNATIVES) is not None:
+        for finding in survey_module(module).findings:
+            if finding.alternative:
+                place = Place(module.elf.index(finding.section) or 0, finding.offset)
+                raise _refusal(module, place, finding.kind)
+
+
+def _patch(
+    kernel: Kernel, module: Module, found: Mapping[int, list[sensitive.Occurrence]]
+) -> tuple[ObjectEditor, list[Patch]]:
+    patcher, editor = _Patcher(kernel, module), ObjectEditor(module.elf)
+    patches = [patch for item in found.items() for patch in patcher.patches(*item)]
+    changed = {patch.place.plus(at) for patch in patches for at in range(len(patch.old))}
+    moved = {p.place.plus(at) for p in patches if p.stub for at in range(len(p.old))}
+    for table in (*DISPENSABLE, *MOVING):
+        gone = moved if table in MOVING else changed
+        editor.drop_rows(table, tables.entry_size(kernel, table), gone.__contains__)
+    origin = patcher.origin()
+    for name, is_init in ((abi.MOVED_SECTION, False), (abi.INIT_MOVED_SECTION, True)):
+        here = [p for p in patches if module.section_name(p.place).startswith(".init") == is_init]
+        _add_stubs(editor, module, name, here, origin)
+    return editor, patches
+
+
+def patch_module(
+    kernel: Kernel, original: Module, gated: ObjectEditor
+) -> tuple[ObjectEditor, list[Patch]]:
+    _check_alternatives(original)
+    if not _found(original):
+        return gated, []
+    module = parse_module(gated.write())
+    return _patch(kernel, module, _found(module))
+
+
+def patch_monitor(kernel: Kernel, image: bytes) -> bytes:
+    """The compiler can hide sequences in our own code too. Those that it means have checks."""
+    module = parse_module(image)
+    found = {index: [o for o in every if not o.intended] for index, every in _found(module).items()}
+    return _patch(kernel, module, found)[0].write() if any(found.values()) else image
