@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
-from support import ISOLATED, attach_symbols, guest_root
+from support import ISOLATED, ISOLATED_FIXTURES, attach_symbols, guest_root
 
 from kofferdam.errors import KofferdamError
 from kofferdam.inputs import ModuleTree, load_kernel
@@ -62,7 +62,7 @@ def machine_for(tmp_path_factory):
     def make(stock):
         if stock not in made:
             folder = tmp_path_factory.mktemp("bundle")
-            fixtures = [str(stock.fixture(name)) for name in ("vendor_fault", "bystander")]
+            fixtures = [str(stock.fixture(name)) for name in ISOLATED_FIXTURES]
             make_bundle(stock.vmlinuz, stock.modules, [*ISOLATED, *fixtures], None, folder)
             made[stock] = Machine.of(folder)
         return made[stock]
@@ -126,5 +126,5 @@ def bare(guests):
     yield guest
     guest.attempt(
         "umount /mnt; for patch in /sys/kernel/livepatch/vendor*; do echo 0 >$patch/enabled; done;"
-        "rmmod vendor_fault bystander vfat fat loop dummy; kofferdam-ctl revert"
+        f"rmmod {' '.join(ISOLATED_FIXTURES)} vfat fat loop dummy; kofferdam-ctl revert"
     )

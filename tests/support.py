@@ -16,6 +16,11 @@ from kofferdam.validation import debian
 from kofferdam.validation.initramfs import SOURCES
 
 ISOLATED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net", "dummy")
+ISOLATED_FIXTURES = ("vendor_fault", "bystander", "vendor_privileged", "vendor_hidden")
+OUTSIDE_FIXTURES = (
+    *("vendor_patch", "vendor_bypass", "vendor_outside"),
+    *("clears_buffers", "reads_tables", "parked"),
+)
 KILLED = 128 + 9
 REPOSITORY = Path(__file__).parent.parent
 BALANCE = "/sys/module/bystander/parameters/balance"
@@ -38,7 +43,7 @@ def assert_refused(result, status, *words):
 
 def guest_root(stock, machine):
     root = machine.root()
-    for name in ("vendor_patch", "vendor_bypass", "clears_buffers"):
+    for name in OUTSIDE_FIXTURES:
         root.copy(stock.fixture(name), f"root/{name}.ko")
     root.compile(REPOSITORY / "tests/probe.c")
     root.compile(SOURCES / "measure.c")
@@ -98,6 +103,21 @@ def no_events(guest):
         yield
     assert found == []
     assert status(guest)["problems"] == []
+
+
+@contextmanager
+def loaded(guest, fixture, parameters=""):
+    """Load one of OUTSIDE_FIXTURES for the block."""
+    guest.run(f"insmod /root/{fixture}.ko {parameters}")
+    try:
+        yield
+    finally:
+        guest.run(f"rmmod {fixture}")
+
+
+def parked_at(guest, address):
+    """For the block, a runnable thread on the second CPU has this address in its stack trace."""
+    return loaded(guest, "parked", f"address={address:#x}")
 
 
 def fault_command(fault, address, number=0):
