@@ -1,5 +1,7 @@
 """Uses of the kernel's own code-reading features, which must work with and without the kpatch."""
 
+from support import fault_command
+
 from kofferdam.kallsyms.btf import Kind
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness import observe
@@ -44,3 +46,9 @@ def use_bpf(guest, kernel):
     name = next(n for n in ("__x64_sys_getppid", "__do_sys_getppid") if kernel.btf.prototypes(n))
     (function,) = kernel.btf._named[Kind.FUNC, name]
     assert guest.run(f"probe fentry {function}") == "3 calls"
+
+
+def use_perf(guest):
+    """Sample vendor_fault while it spins. It ends with a write to its own data."""
+    spin = fault_command("spin_then_write", guest.symbol("result", "vendor_fault"), 500)
+    assert int(guest.run(f"taskset 1 probe perf '{spin} >/dev/null'").split()[0]) > 5

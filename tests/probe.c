@@ -6,21 +6,39 @@
  *   probe peek ADDRESS  have a BPF program read kernel memory
  *   probe apply         ask the gatekeeper to enforce, with none of kofferdam-ctl's checks
  *   probe touch ADDRESS read a kernel address from user mode
+ *   probe constant      run a program that returns 0x300f, and leave a process that keeps it loaded
+ *   probe msr MSR BITS  flip bits in an MSR of the first CPU, and flip them back
+ *   probe ldt           read through a segment of an LDT
+ *   probe ioperm        read a port, with permission and then without
+ *   probe perf COMMAND  sample the first CPU's stacks while a command runs
+ *   probe hibernate     save an image of the system to a file, and go back to it
+ *   probe kexec KERNEL INITRAMFS OPTIONS  start that kernel
+ *   probe kdump KERNEL INITRAMFS OPTIONS  load it, to be started by a panic
  */
+#include <asm/ldt.h>
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/bpf.h>
+#include <linux/kexec.h>
+#include <linux/perf_event.h>
+#include <linux/suspend_ioctls.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/io.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/reboot.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
 
 #include "../gatekeeper-kmod/abi.h"
 
+#define PAGE 4096
+#define MODULES 0xffffffffc0000000
 #define POINTER(value) ((unsigned long)(value))
 #define MOVE(to, value) { BPF_ALU64 | BPF_MOV | BPF_K, to, 0, 0, value }
 #define LOAD64(to, kind, low, high)                      \
@@ -129,6 +147,141 @@ static void report_fault(int signal, siginfo_t *info, void *context)
 	_exit(0);
 }
 
+static long must(long result, const char *what)
+{
+	if (result < 0)
+		err(1, "%s", what);
+	return result;
+}
+
+static void constant(void)
+{
+	const struct bpf_insn code[] = { MOVE(0, 0x300f), EXIT };
+	int result = run(LOAD(code, BPF_PROG_TYPE_SOCKET_FILTER, 0, 0), 64);
+	pid_t keeper = must(fork(), "fork");
+
+	if (keeper)
+		printf("%#x %d\n", result, keeper);
+	else
+		pause();
+}
+
+static void msr(unsigned long number, unsigned long bits)
+{
+	int file = must(open("/dev/cpu/0/msr", O_RDWR), "open");
+	unsigned long before, value, after;
+	int error;
+
+	must(pread(file, &before, sizeof(before), number), "read");
+	value = before ^ bits;
+	error = pwrite(file, &value, sizeof(value), number) < 0 ? errno : 0;
+	must(pread(file, &after, sizeof(after), number), "read");
+	if (after != before)
+		must(pwrite(file, &before, sizeof(before), number), "restore");
+	printf("error %d, flipped %#lx\n", error, before ^ after);
+}
+
+static void ldt(void)
+{
+	int *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE,
+			 MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+	struct user_desc segment = { .base_addr = POINTER(page), .limit = PAGE, .seg_32bit = 1 };
+	const int first_in_ldt = 7;
+	int value;
+
+	*page = 0x5eed;
+	must((int)syscall(SYS_modify_ldt, 1, &segment, sizeof(segment)), "modify_ldt");
+	/* The LDT must come back after other tasks have run. */
+	usleep(20000);
+	asm volatile("mov %1, %%gs; mov %%gs:0, %0" : "=r"(value) : "r"(first_in_ldt) : "memory");
+	printf("read %#x\n", value);
+}
+
+static void report_refusal(int signal)
+{
+	dprintf(1, "then signal %d\n", signal);
+	_exit(0);
+}
+
+static void ports(void)
+{
+	const int delay_port = 0x80;
+
+	must(ioperm(delay_port, 1, 1), "ioperm");
+	usleep(20000);
+	inb(delay_port);
+	dprintf(1, "allowed, ");
+	signal(SIGSEGV, report_refusal);
+	must(ioperm(delay_port, 1, 0), "ioperm");
+	inb(delay_port);
+}
+
+/* By the clock, since QEMU has no counters. */
+static void perf(const char *command)
+{
+	struct perf_event_attr event = { .type = PERF_TYPE_SOFTWARE,
+					 .size = sizeof(event),
+					 .config = PERF_COUNT_SW_CPU_CLOCK,
+					 .sample_period = 10000000,
+					 .sample_type = PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN };
+	int file = must(syscall(SYS_perf_event_open, &event, -1, 0, -1, 0), "perf_event_open");
+	struct perf_event_mmap_page *ring =
+		mmap(NULL, 129 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	const struct {
+		struct perf_event_header header;
+		unsigned long ip, depth;
+	} *sample;
+	int count = 0;
+
+	if (ring == MAP_FAILED || system(command))
+		errx(1, "no ring, or the command failed");
+	ioctl(file, PERF_EVENT_IOC_DISABLE, 0);
+	for (size_t at = 0; at < ring->data_head; at += sample->header.size) {
+		sample = (void *)ring + PAGE + at;
+		count += sample->header.type == PERF_RECORD_SAMPLE && sample->ip >= MODULES &&
+			 sample->depth > 5;
+	}
+	printf("%d stacks from modules\n", count);
+}
+
+static void copy_pages(int from, int to)
+{
+	static char page[PAGE];
+
+	for (long size; (size = must(read(from, page, PAGE), "read"));)
+		must(write(to, page, size), "write");
+}
+
+/* As uswsusp does it: 6.1's test_resume cannot open a device that is in use for swap. */
+static void hibernate(void)
+{
+	int device = must(open("/dev/snapshot", O_RDONLY), "open");
+	int image = must(open("/tmp", O_RDWR | O_TMPFILE, 0600), "open"), saving = 0;
+
+	must(ioctl(device, SNAPSHOT_FREEZE), "freeze");
+	must(ioctl(device, SNAPSHOT_CREATE_IMAGE, &saving), "snapshot");
+	if (!saving) {
+		puts("restored");
+		return;
+	}
+	copy_pages(device, image);
+	close(device);
+	device = must(open("/dev/snapshot", O_WRONLY), "open");
+	lseek(image, 0, SEEK_SET);
+	copy_pages(image, device);
+	must(ioctl(device, SNAPSHOT_FREEZE), "freeze");
+	must(ioctl(device, SNAPSHOT_ATOMIC_RESTORE), "restore");
+}
+
+static void load_kernel(char **words, int flags)
+{
+	int kernel = must(open(words[0], O_RDONLY), words[0]);
+	int root = must(open(words[1], O_RDONLY), words[1]);
+
+	must(syscall(SYS_kexec_file_load, kernel, root, strlen(words[2]) + 1, words[2], flags),
+	     "kexec_file_load");
+}
+
 int main(int count, char **words)
 {
 	unsigned long number = count > 2 ? strtoul(words[2], NULL, 0) : 0;
@@ -150,6 +303,23 @@ int main(int count, char **words)
 
 		sigaction(SIGSEGV, &action, NULL);
 		printf("read %d\n", *(volatile char *)number);
+	} else if (!strcmp(command, "constant")) {
+		constant();
+	} else if (!strcmp(command, "msr") && count == 4) {
+		msr(number, strtoul(words[3], NULL, 0));
+	} else if (!strcmp(command, "ldt")) {
+		ldt();
+	} else if (!strcmp(command, "ioperm")) {
+		ports();
+	} else if (!strcmp(command, "perf") && count == 3) {
+		perf(words[2]);
+	} else if (!strcmp(command, "hibernate")) {
+		hibernate();
+	} else if (!strcmp(command, "kexec") && count == 5) {
+		load_kernel(words + 2, 0);
+		must(reboot(RB_KEXEC), "reboot");
+	} else if (!strcmp(command, "kdump") && count == 5) {
+		load_kernel(words + 2, KEXEC_FILE_ON_CRASH);
 	} else {
 		errx(2, "unknown command");
 	}
