@@ -1,0 +1,65 @@
+"""The kernel can hand the machine to another kernel, or to a saved image of itself."""
+
+import pytest
+from kernel_features import assert_keys_in_force
+from support import (
+    CORE_FILE,
+    CORE_VARIABLE,
+    REPOSITORY,
+    assert_stopped,
+    attach_symbols,
+    fault_command,
+    no_events,
+)
+
+from kofferdam.validation.guest import KERNEL_OPTIONS
+from kofferdam.validation.initramfs import Initramfs
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.witness import observe
+
+pytestmark = pytest.mark.guest
+
+PROTECT = "kofferdam-ctl apply; kofferdam-ctl load vendor_fault"
+
+
+@pytest.fixture
+def guest(machine, tmp_path):
+    """A guest of its own, which holds its kernel and a small root for the next one."""
+    Initramfs().write(tmp_path / "next")
+    root = machine.root(only=[])
+    root.compile(REPOSITORY / "tests/probe.c")
+    root.copy(machine.kernel, "root/vmlinuz")
+    root.copy(tmp_path / "next", "root/next")
+    with boot_qemu(machine.kernel, root, options="crashkernel=192M") as guest:
+        attach_symbols(guest, machine)
+        yield guest
+
+
+def assert_in_the_next_kernel(guest):
+    guest.wait_until_ready(90)
+    assert guest.run("cat /proc/cmdline").endswith("second")
+
+
+def test_kexec(guest):
+    guest.run(PROTECT)
+    guest.start(f"probe kexec vmlinuz next '{KERNEL_OPTIONS} second'")
+    assert_in_the_next_kernel(guest)
+    assert observe(guest).pks_enabled == [False, False]
+
+
+def test_a_panic_in_a_compartment_starts_the_crash_kernel(guest):
+    guest.run(PROTECT)
+    with no_events(guest):
+        guest.run(f"probe kdump vmlinuz next '{KERNEL_OPTIONS} nr_cpus=1 reset_devices second'")
+    guest.start(fault_command("oops", 0))
+    assert_in_the_next_kernel(guest)
+    assert guest.run("head -c4 /proc/vmcore") == "\x7fELF"
+
+
+def test_hibernation(guest):
+    assert guest.run("probe hibernate") == "restored"
+    guest.run(PROTECT)
+    with no_events(guest):
+        assert guest.run("probe hibernate") == "restored"
+    assert_keys_in_force(guest)
+    assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
