@@ -16,6 +16,8 @@ from kofferdam.lifter.crossings import Route, Way, lift_module, module_btf
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import parse_module
 from kofferdam.lifter.stores import NamedStore
+from kofferdam.rewriter.gates import rewrite_module
+from kofferdam.sgt.build import build_sgt
 
 IN_PLACE = {"__fentry__", "__x86_return_thunk", "BUG_func"}
 
@@ -147,8 +149,14 @@ def test_an_overridden_weak_function_is_left_alone(lift_text):
     assert ([entry.function.name for entry in lifted.entries], lifted.exits) == (["f"], ())
 
 
+def test_a_sequence_that_cannot_be_removed_is_refused(kernel, providers, lift_text):
+    (gates,) = build_sgt(providers, [lift_text("depth 8; lmsw %ax")], {}).modules
+    with pytest.raises(Refusal, match=f"{Cause.SEQUENCE.value}.*lmsw"):
+        rewrite_module(kernel, gates)
+
+
 def test_every_refusal_is_tested_and_documented():
-    assert {cause for cause, _, _ in REFUSED} == set(Cause) - {Cause.SEQUENCE}
+    assert {cause for cause, _, _ in REFUSED} | {Cause.SEQUENCE} == set(Cause)
     manual = (REPOSITORY / "docs/refusals.md").read_text()
     assert [cause for cause in Cause if f"`{cause.value}`" not in manual] == []
 
