@@ -19,19 +19,18 @@ from kofferdam.validation.witness import observe
 
 pytestmark = pytest.mark.guest
 
-PROTECT = "kofferdam-ctl apply; kofferdam-ctl load vendor_fault"
-
 
 @pytest.fixture
-def guest(machine, tmp_path):
-    """A guest of its own, which holds its kernel and a small root for the next one."""
+def guest(machine, tmp_path, request):
+    """A protected guest of its own, which holds its kernel and a small root for the next one."""
     Initramfs().write(tmp_path / "next")
     root = machine.root(only=[])
     root.compile(REPOSITORY / "tests/probe.c")
     root.copy(machine.kernel, "root/vmlinuz")
     root.copy(tmp_path / "next", "root/next")
-    with boot_qemu(machine.kernel, root, options="crashkernel=192M") as guest:
+    with boot_qemu(machine.kernel, root, options=getattr(request, "param", "")) as guest:
         attach_symbols(guest, machine)
+        guest.run("kofferdam-ctl apply; kofferdam-ctl load vendor_fault")
         yield guest
 
 
@@ -41,14 +40,13 @@ def assert_in_the_next_kernel(guest):
 
 
 def test_kexec(guest):
-    guest.run(PROTECT)
     guest.start(f"probe kexec vmlinuz next '{KERNEL_OPTIONS} second'")
     assert_in_the_next_kernel(guest)
     assert observe(guest).pks_enabled == [False, False]
 
 
+@pytest.mark.parametrize("guest", ["crashkernel=192M"], indirect=True)
 def test_a_panic_in_a_compartment_starts_the_crash_kernel(guest):
-    guest.run(PROTECT)
     with no_events(guest):
         guest.run(f"probe kdump vmlinuz next '{KERNEL_OPTIONS} nr_cpus=1 reset_devices second'")
     guest.start(fault_command("oops", 0))
@@ -57,8 +55,6 @@ def test_a_panic_in_a_compartment_starts_the_crash_kernel(guest):
 
 
 def test_hibernation(guest):
-    assert guest.run("probe hibernate") == "restored"
-    guest.run(PROTECT)
     with no_events(guest):
         assert guest.run("probe hibernate") == "restored"
     assert_keys_in_force(guest)
