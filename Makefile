@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.c validation/*.c tests/*.c)
 
-.PHONY: setup demo test quick lint format bochs sweep benchmark lock clean
+.PHONY: setup demo test quick lint format bochs boots sweep benchmark lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -24,10 +24,13 @@ test: lint  ## all that CI runs
 	$(PYTEST)
 
 quick: lint  ## the tests that boot nothing
-	$(PYTEST) -m 'not guest and not bochs'
+	$(PYTEST) -m 'not guest and not bochs and not boots'
 
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
+
+boots: setup  ## the witness looks for sensitive sequences, over five boots of each kernel
+	$(PYTEST) -m boots -rP
 
 sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits
 	$(BIN)/python -m kofferdam.sweep

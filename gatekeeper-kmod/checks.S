@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * The only copies of the instructions that load control registers and descriptor tables. Stubs
- * call them with the operand in %rdi, and they keep every register. They use no %gs, which is not
+ * call them with the operand in %rdi, and they keep every other register. They use no %gs, which is not
  * yet set when the kernel resumes. Each checks before the load, so that a bad value never lands,
  * and reads the register back after it, for whoever jumps straight to the instruction.
  */

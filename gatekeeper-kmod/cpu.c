@@ -3,8 +3,6 @@
 #include "monitor.h"
 
 #define CPUID_PKS (1u << 31)
-#define CR0_WP (1UL << 16)
-#define CR4_PKS (1UL << 24)
 #define CR4_FRED (1UL << 32)
 
 extern const char *const x86_cap_flags[];

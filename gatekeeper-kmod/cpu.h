@@ -41,6 +41,9 @@
 #include "kernel.h"
 #include "abi.h"
 
+#define CR0_WP (1UL << 16)
+#define CR4_PKS (1UL << 24)
+
 struct kd_cpu {
 	/*
 	 * The rights of the running code, or 0 while protection is off. It is written before PKRS

@@ -17,7 +17,7 @@ bool kd_enforcing;
 ulong kofferdam_boot_root;
 static const void *idt_in_use;
 
-extern char idt_table[], bringup_idt_table[], init_top_pgt[];
+extern char idt_table[], bringup_idt_table[], init_top_pgt[], cpu_tlbstate[];
 extern ulong phys_base;
 void *get_cpu_entry_area(int cpu);
 __printf(1, 2) void panic(const char *format, ...);
@@ -99,6 +99,20 @@ static bool fail_msr_write(struct pt_regs *regs, ulong write)
 	return true;
 }
 
+/* The other bits of a control register still get their values: a TLB flush may depend on it. */
+static bool correct(u32 guard, ulong *value)
+{
+	if (guard == KD_GUARD_CR0)
+		*value |= CR0_WP;
+	if (guard == KD_GUARD_CR4) {
+		*value |= CR4_PKS;
+		/* The kernel makes each later value from this copy. */
+		*(volatile ulong __seg_gs *)((ulong)cpu_tlbstate + OFFSET__tlb_state__cr4) |=
+			CR4_PKS;
+	}
+	return guard == KD_GUARD_CR0 || guard == KD_GUARD_CR4;
+}
+
 /*
  * Is this invalid opcode a guard's trap? If so, deal with it. Interrupts off, code readable, and
  * possibly inside an NMI. A write of PKRS that has landed is undone on the way back.
@@ -139,7 +153,7 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 		/* Audit lets through what stock would, and stock has no keys to switch off. */
 		if (READ_ONCE(kd_mode) == KD_AUDIT && guard != KD_GUARD_CR4)
 			violation.action = KD_LOGGED;
-		else
+		else if (!correct(guard, &regs->di))
 			regs->flags &= ~X86_EFLAGS_ZF;
 	}
 	kd_report(&violation);

@@ -63,7 +63,7 @@ void kd_pages_key_monitor(void);
 int kd_pages_unkey(void);
 ulong kd_pages_unkeyed_code(void);
 bool kd_pages_next_code(ulong *start, ulong *stop);
-void kd_pages_force(u8 *code, u8 byte);
+void kd_pages_force(u8 *to, const u8 *bytes, u32 size);
 u32 kd_key_at(ulong address);
 
 /* modules.c */

@@ -246,15 +246,17 @@ bool kd_pages_next_code(ulong *start, ulong *stop)
 	return *start;
 }
 
-/* Write a byte of the kernel's text. Only on the last running CPU, with interrupts off. */
-void kd_pages_force(u8 *code, u8 byte)
+/* Write to a read-only part of the image. Interrupts off, and all other CPUs stopped. */
+void kd_pages_force(u8 *to, const u8 *bytes, u32 size)
 {
-	u32 level;
-	u64 *entry = lookup_address((ulong)code, &level), was = *entry;
+	for (; size; size--, to++) {
+		u32 level;
+		u64 *entry = lookup_address((ulong)to, &level), was = *entry;
 
-	WRITE_ONCE(*entry, (was | PTE_WRITABLE) & ~PTE_KEY_MASK);
-	asm volatile("invlpg %0" : : "m"(*code) : "memory");
-	WRITE_ONCE(*code, byte);
-	WRITE_ONCE(*entry, was);
-	asm volatile("invlpg %0" : : "m"(*code) : "memory");
+		WRITE_ONCE(*entry, (was | PTE_WRITABLE) & ~PTE_KEY_MASK);
+		asm volatile("invlpg %0" : : "m"(*to) : "memory");
+		WRITE_ONCE(*to, *bytes++);
+		WRITE_ONCE(*entry, was);
+		asm volatile("invlpg %0" : : "m"(*to) : "memory");
+	}
 }

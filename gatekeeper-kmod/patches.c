@@ -8,7 +8,7 @@
 static struct kd_patch patches[KD_PLANNED_PATCHES + KD_SLOTS];
 static struct kd_patch *patches_end = patches;
 
-#define for_each_patch(patch)                               \
+#define kd_for_each_patch(patch)                            \
 	kd_for_each(patch, patches, READ_ONCE(patches_end)) \
 		if (READ_ONCE(patch->site))
 
@@ -100,34 +100,46 @@ static bool is_obsolete(const struct kd_patch *patch)
 /* Needs only readable code. Without text_mutex, the answer may be out of date. */
 bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking)
 {
-	for_each_patch(patch) if (patch->site < end && patch->site + patch->size > start &&
-				  (patch->flags & (having | lacking)) == having &&
-				  !is_obsolete(patch)) return true;
+	kd_for_each_patch(patch)
+		if (patch->site < end && patch->site + patch->size > start &&
+		    (patch->flags & (having | lacking)) == having && !is_obsolete(patch))
+			return true;
 	return false;
 }
 
 /* Would code that is stopped at this address go on in the middle of a pending patch? */
 bool kd_patches_surround(ulong address)
 {
-	for_each_patch(patch) if (!patch->written && within(address, patch->site + 1,
-							    patch->site + patch->size)) return true;
+	kd_for_each_patch(patch)
+		if (!patch->written && within(address, patch->site + 1, patch->site + patch->size))
+			return true;
 	return false;
 }
 
 bool kd_patches_pending(void)
 {
-	for_each_patch(patch) if (!patch->written) return true;
+	kd_for_each_patch(patch)
+		if (!patch->written)
+			return true;
 	return false;
+}
+
+static void put(const struct kd_patch *patch, const u8 *bytes)
+{
+	if (patch->flags & KD_PATCH_DATA)
+		kd_pages_force(patch->site, bytes, patch->size);
+	else
+		text_poke(patch->site, bytes, patch->size);
 }
 
 /* No CPU may be running the code. */
 void kd_patches_write(void)
 {
-	for_each_patch(patch) if (!patch->written)
-	{
-		text_poke(patch->site, patch->new, patch->size);
-		patch->written = true;
-	}
+	kd_for_each_patch(patch)
+		if (!patch->written) {
+			put(patch, patch->new);
+			patch->written = true;
+		}
 }
 
 static void forget(struct kd_patch *patch)
@@ -139,23 +151,26 @@ static void forget(struct kd_patch *patch)
 
 void kd_patches_drop_pending(void)
 {
-	for_each_patch(patch) if (!patch->written) forget(patch);
+	kd_for_each_patch(patch)
+		if (!patch->written)
+			forget(patch);
 }
 
 /* Free the slots of obsolete patches. Sleeps until no task is left in one. */
 void kd_patches_collect(void)
 {
-	for_each_patch(patch) if (is_obsolete(patch)) forget(patch);
+	kd_for_each_patch(patch)
+		if (is_obsolete(patch))
+			forget(patch);
 	kd_slots_reclaim();
 }
 
 /* All CPUs stopped. The slots stay as they are, since tasks may be in them. */
 void kd_patches_restore(void)
 {
-	for_each_patch(patch)
-	{
+	kd_for_each_patch(patch) {
 		if (!is_obsolete(patch))
-			text_poke(patch->site, patch->old, patch->size);
+			put(patch, patch->old);
 		forget(patch);
 	}
 }
@@ -163,15 +178,14 @@ void kd_patches_restore(void)
 /* A patch counts as changed if a kprobe or another patcher has it. */
 void kd_patches_status(struct kd_status *status)
 {
-	for_each_patch(patch)
-	{
+	kd_for_each_patch(patch) {
 		if (is_obsolete(patch))
 			continue;
 		status->changed_sites += !holds(patch, patch->new);
 		status->probed_sites += kd_is_probed(patch->site, patch->size);
 		if (patch->flags & KD_PATCH_MEND)
 			status->mended++;
-		else if (!(patch->flags & KD_PATCH_CALL))
+		else if (!(patch->flags & (KD_PATCH_CALL | KD_PATCH_DATA)))
 			status->patched++;
 	}
 }
@@ -179,7 +193,7 @@ void kd_patches_status(struct kd_status *status)
 /* On the last running CPU, with interrupts off, and perhaps after a crash: it takes no lock. */
 void kd_patches_for_handover(bool on)
 {
-	for_each_patch(patch) if (patch->flags & KD_WHEN_UNTIL_HANDOVER) for (u32 i = 0;
-									      i < patch->size; i++)
-		kd_pages_force(patch->site + i, on ? patch->new[i] : patch->old[i]);
+	kd_for_each_patch(patch)
+		if (patch->flags & KD_WHEN_UNTIL_HANDOVER)
+			kd_pages_force(patch->site, on ? patch->new : patch->old, patch->size);
 }

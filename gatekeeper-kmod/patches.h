@@ -17,6 +17,8 @@
 /* Besides the plan's KD_WHEN_*: a call of a handler or a hooked function, or made at run time. */
 #define KD_PATCH_CALL 0x10
 #define KD_PATCH_MEND 0x20
+/* Of the kernel's read-only data. */
+#define KD_PATCH_DATA 0x40
 
 struct kd_patch {
 	u8 *site;

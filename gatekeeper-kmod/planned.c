@@ -21,6 +21,12 @@ struct kd_excuse {
 	u32 site, reason;
 };
 
+union jump_entry {
+	BYTES(SIZE__jump_entry);
+	MEMBER(jump_entry, code, s32);
+};
+
+extern const union jump_entry __start___jump_table[], __stop___jump_table[];
 extern const struct kd_site kd_sites[], kd_sites_end[];
 extern const struct kd_planned kd_planned[], kd_planned_end[];
 extern const struct kd_excuse kd_excuses[], kd_excuses_end[];
@@ -35,6 +41,25 @@ static bool add(struct kd_patch *patch, u32 field, const void *target)
 		kd_patch_aim(patch, field, target);
 	kd_patch_add(patch);
 	return true;
+}
+
+/*
+ * kprobes decodes every jump label, and stops the kernel if one is neither a jump nor a nop. So
+ * the entry of a label that a patch takes in is pointed at the patch's own jump.
+ */
+static void move_label(const struct kd_patch *taker)
+{
+	kd_for_each(entry, __start___jump_table, __stop___jump_table) {
+		struct kd_patch patch;
+		s32 distance = taker->site - (u8 *)&entry->code;
+
+		if ((u32)(entry->code - distance) >= taker->size)
+			continue;
+		kd_patch_init(&patch, (u8 *)&entry->code, sizeof(distance), KD_PATCH_DATA);
+		memcpy(patch.new, &distance, sizeof(distance));
+		kd_patch_add(&patch);
+		break;
+	}
 }
 
 static bool is_as_planned(const struct kd_planned *row, const u8 *code)
@@ -63,9 +88,11 @@ bool kd_planned_prepare(void)
 		if (!is_as_planned(row, patch.old)) {
 			if (!(row->when & KD_WHEN_CHOSEN) || kd_is_probed(patch.site, patch.size))
 				return false;
-		} else if (!kd_patches_within(patch.site, patch.site + patch.size, 0, 0) &&
-			   !add(&patch, row->field, kd_moved + row->stub)) {
-			return false;
+		} else if (!kd_patches_within(patch.site, patch.site + patch.size, 0, 0)) {
+			if (!add(&patch, row->field, kd_moved + row->stub))
+				return false;
+			if (row->when & KD_WHEN_WITH_LABEL)
+				move_label(&patch);
 		}
 	}
 	return true;

@@ -105,8 +105,8 @@ def retrofit(
     """Make a bundle that confines modules. The kernel defaults to the running one."""
     from kofferdam.retrofit import make_bundle, summary
 
-    sgt = make_bundle(kernel, modules, isolate, policy, output)
-    for line in summary(sgt, output):
+    result = make_bundle(kernel, modules, isolate, policy, output)
+    for line in summary(result, output):
         click.echo(printable(line))
 
 

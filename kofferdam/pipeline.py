@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.sgt.table import ModuleGates, Sgt, describe
 
 CTL = "kofferdam-ctl"
+KERNEL = "vmlinux"
+TACTICS_FORMAT = 1
 # Steps that are not one of the two for each module.
 FIXED_STEPS = 3
 # What changes where gcc finds its parts, headers and libraries.
@@ -37,6 +40,10 @@ class Retrofit:
     sgt: Sgt
     gatekeeper_identity: str
     files: Mapping[str, bytes]
+    # For the kernel and each module, how often each tactic was used.
+    tactics: Mapping[str, Mapping[str, int]]
+    # Instructions of the kernel that the plan leaves without a guard.
+    unguarded: tuple[str, ...]
 
 
 def check_fit(providers: Providers, source: Source) -> None:
@@ -154,4 +161,16 @@ def _retrofit(
     step(f"Building {CTL}")
     files[CTL] = ctl.result()
     files["sgt.json"] = json.dumps(describe(sgt), indent=1).encode() + b"\n"
-    return Retrofit(sgt, monitor.identity, files)
+    tactics = {
+        KERNEL: dict(Counter(planned.patch.tactic.value for planned in plan.sequences.planned)),
+        **{name: result.tactics for name, result in rewritten.items()},
+    }
+    unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)
+    report = {"format": TACTICS_FORMAT, "tactics": tactics, "unguarded": unguarded}
+    files["tactics.json"] = json.dumps(report, indent=1, sort_keys=True).encode() + b"\n"
+    return Retrofit(sgt, monitor.identity, files, tactics, unguarded)
+
+
+def _place(kernel: Kernel, address: int) -> str:
+    symbol = kernel.symbol_at(address)
+    return f"{symbol.name}+{address - symbol.address:#x}"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kofferdam import bundle, inputs, pipeline, progress
 from kofferdam.errors import InputError, reading
-from kofferdam.sgt.table import GateKind, Sgt
+from kofferdam.sgt.table import GateKind
 
 NAMES_SHOWN = 8
 
@@ -28,7 +28,7 @@ def make_bundle(
     isolate: Sequence[str],
     policy_path: Path | None,
     output: Path,
-) -> Sgt:
+) -> pipeline.Retrofit:
     policy = inputs.load_policy(policy_path)
     bundle.check_destination(output)
     kernel_path = kernel_path or inputs.running_kernel()
@@ -56,10 +56,15 @@ def make_bundle(
         step("Looking for modules that depend on these")
         _warn_of_dependents(tree, isolated)
     bundle.write_bundle(output, result, image, tree, sources, policy.text)
-    return result.sgt
+    return result
 
 
-def summary(sgt: Sgt, output: Path) -> Iterator[str]:
+def _counts(tactics: Mapping[str, int]) -> str:
+    return ", ".join(f"{tactic} {count}" for tactic, count in sorted(tactics.items()))
+
+
+def summary(result: pipeline.Retrofit, output: Path) -> Iterator[str]:
+    sgt = result.sgt
     for compartment in sgt.compartments:
         yield f"Compartment {compartment.name} (key {compartment.key})"
         for module in sgt.modules:
@@ -73,5 +78,10 @@ def summary(sgt: Sgt, output: Path) -> Iterator[str]:
                 yield f"  {module.name}: {entries}; exit gates: {', '.join(exits)}"
                 if written := sorted({grant.symbol for grant in module.grants}):
                     yield f"    may write what it names: {', '.join(written)}"
+                if tactics := result.tactics[module.name]:
+                    yield f"    sensitive sequences: {_counts(tactics)}"
         yield from (f"  ({reason})" for reason in compartment.reasons)
+    yield f"Kernel: sensitive sequences: {_counts(result.tactics[pipeline.KERNEL])}"
+    if result.unguarded:
+        yield f"  left without a guard: {', '.join(result.unguarded)}"
     yield f"Wrote {output}. Copy it to the target, and run its kofferdam-ctl apply there."

@@ -224,6 +224,15 @@ class Eliminator:
             named = next((t for t in (Tactic.GUARD, *Tactic) if t in tactics), Tactic.MOVE)
             yield Patch(start, old, new, tuple(steps), named)
 
+    def move(self, text: Text, window: Sequence[Insn], meant: Place | None = None) -> Patch | None:
+        """Privileged instructions get their guards, and so does the one that is `meant`."""
+        guarded = {i.place for i in window if i.place == meant or _is_privileged(text, i)}
+        guarded |= {i.place for i in window if guarded and i.op.code == Code.MOV_R64_CR}
+        patches = self._out_of_line(text, window, guarded)
+        return next(
+            (p for p in patches if self._fits(text, p) and _proved(text, window, p, guarded)), None
+        )
+
     def remove(self, text: Text, match: sensitive.Match, *, intended: bool) -> bool:
         """Patch a sequence away, unless an earlier patch has. False if no tactic can."""
         span = range(match.offset, match.offset + match.size)
@@ -240,10 +249,7 @@ class Eliminator:
                         return True
         meant = text.instructions[first].place if intended else None
         for window in self._windows(text, first, last):
-            guarded = {i.place for i in window if i.place == meant or _is_privileged(text, i)}
-            guarded |= {i.place for i in window if guarded and i.op.code == Code.MOV_R64_CR}
-            for patch in self._out_of_line(text, window, guarded):
-                if self._fits(text, patch) and _proved(text, window, patch, guarded):
-                    self.add(patch)
-                    return True
+            if moved := self.move(text, window, meant):
+                self.add(moved)
+                return True
         return False

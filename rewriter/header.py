@@ -88,7 +88,9 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "SGT_MAGIC": encode.MAGIC,
         "SGT_FORMAT": FORMAT,
         **{f"WHEN_{when.name}": when for when in When},
-        "PLANNED_PATCHES": len(plan.traps) + len(plan.hooks) + len(plan.sequences.planned),
+        "PLANNED_PATCHES": len(plan.traps)
+        + len(plan.hooks)
+        + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
         "PATCH_SIZE": monitor_abi.PATCH_SIZE,
         "SLOTS": monitor_abi.SLOTS,
         "SLOT_BYTES": monitor_abi.SLOT_BYTES,

@@ -46,6 +46,8 @@ class When(IntFlag):
     CHOSEN = 1
     # Taken out again while one CPU, with interrupts off, hands the machine over.
     UNTIL_HANDOVER = 2
+    # Together with a change to the entry of a jump label that it takes in.
+    WITH_LABEL = 4
 
 
 class Excuse(IntEnum):
@@ -170,7 +172,8 @@ class _Planner:
     def _keep(self, patches: Iterable[Patch], when: When, loose: Container[int] = ()) -> None:
         for patch in patches:
             varies = (at for at in patch.span if at in loose or at in self.text.locks)
-            self.planned.append(Planned(patch, when, frozenset(varies)))
+            label = When.WITH_LABEL * any(at in self.text.settled_labels for at in patch.span)
+            self.planned.append(Planned(patch, when | label, frozenset(varies)))
 
     def _erase(self, match: sensitive.Match, when: When) -> None:
         old = self.text.code[match.offset : match.offset + match.size]

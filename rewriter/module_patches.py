@@ -14,8 +14,9 @@ from kofferdam.lifter import sensitive, tables
 from kofferdam.lifter.code import Cause, Insn, Refusal, decode_section
 from kofferdam.lifter.module import Module, Place, parse_module
 from kofferdam.lifter.orc import STATE, orc_format
-from kofferdam.lifter.survey import survey_module
+from kofferdam.lifter.survey import Finding, survey_module
 from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter.alternatives import divert_alternatives
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.eliminate import STUB, Eliminator, Patch, Text
 from kofferdam.rewriter.stubs import EXCEPTIONS, FIXUP, Origin, add_stub_symbol, install, lay_out
@@ -29,6 +30,11 @@ FOLLOWING = (*DISPENSABLE, *MOVING, tables.ORC_ADDRESSES)
 # The byte of an exception-table entry whose low bits number the register that gets the error.
 ERROR_REGISTER = 9
 OWN_SECTIONS = (abi.GATE_SECTION, abi.INIT_GATE_SECTION)
+# More bytes than any window reaches.
+NEAR = 128
+
+# By section.
+Found = Mapping[int, list[sensitive.Occurrence]]
 
 
 def _relocated(module: Module, index: int) -> set[int]:
@@ -47,6 +53,8 @@ def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
         for m in sensitive.find(code)
         if not m.kind.is_neighbour or m.kind.name == "descriptor_store"
     ]
+    if not matches:
+        return []
     starts = sorted(
         s.value for s in module.elf.symbols if s.section == index and s.type == elf.STT_FUNC
     )
@@ -79,18 +87,25 @@ def _refusal(module: Module, place: Place, kind: str) -> Refusal:
 
 
 class _Patcher:
-    def __init__(self, kernel: Kernel, module: Module) -> None:
+    def __init__(self, kernel: Kernel, module: Module, found: Found) -> None:
         self.kernel, self.module = kernel, module
         self.exceptions = {
             place: entry
             for entry in tables.entries(kernel, module, EXCEPTIONS)
             if isinstance(place := entry.fields[0], Place)
         }
-        self.instructions = {
-            index: list(decode_section(module, index))
-            for index, section in enumerate(module.elf.sections)
-            if section.is_code
-        }
+        # A large module has millions of instructions, so only those near a sequence are kept.
+        self.instructions: dict[int, list[Insn]] = {}
+        self.named: set[object] = set()
+        for index, section in enumerate(module.elf.sections):
+            offsets = (occurrence.match.offset for occurrence in found.get(index, ()))
+            near = {at for offset in offsets for at in range(offset - NEAR, offset + NEAR)}
+            for insn in decode_section(module, index) if section.is_code else ():
+                if insn.place.offset in near:
+                    self.instructions.setdefault(index, []).append(insn)
+                for *_, target in insn.references:
+                    if target[0] != index or target[1] in near:
+                        self.named.add(target)
 
     @cached_property
     def _fixed(self) -> set[Place]:
@@ -106,9 +121,7 @@ class _Patcher:
     @cached_property
     def _entries(self) -> set[object]:
         module = self.module
-        found: set[object] = {Place(s.section, s.value) for s in module.elf.symbols}
-        for instructions in self.instructions.values():
-            found.update(r.target for insn in instructions for r in insn.references)
+        found = self.named | {Place(s.section, s.value) for s in module.elf.symbols}
         for index in module.elf.relocations:
             section = module.elf.sections[index]
             if section.is_loaded and not section.is_code and section.name not in FOLLOWING:
@@ -130,7 +143,7 @@ class _Patcher:
             for place, entry in self.exceptions.items()
             if place.section == index
         }
-        instructions: list[Insn] = self.instructions[index]
+        instructions = self.instructions[index]
         return Text(
             instructions, section.data, 0, entries, fixed, _relocated(self.module, index), faulting
         )
@@ -156,6 +169,11 @@ class _Patcher:
         return Origin(orc_format(self.kernel), state_at, self.exceptions)
 
 
+def _home(patch: Patch) -> Place:
+    """Where its code runs, which for an alternative is not where its bytes are."""
+    return next((step.origin for step in patch.stub if step.origin), patch.place)
+
+
 def _overwrite(editor: ObjectEditor, patch: Patch, stub: Place | None) -> None:
     section = patch.place.section
     for at in patch.span:
@@ -176,14 +194,14 @@ def _add_stubs(
         index = editor.add_section(elf.Section(name, elf.SHT_PROGBITS, flags, bytes(stubs.code)))
         install(editor, Place(index, 0), stubs, lambda target: target)
         for patch, offset in stubs.starts.items():
-            add_stub_symbol(editor, Place(index, offset), _symbol_at(module, patch.place)[0])
+            add_stub_symbol(editor, Place(index, offset), _symbol_at(module, _home(patch))[0])
     for patch in patches:
         _overwrite(
             editor, patch, Place(index, stubs.starts[patch]) if index and patch.stub else None
         )
 
 
-def _found(module: Module) -> dict[int, list[sensitive.Occurrence]]:
+def _found(module: Module) -> Found:
     return {
         index: occurrences
         for index, section in enumerate(module.elf.sections)
@@ -192,20 +210,18 @@ def _found(module: Module) -> dict[int, list[sensitive.Occurrence]]:
     }
 
 
-def _check_alternatives(module: Module) -> None:
-    """The loader patches these in place, so they cannot be moved."""
-    if module.elf.index(tables.ALTERNATIVES) is not None:
-        for finding in survey_module(module).findings:
-            if finding.alternative:
-                place = Place(module.elf.index(finding.section) or 0, finding.offset)
-                raise _refusal(module, place, finding.kind)
+def _in_alternatives(module: Module) -> list[Finding]:
+    """Sequences that are there only once the loader has put an alternative in place."""
+    if module.elf.index(tables.ALTERNATIVES) is None:
+        return []
+    return [finding for finding in survey_module(module).findings if finding.alternative]
 
 
 def _patch(
-    kernel: Kernel, module: Module, found: Mapping[int, list[sensitive.Occurrence]]
+    kernel: Kernel, module: Module, found: Found, patches: list[Patch]
 ) -> tuple[ObjectEditor, list[Patch]]:
-    patcher, editor = _Patcher(kernel, module), ObjectEditor(module.elf)
-    patches = [patch for item in found.items() for patch in patcher.patches(*item)]
+    patcher, editor = _Patcher(kernel, module, found), ObjectEditor(module.elf)
+    patches = patches + [patch for item in found.items() for patch in patcher.patches(*item)]
     changed = {patch.place.plus(at) for patch in patches for at in range(len(patch.old))}
     moved = {p.place.plus(at) for p in patches if p.stub for at in range(len(p.old))}
     for table in (*DISPENSABLE, *MOVING):
@@ -213,7 +229,7 @@ def _patch(
         editor.drop_rows(table, tables.entry_size(kernel, table), gone.__contains__)
     origin = patcher.origin()
     for name, is_init in ((abi.MOVED_SECTION, False), (abi.INIT_MOVED_SECTION, True)):
-        here = [p for p in patches if module.section_name(p.place).startswith(".init") == is_init]
+        here = [p for p in patches if module.section_name(_home(p)).startswith(".init") == is_init]
         _add_stubs(editor, module, name, here, origin)
     return editor, patches
 
@@ -221,15 +237,22 @@ def _patch(
 def patch_module(
     kernel: Kernel, original: Module, gated: ObjectEditor
 ) -> tuple[ObjectEditor, list[Patch]]:
-    _check_alternatives(original)
-    if not _found(original):
+    varies = bool(_in_alternatives(original))
+    if not (varies or _found(original)):
         return gated, []
+    diverted = list(divert_alternatives(kernel, original, gated)) if varies else []
     module = parse_module(gated.write())
-    return _patch(kernel, module, _found(module))
+    if varies and (left := _in_alternatives(module)):
+        place = Place(module.elf.index(left[0].section) or 0, left[0].offset)
+        raise _refusal(module, place, left[0].kind)
+    return _patch(kernel, module, _found(module), diverted)
 
 
 def patch_monitor(kernel: Kernel, image: bytes) -> bytes:
     """The compiler can hide sequences in our own code too. Those that it means have checks."""
     module = parse_module(image)
-    found = {index: [o for o in every if not o.intended] for index, every in _found(module).items()}
-    return _patch(kernel, module, found)[0].write() if any(found.values()) else image
+    hidden = (
+        (index, [o for o in every if not o.intended]) for index, every in _found(module).items()
+    )
+    found = {index: occurrences for index, occurrences in hidden if occurrences}
+    return _patch(kernel, module, found, [])[0].write() if found else image

@@ -141,7 +141,8 @@ def _loads(register: Register_, bits: int, value: int) -> Iterator[tuple[Piece, 
         code = CODES[f"MOV_R{bits}_IMM{bits}"]
         return encode(Instruction.create_reg_u64(code, sized, first % (1 << bits)))
 
-    for part in PARTS:
+    # The prover cannot decode a 16-bit lea.
+    for part in PARTS if bits > 16 else ():
         add = Instruction.create_reg_mem(
             CODES[f"LEA_R{bits}_M"], sized, MemoryOperand(whole, displ=part, displ_size=1)
         )
@@ -172,7 +173,7 @@ def _split(insn: Insn, scratch: Register_) -> Iterator[Variant]:
         op.code = CODES[f"{name[1]}_RM{bits}_R{bits}"]
         op.op1_kind, op.op1_register = OpKind.REGISTER, held
         rest = (_access(op, insn),)
-    for load in _loads(scratch, bits, value):
+    for load in _loads(scratch, max(bits, 32), value):
         yield Variant(Tactic.SPLIT, saving(scratch, *load, *rest))
 
 

@@ -89,5 +89,10 @@ def check_stub_frames(listing: Listing) -> Iterator[tuple[Address, str]]:
         target = line.branch
         if target and (line.at.base in STUB_SECTIONS) != (target.base in STUB_SECTIONS):
             depth = 8 if line.mnemonic == "call" else listing.depth_at(line.at)
-            if listing.is_code(target) and listing.depth_at(target) != depth:
+            # An alternative has no ORC of its own.
+            if (
+                line.at.base != ".altinstr_replacement"
+                and listing.is_code(target)
+                and listing.depth_at(target) != depth
+            ):
                 yield line.at, "ORC does not match across a stub's jump"

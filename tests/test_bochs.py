@@ -13,7 +13,16 @@ from support import (
     bystander_entry,
     commit,
     fault_result,
+    loaded,
     no_events,
+    status,
+)
+from test_guest_privileged import (
+    FAULTS,
+    RESULTS,
+    assert_left_out,
+    assert_legitimate_writes_land,
+    hidden_results,
 )
 
 from kofferdam.inputs import load_kernel
@@ -38,10 +47,11 @@ def machine(newest, machine_for):
 
 
 @pytest.fixture(scope="module")
-def booted(machine):
+def booted(newest, machine):
     """One guest, since a boot takes minutes: first stock, to see what stock does; then guarded."""
     root = machine.root(only=["nls_cp437", "nls_ascii"])
     root.compile(REPOSITORY / "tests/probe.c")
+    root.copy(newest.fixture("reads_tables"), "root/reads_tables.ko")
     with boot_bochs(machine.kernel, root) as guest:
         attach_symbols(guest, machine)
         machine.start(guest, Mode.STOCK, timeout=900)
@@ -91,6 +101,18 @@ def test_the_kernel_can_patch_itself(guest, machine):
         use_static_keys_and_calls(guest)
         use_kprobes(guest)
         use_bpf(guest, load_kernel(machine.kernel))
+
+
+def test_sequences_with_the_alternatives_of_a_real_cpu(guest):
+    listed = status(guest)["sequences"]["listed"]
+    ours = [item for item in listed if item["area"] not in ("outside", "generated")]
+    assert [item for item in ours if not item["reason"].startswith("a CPU that is")] == []
+    with no_events(guest):
+        assert hidden_results(guest) == RESULTS
+        assert_legitimate_writes_land(guest)
+    with loaded(guest, "reads_tables"):
+        for target, faults in FAULTS.items():
+            assert_left_out(guest, faults[0], target)
 
 
 def test_reload_hotplug_and_a_second_apply(guest):

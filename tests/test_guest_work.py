@@ -1,7 +1,7 @@
 """Real work in isolated modules gives the stock results."""
 
 import pytest
-from support import ISOLATED, no_events, status
+from support import ISOLATED, ISOLATED_FIXTURES, no_events, status
 
 pytestmark = pytest.mark.guest
 
@@ -24,9 +24,9 @@ def test_the_guest_is_as_strict_as_claimed(plain, guarded, kernel):
 def test_every_module_is_isolated_with_no_policy(guarded):
     report = status(guarded)
     groups = {frozenset(c["modules"]) for c in report["compartments"].values()}
-    assert set().union(*groups) == {*ISOLATED, "vendor_fault", "bystander"}
+    assert set().union(*groups) == {*ISOLATED, *ISOLATED_FIXTURES}
     assert {frozenset({"fat", "vfat"}), frozenset({"nf_tables", "nfnetlink"})} <= groups
-    assert len({c["key"] for c in report["compartments"].values()}) == len(groups) == 7
+    assert len({c["key"] for c in report["compartments"].values()}) == len(groups) == 9
     for compartment in report["compartments"].values():
         assert all(module["loaded"] for module in compartment["modules"].values())
     assert (report["mode"], report["kpatch"]) == ("enforce", "enabled")

@@ -53,6 +53,7 @@ def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, afresh, tmp_path):
     first = contents(tmp_path / "bundle")
     manifest = document(first["manifest.json"], "manifest")
     document(first["sgt.json"], "sgt")
+    assert document(first["tactics.json"], "tactics")["tactics"]["vmlinux"]["guard"] > 0
     assert first.keys() == {"manifest.json", *manifest["files"]}
     assert manifest["kernel"]["release"] == oldest.release
     assert first["modules/fat.ko"] == (oldest.modules / "kernel/fs/fat/fat.ko").read_bytes()
