@@ -116,7 +116,7 @@ end \name
 /* Sets ZF if the running code may learn where a descriptor table is. */
 global_function kofferdam_may_store
 	push	%rax
-	testb	$2 << 2 * KD_KEY_CORE, WORD
+	testb	$2 << (2 * KD_KEY_CORE), WORD
 	jz	1f
 	trap	KD_GUARD_STORE
 1:	pop	%rax

@@ -112,7 +112,7 @@ end kd_hook___switch_to_asm
 
 /* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
 global_function kofferdam_switch
-	test	$2 << 2 * KD_KEY_MONITOR, %eax
+	test	$2 << (2 * KD_KEY_MONITOR), %eax
 	jnz	kd_switch
 	/* A rights word from before protection was on: the caller is the core. */
 	mov	$KD_RIGHTS_CORE, %eax

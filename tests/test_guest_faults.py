@@ -156,6 +156,19 @@ def test_calling_an_entry_works_and_keeps_stack_arguments(plain, guarded):
         assert int(guest.run(f"cat {BALANCE}")) == before + 1
 
 
+def test_a_compartment_that_another_calls_has_its_own_rights(plain, guarded):
+    def after_a_stray_write(guest):
+        stray, before = "/sys/module/bystander/parameters/stray", guest.run(f"cat {CORE_FILE}")
+        guest.run(f"echo {guest.symbol(CORE_VARIABLE)} >{stray}")
+        commit(guest, "call", bystander_entry(guest))
+        return guest.run(f"echo 0 >{stray}; cat {CORE_FILE}; echo {before} >{CORE_FILE}")
+
+    assert after_a_stray_write(plain) == "7"
+    with new_events(guarded) as found:
+        assert after_a_stray_write(guarded) != "7"
+    assert [event["compartment"] for event in found] == ["bystander"]
+
+
 def test_rights_come_back_after_another_compartment(guarded):
     address = guarded.symbol(CORE_VARIABLE)
     assert_stopped(guarded, "call_then_write", address, CORE_FILE, bystander_entry(guarded))
