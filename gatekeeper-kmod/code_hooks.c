@@ -75,7 +75,7 @@ int kd_hook_stack_trace_save_tsk_reliable(union task_struct *task, ulong *entrie
 
 /*
  * The code that these three go on to is full of traps at any other time. They run on the last
- * CPU, with interrupts off; and they may return, as a resumed image does from the second.
+ * CPU, with interrupts off.
  */
 #if HAS__machine_kexec
 void kd_hook_machine_kexec(void *image)
@@ -90,14 +90,12 @@ void kd_hook_machine_kexec(void *image)
 #endif
 
 #if HAS__swsusp_arch_suspend
+/* A resumed image returns from this with another kernel's %gs, so syscore_resume() does the rest.
+ */
 int kd_hook_swsusp_arch_suspend(void)
 {
-	int error;
-
 	kd_patches_for_handover(false);
-	error = swsusp_arch_suspend();
-	kd_patches_for_handover(true);
-	return error;
+	return swsusp_arch_suspend();
 }
 
 int kd_hook_swsusp_arch_resume(void)

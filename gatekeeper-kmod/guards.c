@@ -3,7 +3,6 @@
 #include "monitor.h"
 
 #define MSR_DISTANCE(signature) ((signature).mark >> 8 & 0xff)
-#define IDT_LIMIT 0xfff
 
 /* A guard's trap: ud2, and a nop whose displacement says which guard it is. */
 struct signature {
@@ -44,7 +43,10 @@ void kd_guards_init(void)
 	kofferdam_boot_root = (ulong)init_top_pgt - START_KERNEL_MAP + phys_base;
 }
 
-/* Any context, and no %gs. An empty table is how the kernel resets the machine. */
+/*
+ * Any context, and no %gs. An empty table is how the kernel resets the machine. No other limit is
+ * looked at, since every exit from a KVM guest sets it to the most.
+ */
 bool kd_is_kernels_idt(const struct descriptor_table *table)
 {
 	const void *base = table->base;
@@ -53,9 +55,7 @@ bool kd_is_kernels_idt(const struct descriptor_table *table)
 	if (base == bringup_idt_table)
 		base = idt_table;
 #endif
-	return !table->limit ||
-	       (table->limit <= IDT_LIMIT &&
-		(base == idt_in_use || base == idt_table || base == kd_parked_idt));
+	return !table->limit || base == idt_in_use || base == idt_table || base == kd_parked_idt;
 }
 
 /* Any context, and no %gs. Each CPU's table is mapped twice. */
@@ -64,7 +64,7 @@ bool kd_is_kernels_gdt(const struct descriptor_table *table)
 	kd_for_each_possible_cpu(cpu)
 		if ((ulong)table->base == kd_cpu_page(cpu) ||
 		    table->base == get_cpu_entry_area(cpu))
-			return table->limit < SIZE__gdt_page__gdt;
+			return true;
 	return !table->limit;
 }
 

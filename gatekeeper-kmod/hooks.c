@@ -46,6 +46,7 @@ void kd_hook_cr4_init(void)
 void kd_hook_syscore_resume(void)
 {
 	kd_cpu_enable();
+	kd_patches_for_handover(true);
 	syscore_resume();
 }
 

@@ -14,6 +14,8 @@
 #define BPF_PROLOGUE_SIZE 9
 /* Anyone can load a filter, so generated code cannot have every slot. */
 #define SLOTS_FOR_GENERATED (KD_SLOTS / 2)
+#define SEQUENCES_PER_PROGRAM 64
+#define COLLECTION_NANOSECONDS 10000000000UL
 /* Slots that are tried for an instruction that gives no clean code in any of them. */
 #define ATTEMPTS 8
 
@@ -22,12 +24,15 @@ struct context {
 	enum kd_area area;
 	/* An instruction at or before the sequence, or NULL. */
 	const u8 *start;
+	/* Generated code below this is not to be touched. */
+	const u8 *floor;
 	/* It has an exception table that cannot be searched yet. */
 	bool may_fault;
 	/* Only say whether it could be done. */
 	bool dry_run;
 };
 
+u64 ktime_get_mono_fast_ns(void);
 const void *search_exception_tables(ulong address);
 int ftrace_text_reserved(const void *first, const void *last);
 
@@ -57,6 +62,7 @@ static struct context context_of(const u8 *sequence)
 		   !kd_patches_within(sequence - offset, sequence - offset + size,
 				      KD_WHEN_UNTIL_HANDOVER, 0)) {
 		context.start = sequence - offset;
+		context.floor = context.start + BPF_PROLOGUE_SIZE;
 	}
 	return context;
 }
@@ -81,13 +87,13 @@ static bool is_kernels(const u8 *code, const struct kd_layout *layout,
 	 */
 	if (*opcode == OP_ESCAPE && (opcode[1] == OP_NOP || opcode[1] == OP_SYSTEM))
 		return true;
-	if (context->area == KD_GENERATED &&
-	    (*opcode == OP_JMP || code < context->start + BPF_PROLOGUE_SIZE ||
-	     (context->may_fault && layout->modrm && code[layout->modrm] < 0xc0)))
+	if (search_exception_tables((ulong)code) || kd_is_probed(code, layout->size) ||
+	    kd_patches_within(code, last + 1, 0, 0))
 		return true;
-	return search_exception_tables((ulong)code) || ftrace_text_reserved(code, last) ||
-	       jump_label_text_reserved(code, last) || kd_is_probed(code, layout->size) ||
-	       kd_patches_within(code, last + 1, 0, 0);
+	if (context->area != KD_GENERATED)
+		return ftrace_text_reserved(code, last) || jump_label_text_reserved(code, last);
+	return *opcode == OP_JMP || code < context->floor ||
+	       (context->may_fault && layout->modrm && code[layout->modrm] < 0xc0);
 }
 
 /* Where the kernel has no frame to describe, as on entry from user mode, it may have no stack. */
@@ -149,7 +155,7 @@ static enum kd_reason mend_instruction(const u8 *code, const struct kd_layout *l
 }
 
 /* Make a patch pending for one of the instructions that hold the sequence. */
-static enum kd_reason mend(const u8 *sequence, u32 size, const struct context *context)
+static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context)
 {
 	enum kd_reason reason = KD_NO_TACTIC;
 	struct kd_layout layout;
@@ -164,8 +170,11 @@ static enum kd_reason mend(const u8 *sequence, u32 size, const struct context *c
 			return KD_KERNELS_SITE;
 		if (!kd_decode_layout(code, &layout))
 			return KD_UNKNOWN_CODE;
-		if (code + layout.size <= sequence)
+		if (code + layout.size <= sequence) {
+			/* The next sequence in the same code need not start again from the top. */
+			context->start = code;
 			continue;
+		}
 		if (sequence <= code + layout.opcode && code <= sequence &&
 		    sequence + size <= code + layout.size)
 			return KD_INTENDED;
@@ -186,23 +195,28 @@ enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size)
 	return mend(sequence, size, &context);
 }
 
-/* `known` is for code that kallsyms cannot describe yet. */
-static void mend_range(const u8 *code, const u8 *end, const struct context *known)
+/*
+ * `program` is for a BPF program that kallsyms cannot describe yet. Anyone can load one, so the
+ * work for it is bounded, and it does not get to wait for free slots again and again.
+ */
+static void mend_range(const u8 *code, const u8 *end, struct context *program)
 {
-	bool collected = false;
-	u32 size;
+	static ulong next_collection;
+	u32 size, budget = program ? SEQUENCES_PER_PROGRAM : ~0u;
 
-	for (; (code = kd_find_sequence(code, end, &size)); code++) {
+	if (kd_slots_used >= (program ? SLOTS_FOR_GENERATED : KD_SLOTS) - SEQUENCES_PER_PROGRAM &&
+	    (!program || ktime_get_mono_fast_ns() >= next_collection)) {
+		kd_patches_collect();
+		next_collection = ktime_get_mono_fast_ns() + COLLECTION_NANOSECONDS;
+	}
+	for (; budget && (code = kd_find_sequence(code, end, &size)); code++, budget--) {
 		struct context context;
 
 		if (kd_is_guarded(code, size, end) || kd_patches_within(code, code + size, 0, 0))
 			continue;
-		context = known ? *known : context_of(code);
-		if (mend(code, size, &context) == KD_NO_SLOT && !collected) {
-			kd_patches_collect();
-			collected = true;
-			mend(code, size, &context);
-		}
+		if (!program)
+			context = context_of(code);
+		mend(code, size, program ?: &context);
 	}
 }
 
@@ -245,12 +259,13 @@ void kd_mend_all(void)
 /* For a module or a BPF program that is the caller's, and that has not run yet. */
 void kd_mend_new_code(const u8 *start, ulong size, bool may_fault)
 {
-	const struct context generated = { KD_GENERATED, start, may_fault, false };
+	struct context program = { KD_GENERATED, start, start + BPF_PROLOGUE_SIZE, may_fault,
+				   false };
 	u32 previous;
 
 	if (begin(&previous)) {
 		mend_range(start, start + size,
-			   kd_area_of(start) == KD_GENERATED ? &generated : NULL);
+			   kd_area_of(start) == KD_GENERATED ? &program : NULL);
 		kd_patches_write();
 	}
 	end(previous);
