@@ -22,9 +22,9 @@ enum kd_access {
 	KD_READ,
 	KD_WRITE,
 	KD_CALL,
-	KD_INSTRUCTION,
 	/* Not a violation: the monitor has something to say, in `target`. */
 	KD_NOTICE,
+	KD_INSTRUCTION,
 };
 
 enum kd_action {
@@ -118,10 +118,10 @@ struct kd_sequence {
 	char place[KD_TEXT_SIZE];
 };
 
-/* _IOWR, so that the number changes with the structure. */
+/* _IOWR, so that the number changes with the structure. A new meaning needs a new number too. */
 #define KD_IOCTL(number, type) (0xc000b900u | sizeof(type) << 16 | (number))
 #define KD_SET_MODE KD_IOCTL(1, struct kd_request)
 #define KD_GET_STATUS KD_IOCTL(2, struct kd_status)
-#define KD_GET_EVENT KD_IOCTL(3, struct kd_event)
+#define KD_GET_EVENT KD_IOCTL(6, struct kd_event)
 #define KD_GET_MODULE KD_IOCTL(4, struct kd_module)
 #define KD_GET_SEQUENCE KD_IOCTL(5, struct kd_sequence)

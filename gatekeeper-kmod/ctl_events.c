@@ -12,7 +12,7 @@
 #define FOLLOW_MICROSECONDS 200000
 #define NANOSECONDS 1000000000UL
 
-static const char *const accesses[] = { "read", "write", "call", "instruction" };
+static const char *const accesses[] = { "read", "write", "call", [KD_INSTRUCTION] = "instruction" };
 static const char *const actions[] = { "logged", "blocked", "killed" };
 static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed" };
 

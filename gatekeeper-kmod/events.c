@@ -132,7 +132,8 @@ void kd_report_notice(const char text[KD_TEXT_SIZE])
 
 static void deliver(const struct slot *slot)
 {
-	static const char accesses[][16] = { "read", "write", "call", "privileged use" };
+	static const char accesses[][16] = { "read", "write", "call",
+					     [KD_INSTRUCTION] = "privileged use" };
 	static const char actions[][8] = { "logged", "blocked", "killed" };
 	const struct kd_event *event = &slot->event;
 

@@ -270,7 +270,9 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     module = gates.lifted.module
     lines, targets = _source(gates)
     assembled = _assemble(kernel, gates, lines)
-    identity = module.image + assembled.data(abi.GATE_SECTION) + repr(gates.grants).encode()
+    identity = (
+        module.image + assembled.data(abi.GATE_SECTION) + repr((gates.grants, abi.VERSION)).encode()
+    )
     digest = hashlib.sha256(identity).digest()[: abi.DIGEST_SIZE]
 
     editor = ObjectEditor(module.elf)

@@ -12,11 +12,12 @@ from kofferdam.lifter.module import Import
 from kofferdam.lifter.stack import SLOT
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.assembler import assemble
-from kofferdam.rewriter.pieces import Field, Piece, encode, jump, verbatim
+from kofferdam.rewriter.pieces import Field, Piece, encode, jump, sequences, verbatim
 from kofferdam.rewriter.tactics import address_of, resized, saving, under_push
 from kofferdam.sgt.keys import CORE_RIGHTS
 
 MSR_WRITES = (b"\x0f\x30", b"\x0f\x01\xc6")
+IDLE_PREFIXES = bytes((0x2E, 0x3E, *range(0x40, 0x50)))
 STORES = frozenset({Mnemonic.SGDT, Mnemonic.SIDT, Mnemonic.SLDT, Mnemonic.STR})
 # The gatekeeper's routines, which take the operand in rdi.
 CONTROL_REGISTERS = {
@@ -80,20 +81,27 @@ def _denied_to_compartments(store: Piece) -> tuple[Piece, ...]:
 
 
 def guard(insn: Insn, code: bytes, *, stackless: bool) -> tuple[Piece, ...] | None:
-    """None if no guard fits. `stackless` is for the code with which a CPU comes up."""
+    """None if no guard fits. `stackless` is for entry code, and that with which a CPU comes up."""
     op = insn.op
     if op.code == Code.MOV_R64_CR:  # it needs none, but is as opaque to the prover
         return (verbatim(insn, code),)
-    if code in MSR_WRITES:
-        return (_template(f"guard_msr {', '.join(map(str, code))}"),)
+    if (bare := code.lstrip(IDLE_PREFIXES)) in MSR_WRITES:
+        return (_template(f"guard_msr {', '.join(map(str, bare))}"),)
     if stackless and op.code == Code.MOV_CR_R64 and op.op0_register in IN_BRING_UP:
         register = format(op, "g").split("%")[1].rstrip(",")
         return (_template(f"{IN_BRING_UP[op.op0_register]} {register}"),)
     # An operand on the stack shows that there is one.
     if stackless and not (x86.has_memory_operand(op) and op.memory_base == Register.RSP):
         return None
+    # The operand is copied as it is, so it must hide nothing.
+    if any(match.offset > code.index(0x0F) for match in sequences(verbatim(insn, code).known)):
+        return None
     if op.mnemonic in STORES:
         return _denied_to_compartments(verbatim(insn, code))
     if found := _routine(insn):
-        return saving(Register.RDI, encode(found[1], insn), jump(Import(found[0]), CALL))
+        call: tuple[Piece, ...] = (jump(Import(found[0]), CALL),)
+        # Only a move to a control register leaves the flags undefined.
+        if op.code != Code.MOV_CR_R64:
+            call = Piece(PUSHF), call[0]._replace(depth=SLOT), Piece(POPF, depth=SLOT)
+        return saving(Register.RDI, encode(found[1], insn), *call)
     return None

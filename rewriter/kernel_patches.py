@@ -156,7 +156,7 @@ class _Planner:
                 or not (inside or self.varying.isdisjoint(here))
             ):
                 fixed.add(here.start)
-        stackless = self._is(BRING_UP, span.start)
+        stackless = self._is(BRING_UP, span.start) or self.text.base + span.start in self.entry_text
         text = Text(
             instructions,
             bytes(code),

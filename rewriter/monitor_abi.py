@@ -8,7 +8,7 @@ import zlib
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 
-VERSION = 1
+VERSION = 2
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
 

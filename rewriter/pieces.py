@@ -22,7 +22,7 @@ R_PC8 = 15
 
 
 class Tactic(Enum):
-    """How a sequence is got rid of. docs/design.md describes each."""
+    """How a sequence is got rid of. docs/sequences.md describes each."""
 
     REENCODE = "re-encoding"
     REASSIGN = "register reassignment"

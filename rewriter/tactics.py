@@ -85,7 +85,7 @@ def address_of(op: Instruction, register: Register_) -> Instruction:
 def saving(register: Register_, *body: Piece) -> tuple[Piece, ...]:
     return (
         encode(Instruction.create_reg(Code.PUSH_R64, register)),
-        *(piece._replace(depth=SLOT) for piece in body),
+        *(piece._replace(depth=piece.depth + SLOT) for piece in body),
         encode(Instruction.create_reg(Code.POP_R64, register), depth=SLOT),
     )
 

@@ -19,7 +19,7 @@ ISOLATED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net", "dumm
 ISOLATED_FIXTURES = ("vendor_fault", "bystander", "vendor_privileged", "vendor_hidden")
 OUTSIDE_FIXTURES = (
     *("vendor_patch", "vendor_bypass", "vendor_outside"),
-    *("clears_buffers", "reads_tables", "parked"),
+    *("clears_buffers", "reads_tables", "parked", "skips_guard"),
 )
 KILLED = 128 + 9
 REPOSITORY = Path(__file__).parent.parent

@@ -4,18 +4,31 @@ import os
 
 import pytest
 from kernel_features import TRACING, use_static_keys_and_calls
-from support import REPOSITORY, guest_root, no_events, parked_at, status
+from support import (
+    REPOSITORY,
+    attach_symbols,
+    guest_root,
+    loaded,
+    new_events,
+    no_events,
+    parked_at,
+    status,
+)
 
 from kofferdam.lifter.core import CoreCode
 from kofferdam.rewriter.kernel_patches import When
 from kofferdam.rewriter.pieces import Tactic
 from kofferdam.rewriter.plan import plan_kernel
+from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.validation import sequences
-from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.guest import GuestDied
+from kofferdam.validation.qemu import RAM_FILE, boot_qemu
 from kofferdam.validation.witness import KERNEL_IMAGE, observe
 from kofferdam.vm import Mode
 
 MOST_UNGUARDED = 16
+KPROBES = "/sys/kernel/debug/kprobes/list"
+CR0_WITHOUT_WP = 0x80040033
 BOOTS = int(os.environ.get("BOOTS", "5"))
 
 
@@ -84,7 +97,7 @@ def test_over_several_boots(stock, machine, kernel, boot):
 
 
 @pytest.mark.guest
-def test_what_ftrace_writes_is_counted(guarded):
+def test_status_and_the_witness_agree_while_tracing(guarded):
     """Tens of thousands of new calls spell a few sequences, depending on the boot."""
     before, _ = agreed_sequences(guarded)
     guarded.run(f"{TRACING}; echo 0 >tracing_on; echo function >current_tracer")
@@ -142,15 +155,100 @@ def test_a_task_stopped_inside_a_patch_holds_it_up(bare, plan):
 
 
 @pytest.mark.guest
-def test_one_site_that_differs_stops_them_all(bare, kernel, plan):
-    sites = (patch for patch, when, _ in reversed(plan.sequences.planned) if not when)
-    probes = [f"{bare.symbol('_stext') + next(sites).place.offset:#x}" for _ in range(40)]
-    # Not every function can be probed; the kernel knows which.
-    place = 'echo "p:held $at" >kprobe_events && break'
-    bare.run(f"{TRACING}; for at in {' '.join(probes)}; do {place}; done")
-    try:
-        bare.run(f"{TRACING}; echo 1 >events/kprobes/enable; sleep 1")
-        assert_apply_changes_nothing(bare, "a kprobe or another patch")
-    finally:
-        bare.run(f"{TRACING}; echo 0 >events/kprobes/enable; echo >kprobe_events")
-    bare.run("kofferdam-ctl apply")
+def test_one_byte_that_differs_stops_every_patch(bare, plan):
+    """The byte is changed from outside, in code that never runs."""
+    patch = [p.patch for p in plan.sequences.planned if p.patch.tactic is Tactic.ERASE][-1]
+    address = bare.symbol("_stext") + patch.span[-1]
+    mapping = observe(bare).mapping_at(address)
+    with (bare.folder / RAM_FILE).open("r+b", buffering=0) as ram:
+        os.pwrite(ram.fileno(), b"\x90", mapping.physical + address - mapping.virtual)
+        try:
+            assert_apply_changes_nothing(bare, "a kprobe or another patch")
+        finally:
+            os.pwrite(ram.fileno(), patch.old[-1:], mapping.physical + address - mapping.virtual)
+
+
+@pytest.mark.guest
+def test_a_static_call_is_mended_as_it_is_written(plain, guarded):
+    def count_after_aiming(guest):
+        before = len(sequences.unguarded(observe(guest)))
+        guest.run(f"echo {0x300F} >/sys/module/vendor_outside/parameters/distance")
+        return len(sequences.unguarded(observe(guest))) - before
+
+    with loaded(plain, "vendor_outside"):
+        assert count_after_aiming(plain) == 1
+    with loaded(guarded, "vendor_outside"), no_events(guarded):
+        assert count_after_aiming(guarded) == 0
+
+
+@pytest.mark.guest
+def test_a_probe_beside_moved_code_is_not_optimised(plain, guarded, kernel, plan):
+    def optimised(guest):
+        place = f'echo "p:at$at {function.name}+$at" >>kprobe_events'
+        guest.run(f"{TRACING}; for at in $(seq 10 40); do {place} 2>/dev/null || true; done")
+        probes = guest.run(f"{TRACING}; echo 1 >events/kprobes/enable; sleep 1; cat {KPROBES}")
+        guest.run(f"{TRACING}; echo 0 >events/kprobes/enable; echo >kprobe_events")
+        assert function.name in probes
+        return probes.count("OPTIMIZED")
+
+    places = (kernel.text.start + patch.place.offset for patch in plan.sequences.stubs.starts)
+    function = next(
+        symbol
+        for place in places
+        if (symbol := kernel.symbol_at(place)).name.startswith("trace_raw_output_")
+        and place > symbol.address + 60
+    )
+    assert optimised(plain) > 0
+    with no_events(guarded):
+        assert optimised(guarded) == 0
+
+
+@pytest.mark.boots
+def test_a_kernel_that_has_had_only_one_cpu(stock, machine):
+    with boot_qemu(machine.kernel, guest_root(stock, machine), options="maxcpus=1") as guest:
+        result = guest.attempt("kofferdam-ctl apply")
+        assert (result.status, "bring a second one online" in result.stderr) == (3, True)
+        guest.run("echo 1 >/sys/devices/system/cpu/cpu1/online; kofferdam-ctl apply")
+
+
+@pytest.mark.boots
+def test_a_machine_with_one_cpu(stock, machine):
+    """Its kernel has taken its lock prefixes out, also where the plan expects them."""
+    with boot_qemu(machine.kernel, guest_root(stock, machine), extra=["-smp", "1"]) as guest:
+        before = observe(guest).kernel_text()
+        guest.run("kofferdam-ctl apply")
+        assert len(agreed_sequences(guest)[0]) <= MOST_UNGUARDED
+        guest.run("kofferdam-ctl revert")
+        assert observe(guest).kernel_text() == before
+
+
+def first_after(guest, function, instruction):
+    pages = sorted(
+        page for page in observe(guest).code.items() if page[0] + len(page[1]) > function
+    )
+    start = pages[0][0]
+    return start + (pages[0][1] + pages[1][1]).index(instruction, function - start)
+
+
+@pytest.mark.guest
+def test_a_jump_past_the_guard_of_pkrs_is_undone(plain, guarded):
+    def write(guest, function, value):
+        address = first_after(guest, function, b"\x0f\x30")
+        guest.attempt(f"insmod /root/skips_guard.ko address={address} value={value}")
+        return int(guest.run("cat /sys/module/skips_guard/parameters/pkrs; rmmod skips_guard"))
+
+    assert write(plain, plain.symbol("native_write_msr"), 1 << 31) == 1 << 31
+    with new_events(guarded) as found:
+        stub = guarded.symbol("__kofferdam_moved_native_write_msr", "kofferdam")
+        assert write(guarded, stub, 1 << 31) == CORE_RIGHTS
+    assert [(event["target"], event["action"]) for event in found] == [("PKRS", "killed")]
+
+
+@pytest.mark.boots
+def test_a_jump_past_the_guard_of_cr0_stops_the_machine(stock, machine):
+    with boot_qemu(machine.kernel, guest_root(stock, machine)) as guest:
+        attach_symbols(guest, machine)
+        guest.run("kofferdam-ctl apply")
+        address = first_after(guest, guest.symbol("kofferdam_load_cr0", "kofferdam"), b"\x0f\x22")
+        with pytest.raises(GuestDied, match=r"jumped past the guard of CR0\.WP"):
+            guest.run(f"insmod /root/skips_guard.ko address={address} value={CR0_WITHOUT_WP}")

@@ -167,8 +167,8 @@ def test_the_generated_code_needs_every_tactic(cases):
 
 
 def test_a_sequence_that_the_rewriting_makes_is_not_left(kernel, tmp_path):
-    # Taking 1 from this, the first thing that is tried, would give 0x300f.
-    module = assembled(kernel, tmp_path, "mov $0x220f3010, %eax; jmp elsewhere")
+    # Taking 0x10101 from this is the first thing that breaks its `0f 22`, and makes a `0f 30`.
+    module = assembled(kernel, tmp_path, "mov $0x220f3110, %eax; jmp elsewhere")
     after, (patch,) = rewritten(kernel, module)
     assert patch.tactic is Tactic.SPLIT
     assert [offsets_of_sequences(code) for _, code in linked(tmp_path, after)] == [[], []]
@@ -208,14 +208,15 @@ def test_an_exception_entry_follows_its_instruction(kernel, tmp_path):
     assert lines[recovery.at.offset + 1].branch == (".text", 6)
 
 
-def test_the_guard_of_an_msr_is_unseen_unless_it_is_pkrs(kernel, tmp_path):
-    """Unicorn has no PKRS, so the write becomes a nop here. A trap ends a program."""
+@pytest.mark.parametrize("prefix", ["", ".byte 0x3e;"])
+def test_the_guard_of_another_msr_changes_nothing(kernel, tmp_path, prefix):
+    """Unicorn has no PKRS, so the write becomes a nop here."""
 
     def program(module):
         pieces = linked(tmp_path, module)
         return tuple((at, code.replace(b"\x0f\x30", b"\x66\x90")) for at, code in pieces)
 
-    before = assembled(kernel, tmp_path, "or $0x800, %ecx; wrmsr; jmp elsewhere")
+    before = assembled(kernel, tmp_path, f"or $0x800, %ecx; {prefix} wrmsr; jmp elsewhere")
     after, (patch,) = rewritten(kernel, before)
     assert patch.tactic is Tactic.GUARD
     assert list(check_sequences(Listing(after.image), (), CORE_RIGHTS)) == []
@@ -237,3 +238,22 @@ def test_the_verifier_notices_a_damaged_guard(kernel, tmp_path, instruction, old
     damaged = after.image.replace(bytes.fromhex(old), bytes.fromhex(new))
     ((_, found),) = check_sequences(Listing(damaged), (), CORE_RIGHTS)
     assert problem in found
+
+
+@pytest.mark.parametrize(
+    "instruction", ["lgdt 0x300f(%rdi)", "sidt 0x300f(%rdi)", "mov %rax, %cr8"]
+)
+def test_what_no_guard_fits_is_refused(kernel, tmp_path, instruction):
+    with pytest.raises(Refusal, match="unremovable-sequence"):
+        rewritten(
+            kernel, assembled(kernel, tmp_path, f"mov $1, %eax; {instruction}; jmp elsewhere")
+        )
+
+
+def test_the_guard_of_a_table_keeps_the_flags_and_finds_its_operand(kernel, tmp_path):
+    body = "cmp %eax, %ebx; lidt 6(%rsp); jmp elsewhere"
+    after, _ = rewritten(kernel, assembled(kernel, tmp_path, body))
+    stub = [line for line in Listing(after.image).lines if "moved" in line.at.base]
+    assert [line.mnemonic for line in stub[:6]] == ["push", "lea", "pushfq", "call", "popfq", "pop"]
+    assert stub[1].operands == "rdi, [rsp + 0xe]"
+    assert_orc_follows_the_stack(kernel, after)
