@@ -29,7 +29,7 @@ quick: lint  ## the tests that boot nothing
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
 
-boots: setup  ## the witness looks for sensitive sequences, over five boots of each kernel
+boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
 	$(PYTEST) -m boots -rP
 
 sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits

@@ -46,6 +46,7 @@ def test_kexec(guest):
 
 
 @pytest.mark.parametrize("guest", ["crashkernel=192M"], indirect=True)
+@pytest.mark.boots
 def test_a_panic_in_a_compartment_starts_the_crash_kernel(guest):
     with no_events(guest):
         guest.run(f"probe kdump vmlinuz next '{KERNEL_OPTIONS} nr_cpus=1 reset_devices second'")
@@ -54,6 +55,7 @@ def test_a_panic_in_a_compartment_starts_the_crash_kernel(guest):
     assert guest.run("head -c4 /proc/vmcore") == "\x7fELF"
 
 
+@pytest.mark.boots
 def test_hibernation(guest):
     with no_events(guest):
         assert guest.run("probe hibernate") == "restored"

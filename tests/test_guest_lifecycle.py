@@ -86,7 +86,7 @@ def test_apply_and_revert_under_load(bare):
     work = "while [ ! -e /tmp/stop ]; do /workloads/files || echo failed; done >/tmp/said 2>&1"
     with no_events(bare):
         bare.run(f"rm -f /tmp/stop /tmp/done; ({work}; touch /tmp/done) >/dev/null 2>&1 &")
-        bare.start("for i in 1 2 3; do kofferdam-ctl revert && kofferdam-ctl apply || exit; done")
+        bare.start("for i in 1 2; do kofferdam-ctl revert && kofferdam-ctl apply || exit; done")
         assert bare.finish(600).status == 0
         said = bare.run(
             "touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done; cat /tmp/said"

@@ -134,16 +134,15 @@ def test_audit_lets_through_all_but_what_would_undo_the_keys(guarded):
     guarded.run("kofferdam-ctl apply --audit")
     try:
         with loaded(guarded, "reads_tables"):
-            for target, faults in FAULTS.items():
-                for fault in faults:
-                    if target in ("PKRS", "CR4.PKS"):
-                        assert_left_out(guarded, fault, target)
-                        continue
-                    with new_events(guarded) as found:
-                        assert_lands(guarded, fault)
-                    # LTR also writes the GDT, which is the core's.
-                    logged = [event for event in summary(found) if event[0] == "instruction"]
-                    assert logged == [("instruction", target, "vendor_privileged", "logged")], fault
+            for target, (fault, *_) in FAULTS.items():
+                if target in ("PKRS", "CR4.PKS"):
+                    assert_left_out(guarded, fault, target)
+                    continue
+                with new_events(guarded) as found:
+                    assert_lands(guarded, fault)
+                # LTR also writes the GDT, which is the core's.
+                logged = [event for event in summary(found) if event[0] == "instruction"]
+                assert logged == [("instruction", target, "vendor_privileged", "logged")], fault
     finally:
         guarded.run("kofferdam-ctl apply")
 

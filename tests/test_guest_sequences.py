@@ -96,7 +96,7 @@ def test_over_several_boots(stock, machine, kernel, boot):
         )
 
 
-@pytest.mark.guest
+@pytest.mark.boots
 def test_status_and_the_witness_agree_while_tracing(guarded):
     """Tens of thousands of new calls spell a few sequences, depending on the boot."""
     before, _ = agreed_sequences(guarded)
@@ -181,7 +181,7 @@ def test_a_static_call_is_mended_as_it_is_written(plain, guarded):
         assert count_after_aiming(guarded) == 0
 
 
-@pytest.mark.guest
+@pytest.mark.boots
 def test_a_probe_beside_moved_code_is_not_optimised(plain, guarded, kernel, plan):
     def optimised(guest):
         place = f'echo "p:at$at {function.name}+$at" >>kprobe_events'

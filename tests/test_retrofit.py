@@ -141,7 +141,7 @@ def test_too_many_compartments_and_the_way_out(retrofit, tmp_path):
         ("@/absent", 2, "No such file"),
         ("/absent.ko", 2, "No such file"),
         ("/bin/sh", 2, "not a kernel module"),
-        ("kvm", 3, "refused (code-outside-functions)"),
+        ("kvm", 3, "refused (odd-code-address)"),
     ],
 )
 def test_what_cannot_be_isolated(retrofit, tmp_path, isolate, status, cause):
