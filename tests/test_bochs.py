@@ -19,6 +19,7 @@ from support import (
 )
 from test_guest_privileged import (
     FAULTS,
+    LEGITIMATE,
     RESULTS,
     assert_left_out,
     assert_legitimate_writes_land,
@@ -109,7 +110,8 @@ def test_sequences_with_the_alternatives_of_a_real_cpu(guest):
     assert [item for item in ours if not item["reason"].startswith("a CPU that is")] == []
     with no_events(guest):
         assert hidden_results(guest) == RESULTS
-        assert_legitimate_writes_land(guest)
+        # Bochs ignores a write to an MSR that it does not know.
+        assert_legitimate_writes_land(guest, [f for f in LEGITIMATE if not f.startswith("bad_msr")])
     with loaded(guest, "reads_tables"):
         for target, faults in FAULTS.items():
             assert_left_out(guest, faults[0], target)

@@ -117,9 +117,9 @@ def test_clearing_wp_through_the_accessor(plain, guarded):
         assert_left_out(guarded, "wp_accessor", "CR0.WP")
 
 
-def assert_legitimate_writes_land(guest):
+def assert_legitimate_writes_land(guest, faults=LEGITIMATE):
     with loaded(guest, "reads_tables"):
-        for fault in LEGITIMATE:
+        for fault in faults:
             outcome = attempt(guest, fault)
             assert (outcome.status, outcome.after) == (0, outcome.wanted), fault
 

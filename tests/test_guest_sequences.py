@@ -195,7 +195,7 @@ def test_a_probe_beside_moved_code_is_not_optimised(plain, guarded, kernel, plan
     function = next(
         symbol
         for place in places
-        if (symbol := kernel.symbol_at(place)).name.startswith("trace_raw_output_")
+        if (symbol := kernel.symbol_at(place)).name.startswith("acpi_")
         and place > symbol.address + 60
     )
     assert optimised(plain) > 0
@@ -241,7 +241,7 @@ def test_a_jump_past_the_guard_of_pkrs_is_undone(plain, guarded):
     with new_events(guarded) as found:
         stub = guarded.symbol("__kofferdam_moved_native_write_msr", "kofferdam")
         assert write(guarded, stub, 1 << 31) == CORE_RIGHTS
-    assert [(event["target"], event["action"]) for event in found] == [("PKRS", "killed")]
+    assert [(event["target"], event["action"]) for event in found] == [("PKRS", "blocked")]
 
 
 @pytest.mark.boots
