@@ -185,7 +185,7 @@ def test_a_static_call_is_mended_as_it_is_written(plain, guarded):
 def test_a_probe_beside_moved_code_is_not_optimised(plain, guarded, kernel, plan):
     def optimised(guest):
         place = f'echo "p:at$at {function.name}+$at" >>kprobe_events'
-        guest.run(f"{TRACING}; for at in $(seq 10 40); do {place} 2>/dev/null || true; done")
+        guest.run(f"{TRACING}; for at in $(seq 10 55); do {place} 2>/dev/null || true; done")
         probes = guest.run(f"{TRACING}; echo 1 >events/kprobes/enable; sleep 1; cat {KPROBES}")
         guest.run(f"{TRACING}; echo 0 >events/kprobes/enable; echo >kprobe_events")
         assert function.name in probes
