@@ -101,6 +101,14 @@ class Module:
         """What each relocated field of a data section names, by the field's offset."""
         return {r.offset: self.target(r) for r in self.elf.relocations_of(section)}
 
+    def relocated(self, section: int) -> frozenset[int]:
+        """The offsets of the bytes that the loader will fill."""
+        return frozenset(
+            at
+            for r in self.elf.relocations_of(section)
+            for at in range(r.offset, r.offset + elf.RELOCATION_SIZES.get(r.type, 0))
+        )
+
     def section_name(self, place: Place) -> str:
         return self.elf.sections[place.section].name
 

@@ -82,6 +82,10 @@ class Match(NamedTuple):
     size: int
     kind: Kind
 
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + self.size)
+
 
 class Occurrence(NamedTuple):
     match: Match

@@ -84,7 +84,7 @@ class _Section:
         )
 
     def occurrences(self) -> Iterator[Occurrence]:
-        matches = (m for m in sensitive.find(self.code) if self.relocated.isdisjoint(_span(m)))
+        matches = (m for m in sensitive.find(self.code) if self.relocated.isdisjoint(m.span))
         return sensitive.classify(self.code, self.starts, matches)
 
     def findings_with(self, patch: Applied) -> Iterator[Finding]:
@@ -108,10 +108,6 @@ class _Section:
             starts = [at - base for at in self.starts if base <= at <= start]
             for occurrence in sensitive.classify(code, starts, matches):
                 yield self.finding(occurrence, base, alternative=True)
-
-
-def _span(match: sensitive.Match) -> range:
-    return range(match.offset, match.offset + match.size)
 
 
 def _survey(sections: Mapping[int, _Section], patches: Iterator[Applied]) -> Survey:
@@ -206,11 +202,7 @@ def survey_module(module: Module) -> Survey:
                 for s in reversed(file.symbols)
                 if s.section == index and s.name and s.value < section.size
             }
-            relocated = frozenset(
-                at
-                for r in file.relocations_of(index)
-                for at in range(r.offset, r.offset + elf.RELOCATION_SIZES.get(r.type, 0))
-            )
+            relocated = module.relocated(index)
             sections[index] = _Section(section.name, section.data, sorted(names), names, relocated)
 
     def patches() -> Iterator[Applied]:

@@ -16,7 +16,7 @@ from kofferdam.lifter.code import Insn
 from kofferdam.lifter.module import Module, Place
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.eliminate import STUB, Eliminator, Patch, Text
-from kofferdam.rewriter.pieces import INT3, JUMP_SIZE, jump, sequences
+from kofferdam.rewriter.pieces import INT3, JUMP_SIZE, jump, long_nop, sequences
 
 REPLACEMENT = 4
 
@@ -48,8 +48,7 @@ def divert_alternatives(kernel: Kernel, module: Module, editor: ObjectEditor) ->
             or any(at in editor.relocations.get(old.section, ()) for at in span)
         ):
             continue
-        padding = b"\x90".rjust(size - len(code), b"\x66") if size > len(code) else b""
-        text = _as_applied(original, code + padding)
+        text = _as_applied(original, code + long_nop(size - len(code)))
         if patch := text and Eliminator().move(text, text.instructions):
             replacements = editor.data(old.section)
             new = Place(old.section, len(replacements))

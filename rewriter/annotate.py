@@ -12,6 +12,7 @@ from kofferdam.lifter import tables, x86
 from kofferdam.lifter.module import Place
 from kofferdam.lifter.orc import RETURN_ADDRESS, OrcFormat
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
+from kofferdam.rewriter.pieces import REL32
 
 ENDS_FLOW = frozenset(
     {
@@ -23,7 +24,6 @@ ENDS_FLOW = frozenset(
     }
 )
 SOFTWARE_INTERRUPT = Mnemonic.INT
-REL32 = 4
 
 
 def _growth(op: Instruction) -> int:

@@ -63,7 +63,7 @@ class Text:
     stackless: bool = False
 
     def bytes_of(self, insn: Insn) -> bytes:
-        return self.code[insn.place.offset - self.start :][: insn.op.len]
+        return self.code[insn.place.offset - self.start : insn.op.next_ip - self.start]
 
 
 class Step(NamedTuple):
@@ -235,7 +235,7 @@ class Eliminator:
 
     def remove(self, text: Text, match: sensitive.Match, *, intended: bool) -> bool:
         """Patch a sequence away, unless an earlier patch has. False if no tactic can."""
-        span = range(match.offset, match.offset + match.size)
+        span = match.span
         if any(at in self.written for at in span):
             return True
         first = bisect_right(text.instructions, span.start, key=lambda i: i.place.offset) - 1
@@ -243,8 +243,7 @@ class Eliminator:
         for insn in () if intended else text.instructions[first : last + 1]:
             if self._is_free(text, insn) and not _is_privileged(text, insn):
                 for patch in self._in_line(text, insn):
-                    changes = patch.span.start < span.stop and span.start < patch.span.stop
-                    if changes and self._fits(text, patch) and _proved(text, [insn], patch, ()):
+                    if self._fits(text, patch) and _proved(text, [insn], patch, ()):
                         self.add(patch)
                         return True
         meant = text.instructions[first].place if intended else None

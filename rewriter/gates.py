@@ -19,11 +19,11 @@ from kofferdam.lifter.module import Import, Module, Place, Target
 from kofferdam.lifter.orc import RETURN_ADDRESS, orc_format
 from kofferdam.lifter.stack import SLOT
 from kofferdam.rewriter import monitor_abi as abi
-from kofferdam.rewriter.annotate import REL32, annotate
+from kofferdam.rewriter.annotate import annotate
 from kofferdam.rewriter.assembler import assemble
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.module_patches import patch_module
-from kofferdam.rewriter.pieces import Field, Piece, Tactic, sequences
+from kofferdam.rewriter.pieces import REL32, Field, Piece, Tactic, sequences
 from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.sgt.table import ExitGate, GateKind, ModuleGates
 

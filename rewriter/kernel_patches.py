@@ -23,7 +23,7 @@ from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter.eliminate import MARGIN, Eliminator, Patch, Text
 from kofferdam.rewriter.guards import STORES
-from kofferdam.rewriter.pieces import INT3, JUMP_SIZE, Piece, Tactic, sequences, touches
+from kofferdam.rewriter.pieces import INT3, JUMP_SIZE, Piece, Tactic, long_nop, sequences, touches
 from kofferdam.rewriter.stubs import Origin, Stubs, lay_out
 
 # These have run for the last time when a module can be loaded, or only run on AMD's CPUs.
@@ -82,10 +82,6 @@ def _span(insn: Insn) -> range:
     return range(insn.place.offset, insn.op.next_ip)
 
 
-def _bytes_of(match: sensitive.Match) -> range:
-    return range(match.offset, match.offset + match.size)
-
-
 class _Planner:
     def __init__(self, kernel: Kernel, taken: Collection[int]) -> None:
         self.kernel, self.text = kernel, KernelText(kernel)
@@ -117,7 +113,7 @@ class _Planner:
             i.op.next_ip for i in self.text.decode(variant, area.start) if i.op.code != Code.NOPD
         )
         padding = range(max(real, default=area.start), area.stop)
-        filler = b"\x90".rjust(len(padding), b"\x66") if 0 < len(padding) <= LONGEST_NOP else b""
+        filler = long_nop(len(padding)) if len(padding) <= LONGEST_NOP else b""
         return (variant[: padding.start - area.start] + filler).ljust(len(area), b"\x90"), padding
 
     def _view(self, span: range, area: range = range(0), variant: bytes = b"") -> _View:
@@ -188,7 +184,7 @@ class _Planner:
     ) -> bool:
         """What is made of bytes that differ between boots is left to the monitor."""
         match, count = occurrence.match, len(eliminator.patches)
-        if any(at in view.text.unknown for at in _bytes_of(match)):
+        if any(at in view.text.unknown for at in match.span):
             return True
         removed = eliminator.remove(view.text, match, intended=occurrence.intended)
         self._keep(eliminator.patches[count:], when, view.loose)
@@ -214,7 +210,7 @@ class _Planner:
                 found = found._replace(
                     match=found.match._replace(offset=start + found.match.offset)
                 )
-                is_near = any(at in reach for at in _bytes_of(found.match))
+                is_near = any(at in reach for at in found.match.span)
                 if is_near and not self._remove(eliminator, view, found, When.CHOSEN):
                     self._excuse(found)
             written.update((at, INT3) for patch in eliminator.patches for at in patch.span)
@@ -267,7 +263,7 @@ class _Planner:
             elif match.offset not in self.varying:
                 pending.append(occurrence)
         for occurrence in pending:
-            view = self._view(_bytes_of(occurrence.match))
+            view = self._view(occurrence.match.span)
             if not self._remove(self.eliminator, view, occurrence, When.ALWAYS):
                 self._with_label(occurrence)
 

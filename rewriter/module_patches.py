@@ -37,14 +37,6 @@ NEAR = 128
 Found = Mapping[int, list[sensitive.Occurrence]]
 
 
-def _relocated(module: Module, index: int) -> set[int]:
-    return {
-        at
-        for r in module.elf.relocations.get(index, ())
-        for at in range(r.offset, r.offset + elf.RELOCATION_SIZES.get(r.type, 0))
-    }
-
-
 def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
     """The sequences to remove from a section, and the descriptor stores that it means."""
     code = module.elf.sections[index].data
@@ -63,10 +55,8 @@ def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
         for o in sensitive.classify(code, starts, matches)
         if o.intended or not o.match.kind.is_neighbour
     ]
-    unknown = _relocated(module, index) if found else set()
-    return [
-        o for o in found if unknown.isdisjoint(range(o.match.offset, o.match.offset + o.match.size))
-    ]
+    unknown = module.relocated(index) if found else frozenset()
+    return [o for o in found if unknown.isdisjoint(o.match.span)]
 
 
 def _symbol_at(module: Module, place: Place) -> tuple[str, int]:
@@ -145,7 +135,7 @@ class _Patcher:
         }
         instructions = self.instructions[index]
         return Text(
-            instructions, section.data, 0, entries, fixed, _relocated(self.module, index), faulting
+            instructions, section.data, 0, entries, fixed, self.module.relocated(index), faulting
         )
 
     def patches(self, index: int, occurrences: list[sensitive.Occurrence]) -> list[Patch]:

@@ -77,6 +77,11 @@ def touches(code: bytes, span: range) -> bool:
     return any(m.offset < span.stop and m.offset + m.size > span.start for m in sequences(code))
 
 
+def long_nop(size: int) -> bytes:
+    """Padding as a single instruction."""
+    return b"\x90".rjust(size, b"\x66") if size > 0 else b""
+
+
 def jump(target: Target, opcode: bytes = b"\xe9", depth: int = 0) -> Piece:
     return Piece(opcode + bytes(REL32), (Field(len(opcode), elf.R_PC32, target, -REL32),), depth)
 

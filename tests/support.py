@@ -54,10 +54,14 @@ def guest_root(stock, machine):
     return root
 
 
+def slide_of(guest, kernel):
+    return int(guest.run("grep -m1 ' _stext$' /proc/kallsyms").split()[0], 16) - kernel.text.start
+
+
 def attach_symbols(guest, machine):
     """Give a guest `symbol(name, module)`. Reading all of /proc/kallsyms there takes seconds."""
     kernel = load_kernel(machine.kernel)
-    slide = int(guest.run("grep -m1 ' _stext$' /proc/kallsyms").split()[0], 16) - kernel.text.start
+    slide = slide_of(guest, kernel)
 
     def symbol(name, module=None):
         if module is None:

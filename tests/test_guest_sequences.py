@@ -12,6 +12,7 @@ from support import (
     new_events,
     no_events,
     parked_at,
+    slide_of,
     status,
 )
 
@@ -35,10 +36,6 @@ BOOTS = int(os.environ.get("BOOTS", "5"))
 @pytest.fixture(scope="session")
 def plan(kernel):
     return plan_kernel(CoreCode(kernel))
-
-
-def slide_of(guest, kernel):
-    return int(guest.run("grep -m1 ' _stext$' /proc/kallsyms").split()[0], 16) - kernel.text.start
 
 
 def agreed_sequences(guest):
