@@ -5,6 +5,14 @@
 #define KD_PROC_NAME "kofferdam"
 #define KD_NAME_SIZE 56
 #define KD_TEXT_SIZE 128
+#define KD_STACK_SIZE 1024
+/* 32 hex digits, and room for their end. */
+#define KD_IDENTITY_SIZE 40
+#define KD_REGISTER_ARGUMENTS 6
+/* Repeats are added to an event for this long after it. */
+#define KD_FOLD_NANOSECONDS 1000000000UL
+/* A policy module hands its table over and fails with this, ECANCELED, so that it never stays. */
+#define KD_POLICY_TAKEN 125
 
 enum kd_mode {
 	KD_OFF,
@@ -25,12 +33,46 @@ enum kd_access {
 	/* Not a violation: the monitor has something to say, in `target`. */
 	KD_NOTICE,
 	KD_INSTRUCTION,
+	/* A policy's rules; `target` is the function, and `address` the value that was refused. */
+	KD_ARGUMENT,
+	KD_RETURN,
+	KD_BLOCK,
+	/* A check whose pointer could not be read; `address` is that pointer. */
+	KD_UNREADABLE,
+	/* An entry of a compartment in quarantine. */
+	KD_ENTRY,
 };
 
 enum kd_action {
 	KD_LOGGED,
 	KD_BLOCKED,
 	KD_KILLED,
+	KD_QUARANTINED,
+	KD_PANICKED,
+};
+
+/* A compartment's on_violation. */
+enum kd_response {
+	KD_LOG,
+	KD_KILL,
+	KD_QUARANTINE,
+	KD_PANIC,
+};
+
+enum kd_presence {
+	KD_ABSENT,
+	KD_REWRITTEN,
+	KD_ATTACHED,
+	/* The stock module is loaded and runs as part of the core. */
+	KD_UNCONFINED,
+};
+
+enum kd_rule_state {
+	/* Its module is not loaded. */
+	KD_WAITING,
+	KD_IN_FORCE,
+	/* Its module is another build, or its hook has been taken out. */
+	KD_MISSED,
 };
 
 /* Whose code a sensitive sequence is in. */
@@ -41,6 +83,7 @@ enum kd_area {
 	KD_OUTSIDE,
 	KD_GENERATED,
 	KD_TRAMPOLINE,
+	KD_IN_ATTACHED,
 };
 
 /* Why it is still there. */
@@ -57,9 +100,17 @@ enum kd_reason {
 	KD_NO_SLOT,
 };
 
-/* Apply, change the mode, or revert. */
+/*
+ * Apply, change what is applied, or revert. All or nothing. A revert fails with EINPROGRESS if
+ * protection is off but tasks are still inside gates; ask again later.
+ */
 struct kd_request {
 	unsigned int mode;
+	unsigned int gates_only;
+	/* How long to wait for a task that is in the way. */
+	unsigned int milliseconds;
+	/* The one in force, or the one that a policy module has last handed over. */
+	char policy[KD_IDENTITY_SIZE];
 	char refusal[2 * KD_TEXT_SIZE];
 };
 
@@ -82,15 +133,83 @@ struct kd_status {
 	unsigned long nmis;
 	unsigned long switches;
 	unsigned long violations;
+	unsigned long events;
+	/* Events that were overwritten before anyone had read them. */
+	unsigned long dropped;
+	/* Entries and checked functions whose hook has been taken out by something else. */
+	unsigned long lost_hooks;
+	/* With protection off: tasks that have yet to return through a gate, and the first. */
+	unsigned int lingering;
+	char lingering_task[KD_NAME_SIZE];
+	unsigned int gates_only;
+	unsigned int locked;
+	unsigned int refuses_sensitive;
+	char policy[KD_IDENTITY_SIZE];
 };
 
 /* Ask for the isolated module with this index. */
 struct kd_module {
 	unsigned int index;
 	unsigned int key;
-	unsigned int loaded;
+	unsigned int presence;
+	/* These three are its compartment's. `restricted` means that it has a can_call. */
+	unsigned int response;
+	unsigned int quarantined;
+	unsigned int restricted;
+	unsigned int denied_calls;
+	unsigned int entries;
+	/* Entries that a quarantine makes fail. */
+	unsigned int failing_entries;
+	/* If it is attached: tasks that were inside before, and so have the core's rights; */
+	unsigned int tasks_inside;
+	/* entries with no ftrace site, which run with their caller's rights; */
+	unsigned int unhooked_entries;
+	/* and static calls, which have no gate. */
+	unsigned int ungated_calls;
 	char name[KD_NAME_SIZE];
 	char compartment[KD_NAME_SIZE];
+};
+
+/* Ask for the check or block with this index. A rule for two functions counts as two. */
+struct kd_rule {
+	unsigned int index;
+	/* KD_ARGUMENT, KD_RETURN or KD_BLOCK */
+	unsigned int access;
+	unsigned int state;
+	unsigned int line;
+	unsigned long hits;
+	/* Empty for vmlinux. */
+	char module[KD_NAME_SIZE];
+	char function[KD_TEXT_SIZE];
+	char subject[KD_NAME_SIZE];
+};
+
+/* Ask for the trusted module with this index, or name the compartment to release. */
+struct kd_name {
+	unsigned int index;
+	char name[KD_NAME_SIZE];
+};
+
+enum kd_seen {
+	/* The module called the import `name`. */
+	KD_SEEN_CALL,
+	/* It called, through a pointer, into the compartment `name`, or the core. */
+	KD_SEEN_POINTER_CALL,
+	/* It was entered at the function `name`. */
+	KD_SEEN_ENTRY,
+};
+
+/* Ask for the first thing that audit mode has seen, from `index` on. */
+struct kd_observation {
+	unsigned int index;
+	unsigned int kind;
+	unsigned long count;
+	/* For an entry: the least and most of each argument register, signed, as 32 and 64 bits. */
+	long narrow[KD_REGISTER_ARGUMENTS][2];
+	long wide[KD_REGISTER_ARGUMENTS][2];
+	char module[KD_NAME_SIZE];
+	char compartment[KD_NAME_SIZE];
+	char name[KD_TEXT_SIZE];
 };
 
 /* Ask for the first event whose sequence number is at least `sequence`. They start at 1. */
@@ -108,6 +227,11 @@ struct kd_event {
 	char source[KD_TEXT_SIZE];
 	char caller[KD_TEXT_SIZE];
 	char target[KD_TEXT_SIZE];
+	/* For a check or block: its line in the policy, and what it looks at. */
+	unsigned int line;
+	char subject[KD_NAME_SIZE];
+	/* Innermost first, each frame followed by a newline. */
+	char stack[KD_STACK_SIZE];
 };
 
 /* Ask for the first sequence without a guard at or after `address`. */
@@ -125,3 +249,10 @@ struct kd_sequence {
 #define KD_GET_EVENT KD_IOCTL(6, struct kd_event)
 #define KD_GET_MODULE KD_IOCTL(4, struct kd_module)
 #define KD_GET_SEQUENCE KD_IOCTL(5, struct kd_sequence)
+#define KD_GET_RULE KD_IOCTL(7, struct kd_rule)
+#define KD_GET_TRUSTED KD_IOCTL(8, struct kd_name)
+#define KD_GET_OBSERVATION KD_IOCTL(9, struct kd_observation)
+/* Fails with ENOENT for an unknown name, EALREADY if it is not in quarantine, EROFS if locked. */
+#define KD_RELEASE KD_IOCTL(10, struct kd_name)
+/* Uses only `refusal`. */
+#define KD_LOCK KD_IOCTL(11, struct kd_request)

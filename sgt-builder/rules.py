@@ -1,0 +1,98 @@
+"""A policy once every name in it has been looked up: all that the monitor is told."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+# What the monitor has room for.
+MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32
+MAX_CALLABLE = 16384
+MAX_OFFSETS, MAX_COPY, MAX_SLOTS = 4, 64, 16
+REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+CORE = "core"
+
+
+class Response(IntEnum):
+    """What follows a violation, once it is blocked and logged. The numbers are the monitor's."""
+
+    LOG = 0
+    KILL = 1
+    QUARANTINE = 2
+    PANIC = 3
+
+
+class Reading(NamedTuple):
+    """How to get at a number."""
+
+    # An index into REGISTERS, or past them for a stack slot; None for the return value.
+    position: int | None
+    # Each is added to the value so far, which is then read through: a pointer at each but the
+    # last, and `size` bytes at that. With none, the number is the low `size` bytes of the value.
+    offsets: tuple[int, ...]
+    size: int
+    signed: bool
+    big_endian: bool = False
+    # For a bit field: where it starts in those bytes, and its width.
+    shift: int = 0
+    bits: int = 0
+
+
+class Test(NamedTuple):
+    """One check, or with no reading a block."""
+
+    line: int
+    # What is read, in the policy's words, such as attr->nla_len.
+    subject: str
+    reading: Reading | None
+    # The number must lie in one of these inclusive ranges, if there are any,
+    ranges: tuple[tuple[int, int], ...]
+    # and have none of these bits.
+    forbidden: int
+    # What the caller gets otherwise, as a signed or unsigned 64-bit number.
+    otherwise: int
+
+
+class Checked(NamedTuple):
+    """A function, with all the tests on it in the policy's order."""
+
+    # Both are empty for vmlinux.
+    module: str
+    build_id: str
+    name: str
+    # From _stext, or the start of the module's text, to its ftrace site. If it has none, it is
+    # `probed`, and this leads to its first instruction after any endbr64.
+    offset: int
+    probed: bool
+    # Stack slots that it takes.
+    slots: int
+    tests: tuple[Test, ...]
+    # The position of a pointer and a size: the function gets a copy of that much, which is
+    # what the tests read.
+    copy: tuple[int, int] | None = None
+
+
+class Conduct(NamedTuple):
+    """What a compartment may call, and what follows if it does wrong."""
+
+    response: Response = Response.KILL
+    # The compartments, CORE among them, that it may call through a pointer; None for all.
+    reach: frozenset[str] | None = None
+    # Addresses in vmlinux that it may call through a pointer though CORE is not in reach.
+    callable: frozenset[int] = frozenset()
+    # Direct calls that are refused: the module, the gate's index in its exits, and the result
+    # that the module gets instead, which fits in 32 signed bits.
+    denied: frozenset[tuple[str, int, int]] = frozenset()
+    # Entries that return -EIO in quarantine: the module, and the index in its entries.
+    failing: frozenset[tuple[str, int]] = frozenset()
+
+
+@dataclass(frozen=True)
+class Rules:
+    functions: tuple[Checked, ...] = ()
+    # By compartment. One that is left out has the defaults.
+    conduct: Mapping[str, Conduct] = field(default_factory=dict)
+    trusted: tuple[str, ...] = ()
+    refuses_sensitive: bool = False
