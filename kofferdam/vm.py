@@ -8,8 +8,8 @@ import shlex
 import sys
 import tarfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -45,10 +45,23 @@ class Machine:
         bundle = Bundle.open(folder)
         return cls(bundle, *bundle.find_inputs(kernel, modules))
 
+    @property
+    def checked(self) -> list[str]:
+        """The modules that have checks or blocks, and are not isolated."""
+        functions = self.bundle.manifest.get("policy", {}).get("functions", ())
+        names = sorted({item["module"] for item in functions} - {"", *self.bundle.isolated})
+        for name in names:
+            if name not in self.tree.paths:
+                raise InputError(
+                    f"{self.tree.folder}: lacks {name}, which the policy has rules for;"
+                    " give --modules"
+                )
+        return names
+
     def root(self, only: Sequence[str] | None = None) -> Initramfs:
         """A root with the bundle in /bundle, and stock modules: the usual ones, or `only` these."""
         paths = self.tree.paths
-        needed = self.tree.closure([*self.bundle.isolated, *(only or ())])
+        needed = self.tree.closure([*self.bundle.isolated, *self.checked, *(only or ())])
         usual = (path for path in paths.values() if not HARDWARE.search(path.as_posix()))
         root = Initramfs()
         root.add_modules(
@@ -58,14 +71,28 @@ class Machine:
         root.copy(self.bundle.folder, "bundle")
         return root
 
-    def start(self, guest: Guest, mode: Mode, timeout: float = COMMAND_SECONDS) -> None:
-        """Apply the bundle unless the mode is stock, and load its modules."""
-        load = "modprobe" if mode is Mode.STOCK else "kofferdam-ctl load"
+    def start(
+        self,
+        guest: Guest,
+        mode: Mode,
+        timeout: float = COMMAND_SECONDS,
+        *,
+        gates_only: bool = False,
+        attach: bool = False,
+    ) -> None:
+        """Apply the bundle unless the mode is stock, and load its modules.
+
+        With `attach`, the stock modules are loaded first, and the bundle is applied to them.
+        """
+        load = "modprobe" if attach or mode is Mode.STOCK else "kofferdam-ctl load"
         commands = [f"{load} {shlex.quote(name)}" for name in self.bundle.isolated]
+        commands += [f"modprobe {shlex.quote(name)}" for name in self.checked]
         # Last, since it may be among the isolated modules or need one. No module depends on it.
         commands.append("{ modprobe -q virtio_pci || true; }")
         if mode is not Mode.STOCK:
-            commands.insert(0, "kofferdam-ctl apply" + (" --audit" if mode is Mode.AUDIT else ""))
+            flags = {"--audit": mode is Mode.AUDIT, "--gates-only": gates_only}
+            apply = " ".join(["kofferdam-ctl apply", *(flag for flag, on in flags.items() if on)])
+            commands.insert(len(commands) if attach else 0, apply)
         result = guest.attempt(" && ".join(commands), timeout)
         if result.status:
             error = KofferdamError(f"in the guest: {result.stderr.strip()}")
@@ -88,22 +115,35 @@ def _fetch_results(guest: Guest, out: Path) -> None:
                 path.write_bytes(content.read())
 
 
-def run_command(
-    machine: Machine,
-    mode: Mode,
-    command: Sequence[str],
-    copies: Sequence[Path],
-    out: Path | None,
-    qemu_arguments: Sequence[str],
-    timeout: float,
-) -> int:
-    """One word is a line for the shell; several are a program and its arguments."""
+def _root_with(machine: Machine, copies: Sequence[Path]) -> Initramfs:
     root = machine.root()
     names = [path.absolute().name if path.name != ".." else path.resolve().name for path in copies]
     for path, name in zip(copies, names, strict=True):
         if names.count(name) > 1:
             raise InputError(f"{path}: two --copy paths end in {name}; rename one")
         root.add_program(path, f"root/{name}")
+    return root
+
+
+def shell_line(command: Sequence[str]) -> str:
+    """One word is a line for the shell; several are a program and its arguments."""
+    return f"PATH=$PATH:/root; {command[0] if len(command) == 1 else shlex.join(command)}"
+
+
+@contextmanager
+def session(
+    machine: Machine,
+    mode: Mode,
+    copies: Sequence[Path],
+    qemu_arguments: Sequence[str],
+    timeout: float,
+    *,
+    gates_only: bool = False,
+    attach: bool = False,
+    out: Path | None = None,
+) -> Iterator[Guest]:
+    """A guest that has booted and started within `timeout`. Its console is saved in `out`."""
+    root = _root_with(machine, copies)
     if out:
         with reading(out):
             out.mkdir(parents=True, exist_ok=True)
@@ -112,15 +152,40 @@ def run_command(
     deadline = time.monotonic() + timeout
     with boot_qemu(machine.kernel, root, extra=qemu_arguments, timeout=timeout) as guest:
         try:
-            machine.start(guest, mode, deadline - time.monotonic())
-            guest.start(
-                f"PATH=$PATH:/root; {command[0] if len(command) == 1 else shlex.join(command)}"
-            )
-            status = guest.stream(sys.stdout.buffer, sys.stderr.buffer, deadline - time.monotonic())
-            if out:
-                _fetch_results(guest, out)
-            return status
+            left = deadline - time.monotonic()
+            machine.start(guest, mode, left, gates_only=gates_only, attach=attach)
+            yield guest
         finally:
             if out:
                 with suppress(OSError):
                     (out / CONSOLE).write_text(guest.console())
+
+
+def run_command(
+    machine: Machine,
+    mode: Mode,
+    command: Sequence[str],
+    copies: Sequence[Path],
+    out: Path | None,
+    qemu_arguments: Sequence[str],
+    timeout: float,
+    *,
+    gates_only: bool = False,
+    attach: bool = False,
+) -> int:
+    deadline = time.monotonic() + timeout
+    with session(
+        machine,
+        mode,
+        copies,
+        qemu_arguments,
+        timeout,
+        gates_only=gates_only,
+        attach=attach,
+        out=out,
+    ) as guest:
+        guest.start(shell_line(command))
+        status = guest.stream(sys.stdout.buffer, sys.stderr.buffer, deadline - time.monotonic())
+        if out:
+            _fetch_results(guest, out)
+        return status
