@@ -1,98 +1,115 @@
-"""Read a policy file."""
+"""Read a policy file. docs/policy.md describes the language."""
 
 from __future__ import annotations
 
-import difflib
-import re
-import tomllib
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kofferdam.errors import InputError
 from kofferdam.lifter.module import NAME, canonical
+from kofferdam.sgt import policy_values as values
+from kofferdam.sgt.policy_checks import Block, Check, read_block, read_check
+from kofferdam.sgt.policy_toml import Node, decode, load, wrong
+from kofferdam.sgt.policy_values import Pattern, spelling, suggestion
+from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
+
+__all__ = ["FORMAT", "RESERVED_NAMES", "Block", "Check", "Group", "Pattern", "Policy"]
+__all__ += ["parse_policy", "spelling", "suggestion"]
 
 FORMAT = 1
-RESERVED_NAMES = ("core", "monitor", "all")
-
-
-class Pattern(NamedTuple):
-    """A module's name or a glob, and where the policy gives it."""
-
-    text: str
-    line: int
+RESERVED_NAMES = (CORE, "monitor", "all")
+POLICY_KEYS = ("format", "compartment", "check", "block", "outside")
+GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls")
+OUTSIDE_KEYS = ("on_sensitive", "trusted")
+RESPONSES = {response.name.lower(): response for response in Response}
 
 
 class Group(NamedTuple):
     name: str
     modules: tuple[Pattern, ...]
+    on_violation: Response = Response.KILL
+    # None allows all that its modules import.
+    can_call: tuple[Pattern, ...] | None = None
+    deny_calls: tuple[Pattern, ...] = ()
 
 
 @dataclass(frozen=True)
 class Policy:
     groups: tuple[Group, ...] = ()
+    checks: tuple[Check, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    trusted: tuple[Pattern, ...] = ()
+    refuses_sensitive: bool = False
     text: str = f"format = {FORMAT}\n"
 
 
-def suggestion(name: str, valid: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name.lower(), list(valid), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
+def _calls(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...] | None, tuple[Pattern, ...]]:
+    denied = values.names(keys["deny_calls"]) if "deny_calls" in keys else ()
+    if "can_call" not in keys:
+        return None, denied
+    allowed = values.names(keys["can_call"])
+    for text, line in denied:
+        if any(text == other.text for other in allowed):
+            raise wrong(line, f"{text} is in both can_call and deny_calls; keep one")
+    return tuple(Pattern(CORE, p.line) if p.text.lower() == CORE else p for p in allowed), denied
 
 
-class _Reader:
-    def __init__(self, text: str) -> None:
-        self.lines = [line.partition("#")[0] for line in text.split("\n")]
+def _group(node: Node) -> Group:
+    name = node.key
+    if name.lower() in GROUP_KEYS and not isinstance(node.value, dict):
+        raise wrong(node.line, f"{name} belongs to a named compartment; write [compartment.NAME]")
+    if not NAME.fullmatch(canonical(name)) or name.lower() in RESERVED_NAMES:
+        raise wrong(
+            node.line,
+            f"{name!r} cannot name a compartment; use up to 55 letters, digits, "
+            f"- and _, and none of {', '.join(RESERVED_NAMES)}",
+        )
+    keys = values.table(node, f"[compartment.{name}]", GROUP_KEYS)
+    modules = keys.get("modules", node)
+    if not (isinstance(modules.value, list) and modules.value):
+        raise wrong(modules.line, f'compartment {name} needs modules = ["NAME", ...]')
+    if (level := keys.get("level")) and values.choice(level, ("guarded", "strict")) == "strict":
+        raise wrong(level.line, 'this release has no level "strict"; use "guarded"')
+    response = values.choice(keys["on_violation"], RESPONSES) if "on_violation" in keys else "kill"
+    return Group(name, values.names(modules), RESPONSES[response], *_calls(keys))
 
-    def line_of(self, word: str, start: int = 1) -> int:
-        """tomllib keeps no positions, so look for the first mention from `start` on."""
-        mention = re.compile(rf"(?<![\w-]){re.escape(word)}(?![\w-])")
-        numbers = range(start, len(self.lines) + 1)
-        return next((n for n in numbers if mention.search(self.lines[n - 1])), start)
 
-    def table(
-        self, value: object, name: str, keys: Collection[str] | None, line: int
-    ) -> dict[str, object]:
-        if not isinstance(value, dict):
-            raise InputError(f"line {line}: {name} must be a table, as in [compartment.NAME]")
-        for key in value:
-            if keys is not None and key not in keys:
-                way_out = suggestion(key, keys) or f"; the keys here are {', '.join(keys)}"
-                raise InputError(f"line {self.line_of(key, line)}: unknown key {key}{way_out}")
-        return value
+def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:
+    keys = values.table(node, "[outside]", OUTSIDE_KEYS) if node else {}
+    trusted = values.names(keys["trusted"]) if "trusted" in keys else ()
+    if len(trusted) > MAX_TRUSTED:
+        raise wrong(trusted[MAX_TRUSTED].line, f"at most {MAX_TRUSTED} modules can be trusted")
+    answer = keys.get("on_sensitive")
+    return trusted, answer is not None and values.choice(answer, ("report", "refuse")) == "refuse"
 
-    def group(self, name: str, value: object, start: int) -> Group:
-        line = self.line_of(name, start)
-        if not NAME.fullmatch(canonical(name)) or name.lower() in RESERVED_NAMES:
-            raise InputError(
-                f"line {line}: {name!r} cannot name a compartment; use up to 55 letters, digits, "
-                f"- and _, and none of {', '.join(RESERVED_NAMES)}"
-            )
-        modules = self.table(value, f"compartment.{name}", ("modules",), line).get("modules")
-        line = self.line_of("modules", line)
-        if not (isinstance(modules, list) and modules and all(isinstance(m, str) for m in modules)):
-            raise InputError(f'line {line}: compartment {name} needs modules = ["NAME", ...]')
-        return Group(name, tuple(Pattern(m, self.line_of(m, line)) for m in modules))
+
+def _top_level(document: Node) -> dict[str, Node]:
+    keys = values.table(document, "", None)
+    version = keys.get("format")
+    # A later format may have other keys, so this comes first.
+    if version and (type(version.value) is not int or version.value != FORMAT):
+        given = "not a number" if isinstance(version.value, list | dict) else repr(version.value)
+        raise wrong(version.line, f"format is {given}, but this release reads format = {FORMAT}")
+    if "seal" in keys:
+        raise wrong(keys["seal"].line, "this release cannot seal anything; remove [seal]")
+    values.table(document, "", POLICY_KEYS)
+    if version is None:
+        raise wrong(1, f"the policy must start with format = {FORMAT}")
+    return keys
+
+
+def _rules(keys: dict[str, Node], kind: str) -> list[Node]:
+    return values.items(keys[kind], f"[[{kind}]], with two brackets") if kind in keys else []
 
 
 def parse_policy(data: bytes) -> Policy:
-    try:
-        text = data.decode("utf-8-sig").replace("\r\n", "\n")
-        document = tomllib.loads(text)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line}: not UTF-8 text; save the policy as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"not valid TOML: {error}") from error
-    reader = _Reader(text)
-    version = document.get("format")
-    if version is not None and (type(version) is not int or version != FORMAT):
-        line = reader.line_of("format")
-        raise InputError(
-            f"line {line}: format is {version!r}, but this release reads format = {FORMAT}"
-        )
-    reader.table(document, "the policy", ("format", "compartment"), 1)
-    if version is None:
-        raise InputError(f"line 1: the policy must start with format = {FORMAT}")
-    start = reader.line_of("compartment")
-    compartments = reader.table(document.get("compartment", {}), "compartment", None, start)
-    return Policy(tuple(reader.group(n, value, start) for n, value in compartments.items()), text)
+    text = decode(data)
+    keys = _top_level(load(text))
+    node = keys.get("compartment")
+    compartments = values.table(node, "[compartment.NAME]", None) if node else {}
+    return Policy(
+        tuple(map(_group, compartments.values())),
+        tuple(map(read_check, _rules(keys, "check"))),
+        tuple(map(read_block, _rules(keys, "block"))),
+        *_outside(keys.get("outside")),
+        text,
+    )
