@@ -27,6 +27,33 @@ def _input_options(command: Command) -> Command:
     return kernel(modules(command))
 
 
+def _guest_options(command: Command) -> Command:
+    timeout = click.option(
+        "--timeout",
+        type=click.FloatRange(0, 1e6, min_open=True),
+        default=600,
+        metavar="S",
+        show_default=True,
+        help="Seconds for the whole run.",
+    )
+    copies = click.option(
+        "--copy",
+        "copies",
+        type=PATH,
+        multiple=True,
+        metavar="PATH",
+        help="Copy a file or folder into the guest's working folder.",
+    )
+    qemu_arguments = click.option(
+        "--qemu-arg",
+        "qemu_arguments",
+        multiple=True,
+        metavar="ARG",
+        help="One more argument for QEMU.",
+    )
+    return timeout(copies(qemu_arguments(command)))
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="kofferdam")
 def cli() -> None:
@@ -91,7 +118,9 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     metavar="LIST",
     help="Names, globs, module files or @FILE, with commas between.",
 )
-@click.option("--policy", type=PATH, metavar="FILE", help="Groups modules into compartments.")
+@click.option(
+    "--policy", type=PATH, metavar="FILE", help="Compartments, call rules, checks and blocks."
+)
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The folder to make."
 )
@@ -115,27 +144,11 @@ def retrofit(
 @_input_options
 @click.option("--stock", is_flag=True, help="Load the vendor's modules, and apply nothing.")
 @click.option("--audit", is_flag=True, help="Log violations and let them through.")
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, 1e6, min_open=True),
-    default=600,
-    metavar="S",
-    show_default=True,
-    help="Seconds for the whole run.",
-)
-@click.option(
-    "--copy",
-    "copies",
-    type=PATH,
-    multiple=True,
-    metavar="PATH",
-    help="Copy a file or folder into the guest's working folder.",
-)
+@click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
+@click.option("--attach", is_flag=True, help="Load the vendor's modules first, then apply.")
+@_guest_options
 @click.option(
     "--out", type=PATH, metavar="DIR", help="Receives the guest's /out, and its console log."
-)
-@click.option(
-    "--qemu-arg", "qemu_arguments", multiple=True, metavar="ARG", help="One more argument for QEMU."
 )
 @click.argument("command", nargs=-1, required=True)
 def vm(
@@ -144,6 +157,8 @@ def vm(
     modules: Path | None,
     stock: bool,
     audit: bool,
+    gates_only: bool,
+    attach: bool,
     timeout: float,
     copies: tuple[Path, ...],
     out: Path | None,
@@ -153,11 +168,13 @@ def vm(
     """Boot a bundle's kernel in QEMU, load its modules, and run COMMAND there."""
     from kofferdam.vm import Machine, Mode, run_command
 
-    if stock and audit:
-        raise InputError("--stock applies nothing, so it cannot go with --audit")
+    for option, given in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
+        if stock and given:
+            raise InputError(f"--stock applies nothing, so it cannot go with {option}")
     mode = Mode.STOCK if stock else Mode.AUDIT if audit else Mode.ENFORCE
     machine = Machine.of(bundle, kernel, modules)
-    sys.exit(run_command(machine, mode, command, copies, out, qemu_arguments, timeout))
+    run = (machine, mode, command, copies, out, qemu_arguments, timeout)
+    sys.exit(run_command(*run, gates_only=gates_only, attach=attach))
 
 
 def main() -> None:
