@@ -1,33 +1,44 @@
 // SPDX-License-Identifier: MIT
 /* kofferdam-ctl: the command line. */
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include "ctl.h"
 
+#define LONGEST_SECONDS 3600
+
 static const struct command {
 	const char *name, *usage, *help;
 	enum status (*run)(const struct options *options);
 	bool changes_kernel;
+	int most_operands;
 } commands[] = {
-	{ "check", "[--json]", "would apply work here? Changes nothing", command_check, false },
-	{ "apply", "[--audit]", "check, then switch protection on", command_apply, true },
+	{ "check", "[--json] [--gates-only]", "would apply work here? Changes nothing",
+	  command_check, false, 0 },
+	{ "apply", "[--audit] [--gates-only] [--timeout S]",
+	  "check, then switch protection on; attaches to loaded modules", command_apply, true, 0 },
 	{ "load", "NAME [PARAM=VALUE...]", "load a module of the bundle, and what it depends on",
-	  command_load, true },
-	{ "status", "[--json]", "what is in force; compartments; counters", command_status, false },
-	{ "events", "[--json] [--follow]", "violations, one a line", command_events, false },
-	{ "revert", "", "back to stock behaviour, without a reboot", command_revert, true },
+	  command_load, true, INT_MAX },
+	{ "status", "[--json]", "what is in force; compartments; rules; counters", command_status,
+	  false, 0 },
+	{ "events", "[--json] [--follow]", "violations, one a line", command_events, false, 0 },
+	{ "release", "COMPARTMENT", "end a quarantine", command_release, true, 1 },
+	{ "revert", "[--timeout S]", "back to stock behaviour, without a reboot", command_revert,
+	  true, 0 },
+	{ "lock", "", "no apply, release or revert until reboot", command_lock, true, 0 },
 };
 
 static enum status usage(FILE *stream, enum status status)
 {
 	fprintf(stream, "Usage:\n");
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-		fprintf(stream, "  kofferdam-ctl %-6s %-22s %s\n", commands[i].name,
-			commands[i].usage, commands[i].help);
+		fprintf(stream, "  kofferdam-ctl %s%s%s\n      %s\n", commands[i].name,
+			*commands[i].usage ? " " : "", commands[i].usage, commands[i].help);
 	return status;
 }
 
@@ -50,26 +61,60 @@ static void wait_for_turn(void)
 	}
 }
 
+static enum status misused(const struct command *command, const char *problem)
+{
+	return fail(UNUSABLE, "%s; usage: kofferdam-ctl %s %s", problem, command->name,
+		    command->usage);
+}
+
+/* In milliseconds; 0 if this is no time-out. */
+static unsigned int parse_seconds(const char *word)
+{
+	char *end;
+	double seconds = strtod(word ?: "", &end);
+
+	return !*end && seconds > 0 && seconds <= LONGEST_SECONDS ? seconds * 1000 : 0;
+}
+
+static enum status parse(const struct command *command, char **words, struct options *options)
+{
+	for (; *words && **words == '-'; words++) {
+		if (!strcmp(*words, "--timeout") && strstr(command->usage, *words)) {
+			options->milliseconds = parse_seconds(*++words);
+			if (!options->milliseconds)
+				return misused(
+					command,
+					text("--timeout takes a number of seconds, above 0 and up to %d",
+					     LONGEST_SECONDS));
+			continue;
+		}
+		if (!strstr(command->usage, text("[%s]", *words)))
+			return misused(command, text("unexpected %s", *words));
+		options->json |= !strcmp(*words, "--json");
+		options->audit |= !strcmp(*words, "--audit");
+		options->follow |= !strcmp(*words, "--follow");
+		options->gates_only |= !strcmp(*words, "--gates-only");
+	}
+	if (command->most_operands && !*words)
+		return misused(command, "a name is missing");
+	for (int i = 0; words[i]; i++)
+		if (i == command->most_operands)
+			return misused(command, text("unexpected %s", words[i]));
+	options->operands = words;
+	return FINE;
+}
+
 static enum status run(const struct command *command, char **words)
 {
-	bool takes_operands = !strncmp(command->usage, "NAME", 4);
-	struct options options = {};
+	struct options options = { .milliseconds = DEFAULT_MILLISECONDS };
+	enum status status;
 
-	for (; *words && **words == '-'; words++) {
-		if (is_help(*words))
+	for (char **word = words; *word; word++)
+		if (is_help(*word))
 			return usage(stdout, FINE);
-		if (!strstr(command->usage, text("[%s]", *words)))
-			break;
-		options.json |= !strcmp(*words, "--json");
-		options.audit |= !strcmp(*words, "--audit");
-		options.follow |= !strcmp(*words, "--follow");
-	}
-	if (takes_operands ? !*words || **words == '-' : !!*words)
-		return fail(UNUSABLE, "%s; usage: kofferdam-ctl %s %s",
-			    *words ? text("unexpected %s", *words) : "a name is missing",
-			    command->name, command->usage);
-	options.operands = words;
-
+	status = parse(command, words, &options);
+	if (status)
+		return status;
 	if (geteuid())
 		return fail(FAILED, "only root can do this; run it with sudo");
 	if (!exists("/sys/module") || !exists("/proc/self"))

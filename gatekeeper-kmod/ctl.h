@@ -10,8 +10,22 @@
 #define FORMAT 1
 #define GATEKEEPER "kofferdam"
 #define KPATCH "kofferdam_kpatch"
+#define POLICY "kofferdam_policy"
 #define LIVEPATCHES "/sys/kernel/livepatch"
+#define NANOSECONDS 1000000000UL
+#define DEFAULT_MILLISECONDS 30000
+#define POLL_MICROSECONDS 20000
+#define SEE_LOG "; dmesg has the kernel's reason"
+#define LOCKED "the state is locked, and stays as it is until a reboot"
+#define TRUST_WEAKENS \
+	"may read and patch all code, so a fault in it can undo execute-only code, gates and guards"
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+/* The word for a number that the gatekeeper gave. */
+#define WORD(words, number) \
+	((number) < ARRAY_SIZE(words) && (words)[number] ? (words)[number] : "unknown")
+/* A text field that the gatekeeper filled, as a string and as JSON. */
+#define FIELD(field) printable(field, sizeof(field))
+#define JSON_FIELD(field) json_printable(field, sizeof(field))
 #define PRINTF(first) __attribute__((format(printf, first, first + 1)))
 
 enum status {
@@ -22,13 +36,16 @@ enum status {
 };
 
 struct options {
-	bool json, audit, follow;
+	bool json, audit, follow, gates_only;
+	unsigned int milliseconds;
 	char **operands;
 };
 
 struct bundle {
 	char *folder;
 	json_t *manifest;
+	/* It is to be applied without keys. */
+	bool gates_only;
 };
 
 /* ctl_system.c. Strings are never freed; the program is short-lived. */
@@ -37,13 +54,32 @@ PRINTF(1) char *text(const char *format, ...);
 PRINTF(1) bool exists(const char *format, ...);
 PRINTF(1) const char *first_line(const char *format, ...);
 char *printable(const char *bytes, size_t size);
+json_t *json_printable(const char *bytes, size_t size);
+PRINTF(2) void add_text(json_t *list, const char *format, ...);
+bool has_text(const json_t *list, const char *wanted);
+const char *joined(const json_t *list);
+void print_names(const char *title, const json_t *names);
+json_t *folders_of(const char *pattern);
+unsigned long monotonic_nanoseconds(void);
+unsigned long deadline_after(unsigned int milliseconds);
+bool pause_before(unsigned long deadline);
+void hold_signals(void);
+char *with_underscores(const char *name);
 char *build_id(const char *notes);
 void print_json(json_t *document);
 bool is_loaded(const char *module);
 bool is_rewritten(const char *module);
 int insert_module(const char *path, const char *parameters);
 int remove_module(const char *module);
+
+/* ctl_monitor.c */
+int open_monitor(void);
 int ask_monitor(unsigned int command, void *data);
+enum status no_answer(int error);
+enum status read_state(struct kd_status *state);
+json_t *modules_that_are(enum kd_presence presence);
+json_t *rules_in_use(void);
+json_t *trusted_in_use(void);
 
 /* ctl_bundle.c. Functions that return a string return what is wrong, or NULL. */
 const char *open_bundle(struct bundle *bundle);
@@ -51,17 +87,46 @@ const char *verify_file(const struct bundle *bundle, const char *name);
 const char *verify_bundle(const struct bundle *bundle);
 const char *string_at(const json_t *object, const char *key);
 json_t *bundle_module(const struct bundle *bundle, const char *name);
+json_t *bundle_policy(const struct bundle *bundle, const char *key);
+bool is_isolated(const struct bundle *bundle, const char *name);
+bool isolates_any(const struct bundle *bundle);
+enum status insert(const struct bundle *bundle, const char *folder, const char *name,
+		   const char *parameters);
 
-/* ctl_check.c */
+/* ctl_check.c, ctl_neighbours.c */
 enum status require_fit(struct bundle *bundle);
 const char *foreign_gatekeeper(const struct bundle *bundle);
+json_t *outside_modules(const struct bundle *bundle);
+json_t *neighbours_of(const struct bundle *bundle, json_t *notes);
+void print_neighbours(const json_t *neighbours);
+
+/* ctl_kpatch.c */
+bool kpatch_is(const char *attribute);
+const char *livepatch_in_transition(void);
+const char *blocking_task(void);
+enum status insert_kpatch(const struct bundle *bundle, unsigned int milliseconds);
+enum status remove_kpatch(unsigned int milliseconds);
+
+/* ctl_claims.c, ctl_status_text.c */
+bool uses_keys(const struct kd_status *state);
+json_t *problems_of(const struct kd_status *state);
+json_t *notes_of(const struct kd_status *state);
+json_t *invariants_of(const struct kd_status *state);
+json_t *lacks_of(const struct kd_status *state, const struct kd_module *module);
+void print_rules(const json_t *rules);
+void print_status(const json_t *report);
+
+/* ctl_event_lines.c */
+void print_event(const struct kd_event *event, bool json);
+void print_dropped(unsigned long count, const struct kd_event *next, bool json);
+void print_observations(int monitor, json_t *printed, bool last);
+unsigned long count_observations(int monitor);
+
 enum status command_check(const struct options *options);
-
-/* ctl_apply.c */
 enum status command_apply(const struct options *options);
-enum status command_load(const struct options *options);
 enum status command_revert(const struct options *options);
-
-/* ctl_status.c, ctl_events.c */
+enum status command_release(const struct options *options);
+enum status command_lock(const struct options *options);
+enum status command_load(const struct options *options);
 enum status command_status(const struct options *options);
 enum status command_events(const struct options *options);

@@ -1,232 +1,227 @@
 // SPDX-License-Identifier: MIT
-/* The commands that change the kernel: apply, load and revert. */
+/* The commands that change what is in force: apply, revert, release and lock. */
 #include <errno.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/param.h>
 
 #include "ctl.h"
 
-#define KPATCH_FOLDER LIVEPATCHES "/" KPATCH
-#define POLL_MICROSECONDS 20000
-#define PATIENCE_SECONDS 120
-#define POLLS (PATIENCE_SECONDS * 1000000 / POLL_MICROSECONDS)
-#define DEEPEST_DEPENDENCY 32
-#define SEE_LOG "; dmesg has the kernel's reason"
+/* A task that is only passing through a gate is out of it long before this. */
+#define LINGER_MILLISECONDS 3000
 
-static bool kpatch_is(const char *attribute)
+static enum status refused(const struct kd_request *request, int error)
 {
-	return !strcmp(first_line(KPATCH_FOLDER "/%s", attribute), "1");
+	return fail(error == ENODEV ? UNSUPPORTED : FAILED, "%.*s", (int)sizeof(request->refusal),
+		    *request->refusal ? request->refusal : strerror(error));
 }
 
-static void disable_kpatch(void)
+static enum status read_unlocked_state(struct kd_status *state)
 {
-	FILE *file = fopen(KPATCH_FOLDER "/enabled", "we");
-
-	if (file) {
-		fputs("0", file);
-		fclose(file);
-	}
+	return read_state(state) ?: state->locked ? fail(FAILED, LOCKED) : FINE;
 }
 
-/* The kernel lets go of a patch some time after its transition, and takes one change at a time. */
-static enum status remove_kpatch(void)
+static enum status hand_over_policy(const struct bundle *bundle)
 {
-	for (int i = 0; i < POLLS && is_loaded(KPATCH); i++) {
-		if (kpatch_is("enabled"))
-			disable_kpatch();
-		if (remove_module(KPATCH))
-			usleep(POLL_MICROSECONDS);
-	}
-	if (is_loaded(KPATCH))
-		return fail(FAILED, "a task is keeping " KPATCH " loaded; run revert again later");
-	return FINE;
-}
+	int error = insert_module(text("%s/" POLICY ".ko", bundle->folder), "");
 
-static enum status insert(const struct bundle *bundle, const char *folder, const char *name,
-			  const char *parameters)
-{
-	int error = insert_module(text("%s/%s/%s.ko", bundle->folder, folder, name), parameters);
-
-	/* Something else may have loaded a dependency meanwhile; but init can say EEXIST too. */
-	if (error && !(error == EEXIST && is_loaded(name)))
-		return fail(FAILED, "%s did not load: %s" SEE_LOG, name, strerror(error));
-	return FINE;
-}
-
-static enum status insert_kpatch(const struct bundle *bundle)
-{
-	enum status status = remove_kpatch() ?: insert(bundle, ".", KPATCH, "");
-
-	for (int i = 0; !status && kpatch_is("transition"); i++) {
-		if (i == POLLS)
-			return fail(FAILED,
-				    "a task is holding up the runtime kpatch; try again later");
-		usleep(POLL_MICROSECONDS);
-	}
-	return status;
-}
-
-static enum status set_mode(enum kd_mode mode)
-{
-	struct kd_request request = { .mode = mode };
-	int error = ask_monitor(KD_SET_MODE, &request);
-
-	if (!error)
+	if (error == KD_POLICY_TAKEN)
 		return FINE;
-	return fail(error == ENODEV ? UNSUPPORTED : FAILED, "%s",
-		    *request.refusal ? request.refusal : strerror(error));
+	return fail(FAILED, "the gatekeeper did not take the policy: %s" SEE_LOG, strerror(error));
 }
 
-/* A change that has begun is finished or undone. */
-static void hold_signals(void)
+static enum status commit(const struct bundle *bundle, const struct kd_status *before,
+			  const struct options *options)
 {
-	sigset_t all;
+	const char *identity = json_string_value(bundle_policy(bundle, "identity"));
+	struct kd_request request = {
+		.mode = options->audit ? KD_AUDIT : KD_ENFORCE,
+		.gates_only = bundle->gates_only,
+		.milliseconds = options->milliseconds,
+	};
+	int error;
 
-	sigfillset(&all);
-	sigprocmask(SIG_BLOCK, &all, NULL);
+	if ((before->mode == KD_OFF || strcmp(FIELD(before->policy), identity)) &&
+	    hand_over_policy(bundle))
+		return FAILED;
+	snprintf(request.policy, sizeof(request.policy), "%s", identity);
+	error = ask_monitor(KD_SET_MODE, &request);
+	return error ? refused(&request, error) : FINE;
+}
+
+/* Protection is off. Returns whether tasks are still inside gates. */
+static bool tasks_linger(unsigned int milliseconds)
+{
+	unsigned long deadline = deadline_after(MIN(milliseconds, LINGER_MILLISECONDS));
+	struct kd_request request = { .mode = KD_OFF, .milliseconds = milliseconds };
+
+	while (ask_monitor(KD_SET_MODE, &request) == EINPROGRESS)
+		if (!pause_before(deadline))
+			return true;
+	return false;
+}
+
+/* Protection is off. Returns why the gatekeeper stays, or NULL. */
+static const char *remove_gatekeeper(unsigned int milliseconds)
+{
+	struct kd_status state = {};
+	int error;
+
+	if (tasks_linger(milliseconds) && !ask_monitor(KD_GET_STATUS, &state) && state.lingering)
+		return text("until %s%s has returned through a gate; run revert again later",
+			    FIELD(state.lingering_task),
+			    state.lingering > 1 ? text(", like %u more,", state.lingering - 1)
+						: "");
+	error = remove_module(GATEKEEPER);
+	if (!error || !is_loaded(GATEKEEPER))
+		return NULL;
+	if (json_array_size(modules_that_are(KD_REWRITTEN)))
+		return "while rewritten modules are loaded";
+	return text("as the kernel will not unload it (%s); run revert again later",
+		    strerror(error));
+}
+
+static void print_in_force(const struct bundle *bundle, const struct options *options)
+{
+	json_t *attached = json_array(), *rules = rules_in_use();
+
+	puts(options->audit ? "Auditing: violations are logged and let through."
+			    : "Protection is on.");
+	if (!isolates_any(bundle))
+		puts("Gates-only: this bundle has only checks and blocks, and isolates no module.");
+	else if (bundle->gates_only)
+		puts("Gates-only: call rules, checks and blocks, with no memory keys.");
+	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++)
+		if (row.presence == KD_ATTACHED)
+			add_text(attached, "%s%s", FIELD(row.name),
+				 row.tasks_inside
+					 ? text(" (tasks still inside: %u)", row.tasks_inside)
+					 : "");
+	print_names("Attached", attached);
+	print_names("Loaded, but not confined", modules_that_are(KD_UNCONFINED));
+	if (json_array_size(rules))
+		puts("Rules:");
+	print_rules(rules);
 }
 
 enum status command_apply(const struct options *options)
 {
-	bool had_gatekeeper = is_loaded(GATEKEEPER), had_kpatch = kpatch_is("enabled");
-	struct bundle bundle = {};
+	bool had_gatekeeper = is_loaded(GATEKEEPER);
+	bool had_kpatch = kpatch_is("enabled") && !kpatch_is("transition");
+	/* A short time-out is for going on; going back gets the time that it needs. */
+	unsigned int undo_milliseconds = MAX(options->milliseconds, DEFAULT_MILLISECONDS);
+	struct bundle bundle = { .gates_only = options->gates_only };
 	enum status status = require_fit(&bundle);
+	struct kd_status before;
+	const char *stays;
 
+	status = status ?: read_unlocked_state(&before);
 	if (status)
 		return status;
 	hold_signals();
 	if (!had_gatekeeper)
 		status = insert(&bundle, ".", GATEKEEPER, "");
-	if (!status && !had_kpatch)
-		status = insert_kpatch(&bundle);
-	status = status ?: set_mode(options->audit ? KD_AUDIT : KD_ENFORCE);
+	if (!status && !bundle.gates_only)
+		status = insert_kpatch(&bundle, options->milliseconds);
+	status = status ?: commit(&bundle, &before, options);
 	if (!status) {
-		puts(options->audit ? "Auditing: violations are logged and let through."
-				    : "Protection is on.");
+		/* If this fails it says so, and what was asked for is in force all the same. */
+		if (bundle.gates_only)
+			remove_kpatch(options->milliseconds);
+		print_in_force(&bundle, options);
 		return FINE;
 	}
-	if (!had_kpatch)
-		remove_kpatch();
-	if (!had_gatekeeper)
-		remove_module(GATEKEEPER);
+	if (!had_kpatch && !bundle.gates_only && remove_kpatch(undo_milliseconds))
+		return status;
+	if (!had_gatekeeper && (stays = remove_gatekeeper(undo_milliseconds)))
+		fail(status, "the gatekeeper stays, idle, %s", stays);
 	return status;
 }
 
-enum status command_revert(const struct options *options __attribute__((unused)))
+enum status command_revert(const struct options *options)
 {
-	enum status status;
+	struct kd_request request = { .mode = KD_OFF, .milliseconds = options->milliseconds };
+	struct kd_status state;
+	enum status status = read_unlocked_state(&state);
+	const char *stays;
+	int error;
 
+	if (status)
+		return status;
 	if (!is_loaded(GATEKEEPER)) {
 		puts("Protection was not on.");
 		return FINE;
 	}
 	hold_signals();
-	status = set_mode(KD_OFF) ?: remove_kpatch();
-	if (status)
-		return status;
-	if (remove_module(GATEKEEPER))
-		puts("Protection is off. The gatekeeper stays, idle, while rewritten modules are loaded.");
+	error = ask_monitor(KD_SET_MODE, &request);
+	if (error && error != EINPROGRESS)
+		return refused(&request, error);
+	status = remove_kpatch(options->milliseconds);
+	if (!status && (stays = remove_gatekeeper(options->milliseconds)))
+		printf("Protection is off. The gatekeeper stays, idle, %s.\n", stays);
 	else
 		puts("Protection is off.");
-	return FINE;
-}
-
-/* List a module after those that it needs, leaving out what is loaded, and check each file. */
-static enum status plan_load(const struct bundle *bundle, const char *name, json_t *order,
-			     int depth)
-{
-	const json_t *module = bundle_module(bundle, name);
-	const char *problem;
-	json_t *needed;
-	size_t i;
-
-	if (!module || depth > DEEPEST_DEPENDENCY)
-		return fail(UNUSABLE,
-			    "%s is not in this bundle; see its manifest.json, or use modprobe",
-			    name);
-	if (is_loaded(name) && json_is_true(json_object_get(module, "isolated")) &&
-	    !is_rewritten(name))
-		return fail(FAILED, "the stock %s is loaded; unload it with rmmod first", name);
-	if (is_loaded(name) || json_object_get(order, name))
-		return FINE;
-	json_array_foreach(json_object_get(module, "depends"), i, needed) {
-		enum status status =
-			plan_load(bundle, json_string_value(needed) ?: "", order, depth + 1);
-
-		if (status)
-			return status;
-	}
-	if ((problem = verify_file(bundle, text("modules/%s.ko", name))))
-		return fail(UNUSABLE, "%s", problem);
-	json_object_set_new(order, name, json_true());
-	return FINE;
-}
-
-static char *join_parameters(char **words)
-{
-	char *joined = "";
-
-	for (; *words; words++) {
-		char *value = strchr(*words, '=');
-
-		/* The kernel splits at spaces, except between quotes. */
-		if (value && strchr(value, ' ') && !strchr(value, '"'))
-			joined = text("%s%.*s=\"%s\" ", joined, (int)(value - *words), *words,
-				      value + 1);
-		else
-			joined = text("%s%s ", joined, *words);
-	}
-	return joined;
-}
-
-static enum status load_in_order(const struct bundle *bundle, json_t *order, void *next,
-				 char **words)
-{
-	const char *name = json_object_iter_key(next);
-	enum status status;
-
-	if (!next)
-		return FINE;
-	status = insert(bundle, "modules", name,
-			strcmp(name, words[0]) ? "" : join_parameters(words + 1));
-	if (status)
-		return status;
-	status = load_in_order(bundle, order, json_object_iter_next(order, next), words);
-	if (status)
-		remove_module(name);
 	return status;
 }
 
-enum status command_load(const struct options *options)
+/* As in modules' names, - and _ are the same; but a policy may have used both. */
+static enum status find_compartment(const char *wanted, struct kd_name *found)
 {
-	struct bundle bundle = {};
-	const char *problem = open_bundle(&bundle);
-	char *name = options->operands[0];
-	json_t *order = json_object();
-	struct kd_status state = {};
-	enum status status;
+	json_t *names = json_array();
 
-	if (problem)
-		return fail(UNUSABLE, "%s", problem);
-	for (char *dash = name; (dash = strchr(dash, '-'));)
-		*dash = '_';
-	status = plan_load(&bundle, name, order, 0);
+	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++) {
+		const char *name = FIELD(row.compartment);
+
+		if (!strcmp(name, wanted) ||
+		    (!*found->name && !strcmp(with_underscores(name), with_underscores(wanted))))
+			memcpy(found->name, row.compartment, sizeof(found->name));
+		if (!has_text(names, name))
+			add_text(names, "%s", name);
+	}
+	if (*found->name)
+		return FINE;
+	return fail(UNUSABLE, "no compartment %s; those in force are: %s", wanted,
+		    json_array_size(names) ? joined(names) : "none");
+}
+
+enum status command_release(const struct options *options)
+{
+	struct kd_name compartment = {};
+	struct kd_status state;
+	enum status status = read_unlocked_state(&state);
+	int error;
+
+	if (!status && state.mode == KD_OFF)
+		return fail(FAILED, "protection is off, so nothing is in quarantine");
+	status = status ?: find_compartment(options->operands[0], &compartment);
 	if (status)
 		return status;
-	if ((problem = foreign_gatekeeper(&bundle)))
-		return fail(FAILED, "%s", problem);
-	if (ask_monitor(KD_GET_STATUS, &state) || state.mode == KD_OFF)
+	error = ask_monitor(KD_RELEASE, &compartment);
+	if (error == EROFS)
+		return fail(FAILED, LOCKED);
+	if (error && error != EALREADY)
+		return no_answer(error);
+	printf("%s %s.\n", FIELD(compartment.name),
+	       error ? "was not in quarantine" : "is released from quarantine");
+	return FINE;
+}
+
+enum status command_lock(const struct options *options __attribute__((unused)))
+{
+	struct kd_request request = {};
+	struct kd_status state;
+	enum status status = read_state(&state);
+	int error;
+
+	if (status)
+		return status;
+	if (!state.locked && state.mode == KD_OFF)
 		return fail(
 			FAILED,
-			"protection is off, so %s would not be confined; run kofferdam-ctl apply first",
-			name);
-	if (is_loaded(name) && options->operands[1])
-		return fail(
-			FAILED,
-			"%s is already loaded, so its parameters stay as they are; unload it first",
-			name);
-	hold_signals();
-	return load_in_order(&bundle, order, json_object_iter(order), options->operands);
+			"protection is off, so there is nothing to lock; run kofferdam-ctl apply first");
+	if (!state.locked && (error = ask_monitor(KD_LOCK, &request)))
+		return refused(&request, error);
+	printf("Locked%s: no apply, release or revert until a reboot.\n",
+	       state.mode == KD_AUDIT ? " in audit mode, which blocks nothing" : "");
+	return FINE;
 }

@@ -22,13 +22,35 @@ json_t *bundle_module(const struct bundle *bundle, const char *name)
 	return json_object_get(json_object_get(bundle->manifest, "modules"), name);
 }
 
+json_t *bundle_policy(const struct bundle *bundle, const char *key)
+{
+	return json_object_get(json_object_get(bundle->manifest, "policy"), key);
+}
+
+bool is_isolated(const struct bundle *bundle, const char *name)
+{
+	return json_is_true(json_object_get(bundle_module(bundle, name), "isolated"));
+}
+
+bool isolates_any(const struct bundle *bundle)
+{
+	const char *name;
+	json_t *module;
+
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
+		if (is_isolated(bundle, name))
+			return true;
+	return false;
+}
+
 const char *open_bundle(struct bundle *bundle)
 {
 	char *program = realpath("/proc/self/exe", NULL);
 	json_error_t error;
-	json_t *module;
+	json_t *module, *function;
 	const char *name;
 	int format;
+	size_t i;
 
 	if (!program)
 		return text("cannot find the bundle: %s", strerror(errno));
@@ -41,14 +63,19 @@ const char *open_bundle(struct bundle *bundle)
 		return text("manifest.json has format %d, and this program reads %d" COPY_AGAIN,
 			    format, FORMAT);
 	if (json_unpack_ex(bundle->manifest, &error, JSON_VALIDATE_ONLY,
-			   "{s:{s:s,s:s},s:s,s:{},s:{}}", "kernel", "release", "build_id",
-			   "gatekeeper", "modules", "files"))
+			   "{s:{s:s,s:s},s:s,s:{},s:{},s:{s:s,s:[],s:[]}}", "kernel", "release",
+			   "build_id", "gatekeeper", "modules", "files", "policy", "identity",
+			   "functions", "trusted"))
 		return text("manifest.json is damaged (%s)" COPY_AGAIN, error.text);
 	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
 		if (json_unpack_ex(module, &error, JSON_VALIDATE_ONLY, "{s:b,s:s,s:[]}", "isolated",
 				   "build_id", "depends"))
 			return text("manifest.json is damaged (%s: %s)" COPY_AGAIN, name,
 				    error.text);
+	json_array_foreach(bundle_policy(bundle, "functions"), i, function)
+		if (json_unpack_ex(function, &error, JSON_VALIDATE_ONLY, "{s:s,s:s,s:s}", "module",
+				   "function", "build_id"))
+			return text("manifest.json is damaged (policy: %s)" COPY_AGAIN, error.text);
 	return NULL;
 }
 
@@ -66,7 +93,7 @@ const char *verify_file(const struct bundle *bundle, const char *name)
 
 const char *verify_bundle(const struct bundle *bundle)
 {
-	static const char *const needed[] = { GATEKEEPER ".ko", KPATCH ".ko" };
+	static const char *const needed[] = { GATEKEEPER ".ko", KPATCH ".ko", POLICY ".ko" };
 	json_t *files = json_object_get(bundle->manifest, "files"), *value;
 	const char *name, *problem;
 
@@ -80,4 +107,15 @@ const char *verify_bundle(const struct bundle *bundle)
 		if ((problem = verify_file(bundle, name)))
 			return problem;
 	return NULL;
+}
+
+enum status insert(const struct bundle *bundle, const char *folder, const char *name,
+		   const char *parameters)
+{
+	int error = insert_module(text("%s/%s/%s.ko", bundle->folder, folder, name), parameters);
+
+	/* Something else may have loaded a dependency meanwhile; but init can say EEXIST too. */
+	if (error && !(error == EEXIST && is_loaded(name)))
+		return fail(FAILED, "%s did not load: %s" SEE_LOG, name, strerror(error));
+	return FINE;
 }

@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: MIT
 /* Would apply work here? Each check returns what is wrong, or NULL, and changes nothing. */
 #include <cpuid.h>
-#include <glob.h>
-#include <libgen.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/utsname.h>
@@ -10,6 +8,7 @@
 #include "ctl.h"
 
 #define CPUID_PKS (1u << 31)
+#define WITHOUT_KEYS "--gates-only gives call rules, checks and blocks without it"
 
 /* Whether the kernel uses a CPU feature, which is not the same as the CPU's having it. */
 static bool kernel_uses(const char *flag)
@@ -29,21 +28,6 @@ static bool kernel_uses(const char *flag)
 	if (file)
 		fclose(file);
 	return found;
-}
-
-/* The names of the folders that hold the files that match a pattern. */
-static json_t *folders_of(const char *pattern)
-{
-	json_t *names = json_array();
-	glob_t found;
-
-	if (!glob(pattern, 0, NULL, &found))
-		for (size_t i = 0; i < found.gl_pathc; i++) {
-			const char *name = basename(dirname(found.gl_pathv[i]));
-
-			json_array_append_new(names, json_string(printable(name, strlen(name))));
-		}
-	return names;
 }
 
 static const char *check_kernel(const struct bundle *bundle)
@@ -67,20 +51,28 @@ static const char *check_pks(const struct bundle *bundle __attribute__((unused))
 
 	if (__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx & CPUID_PKS)
 		return NULL;
-	return "this CPU has no PKS, or a hypervisor hides it; Intel has it from Alder Lake and Sapphire Rapids on";
+	return "this CPU has no PKS, or a hypervisor hides it; Intel has it from Alder Lake and Sapphire Rapids on; " WITHOUT_KEYS;
 }
 
 static const char *check_fred(const struct bundle *bundle __attribute__((unused)))
 {
-	return kernel_uses("fred") ? "FRED is in use, which is not supported; boot with fred=off"
-				   : NULL;
+	return kernel_uses("fred")
+		       ? "FRED is in use, which is not supported; boot with fred=off, or use --gates-only"
+		       : NULL;
 }
 
 static const char *check_pti(const struct bundle *bundle __attribute__((unused)))
 {
 	if (!kernel_uses("pti"))
 		return NULL;
-	return "page-table isolation is in use, which is not supported; no CPU with PKS needs it, so boot without pti=on";
+	return "page-table isolation is in use, which is not supported; no CPU with PKS needs it, so boot without pti=on, or use --gates-only";
+}
+
+static const char *check_xen(const struct bundle *bundle __attribute__((unused)))
+{
+	if (strcmp(first_line("/sys/hypervisor/guest_type"), "PV"))
+		return NULL;
+	return "this is a Xen PV guest, which is not supported; run it as PVH or HVM";
 }
 
 static const char *check_loading(const struct bundle *bundle __attribute__((unused)))
@@ -95,19 +87,24 @@ static const char *check_loading(const struct bundle *bundle __attribute__((unus
 	return NULL;
 }
 
-static const char *check_livepatches(const struct bundle *bundle __attribute__((unused)))
+static const char *check_livepatches(const struct bundle *bundle)
 {
-	json_t *name;
-	size_t i;
+	const char *patch = livepatch_in_transition();
 
 	if (!strcmp(first_line("/proc/sys/kernel/ftrace_enabled"), "0"))
-		return "livepatches need ftrace; set kernel.ftrace_enabled to 1";
-	json_t *patches = folders_of(LIVEPATCHES "/*/transition");
-	json_array_foreach(patches, i, name)
-		if (!strcmp(first_line(LIVEPATCHES "/%s/transition", json_string_value(name)), "1"))
-			return text("the livepatch %s is in transition; wait for it to finish",
-				    json_string_value(name));
-	return NULL;
+		return "hooks and livepatches need ftrace; set kernel.ftrace_enabled to 1";
+	/* Our own is from an apply or revert that was killed, and apply carries on from there. */
+	if (bundle->gates_only || !patch || !strcmp(patch, KPATCH))
+		return NULL;
+	return text("the livepatch %s is in transition, held up by %s; wait for it to finish",
+		    patch, blocking_task());
+}
+
+static const char *check_lock(const struct bundle *bundle __attribute__((unused)))
+{
+	struct kd_status state = {};
+
+	return !ask_monitor(KD_GET_STATUS, &state) && state.locked ? LOCKED : NULL;
 }
 
 const char *foreign_gatekeeper(const struct bundle *bundle)
@@ -116,45 +113,58 @@ const char *foreign_gatekeeper(const struct bundle *bundle)
 
 	if (!is_loaded(GATEKEEPER) || !strcmp(loaded, string_at(bundle->manifest, "gatekeeper")))
 		return NULL;
-	return "another bundle is in use; unload its modules and run kofferdam-ctl revert";
+	return "this bundle puts other modules in compartments (or is from another release) than the one in force; revert first, with its rewritten modules unloaded";
+}
+
+/* A rewritten module answers to the gatekeeper, which has compared it with the SGT. */
+static const char *other_build(const char *name, const json_t *record)
+{
+	const char *notes = text("/sys/module/%s/notes/.note.gnu.build-id", name);
+
+	if (!*name || !is_loaded(name) || is_rewritten(name) ||
+	    !strcmp(build_id(notes), string_at(record, "build_id")))
+		return NULL;
+	return text(
+		"the loaded %s is not the build that the bundle was made with; unload it, or retrofit again",
+		name);
 }
 
 static const char *check_modules(const struct bundle *bundle)
 {
-	const char *name, *stock = NULL;
-	json_t *module;
+	const char *name, *problem;
+	json_t *record;
+	size_t i;
 
-	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module) {
-		const char *notes = text("/sys/module/%s/notes/.note.gnu.build-id", name);
-
-		if (!is_loaded(name) || is_rewritten(name))
-			continue;
-		if (json_is_true(json_object_get(module, "isolated")))
-			stock = stock ? text("%s, %s", stock, name) : name;
-		else if (strcmp(build_id(notes), string_at(module, "build_id")))
-			return text(
-				"the loaded %s is not the build that the bundle was made with; unload it, or retrofit again",
-				name);
-	}
-	return stock ? text("already loaded, and so not isolated: %s; unload with rmmod first",
-			    stock)
-		     : NULL;
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, record)
+		if ((problem = other_build(name, record)))
+			return problem;
+	json_array_foreach(bundle_policy(bundle, "functions"), i, record)
+		if ((problem = other_build(string_at(record, "module"), record)))
+			return problem;
+	return NULL;
 }
 
 static const struct check {
 	const char *name;
 	const char *(*run)(const struct bundle *bundle);
 	enum status status;
+	enum {
+		ALWAYS,
+		WITH_KEYS,
+		GATES_ONLY
+	} when;
 } checks[] = {
-	{ "bundle", verify_bundle, UNUSABLE },
-	{ "kernel", check_kernel, UNSUPPORTED },
-	{ "pks", check_pks, UNSUPPORTED },
-	{ "fred", check_fred, UNSUPPORTED },
-	{ "pti", check_pti, UNSUPPORTED },
-	{ "loading", check_loading, UNSUPPORTED },
-	{ "livepatches", check_livepatches, FAILED },
-	{ "gatekeeper", foreign_gatekeeper, FAILED },
-	{ "modules", check_modules, FAILED },
+	{ "bundle", verify_bundle, UNUSABLE, ALWAYS },
+	{ "kernel", check_kernel, UNSUPPORTED, ALWAYS },
+	{ "pks", check_pks, UNSUPPORTED, WITH_KEYS },
+	{ "fred", check_fred, UNSUPPORTED, WITH_KEYS },
+	{ "pti", check_pti, UNSUPPORTED, WITH_KEYS },
+	{ "xen", check_xen, UNSUPPORTED, GATES_ONLY },
+	{ "loading", check_loading, UNSUPPORTED, ALWAYS },
+	{ "lock", check_lock, FAILED, ALWAYS },
+	{ "livepatches", check_livepatches, FAILED, ALWAYS },
+	{ "gatekeeper", foreign_gatekeeper, FAILED, ALWAYS },
+	{ "modules", check_modules, FAILED, ALWAYS },
 };
 
 /* Run every check that can be run. Returns the status of the first that fails. */
@@ -163,9 +173,13 @@ static enum status run_checks(struct bundle *bundle, json_t *results)
 	const char *unreadable = open_bundle(bundle);
 	enum status status = FINE;
 
+	bundle->gates_only |= !unreadable && !isolates_any(bundle);
 	for (size_t i = 0; i < (unreadable ? 1 : ARRAY_SIZE(checks)); i++) {
-		const char *problem = unreadable ?: checks[i].run(bundle);
+		const char *problem;
 
+		if (checks[i].when == (bundle->gates_only ? WITH_KEYS : GATES_ONLY))
+			continue;
+		problem = unreadable ?: checks[i].run(bundle);
 		if (problem && !status)
 			status = checks[i].status;
 		json_array_append_new(
@@ -188,51 +202,52 @@ enum status require_fit(struct bundle *bundle)
 	return status;
 }
 
-/* These run with the core's rights. */
-static json_t *outside_modules(const struct bundle *bundle)
+static json_t *modules_to_attach(const struct bundle *bundle)
 {
-	json_t *loaded = folders_of("/sys/module/*/initstate"), *outside = json_array(), *item;
-	size_t i;
+	json_t *attached = modules_that_are(KD_ATTACHED), *names = json_array(), *module;
+	const char *name;
 
-	json_array_foreach(loaded, i, item) {
-		const char *name = json_string_value(item);
-
-		if (strcmp(name, GATEKEEPER) && !is_rewritten(name) &&
-		    !json_is_true(json_object_get(bundle_module(bundle, name), "isolated")))
-			json_array_append(outside, item);
-	}
-	return outside;
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
+		if (is_isolated(bundle, name) && is_loaded(name) && !is_rewritten(name) &&
+		    !has_text(attached, name) && !other_build(name, module))
+			add_text(names, "%s", name);
+	return names;
 }
 
-static void print_names(const char *title, const json_t *names)
+static void print_report(const json_t *report)
 {
-	json_t *name;
+	json_t *item;
 	size_t i;
 
-	json_array_foreach(names, i, name)
-		printf("%s%s%s", i ? ", " : title, json_string_value(name),
-		       i + 1 == json_array_size(names) ? "\n" : "");
+	json_array_foreach(json_object_get(report, "checks"), i, item)
+		printf("%-12s %s\n", string_at(item, "name"),
+		       *string_at(item, "problem") ? text("FAILED: %s", string_at(item, "problem"))
+						   : "ok");
+	print_names("Loaded, and will be attached", json_object_get(report, "attach"));
+	print_names("Modules that keep the core's rights",
+		    json_object_get(report, "outside_modules"));
+	print_names("Livepatches", json_object_get(report, "livepatches"));
+	print_neighbours(json_object_get(report, "neighbours"));
+	json_array_foreach(json_object_get(report, "notes"), i, item)
+		printf("Note: %s\n", json_string_value(item));
 }
 
 enum status command_check(const struct options *options)
 {
-	json_t *results = json_array(), *patches = folders_of(LIVEPATCHES "/*/enabled"), *result;
-	struct bundle bundle = {};
+	struct bundle bundle = { .gates_only = options->gates_only };
+	json_t *results = json_array(), *notes = json_array(), *report;
 	enum status status = run_checks(&bundle, results);
-	size_t i;
 
-	if (options->json) {
-		print_json(json_pack("{s:i,s:b,s:o,s:o,s:o}", "format", FORMAT, "ok", !status,
-				     "checks", results, "outside_modules", outside_modules(&bundle),
-				     "livepatches", patches));
-		return status;
-	}
-	json_array_foreach(results, i, result)
-		printf("%-12s %s\n", string_at(result, "name"),
-		       *string_at(result, "problem")
-			       ? text("FAILED: %s", string_at(result, "problem"))
-			       : "ok");
-	print_names("Modules that keep the core's rights: ", outside_modules(&bundle));
-	print_names("Livepatches: ", patches);
+	if (bundle.gates_only && !options->gates_only)
+		add_text(notes, "this bundle isolates no module, so it is applied gates-only");
+	report = json_pack("{s:i,s:b,s:b,s:o,s:o,s:o,s:o,s:o,s:o}", "format", FORMAT, "ok", !status,
+			   "gates_only", bundle.gates_only, "checks", results, "attach",
+			   modules_to_attach(&bundle), "outside_modules", outside_modules(&bundle),
+			   "livepatches", folders_of(LIVEPATCHES "/*/enabled"), "neighbours",
+			   neighbours_of(&bundle, notes), "notes", notes);
+	if (options->json)
+		print_json(report);
+	else
+		print_report(report);
 	return status;
 }

@@ -1,103 +1,142 @@
 // SPDX-License-Identifier: MIT
-/* Print the gatekeeper's events, one a line. */
+/* Read the gatekeeper's events, once or as they come. */
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "ctl.h"
 
-#define FOLLOW_MICROSECONDS 200000
-#define NANOSECONDS 1000000000UL
+#define FOLLOW_MICROSECONDS 100000
+#define OBSERVE_MILLISECONDS 2000
+/* The kernel stamps events with a faster clock, which may be a little off. */
+#define SKEW_NANOSECONDS (NANOSECONDS / 100)
+#define MOST_HELD 1024
 
-static const char *const accesses[] = { "read", "write", "call", [KD_INSTRUCTION] = "instruction" };
-static const char *const actions[] = { "logged", "blocked", "killed" };
-static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed" };
+/* Events wait here for their repeats, and not in the kernel's ring, where they could be lost. */
+static struct held {
+	struct kd_event event;
+	unsigned long dropped_before, due;
+} held[MOST_HELD];
 
-static void set_text(json_t *object, const char *key, const char *bytes, size_t size)
+struct reader {
+	/* Kept open, so that a later gatekeeper, which counts from 1 again, is not taken for this.
+	 */
+	int monitor;
+	bool json;
+	unsigned long next_sequence;
+	/* Places in `held`, before they wrap. */
+	unsigned long first, end;
+};
+
+static volatile sig_atomic_t stop_signal;
+
+static void note_signal(int number)
 {
-	char *clean = printable(bytes, size);
-
-	json_object_set_new(object, key, json_string(clean));
-	free(clean);
+	stop_signal = number;
 }
 
-static json_t *describe(const struct kd_event *event)
+static void catch_signal(int number)
 {
-	time_t seconds = event->nanoseconds / NANOSECONDS;
-	char date[32];
-	json_t *line;
+	struct sigaction action = { .sa_handler = note_signal, .sa_flags = SA_RESETHAND }, before;
 
-	strftime(date, sizeof(date), "%FT%T", gmtime(&seconds));
-	line = json_pack("{s:i,s:I,s:o,s:s}", "format", FORMAT, "sequence", event->sequence, "time",
-			 json_sprintf("%s.%06luZ", date, event->nanoseconds % NANOSECONDS / 1000),
-			 "kind", event->access == KD_NOTICE ? "notice" : "violation");
-#define SET_TEXT(key, field) set_text(line, key, event->field, sizeof(event->field))
-	if (event->access == KD_NOTICE) {
-		SET_TEXT("message", target);
-		return line;
-	}
-	SET_TEXT("compartment", compartment);
-	SET_TEXT("source", source);
-	SET_TEXT("caller", caller);
-	SET_TEXT("target", target);
-	SET_TEXT("owner", owner);
-	SET_TEXT("task", task);
-	json_object_update_new(line, json_pack("{s:i,s:s,s:o,s:s,s:I}", "pid", event->pid, "access",
-					       accesses[event->access], "address",
-					       json_sprintf("%#lx", event->address), "action",
-					       actions[event->action], "count", event->count));
-	return line;
+	if (!sigaction(number, NULL, &before) && before.sa_handler != SIG_IGN)
+		sigaction(number, &action, NULL);
 }
 
-static void print_line(const struct kd_event *event, const json_t *line)
+/*
+ * When its count is final. The wall clock is asked only once, and an event that it puts in the
+ * future counts as old, so setting the clock never holds an event for longer than the fold.
+ */
+static unsigned long due_time(const struct kd_event *event)
 {
-	const char *source = string_at(line, "source"), *caller = string_at(line, "caller");
+	unsigned long age, window = KD_FOLD_NANOSECONDS + 2 * SKEW_NANOSECONDS;
+	struct timespec now;
 
-	printf("%s ", string_at(line, "time"));
-	if (event->access == KD_NOTICE) {
-		puts(string_at(line, "message"));
-		return;
+	clock_gettime(CLOCK_REALTIME, &now);
+	age = now.tv_sec * NANOSECONDS + now.tv_nsec + SKEW_NANOSECONDS - event->nanoseconds;
+	return event->access != KD_NOTICE && age < window ? monotonic_nanoseconds() + window - age
+							  : 0;
+}
+
+static void print_oldest(struct reader *reader)
+{
+	struct held *oldest = &held[reader->first++ % MOST_HELD];
+	struct kd_event fresh = { .sequence = oldest->event.sequence };
+
+	if (!ioctl(reader->monitor, KD_GET_EVENT, &fresh) &&
+	    fresh.sequence == oldest->event.sequence)
+		oldest->event.count = fresh.count;
+	if (oldest->dropped_before)
+		print_dropped(oldest->dropped_before, &oldest->event, reader->json);
+	print_event(&oldest->event, reader->json);
+}
+
+static void print_due(struct reader *reader, unsigned long now)
+{
+	while (reader->first != reader->end && held[reader->first % MOST_HELD].due <= now)
+		print_oldest(reader);
+}
+
+/* Take the new events, but not for ever if they keep coming. Returns 0 or an errno value. */
+static int collect(struct reader *reader)
+{
+	for (int i = 0; i < MOST_HELD; i++) {
+		struct kd_event event = { .sequence = reader->next_sequence };
+
+		if (ioctl(reader->monitor, KD_GET_EVENT, &event))
+			return errno == ENOENT ? 0 : errno;
+		if (reader->end - reader->first == MOST_HELD)
+			print_oldest(reader);
+		held[reader->end++ % MOST_HELD] =
+			(struct held){ event, event.sequence - reader->next_sequence,
+				       due_time(&event) };
+		reader->next_sequence = event.sequence + 1;
 	}
-	printf("%s: %s of %s (%s) by %s", string_at(line, "compartment"),
-	       event->access == KD_INSTRUCTION ? "privileged use" : accesses[event->access],
-	       string_at(line, "target"), string_at(line, "owner"), source);
-	if (strcmp(source, caller))
-		printf(" from %s", caller);
-	printf(" in %s[%d]: %s", string_at(line, "task"), event->pid, outcomes[event->action]);
-	printf(event->count > 1 ? ", %lu times\n" : "\n", event->count);
+	return 0;
+}
+
+/* Until a signal comes, the gatekeeper goes, or the output fails. */
+static void follow(struct reader *reader, json_t *observations)
+{
+	unsigned long next_look = 0;
+
+	catch_signal(SIGINT);
+	catch_signal(SIGTERM);
+	do {
+		print_due(reader, monotonic_nanoseconds());
+		if (reader->json && monotonic_nanoseconds() >= next_look) {
+			print_observations(reader->monitor, observations, false);
+			next_look = deadline_after(OBSERVE_MILLISECONDS);
+		}
+		usleep(FOLLOW_MICROSECONDS);
+	} while (!collect(reader) && !stop_signal && !ferror(stdout));
 }
 
 enum status command_events(const struct options *options)
 {
-	unsigned long next = 1;
+	struct reader reader = { .monitor = open_monitor(),
+				 .json = options->json,
+				 .next_sequence = 1 };
+	int error = reader.monitor < 0 ? errno : collect(&reader);
+	json_t *observations = json_object();
+	unsigned long count;
 
+	if (error)
+		return is_loaded(GATEKEEPER) ? no_answer(error) : FINE;
 	setlinebuf(stdout);
-	for (;;) {
-		struct kd_event event = { .sequence = next };
-		int error = ask_monitor(KD_GET_EVENT, &event);
-		json_t *line;
-
-		/* There is no further event, or no gatekeeper. */
-		if (error == ENOENT) {
-			if (!options->follow || access("/proc/" KD_PROC_NAME, F_OK))
-				return FINE;
-			usleep(FOLLOW_MICROSECONDS);
-			continue;
-		}
-		if (error)
-			return fail(FAILED, "the gatekeeper does not answer: %s", strerror(error));
-		if (event.sequence != next)
-			fprintf(stderr, "kofferdam-ctl: %lu older events were overwritten\n",
-				event.sequence - next);
-		next = event.sequence + 1;
-		line = describe(&event);
-		if (options->json)
-			print_json(line);
-		else
-			print_line(&event, line);
-		json_decref(line);
-	}
+	if (options->follow)
+		follow(&reader, observations);
+	print_due(&reader, -1UL);
+	if (options->json)
+		print_observations(reader.monitor, observations, true);
+	else if ((count = count_observations(reader.monitor)))
+		fail(FINE,
+		     "audit mode has also made %lu observations; --json gives them, for kofferdam learn",
+		     count);
+	if (stop_signal)
+		raise(stop_signal);
+	return FINE;
 }

@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: MIT
-/* Messages, small files in /proc and /sys, modules, and the way to the gatekeeper. */
+/* Messages, small files in /proc and /sys, time, and modules. */
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
+#include <libgen.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "ctl.h"
@@ -74,6 +77,105 @@ char *printable(const char *bytes, size_t size)
 	return result;
 }
 
+json_t *json_printable(const char *bytes, size_t size)
+{
+	char *clean = printable(bytes, size);
+	json_t *string = json_string(clean);
+
+	free(clean);
+	return string;
+}
+
+void add_text(json_t *list, const char *format, ...)
+{
+	char *sentence = FORMATTED(format);
+
+	json_array_append_new(list, json_printable(sentence, strlen(sentence)));
+}
+
+bool has_text(const json_t *list, const char *wanted)
+{
+	json_t *item;
+	size_t i;
+
+	json_array_foreach(list, i, item)
+		if (!strcmp(json_string_value(item) ?: "", wanted))
+			return true;
+	return false;
+}
+
+const char *joined(const json_t *list)
+{
+	const char *all = "";
+	json_t *item;
+	size_t i;
+
+	json_array_foreach(list, i, item)
+		all = text("%s%s%s", all, i ? ", " : "", json_string_value(item));
+	return all;
+}
+
+void print_names(const char *title, const json_t *names)
+{
+	if (json_array_size(names))
+		printf("%s: %s\n", title, joined(names));
+}
+
+/* The names of the folders that hold the files that match a pattern. */
+json_t *folders_of(const char *pattern)
+{
+	json_t *names = json_array();
+	glob_t found;
+
+	if (!glob(pattern, 0, NULL, &found))
+		for (size_t i = 0; i < found.gl_pathc; i++) {
+			const char *name = basename(dirname(found.gl_pathv[i]));
+
+			json_array_append_new(names, json_printable(name, strlen(name)));
+		}
+	return names;
+}
+
+unsigned long monotonic_nanoseconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * NANOSECONDS + now.tv_nsec;
+}
+
+unsigned long deadline_after(unsigned int milliseconds)
+{
+	return monotonic_nanoseconds() + milliseconds * (NANOSECONDS / 1000);
+}
+
+/* Sleep between two tries. False if there is no time for another. */
+bool pause_before(unsigned long deadline)
+{
+	if (monotonic_nanoseconds() >= deadline)
+		return false;
+	usleep(POLL_MICROSECONDS);
+	return true;
+}
+
+/* A change that has begun is finished or undone. */
+void hold_signals(void)
+{
+	sigset_t all;
+
+	sigfillset(&all);
+	sigprocmask(SIG_BLOCK, &all, NULL);
+}
+
+char *with_underscores(const char *name)
+{
+	char *copy = text("%s", name);
+
+	for (char *dash = copy; (dash = strchr(dash, '-'));)
+		*dash = '_';
+	return copy;
+}
+
 /* The GNU build ID in a file of ELF notes, in hex; empty if there is none. */
 char *build_id(const char *notes)
 {
@@ -115,7 +217,7 @@ bool is_rewritten(const char *module)
 	return exists("/sys/module/" GATEKEEPER "/holders/%s", module);
 }
 
-/* These three return 0 or an errno value. */
+/* These two return 0 or an errno value. */
 int insert_module(const char *path, const char *parameters)
 {
 	int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -129,14 +231,4 @@ int insert_module(const char *path, const char *parameters)
 int remove_module(const char *module)
 {
 	return syscall(SYS_delete_module, module, O_NONBLOCK) ? errno : 0;
-}
-
-int ask_monitor(unsigned int command, void *data)
-{
-	int file = open("/proc/" KD_PROC_NAME, O_RDONLY | O_CLOEXEC);
-	int error = file < 0 || ioctl(file, command, data) ? errno : 0;
-
-	if (file >= 0)
-		close(file);
-	return error;
 }

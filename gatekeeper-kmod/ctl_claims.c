@@ -1,0 +1,234 @@
+// SPDX-License-Identifier: MIT
+/* What status claims, and what it admits to. docs/security.md has the details. */
+#include <string.h>
+
+#include "ctl.h"
+
+#define FINISH_OR_CLEAR "run apply to switch protection on, or revert to clear it"
+
+/* What has a bearing on an invariant. */
+enum {
+	PROVIDED = 1 << 0,
+	NEEDS_KEYS = 1 << 1,
+	RULES = 1 << 2,
+	TRUSTED = 1 << 3,
+	ATTACHED = 1 << 4,
+	UNCONFINED = 1 << 5,
+};
+
+/* The most that this release gives. */
+static const struct invariant {
+	const char *name, *title;
+	unsigned int traits;
+	const char *shortfall;
+} invariants[] = {
+	{ "I1", "data integrity", PROVIDED | NEEDS_KEYS | ATTACHED | UNCONFINED,
+	  "static data is closed but for grants, such as init_task and init_net; heaps and stacks are open" },
+	{ "I1.1", "page tables", 0, "page tables have no key of their own" },
+	{ "I2", "execute-only code", PROVIDED | NEEDS_KEYS | TRUSTED | ATTACHED,
+	  "code has its key, but listed kernel functions read and patch it, and I1.1 is off" },
+	{ "I3", "gates", PROVIDED | RULES | ATTACHED | UNCONFINED,
+	  "crossings are gated, but arguments are checked only where the policy has a check, and return addresses are not" },
+	{ "I4", "privileged instructions", PROVIDED | NEEDS_KEYS | TRUSTED | ATTACHED,
+	  "they are removed or guarded, but for the sequences listed; a hijacked module can still run a whole gate" },
+	{ "I5", "credentials", 0, "credentials and security state have no key of their own" },
+	{ "I6", "aliases", PROVIDED | NEEDS_KEYS,
+	  "the direct map has the keys; later mappings and DMA do not" },
+	{ "I7", "system call views", 0, "programs are not confined" },
+	{ "I8", "stock behaviour", PROVIDED,
+	  "a revert leaves the taint flags, and large pages split" },
+};
+
+bool uses_keys(const struct kd_status *state)
+{
+	return state->mode != KD_OFF && !state->gates_only;
+}
+
+static bool has_compartments(void)
+{
+	return !ask_monitor(KD_GET_MODULE, &(struct kd_module){});
+}
+
+static const char *why_off(const struct kd_status *state, const struct invariant *item)
+{
+	if (!(item->traits & PROVIDED))
+		return item->shortfall;
+	if (state->mode == KD_OFF)
+		return "protection is off";
+	if (state->mode == KD_AUDIT)
+		return "violations are only logged";
+	if (uses_keys(state))
+		return state->cpus == state->cpus_with_keys ? NULL
+							    : "not every CPU enforces the keys";
+	if (item->traits & NEEDS_KEYS)
+		return has_compartments() ? "gates-only: there are no keys"
+					  : "only checks and blocks are applied";
+	if (item->traits & RULES && !has_compartments() && !json_array_size(rules_in_use()))
+		return "no module is isolated, and the policy has no check or block";
+	return NULL;
+}
+
+static const char *naming(const char *reason, const char *title, const json_t *names)
+{
+	return json_array_size(names) ? text("%s; %s: %s", reason, title, joined(names)) : reason;
+}
+
+static const char *why_partial(const struct kd_status *state, const struct invariant *item)
+{
+	const char *reason = item->shortfall;
+
+	if (!uses_keys(state) && item->traits & RULES)
+		reason =
+			has_compartments()
+				? "call rules, checks and blocks hold, but there are no keys, so a hijacked module can undo them"
+				: "only checks and blocks hold; no module is isolated, and there are no keys";
+	else if (!uses_keys(state))
+		reason = "a revert leaves the taint flags";
+	if (item->traits & TRUSTED)
+		reason = naming(reason, "trusted to read and patch code", trusted_in_use());
+	if (item->traits & ATTACHED)
+		reason = naming(reason, "attached, and so with less than a rewritten module has",
+				modules_that_are(KD_ATTACHED));
+	if (item->traits & UNCONFINED)
+		reason = naming(reason, "not confined", modules_that_are(KD_UNCONFINED));
+	return reason;
+}
+
+json_t *invariants_of(const struct kd_status *state)
+{
+	json_t *all = json_object();
+
+	for (size_t i = 0; i < ARRAY_SIZE(invariants); i++) {
+		const struct invariant *item = &invariants[i];
+		const char *off = why_off(state, item);
+
+		json_object_set_new(all, item->name,
+				    json_pack("{s:s,s:s,s:s}", "title", item->title, "state",
+					      off ? "off" : "partial", "reason",
+					      off ?: why_partial(state, item)));
+	}
+	return all;
+}
+
+/* What an attached module lacks against a rewritten one. */
+json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
+{
+	json_t *lacks = json_array();
+
+	if (uses_keys(state)) {
+		add_text(lacks, "the privileged instructions that it means to use have no guard");
+		add_text(lacks, "its hidden sequences are mended only at run time");
+	}
+	if (module->ungated_calls)
+		add_text(lacks, "%u of its calls are static calls, which have no gate",
+			 module->ungated_calls);
+	if (module->unhooked_entries)
+		add_text(
+			lacks,
+			"%u of its %u entries have no ftrace site, and run with their caller's rights",
+			module->unhooked_entries, module->entries);
+	if (module->tasks_inside)
+		add_text(lacks,
+			 "tasks that were inside before keep the core's rights until they leave");
+	add_text(lacks, "each entry costs an ftrace hook");
+	return lacks;
+}
+
+static void add_missed(json_t *problems)
+{
+	json_t *rules = rules_in_use(), *unconfined = modules_that_are(KD_UNCONFINED), *item;
+	size_t i;
+
+	json_array_foreach(rules, i, item)
+		if (!strcmp(string_at(item, "state"), "missed"))
+			add_text(
+				problems,
+				"the %s on %s (line %lld) is not in force: its module is another build, or its hook has been taken out",
+				string_at(item, "kind"), string_at(item, "function"),
+				json_integer_value(json_object_get(item, "line")));
+	json_array_foreach(unconfined, i, item)
+		add_text(problems, "the stock %s is loaded and not confined; see events",
+			 json_string_value(item));
+}
+
+/* Ways in which less is in force than was applied. */
+json_t *problems_of(const struct kd_status *state)
+{
+	bool keys = uses_keys(state);
+	const struct {
+		unsigned long count;
+		const char *what;
+	} faults[] = {
+		{ keys ? state->cpus - state->cpus_with_keys : 0, "CPUs do not enforce the keys" },
+		{ state->changed_sites,
+		  "of the monitor's patches to the kernel have been overwritten" },
+		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
+		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
+		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
+	};
+	json_t *problems = json_array();
+
+	if (state->stepped_down)
+		add_text(problems, "protection has stepped down for a livepatch; see events");
+	if (state->mode == KD_OFF)
+		return problems;
+	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
+		if (faults[i].count)
+			add_text(problems, "%lu %s", faults[i].count, faults[i].what);
+	add_missed(problems);
+	return problems;
+}
+
+static void explain_idle(const struct kd_status *state, json_t *notes)
+{
+	json_t *rewritten = modules_that_are(KD_REWRITTEN);
+
+	if (state->lingering)
+		add_text(
+			notes,
+			"the idle gatekeeper stays until tasks have returned through its gates (%u, the first %s); run revert again later",
+			state->lingering, FIELD(state->lingering_task));
+	if (json_array_size(rewritten))
+		add_text(notes, "the idle gatekeeper stays while rewritten modules are loaded: %s",
+			 joined(rewritten));
+	else if (!state->lingering)
+		add_text(
+			notes,
+			"the gatekeeper is loaded but idle, and no policy is in force, as an apply or revert has not finished; " FINISH_OR_CLEAR);
+}
+
+static void explain_kpatch(const struct kd_status *state, json_t *notes)
+{
+	const char *way_out =
+		state->mode == KD_OFF ? FINISH_OR_CLEAR : "run apply again, or revert";
+
+	if (kpatch_is("transition"))
+		add_text(notes, "the runtime kpatch is being switched %s, and waits for %s; %s",
+			 kpatch_is("enabled") ? "on" : "off", blocking_task(), way_out);
+	else if (is_loaded(KPATCH) && !kpatch_is("enabled"))
+		add_text(notes, "the runtime kpatch is loaded but disabled; %s", way_out);
+	else if (is_loaded(KPATCH) && !uses_keys(state))
+		add_text(
+			notes,
+			"the runtime kpatch is enabled with no keys to open, as an apply or revert has not finished; %s",
+			way_out);
+	else if (!is_loaded(KPATCH) && uses_keys(state))
+		add_text(
+			notes,
+			"without the runtime kpatch, protection is whole and patching code is slower");
+}
+
+json_t *notes_of(const struct kd_status *state)
+{
+	json_t *notes = json_array(), *trusted = trusted_in_use(), *name;
+	size_t i;
+
+	if (state->mode == KD_OFF && is_loaded(GATEKEEPER))
+		explain_idle(state, notes);
+	explain_kpatch(state, notes);
+	if (uses_keys(state))
+		json_array_foreach(trusted, i, name)
+			add_text(notes, "%s is trusted: it " TRUST_WEAKENS,
+				 json_string_value(name));
+	return notes;
+}

@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: MIT
+/* Events and observations as lines. These run for as long as --follow does, so they free all. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <time.h>
+
+#include "ctl.h"
+
+static const char *const accesses[] = {
+	[KD_READ] = "read",	    [KD_WRITE] = "write",
+	[KD_CALL] = "call",	    [KD_INSTRUCTION] = "instruction",
+	[KD_ARGUMENT] = "argument", [KD_RETURN] = "return",
+	[KD_BLOCK] = "block",	    [KD_UNREADABLE] = "unreadable",
+	[KD_ENTRY] = "entry",
+};
+static const char *const actions[] = { "logged", "blocked", "killed", "quarantined", "panicked" };
+static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed",
+					"blocked, compartment quarantined",
+					"blocked, kernel panicked" };
+static const char *const sights[] = { "call", "pointer_call", "entry" };
+
+static bool is_from_rule(const struct kd_event *event)
+{
+	return event->access == KD_ARGUMENT || event->access == KD_RETURN ||
+	       event->access == KD_BLOCK || event->access == KD_UNREADABLE;
+}
+
+static json_t *time_of(const struct kd_event *event)
+{
+	time_t seconds = event->nanoseconds / NANOSECONDS;
+	char date[32];
+
+	strftime(date, sizeof(date), "%FT%T", gmtime(&seconds));
+	return json_sprintf("%s.%06luZ", date, event->nanoseconds % NANOSECONDS / 1000);
+}
+
+static json_t *stack_of(const struct kd_event *event)
+{
+	const char *frame = event->stack, *end = frame + strnlen(frame, sizeof(event->stack));
+	json_t *frames = json_array();
+
+	/* A frame with no newline has been cut short. */
+	for (const char *next; (next = memchr(frame, '\n', end - frame)); frame = next + 1)
+		json_array_append_new(frames, json_printable(frame, next - frame));
+	return frames;
+}
+
+static json_t *describe(const struct kd_event *event)
+{
+	json_t *line = json_pack("{s:i,s:I,s:o,s:s}", "format", FORMAT, "sequence", event->sequence,
+				 "time", time_of(event), "kind",
+				 event->access == KD_NOTICE ? "notice" : "violation");
+
+#define SET_TEXT(key, field) json_object_set_new(line, key, JSON_FIELD(event->field))
+	if (event->access == KD_NOTICE) {
+		SET_TEXT("message", target);
+		return line;
+	}
+	SET_TEXT("compartment", compartment);
+	SET_TEXT("source", source);
+	SET_TEXT("caller", caller);
+	SET_TEXT("target", target);
+	SET_TEXT("owner", owner);
+	SET_TEXT("task", task);
+	json_object_update_new(line,
+			       json_pack("{s:i,s:s,s:o,s:s,s:I}", "pid", event->pid, "access",
+					 WORD(accesses, event->access), "address",
+					 json_sprintf("%#lx", event->address), "action",
+					 WORD(actions, event->action), "count", event->count));
+	if (is_from_rule(event))
+		json_object_update_new(line,
+				       json_pack("{s:i,s:o,s:o}", "line", event->line, "subject",
+						 JSON_FIELD(event->subject), "value",
+						 json_sprintf("%ld", (long)event->address)));
+	json_object_set_new(line, "stack", stack_of(event));
+	return line;
+}
+
+static void print_deed(const struct kd_event *event, const json_t *line)
+{
+	const char *target = string_at(line, "target"), *subject = string_at(line, "subject");
+
+	if (event->access == KD_BLOCK)
+		printf("call of %s", target);
+	else if (event->access == KD_UNREADABLE)
+		printf("unreadable %s at %s in a call of %s", subject, string_at(line, "address"),
+		       target);
+	else if (is_from_rule(event))
+		printf("%s = %s in a call of %s", subject, string_at(line, "value"), target);
+	else
+		printf("%s of %s",
+		       event->access == KD_INSTRUCTION ? "privileged use"
+						       : string_at(line, "access"),
+		       target);
+	if (is_from_rule(event))
+		printf(" (policy line %u)", event->line);
+	else if (*event->owner)
+		printf(" (%s)", string_at(line, "owner"));
+}
+
+static void print_line(const struct kd_event *event, const json_t *line)
+{
+	const char *source = string_at(line, "source"), *caller = string_at(line, "caller");
+
+	printf("%s ", string_at(line, "time"));
+	if (event->access == KD_NOTICE) {
+		puts(string_at(line, "message"));
+		return;
+	}
+	printf("%s: ", string_at(line, "compartment"));
+	print_deed(event, line);
+	printf(" by %s", source);
+	if (*caller && strcmp(source, caller))
+		printf(" from %s", caller);
+	printf(" in %s[%d]: %s", string_at(line, "task"), event->pid,
+	       WORD(outcomes, event->action));
+	printf(event->count > 1 ? ", %lu times\n" : "\n", event->count);
+}
+
+void print_event(const struct kd_event *event, bool json)
+{
+	json_t *line = describe(event);
+
+	if (json)
+		print_json(line);
+	else
+		print_line(event, line);
+	json_decref(line);
+}
+
+/* It takes the time of the event after the gap, so that the lines stay in order. */
+void print_dropped(unsigned long count, const struct kd_event *next, bool json)
+{
+	json_t *line = json_pack("{s:i,s:s,s:o,s:I}", "format", FORMAT, "kind", "dropped", "time",
+				 time_of(next), "count", count);
+
+	if (json)
+		print_json(line);
+	else
+		printf("%s dropped: %lu older events were overwritten\n", string_at(line, "time"),
+		       count);
+	json_decref(line);
+}
+
+static json_t *describe_observation(const struct kd_observation *seen)
+{
+	json_t *line = json_pack("{s:i,s:s,s:s,s:o,s:o,s:o,s:I}", "format", FORMAT, "kind",
+				 "observation", "seen", WORD(sights, seen->kind), "compartment",
+				 JSON_FIELD(seen->compartment), "module", JSON_FIELD(seen->module),
+				 seen->kind == KD_SEEN_POINTER_CALL ? "into" : "function",
+				 JSON_FIELD(seen->name), "count", seen->count);
+	json_t *arguments;
+
+	if (seen->kind != KD_SEEN_ENTRY)
+		return line;
+	arguments = json_array();
+	for (int i = 0; i < KD_REGISTER_ARGUMENTS; i++)
+		json_array_append_new(arguments,
+				      json_pack("{s:[I,I],s:[I,I]}", "narrow", seen->narrow[i][0],
+						seen->narrow[i][1], "wide", seen->wide[i][0],
+						seen->wide[i][1]));
+	json_object_set_new(line, "arguments", arguments);
+	return line;
+}
+
+/* Ranges only ever widen. */
+static bool is_news(const json_t *line, const json_t *earlier, bool last)
+{
+	json_int_t count = json_integer_value(json_object_get(line, "count"));
+	json_int_t before = json_integer_value(json_object_get(earlier, "count"));
+	const json_t *arguments = json_object_get(line, "arguments");
+
+	return !earlier || (last ? count != before : count / 2 >= before) ||
+	       (arguments && !json_equal(arguments, json_object_get(earlier, "arguments")));
+}
+
+/* `printed` holds the latest line for each. The `last` time, every count is brought up to date. */
+void print_observations(int monitor, json_t *printed, bool last)
+{
+	for (struct kd_observation seen = {}; !ioctl(monitor, KD_GET_OBSERVATION, &seen);
+	     seen.index++) {
+		json_t *line = describe_observation(&seen);
+		char key[sizeof("4294967295")];
+
+		snprintf(key, sizeof(key), "%u", seen.index);
+		if (is_news(line, json_object_get(printed, key), last)) {
+			print_json(line);
+			json_object_set(printed, key, line);
+		}
+		json_decref(line);
+	}
+}
+
+unsigned long count_observations(int monitor)
+{
+	unsigned long count = 0;
+
+	for (struct kd_observation seen = {}; !ioctl(monitor, KD_GET_OBSERVATION, &seen);
+	     seen.index++)
+		count++;
+	return count;
+}

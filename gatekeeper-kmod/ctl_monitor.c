@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: MIT
+/* The way to the gatekeeper, and the lists that it gives. They are empty if it is not loaded. */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "ctl.h"
+
+static const char *const rule_states[] = { "waiting", "in_force", "missed" };
+
+int open_monitor(void)
+{
+	return open("/proc/" KD_PROC_NAME, O_RDONLY | O_CLOEXEC);
+}
+
+/* Returns 0 or an errno value. */
+int ask_monitor(unsigned int command, void *data)
+{
+	int file = open_monitor();
+	int error = file < 0 || ioctl(file, command, data) ? errno : 0;
+
+	if (file >= 0)
+		close(file);
+	return error;
+}
+
+enum status no_answer(int error)
+{
+	if (error == EPERM || error == EACCES)
+		return fail(FAILED, "the gatekeeper answers only to root with CAP_SYS_MODULE");
+	return fail(
+		FAILED,
+		"the gatekeeper does not answer (%s); use the kofferdam-ctl of the bundle that was applied",
+		strerror(error));
+}
+
+/* With no gatekeeper, everything is off. */
+enum status read_state(struct kd_status *state)
+{
+	int error;
+
+	*state = (struct kd_status){};
+	error = ask_monitor(KD_GET_STATUS, state);
+	return error && is_loaded(GATEKEEPER) ? no_answer(error) : FINE;
+}
+
+json_t *modules_that_are(enum kd_presence presence)
+{
+	json_t *names = json_array();
+
+	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++)
+		if (row.presence == presence)
+			json_array_append_new(names, JSON_FIELD(row.name));
+	return names;
+}
+
+json_t *rules_in_use(void)
+{
+	json_t *rules = json_array();
+
+	for (struct kd_rule row = {}; !ask_monitor(KD_GET_RULE, &row); row.index++)
+		json_array_append_new(rules,
+				      json_pack("{s:s,s:s?,s:s,s:i,s:s,s:s,s:I}", "kind",
+						row.access == KD_BLOCK ? "block" : "check",
+						"module", *row.module ? FIELD(row.module) : NULL,
+						"function", FIELD(row.function), "line", row.line,
+						"subject", FIELD(row.subject), "state",
+						WORD(rule_states, row.state), "hits", row.hits));
+	return rules;
+}
+
+json_t *trusted_in_use(void)
+{
+	json_t *names = json_array();
+
+	for (struct kd_name row = {}; !ask_monitor(KD_GET_TRUSTED, &row); row.index++)
+		json_array_append_new(names, JSON_FIELD(row.name));
+	return names;
+}

@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: MIT
+/* The status report, for people. */
+#include <stdio.h>
+#include <string.h>
+
+#include "ctl.h"
+
+static json_int_t number_at(const json_t *object, const char *key)
+{
+	return json_integer_value(json_object_get(object, key));
+}
+
+static bool flag_at(const json_t *object, const char *key)
+{
+	return json_is_true(json_object_get(object, key));
+}
+
+static void print_each(const char *prefix, const json_t *sentences)
+{
+	json_t *item;
+	size_t i;
+
+	json_array_foreach(sentences, i, item)
+		printf("%s%s\n", prefix, json_string_value(item));
+}
+
+static void print_module(const char *name, const json_t *module)
+{
+	printf("    %-18s %s", name,
+	       flag_at(module, "loaded") ? string_at(module, "state") : "not loaded");
+	if (number_at(module, "denied_calls"))
+		printf("; denied calls: %lld", number_at(module, "denied_calls"));
+	if (json_object_get(module, "tasks_inside"))
+		printf("; tasks still inside: %lld", number_at(module, "tasks_inside"));
+	putchar('\n');
+	print_each("      - ", json_object_get(module, "lacks"));
+}
+
+static void print_compartments(json_t *compartments, bool gates_only)
+{
+	const char *name, *module_name;
+	json_t *item, *module;
+
+	if (json_object_size(compartments))
+		puts("\nCompartments:");
+	json_object_foreach(compartments, name, item) {
+		printf("  %-20s %s, on violation: %s%s%s\n", name,
+		       gates_only ? "no key"
+				  : text("key %lld, %s", number_at(item, "key"),
+					 string_at(item, "level")),
+		       string_at(item, "on_violation"),
+		       flag_at(item, "restricted") ? ", limited by can_call" : "",
+		       flag_at(item, "quarantined") ? ", QUARANTINED" : "");
+		json_object_foreach(json_object_get(item, "modules"), module_name, module)
+			print_module(module_name, module);
+	}
+}
+
+void print_rules(const json_t *rules)
+{
+	json_t *rule;
+	size_t i;
+
+	json_array_foreach(rules, i, rule) {
+		const char *module = string_at(rule, "module"),
+			   *subject = string_at(rule, "subject");
+		const char *state = string_at(rule, "state");
+
+		if (!strcmp(state, "in_force"))
+			state = "in force";
+		else if (!strcmp(state, "waiting"))
+			state = "waiting for its module";
+		printf("  line %lld: %s %s%s%s%s: %s; hits: %lld\n", number_at(rule, "line"),
+		       string_at(rule, "kind"), subject, *subject ? " of " : "",
+		       string_at(rule, "function"), *module ? text(" [%s]", module) : "", state,
+		       number_at(rule, "hits"));
+	}
+}
+
+static void print_sequences(const json_t *sequences)
+{
+	const json_t *listed = json_object_get(sequences, "listed");
+	json_t *item;
+	size_t i;
+
+	if (json_is_null(json_object_get(sequences, "left")))
+		return;
+	printf("\nSensitive sequences: %zu left; %lld patches from the plan, %lld made at run time.\n",
+	       json_array_size(listed), number_at(sequences, "patched"),
+	       number_at(sequences, "mended"));
+	json_array_foreach(listed, i, item)
+		printf("  %s (%s): %s\n", string_at(item, "place"), string_at(item, "area"),
+		       string_at(item, "reason"));
+}
+
+void print_status(const json_t *report)
+{
+	const json_t *rules = json_object_get(report, "rules");
+	const char *name;
+	json_t *item;
+
+	printf("Mode: %s%s%s. Runtime kpatch: %s.\n", string_at(report, "mode"),
+	       flag_at(report, "gates_only") ? ", gates-only" : "",
+	       flag_at(report, "locked") ? ", locked until reboot" : "",
+	       string_at(report, "kpatch"));
+	if (*string_at(report, "policy"))
+		printf("Policy: %s. Sensitive sequences in outside modules: %s.\n",
+		       string_at(report, "policy"), string_at(report, "on_sensitive"));
+	print_names("Trusted", json_object_get(report, "trusted"));
+	print_each("PROBLEM: ", json_object_get(report, "problems"));
+	print_each("Note: ", json_object_get(report, "notes"));
+	puts("\nInvariants:");
+	json_object_foreach(json_object_get(report, "invariants"), name, item)
+		printf("  %-4s %-23s %-7s %s\n", name, string_at(item, "title"),
+		       string_at(item, "state"), string_at(item, "reason"));
+	if (!is_loaded(GATEKEEPER))
+		return;
+	print_compartments(json_object_get(report, "compartments"), flag_at(report, "gates_only"));
+	if (json_array_size(rules))
+		puts("\nRules:");
+	print_rules(rules);
+	print_sequences(json_object_get(report, "sequences"));
+	puts("\nCounters:");
+	json_object_foreach(json_object_get(report, "counters"), name, item)
+		printf("  %-26s %lld\n", name, json_integer_value(item));
+}
