@@ -54,13 +54,19 @@ TRAILERS = {
 }
 ALIASES = frozenset({Kind.TYPEDEF, Kind.VOLATILE, Kind.CONST, Kind.RESTRICT, Kind.TYPE_TAG})
 AGGREGATES = (Kind.STRUCT, Kind.UNION)
+ENUMS = (Kind.ENUM, Kind.ENUM64)
+INT_SIGNED, INT_BOOL = 1, 4
+# Only its typedef's name tells that a number is in network order.
+BIG_ENDIAN = ("__be16", "__be32", "__be64")
 
 
 class _Type(NamedTuple):
     kind: int
     size_or_type: int
-    has_bitfields: bool
+    # A structure has bit fields, an enum is signed, or a forward declaration is of a union.
+    flag: bool
     trailer: bytes
+    name: int = 0
 
 
 class Field(NamedTuple):
@@ -82,6 +88,28 @@ class Prototype(NamedTuple):
     return_size: int
     variadic: bool
     passes_writable_memory: bool
+
+
+class CType(NamedTuple):
+    """A type, seen through its typedefs and qualifiers."""
+
+    number: int
+    kind: Kind
+    # As it is declared, for messages.
+    name: str
+    size: int
+    signed: bool
+    big_endian: bool
+    is_bool: bool
+    is_const: bool
+    # What a pointer points to, or an array holds.
+    inner: int
+
+
+class Signature(NamedTuple):
+    arguments: tuple[tuple[str, CType], ...]
+    result: CType
+    variadic: bool
 
 
 class Btf:
@@ -115,7 +143,7 @@ class Btf:
             if name:
                 number = self._first_id + len(self._types)
                 self._named.setdefault((kind, self._string(name)), []).append(number)
-            self._types.append(_Type(kind, size_or_type, bool(info >> 31), data[start:at]))
+            self._types.append(_Type(kind, size_or_type, bool(info >> 31), data[start:at], name))
 
     def _string(self, offset: int) -> str:
         if self._base and offset < self._first_string:
@@ -135,19 +163,17 @@ class Btf:
         numbers = self._named.get((Kind.STRUCT, name))
         return numbers[0] if numbers else None
 
-    def _members(self, number: int) -> Iterator[tuple[str, Field]]:
+    def members(self, number: int) -> Iterator[tuple[str, Field]]:
         """The members of a structure, with those of its anonymous parts lifted into it."""
         aggregate = self._resolve(number)
         if aggregate.kind not in AGGREGATES:
             return
         for name, type_, place in TYPE.iter_unpack(aggregate.trailer):
-            offset, bits = (
-                (place & 0xFFFFFF, place >> 24) if aggregate.has_bitfields else (place, 0)
-            )
+            offset, bits = (place & 0xFFFFFF, place >> 24) if aggregate.flag else (place, 0)
             if name:
                 yield self._string(name), Field(offset, bits or 8 * self._size(type_), type_)
             else:
-                for inner, field in self._members(type_):
+                for inner, field in self.members(type_):
                     yield inner, field._replace(bit_offset=offset + field.bit_offset)
 
     def _size(self, number: int) -> int:
@@ -176,7 +202,7 @@ class Btf:
             return None
         found = Field(0, 8 * self._size(number), number)
         for name in path:
-            member = next((f for n, f in self._members(found.type) if n == name), None)
+            member = next((f for n, f in self.members(found.type) if n == name), None)
             if member is None:
                 return None
             found = member._replace(bit_offset=found.bit_offset + member.bit_offset)
@@ -206,3 +232,57 @@ class Btf:
                 )
             )
         return tuple(found)
+
+    def _spelling(self, number: int) -> str:
+        found = self._type(number)
+        if found.kind in (*AGGREGATES, *ENUMS, Kind.FWD):
+            word = "enum" if found.kind in ENUMS else "union" if found.kind == Kind.UNION else ""
+            return f"{word or 'struct'} {self._string(found.name)}".strip()
+        if found.kind == Kind.PTR:
+            return f"{self._spelling(found.size_or_type)} *".replace("* *", "**")
+        if found.kind == Kind.ARRAY:
+            element, _, count = TYPE.unpack(found.trailer)
+            return f"{self._spelling(element)}[{count or ''}]"
+        if found.kind in ALIASES and found.kind != Kind.TYPEDEF:
+            return self._spelling(found.size_or_type)
+        return "function" if found.kind == Kind.FUNC_PROTO else self._string(found.name) or "void"
+
+    def _definitions(self, kind: Kind, name: str) -> list[int]:
+        own = self._named.get((kind, name), [])
+        return own or (self._base._definitions(kind, name) if self._base else [])
+
+    def _is_big_endian(self, number: int) -> bool:
+        found = self._type(number)
+        return found.kind in ALIASES and (
+            self._string(found.name) in BIG_ENDIAN or self._is_big_endian(found.size_or_type)
+        )
+
+    def describe(self, number: int) -> CType:
+        """A structure that is only declared stands for its definition, if there is just one."""
+        found, is_const = self._resolve(number), self._is_const(number)
+        if found.kind == Kind.FWD:
+            defined = self._definitions(AGGREGATES[found.flag], self._string(found.name))
+            if len(defined) == 1:
+                return self.describe(defined[0])._replace(is_const=is_const)
+        encoding = found.trailer[3] if found.kind == Kind.INT else 0
+        return CType(
+            number,
+            Kind(found.kind),
+            self._spelling(number),
+            size=0 if found.kind == Kind.FUNC_PROTO else self._size(number),
+            signed=found.flag if found.kind in ENUMS else bool(encoding & INT_SIGNED),
+            big_endian=self._is_big_endian(number),
+            is_bool=bool(encoding & INT_BOOL),
+            is_const=is_const,
+            inner=TYPE.unpack(found.trailer)[0] if found.kind == Kind.ARRAY else found.size_or_type,
+        )
+
+    def signatures(self, function: str) -> Iterator[Signature]:
+        """Like `prototypes`, with names and types."""
+        for number in self._named.get((Kind.FUNC, function), ()):
+            proto = self._resolve(self._type(number).size_or_type)
+            pairs = list(struct.iter_unpack("<II", proto.trailer))
+            arguments = tuple((self._string(name), self.describe(t)) for name, t in pairs if t)
+            yield Signature(
+                arguments, self.describe(proto.size_or_type), len(pairs) > len(arguments)
+            )
