@@ -68,10 +68,10 @@ static const char *remove_gatekeeper(unsigned int milliseconds)
 	int error;
 
 	if (tasks_linger(milliseconds) && !ask_monitor(KD_GET_STATUS, &state) && state.lingering)
-		return text("until %s%s has returned through a gate; run revert again later",
+		return text("until %s%s returned through a gate; run revert again later",
 			    FIELD(state.lingering_task),
-			    state.lingering > 1 ? text(", like %u more,", state.lingering - 1)
-						: "");
+			    state.lingering > 1 ? text(" and %u more have", state.lingering - 1)
+						: " has");
 	error = remove_module(GATEKEEPER);
 	if (!error || !is_loaded(GATEKEEPER))
 		return NULL;
