@@ -21,7 +21,7 @@ setup(
     package_data={
         "": ["*.c", "*.h", "*.S", "*.lds", "*.sh", "*.toml"],
         "kofferdam": ["py.typed", "schemas/*.json"],
-        "kofferdam.fixtures": ["Kbuild"],
+        "kofferdam.fixtures": ["Kbuild", "policies/*.toml"],
         "kofferdam.validation": ["bochsrc", "workloads/*"],
     },
 )

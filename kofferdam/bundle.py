@@ -15,7 +15,9 @@ import jsonschema
 from kofferdam import __version__, host
 from kofferdam.errors import InputError, reading
 from kofferdam.inputs import KernelFile, ModuleTree, Source, modules_folder, read_file
-from kofferdam.pipeline import CTL, Retrofit
+from kofferdam.pipeline import CTL
+from kofferdam.rewriter.monitor_abi import POLICY
+from kofferdam.rulebook import Retrofit
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -59,14 +61,26 @@ def write_bundle(
     sources: Mapping[str, Source],
     policy: str,
 ) -> None:
-    files = {**result.files, "policy.toml": policy.encode()}
+    files = {
+        **result.built.files,
+        f"{POLICY}.ko": result.policy.image,
+        "policy.toml": policy.encode(),
+    }
     isolated = {module.name for module in result.sgt.modules}
     manifest = {
         "format": FORMAT,
         "made_by": f"kofferdam {__version__}",
         "kernel": image.build._asdict(),
         "inputs": {"kernel": str(image.path.absolute()), "modules": str(tree.folder)},
-        "gatekeeper": result.gatekeeper_identity,
+        "gatekeeper": result.built.gatekeeper_identity,
+        "policy": {
+            "identity": result.policy.identity,
+            "functions": [
+                {"module": f.module, "function": f.name, "build_id": f.build_id}
+                for f in result.rules.functions
+            ],
+            "trusted": list(result.rules.trusted),
+        },
         "modules": {
             name: {
                 "isolated": name in isolated,

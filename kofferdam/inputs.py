@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from kofferdam import cache
 from kofferdam.errors import InputError, KofferdamError, reading
+from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.compression import SIZE_LIMIT
 from kofferdam.kallsyms.kernel import Kernel, parse_kernel
+from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.module import Module, canonical, parse_module
 from kofferdam.sgt.policy import Policy, parse_policy, suggestion
 
@@ -27,6 +29,14 @@ OVERRIDES = ("updates", "extra")
 class Source(NamedTuple):
     path: Path
     module: Module
+
+
+class Facts(NamedTuple):
+    name: str
+    depends: tuple[str, ...]
+    # Without the suffixes that the compiler gives to clones.
+    functions: frozenset[str]
+    imports: frozenset[str]
 
 
 def read_file(path: Path) -> bytes:
@@ -149,6 +159,8 @@ class ModuleTree:
         if name in self._loaded and not self._loaded[name].path.samefile(path):
             raise InputError(f"{path}: a second file for module {name}; give only one")
         self.paths[name], self._loaded[name] = source.path, source
+        for stale in ("_digests", "facts"):
+            vars(self).pop(stale, None)
         return name
 
     def load(self, name: str) -> Source:
@@ -168,6 +180,8 @@ class ModuleTree:
         def visit(name: str, chain: tuple[str, ...]) -> None:
             if name in chain:
                 raise InputError(f"{self.paths[name]}: depends on itself, through {chain[-1]}")
+            if name not in self.paths and not chain:
+                raise self._absent(name)
             if name not in self.paths:
                 raise InputError(
                     f"{self.paths[chain[-1]]}: needs module {name}, which is not in {self.folder}"
@@ -182,16 +196,27 @@ class ModuleTree:
             visit(name, ())
         return found
 
+    def _absent(self, name: str) -> InputError:
+        nearest = suggestion(canonical(name), self.paths)
+        return InputError(f"no module {name} in {self.folder}{nearest}")
+
     def match(self, pattern: str) -> list[str]:
         """The modules that a name or glob means. Only a glob may mean none."""
         name = re.sub(r"\[[^]]*\]|-", lambda m: canonical(m[0]) if m[0] == "-" else m[0], pattern)
         if any(character in name for character in "*?["):
-            return sorted(other for other in self.paths if fnmatchcase(other, name))
+            exact = [other for other in self.paths if fnmatchcase(other, name)]
+            return sorted(exact or (o for o in self.paths if fnmatchcase(o.lower(), name.lower())))
         if name in self.paths:
             return [name]
-        if name in self.built_in:
+        # xt_MARK and xt_mark can both be there.
+        alike = sorted(other for other in self.paths if other.lower() == name.lower())
+        if len(alike) == 1:
+            return alike
+        if alike:
+            raise InputError(f"{pattern} could be {' or '.join(alike)}; write one of those")
+        if name.lower() in map(str.lower, self.built_in):
             raise InputError(f"{pattern} is built into this kernel; only modules can be isolated")
-        raise InputError(f"no module {pattern} in {self.folder}{suggestion(name, self.paths)}")
+        raise self._absent(pattern)
 
     def dependents(self, names: set[str]) -> list[str]:
         """Modules that need one of these."""
@@ -203,24 +228,52 @@ class ModuleTree:
             )
             needs = ([_module_name(Path(word).name) or "" for word in row] for row in rows if row)
             return sorted({row[0] for row in needs if names & set(row[1:])} - names)
-        known = self._read_depends()
-        return sorted(
-            name
-            for name, path in self.paths.items()
-            if name not in names
-            and names.intersection(known[path] if path in known else _depends(path))
-        )
+        return sorted({n for n, facts in self.facts.items() if names & {*facts.depends}} - names)
 
-    def _read_depends(self) -> dict[Path, tuple[str, ...]]:
-        """What each module in the folder needs. Unpacking them all takes seconds."""
+    @cached_property
+    def _digests(self) -> dict[Path, str | None]:
+        return {path: _file_digest(path) for path in self.paths.values()}
+
+    @property
+    def digest(self) -> str:
+        """Of every module's name and content."""
+        return cache.digest(sorted((n, self._digests[path]) for n, path in self.paths.items()))
+
+    @cached_property
+    def facts(self) -> dict[str, Facts]:
+        """About each module that can be read. Unpacking them all takes seconds."""
         paths = sorted(path for path in self.paths.values() if path.is_relative_to(self.folder))
 
-        def read() -> list[tuple[str, ...]]:
+        def read() -> list[Facts | None]:
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                return list(pool.map(_depends, paths))
+                return list(pool.map(_facts, paths))
 
-        needs = cache.stage("depends", tuple(map(_file_digest, paths)), read)
-        return dict(zip(paths, needs, strict=True))
+        digests = tuple(self._digests[path] for path in paths)
+        known = dict(zip(paths, cache.stage("modules", digests, read), strict=True))
+        found = ((n, known[p] if p in known else _facts(p)) for n, p in sorted(self.paths.items()))
+        return {name: facts for name, facts in found if facts and facts.name == name}
+
+
+@dataclass(frozen=True)
+class TreeIndex:
+    """The functions of a tree's modules, as a policy's names are looked up in them."""
+
+    tree: ModuleTree
+
+    def names(self) -> Collection[str]:
+        return self.tree.paths.keys()
+
+    def load(self, name: str) -> Module:
+        return self.tree.load(name).module
+
+    def defining(self, function: str) -> Sequence[str]:
+        return [name for name, facts in self.tree.facts.items() if function in facts.functions]
+
+    def importing(self, symbol: str) -> Sequence[str]:
+        return [name for name, facts in self.tree.facts.items() if symbol in facts.imports]
+
+    def functions(self) -> Iterable[str]:
+        return sorted({name for facts in self.tree.facts.values() for name in facts.functions})
 
 
 def _file_digest(path: Path) -> str | None:
@@ -230,11 +283,14 @@ def _file_digest(path: Path) -> str | None:
         return None
 
 
-def _depends(path: Path) -> tuple[str, ...]:
+def _facts(path: Path) -> Facts | None:
     try:
-        return load_module(path).module.depends
+        module = load_module(path).module
     except KofferdamError:  # a bad module that nobody asked for is not this run's concern
-        return ()
+        return None
+    names = (symbol.name for symbol in module.elf.symbols if symbol.type == elf.STT_FUNC)
+    functions = (name.partition(".")[0] for name in names if not name.startswith(PREFIX_SYMBOLS))
+    return Facts(module.name, module.depends, frozenset(functions), frozenset(module.imports))
 
 
 def _listed_names(path: Path) -> Iterator[str]:

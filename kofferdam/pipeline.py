@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from kofferdam import cache, host
 from kofferdam.errors import InputError, reading
@@ -26,6 +28,9 @@ from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.sgt.table import ModuleGates, Sgt, describe
 
+T = TypeVar("T")
+Step = Callable[[str], None]
+
 CTL = "kofferdam-ctl"
 KERNEL = "vmlinux"
 TACTICS_FORMAT = 1
@@ -36,9 +41,11 @@ GCC_VARIABLES = ("COMPILER_PATH", "CPATH", "C_INCLUDE_PATH", "GCC_EXEC_PREFIX", 
 
 
 @dataclass(frozen=True)
-class Retrofit:
-    sgt: Sgt
+class Built:
+    """All of a bundle that its rules do not change."""
+
     gatekeeper_identity: str
+    policy_template: bytes
     files: Mapping[str, bytes]
     # For the kernel and each module, how often each tactic was used.
     tactics: Mapping[str, Mapping[str, int]]
@@ -86,63 +93,79 @@ def toolchain() -> str:
     return cache.digest(*versions, *libraries, *map(os.environ.get, GCC_VARIABLES))
 
 
-def retrofit(
-    image: KernelFile,
-    sources: Mapping[str, Source],
-    isolated: Collection[str],
-    placed: Mapping[str, str],
-    step: Callable[[str], None],
-) -> Retrofit:
-    """`sources` holds the isolated modules and all that they depend on.
+@dataclass(frozen=True)
+class Job:
+    """What is to be isolated, and how. None of a policy's rules bear on it."""
 
-    A result from the cache reports the same steps as the run that made it.
-    """
-    tools = toolchain()
+    image: KernelFile
+    # The isolated modules and all that they depend on.
+    sources: Mapping[str, Source]
+    isolated: Collection[str]
+    placed: Mapping[str, str]
+
+    @cached_property
+    def key(self) -> str:
+        modules = [(name, cache.digest(s.module.image)) for name, s in self.sources.items()]
+        placed = sorted(self.placed.items())
+        return cache.digest(self.image.digest, modules, sorted(self.isolated), placed)
+
+    @cached_property
+    def providers(self) -> Providers:
+        kernel = self.image.kernel
+        with reading(self.image.path):
+            _ = kernel.btf, kernel.vermagic, kernel.exports
+            return Providers(kernel, (source.module for source in self.sources.values()))
+
+
+def _stage(kind: str, key: tuple[object, ...], compute: Callable[[Step], T], step: Step) -> T:
+    """A result from the cache reports the same steps as the run that made it."""
     taken: list[str] = []
 
     def take(title: str) -> None:
         taken.append(title)
         step(title)
 
-    modules = [(name, cache.digest(source.module.image)) for name, source in sources.items()]
-    result, titles = cache.stage(
-        "retrofit",
-        (tools, image.digest, modules, sorted(isolated), list(placed.items())),
-        lambda: (_retrofit(image, sources, isolated, placed, tools, take), taken),
-    )
+    result, titles = cache.stage(kind, key, lambda: (compute(take), taken))
     for title in titles[len(taken) :]:
         step(title)
     return result
 
 
-def _retrofit(
-    image: KernelFile,
-    sources: Mapping[str, Source],
-    isolated: Collection[str],
-    placed: Mapping[str, str],
-    tools: str,
-    step: Callable[[str], None],
-) -> Retrofit:
+def gate_table(job: Job, step: Step) -> Sgt:
+    return _stage("table", (job.key,), partial(_gate_table, job), step)
+
+
+def _gate_table(job: Job, step: Step) -> Sgt:
+    providers = job.providers
+    for source in job.sources.values():
+        with reading(source.path):
+            check_fit(providers, source)
+    lifted = []
+    for name in sorted(job.isolated):
+        step(f"Lifting {name}")
+        path, module = job.sources[name]
+        with reading(path):
+            lifted.append(lift_module(providers.kernel, module, providers.stack_slots))
+    return build_sgt(providers, lifted, job.placed)
+
+
+def build(job: Job, sgt: Sgt, step: Step) -> Built:
+    """`sgt` is the job's gate table."""
+    tools = toolchain()
+    return _stage("retrofit", (tools, job.key), partial(_build, job, sgt, tools), step)
+
+
+def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     # This needs only gcc, so it can have another core meanwhile.
     background = ThreadPoolExecutor(1)
     ctl = background.submit(cache.stage, "ctl", (tools,), build_ctl)
     background.shutdown(wait=False)
 
     step("Planning the kernel's patches")
-    kernel = image.kernel
+    image, sources, providers = job.image, job.sources, job.providers
+    kernel = providers.kernel
     with reading(image.path):
-        providers = Providers(kernel, (source.module for source in sources.values()))
         plan = cache.stage("plan", (tools, image.digest), lambda: plan_kernel(providers.core))
-    for source in sources.values():
-        with reading(source.path):
-            check_fit(providers, source)
-
-    lifted = []
-    for name in sorted(isolated):
-        step(f"Lifting {name}")
-        with reading(sources[name].path):
-            lifted.append(lift_module(kernel, sources[name].module, providers.stack_slots))
-    sgt = build_sgt(providers, lifted, placed)
 
     files = {f"modules/{name}.ko": source.module.image for name, source in sources.items()}
     rewritten = {}
@@ -168,7 +191,7 @@ def _retrofit(
     unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)
     report = {"format": TACTICS_FORMAT, "tactics": tactics, "unguarded": unguarded}
     files["tactics.json"] = json.dumps(report, indent=1, sort_keys=True).encode() + b"\n"
-    return Retrofit(sgt, monitor.identity, files, tactics, unguarded)
+    return Built(monitor.identity, monitor.policy_template, files, tactics, unguarded)
 
 
 def _place(kernel: Kernel, address: int) -> str:

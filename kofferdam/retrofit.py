@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kofferdam import bundle, inputs, pipeline, progress
+from kofferdam import bundle, inputs, pipeline, progress, rulebook
 from kofferdam.errors import InputError, reading
-from kofferdam.sgt.table import GateKind
+from kofferdam.sgt.table import Compartment, GateKind
 
 NAMES_SHOWN = 8
+# Steps besides the pipeline's.
+OWN_STEPS = 2
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        progress.warn(warning)
 
 
 def _warn_of_dependents(tree: inputs.ModuleTree, isolated: set[str]) -> None:
-    if outside := tree.dependents(isolated):
+    if isolated and (outside := tree.dependents(isolated)):
         more = f" and {len(outside) - NAMES_SHOWN} more" if len(outside) > NAMES_SHOWN else ""
         progress.warn(
             "these modules use an isolated one but stay outside, with the core's rights: "
@@ -28,7 +35,7 @@ def make_bundle(
     isolate: Sequence[str],
     policy_path: Path | None,
     output: Path,
-) -> pipeline.Retrofit:
+) -> rulebook.Retrofit:
     policy = inputs.load_policy(policy_path)
     bundle.check_destination(output)
     kernel_path = kernel_path or inputs.running_kernel()
@@ -39,11 +46,13 @@ def make_bundle(
     isolated = inputs.select(tree, isolate)
     with reading(policy_path):
         placed, warnings = inputs.place(tree, policy)
-    for warning in warnings:
-        progress.warn(warning)
     isolated |= placed.keys()
-    if not isolated:
-        raise InputError("nothing to isolate; give --isolate or a --policy that names modules")
+    if not (isolated or policy.checks or policy.blocks):
+        _warn(warnings)
+        raise InputError(
+            "nothing to isolate or check; give --isolate, or a --policy that names modules, "
+            "checks or blocks"
+        )
     sources = tree.closure(isolated)
     used = (kernel_path, tree.folder, *(source.path for source in sources.values()))
     if any(path.resolve().is_relative_to(output.resolve()) for path in used):
@@ -51,9 +60,19 @@ def make_bundle(
     if output.resolve().is_relative_to(tree.folder.resolve()):
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
-    with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + 1) as step:
-        result = pipeline.retrofit(image, sources, isolated, placed, step)
-        step("Looking for modules that depend on these")
+    job = pipeline.Job(image, sources, isolated, placed)
+    book = rulebook.Rulebook(policy, policy_path, job, tree)
+    with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:
+        # A wrong policy should fail before the slow steps.
+        step("Looking up the policy's names")
+        book.trusted()
+        checks = book.checks()
+        sgt = pipeline.gate_table(job, step)
+        conduct = book.conduct(sgt)
+        _warn((*warnings, *checks.warnings, *conduct.warnings))
+        built = pipeline.build(job, sgt, step)
+        step("Compiling the policy")
+        result = book.compile(sgt, built, checks, conduct)
         _warn_of_dependents(tree, isolated)
     bundle.write_bundle(output, result, image, tree, sources, policy.text)
     return result
@@ -63,25 +82,35 @@ def _counts(tactics: Mapping[str, int]) -> str:
     return ", ".join(f"{tactic} {count}" for tactic, count in sorted(tactics.items()))
 
 
-def summary(result: pipeline.Retrofit, output: Path) -> Iterator[str]:
-    sgt = result.sgt
-    for compartment in sgt.compartments:
-        yield f"Compartment {compartment.name} (key {compartment.key})"
-        for module in sgt.modules:
-            if module.compartment == compartment:
-                kinds = Counter(gate.kind for gate in module.exits)
-                exits = (
-                    f"{kinds[k]} {k.name.lower()}"
-                    for k in (GateKind.HELPER, GateKind.BORROW, GateKind.SWITCH)
-                )
-                entries = f"{len(module.entries)} entry gates"
-                yield f"  {module.name}: {entries}; exit gates: {', '.join(exits)}"
-                if written := sorted({grant.symbol for grant in module.grants}):
-                    yield f"    may write what it names: {', '.join(written)}"
-                if tactics := result.tactics[module.name]:
-                    yield f"    sensitive sequences: {_counts(tactics)}"
-        yield from (f"  ({reason})" for reason in compartment.reasons)
-    yield f"Kernel: sensitive sequences: {_counts(result.tactics[pipeline.KERNEL])}"
-    if result.unguarded:
-        yield f"  left without a guard: {', '.join(result.unguarded)}"
+def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[str]:
+    yield f"Compartment {compartment.name} (key {compartment.key})"
+    for module in result.sgt.modules:
+        if module.compartment == compartment:
+            kinds = Counter(gate.kind for gate in module.exits)
+            exits = (
+                f"{kinds[k]} {k.name.lower()}"
+                for k in (GateKind.HELPER, GateKind.BORROW, GateKind.SWITCH)
+            )
+            entries = f"{len(module.entries)} entry gates"
+            yield f"  {module.name}: {entries}; exit gates: {', '.join(exits)}"
+            if written := sorted({grant.symbol for grant in module.grants}):
+                yield f"    may write what it names: {', '.join(written)}"
+            if tactics := result.built.tactics[module.name]:
+                yield f"    sensitive sequences: {_counts(tactics)}"
+    yield from (f"  ({reason})" for reason in compartment.reasons)
+    yield from (f"  {line}" for line in result.conduct_report.get(compartment.name, ()))
+
+
+def summary(result: rulebook.Retrofit, output: Path) -> Iterator[str]:
+    for compartment in result.sgt.compartments:
+        yield from _describe(result, compartment)
+    yield from result.report
+    if result.sgt.compartments:
+        yield f"Kernel: sensitive sequences: {_counts(result.built.tactics[pipeline.KERNEL])}"
+        if result.built.unguarded:
+            yield f"  left without a guard: {', '.join(result.built.unguarded)}"
+    if result.rules.trusted:
+        yield f"Trusted to read and patch code: {', '.join(result.rules.trusted)}"
+    if result.rules.refuses_sensitive:
+        yield "Other modules outside are refused if they keep a sensitive sequence"
     yield f"Wrote {output}. Copy it to the target, and run its kofferdam-ctl apply there."

@@ -10,7 +10,7 @@ import pytest
 
 from kofferdam import cache, host, pipeline
 from kofferdam.errors import KofferdamError
-from kofferdam.inputs import KernelFile, ModuleTree
+from kofferdam.inputs import KernelFile, ModuleTree, TreeIndex
 
 
 @pytest.fixture
@@ -148,6 +148,11 @@ def test_a_changed_kernel_misses(newest, results, tmp_path):
 def test_a_changed_module_tree_misses(newest, results, tmp_path):
     image = ModuleTree.scan(newest.modules).load("vfat").module.image
     (tmp_path / "empty.ko").touch()
+    digests = set()
     for needed, dependents in ((b"fat", ["vfat"]), (b"fit", [])):
         (tmp_path / "vfat.ko").write_bytes(image.replace(b"depends=fat", b"depends=" + needed))
-        assert ModuleTree.scan(tmp_path).dependents({"fat"}) == dependents
+        tree = ModuleTree.scan(tmp_path)
+        assert tree.dependents({"fat"}) == dependents
+        assert TreeIndex(tree).defining("vfat_lookup") == ["vfat"]
+        digests.add(tree.digest)
+    assert len(digests) == 2

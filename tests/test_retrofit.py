@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import REPOSITORY, assert_refused, document, kofferdam
 
+from kofferdam.bundle import Bundle
 from kofferdam.inputs import ModuleTree
 from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.rewriter.editor import ObjectEditor
@@ -20,6 +21,9 @@ from kofferdam.validation.stock import StockKernel, kernel_list
 ELEVEN = ",".join(
     f"nls_cp{page}" for page in (437, 737, 775, 850, 852, 855, 857, 860, 861, 862, 863)
 )
+
+RULES = 'on_violation = "quarantine"\ndeny_calls = ["setattr_prepare"]\n'
+BLOCK = '[[block]]\nfunction = "nf_tables_newset"\nreturns = "-EPERM"\n'
 
 
 def contents(folder):
@@ -90,7 +94,7 @@ def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_pa
         return (result.stdout, result.stderr, contents(tmp_path / "bundle")), computed
 
     first, computed = run()
-    assert computed == {"build", "ctl", "depends", "plan", "retrofit"}
+    assert computed == {"build", "ctl", "modules", "plan", "table", "retrofit"}
     assert first[1].count("warning: ") == 2
     assert run() == (first, set())
 
@@ -98,12 +102,75 @@ def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_pa
     whole.write_bytes(whole.read_bytes()[:-1])
     assert run() == (first, {"retrofit"})
 
-    assert run(f"{vendor},loop")[1] == {"retrofit"}
+    assert run(f"{vendor},loop")[1] == {"table", "retrofit"}
     vendor.write_bytes(vendor.read_bytes().replace(b"rtnl-link-dummy", b"rtnl-link-tummy"))
     (_, _, files), computed = run()
-    assert (computed, b"rtnl-link-tummy" in files["modules/dummy.ko"]) == ({"retrofit"}, True)
+    assert computed == {"table", "retrofit"}
+    assert b"rtnl-link-tummy" in files["modules/dummy.ko"]
+
+    # Rules change the policy's module, and nothing that took long to build.
+    policy.write_text(f"{policy.read_text()}{RULES}{BLOCK}")
+    ruled, computed = run()
+    assert computed == {"checks", "conduct"}
+    changed = {name for name, data in ruled[2].items() if data != files[name]}
+    assert changed == {"kofferdam_policy.ko", "policy.toml", "manifest.json"}
+    assert run() == (ruled, set())
     policy.write_text(policy.read_text().replace("one", "two"))
     assert "Compartment two" in run()[0][0]
+
+
+def test_a_policy_reaches_the_manifest_and_the_summary(retrofit, oldest, tmp_path):
+    policy = tmp_path / "policy"
+    outside = '[outside]\ntrusted = ["vendor-edr"]\n'
+    policy.write_text(f'format = 1\n{BLOCK}{outside}[compartment.one]\nmodules = ["FAT"]\n{RULES}')
+    result = retrofit("--policy", policy)
+    assert result.returncode == 0, result.stderr
+    for words in ("violation: quarantine", "entries fail", "setattr_prepare", "nf_tables_newset"):
+        assert words in result.stdout
+    first = contents(tmp_path / "bundle")
+    manifest = document(first["manifest.json"], "manifest")
+    build_id = ModuleTree.scan(oldest.modules).load("nf_tables").module.elf.build_id
+    checked = {"module": "nf_tables", "function": "nf_tables_newset", "build_id": build_id}
+    assert manifest["policy"]["functions"] == [checked]
+    assert manifest["policy"]["trusted"] == ["vendor_edr"]
+    assert manifest["policy"]["identity"].encode() in first["kofferdam_policy.ko"]
+    assert list(manifest["modules"]) == ["fat"]
+
+    # The rules are looked up again, in a process that orders its sets differently.
+    policy.write_bytes(b"\xef\xbb\xbf" + policy.read_bytes().replace(b'"FAT"', b'"fat"'))
+    assert retrofit("--policy", policy).returncode == 0
+    assert contents(tmp_path / "bundle")["kofferdam_policy.ko"] == first["kofferdam_policy.ko"]
+
+    del manifest["policy"]
+    (tmp_path / "bundle/manifest.json").write_text(json.dumps(manifest))
+    (tmp_path / "bundle/policy.toml").write_bytes(first["policy.toml"])
+    assert Bundle.open(tmp_path / "bundle").isolated == ["fat"]
+
+
+def test_checks_and_blocks_need_nothing_isolated(retrofit, tmp_path):
+    (tmp_path / "policy").write_text(f"format = 1\n{BLOCK}")
+    result = retrofit("--policy", tmp_path / "policy")
+    assert result.returncode == 0, result.stderr
+    assert "sequences" not in result.stdout
+    bundle = Bundle.open(tmp_path / "bundle")
+    assert bundle.manifest["modules"] == {}
+    assert document((bundle.folder / "sgt.json").read_text(), "sgt")["modules"] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (BLOCK.replace("newset", "newsett"), "did you mean nf_tables_newset?"),
+        ('[outside]\ntrusted = ["an agent"]', "not a module's name"),
+        ('[outside]\ntrusted = ["dummy"]', "dummy is isolated"),
+        ('[compartment.x]\ndeny_calls = ["ether_setpu"]\nmodules = ["dummy"]', "ether_setup?"),
+    ],
+)
+def test_a_wrong_rule_fails_before_anything_is_built(retrofit, tmp_path, text, cause):
+    (tmp_path / "policy").write_text(f"format = 1\n{text}\n")
+    result = retrofit("--isolate", "dummy", "--policy", tmp_path / "policy")
+    assert_refused(result, 2, f"{tmp_path / 'policy'}: line 3: ", cause)
+    assert "Planning" not in result.stderr
 
 
 def test_an_lsmod_listing_and_dependents_outside(retrofit, tmp_path):

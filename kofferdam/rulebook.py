@@ -1,0 +1,89 @@
+"""From a policy to the rules of a bundle, and the module that carries them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kofferdam import cache
+from kofferdam.errors import reading
+from kofferdam.inputs import ModuleTree, TreeIndex
+from kofferdam.lifter.module import NAME, canonical
+from kofferdam.pipeline import Built, Job
+from kofferdam.rewriter.policy_module import PolicyModule, build_policy
+from kofferdam.sgt.checks import Resolved, resolve_checks
+from kofferdam.sgt.conduct import ResolvedConduct, resolve_conduct
+from kofferdam.sgt.policy import Policy, spelling
+from kofferdam.sgt.policy_toml import wrong
+from kofferdam.sgt.rules import Conduct, Rules
+from kofferdam.sgt.table import Sgt
+
+
+@dataclass(frozen=True)
+class Retrofit:
+    sgt: Sgt
+    built: Built
+    rules: Rules
+    policy: PolicyModule
+    # Lines for the user: about the checks and blocks, and about each compartment.
+    report: tuple[str, ...]
+    conduct_report: Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Rulebook:
+    """A policy, with the inputs in which its names are looked up."""
+
+    policy: Policy
+    path: Path | None
+    job: Job
+    tree: ModuleTree
+
+    def trusted(self) -> tuple[str, ...]:
+        """An agent is seldom among the inputs, so a name need not be known."""
+        names = []
+        with reading(self.path):
+            for text, line in self.policy.trusted:
+                name = spelling(canonical(text), self.tree.paths) or canonical(text)
+                if not NAME.fullmatch(name):
+                    raise wrong(line, f"{text} is not a module's name; write it as lsmod does")
+                if name in self.job.isolated:
+                    raise wrong(line, f"{text} is isolated; only a module outside can be trusted")
+                names.append(name)
+        return tuple(dict.fromkeys(names))
+
+    def checks(self) -> Resolved:
+        policy = self.policy
+        if not (policy.checks or policy.blocks):
+            return Resolved((), (), ())
+
+        def resolve() -> Resolved:
+            kernel = self.job.providers.kernel
+            with reading(self.path):
+                return resolve_checks(kernel, policy, TreeIndex(self.tree))
+
+        key = (self.job.image.digest, self.tree.digest, policy.text)
+        return cache.stage("checks", key, resolve)
+
+    def conduct(self, sgt: Sgt) -> ResolvedConduct:
+        groups = self.policy.groups
+        names_calls = any(group.can_call is not None or group.deny_calls for group in groups)
+        if not names_calls and all(group.on_violation is Conduct().response for group in groups):
+            return ResolvedConduct({}, (), {})
+
+        def resolve() -> ResolvedConduct:
+            providers = self.job.providers
+            with reading(self.path):
+                return resolve_conduct(providers, sgt, self.policy, TreeIndex(self.tree))
+
+        key = (self.job.key, names_calls and self.tree.digest, groups)
+        return cache.stage("conduct", key, resolve)
+
+    def compile(
+        self, sgt: Sgt, built: Built, checks: Resolved, conduct: ResolvedConduct
+    ) -> Retrofit:
+        refuses = self.policy.refuses_sensitive
+        rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses)
+        module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules)
+        return Retrofit(sgt, built, rules, module, checks.report, conduct.report)
