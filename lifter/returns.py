@@ -28,6 +28,7 @@ from kofferdam.lifter.module import Import, Module, Place, Target
 MAX_ERRNO = 4095
 # -1 is left out: it is more often "less than" or "all bits" than -EPERM.
 ERRNOS = range(-MAX_ERRNO, -1)
+IS_ERR_BOUNDS = (-MAX_ERRNO, -MAX_ERRNO - 1)
 # How many calls deep a result is followed.
 DEPTH = 5
 IMMEDIATES = frozenset(
@@ -265,13 +266,32 @@ class Results:
             shows=trace.shows,
             passes_on=frozenset(trace.passes_on | tails),
             callees=frozenset(called | tails),
-            tests_errors=not compared.isdisjoint((-MAX_ERRNO, -MAX_ERRNO - 1)),
+            tests_errors=not compared.isdisjoint(IS_ERR_BOUNDS),
         )
 
     def outline(self, function: Spot) -> Outline:
         if function not in self._outlines:
             self._outlines[function] = self._outline(function)
         return self._outlines[function]
+
+    def tested_for(self, call: Spot) -> Shows:
+        """Whether the code just after a call tests its result for NULL, or with IS_ERR."""
+        holders: set[int | _Slot | None] = {Register.RAX}
+        step = self._step(call)
+        while step:
+            call = call._replace(offset=call.offset + step.op.len)
+            step = self._step(call)
+            if step is None or step.op.flow_control != FlowControl.NEXT:
+                break
+            op = step.op
+            if op.mnemonic == Mnemonic.CMP and _operand(op, 0) in holders:
+                return Shows.WIDE_ERRNO if _immediate(op) in IS_ERR_BOUNDS else Shows.NOTHING
+            if op.mnemonic == Mnemonic.TEST and {_operand(op, 0), _operand(op, 1)} <= holders:
+                return Shows.ZERO
+            copied = op.mnemonic == Mnemonic.MOV and _operand(op, 1) in holders
+            written = x86.written_registers(op)
+            holders = holders | written if copied else holders - written
+        return Shows.NOTHING
 
     def _reaches(self, function: Spot, wanted: Shows) -> bool:
         seen, level = {function}, {function}

@@ -15,7 +15,14 @@ from kofferdam.lifter.module import canonical
 from kofferdam.sgt.functions import ModuleIndex
 from kofferdam.sgt.policy import Group, Pattern, Policy, spelling, suggestion
 from kofferdam.sgt.policy_toml import wrong
-from kofferdam.sgt.refusal import deniable, is_void, never_null, refusal_value, why_vital
+from kofferdam.sgt.refusal import (
+    deniable,
+    gate_refusal,
+    is_void,
+    never_null,
+    refusal_value,
+    why_vital,
+)
 from kofferdam.sgt.rules import CORE, MAX_CALLABLE, Conduct, Response
 from kofferdam.sgt.table import Sgt
 
@@ -207,7 +214,7 @@ class _Resolver:
         for module in self.modules:
             for number, gate in enumerate(module.exits):
                 if gate.route is Route.DIRECT and gate.name in refused:
-                    yield module.name, number, refusal_value(self.providers, gate.name)
+                    yield module.name, number, gate_refusal(self.providers, module, gate)
 
     def _failing(self) -> frozenset[tuple[str, int]]:
         failing = frozenset(

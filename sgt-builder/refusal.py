@@ -7,9 +7,9 @@ import re
 
 from kofferdam.lifter.crossings import Route, module_btf
 from kofferdam.lifter.imports import Providers
-from kofferdam.lifter.returns import results_of
+from kofferdam.lifter.returns import Shows, results_of
 from kofferdam.lifter.signatures import Returns, Signature, signatures
-from kofferdam.sgt.table import ExitGate
+from kofferdam.sgt.table import ExitGate, ModuleGates
 
 # Why each of these is always made. A name is matched without its leading underscores.
 VITAL = {
@@ -122,3 +122,16 @@ def refusal_value(providers: Providers, name: str) -> int:
     else:
         holds_errors = returns in (Returns.SIGNED, None) or bool(COUNTS_FAILURES.fullmatch(name))
     return -errno.EPERM if holds_errors else 0
+
+
+def gate_refusal(providers: Providers, module: ModuleGates, gate: ExitGate) -> int:
+    """Like `refusal_value`, but for a pointer the callers' own tests count for more."""
+    if _returns(providers, gate.name) is Returns.POINTER:
+        results = results_of(providers)
+        calls = (site.instruction for site in gate.sites if not site.is_tail)
+        tests = {results.tested_for(results.spot(module.lifted.module, call)) for call in calls}
+        if Shows.WIDE_ERRNO in tests:
+            return -errno.EPERM
+        if Shows.ZERO in tests:
+            return 0
+    return refusal_value(providers, gate.name)

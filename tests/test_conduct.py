@@ -122,6 +122,14 @@ def test_a_refused_call_returns_what_its_caller_tests_for(world):
         assert [n for n in names.split() if refusal_value(world.providers, n) != value] == []
 
 
+def test_the_caller_decides_between_null_and_an_error_pointer(world):
+    """The code that makes a cache handles error pointers, but returns none."""
+    denied = world.denied("fat", 'deny_calls = ["*kmem_cache_create*", "d_obtain_alias"]')
+    assert denied.pop("d_obtain_alias") == -errno.EPERM
+    assert list(denied.values()) == [0]
+    assert set(world.denied("loop", 'deny_calls = ["*alloc_disk"]').values()) == {-errno.EPERM}
+
+
 @pytest.mark.parametrize(
     ("rules", "cause"),
     [
