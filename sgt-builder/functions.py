@@ -11,7 +11,7 @@ from kofferdam.kallsyms.btf import Signature
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import stack
 from kofferdam.lifter.module import Module, Place, canonical
-from kofferdam.sgt.functions_code import VMLINUX, ModuleCode, Site, Vmlinux, stem
+from kofferdam.sgt.functions_code import VMLINUX, ModuleCode, Site, Vmlinux, is_declared, stem
 from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.policy_values import Pattern, spelling, suggestion
 
@@ -98,11 +98,14 @@ def _symbols(owner: Owner, source_name: str) -> list[Symbol]:
     return found
 
 
-def _signature(symbol: Symbol) -> Signature | None:
+def _signature(symbol: Symbol, site: Site) -> Signature | None:
     """BTF has no addresses, so among namesakes it does not say whose prototype it gives."""
     btf = symbol.owner.btf
-    found = list(btf.signatures(symbol.name)) if btf and not symbol.is_clone else []
-    return found[0] if len(found) == 1 and not symbol.rank else None
+    if btf is None or symbol.is_clone or symbol.rank:
+        return None
+    found = list(btf.signatures(symbol.name))
+    may_be_assembly = site.probed and not is_declared(btf, symbol.name)
+    return found[0] if len(found) == 1 and not may_be_assembly else None
 
 
 def _slots(symbol: Symbol, signature: Signature | None) -> int:
@@ -191,6 +194,6 @@ class Finder:
             site = symbol.owner.site(symbol.place)
         except InputError as error:
             raise wrong(line, f"{symbol.label} {error}") from error
-        signature = _signature(symbol)
+        signature = _signature(symbol, site)
         clones = tuple(s for s in family if s.is_clone and not s.is_cold and s != symbol)
         return Function(symbol, site, signature, _slots(symbol, signature), clones)

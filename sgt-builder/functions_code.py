@@ -62,6 +62,11 @@ def stem(name: str) -> str:
     return name.partition(".")[0]
 
 
+def is_declared(btf: Btf, name: str) -> bool:
+    """BTF gives a function in assembly as void f(void), whatever it takes and returns."""
+    return any(p.argument_sizes or p.return_size for p in btf.prototypes(name))
+
+
 def _whole(name: str) -> str:
     return name.partition(".cold")[0]
 
@@ -123,15 +128,18 @@ class Vmlinux:
 
     def site(self, place: Place) -> Site:
         address = place.offset
-        names = [stem(name) for name, at in self.functions if at == address]
+        names = [name for name, at in self.functions if at == address]
         if address not in self.kernel.text:
             raise InputError(INIT_CODE)
-        if any(map(EVALUATION.fullmatch, names)):
+        if any(EVALUATION.fullmatch(stem(name)) for name in names):
             raise InputError("runs while a rule is evaluated; check its callers instead")
         if any(name.startswith(THUNKS) for name in names):
             raise InputError("is a thunk; name the function that it leads to")
         body = self.core.body_after_ftrace(address)
         hook = self._probe(address) if body is None else body - CALL_SIZE
+        compiled = any(name.find(".") > 0 or is_declared(self.kernel.btf, name) for name in names)
+        if body is None and not compiled:
+            raise InputError("has no ftrace site or prototype, as if assembly; check its callers")
         if not self._returns(address):
             raise InputError("never returns, so its callers cannot take a refusal; check those")
         return Site(hook - self.kernel.text.start, body is None)

@@ -86,8 +86,7 @@ def _top_level(document: Node) -> dict[str, Node]:
     keys = values.table(document, "", None)
     version = keys.get("format")
     # A later format may have other keys, so this comes first.
-    if version and (type(version.value) is not int or version.value != FORMAT):
-        given = "not a number" if isinstance(version.value, list | dict) else repr(version.value)
+    if version and (given := values.number(version).value) != FORMAT:
         raise wrong(version.line, f"format is {given}, but this release reads format = {FORMAT}")
     if "seal" in keys:
         raise wrong(keys["seal"].line, "this release cannot seal anything; remove [seal]")

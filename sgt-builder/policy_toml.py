@@ -175,15 +175,17 @@ def _syntax_error(text: str, message: str) -> InputError:
         return wrong(line, f"not valid TOML: {found!a} is not a plain quote, dash or space")
     if cause.startswith(UNCLOSED):
         return wrong(last.line, f"not valid TOML: no comma or closing bracket after {last.text}")
-    if not match[2]:
-        line = first.line
-    if any(token.text in ('"', "'") for token in statement):
-        line = next(token.line for token in statement if token.text in ('"', "'"))
-        cause = "a quote is not closed"
+    quote = next((token for token in _tokens(text) if token.text in ('"', "'")), None)
+    if quote and (quote.line, quote.column) <= (line, column):
+        line, cause = quote.line, "a quote is not closed"
+    elif not match[2] and first.line < line:
+        line, cause = first.line, "a bracket is not closed"
     elif first.line < line and cause == "Invalid value":
         cause += f"; put text in quotes, or close the [ of line {first.line}"
     elif cause == "Invalid value":
         cause += "; give a number, a list in [ ], or text in quotes"
+    elif cause == "Invalid statement":
+        cause = f"a line cannot start with {found}; write KEY = VALUE, [TABLE] or # COMMENT"
     return wrong(line, f"not valid TOML: {cause[0].lower()}{cause[1:]}")
 
 
