@@ -177,6 +177,47 @@ def vm(
     sys.exit(run_command(*run, gates_only=gates_only, attach=attach))
 
 
+@cli.command()
+@click.argument("bundle", type=PATH)
+@_input_options
+@click.option(
+    "--events",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Saved output of kofferdam-ctl events --json, after apply --audit. Repeatable.",
+)
+@click.option("--tight", is_flag=True, help="Deny every call that was never made and can fail.")
+@_guest_options
+@click.option(
+    "-o", "--output", type=PATH, required=True, metavar="POLICY", help="The file to write."
+)
+@click.argument("command", nargs=-1)
+def learn(
+    bundle: Path,
+    kernel: Path | None,
+    modules: Path | None,
+    events: tuple[Path, ...],
+    tight: bool,
+    timeout: float,
+    copies: tuple[Path, ...],
+    qemu_arguments: tuple[str, ...],
+    output: Path,
+    command: tuple[str, ...],
+) -> None:
+    """Write a policy from saved events, or from an audit of COMMAND in QEMU."""
+    from kofferdam import learn as learner
+    from kofferdam.vm import Machine
+
+    if bool(events) == bool(command):
+        raise InputError("give either --events FILE, or a workload after --")
+    if events and (copies or qemu_arguments):
+        raise InputError("--events boots no guest, so it cannot go with --copy or --qemu-arg")
+    workload = learner.Workload(command, copies, qemu_arguments, timeout)
+    machine = Machine.of(bundle, kernel, modules)
+    learner.learn(machine, events, workload, output, tight=tight)
+
+
 def main() -> None:
     # Leave by an exception, so that guests are stopped and half-written folders removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -1,0 +1,197 @@
+"""Read what `kofferdam-ctl events --json` printed after an audit."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jsonschema
+
+from kofferdam.bundle import Bundle, schema
+from kofferdam.errors import InputError, reading
+from kofferdam.inputs import read_file
+from kofferdam.lifter.crossings import Route
+from kofferdam.sgt.rules import CORE
+
+FORMAT = 1
+SGT = "sgt.json"
+SAVE_AGAIN = "save the output of `kofferdam-ctl events --json`"
+
+
+class Member(NamedTuple):
+    """An isolated module, as the bundle's gate table describes it."""
+
+    compartment: str
+    entries: frozenset[str]
+    # The imports that it calls directly, and the names of all its exit gates.
+    calls: frozenset[str]
+    exits: frozenset[str]
+
+
+class Span(NamedTuple):
+    low: int
+    high: int
+
+    def widened(self, other: Span) -> Span:
+        return Span(min(self.low, other.low), max(self.high, other.high))
+
+
+class Argument(NamedTuple):
+    """What a register held, read as a signed number of 32 bits and of 64."""
+
+    narrow: Span
+    wide: Span
+
+
+class Visit(NamedTuple):
+    times: int
+    arguments: tuple[Argument, ...]
+
+    def widened(self, other: Visit) -> Visit:
+        pairs = zip(self.arguments, other.arguments, strict=True)
+        return Visit(
+            max(self.times, other.times),
+            tuple(Argument(a.narrow.widened(b.narrow), a.wide.widened(b.wide)) for a, b in pairs),
+        )
+
+
+class Violation(NamedTuple):
+    compartment: str
+    access: str
+    target: str
+    owner: str
+    caller: str
+    # For a check or block, its line in the policy.
+    line: int
+
+
+def read_members(bundle: Bundle) -> dict[str, Member]:
+    with reading(bundle.folder / SGT):
+        table = json.loads(read_file(bundle.folder / SGT))
+        if not jsonschema.Draft202012Validator(schema("sgt")).is_valid(table):
+            raise InputError("not a gate table that this release reads; make the bundle again")
+        homes = {name: c["name"] for c in table["compartments"] for name in c["modules"]}
+        members = {
+            module["name"]: Member(
+                homes[module["name"]],
+                frozenset(entry["function"] for entry in module["entries"]),
+                frozenset(e["target"] for e in module["exits"] if e["route"] == Route.DIRECT.value),
+                frozenset(gate["target"] for gate in module["exits"]),
+            )
+            for module in table["modules"]
+        }
+    if not members:
+        raise InputError(
+            f"{bundle.folder}: isolates no module, so there is nothing to learn about; "
+            "make one with --isolate"
+        )
+    return members
+
+
+@dataclass
+class Training:
+    """All that was seen. The monitor's counts are totals, so a repeated line adds nothing."""
+
+    members: Mapping[str, Member]
+    # By module: the imports that it called, and the compartments that it called through a pointer.
+    calls: set[tuple[str, str]] = field(default_factory=set)
+    pointer_calls: set[tuple[str, str]] = field(default_factory=set)
+    visits: dict[tuple[str, str], Visit] = field(default_factory=dict)
+    # These two are keyed by what tells one event from another, since saved files may overlap.
+    _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
+    _dropped: dict[str, int] = field(default_factory=dict)
+    cut_off: bool = False
+
+    @property
+    def active(self) -> set[str]:
+        """The modules that were seen to run."""
+        return {module for module, _ in (*self.calls, *self.pointer_calls, *self.visits)}
+
+    @property
+    def violations(self) -> Counter[Violation]:
+        totals: Counter[Violation] = Counter()
+        for (violation, _, _), count in self._violations.items():
+            totals[violation] += count
+        return totals
+
+    @property
+    def dropped(self) -> int:
+        return sum(self._dropped.values())
+
+    def read(self, data: bytes) -> None:
+        validator = jsonschema.Draft202012Validator(schema("event"))
+        for number, event in self._documents(data):
+            with reading(f"line {number}"):
+                if not isinstance(event, dict) or not {"format", "kind"} <= event.keys():
+                    raise InputError(f"not an event; {SAVE_AGAIN}")
+                if event["format"] != FORMAT:
+                    raise InputError(
+                        f"has format {event['format']!r:.20}, and this release reads {FORMAT}"
+                    )
+                if error := jsonschema.exceptions.best_match(validator.iter_errors(event)):
+                    raise InputError(f"not an event ({error.message:.100}); {SAVE_AGAIN}")
+                self._add(event)
+
+    def _documents(self, data: bytes) -> Iterator[tuple[int, object]]:
+        lines = data.decode(json.detect_encoding(data), "replace").rstrip().split("\n")
+        for number, line in enumerate(lines, 1):
+            # Files that were joined keep their byte-order marks.
+            if not (line := line.strip("\ufeff \t\r")):
+                continue
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError):
+                if not line.startswith("{"):
+                    raise InputError(f"line {number}: not JSON; {SAVE_AGAIN}") from None
+                if number < len(lines):
+                    raise InputError(
+                        f"line {number}: not a whole JSON object; {SAVE_AGAIN}, one event a line"
+                    ) from None
+                self.cut_off = True
+
+    def _add(self, event: Mapping[str, Any]) -> None:
+        if event["kind"] == "observation":
+            self._observe(event)
+        elif event["kind"] == "dropped":
+            self._dropped[event["time"]] = max(self._dropped.get(event["time"], 0), event["count"])
+        elif event["kind"] == "violation":
+            texts = (event[key] for key in Violation._fields if key != "line")
+            violation = Violation._make((*texts, event.get("line", 0)))
+            key = violation, event["sequence"], event["time"]
+            self._violations[key] = max(self._violations.get(key, 0), event["count"])
+
+    def _observe(self, event: Mapping[str, Any]) -> None:
+        module, compartment = event["module"], event["compartment"]
+        member = self.members.get(module)
+        if member is None or member.compartment != compartment:
+            raise _foreign(f"has no {module} in a compartment {compartment}")
+        if event["seen"] == "pointer_call":
+            if event["into"] not in (CORE, *(m.compartment for m in self.members.values())):
+                raise _foreign(f"has no compartment {event['into']}")
+            self.pointer_calls.add((module, event["into"]))
+            return
+        key = module, (function := event["function"])
+        if event["seen"] == "call":
+            if function in member.calls:
+                self.calls.add(key)
+            elif function not in member.exits:
+                raise _foreign(f"has a {module} that never calls {function}")
+            return
+        if function not in member.entries:
+            raise _foreign(f"has a {module} with no entry {function}")
+        spans = (
+            Argument(*(Span(*map(int, item[view])) for view in Argument._fields))
+            for item in event["arguments"]
+        )
+        visit = Visit(int(event["count"]), tuple(spans))
+        self.visits[key] = visit.widened(self.visits.get(key, visit))
+
+
+def _foreign(difference: str) -> InputError:
+    return InputError(
+        f"these events are from another bundle (this one {difference:.200}); "
+        "give the bundle that was applied"
+    )

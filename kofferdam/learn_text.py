@@ -1,0 +1,110 @@
+"""Write TOML. Names come from binaries and events, so none may end a string or a comment."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from kofferdam.errors import printable
+from kofferdam.sgt import policy_toml
+from kofferdam.sgt.policy_toml import Node
+
+WIDTH = 100
+INDENT = "    "
+NAMES_SHOWN = 6
+
+
+def _escaped(character: str) -> str:
+    if character in '"\\':
+        return "\\" + character
+    if "\ud800" <= character <= "\udfff":  # TOML has no way to write half a character
+        return "\ufffd"
+    return character if character.isprintable() else f"\\U{ord(character):08x}"
+
+
+def value(item: object) -> str:
+    if isinstance(item, Node):
+        return value(item.value)
+    if isinstance(item, bool):
+        return str(item).lower()
+    if isinstance(item, int):
+        return str(item)
+    if isinstance(item, list | tuple):
+        return f"[{', '.join(map(value, item))}]"
+    return '"' + "".join(map(_escaped, str(item))) + '"'
+
+
+def pair(key: str, item: object) -> list[str]:
+    """A key and its value, on several lines if it is a long list."""
+    line = f"{key} = {hex(item) if key == 'mask' and isinstance(item, int) else value(item)}"
+    if len(line) <= WIDTH or not isinstance(item, list | tuple):
+        return [line]
+    return [f"{key} = [", *rows(item), "]"]
+
+
+def rows(items: Iterable[object]) -> list[str]:
+    """The inside of a list, with as many items on a line as fit."""
+    lines: list[str] = []
+    for word in (f"{value(item)}," for item in items):
+        if lines and len(lines[-1]) + len(word) < WIDTH:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(INDENT + word)
+    return lines
+
+
+def table(header: str, keys: Mapping[str, object]) -> list[str]:
+    return [header, *(line for key, item in keys.items() for line in pair(key, item))]
+
+
+def comment(text: str, indent: str = "") -> list[str]:
+    start = f"{indent}# "
+    return textwrap.wrap(
+        printable(text), WIDTH, initial_indent=start, subsequent_indent=start,
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
+
+
+def disabled(lines: Iterable[str]) -> list[str]:
+    """Lines that take effect once their first character is removed."""
+    return [f"#{line}" for line in lines]
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+def _last_line(node: Node) -> int:
+    inner = node.value.values() if isinstance(node.value, dict) else node.value
+    nodes = inner if isinstance(node.value, dict | list) and isinstance(inner, Iterable) else ()
+    return max((node.line, *map(_last_line, nodes)))
+
+
+def _remarks(lines: Sequence[str], node: Node) -> Iterator[str]:
+    """The comments directly above a table, and those inside it."""
+    first = node.line - 1
+    while first and lines[first - 1].lstrip().startswith("#"):
+        first -= 1
+    for token in policy_toml.TOKEN.finditer("\n".join(lines[first : _last_line(node)])):
+        if token[0].startswith("#"):
+            yield printable(token[0].expandtabs())
+
+
+def kept_tables(policy_text: str) -> Iterator[list[str]]:
+    """The checks, blocks and [outside] of a sound policy, each below its comments."""
+    document, lines = policy_toml.load(policy_text).value, policy_text.split("\n")
+    assert isinstance(document, dict)
+    for name in ("check", "block", "outside"):
+        if found := document.get(name):
+            several = isinstance(found.value, list)
+            for node in found.value if several else [found]:
+                keys = {key: item.value for key, item in node.value.items()}
+                yield [
+                    *_remarks(lines, node),
+                    *table(f"[[{name}]]" if several else f"[{name}]", keys),
+                ]
