@@ -5,6 +5,7 @@
 #define KD_PROC_NAME "kofferdam"
 #define KD_NAME_SIZE 56
 #define KD_TEXT_SIZE 128
+#define KD_REFUSAL_SIZE 256
 #define KD_STACK_SIZE 1024
 /* 32 hex digits, and room for their end. */
 #define KD_IDENTITY_SIZE 40
@@ -111,7 +112,7 @@ struct kd_request {
 	unsigned int milliseconds;
 	/* The one in force, or the one that a policy module has last handed over. */
 	char policy[KD_IDENTITY_SIZE];
-	char refusal[2 * KD_TEXT_SIZE];
+	char refusal[KD_REFUSAL_SIZE];
 };
 
 struct kd_status {

@@ -29,6 +29,11 @@
 	.size	\name, . - \name
 .endm
 
+/* From here on the caller's stack pointer is this far up, whatever the code before has done. */
+.macro unwind_hint depth
+hint.\depth\().\@:
+.endm
+
 .macro object name
 	.globl	\name
 	.type	\name, @object

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Sort an indirect call by its target. Runs with a compartment's rights, in any context. */
+/* Judge a call that leaves a compartment. Runs with the compartment's rights, in any context. */
 #include "monitor.h"
 
 /* For each bucket of the kernel's text, its first row; each row is a function's offset in it. */
@@ -16,14 +16,14 @@ static u32 sort_core_call(ulong offset)
 	return KD_VERDICT_REFUSED;
 }
 
-u32 kd_sort_call(ulong target)
+static u32 sort(ulong target, u32 rights)
 {
 	const struct kd_sgt_module *module;
 
 	if (in_kernel_text(target))
 		return sort_core_call(target - (ulong)_stext);
 	module = kd_module_at(target);
-	if (module && kd_compartment_of(module)->rights == (u32)kd_this_cpu->word)
+	if (module && kd_compartment_of(module)->rights == rights)
 		return KD_VERDICT_HELPER;
 	if (module)
 		return kd_is_entry(module, target) ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
@@ -31,4 +31,79 @@ u32 kd_sort_call(ulong target)
 	if (in_module_area(target) && !kd_in_monitor(target))
 		return KD_VERDICT_BORROW;
 	return KD_VERDICT_REFUSED;
+}
+
+/* Sort an indirect call by its target. */
+u32 kd_sort_call(ulong target)
+{
+	return sort(target, kd_this_cpu->word);
+}
+
+static bool may_call_through_pointer(const struct kd_rules *rules, const struct kd_sgt_module *from,
+				     const struct kd_sgt_module *to, ulong target)
+{
+	u32 rights = kd_compartment_of(from)->rights;
+	u32 into = to ? to->compartment : kd_core_number();
+
+	if (into == from->compartment)
+		return true;
+	/* Code that has its compartment's rights goes on to kd_sort_call(), which reports this. */
+	if (sort(target, rights) == KD_VERDICT_REFUSED)
+		return (u32)kd_this_cpu->word == rights;
+	if (rules->audit)
+		kd_observe_pointer_call(from, into);
+	return rules->policy->conduct[from->compartment].reach >> into & 1 ||
+	       kd_policy_lets_call(rules->policy, from->compartment, target);
+}
+
+static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module *module, u32 number,
+		       ulong target, long *result)
+{
+	const struct kd_sgt_exit *exit = &kd_sgt.exits[number];
+	struct kd_violation violation;
+	long refusal = -EPERM;
+
+	if (exit->is_indirect) {
+		const struct kd_sgt_module *callee = kd_module_at(target);
+
+		if (may_call_through_pointer(rules, module, callee, target))
+			return false;
+		violation = (struct kd_violation){
+			.key = callee ? kd_compartment_of(callee)->key : KD_KEY_CODE,
+			.address = target,
+		};
+	} else {
+		const struct kd_denial *denial = kd_policy_denial(rules->policy, number);
+
+		if (rules->audit)
+			kd_observe_call(number);
+		if (!denial)
+			return false;
+		violation = (struct kd_violation){
+			.key = exit->key,
+			.target = kd_sgt.pool + exit->name,
+		};
+		refusal = denial->result;
+	}
+	violation.rights = kd_compartment_of(module)->rights;
+	violation.subject = violation.address ?: number;
+	violation.access = KD_CALL;
+	violation.action = rules->audit ? KD_LOGGED : kd_response(rules, violation.rights);
+	kd_report(&violation);
+	if (!rules->audit)
+		*result = refusal;
+	return !rules->audit;
+}
+
+/* A watched gate asks. */
+bool kd_call_is_refused(ulong gate_address, ulong target, long *result)
+{
+	ulong flags = irq_save();
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	const struct kd_sgt_module *module = kd_module_at(gate_address);
+	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, gate_address) : NULL;
+	bool refused = rules && gate && is_refused(rules, module, gate->exit, target, result);
+
+	irq_restore(flags);
+	return refused;
 }

@@ -6,6 +6,7 @@
 enum kd_area kd_area_of(const u8 *code)
 {
 	ulong address = (ulong)code;
+	const struct kd_sgt_module *row;
 
 	if (address < (ulong)_stext)
 		return KD_TRAMPOLINE;
@@ -13,8 +14,8 @@ enum kd_area kd_area_of(const u8 *code)
 		return KD_KERNEL;
 	if (kd_in_monitor(address))
 		return KD_MONITOR;
-	if (kd_module_at(address))
-		return KD_ISOLATED;
+	if ((row = kd_module_at(address)))
+		return kd_loaded(row)->presence == KD_ATTACHED ? KD_IN_ATTACHED : KD_ISOLATED;
 	return kd_module_of(address) ? KD_OUTSIDE : KD_GENERATED;
 }
 

@@ -13,7 +13,6 @@ union bpf_prog *bpf_int_jit_compile(union bpf_prog *program);
 void machine_kexec(void *image);
 int swsusp_arch_suspend(void);
 int swsusp_arch_resume(void);
-int stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size);
 
 void kd_hook_arch_static_call_transform(void *site, void *trampoline, void *function, bool tail)
 {

@@ -2,52 +2,88 @@
 /* /proc/kofferdam, through which kofferdam-ctl does everything. */
 #include "monitor.h"
 
+#define LAST_ERRNO 4095
+
+void *memdup_user(const void *from, ulong size);
+void kfree(const void *memory);
+
 static union proc_ops ops;
 static void *entry;
 
+static long found(bool exists)
+{
+	return exists ? 0 : -ENOENT;
+}
+
+static long dispatch_locked(u32 command, void *data)
+{
+	switch (command) {
+	case KD_SET_MODE:
+		return kd_request(data);
+	case KD_LOCK:
+		return kd_lock_state(((struct kd_request *)data)->refusal);
+	case KD_RELEASE:
+		return kd_release(((struct kd_name *)data)->name);
+	case KD_GET_STATUS:
+		kd_status(data);
+		return 0;
+	case KD_GET_MODULE:
+		return found(kd_get_module(data));
+	case KD_GET_SEQUENCE:
+		return found(kd_get_sequence(data));
+	case KD_GET_RULE:
+		return found(kd_get_rule(data));
+	default:
+		return found(kd_get_trusted(data));
+	}
+}
+
+/* Events can be read while a change is waiting for a task. */
 static long dispatch(u32 command, void *data)
 {
-	struct kd_request *request = data;
-	long error = 0;
+	long error;
 
 	if (command == KD_GET_EVENT)
-		return kd_get_event(data) ? 0 : -ENOENT;
-	if (command == KD_GET_MODULE)
-		return kd_get_module(data) ? 0 : -ENOENT;
+		return found(kd_get_event(data));
+	if (command == KD_GET_OBSERVATION)
+		return found(kd_get_observation(data));
 	mutex_lock(&kd_lock);
-	if (command == KD_GET_STATUS)
-		kd_status(data);
-	else if (command == KD_GET_SEQUENCE)
-		error = kd_get_sequence(data) ? 0 : -ENOENT;
-	else if (request->mode > KD_ENFORCE)
-		error = -EINVAL;
-	else
-		error = kd_set_mode(request->mode, request->refusal, sizeof(request->refusal));
+	error = dispatch_locked(command, data);
 	mutex_unlock(&kd_lock);
 	return error;
 }
 
+static bool is_known(u32 command)
+{
+	static const u32 commands[] = { KD_SET_MODE,	KD_GET_STATUS,	    KD_GET_EVENT,
+					KD_GET_MODULE,	KD_GET_SEQUENCE,    KD_GET_RULE,
+					KD_GET_TRUSTED, KD_GET_OBSERVATION, KD_RELEASE,
+					KD_LOCK };
+
+	kd_for_each(known, commands, commands + ARRAY_SIZE(commands))
+		if (*known == command)
+			return true;
+	return false;
+}
+
 static long control(void *file __unused, u32 command, void *user)
 {
-	union {
-		struct kd_request request;
-		struct kd_status status;
-		struct kd_event event;
-		struct kd_module module;
-		struct kd_sequence sequence;
-	} data;
 	ulong size = command >> 16 & 0x3fff;
+	void *data;
 	long error;
 
 	if (!capable(CAP_SYS_MODULE))
 		return -EPERM;
-	if (command != KD_SET_MODE && command != KD_GET_STATUS && command != KD_GET_EVENT &&
-	    command != KD_GET_MODULE && command != KD_GET_SEQUENCE)
+	if (!is_known(command))
 		return -ENOTTY;
-	if (_copy_from_user(&data, user, size))
-		return -EFAULT;
-	error = dispatch(command, &data);
-	return _copy_to_user(user, &data, size) ? -EFAULT : error;
+	data = memdup_user(user, size);
+	if ((ulong)data >= (ulong)-LAST_ERRNO)
+		return (long)data;
+	error = dispatch(command, data);
+	if (_copy_to_user(user, data, size))
+		error = -EFAULT;
+	kfree(data);
+	return error;
 }
 
 static long no_seek(void *file __unused, long offset __unused, int whence __unused)

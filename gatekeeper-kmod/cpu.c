@@ -42,10 +42,16 @@ static bool kernel_has_feature(const char *name)
 }
 
 /* Why protection cannot be switched on here, or NULL. */
-const char *kd_cpu_unfit(void)
+const char *kd_cpu_unfit(bool for_keys)
 {
 	u32 last_leaf, unused;
+	u16 code_segment;
 
+	asm("mov %%cs, %0" : "=r"(code_segment));
+	if (code_segment & 3)
+		return "this is a paravirtualised guest; run it as PVH or HVM";
+	if (!for_keys)
+		return NULL;
 	cpuid_ecx(0, &last_leaf);
 	if (last_leaf < 7 || !(cpuid_ecx(7, &unused) & CPUID_PKS))
 		return "this CPU has no PKS";
@@ -61,7 +67,7 @@ const char *kd_cpu_unfit(void)
 		return "the kernel has patched itself for one CPU; bring a second one online first";
 #endif
 	kd_for_each_possible_cpu(cpu)
-		if (memchr_inv(kd_cpu(cpu), 0, KD_CPU_SIZE))
+		if (memchr_inv(kd_cpu(cpu), 0, offsetof(struct kd_cpu, reporting)))
 			return "something else is using the padding of the GDT's page";
 	return NULL;
 }
@@ -90,7 +96,7 @@ void kd_cpu_disable(void)
 void kd_cpu_set_words(u64 word)
 {
 	kd_for_each_possible_cpu(cpu) {
-		memset(kd_cpu(cpu), 0, KD_CPU_SIZE);
+		memset(kd_cpu(cpu), 0, offsetof(struct kd_cpu, reporting));
 		kd_cpu(cpu)->word = word;
 	}
 }

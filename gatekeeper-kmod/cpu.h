@@ -8,7 +8,6 @@
 
 #include "facts.h"
 
-#define KD_CPU_SIZE 128
 #define KD_CPU_OFFSET (SIZE__gdt_page - KD_CPU_SIZE)
 #define KD_CPU_NMI_PENDING 16
 
@@ -58,6 +57,8 @@ struct kd_cpu {
 	u64 interrupts;
 	u64 nmis;
 	u64 switches;
+	/* See kd_is_reporting(). It is used without keys too, so it comes last. */
+	u64 reporting;
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");
@@ -94,7 +95,7 @@ static inline u32 kd_read_pkrs(void)
 }
 
 void kd_write_pkrs(u32 rights);
-const char *kd_cpu_unfit(void);
+const char *kd_cpu_unfit(bool for_keys);
 void kd_cpu_enable(void);
 void kd_cpu_disable(void);
 void kd_cpu_set_words(u64 word);

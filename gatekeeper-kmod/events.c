@@ -5,82 +5,95 @@
  */
 #include "monitor.h"
 
-#define RING_SIZE 128
-#define FOLD_NANOSECONDS 1000000000UL
+#define RING_SIZE 256
+/* How many of the latest events a violation is compared with. */
+#define FOLD_DEPTH 8
+#define IRQ_WORK_HARD_IRQ 0x08
 
-/* A slot is whole while its sequence number is not 0. */
+/* A slot is whole while its event's sequence number is not 0. */
 static struct slot {
-	struct kd_event event;
 	/* With the task and the access, what makes a violation a repeat of this one. */
-	ulong origin;
+	ulong origin, subject;
 	u32 key;
 	/* The task, if irq_work is to send it the signal. */
 	const union task_struct *doomed;
+	struct kd_event event;
 } ring[RING_SIZE];
 
-static ulong last_sequence;
-ulong kd_violations;
+/* What irq_work needs of a slot. */
+struct brief {
+	ulong sequence;
+	const union task_struct *doomed;
+	int pid;
+	bool is_notice;
+	char line[4 * KD_TEXT_SIZE];
+};
 
-static ulong last_delivered __core_writes;
+static ulong last_sequence, violations, dropped;
+
+static ulong last_delivered __core_writes, last_read __core_writes;
 static union irq_work work __core_writes;
 
 extern char init_pid_ns[];
 
-static bool read_slot(ulong sequence, struct slot *copy)
+/* Take something from a slot, if it holds that event throughout. */
+static bool read_slot(ulong sequence, void (*take)(void *, const struct slot *), void *copy)
 {
 	const struct slot *slot = &ring[sequence % RING_SIZE];
 
 	if (load_acquire(slot->event.sequence) != sequence)
 		return false;
-	*copy = *slot;
-	/* Pairs with publish(): a writer clears the number before it touches anything else. */
+	take(copy, slot);
+	/* Pairs with claim(): a writer clears the number before it touches anything else. */
 	barrier();
 	return READ_ONCE(slot->event.sequence) == sequence;
 }
 
-static void publish(struct slot *new)
+/* These need the monitor's rights, and interrupts off from one to the other. */
+static struct slot *claim(enum kd_access access, ulong *sequence)
 {
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
-	ulong sequence = atomic_add(last_sequence, 1);
-	struct slot *slot = &ring[sequence % RING_SIZE];
+	const union task_struct *task = current_task();
+	struct slot *slot = &ring[(*sequence = atomic_add(last_sequence, 1)) % RING_SIZE];
 
+	if (*sequence > READ_ONCE(last_read) + RING_SIZE)
+		atomic_add(dropped, 1);
 	WRITE_ONCE(slot->event.sequence, 0);
 	barrier();
-	*slot = *new;
+	memset(slot, 0, sizeof(*slot));
+	slot->event.nanoseconds = ktime_get_real_fast_ns();
+	slot->event.count = 1;
+	slot->event.access = access;
+	slot->event.pid = task->pid;
+	memcpy(slot->event.task, task->comm, sizeof(slot->event.task) - 1);
+	return slot;
+}
+
+static void publish(struct slot *slot, ulong sequence)
+{
 	store_release(slot->event.sequence, sequence);
-	kofferdam_close(previous);
 	irq_work_queue(&work);
 }
 
-/* Count a violation. If it repeats the last event, as a loop's would, add it to that one. */
-static bool fold(const struct slot *new)
+/* If a violation repeats a recent event, as a loop's would, add it to that one. */
+static bool fold(const struct kd_violation *violation, ulong origin)
 {
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
-	ulong sequence = READ_ONCE(last_sequence);
-	struct slot *last = &ring[sequence % RING_SIZE];
-	bool repeats = sequence && load_acquire(last->event.sequence) == sequence &&
-		       last->origin == new->origin && last->key == new->key &&
-		       last->event.pid == new->event.pid &&
-		       last->event.access == new->event.access &&
-		       last->event.action == new->event.action &&
-		       new->event.nanoseconds - last->event.nanoseconds < FOLD_NANOSECONDS;
+	ulong last = READ_ONCE(last_sequence), now = ktime_get_real_fast_ns();
 
-	atomic_add(kd_violations, 1);
-	if (repeats)
-		atomic_add(last->event.count, 1);
-	kofferdam_close(previous);
-	return repeats;
-}
+	for (ulong sequence = last; sequence && last - sequence < FOLD_DEPTH; sequence--) {
+		struct slot *slot = &ring[sequence % RING_SIZE];
+		struct kd_event *event = &slot->event;
 
-static void start_event(struct kd_event *event, enum kd_access access)
-{
-	const union task_struct *task = current_task();
-
-	event->nanoseconds = ktime_get_real_fast_ns();
-	event->count = 1;
-	event->access = access;
-	event->pid = task->pid;
-	memcpy(event->task, task->comm, sizeof(event->task) - 1);
+		if (load_acquire(event->sequence) == sequence && slot->origin == origin &&
+		    slot->subject == violation->subject && slot->key == violation->key &&
+		    event->line == (violation->test ? violation->test->line : 0) &&
+		    event->pid == current_task()->pid && event->access == violation->access &&
+		    event->action == violation->action &&
+		    now - event->nanoseconds < KD_FOLD_NANOSECONDS) {
+			atomic_add(event->count, 1);
+			return true;
+		}
+	}
+	return false;
 }
 
 static void name_address(char *text, ulong address)
@@ -88,75 +101,170 @@ static void name_address(char *text, ulong address)
 	snprintf(text, KD_TEXT_SIZE, "%pS", (void *)address);
 }
 
-/* From the fault handler. */
-void kd_report(const struct kd_violation *violation)
+struct trace {
+	char *text;
+	ulong size;
+};
+
+/* Frames that do not fit are left out whole, and so are the monitor's own at the top. */
+static bool add_frame(void *cookie, ulong address)
 {
-	ulong caller = kd_isolated_caller(violation->regs);
-	struct slot new = { .origin = caller ?: kd_origin(violation->source),
-			    .key = violation->key };
-	struct kd_event *event = &new.event;
+	struct trace *trace = cookie;
+	ulong room = KD_STACK_SIZE - trace->size, size;
 
-	start_event(event, violation->access);
+	address = kd_origin(address);
+	if (!trace->size && kd_in_monitor(address) && !kd_module_at(address))
+		return true;
+	size = snprintf(trace->text + trace->size, room, "%pS\n", (void *)address);
+	if (size >= room)
+		trace->text[trace->size] = 0;
+	trace->size += size;
+	return size < room;
+}
+
+static void describe(struct kd_event *event, const struct kd_violation *violation, ulong origin)
+{
 	event->action = violation->action;
-	if (fold(&new))
-		return;
-
 	event->address = violation->address;
-	snprintf(event->compartment, KD_NAME_SIZE, "%s", kd_rights_name(violation->rights));
+	snprintf(event->compartment, KD_NAME_SIZE, "%s",
+		 kd_compartment_name(kd_rights_number(violation->rights)));
 	snprintf(event->owner, KD_NAME_SIZE, "%s", kd_key_name(violation->key));
-	name_address(event->source, kd_origin(violation->source) ?: caller);
-	name_address(event->caller, new.origin);
+	name_address(event->source, kd_origin(violation->source) ?: origin);
+	name_address(event->caller, origin);
 	if (violation->target)
 		snprintf(event->target, KD_TEXT_SIZE, "%s", violation->target);
 	else
 		name_address(event->target, violation->address);
+	if (violation->test) {
+		event->line = violation->test->line;
+		memcpy(event->subject, violation->test->subject, KD_NAME_SIZE);
+	}
+	arch_stack_walk(add_frame, &(struct trace){ event->stack, 0 }, current_task(),
+			violation->regs);
+}
+
+static void record(const struct kd_violation *violation, ulong origin)
+{
+	ulong sequence;
+	struct slot *slot = claim(violation->access, &sequence);
+	const struct kd_event *event = &slot->event;
+
+	slot->origin = origin;
+	slot->subject = violation->subject;
+	slot->key = violation->key;
+	describe(&slot->event, violation, origin);
 	/*
 	 * The task may hold any sleeping lock, so it runs on and dies on its way to user mode.
 	 * If it had interrupts on, it holds none of the spin locks that a signal needs.
 	 */
-	if (event->action == KD_KILLED && violation->regs->flags & X86_EFLAGS_IF)
+	if (event->action == KD_KILLED && violation->regs && violation->regs->flags & X86_EFLAGS_IF)
 		send_sig(SIGKILL, current_task(), 1);
 	else if (event->action == KD_KILLED)
-		new.doomed = current_task();
-	publish(&new);
+		slot->doomed = current_task();
+	publish(slot, sequence);
+	if (event->action != KD_PANICKED)
+		return;
+	kofferdam_close(KD_RIGHTS_CORE);
+	panic("kofferdam: %s: violation at %s, aimed at %s\n", event->compartment, event->caller,
+	      event->target);
+}
+
+/* Tells an NMI from the code that it has interrupted. */
+static u64 context(void)
+{
+	return (preempt_count() & PREEMPT_NMI) | 1;
+}
+
+/* Has the running code been called in order to report a violation? Interrupts off. */
+bool kd_is_reporting(void)
+{
+	return kd_this_cpu->reporting == context();
+}
+
+/* Any context and any rights, with interrupts off. */
+void kd_report(const struct kd_violation *violation)
+{
+	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
+	u64 outer = kd_this_cpu->reporting;
+	ulong origin;
+
+	if (previous)
+		kd_switch_rights(KD_RIGHTS_MONITOR);
+	kd_this_cpu->reporting = context();
+	origin = kd_isolated_caller(violation->regs) ?: kd_origin(violation->source);
+	atomic_add(violations, 1);
+	if (violation->hits)
+		atomic_add(*violation->hits, 1);
+	if (violation->action == KD_QUARANTINED)
+		kd_quarantine(violation->rights);
+	if (!fold(violation, origin))
+		record(violation, origin);
+	kd_this_cpu->reporting = outer;
+	kofferdam_close(previous);
 }
 
 void kd_report_notice(const char text[KD_TEXT_SIZE])
 {
-	struct slot new = {};
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	ulong flags = irq_save(), sequence;
+	struct slot *slot = claim(KD_NOTICE, &sequence);
 
-	start_event(&new.event, KD_NOTICE);
-	snprintf(new.event.target, KD_TEXT_SIZE, "%s", text);
-	publish(&new);
+	snprintf(slot->event.target, KD_TEXT_SIZE, "%s", text);
+	publish(slot, sequence);
+	irq_restore(flags);
+	kofferdam_close(previous);
 }
 
-static void deliver(const struct slot *slot)
+static void take_brief(void *copy, const struct slot *slot)
 {
-	static const char accesses[][16] = { "read", "write", "call",
-					     [KD_INSTRUCTION] = "privileged use" };
-	static const char actions[][8] = { "logged", "blocked", "killed" };
+	static const char accesses[][20] = {
+		[KD_READ] = "read",
+		[KD_WRITE] = "write",
+		[KD_CALL] = "call",
+		[KD_INSTRUCTION] = "privileged use",
+		[KD_ARGUMENT] = "bad argument",
+		[KD_RETURN] = "bad result",
+		[KD_BLOCK] = "forbidden call",
+		[KD_UNREADABLE] = "unreadable argument",
+		[KD_ENTRY] = "entry",
+	};
+	static const char actions[][12] = { "logged", "blocked", "killed", "quarantined",
+					    "panicked" };
 	const struct kd_event *event = &slot->event;
+	struct brief *brief = copy;
 
-	if (slot->doomed) {
+	brief->sequence = event->sequence;
+	brief->doomed = slot->doomed;
+	brief->pid = event->pid;
+	brief->is_notice = event->access == KD_NOTICE;
+	/* The task's name is left out: its owner chooses it, and could forge a line with it. */
+	if (brief->is_notice)
+		snprintf(brief->line, sizeof(brief->line), "%s", event->target);
+	else
+		snprintf(brief->line, sizeof(brief->line), "%s: %s of %s (%s) from %s, pid %d: %s",
+			 event->compartment, accesses[event->access], event->target, event->owner,
+			 event->caller, event->pid, actions[event->action]);
+}
+
+static void deliver(const struct brief *brief)
+{
+	if (brief->doomed) {
 		union task_struct *task;
 
 		__rcu_read_lock();
-		task = find_task_by_pid_ns(event->pid, init_pid_ns);
-		if (task == slot->doomed)
+		task = find_task_by_pid_ns(brief->pid, init_pid_ns);
+		if (task == brief->doomed)
 			send_sig(SIGKILL, task, 1);
 		__rcu_read_unlock();
 	}
-	/* The task's name is left out: its owner chooses it, and could forge a line with it. */
-	if (event->access == KD_NOTICE)
-		_printk(KERN_NOTICE "%s\n", event->target);
+	if (brief->is_notice)
+		_printk(KERN_NOTICE "%s\n", brief->line);
 	else if (__printk_ratelimit("kofferdam"))
-		_printk(KERN_ERR "%s: %s of %s (%s) from %s, pid %d: %s\n", event->compartment,
-			accesses[event->access], event->target, event->owner, event->caller,
-			event->pid, actions[event->action]);
+		_printk(KERN_ERR "%s\n", brief->line);
 }
 
 /* The first whole event from `sequence` on. A writer that is not done will queue the work. */
-static bool next_slot(ulong sequence, struct slot *copy)
+static bool next_slot(ulong sequence, void (*take)(void *, const struct slot *), void *copy)
 {
 	for (;; sequence++) {
 		ulong last = READ_ONCE(last_sequence);
@@ -165,7 +273,7 @@ static bool next_slot(ulong sequence, struct slot *copy)
 			sequence = last - RING_SIZE + 1;
 		if (sequence > last)
 			return false;
-		if (read_slot(sequence, copy))
+		if (read_slot(sequence, take, copy))
 			return true;
 		if (READ_ONCE(last_sequence) - sequence < RING_SIZE)
 			return false;
@@ -175,30 +283,45 @@ static bool next_slot(ulong sequence, struct slot *copy)
 /* In an interrupt, perhaps on two CPUs at once. */
 static void deliver_pending(union irq_work *unused __unused)
 {
-	ulong delivered = READ_ONCE(last_delivered);
-	struct slot slot;
+	ulong delivered = READ_ONCE(last_delivered), outer = kd_this_cpu->reporting;
+	struct brief brief;
 
-	while (next_slot(delivered + 1, &slot))
-		if (__atomic_compare_exchange_n(&last_delivered, &delivered, slot.event.sequence,
-						false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
-			deliver(&slot);
-			delivered = slot.event.sequence;
+	kd_this_cpu->reporting = context();
+	while (next_slot(delivered + 1, take_brief, &brief))
+		if (__atomic_compare_exchange_n(&last_delivered, &delivered, brief.sequence, false,
+						__ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+			deliver(&brief);
+			delivered = brief.sequence;
 		}
+	kd_this_cpu->reporting = outer;
+}
+
+static void take_event(void *copy, const struct slot *slot)
+{
+	memcpy(copy, &slot->event, sizeof(slot->event));
 }
 
 bool kd_get_event(struct kd_event *event)
 {
-	struct slot slot;
-
-	if (!next_slot(event->sequence ?: 1, &slot))
+	if (!next_slot(event->sequence ?: 1, take_event, event))
 		return false;
-	*event = slot.event;
+	if (event->sequence > READ_ONCE(last_read))
+		WRITE_ONCE(last_read, event->sequence);
 	return true;
+}
+
+void kd_events_status(struct kd_status *status)
+{
+	status->violations = READ_ONCE(violations);
+	status->events = READ_ONCE(last_sequence);
+	status->dropped = READ_ONCE(dropped);
 }
 
 void kd_events_init(void)
 {
 	work.func = deliver_pending;
+	/* So that it runs in the interrupt itself even on a real-time kernel. */
+	*(u32 *)(work.bytes + OFFSET__irq_work__node__u_flags) = IRQ_WORK_HARD_IRQ;
 }
 
 void kd_events_exit(void)

@@ -27,19 +27,10 @@ static bool is_kernels_own_write(struct pt_regs *regs)
 	       is_probed(regs->ip) || kd_is_called_by(regs, KD_MAY_INTERPOSER);
 }
 
-/* Kernel threads and init cannot be ended, and an interrupt is not the current task's doing. */
-enum kd_action kd_response(void)
-{
-	const union task_struct *task = current_task();
-
-	if (preempt_count() & PREEMPT_NOT_TASK || task->flags & PF_KTHREAD || task->tgid == 1)
-		return KD_BLOCKED;
-	return KD_KILLED;
-}
-
 static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
 {
-	bool audit = READ_ONCE(kd_mode) == KD_AUDIT;
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	bool audit = kd_is_auditing(rules);
 	const struct kd_sgt_module *module = kd_module_at(regs->di);
 
 	kd_report(&(struct kd_violation){
@@ -47,8 +38,9 @@ static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
 		.rights = rights,
 		.key = module ? kd_compartment_of(module)->key : KD_KEY_CODE,
 		.address = regs->di,
+		.subject = regs->di,
 		.access = KD_CALL,
-		.action = audit ? KD_LOGGED : kd_response(),
+		.action = audit ? KD_LOGGED : kd_response(rules, rights),
 	});
 	regs->ax = audit ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
 	regs->ip = (ulong)kd_call_trap_end;
@@ -66,16 +58,17 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 {
 	struct pt_regs *regs = violation->regs;
 	struct pt_regs at_fault = *regs;
+	const struct kd_rules *rules = load_acquire(kd_rules);
 
 	violation->regs = &at_fault;
 	/* Audit lets through what stock would, and stock has no monitor to overwrite. */
-	if (READ_ONCE(kd_mode) == KD_AUDIT && violation->key != KD_KEY_MONITOR) {
+	if (kd_is_auditing(rules) && violation->key != KD_KEY_MONITOR) {
 		violation->action = KD_LOGGED;
 		kd_report(violation);
 		return KD_STEP;
 	}
 
-	violation->action = kd_response();
+	violation->action = kd_response(rules, violation->rights);
 	if (!kd_access_fail(regs, error, violation->address)) {
 		kd_access_drop(regs);
 	} else if (is_overrun(violation)) {
@@ -97,7 +90,7 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_call(regs, rights);
 
 	if (key == KD_KEY_CODE) {
-		if (!write && kd_is_called_by(regs, KD_MAY_READER))
+		if ((!write && kd_is_called_by(regs, KD_MAY_READER)) || kd_is_trusted_code(regs))
 			return KD_STEP;
 	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
 		enum kd_exit exit = kd_last_exit(regs, rights);

@@ -19,7 +19,6 @@ static const void *idt_in_use;
 extern char idt_table[], bringup_idt_table[], init_top_pgt[], cpu_tlbstate[];
 extern ulong phys_base;
 void *get_cpu_entry_area(int cpu);
-__printf(1, 2) void panic(const char *format, ...);
 
 static const char registers[][20] = {
 	[KD_GUARD_PKRS] = "PKRS",
@@ -33,7 +32,7 @@ static const char registers[][20] = {
 	[KD_GUARD_STORE] = "descriptor store",
 };
 
-/* Before any guard is in place. */
+/* Before any guard is in place, or while none can refuse. */
 void kd_guards_init(void)
 {
 	struct descriptor_table idt;
@@ -119,13 +118,14 @@ static bool correct(u32 guard, ulong *value)
  */
 bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 {
+	const struct kd_rules *rules = load_acquire(kd_rules);
 	struct pt_regs at_trap = *regs;
 	struct kd_violation violation = {
 		.regs = &at_trap,
 		.rights = rights,
 		.key = KD_KEY_MONITOR,
 		.access = KD_INSTRUCTION,
-		.action = kd_response(),
+		.action = kd_response(rules, rights),
 	};
 	struct signature signature;
 	u8 guard;
@@ -151,7 +151,7 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 		violation.source = ((ulong *)regs->sp)[1];
 		violation.address = guard == KD_GUARD_STORE ? 0 : regs->di;
 		/* Audit lets through what stock would, and stock has no keys to switch off. */
-		if (READ_ONCE(kd_mode) == KD_AUDIT && guard != KD_GUARD_CR4)
+		if (kd_is_auditing(rules) && guard != KD_GUARD_CR4)
 			violation.action = KD_LOGGED;
 		else if (!correct(guard, &regs->di))
 			regs->flags &= ~X86_EFLAGS_ZF;

@@ -34,6 +34,7 @@ typedef _Bool bool;
 
 #define EPERM 1
 #define ENOENT 2
+#define EIO 5
 #define EAGAIN 11
 #define ENOMEM 12
 #define EFAULT 14
@@ -41,6 +42,9 @@ typedef _Bool bool;
 #define ENODEV 19
 #define EINVAL 22
 #define ENOTTY 25
+#define EROFS 30
+#define EALREADY 114
+#define EINPROGRESS 115
 #define SIGKILL 9
 #define CAP_SYS_MODULE 16
 #define KERN_ERR "\0013kofferdam: "
@@ -132,6 +136,7 @@ union task_struct {
 #define PF_KTHREAD 0x00200000
 /* The bits of the preemption count that mean an NMI, an interrupt or a running softirq. */
 #define PREEMPT_NOT_TASK 0x00ff0100
+#define PREEMPT_NMI 0x00f00000
 
 union mutex {
 	BYTES(SIZE__mutex);
@@ -158,6 +163,10 @@ union proc_ops {
 };
 
 union ftrace_ops {
+	BYTES(SIZE__ftrace_ops);
+	MEMBER(ftrace_ops, func, void (*)(ulong, ulong, union ftrace_ops *, struct pt_regs *));
+	MEMBER(ftrace_ops, next, union ftrace_ops *);
+	MEMBER(ftrace_ops, flags, ulong);
 	MEMBER(ftrace_ops, trampoline, ulong);
 	MEMBER(ftrace_ops, trampoline_size, ulong);
 	MEMBER(ftrace_ops, list, struct list_head);
@@ -177,6 +186,20 @@ static inline u32 preempt_count(void)
 
 	asm volatile("mov %%gs:" KD_PREEMPT_COUNT "(%%rip), %0" : "=r"(count));
 	return count;
+}
+
+static inline ulong irq_save(void)
+{
+	ulong flags;
+
+	asm volatile("pushf; pop %0; cli" : "=r"(flags) : : "memory");
+	return flags;
+}
+
+static inline void irq_restore(ulong flags)
+{
+	if (flags & X86_EFLAGS_IF)
+		asm volatile("sti" : : : "memory");
 }
 
 static inline bool within(ulong address, const void *start, const void *end)
@@ -204,6 +227,7 @@ static inline bool in_module_area(ulong address)
 
 __printf(1, 2) int _printk(const char *format, ...);
 __printf(3, 4) int snprintf(char *buffer, ulong size, const char *format, ...);
+__printf(1, 2) void panic(const char *format, ...);
 int __printk_ratelimit(const char *function);
 void *memcpy(void *to, const void *from, ulong size);
 void *memset(void *to, int byte, ulong size);
@@ -225,6 +249,7 @@ void __rcu_read_unlock(void);
 void synchronize_rcu(void);
 void synchronize_rcu_tasks(void);
 void msleep(u32 milliseconds);
+ulong msleep_interruptible(u32 milliseconds);
 u64 ktime_get_real_fast_ns(void);
 
 void cpus_read_lock(void);
@@ -245,6 +270,8 @@ int unregister_module_notifier(union notifier_block *block);
 ulong module_kallsyms_lookup_name(const char *name);
 int kallsyms_lookup_size_offset(ulong address, ulong *size, ulong *offset);
 bool is_bpf_text_address(ulong address);
+bool is_ftrace_trampoline(ulong address);
+int stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size);
 int jump_label_text_reserved(const void *first, const void *last);
 union module *__module_address(ulong address);
 bool try_module_get(union module *module);

@@ -52,7 +52,7 @@ static struct context context_of(const u8 *sequence)
 	struct context context = { .area = kd_area_of(sequence) };
 	ulong size, offset;
 
-	if (context.area == KD_OUTSIDE) {
+	if (context.area == KD_OUTSIDE || context.area == KD_IN_ATTACHED) {
 		/* A livepatch may have relocations that are yet to be applied. */
 		if (!kd_module_of((ulong)sequence)->klp)
 			context.start = kd_orc_boundary(sequence);

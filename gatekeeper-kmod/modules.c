@@ -1,160 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Follow modules as they come and go: where the isolated ones are, and whose their data is. */
+/* Follow modules as they come and go: admit them, attach them, and give their data its key. */
 #include "monitor.h"
 
-/* What the rewriter adds to a module, and the loader relocates. */
-struct kd_descriptor {
-	u8 digest[KD_DIGEST_SIZE];
-	ulong gates, moved, moved_size;
-	ulong grant_count;
-	struct kd_grant {
-		ulong start, size;
-	} grants[];
-};
-
-struct span {
-	ulong start, size;
-};
-
-/*
- * One for each module of the SGT. Written under kd_lock, and read with no lock from any context:
- * a span's size is set last and cleared first. The loader waits for an RCU grace period before
- * it frees a module, which covers the fault handler's use of the descriptor.
- */
-static struct loaded {
-	const union module *module;
-	const struct kd_descriptor *descriptor;
-	ulong gates;
-	struct span text, init_text, moved;
-} loaded[KD_MAX_MODULES];
+/* For a module that was starting while protection went on. */
+#define LATE_ATTACH_MILLISECONDS 2000
 
 static union notifier_block notifier __core_writes;
-
-static struct loaded *state_of(const struct kd_sgt_module *row)
-{
-	return &loaded[row - kd_sgt.modules];
-}
-
-static struct span span_at(const union module *module, u32 base, u32 size)
-{
-	return (struct span){ *(ulong *)(module->bytes + base), *(u32 *)(module->bytes + size) };
-}
-
-static bool in_span(const struct span *span, ulong address)
-{
-	ulong size = load_acquire(span->size);
-
-	return address - READ_ONCE(span->start) < size;
-}
-
-static void publish(struct span *span, struct span value)
-{
-	WRITE_ONCE(span->start, value.start);
-	store_release(span->size, value.size);
-}
-
-/* The isolated module whose code is at an address. */
-const struct kd_sgt_module *kd_module_at(ulong address)
-{
-	if (!in_module_area(address))
-		return NULL;
-	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (in_span(&state_of(row)->text, address) ||
-		    in_span(&state_of(row)->init_text, address))
-			return row;
-	return NULL;
-}
-
-/* The module must stay for some other reason. */
-const union module *kd_module_of(ulong address)
-{
-	const union module *module;
-
-	__rcu_read_lock();
-	module = __module_address(address);
-	__rcu_read_unlock();
-	return module;
-}
-
-bool kd_in_monitor(ulong address)
-{
-	struct span text = span_at(&__this_module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE);
-
-	return in_span(&text, address);
-}
-
-/* Has the rewriter moved instructions of the isolated module at this address? */
-bool kd_has_moved_code(ulong address)
-{
-	const struct kd_sgt_module *row = kd_module_at(address);
-
-	return row && READ_ONCE(state_of(row)->moved.size);
-}
-
-bool kd_is_moved_code(ulong address)
-{
-	const struct kd_sgt_module *row = kd_module_at(address);
-
-	return row && in_span(&state_of(row)->moved, address);
-}
-
-const struct kd_sgt_gate *kd_gate_at(const struct kd_sgt_module *module, ulong address)
-{
-	const struct kd_sgt_gate *gate = &kd_sgt.gates[module->first_gate];
-	ulong offset = address - READ_ONCE(state_of(module)->gates);
-
-	if (offset >= module->gates_size)
-		return NULL;
-	for (u32 count = module->gates; count > 1; count -= count / 2)
-		if (gate[count / 2].offset <= offset)
-			gate += count / 2;
-	return gate;
-}
-
-bool kd_is_entry(const struct kd_sgt_module *module, ulong address)
-{
-	const struct kd_sgt_gate *gate = kd_gate_at(module, address);
-
-	return gate && gate->kind == KD_GATE_ENTRY &&
-	       address == READ_ONCE(state_of(module)->gates) + gate->offset;
-}
-
-/* Interrupts off. */
-bool kd_is_granted(u32 rights, ulong address)
-{
-	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
-		if (address - (ulong)_stext - grant->offset < grant->size)
-			return true;
-	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
-		const struct kd_descriptor *descriptor = load_acquire(state_of(row)->descriptor);
-
-		if (!descriptor || kd_compartment_of(row)->rights != rights)
-			continue;
-		kd_for_each(grant, descriptor->grants, descriptor->grants + descriptor->grant_count)
-			if (address - grant->start < grant->size)
-				return true;
-	}
-	return false;
-}
-
-bool kd_get_module(struct kd_module *module)
-{
-	const struct kd_sgt_module *row = kd_sgt.modules + module->index;
-
-	if (row >= kd_sgt.modules_end)
-		return false;
-	module->key = kd_compartment_of(row)->key;
-	module->loaded = READ_ONCE(state_of(row)->descriptor) != NULL;
-	memcpy(module->name, row->name, KD_NAME_SIZE);
-	memcpy(module->compartment, kd_compartment_of(row)->name, KD_NAME_SIZE);
-	return true;
-}
 
 static const struct kd_sgt_module *isolated(const union module *module)
 {
 	const struct kd_sgt_module *row = kd_sgt_find(module->name);
 
-	return row && state_of(row)->module == module ? row : NULL;
+	return row && kd_loaded(row)->module == module ? row : NULL;
 }
 
 /*
@@ -176,10 +33,10 @@ static u32 data_key(const union module *module)
 static void key_module(const union module *module)
 {
 	u32 key = data_key(module);
-	struct span span;
+	struct kd_span span;
 
-#define KEY_REGION(base_offset, size_offset)              \
-	span = span_at(module, base_offset, size_offset); \
+#define KEY_REGION(base_offset, size_offset)                 \
+	span = kd_span_at(module, base_offset, size_offset); \
 	kd_pages_key_data(span.start, span.start + span.size, key);
 	KD_MODULE_REGIONS(KEY_REGION)
 }
@@ -194,161 +51,197 @@ void kd_modules_key(void)
 	mutex_unlock(&module_mutex);
 }
 
-static bool names_function(const char *symbol, const char *function)
+/* Attach each stock module of the SGT that is running. Needs kd_lock. */
+int kd_modules_attach(u32 milliseconds, char *refusal)
 {
-	static const char prefix[] = ".klp.sym.vmlinux.";
-	ulong size = strlen(function);
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		const union module *module =
+			kd_loaded(row)->module ? NULL : kd_find_live(row->name);
+		int error = module ? kd_attach(row, module, true, milliseconds, refusal) : 0;
 
-	if (!strncmp(symbol, prefix, sizeof(prefix) - 1))
-		symbol += sizeof(prefix) - 1;
-	return !strncmp(symbol, function, size) && (!symbol[size] || symbol[size] == ',');
-}
-
-/* A livepatch with its own call of a hooked function would go round the hook. Which function? */
-static const char *bypassed_hook(const union module *module)
-{
-#define NAME(function) #function,
-	static const char *const hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
-	const union mod_kallsyms *table = module->kallsyms;
-
-	if (!module->klp)
-		return NULL;
-	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab)
-		kd_for_each(function, hooked, hooked + ARRAY_SIZE(hooked))
-			if (names_function(table->strtab + symbol->name, *function))
-				return *function;
-	return NULL;
-}
-
-/* Does a loaded module stand in the way of protection? Needs kd_lock. */
-bool kd_modules_refuse(char *refusal, ulong size)
-{
-	const char *function;
-
-	refusal[0] = 0;
-	mutex_lock(&module_mutex);
-	kd_list_for_each(module, const union module, &modules, list) {
-		if (module->state == ENUM__module_state__MODULE_STATE_UNFORMED)
-			continue;
-		if (kd_sgt_find(module->name) && !isolated(module))
-			snprintf(refusal, size, "%s is already loaded; unload it first",
-				 module->name);
-		else if ((function = bypassed_hook(module)))
-			snprintf(refusal, size,
-				 "the livepatch %s calls %s, which the monitor must see",
-				 module->name, function);
-	}
-	mutex_unlock(&module_mutex);
-	return refusal[0];
-}
-
-static void step_down_for(const union module *module, const char *function)
-{
-	char refusal[KD_TEXT_SIZE];
-
-	if (kd_set_mode(KD_OFF, refusal, sizeof(refusal))) {
-		kd_notice("cannot step down for %s: %s", module->name, refusal);
-		return;
-	}
-	kd_stepped_down = true;
-	kd_notice("protection is off: the livepatch %s calls %s", module->name, function);
-}
-
-static int module_coming(const union module *module)
-{
-	const struct kd_sgt_module *row = kd_sgt_find(module->name);
-	char symbol[KD_NAME_SIZE + sizeof(KD_DESCRIPTOR_SYMBOL) + 1];
-	const struct kd_descriptor *descriptor;
-	const char *function;
-
-	snprintf(symbol, sizeof(symbol), "%s:" KD_DESCRIPTOR_SYMBOL, module->name);
-	descriptor = (const void *)module_kallsyms_lookup_name(symbol);
-	if (descriptor) {
-		u32 previous;
-
-		if (!row || memcmp(descriptor->digest, row->digest, KD_DIGEST_SIZE)) {
-			kd_notice("refused %s, which is from another bundle", module->name);
-			return -EPERM;
-		}
-		previous = kd_open(KD_RIGHTS_MONITOR);
-		state_of(row)->module = module;
-		WRITE_ONCE(state_of(row)->gates, descriptor->gates);
-		store_release(state_of(row)->descriptor, descriptor);
-		publish(&state_of(row)->moved,
-			(struct span){ descriptor->moved, descriptor->moved_size });
-		publish(&state_of(row)->text,
-			span_at(module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE));
-		publish(&state_of(row)->init_text,
-			span_at(module, KD_MODULE_INIT_TEXT_BASE, KD_MODULE_INIT_TEXT_SIZE));
-		kofferdam_close(previous);
-	}
-	if (kd_mode == KD_OFF)
-		return 0;
-	if (row && !descriptor) {
-		kd_notice("refused the stock %s; use kofferdam-ctl load", module->name);
-		return -EPERM;
-	}
-	if ((function = bypassed_hook(module))) {
-		/* The vendor's fix matters more than we do. */
-		step_down_for(module, function);
-		return kd_mode == KD_OFF ? 0 : -EBUSY;
+		if (error)
+			return error;
 	}
 	return 0;
 }
 
-static void module_leaving(const struct kd_sgt_module *row, bool wholly)
+static bool step_down_for(const union module *module, const char *function)
 {
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	char refusal[KD_REFUSAL_SIZE];
 
-	store_release(state_of(row)->init_text.size, 0);
-	if (wholly) {
-		store_release(state_of(row)->text.size, 0);
-		store_release(state_of(row)->descriptor, NULL);
-		state_of(row)->module = NULL;
+	if (kd_step_down(refusal)) {
+		kd_notice("refused the livepatch %s, which calls %s: %s", module->name, function,
+			  refusal);
+		return false;
 	}
+	kd_notice("keys are off: the livepatch %s calls %s", module->name, function);
+	return true;
+}
+
+static const struct kd_descriptor *descriptor_of(const union module *module)
+{
+	char symbol[KD_NAME_SIZE + sizeof(KD_DESCRIPTOR_SYMBOL) + 1];
+
+	snprintf(symbol, sizeof(symbol), "%s:" KD_DESCRIPTOR_SYMBOL, module->name);
+	return (const void *)module_kallsyms_lookup_name(symbol);
+}
+
+/* Its gates, and every branch to them, must be those of the SGT, whatever the mode. */
+static int take_rewritten(const union module *module, const struct kd_descriptor *descriptor,
+			  char *refusal)
+{
+	const struct kd_sgt_module *row = kd_sgt_find(module->name);
+	u32 previous;
+	bool differs;
+
+	if (!row || memcmp(descriptor->digest, row->digest, KD_DIGEST_SIZE)) {
+		snprintf(refusal, KD_REFUSAL_SIZE, "it is from another bundle");
+		return -EPERM;
+	}
+	kd_lock_kprobes();
+	previous = kofferdam_open_code();
+	differs = kd_code_differs(module, &row->rewritten, true, refusal);
 	kofferdam_close(previous);
+	kd_unlock_kprobes();
+	if (differs)
+		return -EPERM;
+	kd_loaded_set(row, &(struct kd_loaded){
+				   .presence = KD_REWRITTEN,
+				   .module = module,
+				   .form = &row->rewritten,
+				   .descriptor = descriptor,
+				   .text = kd_text_of(module),
+				   .init_text = kd_init_text_of(module),
+				   .gates = { descriptor->gates, row->rewritten.gates_size },
+				   .moved = { descriptor->moved.start, descriptor->moved.size },
+			   });
+	return 0;
 }
 
-static void mend_span(struct span span)
+static int take_stock(const union module *module, const struct kd_sgt_module *row, char *refusal)
 {
-	kd_mend_new_code((u8 *)span.start, span.size, false);
+	if (!kd_attach(row, module, false, 0, refusal))
+		return 0;
+	if (!kd_rules->audit)
+		return -EPERM;
+	kd_notice("%s stays unconfined: %s", module->name, refusal);
+	return 0;
 }
 
-static int admit(const union module *module)
+static void mend_span(const struct kd_span *span)
 {
+	kd_mend_new_code((u8 *)span->start, span->size, false);
+}
+
+/* Do for a new module what switching the keys on did for the others. */
+static int protect(const union module *module, char *refusal)
+{
+	const struct kd_sgt_module *row = isolated(module);
+	struct kd_span text = kd_text_of(module), init_text = kd_init_text_of(module);
 	ulong failures = kd_key_failures;
-	int error = module_coming(module);
+	bool refused;
 
-	if (error || kd_mode == KD_OFF)
-		return error;
 	cpus_read_lock();
 	kd_verw_in_module(module, true);
 	cpus_read_unlock();
 	/* A kprobe can be put on a module that is still coming. */
 	kd_lock_kprobes();
-	mend_span(span_at(module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE));
-	mend_span(span_at(module, KD_MODULE_INIT_TEXT_BASE, KD_MODULE_INIT_TEXT_SIZE));
+	mend_span(&text);
+	mend_span(&init_text);
+	if (row && kd_loaded(row)->presence == KD_ATTACHED)
+		mend_span(&kd_loaded(row)->gates);
 	kd_unlock_kprobes();
 	mutex_lock(&module_mutex);
+	refused = !kd_rules->audit && kd_is_too_sensitive(module, kd_rules->policy, refusal);
 	key_module(module);
 	mutex_unlock(&module_mutex);
-	if (failures == kd_key_failures || !isolated(module))
+	if (refused)
+		return -EPERM;
+	if (failures == kd_key_failures || !row)
 		return 0;
-	/* The loader tells no one that has refused a module that it is going. */
-	module_leaving(isolated(module), true);
+	snprintf(refusal, KD_REFUSAL_SIZE, "there is no memory for its page tables");
 	return -ENOMEM;
+}
+
+static bool has_rules(const union module *module)
+{
+	return kd_rules &&
+	       (kd_sgt_find(module->name) || kd_policy_mentions(kd_rules->policy, module->name));
+}
+
+static int admit(const union module *module, char *refusal)
+{
+	const struct kd_descriptor *descriptor = descriptor_of(module);
+	const struct kd_sgt_module *row = kd_sgt_find(module->name);
+	int error = 0;
+
+	if (descriptor)
+		error = take_rewritten(module, descriptor, refusal);
+	else if (row && kd_rules)
+		error = take_stock(module, row, refusal);
+	if (!error && kd_keyed && kd_rules)
+		error = protect(module, refusal);
+	if (!error && has_rules(module))
+		error = kd_rules_add(module, !kd_rules->audit, refusal);
+	return error;
+}
+
+static void module_going(const union module *module)
+{
+	if (has_rules(module))
+		kd_rules_remove(module);
+	if (isolated(module))
+		kd_loaded_clear(isolated(module));
+}
+
+static int module_coming(const union module *module)
+{
+	const char *function = kd_keyed ? kd_bypassed_hook(module) : NULL;
+	char refusal[KD_REFUSAL_SIZE];
+	int error;
+
+	/* The vendor's fix matters more than our keys. */
+	if (function && !step_down_for(module, function))
+		return -EBUSY;
+	if ((error = admit(module, refusal))) {
+		kd_notice("refused %s: %s", module->name, refusal);
+		/* The loader tells no one that has refused a module that it is going. */
+		module_going(module);
+	}
+	return error;
+}
+
+/* Its init code is about to be freed. It has missed admit() if it started before apply. */
+static void module_live(const union module *module)
+{
+	const struct kd_sgt_module *row = kd_sgt_find(module->name);
+	char refusal[KD_REFUSAL_SIZE];
+
+	if (isolated(module)) {
+		kd_set(kd_loaded(row)->init_text.size, 0);
+	} else if (row && kd_rules) {
+		if (kd_attach(row, module, true, LATE_ATTACH_MILLISECONDS, refusal)) {
+			kd_notice("%s stays unconfined: %s", module->name, refusal);
+		} else if (kd_keyed) {
+			kd_mend_all();
+			kd_modules_key();
+		}
+	}
+	if (has_rules(module))
+		kd_rules_add(module, false, refusal);
 }
 
 static int module_changed(union notifier_block *block __unused, ulong state, void *data)
 {
-	const union module *module = data;
 	int error = 0;
 
 	mutex_lock(&kd_lock);
 	if (state == ENUM__module_state__MODULE_STATE_COMING)
-		error = admit(module);
-	else if (isolated(module))
-		module_leaving(isolated(module), state == ENUM__module_state__MODULE_STATE_GOING);
+		error = module_coming(data);
+	else if (state == ENUM__module_state__MODULE_STATE_LIVE)
+		module_live(data);
+	else
+		module_going(data);
 	mutex_unlock(&kd_lock);
 	return error ? notifier_from_errno(error) : NOTIFY_DONE;
 }

@@ -7,16 +7,22 @@
 
 #include "kernel.h"
 #include "abi.h"
+#include "call.h"
 #include "cpu.h"
+#include "loaded.h"
 #include "patches.h"
+#include "policy.h"
 #include "rights.h"
 #include "sgt.h"
 
-/* main.c. kd_lock orders changes of mode against each other and against module loads. */
+/* main.c. kd_lock orders changes of state against each other and against module loads. */
 extern union mutex kd_lock;
-extern u32 kd_mode;
-extern bool kd_stepped_down;
-int kd_set_mode(enum kd_mode mode, char *refusal, ulong size);
+
+/* state.c. Wherever a function has a `refusal`, that takes KD_REFUSAL_SIZE bytes of why not. */
+extern bool kd_keyed, kd_locked, kd_gates_were_used;
+int kd_request(struct kd_request *request);
+int kd_step_down(char *refusal);
+int kd_lock_state(char *refusal);
 void kd_status(struct kd_status *status);
 
 /* control.c */
@@ -25,8 +31,22 @@ void kd_control_exit(void);
 
 /* sites.c */
 extern char kd_parked_idt[PAGE_SIZE];
-bool kd_sites_can_restore(void);
-int kd_sites_patch(bool on);
+int kd_sites_patch(u32 milliseconds, char *refusal);
+int kd_sites_restore(void);
+int kd_patch_stopped(int (*patch)(void *), void *data);
+
+/* tasks.c */
+struct kd_search {
+	bool (*is_at)(const struct kd_search *search, ulong address);
+	const struct kd_sgt_module *module;
+	/* How many tasks were found, and the name of the first. */
+	u32 count;
+	char first[KD_NAME_SIZE];
+};
+void kd_find_runnable(struct kd_search *search);
+void kd_find_any(struct kd_search *search);
+void kd_find_lingering(struct kd_search *search);
+u32 kd_count_inside(const struct kd_sgt_module *module);
 
 /* guards.c and checks.S */
 extern bool kd_enforcing;
@@ -69,17 +89,33 @@ u32 kd_key_at(ulong address);
 /* modules.c */
 int kd_modules_init(void);
 void kd_modules_exit(void);
-bool kd_modules_refuse(char *refusal, ulong size);
+int kd_modules_attach(u32 milliseconds, char *refusal);
 void kd_modules_key(void);
-bool kd_get_module(struct kd_module *module);
-const struct kd_sgt_module *kd_module_at(ulong address);
-const struct kd_sgt_gate *kd_gate_at(const struct kd_sgt_module *module, ulong address);
-bool kd_is_entry(const struct kd_sgt_module *module, ulong address);
-bool kd_has_moved_code(ulong address);
-bool kd_is_moved_code(ulong address);
-const union module *kd_module_of(ulong address);
-bool kd_in_monitor(ulong address);
-bool kd_is_granted(u32 rights, ulong address);
+
+/* outside.c */
+bool kd_is_trusted(const union module *module);
+const char *kd_bypassed_hook(const union module *module);
+bool kd_livepatches_refuse(char *refusal);
+bool kd_is_too_sensitive(const union module *module, const struct kd_policy *policy, char *refusal);
+bool kd_outside_refuses(const struct kd_policy *policy, char *refusal);
+
+/* checks.c */
+enum kd_access kd_access_of(const struct kd_test *test);
+
+/* responses.c */
+enum kd_action kd_response(const struct kd_rules *rules, u32 rights);
+void kd_quarantine(u32 rights);
+bool kd_is_quarantined(u32 compartment);
+void kd_quarantine_review(void);
+int kd_release(const char *name);
+
+/* observe.c */
+int kd_observe_init(void);
+void kd_observe_exit(void);
+void kd_observe_call(u32 exit);
+void kd_observe_pointer_call(const struct kd_sgt_module *module, u32 into);
+void kd_observe_entry(const struct kd_sgt_entry *entry, const ulong *arguments);
+bool kd_get_observation(struct kd_observation *observation);
 
 /* walk.c */
 enum kd_exit {
@@ -88,12 +124,14 @@ enum kd_exit {
 	KD_BORROWED,
 	/*
 	 * With no gate. The verifier has shown that it makes no such call itself, so this is one
-	 * that the kernel patched in: ftrace, and with it any livepatch, or a paravirt operation.
+	 * that the kernel patched in: ftrace, and with it any livepatch, a paravirt operation, or
+	 * an attached module's static call.
 	 */
 	KD_DIVERTED,
 };
 enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
+bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
 
 /* fault.c */
@@ -102,7 +140,6 @@ enum kd_outcome {
 	KD_RAISE,
 	KD_STEP,
 };
-enum kd_action kd_response(void);
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
 			       u32 rights);
 
@@ -114,6 +151,7 @@ void kd_access_drop(struct pt_regs *regs);
 
 /* events.c */
 struct kd_violation {
+	/* NULL if no trap has led to it. */
 	struct pt_regs *regs;
 	u32 rights;
 	u32 key;
@@ -121,14 +159,20 @@ struct kd_violation {
 	ulong address;
 	/* What was aimed at, if that is not the address. */
 	const char *target;
+	/* Tells it from other violations at the same place, for folding. */
+	ulong subject;
+	/* The rule that it broke, and that rule's counter. */
+	const struct kd_test *test;
+	ulong *hits;
 	enum kd_access access;
 	enum kd_action action;
 };
-extern ulong kd_violations;
 void kd_events_init(void);
 void kd_events_exit(void);
 void kd_report(const struct kd_violation *violation);
 void kd_report_notice(const char text[KD_TEXT_SIZE]);
+bool kd_is_reporting(void);
+void kd_events_status(struct kd_status *status);
 bool kd_get_event(struct kd_event *event);
 
 /* A macro, since gcc gives variadic functions a frame that our ORC cannot describe. */

@@ -4,11 +4,6 @@
 
 u32 kofferdam_core = KD_DISARMED;
 
-static void switch_rights(u32 rights)
-{
-	asm volatile("call kd_switch" : "+a"(rights) : : "memory", "cc");
-}
-
 /* Any context. */
 u32 kd_open(u32 rights)
 {
@@ -24,7 +19,7 @@ u32 kd_open(u32 rights)
 	previous = kd_this_cpu->word;
 	if (kd_is_compartment(previous) || previous == rights)
 		return 0;
-	switch_rights(rights);
+	kd_switch_rights(rights);
 	return previous;
 }
 
@@ -36,5 +31,5 @@ u32 kofferdam_open_code(void)
 void kofferdam_close(u32 previous)
 {
 	if (previous)
-		switch_rights(previous);
+		kd_switch_rights(previous);
 }

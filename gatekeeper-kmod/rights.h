@@ -25,6 +25,12 @@ static inline bool kd_is_compartment(u32 rights)
 /* Take KD_RIGHTS_READER or KD_RIGHTS_MONITOR. Hand the result to kofferdam_close(). */
 u32 kd_open(u32 rights);
 
+/* Take any rights, from any. Does nothing while the monitor is disarmed. */
+static inline void kd_switch_rights(u32 rights)
+{
+	asm volatile("call kd_switch" : "+a"(rights) : : "memory", "cc");
+}
+
 u32 kofferdam_open_code(void);
 void kofferdam_close(u32 previous);
 void kofferdam_kpatch_changed(enum kd_kpatch state);

@@ -3,6 +3,7 @@
 #include "monitor.h"
 
 #define KEY_COUNT 16
+#define ARRAYS 8
 
 struct kd_sgt kd_sgt;
 
@@ -26,53 +27,79 @@ static const char *check_compartments(const struct kd_sgt *sgt)
 	return NULL;
 }
 
+static bool is_sound_form(const struct kd_sgt *sgt, const struct kd_sgt_form *form)
+{
+	u32 next = 0;
+
+	if (!form->gates.count || !kd_rows_fit(form->gates, sgt->gates_end - sgt->gates) ||
+	    sgt->gates[form->gates.first].offset)
+		return false;
+	kd_for_each_row(gate, sgt->gates, form->gates) {
+		if (gate->offset < next || gate->offset >= form->gates_size ||
+		    gate->kind > KD_GATE_SWITCH || gate->exit > KD_EXITS)
+			return false;
+		next = gate->offset + 1;
+	}
+	return true;
+}
+
 static const char *check_modules(const struct kd_sgt *sgt)
 {
 	kd_for_each(module, sgt->modules, sgt->modules_end) {
-		const struct kd_sgt_gate *gates = sgt->gates + module->first_gate;
-		u32 next = 0;
-
 		if (module->name[KD_NAME_SIZE - 1] ||
 		    module->compartment >= sgt->compartments_end - sgt->compartments ||
-		    !module->gates || module->gates > sgt->gates_end - gates || gates->offset)
+		    !kd_rows_fit(module->exits, KD_EXITS) ||
+		    !kd_rows_fit(module->entries, KD_ENTRIES) ||
+		    !kd_rows_fit(module->calls, KD_CALLS) ||
+		    !kd_rows_fit(module->named_grants, KD_NAMED_GRANTS))
 			return "a module's row is out of range";
-		kd_for_each(gate, gates, gates + module->gates) {
-			if (gate->offset < next || gate->offset >= module->gates_size ||
-			    gate->kind > KD_GATE_SWITCH)
-				return "a module's gates are out of order";
-			next = gate->offset + 1;
-		}
+		if (!is_sound_form(sgt, &module->rewritten) ||
+		    !is_sound_form(sgt, &module->attached))
+			return "a module's gates are out of order";
 	}
 	return NULL;
 }
 
-/* Returns what is wrong with the table, or NULL. */
+/* These two return what is wrong with a table, or NULL. */
+const char *kd_table_check(const void *data, ulong size, u32 magic, u32 format)
+{
+	const struct kd_table_header *header = data;
+
+	if (size < sizeof(*header) || header->magic != magic)
+		return "it is not a table of this kind";
+	if (header->format != format)
+		return "its format is unknown";
+	if (header->size != size ||
+	    header->crc != ~crc32_le(~0u, header + 1, size - sizeof(*header)))
+		return "its checksum is wrong";
+	return NULL;
+}
+
 const char *kd_sgt_load(const void *data, ulong size)
 {
-	const struct kd_sgt_header *header = data;
-	const ulong checked = offsetof(struct kd_sgt_header, compartments);
-	struct kd_sgt sgt;
+	const char *problem = kd_table_check(data, size, KD_SGT_MAGIC, KD_SGT_FORMAT);
+	const u32 *count = data + sizeof(struct kd_table_header);
+	const void *at = count + ARRAYS;
+	struct kd_sgt *sgt = &kd_sgt;
 
-	if (size < sizeof(*header) || header->magic != KD_SGT_MAGIC)
-		return "it is not a gate table";
-	if (header->format != KD_SGT_FORMAT)
-		return "its format is unknown";
-	if (header->size != size || header->crc != ~crc32_le(~0u, data + checked, size - checked))
-		return "its checksum is wrong";
-
-	sgt.compartments = (const void *)(header + 1);
-	sgt.compartments_end = sgt.compartments + header->compartments;
-	sgt.modules = (const void *)sgt.compartments_end;
-	sgt.modules_end = sgt.modules + header->modules;
-	sgt.gates = (const void *)sgt.modules_end;
-	sgt.gates_end = sgt.gates + header->gates;
-	sgt.grants = (const void *)sgt.gates_end;
-	sgt.grants_end = sgt.grants + header->grants;
-	if ((const void *)sgt.grants_end != data + size || header->modules > KD_MAX_MODULES)
+	if (problem)
+		return problem;
+	kd_take_array(*sgt, compartments, at, count);
+	kd_take_array(*sgt, modules, at, count);
+	kd_take_array(*sgt, gates, at, count);
+	kd_take_array(*sgt, grants, at, count);
+	kd_take_array(*sgt, exits, at, count);
+	kd_take_array(*sgt, entries, at, count);
+	kd_take_array(*sgt, calls, at, count);
+	kd_take_array(*sgt, named_grants, at, count);
+	sgt->pool = at;
+	if (at > data + size || sgt->modules_end - sgt->modules != KD_MODULES ||
+	    sgt->exits_end - sgt->exits != KD_EXITS ||
+	    sgt->entries_end - sgt->entries != KD_ENTRIES ||
+	    sgt->calls_end - sgt->calls != KD_CALLS ||
+	    sgt->named_grants_end - sgt->named_grants != KD_NAMED_GRANTS)
 		return "its counts do not fit its size";
-
-	kd_sgt = sgt;
-	return check_compartments(&sgt) ?: check_modules(&sgt);
+	return check_compartments(sgt) ?: check_modules(sgt);
 }
 
 const struct kd_sgt_module *kd_sgt_find(const char *name)
@@ -83,12 +110,18 @@ const struct kd_sgt_module *kd_sgt_find(const char *name)
 	return NULL;
 }
 
-const char *kd_rights_name(u32 rights)
+u32 kd_rights_number(u32 rights)
 {
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-		if (compartment->rights == rights)
-			return compartment->name;
-	return "core";
+	u32 number = 0;
+
+	while (number < kd_core_number() && kd_sgt.compartments[number].rights != rights)
+		number++;
+	return number;
+}
+
+const char *kd_compartment_name(u32 number)
+{
+	return number < kd_core_number() ? kd_sgt.compartments[number].name : "core";
 }
 
 const char *kd_key_name(u32 key)

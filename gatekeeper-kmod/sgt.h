@@ -1,32 +1,56 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The switch gate table as the monitor reads it. encode.py writes these layouts. */
+/* The switch gate table as the monitor reads it. encode_sgt.py writes these layouts. */
 #pragma once
 
 #include "kernel.h"
 #include "abi.h"
 
-/* The four arrays follow the header, in the order of their counts. */
-struct kd_sgt_header {
+/* Of the SGT and of a policy. The counts of their arrays follow, and then the arrays. */
+struct kd_table_header {
 	u32 magic, format, size;
 	/* Of all that follows it. */
 	u32 crc;
-	u32 compartments, modules, gates, grants;
 };
+
+/* Some rows of an array. */
+struct kd_rows {
+	u32 first, count;
+};
+
+struct kd_build_id {
+	u8 size, bytes[31];
+};
+
+/* A place in a module is an offset in its text, or with this bit in its init text. */
+#define KD_IN_INIT (1u << 31)
+#define KD_NO_SITE 0xffff
 
 struct kd_sgt_compartment {
 	char name[KD_NAME_SIZE];
 	u32 key, rights;
 };
 
+/* A module as it is when rewritten, or when attached. */
+struct kd_sgt_form {
+	struct kd_rows gates;
+	u32 gates_size;
+	/* In the pool. */
+	u32 fingerprint, init_fingerprint;
+};
+
 struct kd_sgt_module {
 	char name[KD_NAME_SIZE];
 	u8 digest[KD_DIGEST_SIZE];
-	u32 compartment, first_gate, gates, gates_size;
+	struct kd_build_id build_id;
+	u32 compartment;
+	struct kd_sgt_form rewritten, attached;
+	struct kd_rows exits, entries, calls, named_grants;
+	u32 ungated_calls;
 };
 
-/* From this offset in the module's gate section to the next gate's, the code is of this kind. */
+/* From this offset in the module's gates to the next gate's, the code is of this kind. */
 struct kd_sgt_gate {
-	u32 offset, kind;
+	u32 offset, kind, exit;
 };
 
 /* Bytes of vmlinux, from _stext, that every compartment may write. */
@@ -34,21 +58,76 @@ struct kd_sgt_grant {
 	u32 offset, size;
 };
 
+/* Names are offsets in the pool. */
+struct kd_sgt_exit {
+	u32 name;
+	u16 is_indirect;
+	/* The callee's. */
+	u16 key;
+	/* The distances to the callee in an attached module's gates, or 0. */
+	u32 fields[2];
+};
+
+/* In the order of their places. `site` is the ftrace site's offset in the function. */
+struct kd_sgt_entry {
+	u32 name, place;
+	u16 site, slots;
+};
+
+/* An instruction of the stock module, which attaching sends to a gate. */
+struct kd_sgt_call {
+	u32 place, gate, exit;
+	u8 opcode_size;
+	/* It is there only if the loader has chosen its alternative. */
+	u8 optional;
+	u8 opcode[2];
+};
+
+/* Bytes of an exported variable that an attached module may write. */
+struct kd_sgt_named_grant {
+	u32 name, offset, size;
+};
+
 struct kd_sgt {
 	const struct kd_sgt_compartment *compartments, *compartments_end;
 	const struct kd_sgt_module *modules, *modules_end;
 	const struct kd_sgt_gate *gates, *gates_end;
 	const struct kd_sgt_grant *grants, *grants_end;
+	const struct kd_sgt_exit *exits, *exits_end;
+	const struct kd_sgt_entry *entries, *entries_end;
+	const struct kd_sgt_call *calls, *calls_end;
+	const struct kd_sgt_named_grant *named_grants, *named_grants_end;
+	const char *pool;
 };
 
 extern struct kd_sgt kd_sgt;
+
+/* Give a table's array its place at `at`, and move `at` and `count` on. */
+#define kd_take_array(table, array, at, count) \
+	((table).array = (at), (at) = (table).array##_end = (table).array + *(count)++)
+
+#define kd_for_each_row(row, array, rows) \
+	kd_for_each(row, (array) + (rows).first, (array) + (rows).first + (rows).count)
+
+static inline bool kd_rows_fit(struct kd_rows rows, ulong total)
+{
+	return (ulong)rows.first + rows.count <= total;
+}
 
 static inline const struct kd_sgt_compartment *kd_compartment_of(const struct kd_sgt_module *module)
 {
 	return &kd_sgt.compartments[module->compartment];
 }
 
+/* Where compartments are numbered, the core comes after the last. */
+static inline u32 kd_core_number(void)
+{
+	return kd_sgt.compartments_end - kd_sgt.compartments;
+}
+
+const char *kd_table_check(const void *data, ulong size, u32 magic, u32 format);
 const char *kd_sgt_load(const void *data, ulong size);
 const struct kd_sgt_module *kd_sgt_find(const char *name);
-const char *kd_rights_name(u32 rights);
+u32 kd_rights_number(u32 rights);
+const char *kd_compartment_name(u32 number);
 const char *kd_key_name(u32 key);

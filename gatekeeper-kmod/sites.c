@@ -3,88 +3,27 @@
 #include "monitor.h"
 
 #define NMI_VECTOR 2
-#define ATTEMPTS 50
 #define PAUSE_MILLISECONDS 20
+#define LONGEST_WAIT_MILLISECONDS 1000
 
 struct idt_gate {
 	u16 low, segment, bits, middle;
 	u32 high, reserved;
 };
 
-enum change {
-	SWITCH_ON,
-	SWITCH_OFF,
-	WRITE_PENDING,
-};
-
 struct rendezvous {
-	enum change change;
+	/* One CPU runs the first; if that works, each runs the second, which may be NULL. */
+	int (*patch)(void *data);
+	void (*then)(void);
+	void *data;
 	int error;
 	u32 cpus, arrived, done, switched;
 };
 
 extern char kd_parked_nmi[];
 extern u32 __num_online_cpus;
-extern union task_struct init_task;
 
 char kd_parked_idt[PAGE_SIZE] __attribute__((aligned(PAGE_SIZE)));
-
-static bool look_for_patch(void *found, ulong address)
-{
-	*(bool *)found = kd_patches_surround(address);
-	return !*(bool *)found;
-}
-
-static bool is_inside_patch(union task_struct *leader)
-{
-	const struct list_head *threads =
-		(void *)(leader->signal + OFFSET__signal_struct__thread_head);
-	bool found = false;
-
-	/* No patch takes in an instruction at which a task can go to sleep. */
-	kd_list_for_each(task, union task_struct, threads, thread_node)
-		if (!found && task->bytes[OFFSET__task_struct__on_rq])
-			arch_stack_walk(look_for_patch, &found, task, NULL);
-	return found;
-}
-
-/* All CPUs stopped. Was a task preempted between two instructions that are to become one? */
-static bool task_is_in_the_way(void)
-{
-	kd_list_for_each(leader, union task_struct, &init_task.tasks, tasks)
-		if (is_inside_patch(leader))
-			return true;
-	return false;
-}
-
-/* Needs text_mutex, and readable code. A kprobe that is not armed would still put our bytes back.
- */
-static bool can_restore(void)
-{
-	struct kd_status status = {};
-
-	kd_patches_status(&status);
-	return !status.changed_sites && !status.probed_sites;
-}
-
-/* All CPUs stopped. text_mutex has been held since the bytes were compared. */
-static int patch(enum change change)
-{
-	u32 previous;
-
-	if (change == SWITCH_ON && task_is_in_the_way())
-		return -EAGAIN;
-	/* This runs in another task than the one that asked for it. */
-	previous = kd_open(KD_RIGHTS_MONITOR);
-	if (change == SWITCH_OFF)
-		kd_patches_restore();
-	else
-		kd_patches_write();
-	kofferdam_close(previous);
-	if (change != WRITE_PENDING)
-		kd_verw_in_entry_text(change == SWITCH_ON);
-	return 0;
-}
 
 static void wait_for(const u32 *counter, u32 value)
 {
@@ -107,17 +46,19 @@ static int patch_stopped(void *data)
 	kofferdam_load_idt(&parked);
 	leader = atomic_add(meeting->arrived, 1) == meeting->cpus;
 	if (leader) {
-		meeting->error = patch(meeting->change);
+		/* This runs in another task than the one that asked for it. */
+		u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+		meeting->error = meeting->patch(meeting->data);
+		kofferdam_close(previous);
 		store_release(meeting->done, 1);
 	}
 	wait_for(&meeting->done, 1);
 	/* Serialise, so that this CPU fetches the new bytes. */
 	asm volatile("cpuid" : "+a"(leaf) : : "ebx", "ecx", "edx", "memory");
 
-	if (!meeting->error && meeting->change == SWITCH_ON)
-		kd_cpu_enable();
-	else if (meeting->change == SWITCH_OFF)
-		kd_cpu_disable();
+	if (!meeting->error && meeting->then)
+		meeting->then();
 	atomic_add(meeting->switched, 1);
 	wait_for(&meeting->switched, meeting->cpus);
 
@@ -127,13 +68,6 @@ static int patch_stopped(void *data)
 	if (nmi)
 		asm volatile("int %0" : : "i"(NMI_VECTOR) : "memory");
 	return 0;
-}
-
-static int stop_and_patch(enum change change)
-{
-	struct rendezvous meeting = { .change = change, .cpus = __num_online_cpus };
-
-	return stop_machine_cpuslocked(patch_stopped, &meeting, __cpu_online_mask) ?: meeting.error;
 }
 
 static void prepare_parked_idt(void)
@@ -148,63 +82,119 @@ static void prepare_parked_idt(void)
 	nmi->high = (ulong)kd_parked_nmi >> 32;
 }
 
+static int stop_and_patch(int (*patch)(void *), void *data, void (*then)(void))
+{
+	struct rendezvous meeting = { patch, then, data, .cpus = __num_online_cpus };
+
+	if (!kd_keyed) {
+		prepare_parked_idt();
+		kd_guards_init();
+	}
+	return stop_machine_cpuslocked(patch_stopped, &meeting, __cpu_online_mask) ?: meeting.error;
+}
+
+/* Run `patch` with the monitor's rights. Needs the CPU hotplug lock and text_mutex. */
+int kd_patch_stopped(int (*patch)(void *), void *data)
+{
+	return stop_and_patch(patch, data, NULL);
+}
+
+static int write_pending(void *unused __unused)
+{
+	kd_patches_write();
+	return 0;
+}
+
 /* Each of these replaces one instruction, so no task can be in the way. */
 int kd_sites_write_pending(void)
 {
-	int error = kd_patches_pending() ? stop_and_patch(WRITE_PENDING) : 0;
+	int error = kd_patches_pending() ? kd_patch_stopped(write_pending, NULL) : 0;
 
 	kd_patches_drop_pending();
 	return error;
 }
 
-static int write_plan(void)
+static bool is_inside_patch(const struct kd_search *search __unused, ulong address)
 {
-	int error = kd_planned_prepare() ? stop_and_patch(SWITCH_ON) : -EBUSY;
-
-	for (int i = 1; error == -EAGAIN && i < ATTEMPTS; i++) {
-		msleep(PAUSE_MILLISECONDS);
-		error = stop_and_patch(SWITCH_ON);
-	}
-	kd_patches_drop_pending();
-	return error;
+	return kd_patches_surround(address);
 }
 
-/* Would kd_sites_patch(false) work now? */
-bool kd_sites_can_restore(void)
+/* All CPUs stopped. text_mutex has been held since the bytes were compared. */
+static int write_plan(void *data)
 {
-	u32 previous = kofferdam_open_code();
-	bool can;
+	struct kd_search *search = data;
 
-	mutex_lock(&text_mutex);
-	can = can_restore();
-	mutex_unlock(&text_mutex);
-	kofferdam_close(previous);
-	return can;
+	/* Was a task preempted between two instructions that are to become one? */
+	kd_find_runnable(search);
+	if (search->count)
+		return -EAGAIN;
+	kd_patches_write();
+	kd_verw_in_entry_text(true);
+	return 0;
 }
 
-/* All or nothing. No page has a key when this runs, and gates are not armed. */
-int kd_sites_patch(bool on)
+static int restore_plan(void *unused __unused)
 {
-	int error;
+	kd_patches_restore();
+	kd_verw_in_entry_text(false);
+	return 0;
+}
 
-	if (on) {
-		prepare_parked_idt();
-		kd_guards_init();
-		/* The wrappers must never see a word of 0. */
-		kd_cpu_set_words(KD_RIGHTS_CORE);
-	}
+static void lock_kernel_text(void)
+{
 	kd_lock_kprobes();
 	cpus_read_lock();
 	mutex_lock(&text_mutex);
-	if (on)
-		error = write_plan();
-	else
-		error = can_restore() ? stop_and_patch(SWITCH_OFF) : -EBUSY;
+}
+
+static void unlock_kernel_text(void)
+{
 	kd_slots_reclaim();
 	mutex_unlock(&text_mutex);
 	cpus_read_unlock();
 	kd_unlock_kprobes();
-	if (on == (error != 0))
+}
+
+/* These two are all or nothing. No page has a key when they run, and gates are not armed. */
+int kd_sites_patch(u32 milliseconds, char *refusal)
+{
+	struct kd_search search = { .is_at = is_inside_patch };
+	u32 waited = 0;
+	int error = -EBUSY;
+
+	/* The wrappers must never see a word of 0. */
+	kd_cpu_set_words(KD_RIGHTS_CORE);
+	lock_kernel_text();
+	/* Such a task needs only a turn on a CPU, and these locks are held meanwhile. */
+	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
+		milliseconds = LONGEST_WAIT_MILLISECONDS;
+	if (kd_planned_prepare())
+		while ((error = stop_and_patch(write_plan, &search, kd_cpu_enable)) == -EAGAIN &&
+		       (waited += PAUSE_MILLISECONDS) < milliseconds)
+			msleep(PAUSE_MILLISECONDS);
+	kd_patches_drop_pending();
+	unlock_kernel_text();
+	if (error)
+		kd_cpu_set_words(0);
+	if (error == -EAGAIN)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"the task %s stays stopped inside code that the monitor patches; try again",
+			search.first);
+	return error;
+}
+
+int kd_sites_restore(void)
+{
+	struct kd_status status = {};
+	int error = -EBUSY;
+
+	lock_kernel_text();
+	kd_patches_status(&status);
+	if (!status.changed_sites && !status.probed_sites)
+		error = stop_and_patch(restore_plan, NULL, kd_cpu_disable);
+	unlock_kernel_text();
+	if (!error)
 		kd_cpu_set_words(0);
 	return error;
 }

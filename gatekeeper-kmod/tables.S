@@ -24,6 +24,11 @@ object kd_excuses
 	.incbin	"excuses.bin"
 end_object kd_excuses
 
+/* The rewriter adds each module's gates, and their addresses here. */
+object kd_attached_gates
+	.fill	KD_MODULES + 1, 8, 0
+end kd_attached_gates
+
 /* The rewriter adds the relocations and side tables of these two. */
 	.section .moved.text, "ax"
 	.globl	kd_moved, kd_moved_end
@@ -57,6 +62,7 @@ kd_slots:
 .endm
 
 /* The loader bisects these, so keep each table sorted. */
+	export	kofferdam_ask, kofferdam_ask
 	export	kofferdam_core, kofferdam_core
 	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET
 	.irp	name, cr0, cr2, cr3, cr4, gdt, idt, ldt, tr
@@ -65,9 +71,11 @@ kd_slots:
 	export	kofferdam_may_store, kofferdam_may_store
 	export	kofferdam_sort_call, kofferdam_sort_call
 	export	kofferdam_switch, kofferdam_switch
+	export	kofferdam_watched, kofferdam_watched
 
 	export	kofferdam_close, kofferdam_close, _gpl
 	export	kofferdam_kpatch_changed, kofferdam_kpatch_changed, _gpl
+	export	kofferdam_offer_policy, kofferdam_offer_policy, _gpl
 	export	kofferdam_open_code, kofferdam_open_code, _gpl
 
 	.section .modinfo, "a"

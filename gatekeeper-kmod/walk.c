@@ -39,6 +39,11 @@ static bool find_exit(struct walk *walk, ulong address)
 	const struct kd_sgt_module *module = kd_module_at(address);
 	const struct kd_sgt_gate *gate;
 
+	/* An attached module's entry has left by a tail call. */
+	if (address == (ulong)kd_entered_return) {
+		walk->exit = KD_DIVERTED;
+		return false;
+	}
 	if (!module)
 		return !in_entry_text(address);
 	if (kd_compartment_of(module)->rights != walk->wanted)
@@ -60,9 +65,6 @@ enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
 		arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.exit;
 }
-
-/* Tracers' code that has no fixed place. */
-bool is_ftrace_trampoline(ulong address);
 
 static bool find_privilege(struct walk *walk, ulong address)
 {
@@ -90,6 +92,23 @@ static bool find_privilege(struct walk *walk, ulong address)
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege)
 {
 	struct walk walk = { .step = find_privilege, .wanted = privilege };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_trusted(struct walk *walk, ulong address)
+{
+	if (in_kernel_text(address))
+		return !in_entry_text(address);
+	walk->found = !kd_module_at(address) && kd_is_trusted(__module_address(address));
+	return !walk->found && !kd_module_at(address) && kd_in_monitor(address);
+}
+
+/* Is the innermost module on the stack one that the policy trusts? */
+bool kd_is_trusted_code(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_trusted };
 
 	arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.found;

@@ -69,6 +69,7 @@ class Entry(NamedTuple):
     ways: frozenset[Way]
     pointers: tuple[Pointer, ...]
     slots: int
+    ftrace_site: Place | None
 
 
 class Exit(NamedTuple):
@@ -85,6 +86,7 @@ class Exit(NamedTuple):
 @dataclass(frozen=True)
 class Lifted:
     module: Module
+    # In the order of their addresses, with those in init code last.
     entries: tuple[Entry, ...]
     exits: tuple[Exit, ...]
     stores: tuple[NamedStore, ...]
@@ -280,6 +282,12 @@ class _Lifter:
                         pointer = Pointer(field, elf.R_64 if reference.size == 8 else elf.R_32S)
                     yield function, Way.CALLBACK, pointer
 
+    def _ftrace_site(self, function: Function) -> Place | None:
+        start = function.place
+        if self.module.elf.sections[start.section].data.startswith(x86.ENDBR64, start.offset):
+            start = start.plus(len(x86.ENDBR64))
+        return start if start in self.ftrace_sites else None
+
     def entries(self) -> Iterator[Entry]:
         ways: dict[Function, set[Way]] = {}
         pointers: dict[Function, list[Pointer]] = {}
@@ -292,7 +300,8 @@ class _Lifter:
                 ways.setdefault(function, set()).add(Way.KFUNC)
             if function in ways:
                 found = tuple(pointers.get(function, ()))
-                yield Entry(function, frozenset(ways[function]), found, self._incoming(function))
+                slots, site = self._incoming(function), self._ftrace_site(function)
+                yield Entry(function, frozenset(ways[function]), found, slots, site)
 
 
 def lift_module(
@@ -304,7 +313,7 @@ def lift_module(
     lifter.check_targets()
     return Lifted(
         module,
-        tuple(lifter.entries()),
+        tuple(sorted(lifter.entries(), key=lambda entry: module.is_init(entry.function.place))),
         tuple(lifter.exits()),
         tuple(dict.fromkeys(named_stores(lifter.code))),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kofferdam.kallsyms.elf import align_up
 from kofferdam.lifter.module import Module, Place
 
 
@@ -25,7 +26,7 @@ def text_region(module: Module, *, init: bool = False) -> Region:
     """Rewriting adds its sections last, so a function is at the same offset afterwards."""
     starts, size = {}, 0
     for index, section in enumerate(module.elf.sections):
-        if section.is_code and section.is_loaded and section.name.startswith(".init") == init:
-            starts[index] = size + -size % max(section.align, 1)
+        if section.is_code and section.name.startswith(".init") == init:
+            starts[index] = align_up(size, max(section.align, 1))
             size = starts[index] + section.size
     return Region(starts, size)

@@ -112,6 +112,9 @@ class Module:
     def section_name(self, place: Place) -> str:
         return self.elf.sections[place.section].name
 
+    def is_init(self, place: Place) -> bool:
+        return self.section_name(place).startswith(".init")
+
     def is_code(self, place: Place) -> bool:
         return place.section < len(self.elf.sections) and self.elf.sections[place.section].is_code
 

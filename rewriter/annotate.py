@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, Register
 
@@ -64,12 +64,15 @@ class _NewCode:
             return symbol.name
         return Place(symbol.section, symbol.value + relocation.addend + REL32)
 
-    def depths(self, starts: Iterable[tuple[Place, int]]) -> dict[Place, int]:
+    def depths(
+        self, starts: Iterable[tuple[Place, int]], hints: Mapping[Place, int]
+    ) -> dict[Place, int]:
         """Follow every path from places whose depth is known."""
         found: dict[Place, int] = {}
-        pending = list(starts)
+        pending = [*starts, *hints.items()]
         while pending:
             place, depth = pending.pop()
+            depth = hints.get(place, depth)
             if place in found:
                 if found[place] != depth:
                     raise KofferdamError(f"two stack depths meet at new code +{place.offset:#x}")
@@ -103,16 +106,16 @@ def annotate(
     editor: ObjectEditor,
     sections: Iterable[int],
     orc: OrcFormat,
-    labels: Iterable[tuple[Place, int]] = (),
+    hints: Mapping[Place, int],
 ) -> None:
     """The code must keep its frame on rsp and leave rbp alone, and its functions have symbols.
 
-    `labels` gives the depth at other places that code may jump to.
+    `hints` gives the depth at places where it does not follow from the path that leads there.
     """
     code = _NewCode(editor, sections)
     starts = (Place(s.section, s.value) for s in editor.symbols if s.type == elf.STT_FUNC)
-    known = [*((place, RETURN_ADDRESS) for place in starts if place in code.ops), *labels]
-    rows = list(code.orc_rows(code.depths(known)))
+    known = ((place, RETURN_ADDRESS) for place in starts if place in code.ops)
+    rows = list(code.orc_rows(code.depths(known, hints)))
     editor.append_rows(tables.ORC_ADDRESSES, (relative_row(place) for place, _ in rows))
     editor.append_rows(tables.ORC_STATES, ((orc.encode(depth), ()) for _, depth in rows))
 

@@ -1,51 +1,21 @@
-"""The tables that the monitor reads, as bytes. The C that reads each has its layout."""
+"""The tables about vmlinux that the monitor reads. The C that reads each has its layout."""
 
 from __future__ import annotations
 
 import struct
-import zlib
-from collections.abc import Mapping
 from itertools import accumulate
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.code import PREFIX_SYMBOLS
-from kofferdam.rewriter.gates import Rewritten
 from kofferdam.rewriter.kernel_patches import KernelPatches
-from kofferdam.rewriter.monitor_abi import DIGEST_SIZE, PATCH_SIZE
-from kofferdam.sgt.table import FORMAT, Sgt
+from kofferdam.rewriter.monitor_abi import PATCH_SIZE
+from kofferdam.sgt.table import Sgt
 
-MAGIC = int.from_bytes(b"KSGT", "little")
-HEADER = struct.Struct("<IIII")
-COUNTS = struct.Struct("<IIII")
-COMPARTMENT = struct.Struct("<56sII")
-MODULE = struct.Struct(f"<56s{DIGEST_SIZE}sIIII")
-GATE = struct.Struct("<II")
-GRANT = struct.Struct("<II")
 PLANNED = struct.Struct(f"<IIIBBBx{PATCH_SIZE}s{PATCH_SIZE}s")
 EXCUSE = struct.Struct("<II")
 
 BUCKET_SHIFT = 10
 FUNCTION_IS_HELPER = 0x8000
-
-
-def encode_sgt(kernel: Kernel, sgt: Sgt, rewritten: Mapping[str, Rewritten]) -> bytes:
-    modules: list[bytes] = []
-    gates: list[bytes] = []
-    for module in sgt.modules:
-        result = rewritten[module.name]
-        placement = (sgt.compartments.index(module.compartment), len(gates), len(result.rows))
-        modules.append(
-            MODULE.pack(module.name.encode(), result.digest, *placement, result.gates_size)
-        )
-        gates += [GATE.pack(*row) for row in result.rows]
-    compartments = [COMPARTMENT.pack(c.name.encode(), c.key, c.rights) for c in sgt.compartments]
-    grants = [
-        GRANT.pack(kernel.address(grant.symbol) + grant.offset - kernel.text.start, grant.size)
-        for grant in sgt.grants
-    ]
-    parts = (compartments, modules, gates, grants)
-    body = COUNTS.pack(*map(len, parts)) + b"".join(row for part in parts for row in part)
-    return HEADER.pack(MAGIC, FORMAT, HEADER.size + len(body), zlib.crc32(body)) + body
 
 
 def encode_functions(kernel: Kernel, sgt: Sgt) -> tuple[bytes, bytes]:

@@ -177,9 +177,25 @@ function \name
 	jmp	leave_compartment
 .endm
 
+/* The monitor sets a gate's byte while a rule applies to it, or while audit mode counts calls. */
+.macro watch name, number
+	cmpb	$0, kofferdam_watched+\number(%rip)
+	jne	\name\().ask
+\name\().allowed:
+.endm
+
+/* The monitor knows the gate by its return address. If it refuses, it has put a result in %rax. */
+.macro ask name, register=rax
+\name\().ask:
+	push	%\register
+	call	kofferdam_ask
+	lea	8(%rsp), %rsp
+	je	\name\().allowed
+	return
+.endm
+
 /* A call, never a jump: the frame is what tells the monitor not to raise the callee. */
-.macro helper_gate name, target, slots, wide=0
-function \name
+.macro helper_call name, target, slots, wide=0
 	copy_arguments \slots
 \name\().call:
 	branch	call, \target, \wide
@@ -187,14 +203,23 @@ function \name
 	return
 .endm
 
+.macro helper_gate name, target, slots, number
+function \name
+	watch	\name, \number
+	helper_call \name, \target, \slots
+	ask	\name
+.endm
+
 /*
  * Code that runs without its compartment's rights came in before protection was switched on.
  * No entry gate would raise it again on its way out, so exit gates must not lower it.
  */
-.macro borrow_gate name, target, slots
+.macro borrow_gate name, target, slots, number
 function \name
+	watch	\name, \number
 	if_not_own \target
 	borrowed_call \name, \target, \slots
+	ask	\name
 .endm
 
 .macro borrowed_call name, target, slots, wide=0
@@ -206,8 +231,9 @@ function \name
 	return
 .endm
 
-.macro switch_gate name, target, slots
+.macro switch_gate name, target, slots, number
 function \name
+	watch	\name, \number
 	if_not_own \target
 	copy_arguments \slots
 	call	depart
@@ -215,16 +241,18 @@ function \name
 	call	\target
 	drop_arguments \slots
 	jmp	resume
+	ask	\name
 .endm
 
-.macro indirect_gate name, register, slots, wide
+.macro indirect_gate name, register, slots, wide, number
 function \name
 	cmp	$entries_start, %\register
 	jb	1f
 	cmp	$entries_end, %\register
 	jae	1f
 2:	branch	jmp, __x86_indirect_thunk_\register, \wide
-1:	if_not_own 2b
+1:	watch	\name, \number
+	if_not_own 2b
 	push	%\register
 	call	kofferdam_sort_call
 	cmpq	$VERDICT_HELPER, (%rsp)
@@ -234,5 +262,7 @@ function \name
 	borrowed_call \name, __x86_indirect_thunk_\register, \slots, \wide
 3:	mov	$-EPERM, %rax
 	return
-	helper_gate \name\().helper, __x86_indirect_thunk_\register, \slots, \wide
+	ask	\name, \register
+function \name\().helper
+	helper_call \name\().helper, __x86_indirect_thunk_\register, \slots, \wide
 .endm

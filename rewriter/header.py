@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
 from kofferdam.lifter.orc import orc_format
-from kofferdam.rewriter import encode, monitor_abi
+from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
+from kofferdam.rewriter.attach import Attachment
 from kofferdam.rewriter.kernel_patches import When
 from kofferdam.rewriter.plan import HANDOVER_HOOKS, HOOKS, Plan, Privilege
-from kofferdam.sgt import keys
-from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind
+from kofferdam.sgt import keys, rules
+from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
 # The C source asks for facts by using these names, so no list has to be kept in step with it.
 REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS)__(\w+)")
@@ -23,6 +24,7 @@ SEPARATOR = re.compile(r"(?<=[a-zA-Z0-9])__")
 
 # Per-CPU variables that some kernels keep in one structure.
 HOT_VARIABLES = (("current_task", "current_task"), ("__preempt_count", "preempt_count"))
+LIMITS = [name for name in vars(rules) if name.startswith("MAX_")]
 
 
 def _fact(kernel: Kernel, kind: str, name: str) -> int:
@@ -85,7 +87,11 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "RIGHTS_CORE": keys.CORE_RIGHTS,
         "RIGHTS_READER": keys.READER_RIGHTS,
         "RIGHTS_MONITOR": keys.MONITOR_RIGHTS,
-        "SGT_MAGIC": encode.MAGIC,
+        "SGT_MAGIC": encode_sgt.MAGIC,
+        "POLICY_MAGIC": policy_module.MAGIC,
+        "POLICY_FORMAT": policy_module.FORMAT,
+        **{name: getattr(rules, name) for name in LIMITS},
+        "MAX_COMPARTMENTS": len(keys.COMPARTMENT_KEYS),
         "SGT_FORMAT": FORMAT,
         **{f"WHEN_{when.name}": when for when in When},
         "PLANNED_PATCHES": len(plan.traps)
@@ -103,8 +109,23 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "EXPORT_CRC": monitor_abi.EXPORT_CRC,
         "MODVERSIONS": "modversions" in kernel.vermagic.split(),
         "RETURN_THUNK": x86.RETURN_THUNK in kernel.exports,
+        "THREAD_SIZE": len(plan.idle_stack),
         "BUILD_ID_OFFSET": build_id,
         "CPU_FLAG_COUNT": (kernel.end_of(flags) - flags) // POINTER_SIZE,
+    }
+
+
+def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
+    """The monitor allocates nothing that protection depends on."""
+    entries = sum(len(module.entries) for module in sgt.modules)
+    return {
+        "MODULES": len(sgt.modules),
+        "ENTRIES": entries,
+        "EXITS": sum(len(module.exits) for module in sgt.modules),
+        "CALLS": sum(len(attachment.calls) for attachment in attachments),
+        "NAMED_GRANTS": sum(len(module.grants) for module in sgt.modules),
+        "HOOK_BITS": (2 * (entries + rules.MAX_FUNCTIONS)).bit_length(),
+        "POLICY_BYTES": policy_module.largest_table(sgt),
     }
 
 
@@ -138,7 +159,9 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
     }
 
 
-def generate_header(kernel: Kernel, plan: Plan, sources: Iterable[str]) -> str:
+def generate_header(
+    kernel: Kernel, plan: Plan, sgt: Sgt, attachments: Sequence[Attachment], sources: Iterable[str]
+) -> str:
     requests = set()
     for source in sources:
         requests.update(REQUEST.findall(source))
@@ -147,7 +170,8 @@ def generate_header(kernel: Kernel, plan: Plan, sources: Iterable[str]) -> str:
     macros = {
         f"{kind}__{name}": f"{_fact(kernel, kind, name):d}" for kind, name in sorted(requests)
     }
-    macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in _numbers(kernel, plan).items()}
+    numbers = _numbers(kernel, plan) | _sizes(sgt, attachments)
+    macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in numbers.items()}
     macros |= {f"KD_{name}(X)": body for name, body in _lists(kernel, plan).items()}
     for symbol, member in HOT_VARIABLES:
         hot = kernel.btf.field("pcpu_hot", member)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,8 +18,10 @@ from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.annotate import annotate
+from kofferdam.rewriter.attach import add_gates, plan_attachment
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
-from kofferdam.rewriter.encode import encode_functions, encode_patches, encode_sgt
+from kofferdam.rewriter.encode import encode_functions, encode_patches
+from kofferdam.rewriter.encode_sgt import encode_sgt
 from kofferdam.rewriter.gates import Rewritten
 from kofferdam.rewriter.header import generate_header
 from kofferdam.rewriter.kernel_patches import KernelPatches
@@ -30,6 +33,8 @@ from kofferdam.sgt.table import Sgt
 SOURCES = host.PACKAGE / "gatekeeper"
 # Symbols that the kernel does not export are bound as a distance from this one, which it does.
 ANCHOR = "kfree"
+# What the unwind_hint macro of asm.h leaves.
+HINT = re.compile(r"hint\.(\d+)\.\d+")
 
 COMMON_FLAGS = (
     "-std=gnu11",
@@ -50,6 +55,8 @@ KERNEL_FLAGS = (
     # What annotate() needs in order to derive ORC.
     *("-fomit-frame-pointer", "-ffixed-rbp", "-fno-reorder-blocks-and-partition"),
 )
+# The sources of the runtime kpatch and of a policy module.
+SMALL_MODULES = ("kpatch", "policy_module")
 CTL_LIBRARIES = ("-ljansson", "-lmd")
 
 
@@ -57,6 +64,8 @@ CTL_LIBRARIES = ("-ljansson", "-lmd")
 class Monitor:
     gatekeeper: bytes
     kpatch: bytes
+    # A policy module that lacks only its table.
+    policy_template: bytes
     # Tells one gatekeeper from another on the target.
     identity: str
 
@@ -82,12 +91,21 @@ def _describe_moved_code(kernel: Kernel, editor: ObjectEditor, patches: KernelPa
     editor.append_rows(tables.ORC_STATES, [(orc_format(kernel).encode(None), ())] * len(rows))
 
 
-def _bind(kernel: Kernel, linked: elf.Elf, patches: KernelPatches | None) -> bytes:
-    """Do the work of objtool and modpost, and resolve what the kernel does not export."""
+def _annotated(kernel: Kernel, linked: elf.Elf) -> ObjectEditor:
+    """Do the work of objtool."""
     editor = ObjectEditor(linked)
-    annotate(editor, [linked.index(".text") or 0], orc_format(kernel))
-    if patches:
-        _describe_moved_code(kernel, editor, patches)
+    hints = {
+        Place(symbol.section, symbol.value): int(match[1])
+        for symbol in linked.symbols
+        if (match := HINT.fullmatch(symbol.name))
+    }
+    annotate(editor, [linked.index(".text") or 0], orc_format(kernel), hints)
+    return editor
+
+
+def _bind(kernel: Kernel, linked: elf.Elf, editor: ObjectEditor | None = None) -> bytes:
+    """Do the work of modpost, and resolve what the kernel does not export."""
+    editor = editor or _annotated(kernel, linked)
     distances = {}
     for number, symbol in enumerate(linked.symbols):
         if (
@@ -119,7 +137,8 @@ def _bind(kernel: Kernel, linked: elf.Elf, patches: KernelPatches | None) -> byt
         editor.add_versions(
             {name: abi.crc_of(kernel, name) for name in ("module_layout", *imports)}
         )
-    return patch_monitor(kernel, editor.write(dropped_symbols=frozenset(distances)))
+    hints = (number for number, symbol in enumerate(linked.symbols) if HINT.fullmatch(symbol.name))
+    return patch_monitor(kernel, editor.write(dropped_symbols=frozenset({*distances, *hints})))
 
 
 def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
@@ -156,26 +175,34 @@ def build_monitor(
 ) -> Monitor:
     sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith("ctl"))
     texts = [path.read_text() for path in sources]
+    attachments = [plan_attachment(kernel, gates) for gates in sgt.modules]
     files = {
-        "sgt.bin": encode_sgt(kernel, sgt, rewritten),
+        "sgt.bin": encode_sgt(kernel, sgt, rewritten, attachments),
         "moved.bin": bytes(plan.sequences.stubs.code),
     }
     files["buckets.bin"], files["functions.bin"] = encode_functions(kernel, sgt)
     files["planned.bin"], files["excuses.bin"] = encode_patches(plan.sequences)
-    header = generate_header(kernel, plan, texts)
+    header = generate_header(kernel, plan, sgt, attachments, texts)
     inputs = (header + "".join(texts)).encode() + b"".join(files.values())
     identity = hashlib.sha256(inputs).hexdigest()[:32]
 
     units = [path for path in sources if path.suffix != ".h"]
-    kpatch = [path for path in units if path.stem in ("kpatch", "this_module")]
-    gatekeeper = [path for path in units if path.stem != "kpatch"]
+    kpatch, policy = (
+        [path for path in units if path.stem in (own, "this_module")] for own in SMALL_MODULES
+    )
+    gatekeeper = [path for path in units if path.stem not in SMALL_MODULES]
     with host.scratch() as folder:
         (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
         for name, data in files.items():
             (folder / name).write_bytes(data)
+        linked = _link(kernel, folder, abi.GATEKEEPER, gatekeeper)
+        editor = _annotated(kernel, linked)
+        _describe_moved_code(kernel, editor, plan.sequences)
+        add_gates(kernel, editor, attachments)
         return Monitor(
-            _bind(kernel, _link(kernel, folder, abi.GATEKEEPER, gatekeeper), plan.sequences),
-            _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch), None),
+            _bind(kernel, linked, editor),
+            _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch)),
+            _bind(kernel, _link(kernel, folder, abi.POLICY, policy)),
             identity,
         )
 

@@ -8,9 +8,10 @@ import zlib
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 
-VERSION = 2
+VERSION = 3
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
+POLICY = "kofferdam_policy"
 
 GATE_SECTION = ".text.kofferdam"
 INIT_GATE_SECTION = ".init.text.kofferdam"
@@ -32,7 +33,8 @@ GRANT = struct.Struct("<QQ")
 GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")
 
 CONSTANTS = {
-    # Offsets in struct kd_cpu
+    # Room for struct kd_cpu, and offsets in it
+    "CPU_SIZE": 128,
     "CPU_WORD": 0,
     "CPU_WRITES": 8,
     # What kofferdam_sort_call answers; gates rely on this order.

@@ -14,6 +14,7 @@ IMPORTS = {
     Address("kofferdam_core", 0): "ARMED",
     Address("kofferdam_switch", 0): "monitor_switch",
     Address("kofferdam_sort_call", 0): "monitor_sort",
+    Address("kofferdam_ask", 0): "monitor_ask",
     Address("__x86_return_thunk", 0): "return",
 }
 
@@ -44,21 +45,29 @@ SUPPORT = {
     f"mov rax, r10;{RETURN}call monitor_switch;mov rax, r10;{RETURN}{ABUSED}",
 }
 TARGET = r"(?P<target>outside\d+)"
+WATCH = "cmp WATCHED, 0;jne on;"
+ASK = r"push {};call monitor_ask;lea rsp, \[rsp \+ 8\];je back;" + RETURN
 BORROWED = f"{COPY}call (?P=target);{DROP}{NOT_OWN.format('resume')}{RETURN}"
 GATES = {
     "entry": (
         rf"(?P<ibt>endbr64;)?cmp WORD, OWN;je (?P<target>function\d+);push WORD;{COPY}"
         f"call enter;call (?P=target);{DROP}jmp leave;",
     ),
-    "helper": (rf"{COPY}call (outside\d+|thunk_\w+);{DROP}{RETURN}",),
-    "switch": (f"{NOT_OWN.format(TARGET)}{COPY}call depart;call (?P=target);{DROP}jmp resume;",),
+    "helper": (
+        f"{WATCH}{COPY}call {TARGET};{DROP}{RETURN}{ASK.format('rax')}",
+        rf"{COPY}call thunk_\w+;{DROP}{RETURN}",
+    ),
+    "switch": (
+        f"{WATCH}{NOT_OWN.format(TARGET)}{COPY}call depart;call (?P=target);{DROP}jmp resume;"
+        f"{ASK.format('rax')}",
+    ),
     "borrow": (
-        f"{NOT_OWN.format(TARGET)}{BORROWED}",
+        f"{WATCH}{NOT_OWN.format(TARGET)}{BORROWED}{ASK.format('rax')}",
         r"cmp (?P<register>\w+), (FIRST_ENTRY|END);jb on;cmp (?P=register), END;jae on;"
         r"jmp (?P<target>thunk_(?P=register));"
-        f"{NOT_OWN.format('back')}push (?P=register);call monitor_sort;"
+        f"{WATCH}{NOT_OWN.format('back')}push (?P=register);call monitor_sort;"
         rf"cmp \[rsp\], 1;lea rsp, \[rsp \+ 8\];je helper;ja on;{BORROWED}"
-        f"mov rax, (-1|0xf+);{RETURN}",
+        f"mov rax, (-1|0xf+);{RETURN}{ASK.format('(?P=register)')}",
     ),
 }
 
@@ -112,7 +121,9 @@ class Shapes:
         operands = [self._rights.get(o, o) for o in WIDTH.sub("", line.operands).split(", ") if o]
         for address in line.addresses:
             name = IMPORTS.get(address)
-            if name is None:
+            if address.base == "kofferdam_watched":
+                operands = ["WATCHED" if o == "byte ptr [rip]" else o for o in operands]
+            elif name is None:
                 operands[-1] = self._bound(address)
             else:
                 operand = "[rip]" if name == "ARMED" else "gs:[rip]"

@@ -81,7 +81,7 @@ def _kind(
 
 
 def _module_gates(
-    providers: Providers, homes: Mapping[str, Compartment], lifted: Lifted
+    providers: Providers, homes: Mapping[str, Compartment], lifted: Lifted, first_exit: int
 ) -> ModuleGates:
     own = homes[lifted.module.name]
     sites: dict[tuple[str, int], list[Exit]] = {}
@@ -99,7 +99,7 @@ def _module_gates(
         whole = providers.writable_size(symbol)
         if whole and not (provider and provider.name in own.modules):
             grants.add(Grant(symbol, 0, whole) if size is None else Grant(symbol, offset, size))
-    return ModuleGates(lifted, own, tuple(gates), tuple(sorted(grants)))
+    return ModuleGates(lifted, own, tuple(gates), tuple(sorted(grants)), first_exit)
 
 
 def build_sgt(providers: Providers, lifted: Sequence[Lifted], placed: Mapping[str, str]) -> Sgt:
@@ -107,7 +107,9 @@ def build_sgt(providers: Providers, lifted: Sequence[Lifted], placed: Mapping[st
     lifted = sorted(lifted, key=lambda item: item.module.name)
     compartments = group_modules(providers, [item.module for item in lifted], placed)
     homes = {name: compartment for compartment in compartments for name in compartment.modules}
-    modules = tuple(_module_gates(providers, homes, item) for item in lifted)
+    modules: tuple[ModuleGates, ...] = ()
+    for item in lifted:
+        modules += (_module_gates(providers, homes, item, sum(len(m.exits) for m in modules)),)
 
     helpers = _listed_helpers(tuple(kernel.exports))
     helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}

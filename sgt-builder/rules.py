@@ -80,7 +80,7 @@ class Conduct(NamedTuple):
     response: Response = Response.KILL
     # The compartments, CORE among them, that it may call through a pointer; None for all.
     reach: frozenset[str] | None = None
-    # Addresses in vmlinux that it may call through a pointer though CORE is not in reach.
+    # Functions that it may call through a pointer though CORE is not in reach, from _stext.
     callable: frozenset[int] = frozenset()
     # Direct calls that are refused: the module, the gate's index in its exits, and the result
     # that the module gets instead, which fits in 32 signed bits.

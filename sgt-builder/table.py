@@ -64,6 +64,8 @@ class ModuleGates:
     compartment: Compartment
     exits: tuple[ExitGate, ...]
     grants: tuple[Grant, ...]
+    # Exit gates are numbered through the whole table.
+    first_exit: int
 
     @property
     def name(self) -> str:

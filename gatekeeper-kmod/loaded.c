@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Where the isolated modules are. It is written under kd_lock, and read with no lock from any
+ * context: a span's size is set last and cleared first. The loader waits for an RCU grace period
+ * before it frees a module, which covers the fault handler's use of a descriptor.
+ */
+#include "monitor.h"
+
+struct kd_loaded kd_all_loaded[KD_MODULES + 1];
+
+static void publish(struct kd_span *span, const struct kd_span *value)
+{
+	WRITE_ONCE(span->start, value->start);
+	store_release(span->size, value->size);
+}
+
+void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
+{
+	struct kd_loaded *loaded = kd_loaded(row);
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	loaded->module = new->module;
+	WRITE_ONCE(loaded->form, new->form);
+	store_release(loaded->descriptor, new->descriptor);
+	store_release(loaded->presence, new->presence);
+	publish(&loaded->gates, &new->gates);
+	publish(&loaded->moved, &new->moved);
+	publish(&loaded->text, &new->text);
+	publish(&loaded->init_text, &new->init_text);
+	kofferdam_close(previous);
+}
+
+/* `form` stays, for a reader that has just found the module. */
+void kd_loaded_clear(const struct kd_sgt_module *row)
+{
+	struct kd_loaded *loaded = kd_loaded(row);
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	store_release(loaded->init_text.size, 0);
+	store_release(loaded->text.size, 0);
+	store_release(loaded->gates.size, 0);
+	store_release(loaded->descriptor, NULL);
+	store_release(loaded->presence, KD_ABSENT);
+	loaded->module = NULL;
+	kofferdam_close(previous);
+}
+
+/* The isolated module whose code is at an address. An attached one's gates count as its code. */
+const struct kd_sgt_module *kd_module_at(ulong address)
+{
+	if (!in_module_area(address))
+		return NULL;
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		const struct kd_loaded *loaded = kd_loaded(row);
+
+		if (kd_in_span(&loaded->text, address) || kd_in_span(&loaded->gates, address) ||
+		    kd_in_span(&loaded->init_text, address))
+			return row;
+	}
+	return NULL;
+}
+
+/* The module must stay for some other reason. */
+const union module *kd_module_of(ulong address)
+{
+	const union module *module;
+
+	__rcu_read_lock();
+	module = __module_address(address);
+	__rcu_read_unlock();
+	return module;
+}
+
+/* A module that has started and is not stopping. It stays for as long as kd_lock is held. */
+const union module *kd_find_live(const char *name)
+{
+	const union module *found = NULL;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		if (module->state == ENUM__module_state__MODULE_STATE_LIVE &&
+		    !strcmp(module->name, name))
+			found = module;
+	mutex_unlock(&module_mutex);
+	return found;
+}
+
+bool kd_in_monitor(ulong address)
+{
+	struct kd_span text = kd_text_of(&__this_module);
+
+	return kd_in_span(&text, address);
+}
+
+/* Has the rewriter moved instructions of the isolated module at this address? */
+bool kd_has_moved_code(ulong address)
+{
+	const struct kd_sgt_module *row = kd_module_at(address);
+
+	return row && READ_ONCE(kd_loaded(row)->moved.size);
+}
+
+bool kd_is_moved_code(ulong address)
+{
+	const struct kd_sgt_module *row = kd_module_at(address);
+
+	return row && kd_in_span(&kd_loaded(row)->moved, address);
+}
+
+const struct kd_sgt_gate *kd_gate_at(const struct kd_sgt_module *module, ulong address)
+{
+	const struct kd_sgt_form *form = READ_ONCE(kd_loaded(module)->form);
+	const struct kd_sgt_gate *gate = &kd_sgt.gates[form->gates.first];
+	ulong offset = address - READ_ONCE(kd_loaded(module)->gates.start);
+
+	if (offset >= form->gates_size)
+		return NULL;
+	for (u32 count = form->gates.count; count > 1; count -= count / 2)
+		if (gate[count / 2].offset <= offset)
+			gate += count / 2;
+	return gate;
+}
+
+static bool is_attached_entry(const struct kd_sgt_module *module, ulong address)
+{
+	const struct kd_sgt_entry *entry = &kd_sgt.entries[module->entries.first];
+	ulong place = address - READ_ONCE(kd_loaded(module)->text.start);
+
+	for (u32 count = module->entries.count; count > 1; count -= count / 2)
+		if (entry[count / 2].place <= place)
+			entry += count / 2;
+	return module->entries.count && place < KD_IN_INIT && entry->place == place;
+}
+
+bool kd_is_entry(const struct kd_sgt_module *module, ulong address)
+{
+	const struct kd_sgt_gate *gate = kd_gate_at(module, address);
+
+	if (READ_ONCE(kd_loaded(module)->presence) == KD_ATTACHED)
+		return is_attached_entry(module, address);
+	return gate && gate->kind == KD_GATE_ENTRY &&
+	       address == READ_ONCE(kd_loaded(module)->gates.start) + gate->offset;
+}
+
+static bool may_write(const struct kd_sgt_module *row, ulong address)
+{
+	const struct kd_descriptor *descriptor = load_acquire(kd_loaded(row)->descriptor);
+
+	if (load_acquire(kd_loaded(row)->presence) == KD_ATTACHED)
+		return kd_attached_may_write(row, address);
+	for (u32 i = 0; descriptor && i < descriptor->grant_count; i++)
+		if (kd_in_span(&descriptor->grants[i], address))
+			return true;
+	return false;
+}
+
+/* Interrupts off. */
+bool kd_is_granted(u32 rights, ulong address)
+{
+	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
+		if (address - (ulong)_stext - grant->offset < grant->size)
+			return true;
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (kd_compartment_of(row)->rights == rights && may_write(row, address))
+			return true;
+	return false;
+}
+
+static void describe_conduct(struct kd_module *module, const struct kd_sgt_module *row)
+{
+	const struct kd_policy *policy = kd_rules->policy;
+
+	module->response = policy->conduct[row->compartment].response;
+	module->restricted = policy->conduct[row->compartment].reach != KD_EVERYWHERE;
+	module->quarantined = kd_is_quarantined(row->compartment);
+	for (u32 i = 0; i < row->exits.count; i++)
+		module->denied_calls += !!kd_policy_denial(policy, row->exits.first + i);
+	kd_for_each_row(entry, kd_sgt.entries, row->entries)
+		module->failing_entries +=
+			entry->site != KD_NO_SITE && kd_policy_fails(policy, entry);
+}
+
+/* Needs kd_lock. */
+bool kd_get_module(struct kd_module *module)
+{
+	const struct kd_sgt_module *row = kd_sgt.modules + module->index;
+
+	if (row >= kd_sgt.modules_end)
+		return false;
+	*module = (struct kd_module){
+		.index = module->index,
+		.key = kd_compartment_of(row)->key,
+		.presence = kd_loaded(row)->presence,
+		.response = KD_KILL,
+		.entries = row->entries.count,
+	};
+	memcpy(module->name, row->name, KD_NAME_SIZE);
+	memcpy(module->compartment, kd_compartment_of(row)->name, KD_NAME_SIZE);
+	if (kd_rules)
+		describe_conduct(module, row);
+	if (module->presence == KD_ABSENT && kd_find_live(row->name))
+		module->presence = KD_UNCONFINED;
+	if (module->presence != KD_ATTACHED)
+		return true;
+	module->tasks_inside = kd_is_armed() ? kd_count_inside(row) : 0;
+	module->ungated_calls = row->ungated_calls;
+	kd_for_each_row(entry, kd_sgt.entries, row->entries)
+		module->unhooked_entries += entry->site == KD_NO_SITE;
+	return true;
+}

@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Count what compartments do in audit mode, for `kofferdam learn`. The counts are in the general
+ * heap, so that they cost no change of rights; nothing is decided by them here.
+ */
+#include "monitor.h"
+
+#define SIGN (1UL << 63)
+#define PLACES (KD_MAX_COMPARTMENTS + 1)
+
+/* Each bound is kept so that it only grows, from 0. */
+struct bounds {
+	u64 least, most;
+};
+
+static struct seen {
+	ulong calls[KD_EXITS + 1];
+	ulong pointer_calls[KD_MODULES + 1][PLACES];
+	struct {
+		ulong count;
+		struct bounds narrow[KD_REGISTER_ARGUMENTS], wide[KD_REGISTER_ARGUMENTS];
+	} entries[KD_ENTRIES + 1];
+} *seen;
+
+#if HAS__vzalloc_noprof
+#define vzalloc vzalloc_noprof
+#endif
+void *vzalloc(ulong size);
+void vfree(const void *memory);
+
+/* Before audit mode begins. Needs kd_lock. */
+int kd_observe_init(void)
+{
+	if (!seen)
+		kd_set(seen, vzalloc(sizeof(*seen)));
+	return seen ? 0 : -ENOMEM;
+}
+
+void kd_observe_exit(void)
+{
+	vfree(seen);
+}
+
+/* These three run in any context. */
+void kd_observe_call(u32 exit)
+{
+	atomic_add(seen->calls[exit], 1);
+}
+
+void kd_observe_pointer_call(const struct kd_sgt_module *module, u32 into)
+{
+	atomic_add(seen->pointer_calls[module - kd_sgt.modules][into], 1);
+}
+
+static void raise_to(u64 *bound, u64 value)
+{
+	u64 old = READ_ONCE(*bound);
+
+	while (old < value && !__atomic_compare_exchange_n(bound, &old, value, false,
+							   __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+		;
+}
+
+static void widen(struct bounds *bounds, long value)
+{
+	raise_to(&bounds->least, ~(value ^ SIGN));
+	raise_to(&bounds->most, value ^ SIGN);
+}
+
+void kd_observe_entry(const struct kd_sgt_entry *entry, const ulong *arguments)
+{
+	typeof(*seen->entries) *row = &seen->entries[entry - kd_sgt.entries];
+
+	for (u32 i = 0; i < KD_REGISTER_ARGUMENTS; i++) {
+		widen(&row->narrow[i], (s32)arguments[i]);
+		widen(&row->wide[i], arguments[i]);
+	}
+	/* Last, so that a row with a count has bounds. */
+	atomic_add(row->count, 1);
+}
+
+static void describe_bounds(long pair[2], const struct bounds *bounds)
+{
+	pair[0] = ~READ_ONCE(bounds->least) ^ SIGN;
+	pair[1] = READ_ONCE(bounds->most) ^ SIGN;
+}
+
+/* A module's exits are numbered first, then the places that it may call into, then its entries. */
+static const char *describe(struct kd_observation *to, const struct kd_sgt_module *module,
+			    u32 index)
+{
+	if (index < module->exits.count) {
+		index += module->exits.first;
+		to->kind = KD_SEEN_CALL;
+		to->count = READ_ONCE(seen->calls[index]);
+		return kd_sgt.pool + kd_sgt.exits[index].name;
+	}
+	index -= module->exits.count;
+	if (index < PLACES) {
+		to->kind = KD_SEEN_POINTER_CALL;
+		to->count = READ_ONCE(seen->pointer_calls[module - kd_sgt.modules][index]);
+		return kd_compartment_name(index);
+	}
+	index += module->entries.first - PLACES;
+	to->kind = KD_SEEN_ENTRY;
+	to->count = load_acquire(seen->entries[index].count);
+	for (u32 i = 0; i < KD_REGISTER_ARGUMENTS; i++) {
+		describe_bounds(to->narrow[i], &seen->entries[index].narrow[i]);
+		describe_bounds(to->wide[i], &seen->entries[index].wide[i]);
+	}
+	return kd_sgt.pool + kd_sgt.entries[index].name;
+}
+
+bool kd_get_observation(struct kd_observation *observation)
+{
+	u32 first = 0;
+
+	if (!load_acquire(seen))
+		return false;
+	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end) {
+		u32 end = first + module->exits.count + PLACES + module->entries.count;
+
+		for (; observation->index < end; observation->index++) {
+			const char *name =
+				describe(observation, module, observation->index - first);
+
+			if (!observation->count)
+				continue;
+			snprintf(observation->name, KD_TEXT_SIZE, "%s", name);
+			memcpy(observation->module, module->name, KD_NAME_SIZE);
+			memcpy(observation->compartment, kd_compartment_of(module)->name,
+			       KD_NAME_SIZE);
+			return true;
+		}
+		first = end;
+	}
+	return false;
+}

@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Modules in no compartment: those that are trusted, and those that stand in the way of keys. */
+#include "monitor.h"
+
+/* Interrupts off. */
+bool kd_is_trusted(const union module *module)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+
+	return module && rules && kd_policy_trusts(rules->policy, module->name);
+}
+
+static bool names_function(const char *symbol, const char *function)
+{
+	static const char prefix[] = ".klp.sym.vmlinux.";
+	ulong size = strlen(function);
+
+	if (!strncmp(symbol, prefix, sizeof(prefix) - 1))
+		symbol += sizeof(prefix) - 1;
+	return !strncmp(symbol, function, size) && (!symbol[size] || symbol[size] == ',');
+}
+
+/* A livepatch with its own call of a hooked function would go round the hook. Which function? */
+const char *kd_bypassed_hook(const union module *module)
+{
+#define NAME(function) #function,
+	static const char *const hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
+	const union mod_kallsyms *table = module->kallsyms;
+
+	if (!module->klp)
+		return NULL;
+	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab)
+		kd_for_each(function, hooked, hooked + ARRAY_SIZE(hooked))
+			if (names_function(table->strtab + symbol->name, *function))
+				return *function;
+	return NULL;
+}
+
+/* Does a loaded livepatch stand in the way of keys? Needs kd_lock. */
+bool kd_livepatches_refuse(char *refusal)
+{
+	const char *function = NULL;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		if (!function && module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
+		    (function = kd_bypassed_hook(module)))
+			snprintf(refusal, KD_REFUSAL_SIZE,
+				 "the livepatch %s calls %s, which the monitor must see",
+				 module->name, function);
+	mutex_unlock(&module_mutex);
+	return function;
+}
+
+static const u8 *first_sequence(const struct kd_span *text)
+{
+	u32 size;
+
+	return kd_find_sequence((u8 *)text->start, (u8 *)text->start + text->size, &size);
+}
+
+/* Does the policy refuse this module for what is left after mending? Needs module_mutex. */
+bool kd_is_too_sensitive(const union module *module, const struct kd_policy *policy, char *refusal)
+{
+	const u8 *place;
+	u32 previous;
+
+	if (!policy->header->refuses_sensitive || module == &__this_module ||
+	    kd_sgt_find(module->name) || kd_policy_trusts(policy, module->name))
+		return false;
+	previous = kofferdam_open_code();
+	place = first_sequence(&kd_text_of(module));
+	if (!place && module->state == ENUM__module_state__MODULE_STATE_COMING)
+		place = first_sequence(&kd_init_text_of(module));
+	kofferdam_close(previous);
+	if (place)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"on_sensitive refuses the sequence at %pS; isolate that module, or trust it",
+			place);
+	return place;
+}
+
+/* Needs kd_lock. */
+bool kd_outside_refuses(const struct kd_policy *policy, char *refusal)
+{
+	bool refused = false;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		if (!refused && module->state != ENUM__module_state__MODULE_STATE_UNFORMED)
+			refused = kd_is_too_sensitive(module, policy, refusal);
+	mutex_unlock(&module_mutex);
+	return refused;
+}

@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Take a policy from its module, check it, and look things up in it. */
+#include "monitor.h"
+
+#define COUNT(policy, array) ((ulong)((policy)->array##_end - (policy)->array))
+
+/* The one in force, and the one on offer or last in force. */
+static struct stored {
+	struct kd_policy policy;
+	u64 data[KD_POLICY_BYTES / sizeof(u64)];
+} stored[2];
+
+static bool is_sound_test(const struct kd_policy *policy, const struct kd_function *function,
+			  const struct kd_test *test)
+{
+	return test->kind <= KD_TEST_RESULT && test->depth <= KD_MAX_OFFSETS &&
+	       test->position < KD_REGISTER_ARGUMENTS + function->slots && test->size &&
+	       test->size <= sizeof(u64) && test->shift + test->bits <= 8 * test->size &&
+	       !test->subject[KD_NAME_SIZE - 1] && kd_rows_fit(test->ranges, COUNT(policy, ranges));
+}
+
+static bool is_sound_function(const struct kd_policy *policy, const struct kd_function *function)
+{
+	if (function->module[KD_NAME_SIZE - 1] || function->name[KD_TEXT_SIZE - 1] ||
+	    function->build_id.size > sizeof(function->build_id.bytes) ||
+	    function->slots > KD_MAX_SLOTS || function->copy_size > KD_MAX_COPY ||
+	    function->copy_position >= KD_REGISTER_ARGUMENTS + function->slots ||
+	    !kd_rows_fit(function->tests, COUNT(policy, tests)))
+		return false;
+	kd_for_each_row(test, policy->tests, function->tests)
+		if (!is_sound_test(policy, function, test))
+			return false;
+	return true;
+}
+
+static const char *check_rows(const struct kd_policy *policy)
+{
+	if (COUNT(policy, tests) > KD_MAX_TESTS || COUNT(policy, functions) > KD_MAX_FUNCTIONS ||
+	    COUNT(policy, conduct) != kd_core_number())
+		return "its counts are out of range";
+	kd_for_each(function, policy->functions, policy->functions_end)
+		if (!is_sound_function(policy, function))
+			return "a rule is out of range";
+	kd_for_each(conduct, policy->conduct, policy->conduct_end)
+		if (conduct->response > KD_PANIC ||
+		    !kd_rows_fit(conduct->callable, COUNT(policy, callable)))
+			return "a compartment's row is out of range";
+	kd_for_each(trusted, policy->trusted, policy->trusted_end)
+		if (trusted->name[KD_NAME_SIZE - 1])
+			return "a name has no end";
+	return NULL;
+}
+
+static const char *load(struct stored *store, const void *data, ulong size)
+{
+	const struct kd_policy_header *header = (void *)store->data;
+	struct kd_policy *policy = &store->policy;
+	const u32 *count = header->counts;
+	const void *at = header + 1;
+	const char *problem;
+
+	memset(policy, 0, sizeof(*policy));
+	if (size < sizeof(*header) || size > sizeof(store->data))
+		return "its size is out of range";
+	memcpy(store->data, data, size);
+	if ((problem = kd_table_check(header, size, KD_POLICY_MAGIC, KD_POLICY_FORMAT)))
+		return problem;
+	if (memcmp(header->gatekeeper, KD_IDENTITY, sizeof(KD_IDENTITY)))
+		return "it was made for another gatekeeper";
+	kd_take_array(*policy, tests, at, count);
+	kd_take_array(*policy, ranges, at, count);
+	kd_take_array(*policy, functions, at, count);
+	kd_take_array(*policy, conduct, at, count);
+	kd_take_array(*policy, denials, at, count);
+	kd_take_array(*policy, failing, at, count);
+	kd_take_array(*policy, callable, at, count);
+	kd_take_array(*policy, trusted, at, count);
+	if (at != (void *)header + size)
+		return "its counts do not fit its size";
+	if (!(problem = check_rows(policy)))
+		policy->header = header;
+	return problem;
+}
+
+/* This changes nothing that is in force. */
+int kofferdam_offer_policy(const void *data, ulong size)
+{
+	const char *problem = "the state is locked";
+
+	mutex_lock(&kd_lock);
+	if (!kd_locked) {
+		u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+		problem =
+			load(&stored[kd_rules && kd_rules->policy == &stored->policy], data, size);
+		kofferdam_close(previous);
+	}
+	mutex_unlock(&kd_lock);
+	if (problem)
+		_printk(KERN_ERR "the policy is refused: %s\n", problem);
+	return problem ? -EINVAL : 0;
+}
+
+static bool is_named(const struct kd_policy *policy, const char *identity)
+{
+	return policy->header && !strncmp(policy->header->identity, identity, KD_IDENTITY_SIZE);
+}
+
+/* Needs kd_lock. */
+struct kd_policy *kd_policy_named(const char *identity)
+{
+	if (kd_rules && is_named(kd_rules->policy, identity))
+		return kd_rules->policy;
+	kd_for_each(store, stored, stored + ARRAY_SIZE(stored))
+		if (is_named(&store->policy, identity))
+			return &store->policy;
+	return NULL;
+}
+
+/* In rows of `words` numbers each, sorted by their first. */
+static const u32 *bisect(const u32 *rows, ulong count, u32 words, u32 wanted)
+{
+	for (; count > 1; count -= count / 2)
+		if (rows[count / 2 * words] <= wanted)
+			rows += count / 2 * words;
+	return count && *rows == wanted ? rows : NULL;
+}
+
+const struct kd_denial *kd_policy_denial(const struct kd_policy *policy, u32 exit)
+{
+	return (const void *)bisect(&policy->denials->exit, COUNT(policy, denials), 2, exit);
+}
+
+/* Does this entry return an error while its compartment is in quarantine? */
+bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *entry)
+{
+	return bisect(policy->failing, COUNT(policy, failing), 1, entry - kd_sgt.entries);
+}
+
+/* May a compartment call this function of vmlinux, though it may not call all of the core? */
+bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong target)
+{
+	struct kd_rows rows = policy->conduct[compartment].callable;
+
+	return in_kernel_text(target) &&
+	       bisect(policy->callable + rows.first, rows.count, 1, target - (ulong)_stext);
+}
+
+bool kd_policy_trusts(const struct kd_policy *policy, const char *module)
+{
+	kd_for_each(trusted, policy->trusted, policy->trusted_end)
+		if (!strcmp(trusted->name, module))
+			return true;
+	return false;
+}
+
+bool kd_policy_mentions(const struct kd_policy *policy, const char *module)
+{
+	kd_for_each(function, policy->functions, policy->functions_end)
+		if (!strcmp(function->module, module))
+			return true;
+	return false;
+}
+
+/* Needs kd_lock. */
+bool kd_get_trusted(struct kd_name *trusted)
+{
+	if (!kd_rules || trusted->index >= COUNT(kd_rules->policy, trusted))
+		return false;
+	memcpy(trusted->name, kd_rules->policy->trusted[trusted->index].name, KD_NAME_SIZE);
+	return true;
+}

@@ -1,0 +1,138 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* A compiled policy, whose layouts policy_module.py writes, and the rules that are in force. */
+#pragma once
+
+#include "sgt.h"
+
+struct kd_policy_header {
+	struct kd_table_header table;
+	char gatekeeper[KD_IDENTITY_SIZE], identity[KD_IDENTITY_SIZE];
+	u64 refuses_sensitive;
+	u32 counts[8];
+};
+
+enum kd_test_kind {
+	KD_TEST_BLOCK,
+	KD_TEST_ARGUMENT,
+	KD_TEST_RESULT,
+};
+
+/* See Test and Reading in rules.py. */
+struct kd_test {
+	u64 forbidden, otherwise;
+	u32 line;
+	struct kd_rows ranges;
+	s32 offsets[KD_MAX_OFFSETS];
+	u8 kind, position, depth, size, is_signed, big_endian, shift, bits;
+	char subject[KD_NAME_SIZE];
+};
+
+struct kd_range {
+	u64 low, high;
+};
+
+struct kd_function {
+	char module[KD_NAME_SIZE];
+	struct kd_build_id build_id;
+	char name[KD_TEXT_SIZE];
+	u32 offset;
+	struct kd_rows tests;
+	u8 probed, slots, copy_position, copy_size;
+};
+
+#define KD_EVERYWHERE (~0u)
+
+/* One for each compartment. `reach` has a bit for each that it may call through a pointer. */
+struct kd_conduct {
+	u32 response, reach;
+	struct kd_rows callable;
+};
+
+struct kd_denial {
+	u32 exit;
+	s32 result;
+};
+
+struct kd_trusted {
+	char name[KD_NAME_SIZE];
+};
+
+/* `denials`, `failing` (entries) and each compartment's `callable` are sorted. */
+struct kd_policy {
+	const struct kd_policy_header *header;
+	const struct kd_test *tests, *tests_end;
+	const struct kd_range *ranges, *ranges_end;
+	const struct kd_function *functions, *functions_end;
+	const struct kd_conduct *conduct, *conduct_end;
+	const struct kd_denial *denials, *denials_end;
+	const u32 *failing, *failing_end;
+	const u32 *callable, *callable_end;
+	const struct kd_trusted *trusted, *trusted_end;
+	ulong hits[KD_MAX_TESTS];
+};
+
+/* A function at whose start the monitor has a say. Any of the three pointers may be NULL. */
+struct kd_hook {
+	/* Just past its ftrace site, or where its kprobe is. 0 marks a free row. */
+	ulong key;
+	const struct kd_function *function;
+	const struct kd_sgt_entry *entry;
+	const struct kd_sgt_module *module;
+};
+
+#define KD_HOOKS (1 << KD_HOOK_BITS)
+
+/* All that is in force, so that one store changes it. It never changes once it is published. */
+struct kd_rules {
+	struct kd_policy *policy;
+	bool audit, keys;
+	/* Entries that could not be hooked. */
+	u32 lost_hooks;
+	/* For each of the policy's functions: its module if that is loaded, and its key if hooked.
+	 */
+	const union module *owners[KD_MAX_FUNCTIONS];
+	ulong keys_of[KD_MAX_FUNCTIONS];
+	struct kd_hook hooks[KD_HOOKS];
+};
+
+/* NULL while protection is off. Needs kd_lock, or interrupts off. */
+extern const struct kd_rules *kd_rules;
+
+#define kd_for_each_hook(hook, rules)                                \
+	kd_for_each(hook, (rules)->hooks, (rules)->hooks + KD_HOOKS) \
+		if (hook->key)
+
+static inline bool kd_hook_is_probed(const struct kd_hook *hook)
+{
+	return hook->function && hook->function->probed;
+}
+
+/* Nothing is blocked before the first rules are in force. */
+static inline bool kd_is_auditing(const struct kd_rules *rules)
+{
+	return !rules || rules->audit;
+}
+
+/* policy.c */
+struct kd_policy *kd_policy_named(const char *identity);
+const struct kd_denial *kd_policy_denial(const struct kd_policy *policy, u32 exit);
+bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *entry);
+bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong target);
+bool kd_policy_trusts(const struct kd_policy *policy, const char *module);
+bool kd_policy_mentions(const struct kd_policy *policy, const char *module);
+bool kd_get_trusted(struct kd_name *trusted);
+
+/* rules.c. All but the first need kd_lock. */
+const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key);
+int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, char *refusal);
+int kd_rules_add(const union module *module, bool strict, char *refusal);
+void kd_rules_remove(const union module *module);
+void kd_rules_clear(void);
+void kd_rules_status(struct kd_status *status);
+bool kd_get_rule(struct kd_rule *rule);
+
+/* tracing.c. These need kd_lock and the monitor's rights. */
+bool kd_can_hook(ulong key, bool probed);
+bool kd_is_hooked(const struct kd_hook *hook);
+int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *refusal);
+void kd_trace_only(const struct kd_rules *rules);

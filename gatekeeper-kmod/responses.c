@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: GPL-2.0
+/* What follows a violation, and which compartments are in quarantine. */
+#include "monitor.h"
+
+/* A bit for each compartment. */
+static u32 quarantined;
+
+/* Interrupts off. `rules` may be NULL. */
+enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
+{
+	const union task_struct *task = current_task();
+	u32 number = kd_rights_number(rights);
+	bool has_choice = rules && !rules->audit && number != kd_core_number();
+
+	switch (has_choice ? rules->policy->conduct[number].response : KD_KILL) {
+	case KD_LOG:
+		return KD_BLOCKED;
+	case KD_QUARANTINE:
+		return KD_QUARANTINED;
+	case KD_PANIC:
+		return KD_PANICKED;
+	}
+	/* Kernel threads and init cannot be ended, and an interrupt is not the task's doing. */
+	if (preempt_count() & PREEMPT_NOT_TASK || task->flags & PF_KTHREAD || task->tgid == 1)
+		return KD_BLOCKED;
+	return KD_KILLED;
+}
+
+/* Any context, with the monitor's rights. It waits for nothing: each later entry sees the bit. */
+void kd_quarantine(u32 rights)
+{
+	__atomic_fetch_or(&quarantined, 1u << kd_rights_number(rights), __ATOMIC_SEQ_CST);
+}
+
+bool kd_is_quarantined(u32 compartment)
+{
+	return READ_ONCE(quarantined) >> compartment & 1;
+}
+
+static void release(u32 compartment)
+{
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	__atomic_fetch_and(&quarantined, ~(1u << compartment), __ATOMIC_SEQ_CST);
+	kofferdam_close(previous);
+}
+
+/* A quarantine lasts only while the rules in force ask for one. Needs kd_lock. */
+void kd_quarantine_review(void)
+{
+	for (u32 number = 0; number < kd_core_number(); number++)
+		if (!kd_rules || kd_rules->audit ||
+		    kd_rules->policy->conduct[number].response != KD_QUARANTINE)
+			release(number);
+}
+
+/* Needs kd_lock. */
+int kd_release(const char *name)
+{
+	if (kd_locked)
+		return -EROFS;
+	for (u32 number = 0; number < kd_core_number(); number++) {
+		if (strncmp(kd_compartment_name(number), name, KD_NAME_SIZE))
+			continue;
+		if (!kd_is_quarantined(number))
+			return -EALREADY;
+		release(number);
+		kd_notice("%s is released from quarantine", kd_compartment_name(number));
+		return 0;
+	}
+	return -ENOENT;
+}

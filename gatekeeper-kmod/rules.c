@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Work out which functions and gates the policy concerns, among the modules that are loaded, and
+ * put that in force. What either the old or the new rules need is hooked before the one store
+ * that changes them, so each call is judged wholly by one or the other.
+ */
+#include "monitor.h"
+
+#define HASH_MULTIPLIER 0x61c8864680b583ebUL
+
+const struct kd_rules *kd_rules;
+/* A gate whose byte is set asks the monitor before each call. */
+u8 kofferdam_watched[KD_EXITS + 1];
+
+static struct kd_rules tables[2];
+
+struct update {
+	struct kd_rules *rules;
+	/* A module to take in though it is not yet live, and one to leave out. */
+	const union module *coming, *going;
+	/* What cannot be hooked, in `coming` if there is one, fails the update. */
+	bool strict;
+	char *refusal;
+	int error;
+};
+
+static struct kd_hook *row_for(const struct kd_rules *rules, ulong key)
+{
+	ulong row = key * HASH_MULTIPLIER >> (64 - KD_HOOK_BITS);
+
+	/* At least half of the rows are free. */
+	while (rules->hooks[row].key && rules->hooks[row].key != key)
+		row = (row + 1) % KD_HOOKS;
+	return (struct kd_hook *)&rules->hooks[row];
+}
+
+/* Any context. */
+const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key)
+{
+	const struct kd_hook *hook = rules ? row_for(rules, key) : NULL;
+
+	return hook && hook->key ? hook : NULL;
+}
+
+static void miss(struct update *update, const union module *module, const char *function,
+		 const char *why)
+{
+	if (update->error || !update->strict || (update->coming && module != update->coming))
+		return;
+	update->error = -EBUSY;
+	snprintf(update->refusal, KD_REFUSAL_SIZE, "%s in %s cannot be hooked: %s", function,
+		 module ? module->name : "vmlinux", why);
+}
+
+static struct kd_hook *add_hook(struct update *update, const union module *module,
+				const char *function, ulong key, bool probed)
+{
+	struct kd_hook *hook = row_for(update->rules, key);
+
+	if (!hook->key && !kd_hook_at(kd_rules, key) && !kd_can_hook(key, probed)) {
+		miss(update, module, function, "something else has patched its start");
+		return NULL;
+	}
+	hook->key = key;
+	return hook;
+}
+
+static bool has_rules_now(const union module *module)
+{
+	for (u32 i = 0; kd_rules && i < KD_MAX_FUNCTIONS; i++)
+		if (kd_rules->owners[i] == module)
+			return true;
+	return false;
+}
+
+/*
+ * Only a module of whose going we are sure to hear, which then waits for kd_lock: one that is
+ * live, or one that is starting or stopping and that we have been following.
+ */
+static const union module *find_owner(const struct update *update, const char *name)
+{
+	const union module *found = NULL;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		if (!strcmp(module->name, name) && module != update->going &&
+		    (module->state == ENUM__module_state__MODULE_STATE_LIVE ||
+		     module == update->coming || has_rules_now(module)))
+			found = module;
+	mutex_unlock(&module_mutex);
+	return found;
+}
+
+static void add_function(struct update *update, const struct kd_function *function)
+{
+	struct kd_rules *rules = update->rules;
+	ulong index = function - rules->policy->functions;
+	struct kd_span text = { (ulong)_stext, _etext - _stext };
+	const union module *module = NULL;
+	struct kd_hook *hook;
+
+	if (*function->module) {
+		if (!(module = rules->owners[index] = find_owner(update, function->module)))
+			return;
+		text = kd_text_of(module);
+	}
+	if ((module && !kd_has_build_id(module, &function->build_id)) ||
+	    function->offset >= text.size) {
+		miss(update, module, function->name, "the policy was made for another build");
+		return;
+	}
+	hook = add_hook(update, module, function->name,
+			text.start + function->offset + (function->probed ? 0 : BRANCH_SIZE),
+			function->probed);
+	if (hook) {
+		hook->function = function;
+		hook->module = kd_module_at(hook->key);
+		rules->keys_of[index] = hook->key;
+	}
+}
+
+static void add_entries(struct update *update, const struct kd_sgt_module *row)
+{
+	const struct kd_loaded *loaded = kd_loaded(row);
+	struct kd_rules *rules = update->rules;
+	bool all = rules->audit || (rules->keys && loaded->presence == KD_ATTACHED);
+
+	if (!loaded->module || loaded->module == update->going)
+		return;
+	kd_for_each_row(entry, kd_sgt.entries, row->entries) {
+		ulong start = kd_address_of(loaded, entry->place);
+		struct kd_hook *hook;
+
+		if (!start || entry->site == KD_NO_SITE ||
+		    !(all || kd_policy_fails(rules->policy, entry)))
+			continue;
+		hook = add_hook(update, loaded->module, kd_sgt.pool + entry->name,
+				start + entry->site + BRANCH_SIZE, false);
+		if (hook) {
+			hook->entry = entry;
+			hook->module = row;
+		}
+		rules->lost_hooks += !hook;
+	}
+}
+
+static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module *row,
+		       const struct kd_sgt_exit *exit)
+{
+	if (!rules || rules->audit)
+		return rules;
+	/* Without keys a gate does not sort its target unless it is watched. */
+	if (exit->is_indirect)
+		return !rules->keys ||
+		       rules->policy->conduct[row->compartment].reach != KD_EVERYWHERE;
+	return kd_policy_denial(rules->policy, exit - kd_sgt.exits);
+}
+
+static void watch(const struct kd_rules *one, const struct kd_rules *other)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		kd_for_each_row(exit, kd_sgt.exits, row->exits)
+			WRITE_ONCE(kofferdam_watched[exit - kd_sgt.exits],
+				   is_watched(one, row, exit) || is_watched(other, row, exit));
+}
+
+static void publish(const struct kd_rules *rules)
+{
+	watch(kd_rules, rules);
+	/* No CPU may still be acting on a byte that it read before. */
+	kick_all_cpus_sync();
+	store_release(kd_rules, rules);
+	/* Readers have interrupts off, so once each CPU has taken one, none has the old rules. */
+	kick_all_cpus_sync();
+	watch(rules, NULL);
+	kd_quarantine_review();
+}
+
+static int update_rules(struct update *update, struct kd_policy *policy, bool audit, bool keys)
+{
+	struct kd_rules *rules = update->rules = &tables[kd_rules == tables];
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	memset(rules, 0, sizeof(*rules));
+	rules->policy = policy;
+	rules->audit = audit;
+	rules->keys = keys;
+	kd_for_each(function, policy->functions, policy->functions_end)
+		add_function(update, function);
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		add_entries(update, row);
+	if (!update->error)
+		update->error = kd_trace_more(kd_rules, rules, update->refusal);
+	/* A module that is going must lose its hooks, whatever else fails. */
+	if (!update->error || !update->strict)
+		publish(rules);
+	kd_trace_only(kd_rules);
+	kofferdam_close(previous);
+	return update->strict ? update->error : 0;
+}
+
+/* All or nothing. */
+int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, char *refusal)
+{
+	return update_rules(&(struct update){ .strict = true, .refusal = refusal }, policy, audit,
+			    keys);
+}
+
+static int follow(struct update *update)
+{
+	return update_rules(update, kd_rules->policy, kd_rules->audit, kd_rules->keys);
+}
+
+/* A module has come, or has finished starting. Unless `strict`, status shows what is missed. */
+int kd_rules_add(const union module *module, bool strict, char *refusal)
+{
+	return follow(&(struct update){ .coming = module, .strict = strict, .refusal = refusal });
+}
+
+void kd_rules_remove(const union module *module)
+{
+	char refusal[KD_REFUSAL_SIZE];
+
+	follow(&(struct update){ .going = module, .refusal = refusal });
+}
+
+void kd_rules_clear(void)
+{
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	publish(NULL);
+	kd_trace_only(NULL);
+	kofferdam_close(previous);
+}
+
+void kd_rules_status(struct kd_status *status)
+{
+	const struct kd_policy_header *header = kd_rules->policy->header;
+	u32 previous = kofferdam_open_code();
+
+	memcpy(status->policy, header->identity, KD_IDENTITY_SIZE - 1);
+	status->refuses_sensitive = header->refuses_sensitive;
+	status->lost_hooks = kd_rules->lost_hooks;
+	kd_for_each_hook(hook, kd_rules)
+		status->lost_hooks += !kd_is_hooked(hook);
+	kofferdam_close(previous);
+}
+
+static enum kd_rule_state state_of(const struct kd_function *function)
+{
+	ulong index = function - kd_rules->policy->functions, key = kd_rules->keys_of[index];
+	u32 previous = kofferdam_open_code();
+	bool hooked = key && kd_is_hooked(kd_hook_at(kd_rules, key));
+
+	kofferdam_close(previous);
+	if (hooked)
+		return KD_IN_FORCE;
+	return *function->module && !kd_rules->owners[index] ? KD_WAITING : KD_MISSED;
+}
+
+bool kd_get_rule(struct kd_rule *rule)
+{
+	const struct kd_policy *policy = kd_rules ? kd_rules->policy : NULL;
+
+	if (!policy)
+		return false;
+	kd_for_each(function, policy->functions, policy->functions_end) {
+		const struct kd_test *test = policy->tests + rule->index;
+
+		if (rule->index - function->tests.first >= function->tests.count)
+			continue;
+		rule->access = kd_access_of(test);
+		rule->state = state_of(function);
+		rule->line = test->line;
+		rule->hits = READ_ONCE(policy->hits[rule->index]);
+		memcpy(rule->module, function->module, KD_NAME_SIZE);
+		memcpy(rule->function, function->name, KD_TEXT_SIZE);
+		memcpy(rule->subject, test->subject, KD_NAME_SIZE);
+		return true;
+	}
+	return false;
+}

@@ -1,0 +1,313 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The order in which protection goes on, changes and goes off. It has three layers: the patches
+ * that keys need, attached modules and rules, and the keys on pages. All of this needs kd_lock.
+ */
+#include "monitor.h"
+
+/* The kernel is patched for keys. */
+bool kd_keyed;
+bool kd_locked;
+/* A task may have a frame in the gatekeeper's wrapper or gates. */
+bool kd_gates_were_used;
+
+/* We hold a reference to ourselves. */
+static bool pinned;
+/* Keys went off, and not because anyone asked. */
+static bool stepped_down;
+static u32 kpatch_state;
+
+static int refuse(int error, char *refusal, const char *why)
+{
+	snprintf(refusal, KD_REFUSAL_SIZE, "%s", why);
+	return error;
+}
+
+static int explain(int error, char *refusal)
+{
+	if (error == -EBUSY)
+		refuse(error, refusal,
+		       "a kprobe or another patch is on code that the monitor patches; remove it");
+	else if (error == -ENOMEM)
+		refuse(error, refusal, "there is not enough memory; free some and try again");
+	return error;
+}
+
+static int arm(u32 milliseconds, char *refusal)
+{
+	int error = kd_sites_patch(milliseconds, refusal);
+
+	if (error)
+		return explain(error, refusal);
+	kd_keyed = true;
+	kd_key_failures = 0;
+	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
+	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
+	synchronize_rcu_tasks();
+	kd_trampolines_adapt(true);
+	kd_verw_in_modules(true);
+	kd_realmode_hide(true);
+	return 0;
+}
+
+static int put_keys_on(void)
+{
+	if (!kd_pages_key_kernel()) {
+		kd_modules_key();
+		kd_pages_key_monitor();
+	}
+	return kd_key_failures ? -ENOMEM : 0;
+}
+
+/*
+ * Keys come off first, so that from then on it does not matter which rights a task has.
+ * synchronize_rcu_tasks() waits for every task that was preempted in the middle of a gate.
+ */
+static int disarm(void)
+{
+	int error = kd_pages_unkey();
+
+	if (error)
+		return error;
+	WRITE_ONCE(kd_enforcing, false);
+	WRITE_ONCE(kofferdam_core, KD_DISARMED);
+	/* After this nothing lowers rights, */
+	synchronize_rcu_tasks();
+	/* after an interrupt every CPU has the core's, */
+	kick_all_cpus_sync();
+	/* and after this nothing is left that could write the rights word. */
+	synchronize_rcu_tasks();
+	kd_trampolines_adapt(false);
+	kd_verw_in_modules(false);
+	kd_realmode_hide(false);
+	error = kd_sites_restore();
+	if (error)
+		return error;
+	kd_hooks_drain();
+	kd_keyed = false;
+	return 0;
+}
+
+static void set_enforcing(bool enforcing)
+{
+	/* A guard that has let a value through must not take it for a bypass. */
+	if (enforcing && !kd_enforcing)
+		synchronize_rcu_tasks();
+	kd_set(kd_enforcing, enforcing);
+}
+
+static void count_patches(struct kd_status *status, bool of_modules)
+{
+	u32 previous = kofferdam_open_code();
+
+	mutex_lock(&text_mutex);
+	kd_patches_status(status);
+	if (of_modules)
+		kd_attached_status(status);
+	mutex_unlock(&text_mutex);
+	kofferdam_close(previous);
+}
+
+/* A kprobe that is not armed would still put our bytes back. */
+static bool can_restore(bool modules_too)
+{
+	struct kd_status status = {};
+
+	count_patches(&status, modules_too);
+	return !status.changed_sites && !status.probed_sites;
+}
+
+static int unpin(char *refusal)
+{
+	struct kd_search search = {};
+
+	if (kd_gates_were_used) {
+		/* For tasks on their way from ftrace to the wrapper, and those that are exiting. */
+		synchronize_rcu_tasks();
+		kd_find_lingering(&search);
+	}
+	if (search.count) {
+		snprintf(refusal, KD_REFUSAL_SIZE, "the task %s has yet to return through a gate",
+			 search.first);
+		return -EINPROGRESS;
+	}
+	kd_gates_were_used = false;
+	if (pinned)
+		module_put(&__this_module);
+	pinned = false;
+	return 0;
+}
+
+static int switch_off(char *refusal)
+{
+	int error = can_restore(true) ? 0 : -EBUSY;
+
+	if (!error && kd_keyed)
+		error = disarm();
+	/* The rules stay until nothing can fail, so that a revert that fails leaves them. */
+	if (!error)
+		error = kd_detach_all();
+	if (error)
+		return explain(error, refusal);
+	kd_rules_clear();
+	stepped_down = false;
+	return unpin(refusal);
+}
+
+static int check_fit(bool keys, char *refusal)
+{
+	const char *unfit = kd_cpu_unfit(keys && !kd_keyed);
+
+	if (kd_keyed && (!kd_is_armed() || kd_key_failures))
+		return refuse(-EBUSY, refusal, "protection is only partly on; revert first");
+	if (unfit)
+		return refuse(-ENODEV, refusal, unfit);
+	if (keys && kd_livepatches_refuse(refusal))
+		return -EBUSY;
+	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;
+}
+
+/* Trusted modules are known by the rules, so those come before the keys. */
+static int go_forward(const struct kd_request *request, struct kd_policy *policy, char *refusal)
+{
+	bool audit = request->mode == KD_AUDIT, keys = !request->gates_only, had_keys = kd_keyed;
+	int error = audit ? explain(kd_observe_init(), refusal) : 0;
+
+	if (!error && keys && !had_keys)
+		error = arm(request->milliseconds, refusal);
+	if (error || (error = kd_modules_attach(request->milliseconds, refusal)))
+		return error;
+	if (keys)
+		kd_mend_all();
+	if (keys && !audit && kd_outside_refuses(policy, refusal))
+		return -EBUSY;
+	if (audit)
+		set_enforcing(false);
+	if ((error = kd_rules_set(policy, audit, keys, refusal)))
+		return error;
+	if (!keys)
+		return had_keys ? explain(disarm(), refusal) : 0;
+	set_enforcing(!audit);
+	if (!had_keys)
+		return explain(put_keys_on(), refusal);
+	/* For a module that has only now been attached. */
+	kd_modules_key();
+	return 0;
+}
+
+static int apply(const struct kd_request *request, struct kd_policy *policy, char *refusal)
+{
+	struct kd_policy *before = kd_rules ? kd_rules->policy : NULL;
+	bool was_audit = before && kd_rules->audit, had_keys = kd_keyed;
+	int error = check_fit(!request->gates_only, refusal);
+	char unused[KD_REFUSAL_SIZE];
+
+	if (error)
+		return error;
+	if (!pinned && !try_module_get(&__this_module))
+		return refuse(-ENODEV, refusal, "the gatekeeper is being unloaded");
+	kd_set(pinned, true);
+	if (!(error = go_forward(request, policy, refusal))) {
+		kd_set(stepped_down, false);
+		return 0;
+	}
+	if (!before) {
+		switch_off(unused);
+		return error;
+	}
+	if (kd_keyed && !had_keys)
+		disarm();
+	if (kd_rules->policy != before || kd_rules->audit != was_audit ||
+	    kd_rules->keys != had_keys)
+		kd_rules_set(before, was_audit, had_keys, unused);
+	set_enforcing(kd_is_armed() && !kd_rules->audit);
+	return error;
+}
+
+int kd_request(struct kd_request *request)
+{
+	struct kd_policy *policy = kd_policy_named(request->policy);
+
+	if (kd_locked)
+		return refuse(-EROFS, request->refusal, "the state is locked until a reboot");
+	if (request->mode == KD_OFF)
+		return switch_off(request->refusal);
+	if (request->mode > KD_ENFORCE || !policy)
+		return refuse(-EINVAL, request->refusal,
+			      "the gatekeeper has no such policy or mode");
+	return apply(request, policy, request->refusal);
+}
+
+/* Give up the keys, and keep the rules. */
+int kd_step_down(char *refusal)
+{
+	int error;
+
+	if (kd_locked)
+		return refuse(-EROFS, refusal, "the state is locked");
+	if (!kd_rules)
+		return switch_off(refusal);
+	error = apply(&(struct kd_request){ .mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE,
+					    .gates_only = true },
+		      kd_rules->policy, refusal);
+	if (!error)
+		stepped_down = true;
+	return error;
+}
+
+int kd_lock_state(char *refusal)
+{
+	if (!kd_rules)
+		return refuse(-EINVAL, refusal, "protection is off, so there is nothing to lock");
+	if (!kd_locked)
+		kd_notice("the state is locked until a reboot");
+	kd_set(kd_locked, true);
+	return 0;
+}
+
+static void describe_keys(struct kd_status *status)
+{
+	kd_cpu_status(status);
+	/* A revert that failed halfway has taken the keys off already. */
+	if (!kd_is_armed())
+		status->cpus_with_keys = 0;
+	status->unkeyed_code_pages = kd_pages_unkeyed_code();
+	status->key_failures = READ_ONCE(kd_key_failures);
+}
+
+void kd_status(struct kd_status *status)
+{
+	struct kd_search search;
+
+	*status = (struct kd_status){
+		.kpatch = READ_ONCE(kpatch_state),
+		.stepped_down = stepped_down,
+		.locked = kd_locked,
+	};
+	kd_events_status(status);
+	count_patches(status, true);
+	if (kd_keyed)
+		describe_keys(status);
+	if (kd_rules) {
+		status->mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE;
+		status->gates_only = !kd_rules->keys;
+		/* A revert that failed after the keys had come off. */
+		if (kd_rules->keys && !kd_keyed)
+			status->cpus = 1;
+		kd_rules_status(status);
+	} else if (kd_gates_were_used) {
+		kd_find_lingering(&search);
+		status->lingering = search.count;
+		memcpy(status->lingering_task, search.first, KD_NAME_SIZE);
+	}
+}
+
+/* Without the kpatch, the kernel's own reads of code take the slow way, through faults. */
+void kofferdam_kpatch_changed(enum kd_kpatch state)
+{
+	kd_set(kpatch_state, state);
+	if (state != KD_KPATCH_ENABLED && kd_is_armed())
+		kd_notice(
+			"the runtime kpatch was %s; protection is whole, and patching code is slower",
+			state == KD_KPATCH_REPLACED ? "replaced" : "removed");
+}

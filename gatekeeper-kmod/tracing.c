@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Get hooked functions to go to wrapper.S first. A site that is ours alone calls it. At a shared
+ * one, our callback asks for it as ftrace asks for a direct call. That leaves the instruction
+ * pointer to livepatches and other agents, and the wrapper goes on to wherever they have sent it.
+ */
+#include "monitor.h"
+
+#define FTRACE_OPS_FL_SAVE_REGS (1 << 2)
+/* kernel.ftrace_enabled cannot be cleared while such an ops is registered. */
+#define FTRACE_OPS_FL_PERMANENT (1 << 16)
+
+union kprobe {
+	BYTES(SIZE__kprobe);
+	MEMBER(kprobe, addr, ulong);
+	MEMBER(kprobe, pre_handler, int (*)(union kprobe *, struct pt_regs *));
+	MEMBER(kprobe, post_handler, void (*)(union kprobe *, struct pt_regs *, ulong));
+};
+
+extern char ftrace_caller[], ftrace_regs_caller[];
+extern union ftrace_ops *ftrace_ops_list, ftrace_list_end;
+extern int ftrace_disabled;
+
+ulong ftrace_location(ulong address);
+ulong ftrace_find_rec_direct(ulong site);
+int ftrace_set_filter_ips(union ftrace_ops *ops, ulong *sites, u32 count, int remove, int reset);
+void ftrace_free_filter(union ftrace_ops *ops);
+int register_ftrace_function(union ftrace_ops *ops);
+int unregister_ftrace_function(union ftrace_ops *ops);
+int register_kprobe(union kprobe *probe);
+void unregister_kprobe(union kprobe *probe);
+
+static union ftrace_ops ops __core_writes;
+/* Room for the old rules' and the new ones'. A free one has no address. */
+static union kprobe probes[2 * KD_MAX_PROBED] __core_writes;
+static ulong sites[KD_ENTRIES + KD_MAX_FUNCTIONS];
+/* How many sites the filter has; `ops` is registered if there are any. */
+static u32 traced;
+static bool filter_is_stale;
+
+/* Any context. It is the last callback, so a BPF trampoline has already been asked for. */
+static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *own __unused,
+			   struct pt_regs *regs)
+{
+	/* While a site is being changed, it can lead to a caller that saves fewer registers. */
+	if (!regs || !regs->cs)
+		return;
+	regs->r10 = (u32)(site + BRANCH_SIZE) | regs->orig_ax << 32;
+	regs->orig_ax = (ulong)kd_from_ftrace;
+}
+
+/* In a breakpoint's handler, which leaves room below the stack for a call to be made up. */
+static int on_probe(union kprobe *probe, struct pt_regs *regs)
+{
+	ulong *top = (ulong *)regs->sp;
+	struct kd_call *call = (struct kd_call *)(top + 1);
+
+	if ((*top == (ulong)kd_wrapped_return || *top == (ulong)kd_entered_return) &&
+	    call->key == probe->addr && call->at_probe) {
+		call->at_probe = false;
+		return false;
+	}
+	if (!kd_hook_at(load_acquire(kd_rules), probe->addr) || kd_is_reporting())
+		return false;
+	top[-1] = probe->addr;
+	regs->sp -= sizeof(*top);
+	regs->ip = (ulong)kd_from_site;
+	return true;
+}
+
+/* With one of these a probe stays a breakpoint; an optimised one could not divert the function. */
+static void after_probe(union kprobe *probe __unused, struct pt_regs *regs __unused,
+			ulong flags __unused)
+{
+}
+
+/* Where an ftrace site calls, or 0. */
+static ulong callee_of(ulong key)
+{
+	return *(u8 *)(key - BRANCH_SIZE) == OP_CALL ? key + ((s32 *)key)[-1] : 0;
+}
+
+static bool is_ftraces(ulong callee, ulong site __unused)
+{
+#if HAS__ftrace_find_rec_direct
+	if (callee && callee == ftrace_find_rec_direct(site))
+		return true;
+#endif
+	return callee == (ulong)kd_from_site || callee == (ulong)ftrace_caller ||
+	       callee == (ulong)ftrace_regs_caller || is_ftrace_trampoline(callee);
+}
+
+/* ftrace shuts down for good if a site holds what it does not expect. */
+bool kd_can_hook(ulong key, bool probed)
+{
+	ulong site = key - BRANCH_SIZE;
+	bool can;
+
+	/* A probe on a patch would keep it from being taken back. */
+	if (probed)
+		return !kd_patches_within((u8 *)key, (u8 *)key + BRANCH_SIZE, 0, 0) &&
+		       !kd_attached_within(key, key + BRANCH_SIZE);
+	if (ftrace_location(site) != site)
+		return false;
+	mutex_lock(&ftrace_lock);
+	can = !memcmp((void *)site, "\x0f\x1f\x44\0\0", BRANCH_SIZE) ||
+	      is_ftraces(callee_of(key), site);
+	mutex_unlock(&ftrace_lock);
+	return can;
+}
+
+/* As the code is now. Needs only readable code. */
+bool kd_is_hooked(const struct kd_hook *hook)
+{
+	ulong callee;
+
+	if (kd_hook_is_probed(hook))
+		return *(u8 *)hook->key == OP_INT3;
+	mutex_lock(&ftrace_lock);
+	callee = callee_of(hook->key);
+	mutex_unlock(&ftrace_lock);
+	return callee == (ulong)kd_from_site ||
+	       (callee == (ulong)ftrace_regs_caller && !READ_ONCE(ftrace_disabled));
+}
+
+/* All CPUs stopped, so only an NMI can be walking the list; at worst it ends early, once. */
+static int move_to_end(void *unused __unused)
+{
+	union ftrace_ops **link = &ftrace_ops_list;
+
+	while (*link != &ops)
+		link = &(*link)->next;
+	store_release(*link, ops.next);
+	while (*link != &ftrace_list_end)
+		link = &(*link)->next;
+	store_release(ops.next, &ftrace_list_end);
+	store_release(*link, &ops);
+	return 0;
+}
+
+/*
+ * Only one direct call can be asked for, and the last callback wins. ftrace adds to the head of
+ * its list, so from the end ours is never overruled, and can pass on what another has asked for.
+ */
+static int start_tracing(void)
+{
+	int error = register_ftrace_function(&ops);
+
+	mutex_lock(&ftrace_lock);
+	cpus_read_lock();
+	if (!error && ops.next != &ftrace_list_end)
+		stop_machine_cpuslocked(move_to_end, NULL, NULL);
+	cpus_read_unlock();
+	mutex_unlock(&ftrace_lock);
+	return error;
+}
+
+/* The sites of `rules` that `other` lacks. */
+static u32 list_sites(const struct kd_rules *rules, const struct kd_rules *other)
+{
+	u32 count = 0;
+
+	if (!rules)
+		return 0;
+	kd_for_each_hook(hook, rules)
+		if (!kd_hook_is_probed(hook) && !kd_hook_at(other, hook->key))
+			sites[count++] = hook->key - BRANCH_SIZE;
+	return count;
+}
+
+static int add_sites(u32 count)
+{
+	int error;
+
+	if (!traced) {
+		memset(&ops, 0, sizeof(ops));
+		ops.func = on_shared_site;
+		ops.flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_PERMANENT;
+		ops.trampoline = (ulong)kd_from_site;
+	}
+	error = ftrace_set_filter_ips(&ops, sites, count, false, false);
+	if (!error && !traced)
+		error = start_tracing();
+	if (!error)
+		traced += count;
+	else if (!traced)
+		ftrace_free_filter(&ops);
+	return error;
+}
+
+static int add_probe(ulong address)
+{
+	union kprobe *probe = NULL;
+	int error;
+
+	kd_for_each(each, probes, probes + ARRAY_SIZE(probes))
+		if (!each->addr)
+			probe = each;
+	if (!probe)
+		return -ENOMEM;
+	probe->addr = address;
+	probe->pre_handler = on_probe;
+	probe->post_handler = after_probe;
+	if ((error = register_kprobe(probe)))
+		memset(probe, 0, sizeof(*probe));
+	return error;
+}
+
+/* Hook what only `new` needs. Whether or not that works, kd_trace_only() must follow. */
+int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *refusal)
+{
+	u32 count = list_sites(new, old);
+	int error = count ? add_sites(count) : 0;
+
+	kd_gates_were_used |= count;
+	if (error) {
+		snprintf(refusal, KD_REFUSAL_SIZE,
+			 "ftrace refuses the hooks (error %d); is kernel.ftrace_enabled 1?",
+			 -error);
+		filter_is_stale = true;
+		return -EBUSY;
+	}
+	kd_for_each_hook(hook, new) {
+		if (!kd_hook_is_probed(hook) || kd_hook_at(old, hook->key))
+			continue;
+		kd_gates_were_used = true;
+		if ((error = add_probe(hook->key))) {
+			snprintf(refusal, KD_REFUSAL_SIZE,
+				 "%s has no ftrace site, and kprobes refuses it (error %d)",
+				 hook->function->name, -error);
+			return -EBUSY;
+		}
+	}
+	return 0;
+}
+
+/* Unhook all that these rules, which may be NULL, do not need. */
+void kd_trace_only(const struct kd_rules *rules)
+{
+	u32 count = list_sites(rules, NULL);
+
+	kd_for_each(probe, probes, probes + ARRAY_SIZE(probes))
+		if (probe->addr && !kd_hook_at(rules, probe->addr)) {
+			unregister_kprobe(probe);
+			memset(probe, 0, sizeof(*probe));
+		}
+	/* An empty filter would mean every function. */
+	if (traced && !count) {
+		unregister_ftrace_function(&ops);
+		ftrace_free_filter(&ops);
+		traced = 0;
+	} else if (traced && (count != traced || filter_is_stale)) {
+		/* A site too many costs only time: the wrapper finds no hook for it. */
+		filter_is_stale = ftrace_set_filter_ips(&ops, sites, count, false, true);
+		traced = count;
+	}
+}

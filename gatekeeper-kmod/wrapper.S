@@ -1,0 +1,119 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * What runs at the start of a hooked function, and where a watched exit gate asks. The function
+ * goes on by a return, since there is no endbr64 after an ftrace site.
+ */
+#include "asm.h"
+#include "call.h"
+
+.macro each_register operation
+	.set	at, KD_CALL_ARGUMENTS
+	.irp	register, rdi, rsi, rdx, rcx, r8, r9, rax, r10, r11
+	\operation \register, at
+	.set	at, at + 8
+	.endr
+.endm
+
+.macro save register, at
+	mov	%\register, \at(%rsp)
+.endm
+
+.macro load register, at
+	mov	\at(%rsp), %\register
+.endm
+
+	.text
+
+/* On the stack are the place where the function goes on, and its return address. */
+	.globl	kd_from_site, kd_from_ftrace, kd_wrapper_end, kd_wrapped_return, kd_entered_return
+
+/* Called by an ftrace site that is ours alone, or sent here by our kprobe. */
+function kd_from_site
+	unwind_hint 16
+	sub	$KD_CALL_NEXT, %rsp
+	each_register save
+	mov	KD_CALL_NEXT(%rsp), %rax
+	xor	%r10d, %r10d
+	jmp	1f
+end kd_from_site
+
+/* After all of ftrace's callbacks. %r10 has the low halves of the key and of a direct call. */
+function kd_from_ftrace
+	unwind_hint 16
+	sub	$KD_CALL_NEXT, %rsp
+	each_register save
+	movslq	%r10d, %rax
+	sar	$32, %r10
+1:	mov	%rax, KD_CALL_KEY(%rsp)
+	mov	%r10, KD_CALL_DIRECT(%rsp)
+	mov	%rsp, %rdi
+	call	kd_call_begin
+	cmp	$KD_CALL_REFUSE, %eax
+	ja	3f
+	each_register load
+	je	5f
+	cmpq	$0, KD_CALL_DIRECT(%rsp)
+	jne	2f
+	add	$KD_CALL_NEXT, %rsp
+	unwind_hint 8
+	return
+2:	add	$KD_CALL_DIRECT, %rsp
+	unwind_hint 8
+	return
+
+3:	cmp	$KD_CALL_WRAP, %eax
+	each_register load
+	je	6f
+	call	kd_go_on
+kd_entered_return:
+4:	mov	%rax, KD_CALL_AX(%rsp)
+	push	%rdx
+	lea	8(%rsp), %rdi
+	call	kd_call_end
+	/* The callers of a function with no ftrace site may know which registers it keeps. */
+	pop	%rax
+	mov	%rax, KD_CALL_ARGUMENTS + 16(%rsp)
+	each_register load
+5:	add	$KD_CALL_NEXT + 8, %rsp
+	return
+6:	call	kd_go_on
+kd_wrapped_return:
+	jmp	4b
+end kd_from_ftrace
+
+/* Go on with the function, which finds its stack arguments at the bottom of the frame. */
+function kd_go_on
+	pushq	8 + KD_CALL_NEXT(%rsp)
+	cmpq	$0, 16 + KD_CALL_DIRECT(%rsp)
+	jne	1f
+	unwind_hint 8
+	return
+1:	pushq	16 + KD_CALL_DIRECT(%rsp)
+	unwind_hint 8
+	return
+end kd_go_on
+kd_wrapper_end:
+
+/*
+ * A gate has pushed its target, if it is an indirect one. Sets ZF and keeps every register if the
+ * call may be made; otherwise %rax has what the module gets instead.
+ */
+global_function kofferdam_ask
+	.irp	register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	push	%\register
+	.endr
+	mov	9 * 8(%rsp), %rdi
+	mov	10 * 8(%rsp), %rsi
+	lea	8 * 8(%rsp), %rdx
+	call	kd_call_is_refused
+	test	%al, %al
+	.irp	register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
+	pop	%\register
+	.endr
+	return
+end kofferdam_ask
+
+/* Where an attached module's gates lead until the monitor has looked up its imports. */
+global_function kd_unbound
+	ud2
+end kd_unbound

@@ -1,0 +1,97 @@
+"""Plan how the monitor confines a stock module that is in memory already.
+
+Its exits get the gates that a rewritten module has, but in the gatekeeper. Its function pointers
+have been handed out, so the monitor hooks its entries at their ftrace sites.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import tables
+from kofferdam.lifter.crossings import Route
+from kofferdam.lifter.module import Place, Target
+from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter.editor import ObjectEditor
+from kofferdam.rewriter.fingerprint import patched_spans
+from kofferdam.rewriter.gate_code import GateCode
+from kofferdam.sgt.table import ModuleGates
+
+# The kernel rewrites a static call's site whenever the call changes, so no gate can stay there.
+ROUTES = (Route.DIRECT, Route.INDIRECT)
+LONGEST_OPCODE = 2
+POINTER = 8
+
+
+class Call(NamedTuple):
+    """An instruction that is to lead to a gate."""
+
+    place: Place
+    # What it has before its distance, in the file.
+    opcode: bytes
+    exit: int
+    gate: int
+    # It is there only if the loader has chosen this alternative.
+    optional: bool
+
+
+@dataclass(frozen=True)
+class Attachment:
+    code: GateCode
+    calls: tuple[Call, ...]
+    # For each exit, the distances in its gate that the monitor must aim at the import.
+    fields: dict[int, list[int]]
+    ungated: int
+
+
+def _calls(kernel: Kernel, code: GateCode) -> Iterator[Call | None]:
+    """None stands for a site that can have no gate."""
+    module, offsets = code.gates.lifted.module, code.offsets
+    spans = patched_spans(kernel, module, tables.ALTERNATIVES)
+    varying = {place.plus(at) for place, size in spans for at in range(size)}
+    copies: dict[Place, list[Place]] = {}
+    for original, replacement, size in tables.alternatives(kernel, module):
+        for at in range(size):
+            copies.setdefault(replacement.plus(at), []).append(original.plus(at))
+    for label, number, gate in code.exits:
+        for site in gate.sites:
+            data = module.elf.sections[site.field.section].data
+            opcode = data[site.instruction.offset : site.field.offset]
+            optional = site.instruction in copies or site.instruction in varying
+            if len(opcode) > LONGEST_OPCODE or (optional and gate.route is Route.INDIRECT):
+                yield None
+                continue
+            for place in copies.get(site.instruction, [site.instruction]):
+                yield Call(place, opcode, number, offsets[label], optional)
+
+
+def plan_attachment(kernel: Kernel, gates: ModuleGates) -> Attachment:
+    code = GateCode(kernel, gates, (), ROUTES)
+    numbers = {f"{label}_target": number for label, number, _ in code.exits}
+    fields: dict[int, list[int]] = {}
+    for relocation in code.file.relocations_of(code.file.index(abi.GATE_SECTION) or 0):
+        if (name := code.file.symbols[relocation.symbol].name) in numbers:
+            fields.setdefault(numbers[name], []).append(relocation.offset)
+    found = list(_calls(kernel, code))
+    static = sum(len(gate.sites) for gate in gates.exits if gate.route is Route.STATIC_CALL)
+    calls = tuple(dict.fromkeys(filter(None, found)))
+    return Attachment(code, calls, fields, static + found.count(None))
+
+
+def add_gates(kernel: Kernel, editor: ObjectEditor, attachments: Sequence[Attachment]) -> None:
+    """Put each module's gates in the gatekeeper, and their addresses in its table of them."""
+    own = {s.name: Place(s.section, s.value) for s in editor.symbols if s.section != elf.SHN_UNDEF}
+    state = kernel.address("gdt_page") + kernel.field("gdt_page").size - abi.CONSTANTS["CPU_SIZE"]
+    targets: dict[str, Target] = {name: own[name] for name in own if name.startswith("kofferdam_")}
+    targets["kofferdam_cpu"] = Place(elf.SHN_ABS, state)
+    for index, attachment in enumerate(attachments):
+        unbound = dict.fromkeys(attachment.code.targets, own["kd_unbound"])
+        section = attachment.code.add_to(editor, targets | unbound)["enter"].section
+        name = f"{abi.GATE_SECTION}.{index}"
+        editor.sections[section] = replace(editor.sections[section], name=name)
+        field = own["kd_attached_gates"].plus(index * POINTER)
+        editor.relocate(field, elf.R_64, Place(section, 0))

@@ -1,0 +1,146 @@
+"""The switch gate table as the monitor reads it; its sgt.h has the layouts."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.crossings import Route
+from kofferdam.lifter.layout import text_region
+from kofferdam.lifter.module import Module, Place, parse_module
+from kofferdam.rewriter.attach import Attachment
+from kofferdam.rewriter.fingerprint import fingerprint
+from kofferdam.rewriter.gate_code import GateRow
+from kofferdam.rewriter.gates import Rewritten
+from kofferdam.rewriter.monitor_abi import DIGEST_SIZE, GATE_SECTION
+from kofferdam.sgt.keys import Key
+from kofferdam.sgt.rules import MAX_SLOTS
+from kofferdam.sgt.table import FORMAT, ModuleGates, Sgt
+
+MAGIC = int.from_bytes(b"KSGT", "little")
+HEADER = struct.Struct("<IIII")
+COMPARTMENT = struct.Struct("<56sII")
+BUILD_ID = struct.Struct("<32p")
+MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20sIIIIIIIII")
+FORM = struct.Struct("<IIIII")
+GATE = struct.Struct("<III")
+GRANT = struct.Struct("<II")
+EXIT = struct.Struct("<IHHII")
+ENTRY = struct.Struct("<IIHH")
+CALL = struct.Struct("<IIIBB2s")
+NAMED_GRANT = struct.Struct("<III")
+
+IN_INIT = 1 << 31
+NO_SITE = 0xFFFF
+
+
+def with_header(magic: int, version: int, body: bytes) -> bytes:
+    return HEADER.pack(magic, version, HEADER.size + len(body), zlib.crc32(body)) + body
+
+
+def with_counts(*arrays: Sequence[bytes]) -> bytes:
+    counts = struct.pack(f"<{len(arrays)}I", *map(len, arrays))
+    return counts + b"".join(row for array in arrays for row in array)
+
+
+@dataclass
+class _Arrays:
+    kernel: Kernel
+    # The key of the compartment that exports a name.
+    keys: Mapping[str, int]
+    gates: list[bytes] = field(default_factory=list)
+    exits: list[bytes] = field(default_factory=list)
+    entries: list[bytes] = field(default_factory=list)
+    calls: list[bytes] = field(default_factory=list)
+    named_grants: list[bytes] = field(default_factory=list)
+    # Names and fingerprints.
+    pool: bytearray = field(default_factory=bytearray)
+
+    def pooled(self, data: bytes) -> int:
+        self.pool += data
+        return len(self.pool) - len(data)
+
+    def name(self, text: str) -> int:
+        return self.pooled(text.encode("latin-1") + b"\0")
+
+    def form(self, module: Module, rows: Sequence[GateRow], size: int) -> bytes:
+        prints = (fingerprint(self.kernel, module, init=init) for init in (False, True))
+        place = _extend(self.gates, [GATE.pack(*row) for row in rows])
+        return FORM.pack(*place, size, *map(self.pooled, prints))
+
+    def module(self, gates: ModuleGates, home: int, result: Rewritten, plan: Attachment) -> bytes:
+        module = gates.lifted.module
+        text, init = text_region(module), text_region(module, init=True)
+
+        def offset(place: Place) -> int:
+            return text.offset(place) if place in text else IN_INIT | init.offset(place)
+
+        exits = [
+            EXIT.pack(
+                self.name(gate.name),
+                gate.route is Route.INDIRECT,
+                self.keys.get(gate.name, Key.CORE),
+                *(*plan.fields.get(number, ()), 0, 0)[:2],
+            )
+            for number, gate in enumerate(gates.exits, gates.first_exit)
+        ]
+        entries = [
+            ENTRY.pack(
+                self.name(function.name),
+                offset(function.place),
+                site.offset - function.place.offset if site and slots <= MAX_SLOTS else NO_SITE,
+                slots,
+            )
+            for function, _, _, slots, site in gates.entries
+        ]
+        calls = [
+            CALL.pack(offset(c.place), c.gate, c.exit, len(c.opcode), c.optional, c.opcode)
+            for c in plan.calls
+        ]
+        grants = [NAMED_GRANT.pack(self.name(g.symbol), g.offset, g.size) for g in gates.grants]
+        return MODULE.pack(
+            gates.name.encode(),
+            result.digest,
+            BUILD_ID.pack(bytes.fromhex(module.elf.build_id)),
+            home,
+            self.form(parse_module(result.image), result.rows, result.gates_size),
+            self.form(module, plan.code.rows, len(plan.code.file.data(GATE_SECTION))),
+            *_extend(self.exits, exits),
+            *_extend(self.entries, entries),
+            *_extend(self.calls, calls),
+            *_extend(self.named_grants, grants),
+            plan.ungated,
+        )
+
+
+def _extend(array: list[bytes], rows: Sequence[bytes]) -> tuple[int, int]:
+    """Returns the index of the first new row, and their number."""
+    array += rows
+    return len(array) - len(rows), len(rows)
+
+
+def encode_sgt(
+    kernel: Kernel,
+    sgt: Sgt,
+    rewritten: Mapping[str, Rewritten],
+    attachments: Sequence[Attachment],
+) -> bytes:
+    keys = {name: m.compartment.key for m in sgt.modules for name in m.lifted.module.exports}
+    arrays = _Arrays(kernel, keys)
+    modules = [
+        arrays.module(gates, sgt.compartments.index(gates.compartment), rewritten[gates.name], plan)
+        for gates, plan in zip(sgt.modules, attachments, strict=True)
+    ]
+    compartments = [COMPARTMENT.pack(c.name.encode(), c.key, c.rights) for c in sgt.compartments]
+    grants = [
+        GRANT.pack(kernel.address(grant.symbol) + grant.offset - kernel.text.start, grant.size)
+        for grant in sgt.grants
+    ]
+    body = with_counts(
+        *(compartments, modules, arrays.gates, grants),
+        *(arrays.exits, arrays.entries, arrays.calls, arrays.named_grants),
+    )
+    return with_header(MAGIC, FORMAT, body + arrays.pool)

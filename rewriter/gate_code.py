@@ -1,0 +1,182 @@
+"""Assemble a module's gates. They go into the rewritten module, or into the gatekeeper."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import x86
+from kofferdam.lifter.code import Cause, Refusal
+from kofferdam.lifter.crossings import Entry, Route, Way
+from kofferdam.lifter.module import Import, Place, Target
+from kofferdam.lifter.orc import RETURN_ADDRESS, orc_format
+from kofferdam.lifter.stack import SLOT
+from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter.annotate import annotate
+from kofferdam.rewriter.assembler import assemble
+from kofferdam.rewriter.editor import ObjectEditor
+from kofferdam.rewriter.pieces import Field, Piece, sequences
+from kofferdam.sgt.keys import CORE_RIGHTS
+from kofferdam.sgt.table import ExitGate, GateKind, ModuleGates
+
+GATE_LABEL = re.compile(r"(entry|exit)\d+")
+PADDING, PADDING_ROUNDS = ".skip 16, 0xcc", 64
+SUPPORT_ROUTINES = ("enter", "resume", "depart", "leave_compartment")
+
+
+class GateRow(NamedTuple):
+    """From this offset in the gate section to the next row's, the code is of this kind."""
+
+    offset: int
+    kind: GateKind
+    # For an exit gate, its number in the SGT.
+    exit: int
+
+
+class Trampoline(NamedTuple):
+    label: str
+    number: int
+    gate: ExitGate
+
+
+class _Label(NamedTuple):
+    """A label in the assembly, with the symbol that it becomes."""
+
+    label: str
+    symbol: str
+    kind: GateKind
+    exit: int = 0
+
+
+def _crowded_gate(file: elf.Elf) -> str | None:
+    """The first gate in which a distance to a support routine happens to spell a sequence."""
+    index = file.index(abi.GATE_SECTION) or 0
+    fields = (Field(r.offset, r.type, Import("")) for r in file.relocations_of(index))
+    code = Piece(file.sections[index].data, tuple(fields)).known
+    labels = sorted(
+        (s.value, s.name)
+        for s in file.symbols
+        if GATE_LABEL.fullmatch(s.name) and s.section == index
+    )
+    for match in sequences(code):
+        if below := [name for offset, name in labels if offset <= match.offset]:
+            return below[-1]
+    return None
+
+
+class GateCode:
+    """Gates for these entries, and for the exits that take one of these routes.
+
+    Paravirt calls never get one: the loader rewrites them, and a helper needs no code.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        gates: ModuleGates,
+        entries: Sequence[Entry],
+        routes: Collection[Route],
+    ) -> None:
+        self.kernel, self.gates, self.entries = kernel, gates, entries
+        self.exits = [
+            Trampoline(f"exit{index}", gates.first_exit + index, gate)
+            for index, gate in enumerate(gates.exits)
+            if gate.route in routes
+        ]
+        # What the assembly's undefined symbols mean in the module.
+        self.targets: dict[str, Target] = {}
+        lines = self._source()
+        self.file = self._assemble(lines)
+        self.paddings = lines.count(PADDING)
+
+    def _source(self) -> list[str]:
+        """The macro calls. Names from the module stay out of them: they are not trusted."""
+        entries: dict[bool, list[str]] = {False: [], True: []}
+        for index, entry in enumerate(self.entries):
+            self.targets[f"function{index}"] = entry.function.place
+            is_init = self.gates.lifted.module.is_init(entry.function.place)
+            entries[is_init].append(f"entry_gate entry{index}, function{index}, {entry.slots}")
+        exits = []
+        for label, number, gate in self.exits:
+            if gate.route is Route.INDIRECT:
+                wide = int(gate.name[1].isdigit())
+                exits.append(f"indirect_gate {label}, {gate.name}, {gate.slots}, {wide}, {number}")
+            else:
+                self.targets[f"{label}_target"] = gate.sites[0].target
+                macro = f"{gate.kind.name.lower()}_gate"
+                exits.append(f"{macro} {label}, {label}_target, {gate.slots}, {number}")
+        return [
+            f'.section {abi.GATE_SECTION}, "ax"',
+            "support_routines",
+            *exits,
+            "entries_start:",
+            *entries[False],
+            "entries_end:",
+            f'.section {abi.INIT_GATE_SECTION}, "ax"',
+            *entries[True],
+        ]
+
+    def _assemble(self, lines: list[str]) -> elf.Elf:
+        constants = {
+            "OWN": self.gates.compartment.rights,
+            "CORE": CORE_RIGHTS,
+            "IBT": abi.has_ibt(self.kernel),
+            "RETURN_THUNK": x86.RETURN_THUNK in self.kernel.exports,
+            **abi.CONSTANTS,
+        }
+        for _ in range(PADDING_ROUNDS):
+            file = assemble("gates.S", constants, lines)
+            label = _crowded_gate(file)
+            if label is None:
+                return file
+            lines.insert(next(i for i, line in enumerate(lines) if f" {label}," in line), PADDING)
+        raise Refusal.of(Cause.SEQUENCE, "its gates hold a sequence however they are spaced")
+
+    def _labels(self) -> Iterator[_Label]:
+        for routine in SUPPORT_ROUTINES:
+            yield _Label(routine, f"__kofferdam_{routine}", GateKind.SUPPORT)
+        for label, number, gate in self.exits:
+            variant = f".{gate.slots}" if gate.slots else ""
+            if gate.route is Route.INDIRECT:
+                name = f"__kofferdam_indirect_{gate.name}{variant}"
+                yield _Label(label, name, gate.kind, number)
+                yield _Label(f"{label}.helper", f"{name}.helper", GateKind.HELPER, number)
+            else:
+                name = f"__kofferdam_{gate.kind.name.lower()}_{gate.name}{variant}"
+                yield _Label(label, name, gate.kind, number)
+        for index, entry in enumerate(self.entries):
+            name = entry.function.name
+            symbol = name if Way.KFUNC in entry.ways else f"__kofferdam_entry_{name}"
+            yield _Label(f"entry{index}", symbol, GateKind.ENTRY)
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        """Of the labels in the main gate section."""
+        main = self.file.index(abi.GATE_SECTION)
+        return {s.name: s.value for s in self.file.symbols if s.section == main}
+
+    @property
+    def rows(self) -> tuple[GateRow, ...]:
+        offsets = self.offsets
+        labels = (item for item in self._labels() if item.label in offsets)
+        return tuple(sorted(GateRow(offsets[i.label], i.kind, i.exit) for i in labels))
+
+    def add_to(self, editor: ObjectEditor, targets: Mapping[str, Target]) -> dict[str, Place]:
+        """With symbols, for stack traces, and side tables. Returns where each label went."""
+        places = editor.merge(self.file, targets)
+        labels = sorted((places[item.label], item) for item in self._labels())
+        for (place, item), (following, _) in pairwise([*labels, (Place(0, 0), labels[0][1])]):
+            is_last = following.section != place.section
+            size = (len(editor.data(place.section)) if is_last else following.offset) - place.offset
+            # This one is entered with a word on the stack, so it is no function to the unwinder.
+            kind = elf.STT_NOTYPE if item.label == "leave_compartment" else elf.STT_FUNC
+            editor.add_symbol(elf.Symbol(item.symbol, elf.STB_LOCAL, kind, *place, size))
+        # With no entry gate, no path leads there.
+        hints = {places["leave_compartment"]: RETURN_ADDRESS + SLOT}
+        sections = sorted({place.section for place in places.values()})
+        annotate(editor, sections, orc_format(self.kernel), hints)
+        return places

@@ -1,0 +1,137 @@
+"""Compile a policy's rules into a module of their own; the monitor's policy.h has the layouts."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from dataclasses import dataclass
+from itertools import accumulate
+
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms import elf
+from kofferdam.rewriter.editor import ObjectEditor
+from kofferdam.rewriter.encode_sgt import BUILD_ID, HEADER, with_counts, with_header
+from kofferdam.sgt import rules as limits
+from kofferdam.sgt.rules import CORE, Checked, Conduct, Reading, Rules, Test
+from kofferdam.sgt.table import Sgt
+
+MAGIC = int.from_bytes(b"KPOL", "little")
+FORMAT = 1
+SECTION = ".policy"
+IDENTITY_DIGITS = 32
+
+# The gatekeeper's identity, the policy's own, and whether sensitive modules are refused.
+PREAMBLE = struct.Struct("<40s40sQ")
+COUNTS = struct.Struct("<8I")
+TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
+RANGE = struct.Struct("<QQ")
+FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
+CONDUCT = struct.Struct("<IIII")
+DENIAL = struct.Struct("<Ii")
+NUMBER = struct.Struct("<I")
+NAME = struct.Struct("<56s")
+
+BLOCK, ARGUMENT, RESULT = range(3)
+EVERYWHERE = 0xFFFFFFFF
+WORD = 1 << 64
+
+
+@dataclass(frozen=True)
+class PolicyModule:
+    image: bytes
+    identity: str
+
+
+def largest_table(sgt: Sgt) -> int:
+    size = HEADER.size + PREAMBLE.size + COUNTS.size + len(sgt.compartments) * CONDUCT.size
+    size += limits.MAX_TESTS * TEST.size + limits.MAX_RANGES * RANGE.size
+    size += limits.MAX_FUNCTIONS * FUNCTION.size + limits.MAX_TRUSTED * NAME.size
+    size += sum(len(m.exits) * DENIAL.size + len(m.entries) * NUMBER.size for m in sgt.modules)
+    return elf.align_up(size + limits.MAX_CALLABLE * NUMBER.size, 8)
+
+
+def _text(text: str, room: int) -> bytes:
+    return text.encode("latin-1", "replace")[: room - 1]
+
+
+def _test(test: Test, ranges: list[bytes]) -> bytes:
+    reading = test.reading or Reading(0, (), 8, signed=False)
+    kind = BLOCK if test.reading is None else RESULT if reading.position is None else ARGUMENT
+    ranges += (RANGE.pack(low % WORD, high % WORD) for low, high in test.ranges)
+    return TEST.pack(
+        test.forbidden % WORD,
+        test.otherwise % WORD,
+        test.line,
+        len(ranges) - len(test.ranges),
+        len(test.ranges),
+        *(*reading.offsets, *[0] * (limits.MAX_OFFSETS - len(reading.offsets))),
+        *(kind, reading.position or 0, len(reading.offsets), reading.size),
+        *(reading.signed, reading.big_endian, reading.shift, reading.bits),
+        _text(test.subject, 56),
+    )
+
+
+def _function(function: Checked, tests: list[bytes], ranges: list[bytes]) -> bytes:
+    tests += (_test(test, ranges) for test in function.tests)
+    return FUNCTION.pack(
+        _text(function.module, 56),
+        BUILD_ID.pack(bytes.fromhex(function.build_id)),
+        _text(function.name, 128),
+        function.offset,
+        len(tests) - len(function.tests),
+        len(function.tests),
+        function.probed,
+        function.slots,
+        *(function.copy or (0, 0)),
+    )
+
+
+def _conduct(sgt: Sgt, conduct: Conduct, callable_: list[bytes]) -> bytes:
+    """In `reach`, a compartment's bit is its index, and the core's is the one after the last."""
+    names = [*(compartment.name for compartment in sgt.compartments), CORE]
+    reach = EVERYWHERE
+    if conduct.reach is not None:
+        reach = sum(1 << names.index(name) for name in conduct.reach)
+    callable_ += map(NUMBER.pack, sorted(conduct.callable))
+    first = len(callable_) - len(conduct.callable)
+    return CONDUCT.pack(conduct.response, reach, first, len(conduct.callable))
+
+
+def _arrays(sgt: Sgt, rules: Rules) -> bytes:
+    tests: list[bytes] = []
+    ranges: list[bytes] = []
+    callable_: list[bytes] = []
+    functions = [_function(function, tests, ranges) for function in rules.functions]
+    every = [rules.conduct.get(compartment.name, Conduct()) for compartment in sgt.compartments]
+    conduct = [_conduct(sgt, item, callable_) for item in every]
+    first_exit = {module.name: module.first_exit for module in sgt.modules}
+    starts = accumulate((len(module.entries) for module in sgt.modules), initial=0)
+    first_entry = dict(zip(first_exit, starts, strict=False))
+    denied = sorted((first_exit[m] + i, value) for item in every for m, i, value in item.denied)
+    failing = sorted(first_entry[module] + i for item in every for module, i in item.failing)
+    for what, count, most in (
+        ("functions with rules", len(functions), limits.MAX_FUNCTIONS),
+        ("rules", len(tests), limits.MAX_TESTS),
+        ("ranges", len(ranges), limits.MAX_RANGES),
+        ("functions in can_call", len(callable_), limits.MAX_CALLABLE),
+        ("trusted modules", len(rules.trusted), limits.MAX_TRUSTED),
+    ):
+        if count > most:
+            raise UnsupportedError(f"the policy has {count} {what}; the monitor takes {most}")
+    return with_counts(
+        *(tests, ranges, functions, conduct),
+        [DENIAL.pack(*row) for row in denied],
+        [NUMBER.pack(entry) for entry in failing],
+        callable_,
+        [NAME.pack(_text(name, 56)) for name in rules.trusted],
+    )
+
+
+def build_policy(template: bytes, gatekeeper: str, sgt: Sgt, rules: Rules) -> PolicyModule:
+    arrays = _arrays(sgt, rules)
+    digest = hashlib.sha256(f"{gatekeeper}{rules.refuses_sensitive}".encode() + arrays)
+    identity = digest.hexdigest()[:IDENTITY_DIGITS]
+    preamble = PREAMBLE.pack(gatekeeper.encode(), identity.encode(), rules.refuses_sensitive)
+    editor = ObjectEditor(elf.parse_elf(template))
+    editor.data(editor.index(SECTION) or 0)[:] = with_header(MAGIC, FORMAT, preamble + arrays)
+    return PolicyModule(editor.write(), identity)
