@@ -103,7 +103,7 @@ enum kd_reason {
 
 /*
  * Apply, change what is applied, or revert. All or nothing. A revert fails with EINPROGRESS if
- * protection is off but tasks are still inside gates; ask again later.
+ * protection is off but tasks are still inside gates, or hooks are stuck; ask again later.
  */
 struct kd_request {
 	unsigned int mode;
@@ -139,7 +139,11 @@ struct kd_status {
 	unsigned long dropped;
 	/* Entries and checked functions whose hook has been taken out by something else. */
 	unsigned long lost_hooks;
-	/* With protection off: tasks that have yet to return through a gate, and the first. */
+	/* Calls that kprobes let past a rule. */
+	unsigned long unjudged_calls;
+	/* With protection off: hooks that ftrace cannot take out; */
+	unsigned int stuck_hooks;
+	/* and tasks that have yet to return through a gate, and the first. */
 	unsigned int lingering;
 	char lingering_task[KD_NAME_SIZE];
 	unsigned int gates_only;

@@ -30,8 +30,8 @@ struct kd_call {
 	ulong rights;
 	/* The argument that points to `copy` now, and what it was. */
 	ulong *replaced, original;
-	/* The function has yet to be let past its kprobe. */
-	ulong at_probe;
+	/* This frame itself, while the function has yet to be let past its kprobe. */
+	struct kd_call *at_probe;
 	u8 copy[KD_MAX_COPY];
 	/* A BPF trampoline that is to run first, or 0. */
 	ulong direct;

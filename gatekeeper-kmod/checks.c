@@ -68,18 +68,17 @@ static void report(const struct hooked *at, const struct kd_test *test, enum kd_
 {
 	const struct kd_sgt_module *module = at->hook->module;
 	const struct kd_function *function = at->hook->function;
-	const char *owner = module ? module->name : function->module;
-	char target[KD_TEXT_SIZE];
 	struct kd_policy *policy = at->rules->policy;
 
-	snprintf(target, sizeof(target), *owner ? "%s [%s]" : "%s",
-		 test ? function->name : kd_sgt.pool + at->hook->entry->name, owner);
+	if (kd_is_reporting())
+		return;
 	kd_report(&(struct kd_violation){
 		.rights = module ? kd_compartment_of(module)->rights : KD_RIGHTS_CORE,
 		.key = module ? kd_compartment_of(module)->key : KD_KEY_CORE,
 		.source = at->call->return_address,
 		.address = value,
-		.target = target,
+		.target = test ? function->name : kd_sgt.pool + at->hook->entry->name,
+		.target_module = module ? module->name : function->module,
 		.test = test,
 		.hits = test ? &policy->hits[test - policy->tests] : NULL,
 		.subject = at->hook->key,
@@ -91,6 +90,10 @@ static void report(const struct hooked *at, const struct kd_test *test, enum kd_
 /* Is the call refused? Its result is then in place. */
 static bool fails(const struct hooked *at, const struct kd_test *test, u64 value, bool readable)
 {
+	/* Reporting must be able to use the kernel. A module's rules hold, as for a console's
+	 * driver. */
+	if (kd_is_reporting() && !*at->hook->function->module)
+		return false;
 	readable = readable && read_number(test, &value);
 	if (readable && allows(at->rules->policy, test, value))
 		return false;
@@ -125,7 +128,7 @@ static u32 check_arguments(const struct hooked *at)
 		call->original = *copied;
 		*copied = (ulong)call->copy;
 	}
-	call->at_probe = function->probed;
+	call->at_probe = function->probed ? call : NULL;
 	return wrap ? KD_CALL_WRAP : KD_CALL_PASS;
 }
 
@@ -175,12 +178,11 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	return KD_CALL_ENTER;
 }
 
-/* What the monitor calls in order to report a violation is not judged, or it might never end. */
 static bool find_hook(struct hooked *at)
 {
 	at->rules = load_acquire(kd_rules);
 	at->hook = kd_hook_at(at->rules, at->call->key);
-	return at->hook && !kd_is_reporting();
+	return at->hook;
 }
 
 u32 kd_call_begin(struct kd_call *call)
@@ -191,7 +193,7 @@ u32 kd_call_begin(struct kd_call *call)
 
 	call->rights = 0;
 	call->replaced = NULL;
-	call->at_probe = false;
+	call->at_probe = NULL;
 	verdict = find_hook(&at) ? judge(&at, &entering) : KD_CALL_PASS;
 	if (entering) {
 		call->rights = (u32)kd_this_cpu->word;
@@ -206,9 +208,13 @@ void kd_call_end(struct kd_call *call)
 	ulong flags = irq_save();
 	struct hooked at = { .call = call };
 
-	kofferdam_close(call->rights);
+	call->at_probe = NULL;
 	if (call->replaced)
 		*call->replaced = call->original;
+	/* As from a gate, what the compartment could have written never gives the monitor's. */
+	if (call->rights)
+		kd_switch_rights(call->rights & KD_WRITE_DISABLE(KD_KEY_MONITOR) ? call->rights
+										 : KD_RIGHTS_CORE);
 	if (find_hook(&at) && at.hook->function)
 		kd_for_each_row(test, at.rules->policy->tests, at.hook->function->tests)
 			if (test->kind == KD_TEST_RESULT && fails(&at, test, call->ax, true))

@@ -16,6 +16,8 @@
 #define DEFAULT_MILLISECONDS 30000
 #define POLL_MICROSECONDS 20000
 #define SEE_LOG "; dmesg has the kernel's reason"
+#define STUCK_HOOKS \
+	"as something has overwritten one of its ftrace hooks, or ftrace has shut down; unload whatever patches that code, and run revert again"
 #define LOCKED "the state is locked, and stays as it is until a reboot"
 #define TRUST_WEAKENS \
 	"may read and patch all code, so a fault in it can undo execute-only code, gates and guards"

@@ -67,7 +67,9 @@ static const char *remove_gatekeeper(unsigned int milliseconds)
 	struct kd_status state = {};
 	int error;
 
-	if (tasks_linger(milliseconds) && !ask_monitor(KD_GET_STATUS, &state) && state.lingering)
+	if (tasks_linger(milliseconds) && !ask_monitor(KD_GET_STATUS, &state) && state.stuck_hooks)
+		return STUCK_HOOKS;
+	if (state.lingering)
 		return text("until %s%s returned through a gate; run revert again later",
 			    FIELD(state.lingering_task),
 			    state.lingering > 1 ? text(" and %u more have", state.lingering - 1)

@@ -165,6 +165,8 @@ json_t *problems_of(const struct kd_status *state)
 		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
 		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
 		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
+		{ state->unjudged_calls,
+		  "calls got past a rule on a function with no ftrace site, while another kprobe's handler was running" },
 	};
 	json_t *problems = json_array();
 
@@ -183,6 +185,8 @@ static void explain_idle(const struct kd_status *state, json_t *notes)
 {
 	json_t *rewritten = modules_that_are(KD_REWRITTEN);
 
+	if (state->stuck_hooks)
+		add_text(notes, "the idle gatekeeper stays, " STUCK_HOOKS);
 	if (state->lingering)
 		add_text(
 			notes,
@@ -191,7 +195,7 @@ static void explain_idle(const struct kd_status *state, json_t *notes)
 	if (json_array_size(rewritten))
 		add_text(notes, "the idle gatekeeper stays while rewritten modules are loaded: %s",
 			 joined(rewritten));
-	else if (!state->lingering)
+	else if (!state->lingering && !state->stuck_hooks)
 		add_text(
 			notes,
 			"the gatekeeper is loaded but idle, and no policy is in force, as an apply or revert has not finished; " FINISH_OR_CLEAR);

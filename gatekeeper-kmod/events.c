@@ -131,7 +131,10 @@ static void describe(struct kd_event *event, const struct kd_violation *violatio
 	snprintf(event->owner, KD_NAME_SIZE, "%s", kd_key_name(violation->key));
 	name_address(event->source, kd_origin(violation->source) ?: origin);
 	name_address(event->caller, origin);
-	if (violation->target)
+	if (violation->target_module && *violation->target_module)
+		snprintf(event->target, KD_TEXT_SIZE, "%s [%s]", violation->target,
+			 violation->target_module);
+	else if (violation->target)
 		snprintf(event->target, KD_TEXT_SIZE, "%s", violation->target);
 	else
 		name_address(event->target, violation->address);

@@ -118,14 +118,10 @@ static int take_rewritten(const union module *module, const struct kd_descriptor
 	return 0;
 }
 
+/* Audit mode keeps nothing out; module_live() then tries again, and tells of a failure. */
 static int take_stock(const union module *module, const struct kd_sgt_module *row, char *refusal)
 {
-	if (!kd_attach(row, module, false, 0, refusal))
-		return 0;
-	if (!kd_rules->audit)
-		return -EPERM;
-	kd_notice("%s stays unconfined: %s", module->name, refusal);
-	return 0;
+	return kd_attach(row, module, false, 0, refusal) && !kd_rules->audit ? -EPERM : 0;
 }
 
 static void mend_span(const struct kd_span *span)

@@ -157,8 +157,8 @@ struct kd_violation {
 	u32 key;
 	ulong source;
 	ulong address;
-	/* What was aimed at, if that is not the address. */
-	const char *target;
+	/* What was aimed at, if that is not the address, and perhaps whose that is. */
+	const char *target, *target_module;
 	/* Tells it from other violations at the same place, for folding. */
 	ulong subject;
 	/* The rule that it broke, and that rule's counter. */

@@ -124,15 +124,17 @@ bool kd_get_trusted(struct kd_name *trusted);
 
 /* rules.c. All but the first need kd_lock. */
 const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key);
-int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, char *refusal);
+int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, bool strict, char *refusal);
 int kd_rules_add(const union module *module, bool strict, char *refusal);
 void kd_rules_remove(const union module *module);
 void kd_rules_clear(void);
 void kd_rules_status(struct kd_status *status);
 bool kd_get_rule(struct kd_rule *rule);
 
-/* tracing.c. These need kd_lock and the monitor's rights. */
+/* tracing.c. These need kd_lock, and the first four readable code. */
 bool kd_can_hook(ulong key, bool probed);
 bool kd_is_hooked(const struct kd_hook *hook);
 int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *refusal);
 void kd_trace_only(const struct kd_rules *rules);
+u32 kd_stuck_sites(void);
+ulong kd_unjudged_calls(void);

@@ -166,6 +166,8 @@ static void watch(const struct kd_rules *one, const struct kd_rules *other)
 
 static void publish(const struct kd_rules *rules)
 {
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
 	watch(kd_rules, rules);
 	/* No CPU may still be acting on a byte that it read before. */
 	kick_all_cpus_sync();
@@ -174,9 +176,10 @@ static void publish(const struct kd_rules *rules)
 	kick_all_cpus_sync();
 	watch(rules, NULL);
 	kd_quarantine_review();
+	kofferdam_close(previous);
 }
 
-static int update_rules(struct update *update, struct kd_policy *policy, bool audit, bool keys)
+static void work_out(struct update *update, struct kd_policy *policy, bool audit, bool keys)
 {
 	struct kd_rules *rules = update->rules = &tables[kd_rules == tables];
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
@@ -189,20 +192,30 @@ static int update_rules(struct update *update, struct kd_policy *policy, bool au
 		add_function(update, function);
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
 		add_entries(update, row);
+	kd_for_each_hook(hook, rules)
+		kd_gates_were_used = true;
+	kofferdam_close(previous);
+}
+
+static int update_rules(struct update *update, struct kd_policy *policy, bool audit, bool keys)
+{
+	u32 previous = kofferdam_open_code();
+
+	work_out(update, policy, audit, keys);
 	if (!update->error)
-		update->error = kd_trace_more(kd_rules, rules, update->refusal);
+		update->error = kd_trace_more(kd_rules, update->rules, update->refusal);
 	/* A module that is going must lose its hooks, whatever else fails. */
 	if (!update->error || !update->strict)
-		publish(rules);
+		publish(update->rules);
 	kd_trace_only(kd_rules);
 	kofferdam_close(previous);
 	return update->strict ? update->error : 0;
 }
 
-/* All or nothing. */
-int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, char *refusal)
+/* If `strict`, all or nothing. Otherwise status shows what is missed. */
+int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, bool strict, char *refusal)
 {
-	return update_rules(&(struct update){ .strict = true, .refusal = refusal }, policy, audit,
+	return update_rules(&(struct update){ .strict = strict, .refusal = refusal }, policy, audit,
 			    keys);
 }
 
@@ -211,7 +224,7 @@ static int follow(struct update *update)
 	return update_rules(update, kd_rules->policy, kd_rules->audit, kd_rules->keys);
 }
 
-/* A module has come, or has finished starting. Unless `strict`, status shows what is missed. */
+/* A module has come, or has finished starting. */
 int kd_rules_add(const union module *module, bool strict, char *refusal)
 {
 	return follow(&(struct update){ .coming = module, .strict = strict, .refusal = refusal });
@@ -226,7 +239,7 @@ void kd_rules_remove(const union module *module)
 
 void kd_rules_clear(void)
 {
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	u32 previous = kofferdam_open_code();
 
 	publish(NULL);
 	kd_trace_only(NULL);
@@ -240,6 +253,7 @@ void kd_rules_status(struct kd_status *status)
 
 	memcpy(status->policy, header->identity, KD_IDENTITY_SIZE - 1);
 	status->refuses_sensitive = header->refuses_sensitive;
+	status->unjudged_calls = kd_unjudged_calls();
 	status->lost_hooks = kd_rules->lost_hooks;
 	kd_for_each_hook(hook, kd_rules)
 		status->lost_hooks += !kd_is_hooked(hook);

@@ -121,6 +121,8 @@ static int unpin(char *refusal)
 {
 	struct kd_search search = {};
 
+	if (kd_stuck_sites())
+		return refuse(-EINPROGRESS, refusal, "ftrace cannot take a hook out");
 	if (kd_gates_were_used) {
 		/* For tasks on their way from ftrace to the wrapper, and those that are exiting. */
 		synchronize_rcu_tasks();
@@ -183,7 +185,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		return -EBUSY;
 	if (audit)
 		set_enforcing(false);
-	if ((error = kd_rules_set(policy, audit, keys, refusal)))
+	if ((error = kd_rules_set(policy, audit, keys, true, refusal)))
 		return error;
 	if (!keys)
 		return had_keys ? explain(disarm(), refusal) : 0;
@@ -217,9 +219,10 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 	}
 	if (kd_keyed && !had_keys)
 		disarm();
-	if (kd_rules->policy != before || kd_rules->audit != was_audit ||
-	    kd_rules->keys != had_keys)
-		kd_rules_set(before, was_audit, had_keys, unused);
+	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
+	kd_rules_set(before, was_audit, had_keys, false, unused);
+	if (kd_is_armed())
+		kd_modules_key();
 	set_enforcing(kd_is_armed() && !kd_rules->audit);
 	return error;
 }
@@ -297,6 +300,7 @@ void kd_status(struct kd_status *status)
 		kd_rules_status(status);
 	} else if (kd_gates_were_used) {
 		kd_find_lingering(&search);
+		status->stuck_hooks = kd_stuck_sites();
 		status->lingering = search.count;
 		memcpy(status->lingering_task, search.first, KD_NAME_SIZE);
 	}

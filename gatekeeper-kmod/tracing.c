@@ -3,6 +3,8 @@
  * Get hooked functions to go to wrapper.S first. A site that is ours alone calls it. At a shared
  * one, our callback asks for it as ftrace asks for a direct call. That leaves the instruction
  * pointer to livepatches and other agents, and the wrapper goes on to wherever they have sent it.
+ * ftrace and kprobes allocate, and so may run any module's shrinker: none of this has the monitor's
+ * rights.
  */
 #include "monitor.h"
 
@@ -13,11 +15,12 @@
 union kprobe {
 	BYTES(SIZE__kprobe);
 	MEMBER(kprobe, addr, ulong);
+	MEMBER(kprobe, nmissed, ulong);
 	MEMBER(kprobe, pre_handler, int (*)(union kprobe *, struct pt_regs *));
 	MEMBER(kprobe, post_handler, void (*)(union kprobe *, struct pt_regs *, ulong));
 };
 
-extern char ftrace_caller[], ftrace_regs_caller[];
+extern char ftrace_caller[], ftrace_regs_caller[], arch_rethook_trampoline[];
 extern union ftrace_ops *ftrace_ops_list, ftrace_list_end;
 extern int ftrace_disabled;
 
@@ -33,10 +36,10 @@ void unregister_kprobe(union kprobe *probe);
 static union ftrace_ops ops __core_writes;
 /* Room for the old rules' and the new ones'. A free one has no address. */
 static union kprobe probes[2 * KD_MAX_PROBED] __core_writes;
-static ulong sites[KD_ENTRIES + KD_MAX_FUNCTIONS];
-/* How many sites the filter has; `ops` is registered if there are any. */
-static u32 traced;
-static bool filter_is_stale;
+/* The filter; `ops` is registered if it has any. Room for the old rules' and the new ones'. */
+static ulong sites[KD_ENTRIES + 2 * KD_MAX_FUNCTIONS] __core_writes;
+static u32 traced __core_writes;
+static bool filter_is_stale __core_writes;
 
 /* Any context. It is the last callback, so a BPF trampoline has already been asked for. */
 static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *own __unused,
@@ -49,18 +52,30 @@ static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *
 	regs->orig_ax = (ulong)kd_from_ftrace;
 }
 
+/* A kretprobe that came after our probe runs before it, and has replaced the return address. */
+static bool may_be_wrapper(ulong return_address)
+{
+#if HAS__arch_rethook_trampoline
+	if (return_address == (ulong)arch_rethook_trampoline)
+		return true;
+#endif
+	return return_address == (ulong)kd_wrapped_return ||
+	       return_address == (ulong)kd_entered_return;
+}
+
 /* In a breakpoint's handler, which leaves room below the stack for a call to be made up. */
 static int on_probe(union kprobe *probe, struct pt_regs *regs)
 {
 	ulong *top = (ulong *)regs->sp;
-	struct kd_call *call = (struct kd_call *)(top + 1);
+	struct kd_call *call = (struct kd_call *)(top + 1), *waiting;
 
-	if ((*top == (ulong)kd_wrapped_return || *top == (ulong)kd_entered_return) &&
-	    call->key == probe->addr && call->at_probe) {
-		call->at_probe = false;
+	if (may_be_wrapper(*top) &&
+	    !copy_from_kernel_nofault(&waiting, &call->at_probe, sizeof(waiting)) &&
+	    waiting == call && call->key == probe->addr) {
+		call->at_probe = NULL;
 		return false;
 	}
-	if (!kd_hook_at(load_acquire(kd_rules), probe->addr) || kd_is_reporting())
+	if (!kd_hook_at(load_acquire(kd_rules), probe->addr))
 		return false;
 	top[-1] = probe->addr;
 	regs->sp -= sizeof(*top);
@@ -90,26 +105,32 @@ static bool is_ftraces(ulong callee, ulong site __unused)
 	       callee == (ulong)ftrace_regs_caller || is_ftrace_trampoline(callee);
 }
 
-/* ftrace shuts down for good if a site holds what it does not expect. */
+/* ftrace shuts down for good if it is to change a site that holds what it does not expect. */
+static bool is_overwritten(ulong site)
+{
+	bool overwritten;
+
+	/* The lock also keeps a site that ftrace knows from being freed. */
+	mutex_lock(&ftrace_lock);
+	overwritten = ftrace_location(site) == site &&
+		      memcmp((void *)site, "\x0f\x1f\x44\0\0", BRANCH_SIZE) &&
+		      !is_ftraces(callee_of(site + BRANCH_SIZE), site);
+	mutex_unlock(&ftrace_lock);
+	return overwritten;
+}
+
 bool kd_can_hook(ulong key, bool probed)
 {
 	ulong site = key - BRANCH_SIZE;
-	bool can;
 
 	/* A probe on a patch would keep it from being taken back. */
 	if (probed)
 		return !kd_patches_within((u8 *)key, (u8 *)key + BRANCH_SIZE, 0, 0) &&
 		       !kd_attached_within(key, key + BRANCH_SIZE);
-	if (ftrace_location(site) != site)
-		return false;
-	mutex_lock(&ftrace_lock);
-	can = !memcmp((void *)site, "\x0f\x1f\x44\0\0", BRANCH_SIZE) ||
-	      is_ftraces(callee_of(key), site);
-	mutex_unlock(&ftrace_lock);
-	return can;
+	return ftrace_location(site) == site && !is_overwritten(site);
 }
 
-/* As the code is now. Needs only readable code. */
+/* As the code is now. */
 bool kd_is_hooked(const struct kd_hook *hook)
 {
 	ulong callee;
@@ -155,36 +176,42 @@ static int start_tracing(void)
 	return error;
 }
 
-/* The sites of `rules` that `other` lacks. */
-static u32 list_sites(const struct kd_rules *rules, const struct kd_rules *other)
+static bool is_traced(ulong site)
 {
-	u32 count = 0;
-
-	if (!rules)
-		return 0;
-	kd_for_each_hook(hook, rules)
-		if (!kd_hook_is_probed(hook) && !kd_hook_at(other, hook->key))
-			sites[count++] = hook->key - BRANCH_SIZE;
-	return count;
+	kd_for_each(each, sites, sites + traced)
+		if (*each == site)
+			return true;
+	return false;
 }
 
-static int add_sites(u32 count)
+static int add_sites(const struct kd_rules *rules)
 {
+	u32 count = 0;
 	int error;
 
+	kd_for_each_hook(hook, rules) {
+		if (kd_hook_is_probed(hook) || is_traced(hook->key - BRANCH_SIZE))
+			continue;
+		if (traced + count == ARRAY_SIZE(sites))
+			return -ENOMEM;
+		sites[traced + count++] = hook->key - BRANCH_SIZE;
+	}
+	if (!count)
+		return 0;
 	if (!traced) {
 		memset(&ops, 0, sizeof(ops));
 		ops.func = on_shared_site;
 		ops.flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_PERMANENT;
 		ops.trampoline = (ulong)kd_from_site;
 	}
-	error = ftrace_set_filter_ips(&ops, sites, count, false, false);
+	error = ftrace_set_filter_ips(&ops, sites + traced, count, false, false);
 	if (!error && !traced)
 		error = start_tracing();
 	if (!error)
 		traced += count;
 	else if (!traced)
 		ftrace_free_filter(&ops);
+	filter_is_stale |= error && traced;
 	return error;
 }
 
@@ -209,21 +236,17 @@ static int add_probe(ulong address)
 /* Hook what only `new` needs. Whether or not that works, kd_trace_only() must follow. */
 int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *refusal)
 {
-	u32 count = list_sites(new, old);
-	int error = count ? add_sites(count) : 0;
+	int error = add_sites(new);
 
-	kd_gates_were_used |= count;
 	if (error) {
 		snprintf(refusal, KD_REFUSAL_SIZE,
 			 "ftrace refuses the hooks (error %d); is kernel.ftrace_enabled 1?",
 			 -error);
-		filter_is_stale = true;
 		return -EBUSY;
 	}
 	kd_for_each_hook(hook, new) {
 		if (!kd_hook_is_probed(hook) || kd_hook_at(old, hook->key))
 			continue;
-		kd_gates_were_used = true;
 		if ((error = add_probe(hook->key))) {
 			snprintf(refusal, KD_REFUSAL_SIZE,
 				 "%s has no ftrace site, and kprobes refuses it (error %d)",
@@ -234,24 +257,47 @@ int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *
 	return 0;
 }
 
-/* Unhook all that these rules, which may be NULL, do not need. */
+/*
+ * Unhook all that these rules, which may be NULL, do not need, as far as ftrace can. A site too
+ * many costs only time: the wrapper finds no hook for it.
+ */
 void kd_trace_only(const struct kd_rules *rules)
 {
-	u32 count = list_sites(rules, NULL);
+	u32 count = 0;
 
 	kd_for_each(probe, probes, probes + ARRAY_SIZE(probes))
 		if (probe->addr && !kd_hook_at(rules, probe->addr)) {
 			unregister_kprobe(probe);
 			memset(probe, 0, sizeof(*probe));
 		}
+	kd_for_each(site, sites, sites + traced)
+		if (kd_hook_at(rules, *site + BRANCH_SIZE) || is_overwritten(*site))
+			sites[count++] = *site;
+	if (count && (count != traced || filter_is_stale))
+		filter_is_stale = ftrace_set_filter_ips(&ops, sites, count, false, true);
 	/* An empty filter would mean every function. */
 	if (traced && !count) {
-		unregister_ftrace_function(&ops);
+		/* Once ftrace has shut down, any of the sites may call us until a reboot. */
+		if (unregister_ftrace_function(&ops) || READ_ONCE(ftrace_disabled))
+			return;
 		ftrace_free_filter(&ops);
-		traced = 0;
-	} else if (traced && (count != traced || filter_is_stale)) {
-		/* A site too many costs only time: the wrapper finds no hook for it. */
-		filter_is_stale = ftrace_set_filter_ips(&ops, sites, count, false, true);
-		traced = count;
+		filter_is_stale = false;
 	}
+	traced = count;
+}
+
+/* With no rules in force: sites that may still lead to the gatekeeper. */
+u32 kd_stuck_sites(void)
+{
+	return traced;
+}
+
+/* kprobes steps over a probe that is hit while the CPU is in the handler of another. */
+ulong kd_unjudged_calls(void)
+{
+	ulong count = 0;
+
+	kd_for_each(probe, probes, probes + ARRAY_SIZE(probes))
+		count += READ_ONCE(probe->nmissed);
+	return count;
 }

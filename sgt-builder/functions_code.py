@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -67,6 +67,16 @@ def is_declared(btf: Btf, name: str) -> bool:
     return any(p.argument_sizes or p.return_size for p in btf.prototypes(name))
 
 
+def _refuse_loop(code: Iterable[Instruction], start: range) -> None:
+    """A kprobe cannot tell a jump back to its place from a new call."""
+    if any(
+        not x86.is_call(op) and op.near_branch_target in start
+        for op in code
+        if x86.is_direct_branch(op)
+    ):
+        raise InputError("has no ftrace site, and loops back to its start; check its callers")
+
+
 def _whole(name: str) -> str:
     return name.partition(".cold")[0]
 
@@ -124,6 +134,7 @@ class Vmlinux:
         spans = (self._span(f"__{n}_text_start", f"__{n}_text_end") for n in UNPROBED_TEXT)
         if any(address in span for span in spans) or {address, first.ip} & self._reserved:
             raise InputError(NO_PROBE)
+        _refuse_loop(self.core.instructions(address), range(address, first.next_ip))
         return first.ip
 
     def site(self, place: Place) -> Site:
@@ -207,6 +218,9 @@ class ModuleCode:
             return Site(region.offset(first), False)
         if section.name in UNPROBED_SECTIONS or {place, first} & self._listed(*UNPROBED_TABLES):
             raise InputError(NO_PROBE)
+        size = max(s.size for s in self.module.elf.symbols if (s.section, s.value) == place)
+        code = Decoder(64, section.data[place.offset : place.offset + size], ip=place.offset)
+        _refuse_loop(code, range(place.offset, first.offset + 1))
         return Site(region.offset(first), True)
 
     @cached_property

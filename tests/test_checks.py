@@ -236,6 +236,7 @@ def test_results_and_warnings(resolved, text, value, warning):
         (block("vfat:init_module"), 3, "init code"),
         (block("exc_page_fault"), 3, "kprobes cannot"),
         (block("notify_die"), 3, "kprobes cannot"),
+        (block("stpcpy", "NULL"), 3, "loops back"),
         (block("__get_user_4"), 3, "assembly"),
         (block("__SCT__cond_resched"), 3, "thunk"),
         (block("memcpy"), 3, "while a rule is evaluated"),
