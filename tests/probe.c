@@ -4,7 +4,7 @@
  *   probe filter        run a JIT-compiled program, and fetch its code
  *   probe fentry ID     count getppid calls through a BPF trampoline on the function with that ID
  *   probe peek ADDRESS  have a BPF program read kernel memory
- *   probe apply         ask the gatekeeper to enforce, with none of kofferdam-ctl's checks
+ *   probe apply POLICY  ask the gatekeeper to enforce, with none of kofferdam-ctl's checks
  *   probe touch ADDRESS read a kernel address from user mode
  *   probe constant      run a program that returns 0x300f, and leave a process that keeps it loaded
  *   probe msr MSR BITS  flip bits in an MSR of the first CPU, and flip them back
@@ -296,6 +296,7 @@ int main(int count, char **words)
 	} else if (!strcmp(command, "apply")) {
 		struct kd_request request = { .mode = KD_ENFORCE };
 
+		snprintf(request.policy, sizeof(request.policy), "%s", words[2]);
 		ioctl(open("/proc/" KD_PROC_NAME, O_RDONLY), KD_SET_MODE, &request);
 		puts(request.refusal);
 	} else if (!strcmp(command, "touch")) {

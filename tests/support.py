@@ -89,7 +89,8 @@ def status(guest):
 
 def events(guest):
     lines = guest.run("kofferdam-ctl events --json").splitlines()
-    return [document(line, "event") for line in lines]
+    # An audit's observations, and the count of dropped events, have no number.
+    return [event for line in lines if "sequence" in (event := document(line, "event"))]
 
 
 @contextmanager

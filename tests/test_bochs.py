@@ -1,11 +1,13 @@
 """A short form of the work and fault tests, on a CPU that enforces IBT."""
 
 import pytest
-from kernel_features import use_bpf, use_kprobes, use_static_keys_and_calls
+from incident import DENY_LOADING, block, check, policy
+from kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
 from support import (
     BALANCE,
     CORE_FILE,
     CORE_VARIABLE,
+    KILLED,
     REPOSITORY,
     assert_lands,
     assert_stopped,
@@ -27,6 +29,7 @@ from test_guest_privileged import (
 )
 
 from kofferdam.inputs import load_kernel
+from kofferdam.retrofit import make_bundle
 from kofferdam.validation.bochs import boot_bochs
 from kofferdam.vm import Mode
 
@@ -48,11 +51,30 @@ def machine(newest, machine_for):
 
 
 @pytest.fixture(scope="module")
-def booted(newest, machine):
+def rules(newest, tmp_path_factory):
+    """A bundle for attaching, with a hook of each kind."""
+    folder = tmp_path_factory.mktemp("rules")
+    (folder / "policy").write_text(
+        policy(
+            block("version_proc_show"),
+            check("vfat_mkdir", '"return"', "allow = [0]", '"-EMLINK"'),
+            check("kstrtoint", '"base"', "allow = [[0, 16]]"),
+            compartments={"storage": ["fat", "vfat"], "vendor_fault": ["vendor_fault"]},
+            vendor_fault=DENY_LOADING,
+        )
+    )
+    fixture = str(newest.fixture("vendor_fault"))
+    make_bundle(newest.vmlinuz, newest.modules, [fixture], folder / "policy", folder / "bundle")
+    return folder / "bundle"
+
+
+@pytest.fixture(scope="module")
+def booted(newest, machine, rules):
     """One guest, since a boot takes minutes: first stock, to see what stock does; then guarded."""
     root = machine.root(only=["nls_cp437", "nls_ascii"])
     root.compile(REPOSITORY / "tests/probe.c")
     root.copy(newest.fixture("reads_tables"), "root/reads_tables.ko")
+    root.copy(rules, "rules")
     with boot_bochs(machine.kernel, root) as guest:
         attach_symbols(guest, machine)
         machine.start(guest, Mode.STOCK, timeout=900)
@@ -126,3 +148,21 @@ def test_reload_hotplug_and_a_second_apply(guest):
         guest.run(f"echo 0 >{online}; echo 1 >{online}")
         guest.run("kofferdam-ctl revert; kofferdam-ctl apply", timeout=900)
     assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
+
+
+def test_attaching_and_rules(guest, booted, machine):
+    guest.run(f"rmmod {' '.join(reversed(machine.bundle.isolated))}")
+    guest.run("kofferdam-ctl revert; modprobe -a loop vfat", timeout=900)
+    guest.run("/rules/kofferdam-ctl apply; modprobe vendor_fault", timeout=900)
+    shared = "echo version_proc_show 'vfat_*' >set_ftrace_filter; echo function >current_tracer"
+    for tracing in ("true", shared):
+        guest.run(f"{TRACING}; {tracing}", timeout=900)
+        with no_events(guest):
+            assert guest.run("/workloads/files", timeout=900) == booted[1]["files"]
+            # This goes through kstrtoint, which has no ftrace site.
+            guest.run("echo 1 >/sys/module/kernel/parameters/panic_on_warn")
+        assert "not permitted" in guest.attempt("cat /proc/version").stderr
+        assert_stopped(guest, "indirect_memcpy", guest.symbol(CORE_VARIABLE), CORE_FILE)
+        assert commit(guest, "load", 0).status == KILLED
+    guest.run("kofferdam-ctl revert", timeout=900)
+    assert_lands(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)

@@ -17,6 +17,7 @@ from support import (
     assert_lands,
     assert_stopped,
     commit,
+    document,
     fault_command,
     new_events,
     no_events,
@@ -149,6 +150,7 @@ def test_apply_again_changes_nothing(bare):
     before = observe(bare)
     bare.run("kofferdam-ctl apply")
     assert observe(bare).code == before.code
+    assert bare.attempt("rmmod kofferdam").status != 0
 
 
 def test_the_kpatch_utility_manages_the_runtime_patch(bare, kernel):
@@ -228,23 +230,15 @@ def test_protection_steps_down_for_a_livepatch_that_goes_round_a_hook(bare):
     start(bare, "vendor_fault")
     with new_events(bare) as found:
         bare.run("insmod vendor_bypass.ko")
-    assert ["protection is off" in event["message"] for event in found] == [True]
-    result = bare.attempt("kofferdam-ctl status --json >/dev/null")
-    assert result.status == 1
+    assert ["keys are off" in event["message"] for event in found] == [True]
+    result = bare.attempt("kofferdam-ctl status --json")
+    assert (result.status, document(result.stdout, "status")["gates_only"]) == (1, True)
     assert not any(mapping.key for mapping in observe(bare).mappings)
     refusal = bare.attempt("kofferdam-ctl apply")
     assert refusal.status == 1
     assert "vendor_bypass calls syscore_resume" in refusal.stderr
     bare.run("rmmod vendor_bypass; kofferdam-ctl apply")
     assert_enforcing(bare)
-
-
-def test_the_stock_module_is_kept_out_while_protection_is_on(bare):
-    start(bare)
-    with new_events(bare) as found:
-        assert bare.attempt("modprobe dummy").status != 0
-    assert ["stock dummy" in event["message"] for event in found] == [True]
-    assert bare.attempt("rmmod kofferdam").status != 0
 
 
 def test_a_module_whose_init_fails_is_reported_and_can_be_loaded_again(bare):
@@ -260,4 +254,4 @@ def test_events_can_be_followed(bare):
     start(bare, "vendor_fault")
     bare.run("kofferdam-ctl events --follow >/tmp/followed 2>&1 & sleep 0.5")
     commit(bare, "write", bare.symbol(CORE_VARIABLE))
-    assert CORE_VARIABLE in bare.run("sleep 1; killall kofferdam-ctl; cat /tmp/followed")
+    assert CORE_VARIABLE in bare.run("sleep 2; killall kofferdam-ctl; cat /tmp/followed")

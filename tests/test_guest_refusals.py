@@ -48,11 +48,6 @@ def test_a_damaged_bundle(bare, damage, named):
     assert_refused(bare, 2, "bundle", named, ctl="'/tmp/a copy/kofferdam-ctl'")
 
 
-def test_a_module_that_is_already_loaded(bare):
-    bare.run("modprobe -a vfat; sleep 1")
-    assert_refused(bare, 1, "modules", "already loaded", "fat, vfat")
-
-
 def test_fred(bare):
     """No emulator here has FRED, so this shows only that its flag in /proc/cpuinfo is heeded."""
     bare.run("sed '/^flags/s/$/ fred/' /proc/cpuinfo >/tmp/cpuinfo")
@@ -74,8 +69,9 @@ def test_an_unfit_machine(stock, machine, settings, check, cause):
     with boot_qemu(machine.kernel, guest_root(stock, machine), **settings) as guest:
         assert_refused(guest, 3, check, cause)
         # The gatekeeper does not rely on kofferdam-ctl's having looked.
-        guest.run("insmod /bundle/kofferdam.ko")
-        assert cause in guest.attempt("probe apply").stdout
+        guest.run("insmod /bundle/kofferdam.ko; ! insmod /bundle/kofferdam_policy.ko")
+        policy = machine.bundle.manifest["policy"]["identity"]
+        assert cause in guest.attempt(f"probe apply {policy}").stdout
         assert observe(guest).pks_enabled == [False, False]
 
 
@@ -106,7 +102,9 @@ def test_a_wrong_kernel_or_gate_table(stock, machine, machine_for):
         ("apply --force", 2, "unexpected --force"),
         ("status extra", 2, "unexpected extra"),
         ("status >/dev/full", 1, "could not be written"),
-        ("release vfat", 2, "no command release"),
+        ("release vfat", 1, "protection is off"),
+        ("lock", 1, "nothing to lock"),
+        ("seal", 2, "no command seal"),
     ],
 )
 def test_wrong_usage(bare, command, status, cause):
