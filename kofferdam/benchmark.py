@@ -27,15 +27,34 @@ from kofferdam.vm import Machine, Mode
 
 MODULES = "fat,vfat,loop,nf_tables,nfnetlink,virtio_net,dummy"
 GATE_LIMIT = 25
+# Seconds from a written policy to protection in force.
+RESPONSE_LIMIT = 15
 KOFFERDAM = (sys.executable, "-m", "kofferdam")
 
-SET_UP = """
-    truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt
+MOUNT = "truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt"
+SET_UP = f"""
+    {MOUNT}
     /workloads/link up
     ip neighbour add 192.0.2.99 lladdr 02:00:00:00:00:99 dev eth0
-    ip netns exec peer nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }'
+    ip netns exec peer nft 'add table t; add chain t c {{ type filter hook input priority 0; }}'
     ip netns exec peer nft 'add rule ip t c udp dport 9 drop'
 """
+
+CONFINE = """
+format = 1
+[compartment.storage]
+modules = ["fat", "vfat"]
+on_violation = "quarantine"
+"""
+TIGHTEN = f"""{CONFINE}
+can_call = ["core"]
+deny_calls = ["setattr_prepare"]
+[[block]]
+function = "fat_fallocate"
+returns = "-EPERM"
+"""
+# As in an incident, each is applied on top of the one before.
+POLICIES = {"a new compartment, attached": CONFINE, "changed rules": TIGHTEN}
 
 
 class Figure(NamedTuple):
@@ -116,10 +135,39 @@ def times(stock: StockKernel, folder: Path, bundle: Path) -> Iterator[Figure]:
     yield Figure("retrofit, repeated: seconds", retrofit()[0], 5)
 
 
+def response_times(stock: StockKernel, folder: Path) -> Iterator[Figure]:
+    """Policies that the cache has not seen, for a kernel that it has, on a mounted file system."""
+    built = []
+    for number, text in enumerate(POLICIES.values()):
+        policy = folder / f"policy{number}.toml"
+        policy.write_text(text)
+        options = ("--kernel", stock.vmlinuz, "--policy", policy, "-o", folder / f"rules{number}")
+        built.append(_timed(*KOFFERDAM, "retrofit", *options, cache=folder / "cache")[0])
+    machine = Machine.of(folder / "rules0")
+    root = machine.root()
+    for number in range(len(POLICIES)):
+        root.copy(folder / f"rules{number}", f"root/rules{number}")
+    with boot_qemu(machine.kernel, root) as guest:
+        machine.start(guest, Mode.STOCK)
+        guest.run(f"modprobe loop; {MOUNT} && echo busy >/mnt/file")
+        for number, title in enumerate(POLICIES):
+            start = time.monotonic()
+            guest.run(f"/root/rules{number}/kofferdam-ctl apply")
+            applied = time.monotonic() - start
+            # This fails if less is in force than was applied.
+            guest.run(f"/root/rules{number}/kofferdam-ctl status")
+            yield Figure(
+                f"Policy to protection, {title}: seconds", built[number] + applied, RESPONSE_LIMIT
+            )
+            yield Figure("  of which retrofit", built[number], None)
+            yield Figure("  of which apply (emulated)", applied, None)
+
+
 def measure(stock: StockKernel) -> Iterator[Figure]:
     with host.scratch() as folder:
         bundle = folder / "bundle"
         yield from times(stock, folder, bundle)
+        yield from response_times(stock, folder)
         machine = Machine.of(bundle)
         images = (bundle / "modules" / f"{name}.ko" for name in machine.bundle.isolated)
         costs = [cost for image in images for cost in switching_costs(image.read_bytes())]
