@@ -69,7 +69,7 @@ def test_a_compartment_can_write_its_own_data(guarded):
     assert fault_result(guarded) == 5
 
 
-@pytest.mark.parametrize("symbol", ["kofferdam_sgt", "kd_mode"])
+@pytest.mark.parametrize("symbol", ["kofferdam_sgt", "kd_enforcing"])
 @pytest.mark.parametrize("fault", ["write", "memcpy"])
 def test_writing_the_monitor(guarded, fault, symbol):
     address = guarded.symbol(symbol, "kofferdam")
@@ -250,7 +250,7 @@ def test_audit_logs_and_lets_through(guarded):
         assert {(e["access"], e["action"]) for e in found} == {
             (access, "logged") for access in ("write", "call", "read")
         }
-        assert_stopped(guarded, "write", guarded.symbol("kd_mode", "kofferdam"), CORE_FILE)
+        assert_stopped(guarded, "write", guarded.symbol("kd_enforcing", "kofferdam"), CORE_FILE)
     finally:
         guarded.run("kofferdam-ctl apply")
     assert_stopped(guarded, "write", guarded.symbol(CORE_VARIABLE), CORE_FILE)

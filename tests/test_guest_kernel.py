@@ -47,7 +47,7 @@ def test_the_witness_confirms_the_keys_on_data(guarded):
         (("veth_link_ops", "veth"), Key.CORE),
         (("init_stack",), Key.SHARED),
         (("kofferdam_sgt", "kofferdam"), Key.MONITOR),
-        (("kd_mode", "kofferdam"), Key.MONITOR),
+        (("kd_enforcing", "kofferdam"), Key.MONITOR),
         (("balance", "bystander"), compartments["bystander"]["key"]),
         (("vfat_fs_type", "vfat"), compartments["fat"]["key"]),
     ):
