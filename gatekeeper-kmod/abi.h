@@ -173,6 +173,8 @@ struct kd_module {
 	unsigned int ungated_calls;
 	char name[KD_NAME_SIZE];
 	char compartment[KD_NAME_SIZE];
+	/* The first of the tasks inside. */
+	char task_inside[KD_NAME_SIZE];
 };
 
 /* Ask for the check or block with this index. A rule for two functions counts as two. */

@@ -175,7 +175,9 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	if ((u32)kd_this_cpu->word == own)
 		return verdict;
 	*entering = own;
-	return KD_CALL_ENTER;
+	/* A thread may run for ever, and a frame of ours would keep the gatekeeper loaded. */
+	return verdict == KD_CALL_PASS && in_thread_start(at->call->return_address) ? verdict
+										    : KD_CALL_ENTER;
 }
 
 static bool find_hook(struct hooked *at)

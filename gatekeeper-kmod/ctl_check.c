@@ -110,9 +110,14 @@ static const char *check_lock(const struct bundle *bundle __attribute__((unused)
 const char *foreign_gatekeeper(const struct bundle *bundle)
 {
 	const char *loaded = first_line("/sys/module/" GATEKEEPER "/version");
+	struct kd_status state = {};
 
 	if (!is_loaded(GATEKEEPER) || !strcmp(loaded, string_at(bundle->manifest, "gatekeeper")))
 		return NULL;
+	if (!ask_monitor(KD_GET_STATUS, &state) && state.lingering)
+		return text(
+			"another bundle's gatekeeper stays until %s has returned through a gate; end that task and revert, or put these rules in a policy with that bundle's compartments",
+			FIELD(state.lingering_task));
 	return "this bundle puts other modules in compartments (or is from another release) than the one in force; revert first, with its rewritten modules unloaded";
 }
 

@@ -128,8 +128,10 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 			"%u of its %u entries have no ftrace site, and run with their caller's rights",
 			module->unhooked_entries, module->entries);
 	if (module->tasks_inside)
-		add_text(lacks,
-			 "tasks that were inside before keep the core's rights until they leave");
+		add_text(
+			lacks,
+			"tasks that were inside before, such as %s, keep the core's rights until they leave",
+			FIELD(module->task_inside));
 	add_text(lacks, "each entry costs an ftrace hook");
 	return lacks;
 }

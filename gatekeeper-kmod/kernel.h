@@ -220,6 +220,13 @@ static inline bool in_kernel_text(ulong address)
 	return within(address, _stext, _etext);
 }
 
+/* Is this in the function that calls each kernel thread's own, and ends the thread afterwards? */
+static inline bool in_thread_start(ulong address)
+{
+#define IS_WITHIN(start, end) within(address, start, end)
+	return KD_KTHREAD(IS_WITHIN);
+}
+
 static inline bool in_module_area(ulong address)
 {
 	return address >= PAGE_ALIGN(_end) && address < MODULES_END;
@@ -282,6 +289,7 @@ void *proc_create(const char *name, u16 mode, void *parent, const union proc_ops
 void proc_remove(void *entry);
 bool irq_work_queue(union irq_work *work);
 void irq_work_sync(union irq_work *work);
+int wake_up_process(union task_struct *task);
 int send_sig(int signal, union task_struct *task, int from_kernel);
 union task_struct *find_task_by_pid_ns(int pid, void *namespace);
 

@@ -184,6 +184,7 @@ static void describe_conduct(struct kd_module *module, const struct kd_sgt_modul
 bool kd_get_module(struct kd_module *module)
 {
 	const struct kd_sgt_module *row = kd_sgt.modules + module->index;
+	struct kd_search search = { .module = row };
 
 	if (row >= kd_sgt.modules_end)
 		return false;
@@ -202,7 +203,10 @@ bool kd_get_module(struct kd_module *module)
 		module->presence = KD_UNCONFINED;
 	if (module->presence != KD_ATTACHED)
 		return true;
-	module->tasks_inside = kd_is_armed() ? kd_count_inside(row) : 0;
+	if (kd_is_armed())
+		kd_find_inside(&search);
+	module->tasks_inside = search.count;
+	memcpy(module->task_inside, search.first, KD_NAME_SIZE);
 	module->ungated_calls = row->ungated_calls;
 	kd_for_each_row(entry, kd_sgt.entries, row->entries)
 		module->unhooked_entries += entry->site == KD_NO_SITE;

@@ -46,7 +46,8 @@ struct kd_search {
 void kd_find_runnable(struct kd_search *search);
 void kd_find_any(struct kd_search *search);
 void kd_find_lingering(struct kd_search *search);
-u32 kd_count_inside(const struct kd_sgt_module *module);
+void kd_wake_lingering(void);
+void kd_find_inside(struct kd_search *search);
 
 /* guards.c and checks.S */
 extern bool kd_enforcing;

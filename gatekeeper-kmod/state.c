@@ -124,6 +124,7 @@ static int unpin(char *refusal)
 	if (kd_stuck_sites())
 		return refuse(-EINPROGRESS, refusal, "ftrace cannot take a hook out");
 	if (kd_gates_were_used) {
+		kd_wake_lingering();
 		/* For tasks on their way from ftrace to the wrapper, and those that are exiting. */
 		synchronize_rcu_tasks();
 		kd_find_lingering(&search);

@@ -80,40 +80,56 @@ void kd_find_any(struct kd_search *search)
 	search_tasks(search, has_frame_at);
 }
 
-static bool is_entry_gate(ulong address, const struct kd_sgt_module *module)
-{
-	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, address) : NULL;
-
-	return address == (ulong)kd_entered_return || (gate && gate->kind == KD_GATE_ENTRY);
-}
-
+/* Frames of the module count, unless they have left it with its rights or lie inside an entry. */
 static bool came_without_gate(union task_struct *task, const struct kd_search *search)
 {
-	bool inside = false;
+	bool inside = false, has_rights = false;
 	u32 count = stack_trace_save_tsk(task, trace, DEEPEST_TRACE, 0);
 
 	kd_for_each(address, trace, trace + count) {
 		const struct kd_sgt_module *module = kd_module_at(*address);
+		const struct kd_sgt_gate *gate = module ? kd_gate_at(module, *address) : NULL;
 
-		inside = !is_entry_gate(*address, module) && (inside || module == search->module);
+		if (*address == (ulong)kd_entered_return || (gate && gate->kind == KD_GATE_ENTRY))
+			inside = has_rights = false;
+		else if (gate)
+			has_rights |= gate->kind != KD_GATE_HELPER;
+		else
+			inside |= module == search->module && !has_rights;
 	}
 	return inside;
 }
 
-/* Tasks in a module that came in through no gate. One that is running just now is not seen. */
-u32 kd_count_inside(const struct kd_sgt_module *module)
+/* Tasks in `module` that came in through no gate. One that is running just now is not seen. */
+void kd_find_inside(struct kd_search *search)
 {
-	struct kd_search search = { .module = module };
-
 	__rcu_read_lock();
-	search_tasks(&search, came_without_gate);
+	search_tasks(search, came_without_gate);
 	__rcu_read_unlock();
-	return search.count;
 }
 
 static bool is_in_gate(const struct kd_search *search __unused, ulong address)
 {
 	return within(address, kd_from_site, kd_wrapper_end) || kd_is_attached_gate(address);
+}
+
+static bool wake_if_in_gate(union task_struct *task, const struct kd_search *search)
+{
+	u32 count =
+		task->flags & PF_KTHREAD ? stack_trace_save_tsk(task, trace, DEEPEST_TRACE, 0) : 0;
+
+	kd_for_each(address, trace, trace + count)
+		if (is_in_gate(search, *address))
+			return wake_up_process(task);
+	return false;
+}
+
+/* An idle thread would stay in its gate. Any wait may end early, and the next has no gate. */
+void kd_wake_lingering(void)
+{
+	__rcu_read_lock();
+	search_tasks(&(struct kd_search){}, wake_if_in_gate);
+	__rcu_read_unlock();
 }
 
 static int find_lingering(void *search)

@@ -44,6 +44,9 @@ static bool find_exit(struct walk *walk, ulong address)
 		walk->exit = KD_DIVERTED;
 		return false;
 	}
+	/* An attached module's thread has returned, which it does through no gate. */
+	if (in_thread_start(address))
+		walk->exit = KD_BORROWED;
 	if (!module)
 		return !in_entry_text(address);
 	if (kd_compartment_of(module)->rights != walk->wanted)

@@ -146,6 +146,8 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
     def span(addresses: range) -> tuple[str, str]:
         return at(addresses.start), at(addresses.stop)
 
+    # It ends in a call, whose return address is just past it.
+    kthread = kernel.address("kthread")
     return {
         "TRAP_SITES": _each((at(t.site), at(t.handler), t.trap.value) for t in plan.traps),
         "HOOK_SITES": _each((at(h.site), h.function) for h in plan.hooks),
@@ -155,6 +157,7 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
         "WRAPPED_ENABLE_PATCH": _each([(plan.enable_patch.function, at(plan.enable_patch.body))]),
         "CORE_DATA": _each(map(span, plan.core_data)),
         "IDLE_STACK": _each([span(plan.idle_stack)]),
+        "KTHREAD": _each([span(range(kthread, kernel.end_of(kthread) + 1))]),
         "MODULE_REGIONS": _each(_module_regions(kernel)),
     }
 

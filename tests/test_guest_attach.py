@@ -8,6 +8,7 @@ from itertools import count
 
 import pytest
 from incident import (
+    DROPPED,
     FAULT,
     HOOKED,
     ISOLATED,
@@ -24,7 +25,7 @@ from incident import (
     stray,
     watching_core_variable,
 )
-from support import CORE_VARIABLE, KILLED, document, fault_command, status
+from support import CORE_VARIABLE, KILLED, commit, document, fault_command, status
 
 from kofferdam.inputs import load_module
 from kofferdam.validation.witness import observe
@@ -223,6 +224,23 @@ def test_tasks_that_are_inside_at_apply_and_at_revert(idle):
             assert idle.attempt("rmmod kofferdam").status != 0
             assert stray(idle) == LANDED
         assert idle.join(late) == 0
+
+
+def test_a_modules_thread_is_confined_and_does_not_hold_up_a_revert(idle):
+    idle.use("plain")
+    with idle.new_events() as found:
+        assert stray(idle, "thread_write") == DROPPED
+        commit(idle, "stop_thread", 0)
+        assert stray(idle, "thread_write") == DROPPED
+    assert [(event["task"], event["action"]) for event in found] == [
+        ("vendor_thread", "blocked")
+    ] * 2
+    assert idle.modules()["vendor_fault"]["tasks_inside"] == 0
+    assert idle.revert() == "Protection is off."
+    assert stray(idle, "thread_write") == LANDED
+    idle.use("plain")
+    assert any("vendor_thread[" in lack for lack in idle.modules()["vendor_fault"]["lacks"])
+    commit(idle, "stop_thread", 0)
 
 
 @pytest.mark.parametrize("operation", ["find", "twice"])
