@@ -14,12 +14,15 @@ from kofferdam.sgt import rules
 from kofferdam.sgt.checks_reading import locate
 from kofferdam.sgt.checks_values import allowed, refusal
 from kofferdam.sgt.functions import Finder, Function, ModuleIndex, Owner, listing
-from kofferdam.sgt.functions_code import Callers, Vmlinux
+from kofferdam.sgt.functions_code import Callers, Vmlinux, stem
 from kofferdam.sgt.policy import Block, Check, Policy
 from kofferdam.sgt.policy_toml import wrong
+from kofferdam.sgt.refusal import why_vital_by_name
 from kofferdam.sgt.rules import Checked, Reading, Test
 
 LONGEST_CALLERS = 40
+# BTF does not say which pointers are users'. Those mostly point to one of these.
+UNTYPED = ("char", "void")
 INLINING = (
     "A rule covers its function's entry. Copies that the compiler inlined into other functions "
     "cannot be ruled out, and are not covered."
@@ -57,12 +60,21 @@ def _apply(function: Function, rule: Rule, doubts: _Doubts) -> _Applied:
     otherwise, doubt = refusal(function, rule)
     if doubt:
         doubts.append(((rule.outcome or rule).line, doubt))
+    if vital := why_vital_by_name(stem(function.symbol.name)):
+        doubts.append(
+            (rule.line, f"{function.label} {vital}, so refusing it may hang or crash the machine")
+        )
     if located is None or isinstance(rule, Block):
         return _Applied(rule, Test(rule.line, "", None, (), 0, otherwise))
     ranges, forbidden, is_everything = allowed(rule, located)
     if is_everything:
         doubt = f"every value of {located.subject} passes this check on {function.label}"
         doubts.append((rule.line, doubt))
+    if located.pointee and located.pointee.name in UNTYPED:
+        doubt = "if that can be a user's pointer, the check refuses every such call"
+        doubts.append(
+            (rule.line, f"{located.subject} is read through {located.pointee.name} *; {doubt}")
+        )
     test = Test(rule.line, located.subject, located.reading, ranges, forbidden, otherwise)
     return _Applied(rule, test, located.pointee)
 
@@ -74,9 +86,11 @@ def _covers(test: Test, reading: Reading, size: int, line: int) -> None:
         raise wrong(line, f"{test.subject} needs {end} bytes, and {size} are copied; {way_out}")
 
 
-def _copy_risks(label: str, pointee: CType, size: int) -> Iterator[str]:
+def _copy_risks(label: str, pointee: CType, size: int, line: int) -> Iterator[str]:
     if pointee.size > size:
-        yield f"{pointee.name} has {pointee.size} bytes, so {label} may read past the copy"
+        way_out = f"copy {pointee.size}" if pointee.size <= rules.MAX_COPY else "remove copy"
+        cause = f"{pointee.name} has {pointee.size} bytes, so {label} could read past the copy"
+        raise wrong(line, f"{cause}; {way_out}")
     if not pointee.is_const:
         yield f"the pointer is not const, and whatever {label} writes to the copy is lost"
 
@@ -95,7 +109,7 @@ def _copy(target: _Target, doubts: _Doubts) -> tuple[int, int] | None:
         _covers(test, test.reading, wanted, line)
         position, size = test.reading.position, max(size, wanted)
         if pointee:
-            doubts.extend((line, risk) for risk in _copy_risks(label, pointee, wanted))
+            doubts.extend((line, risk) for risk in _copy_risks(label, pointee, wanted, line))
     if position is None:
         return None
     for _, test, _ in target.applied:
@@ -147,7 +161,7 @@ def _check_room(functions: Sequence[Checked]) -> None:
 
 
 def _describe(applied: _Applied, copy: tuple[int, int] | None) -> Iterator[str]:
-    rule, test, _ = applied
+    rule, test, pointee = applied
     result = f"returns {rule.outcome.text}" if rule.outcome else "returns"
     if isinstance(rule, Block) or test.reading is None:
         yield f"line {rule.line}: blocked; it {result} at once"
@@ -161,8 +175,9 @@ def _describe(applied: _Applied, copy: tuple[int, int] | None) -> Iterator[str]:
     if copy and copy[0] == position and depth == 1:
         yield f"  the function is handed the checked copy, of {copy[1]} bytes"
     elif depth:
+        fits = pointee is None or pointee.size <= rules.MAX_COPY
         reader = "caller" if position is None else "function"
-        way_out = "; see copy" if depth == 1 and position is not None else ""
+        way_out = "; see copy" if depth == 1 and position is not None and fits else ""
         yield f"  the {reader} reads it again, and it may have changed by then{way_out}"
 
 

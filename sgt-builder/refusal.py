@@ -27,7 +27,7 @@ VITAL = {
         | (prepare_to|finish)_s?wait\w* | (add|remove)_wait_queue\w* | out_of_line_wait\w+
         | (io_)?schedule(_(hr)?timeout\w*)? | cond_resched\w* | synchronize_\w+ | inode_dio_wait
         | (cancel|disable|flush)_(delayed_)?work\w* | (del_timer|timer_(delete|shutdown))\w*
-        | hrtimer_cancel | tasklet_kill | kthread_(should_)?(stop|park)\w*
+        | try_to_del_timer_sync | hrtimer_cancel | tasklet_kill | kthread_(should_)?(stop|park)\w*
         | bio_endio | blk_mq_(start|end|complete|requeue)_request\w* | scsi_done\w*
         | (folio_end|end_page)_\w+ | (generic|block)_write_end | napi_(complete_done|schedule\w*)
         | netif_(tx_)?(wake|schedule)_\w+
@@ -72,11 +72,15 @@ def _returns(providers: Providers, name: str) -> Returns | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
+def why_vital_by_name(name: str) -> str | None:
+    bare = name.lstrip("_")
+    return next((reason for reason, names in _VITAL.items() if names.fullmatch(bare)), None)
+
+
 def why_vital(providers: Providers, name: str) -> str | None:
     """What keeps calls of this function from being refused, if anything does."""
-    for reason, names in _VITAL.items():
-        if names.fullmatch(name.lstrip("_")):
-            return reason
+    if reason := why_vital_by_name(name):
+        return reason
     results = results_of(providers)
     function = results.exported(name)
     if function is None:

@@ -215,7 +215,8 @@ def test_a_module_without_btf_or_an_ftrace_site(resolved):
         (check("ip_setsockopt", "optlen", allow=[[0, 9], [10, 2**32 - 1]]), -22, "every value"),
         (check("ip_setsockopt", "optlen", allow=None, mask=2**32 - 1), -22, "every value"),
         (check("vfs_read", "pos", offset=0, copy=8), -22, "writes to the copy is lost"),
-        (check("vfs_getattr", "path", field="mnt", copy=8), -22, "may read past the copy"),
+        (check("vfs_write", "buf", offset=0), -22, "a user's pointer"),
+        (block("mutex_lock", None), 0, "may hang or crash"),
     ],
 )
 def test_results_and_warnings(resolved, text, value, warning):
@@ -267,6 +268,7 @@ def test_results_and_warnings(resolved, text, value, warning):
         (check("netif_rx", "skb", field="cb[48]"), 7, "no element 48"),
         (check("netif_rx", "skb", field="next->next->next->next->len"), 7, "more than 4"),
         (check("nft_parse_register_store", "attr", offset=4), 4, "add type"),
+        (check("vfs_getattr", "path", field="mnt", copy=8), 8, "past the copy; copy 16"),
         (check("vfs_read", "pos", offset=0, copy=4), 8, "at least 8"),
         (check("vfs_read", "file", field="f_inode->i_ino", copy=64), 8, "exactly one pointer"),
         (
