@@ -62,6 +62,7 @@ EVERYDAY = re.compile(
     | \w*_(to|from)_user\w* | sysfs_emit\w* | (bitmap|find|idr|ida|xas?|radix_tree|rb|rh\w+)_\w+
     | (nla|nlmsg|crc\w*|csum|get_random|ktime|time|jiffies\w*)_\w+ | \w*capable\w* | \w*_in_group_p
     | _?dev_(emerg|alert|crit|err|warn|notice|info)\w* | netdev_(err|warn|notice|info)
+    | (proc|sysfs|debugfs|kobject|device|param|ethtool|netdev|rtnl|genl\w*|netlink)_\w+
     """,
     re.VERBOSE,
 )
