@@ -53,8 +53,12 @@ deny_calls = ["setattr_prepare"]
 function = "fat_fallocate"
 returns = "-EPERM"
 """
-# As in an incident, each is applied on top of the one before.
-POLICIES = {"a new compartment, attached": CONFINE, "changed rules": TIGHTEN}
+LARGEST = """
+format = 1
+[compartment.storage]
+modules = ["xfs"]
+"""
+POLICIES = {"a new compartment, attached": CONFINE, "changed rules": TIGHTEN, "xfs": LARGEST}
 
 
 class Figure(NamedTuple):
@@ -150,7 +154,10 @@ def response_times(stock: StockKernel, folder: Path) -> Iterator[Figure]:
     with boot_qemu(machine.kernel, root) as guest:
         machine.start(guest, Mode.STOCK)
         guest.run(f"modprobe loop; {MOUNT} && echo busy >/mnt/file")
-        for number, title in enumerate(POLICIES):
+        for number, (title, text) in enumerate(POLICIES.items()):
+            # Only the rules can be changed on top of the policy before.
+            if text is LARGEST:
+                guest.run("kofferdam-ctl revert; modprobe xfs")
             start = time.monotonic()
             guest.run(f"/root/rules{number}/kofferdam-ctl apply")
             applied = time.monotonic() - start
