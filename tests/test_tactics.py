@@ -113,7 +113,7 @@ def assembled(kernel, folder, body):
     (folder / "code.s").write_text(f"{HEAD}{body}\n.size start, . - start\n")
     host.run("as", "code.s", "-o", "code.o", cwd=folder)
     editor = ObjectEditor(elf.parse_elf((folder / "code.o").read_bytes()))
-    annotate(editor, [editor.index(".text")], orc_format(kernel))
+    annotate(editor, [editor.index(".text")], orc_format(kernel), {})
     return parse_module(editor.write())
 
 
