@@ -157,10 +157,16 @@ struct kd_module {
 	unsigned int index;
 	unsigned int key;
 	unsigned int presence;
-	/* These three are its compartment's. `restricted` means that it has a can_call. */
+	/* Its compartment's: its number, a bit for each other that may write it, and so on. */
+	unsigned int number;
+	unsigned int writers;
+	unsigned int private_heap;
+	unsigned long pool_bytes;
 	unsigned int response;
 	unsigned int quarantined;
+	/* It has a can_call. */
 	unsigned int restricted;
+	/* The module's own. */
 	unsigned int denied_calls;
 	unsigned int entries;
 	/* Entries that a quarantine makes fail. */
@@ -189,6 +195,16 @@ struct kd_rule {
 	char module[KD_NAME_SIZE];
 	char function[KD_TEXT_SIZE];
 	char subject[KD_NAME_SIZE];
+};
+
+/* Ask for the allocator with this index: what it has given a module since the keys went on. */
+struct kd_allocator {
+	unsigned int index;
+	/* It gives per-CPU data, or part of a structure of the kernel's. */
+	unsigned int is_apart;
+	unsigned long bytes, keyed;
+	char module[KD_NAME_SIZE];
+	char function[KD_TEXT_SIZE];
 };
 
 /* Ask for the trusted module with this index, or name the compartment to release. */
@@ -263,3 +279,4 @@ struct kd_sequence {
 #define KD_RELEASE KD_IOCTL(10, struct kd_name)
 /* Uses only `refusal`. */
 #define KD_LOCK KD_IOCTL(11, struct kd_request)
+#define KD_GET_ALLOCATOR KD_IOCTL(12, struct kd_allocator)

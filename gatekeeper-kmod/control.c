@@ -2,10 +2,7 @@
 /* /proc/kofferdam, through which kofferdam-ctl does everything. */
 #include "monitor.h"
 
-#define LAST_ERRNO 4095
-
 void *memdup_user(const void *from, ulong size);
-void kfree(const void *memory);
 
 static union proc_ops ops;
 static void *entry;
@@ -33,6 +30,8 @@ static long dispatch_locked(u32 command, void *data)
 		return found(kd_get_sequence(data));
 	case KD_GET_RULE:
 		return found(kd_get_rule(data));
+	case KD_GET_ALLOCATOR:
+		return found(kd_get_allocator(data));
 	default:
 		return found(kd_get_trusted(data));
 	}
@@ -58,7 +57,7 @@ static bool is_known(u32 command)
 	static const u32 commands[] = { KD_SET_MODE,	KD_GET_STATUS,	    KD_GET_EVENT,
 					KD_GET_MODULE,	KD_GET_SEQUENCE,    KD_GET_RULE,
 					KD_GET_TRUSTED, KD_GET_OBSERVATION, KD_RELEASE,
-					KD_LOCK };
+					KD_LOCK,	KD_GET_ALLOCATOR };
 
 	kd_for_each(known, commands, commands + ARRAY_SIZE(commands))
 		if (*known == command)
@@ -77,7 +76,7 @@ static long control(void *file __unused, u32 command, void *user)
 	if (!is_known(command))
 		return -ENOTTY;
 	data = memdup_user(user, size);
-	if ((ulong)data >= (ulong)-LAST_ERRNO)
+	if (is_error(data))
 		return (long)data;
 	error = dispatch(command, data);
 	if (_copy_to_user(user, data, size))

@@ -23,7 +23,7 @@ static const struct invariant {
 	const char *shortfall;
 } invariants[] = {
 	{ "I1", "data integrity", PROVIDED | NEEDS_KEYS | ATTACHED | UNCONFINED,
-	  "static data is closed but for grants, such as init_task and init_net; heaps and stacks are open" },
+	  "static data and private heaps are closed but for grants, such as init_task and init_net; the general heap and stacks are open, and the core may write everything" },
 	{ "I1.1", "page tables", 0, "page tables have no key of their own" },
 	{ "I2", "execute-only code", PROVIDED | NEEDS_KEYS | TRUSTED | ATTACHED,
 	  "code has its key, but listed kernel functions read and patch it, and I1.1 is off" },
@@ -118,6 +118,9 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 	if (uses_keys(state)) {
 		add_text(lacks, "the privileged instructions that it means to use have no guard");
 		add_text(lacks, "its hidden sequences are mended only at run time");
+		add_text(
+			lacks,
+			"what it allocated before it was attached, and its buffers for file names, stay in the general heap");
 	}
 	if (module->ungated_calls)
 		add_text(lacks, "%u of its calls are static calls, which have no gate",

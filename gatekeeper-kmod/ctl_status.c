@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* What is in force. All of it comes from the gatekeeper, so this works without the bundle. */
+#include <string.h>
+
 #include "ctl.h"
 
 static const char *const modes[] = { "off", "audit", "enforce" };
@@ -22,6 +24,40 @@ static const char *const reasons[] = {
 	[KD_NO_SLOT] = "the monitor has no room left for moved instructions",
 };
 
+/* What the module has been given since the keys went on, and by whom from the general heap. */
+static json_t *heap_of(const struct kd_module *module)
+{
+	json_t *general = json_object(), *apart = json_object();
+	json_int_t bytes = 0, keyed = 0;
+
+	for (struct kd_allocator row = {}; !ask_monitor(KD_GET_ALLOCATOR, &row); row.index++) {
+		json_t *sums = row.is_apart ? apart : general;
+		json_int_t before = json_integer_value(json_object_get(sums, FIELD(row.function)));
+
+		if (strcmp(FIELD(row.module), FIELD(module->name)))
+			continue;
+		bytes += row.is_apart ? 0 : row.bytes;
+		keyed += row.keyed;
+		if (row.bytes > row.keyed)
+			json_object_set_new(sums, FIELD(row.function),
+					    json_integer(before + row.bytes - row.keyed));
+	}
+	return json_pack("{s:I,s:I,s:o,s:o,s:o}", "allocated_bytes", bytes, "keyed_bytes", keyed,
+			 "keyed_share", bytes ? json_real((double)keyed / bytes) : json_null(),
+			 "general", general, "apart", apart);
+}
+
+static json_t *writers_of(const struct kd_module *module)
+{
+	json_t *names = json_array();
+
+	for (struct kd_module row = {}; module->writers && !ask_monitor(KD_GET_MODULE, &row);
+	     row.index++)
+		if (module->writers >> row.number & 1 && !has_text(names, FIELD(row.compartment)))
+			add_text(names, "%s", FIELD(row.compartment));
+	return names;
+}
+
 static json_t *describe_module(const struct kd_status *state, const struct kd_module *row)
 {
 	unsigned int presence = row->presence;
@@ -32,6 +68,8 @@ static json_t *describe_module(const struct kd_status *state, const struct kd_mo
 		presence = KD_UNCONFINED;
 	module = json_pack("{s:b,s:s,s:i}", "loaded", presence != KD_ABSENT, "state",
 			   WORD(presences, presence), "denied_calls", row->denied_calls);
+	if (uses_keys(state))
+		json_object_set_new(module, "heap", heap_of(row));
 	if (presence == KD_ATTACHED)
 		json_object_update_new(module,
 				       json_pack("{s:i,s:o}", "tasks_inside", row->tasks_inside,
@@ -48,11 +86,14 @@ static json_t *compartments_in_use(const struct kd_status *state)
 
 		if (!json_object_get(all, name))
 			json_object_set_new(all, name,
-					    json_pack("{s:i,s:s,s:s,s:b,s:b,s:{}}", "key", row.key,
-						      "level", "guarded", "on_violation",
-						      WORD(responses, row.response), "quarantined",
-						      row.quarantined, "restricted", row.restricted,
-						      "modules"));
+					    json_pack("{s:i,s:s,s:s,s:b,s:b,s:s,s:I,s:o,s:{}}",
+						      "key", row.key, "level", "guarded",
+						      "on_violation", WORD(responses, row.response),
+						      "quarantined", row.quarantined, "restricted",
+						      row.restricted, "heap",
+						      row.private_heap ? "private" : "general",
+						      "pool_bytes", row.pool_bytes, "writable_by",
+						      writers_of(&row), "modules"));
 		json_object_set_new(json_object_get(json_object_get(all, name), "modules"),
 				    FIELD(row.name), describe_module(state, &row));
 	}

@@ -24,6 +24,23 @@ static void print_each(const char *prefix, const json_t *sentences)
 		printf("%s%s\n", prefix, json_string_value(item));
 }
 
+static void print_heap(json_t *heap)
+{
+	json_int_t bytes = number_at(heap, "allocated_bytes");
+	const char *function;
+	json_t *sum;
+
+	/* Rounded down, so that 100% means all. */
+	if (bytes)
+		printf("      %lld%% of the %lld bytes that it has allocated were keyed\n",
+		       (json_int_t)(100.0 * number_at(heap, "keyed_bytes") / bytes), bytes);
+	json_object_foreach(json_object_get(heap, "general"), function, sum)
+		printf("      not keyed: %lld of them, by %s\n", json_integer_value(sum), function);
+	json_object_foreach(json_object_get(heap, "apart"), function, sum)
+		printf("      not keyed: %lld more, which the kernel places, by %s\n",
+		       json_integer_value(sum), function);
+}
+
 static void print_module(const char *name, const json_t *module)
 {
 	printf("    %-18s %s", name,
@@ -33,6 +50,7 @@ static void print_module(const char *name, const json_t *module)
 	if (json_object_get(module, "tasks_inside"))
 		printf("; tasks still inside: %lld", number_at(module, "tasks_inside"));
 	putchar('\n');
+	print_heap(json_object_get(module, "heap"));
 	print_each("      - ", json_object_get(module, "lacks"));
 }
 
@@ -51,6 +69,10 @@ static void print_compartments(json_t *compartments, bool gates_only)
 		       string_at(item, "on_violation"),
 		       flag_at(item, "restricted") ? ", limited by can_call" : "",
 		       flag_at(item, "quarantined") ? ", QUARANTINED" : "");
+		if (!gates_only)
+			printf("    heap: %s; pool: %lld KiB\n", string_at(item, "heap"),
+			       number_at(item, "pool_bytes") / 1024);
+		print_names("    writable by", json_object_get(item, "writable_by"));
 		json_object_foreach(json_object_get(item, "modules"), module_name, module)
 			print_module(module_name, module);
 	}

@@ -8,7 +8,6 @@
 #define RING_SIZE 256
 /* How many of the latest events a violation is compared with. */
 #define FOLD_DEPTH 8
-#define IRQ_WORK_HARD_IRQ 0x08
 
 /* A slot is whole while its event's sequence number is not 0. */
 static struct slot {
@@ -136,7 +135,7 @@ static void describe(struct kd_event *event, const struct kd_violation *violatio
 			 violation->target_module);
 	else if (violation->target)
 		snprintf(event->target, KD_TEXT_SIZE, "%s", violation->target);
-	else
+	else if (!kd_name_object(event->target, violation->address))
 		name_address(event->target, violation->address);
 	if (violation->test) {
 		event->line = violation->test->line;
@@ -187,12 +186,10 @@ bool kd_is_reporting(void)
 /* Any context and any rights, with interrupts off. */
 void kd_report(const struct kd_violation *violation)
 {
-	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
+	u32 previous = kd_seize_monitor();
 	u64 outer = kd_this_cpu->reporting;
 	ulong origin;
 
-	if (previous)
-		kd_switch_rights(KD_RIGHTS_MONITOR);
 	kd_this_cpu->reporting = context();
 	origin = kd_isolated_caller(violation->regs) ?: kd_origin(violation->source);
 	atomic_add(violations, 1);
@@ -322,9 +319,7 @@ void kd_events_status(struct kd_status *status)
 
 void kd_events_init(void)
 {
-	work.func = deliver_pending;
-	/* So that it runs in the interrupt itself even on a real-time kernel. */
-	*(u32 *)(work.bytes + OFFSET__irq_work__node__u_flags) = IRQ_WORK_HARD_IRQ;
+	init_hard_irq_work(&work, deliver_pending);
 }
 
 void kd_events_exit(void)

@@ -2,7 +2,7 @@
 /* Judge a key fault. Runs with the core's rights and interrupts off, possibly inside an NMI. */
 #include "monitor.h"
 
-extern char kd_call_trap[], kd_call_trap_end[];
+extern char kd_call_trap[], kd_call_trap_end[], rewind_stack_and_make_dead[];
 extern char kprobe_insn_slots[], kprobe_optinsn_slots[];
 bool __is_insn_slot_addr(void *cache, ulong address);
 
@@ -54,6 +54,32 @@ static bool is_overrun(const struct kd_violation *violation)
 	       violation->address < (ulong)_stext;
 }
 
+/* Has this task been writing its way along a guard page? One run is followed at a time. */
+static bool is_runaway(ulong address)
+{
+	static int pid __core_writes;
+	static ulong first __core_writes;
+
+	if (!kd_is_guard_page(address))
+		return false;
+	if (pid != current_task()->pid || (address ^ first) & PAGE_MASK) {
+		pid = current_task()->pid;
+		first = address;
+	}
+	return (address > first ? address - first : first - address) >= PAGE_SIZE / 2;
+}
+
+/* It would come out on the other side, which is worse than a mutex that is never released. */
+static bool end_runaway(struct pt_regs *regs, const struct kd_violation *violation)
+{
+	if (violation->action != KD_KILLED || !(regs->flags & X86_EFLAGS_IF) ||
+	    preempt_count() & ~PREEMPT_NEED_RESCHED || !is_runaway(violation->address))
+		return false;
+	regs->di = SIGKILL;
+	regs->ip = (ulong)rewind_stack_and_make_dead;
+	return true;
+}
+
 static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error)
 {
 	struct pt_regs *regs = violation->regs;
@@ -78,7 +104,7 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 		violation->action = KD_BLOCKED;
 	}
 	kd_report(violation);
-	return KD_RESUME;
+	return end_runaway(regs, violation) ? KD_RAISE : KD_RESUME;
 }
 
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
@@ -97,8 +123,9 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 
 		if (exit == KD_BORROWED)
 			return KD_RAISE;
-		if (exit == KD_DIVERTED || kd_is_granted(rights, address) ||
-		    is_kernels_own_write(regs))
+		if (exit == KD_DIVERTED || kd_is_granted(rights, address, key) ||
+		    is_kernels_own_write(regs) ||
+		    (key != KD_KEY_CORE && kd_is_lent(regs, address, key)))
 			return KD_STEP;
 	}
 	return refuse_access(

@@ -45,6 +45,7 @@ typedef _Bool bool;
 #define EROFS 30
 #define EALREADY 114
 #define EINPROGRESS 115
+#define LAST_ERRNO 4095
 #define SIGKILL 9
 #define CAP_SYS_MODULE 16
 #define KERN_ERR "\0013kofferdam: "
@@ -53,6 +54,11 @@ typedef _Bool bool;
 #define PAGE_SIZE 4096UL
 #define PAGE_MASK (~(PAGE_SIZE - 1))
 #define PAGE_ALIGN(address) (((ulong)(address) + PAGE_SIZE - 1) & PAGE_MASK)
+#define PTE_PRESENT (1UL << 0)
+#define PTE_WRITABLE (1UL << 1)
+#define PTE_LARGE (1UL << 7)
+#define PTE_KEY_SHIFT 59
+#define PTE_KEY_MASK (15UL << PTE_KEY_SHIFT)
 #define PTE_NX (1UL << 63)
 /* The trampoline that starts other CPUs is executable, in the direct map of low memory. */
 #define LOW_MEMORY (1UL << 20)
@@ -72,6 +78,30 @@ typedef _Bool bool;
 struct list_head {
 	struct list_head *next, *prev;
 };
+
+static inline void list_init(struct list_head *head)
+{
+	head->next = head->prev = head;
+}
+
+static inline bool list_empty(const struct list_head *head)
+{
+	return head->next == head;
+}
+
+static inline void list_add(struct list_head *link, struct list_head *head)
+{
+	link->next = head->next;
+	link->prev = head;
+	head->next->prev = link;
+	head->next = link;
+}
+
+static inline void list_del(struct list_head *link)
+{
+	link->prev->next = link->next;
+	link->next->prev = link->prev;
+}
 
 #define kd_list_for_each(item, type, head, member)                                 \
 	for (type *item = (type *)((char *)(head)->next - offsetof(type, member)); \
@@ -147,6 +177,15 @@ union irq_work {
 	MEMBER(irq_work, func, void (*)(union irq_work *));
 };
 
+#define IRQ_WORK_HARD_IRQ 0x08
+
+/* It runs in the interrupt itself, even on a real-time kernel. */
+static inline void init_hard_irq_work(union irq_work *work, void (*function)(union irq_work *))
+{
+	work->func = function;
+	*(u32 *)(work->bytes + OFFSET__irq_work__node__u_flags) = IRQ_WORK_HARD_IRQ;
+}
+
 union notifier_block {
 	BYTES(SIZE__notifier_block);
 	MEMBER(notifier_block, notifier_call, int (*)(union notifier_block *, ulong, void *));
@@ -186,6 +225,24 @@ static inline u32 preempt_count(void)
 
 	asm volatile("mov %%gs:" KD_PREEMPT_COUNT "(%%rip), %0" : "=r"(count));
 	return count;
+}
+
+static inline u32 cpu_number(void)
+{
+	u32 number;
+
+	asm volatile("mov %%gs:" KD_CPU_NUMBER "(%%rip), %0" : "=r"(number));
+	return number;
+}
+
+static inline bool is_error(const void *pointer)
+{
+	return (ulong)pointer >= (ulong)-LAST_ERRNO;
+}
+
+static inline ulong hash_address(ulong address, u32 bits)
+{
+	return address * 0x61c8864680b583ebUL >> (64 - bits);
 }
 
 static inline ulong irq_save(void)

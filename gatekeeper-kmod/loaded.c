@@ -154,16 +154,28 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 	return false;
 }
 
+static bool is_named_writer(u32 rights, u32 key)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+
+	for (u32 number = 0; rules && number < kd_core_number(); number++)
+		if (kd_sgt.compartments[number].key == key)
+			return rules->policy->conduct[number].writers >> kd_rights_number(rights) &
+			       1;
+	return false;
+}
+
 /* Interrupts off. */
-bool kd_is_granted(u32 rights, ulong address)
+bool kd_is_granted(u32 rights, ulong address, u32 key)
 {
 	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
 		if (address - (ulong)_stext - grant->offset < grant->size)
 			return true;
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (kd_compartment_of(row)->rights == rights && may_write(row, address))
+		if (kd_compartment_of(row)->rights == rights &&
+		    (may_write(row, address) || (row->uses_inodes && kd_is_in_inode(address))))
 			return true;
-	return false;
+	return is_named_writer(rights, key);
 }
 
 static void describe_conduct(struct kd_module *module, const struct kd_sgt_module *row)
@@ -172,6 +184,9 @@ static void describe_conduct(struct kd_module *module, const struct kd_sgt_modul
 
 	module->response = policy->conduct[row->compartment].response;
 	module->restricted = policy->conduct[row->compartment].reach != KD_EVERYWHERE;
+	module->writers = policy->conduct[row->compartment].writers;
+	module->private_heap = kd_rules->keys && policy->conduct[row->compartment].private_heap;
+	module->pool_bytes = kd_pool_bytes(module->key);
 	module->quarantined = kd_is_quarantined(row->compartment);
 	for (u32 i = 0; i < row->exits.count; i++)
 		module->denied_calls += !!kd_policy_denial(policy, row->exits.first + i);
@@ -192,6 +207,7 @@ bool kd_get_module(struct kd_module *module)
 		.index = module->index,
 		.key = kd_compartment_of(row)->key,
 		.presence = kd_loaded(row)->presence,
+		.number = row->compartment,
 		.response = KD_KILL,
 		.entries = row->entries.count,
 	};

@@ -68,7 +68,7 @@ bool kd_is_entry(const struct kd_sgt_module *module, ulong address);
 bool kd_has_moved_code(ulong address);
 bool kd_is_moved_code(ulong address);
 bool kd_in_monitor(ulong address);
-bool kd_is_granted(u32 rights, ulong address);
+bool kd_is_granted(u32 rights, ulong address, u32 key);
 bool kd_get_module(struct kd_module *module);
 
 /* fingerprint.c */

@@ -49,4 +49,5 @@ void cleanup_module(void)
 	kd_modules_exit();
 	kd_events_exit();
 	kd_observe_exit();
+	kd_heap_exit();
 }

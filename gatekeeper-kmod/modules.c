@@ -153,6 +153,7 @@ static int protect(const union module *module, char *refusal)
 	mutex_unlock(&module_mutex);
 	if (refused)
 		return -EPERM;
+	kd_heap_follow();
 	if (failures == kd_key_failures || !row)
 		return 0;
 	snprintf(refusal, KD_REFUSAL_SIZE, "there is no memory for its page tables");
@@ -186,8 +187,10 @@ static void module_going(const union module *module)
 {
 	if (has_rules(module))
 		kd_rules_remove(module);
-	if (isolated(module))
+	if (isolated(module)) {
+		kd_heap_forget(isolated(module));
 		kd_loaded_clear(isolated(module));
+	}
 }
 
 static int module_coming(const union module *module)
@@ -221,6 +224,7 @@ static void module_live(const union module *module)
 		} else if (kd_keyed) {
 			kd_mend_all();
 			kd_modules_key();
+			kd_heap_follow();
 		}
 	}
 	if (has_rules(module))

@@ -9,6 +9,7 @@
 #include "abi.h"
 #include "call.h"
 #include "cpu.h"
+#include "heap.h"
 #include "loaded.h"
 #include "patches.h"
 #include "policy.h"
@@ -63,7 +64,9 @@ void kd_verw_in_entry_text(bool on);
 void kd_verw_in_module(const union module *module, bool on);
 void kd_verw_in_modules(bool on);
 
-/* hooks.c */
+/* hooks.c. The name of a hook, for a function whose own is a macro. */
+#define KD_PASTE(left, right) left##right
+#define KD_HOOK(function) KD_PASTE(kd_hook_, function)
 extern long kd_sleepers;
 void kd_hooks_drain(void);
 
@@ -132,6 +135,7 @@ enum kd_exit {
 };
 enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
+bool kd_is_called_from(struct pt_regs *regs, u32 key);
 bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
 

@@ -22,12 +22,6 @@ static struct seen {
 	} entries[KD_ENTRIES + 1];
 } *seen;
 
-#if HAS__vzalloc_noprof
-#define vzalloc vzalloc_noprof
-#endif
-void *vzalloc(ulong size);
-void vfree(const void *memory);
-
 /* Before audit mode begins. Needs kd_lock. */
 int kd_observe_init(void)
 {

@@ -5,10 +5,6 @@
  */
 #include "monitor.h"
 
-#define PTE_PRESENT (1UL << 0)
-#define PTE_WRITABLE (1UL << 1)
-#define PTE_KEY_SHIFT 59
-#define PTE_KEY_MASK (15UL << PTE_KEY_SHIFT)
 #define PMD_SIZE (1UL << 21)
 
 /* What a sweep does to a page. */
@@ -43,12 +39,18 @@ void kd_pages_unlock(void)
 /* The entry that maps an address, or 0. `next` is the first address that may have another. */
 static u64 entry_at(ulong address, ulong *next)
 {
+	const u64 *entry;
+	bool is_small;
+	u64 value;
 	u32 level;
-	const u64 *entry = lookup_address(address, &level);
-	ulong size = entry && level == ENUM__pg_level__PG_LEVEL_4K ? PAGE_SIZE : PMD_SIZE;
-	u64 value = entry ? READ_ONCE(*entry) : 0;
 
-	*next = (address | (size - 1)) + 1;
+	/* A large page may be split between the look-up and the read. */
+	do {
+		entry = lookup_address(address, &level);
+		is_small = entry && level == ENUM__pg_level__PG_LEVEL_4K;
+		value = entry ? READ_ONCE(*entry) : 0;
+	} while (!is_small && (value & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT);
+	*next = (address | ((is_small ? PAGE_SIZE : PMD_SIZE) - 1)) + 1;
 	return value & PTE_PRESENT ? value : 0;
 }
 

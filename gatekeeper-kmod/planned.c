@@ -77,7 +77,7 @@ bool kd_planned_prepare(void)
 
 	kd_for_each(site, kd_sites, kd_sites_end) {
 		kd_patch_init(&patch, site->call, BRANCH_SIZE, KD_PATCH_CALL);
-		if (*site->call != OP_CALL ||
+		if ((*site->call != OP_CALL && *site->call != OP_JMP) ||
 		    site->call + BRANCH_SIZE + *(s32 *)(site->call + 1) != site->original ||
 		    !add(&patch, 1, site->replacement))
 			return false;

@@ -42,10 +42,12 @@ struct kd_function {
 
 #define KD_EVERYWHERE (~0u)
 
-/* One for each compartment. `reach` has a bit for each that it may call through a pointer. */
+/* One for each compartment. `reach` has a bit for each that it may call through a pointer, and
+ * `writers` for each that may write it. */
 struct kd_conduct {
 	u32 response, reach;
 	struct kd_rows callable;
+	u32 writers, private_heap;
 };
 
 struct kd_denial {

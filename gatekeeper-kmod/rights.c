@@ -23,6 +23,16 @@ u32 kd_open(u32 rights)
 	return previous;
 }
 
+/* Interrupts off. This one takes the monitor's rights whatever the caller's are. */
+u32 kd_seize_monitor(void)
+{
+	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
+
+	if (previous)
+		kd_switch_rights(KD_RIGHTS_MONITOR);
+	return previous;
+}
+
 u32 kofferdam_open_code(void)
 {
 	return kd_open(KD_RIGHTS_READER);

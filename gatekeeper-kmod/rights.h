@@ -24,6 +24,7 @@ static inline bool kd_is_compartment(u32 rights)
 
 /* Take KD_RIGHTS_READER or KD_RIGHTS_MONITOR. Hand the result to kofferdam_close(). */
 u32 kd_open(u32 rights);
+u32 kd_seize_monitor(void);
 
 /* Take any rights, from any. Does nothing while the monitor is disarmed. */
 static inline void kd_switch_rights(u32 rights)

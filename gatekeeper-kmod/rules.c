@@ -6,8 +6,6 @@
  */
 #include "monitor.h"
 
-#define HASH_MULTIPLIER 0x61c8864680b583ebUL
-
 const struct kd_rules *kd_rules;
 /* A gate whose byte is set asks the monitor before each call. */
 u8 kofferdam_watched[KD_EXITS + 1];
@@ -26,7 +24,7 @@ struct update {
 
 static struct kd_hook *row_for(const struct kd_rules *rules, ulong key)
 {
-	ulong row = key * HASH_MULTIPLIER >> (64 - KD_HOOK_BITS);
+	ulong row = hash_address(key, KD_HOOK_BITS);
 
 	/* At least half of the rows are free. */
 	while (rules->hooks[row].key && rules->hooks[row].key != key)
@@ -176,6 +174,7 @@ static void publish(const struct kd_rules *rules)
 	kick_all_cpus_sync();
 	watch(rules, NULL);
 	kd_quarantine_review();
+	kd_heap_review();
 	kofferdam_close(previous);
 }
 

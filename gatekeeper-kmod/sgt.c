@@ -2,7 +2,6 @@
 /* Check the switch gate table, and look things up in it. It never changes afterwards. */
 #include "monitor.h"
 
-#define KEY_COUNT 16
 #define ARRAYS 8
 
 struct kd_sgt kd_sgt;
@@ -15,10 +14,10 @@ static const char *check_compartments(const struct kd_sgt *sgt)
 		u32 key = compartment->key;
 		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
 
-		if (key < KD_KEY_FIRST_COMPARTMENT || key >= KEY_COUNT || used >> key & 1)
+		if (key < KD_KEY_FIRST_COMPARTMENT || key >= KD_KEYS || used >> key & 1)
 			return "a compartment has no key of its own";
 		used |= 1u << key;
-		for (u32 other = KD_KEY_FIRST_COMPARTMENT; other < KEY_COUNT; other++)
+		for (u32 other = KD_KEY_FIRST_COMPARTMENT; other < KD_KEYS; other++)
 			if (other != key)
 				closed |= KD_WRITE_DISABLE(other);
 		if (compartment->rights != closed || compartment->name[KD_NAME_SIZE - 1])

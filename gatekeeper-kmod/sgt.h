@@ -45,7 +45,7 @@ struct kd_sgt_module {
 	u32 compartment;
 	struct kd_sgt_form rewritten, attached;
 	struct kd_rows exits, entries, calls, named_grants;
-	u32 ungated_calls;
+	u32 ungated_calls, uses_inodes;
 };
 
 /* From this offset in the module's gates to the next gate's, the code is of this kind. */
@@ -66,6 +66,12 @@ struct kd_sgt_exit {
 	u16 key;
 	/* The distances to the callee in an attached module's gates, or 0. */
 	u32 fields[2];
+	u16 module;
+	/* The rest is for an allocator, which has a `way`. First its number among them. */
+	u16 allocator;
+	bool has_slots, size_is_narrow;
+	/* See allocators.py. */
+	u8 way, size, flags, subject;
 };
 
 /* In the order of their places. `site` is the ftrace site's offset in the function. */

@@ -56,7 +56,10 @@ static int put_keys_on(void)
 		kd_modules_key();
 		kd_pages_key_monitor();
 	}
-	return kd_key_failures ? -ENOMEM : 0;
+	if (kd_key_failures || kd_heap_start())
+		return -ENOMEM;
+	kd_heap_follow();
+	return 0;
 }
 
 /*
@@ -65,10 +68,12 @@ static int put_keys_on(void)
  */
 static int disarm(void)
 {
-	int error = kd_pages_unkey();
+	int error;
 
-	if (error)
+	kd_heap_stop();
+	if ((error = kd_pages_unkey()))
 		return error;
+	kd_heap_dissolve();
 	WRITE_ONCE(kd_enforcing, false);
 	WRITE_ONCE(kofferdam_core, KD_DISARMED);
 	/* After this nothing lowers rights, */
@@ -195,6 +200,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		return explain(put_keys_on(), refusal);
 	/* For a module that has only now been attached. */
 	kd_modules_key();
+	kd_heap_follow();
 	return 0;
 }
 

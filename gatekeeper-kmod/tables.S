@@ -62,6 +62,7 @@ kd_slots:
 .endm
 
 /* The loader bisects these, so keep each table sorted. */
+	export	kofferdam_allocate, kofferdam_allocate
 	export	kofferdam_ask, kofferdam_ask
 	export	kofferdam_core, kofferdam_core
 	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET

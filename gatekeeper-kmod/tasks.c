@@ -3,8 +3,11 @@
 #include "monitor.h"
 
 #define DEEPEST_TRACE 256
+#define TASK_INTERRUPTIBLE 0x001
+#define TASK_NOLOAD 0x400
 
 extern union task_struct init_task;
+int wake_up_state(union task_struct *task, u32 state);
 u32 stack_trace_save_tsk(union task_struct *task, ulong *entries, u32 size, u32 skip);
 
 static ulong trace[DEEPEST_TRACE] __core_writes;
@@ -120,7 +123,7 @@ static bool wake_if_in_gate(union task_struct *task, const struct kd_search *sea
 
 	kd_for_each(address, trace, trace + count)
 		if (is_in_gate(search, *address))
-			return wake_up_process(task);
+			return wake_up_state(task, TASK_INTERRUPTIBLE | TASK_NOLOAD);
 	return false;
 }
 

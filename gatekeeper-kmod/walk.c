@@ -117,6 +117,23 @@ bool kd_is_trusted_code(struct pt_regs *regs)
 	return walk.found;
 }
 
+static bool find_owner(struct walk *walk, ulong address)
+{
+	const struct kd_sgt_module *module = kd_module_at(address);
+
+	walk->found = module && kd_compartment_of(module)->key == walk->wanted;
+	return !walk->found && !in_entry_text(address);
+}
+
+/* Is the compartment with this key among the callers? */
+bool kd_is_called_from(struct pt_regs *regs, u32 key)
+{
+	struct walk walk = { .step = find_owner, .wanted = key };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
 static bool find_isolated(struct walk *walk, ulong address)
 {
 	const struct kd_sgt_module *module = kd_module_at(address);

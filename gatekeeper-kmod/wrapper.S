@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What runs at the start of a hooked function, and where a watched exit gate asks. The function
+ * What runs at the start of a hooked function, and what exit gates call. The function
  * goes on by a return, since there is no endbr64 after an ftrace site.
  */
 #include "asm.h"
@@ -92,6 +92,19 @@ function kd_go_on
 	unwind_hint 8
 	return
 end kd_go_on
+
+/* A heap gate has put its number in %r10, and the allocator in %r11. */
+global_function kofferdam_allocate
+	.irp	register, r9, r8, rcx, rdx, rsi, rdi
+	push	%\register
+	.endr
+	mov	%rsp, %rdi
+	mov	%r10d, %esi
+	mov	%r11, %rdx
+	call	kd_allocate
+	add	$6 * 8, %rsp
+	return
+end kofferdam_allocate
 kd_wrapper_end:
 
 /*

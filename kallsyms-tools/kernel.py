@@ -78,7 +78,7 @@ class Kernel:
     def between(self, start: str, end: str) -> range:
         return range(self.address(start), self.address(end))
 
-    def _string(self, address: int) -> str:
+    def string(self, address: int) -> str:
         return elf.c_string(self.read(address, LONGEST_STRING), 0)
 
     @cached_property
@@ -96,7 +96,7 @@ class Kernel:
                 "kallsyms lists no data symbols, or modules are off; "
                 "a kernel with CONFIG_KALLSYMS_ALL and CONFIG_MODULES is needed"
             )
-        return self._string(self.address("vermagic"))
+        return self.string(self.address("vermagic"))
 
     @property
     def release(self) -> str:
@@ -130,11 +130,11 @@ class Kernel:
             ]
             for i, (value, name, namespace) in enumerate(KSYMTAB_ENTRY.iter_unpack(table.data)):
                 at = table.address + i * KSYMTAB_ENTRY.size
-                found[self._string(at + 4 + name)] = Export(
+                found[self.string(at + 4 + name)] = Export(
                     address=(at + value) % (1 << 64),
                     crc=crcs[i] if crcs else None,
                     gpl_only=bool(suffix),
-                    namespace=self._string(at + 8 + namespace) if namespace else "",
+                    namespace=self.string(at + 8 + namespace) if namespace else "",
                 )
         return found
 

@@ -110,6 +110,10 @@ class Learner:
         yield from text.pair("modules", self._modules(compartment))
         if group.on_violation is not Response.KILL:
             yield from text.pair("on_violation", group.on_violation.name.lower())
+        if not group.private_heap:
+            yield from text.pair("heap", "general")
+        if group.writable_by:
+            yield from text.pair("writable_by", _texts(group.writable_by))
         if group.can_call is not None:
             yield from text.pair("can_call", _texts(group.can_call))
         elif calls:

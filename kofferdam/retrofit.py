@@ -95,6 +95,8 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
             yield f"  {module.name}: {entries}; exit gates: {', '.join(exits)}"
             if written := sorted({grant.symbol for grant in module.grants}):
                 yield f"    may write what it names: {', '.join(written)}"
+            if general := sorted({name for name, _, _ in module.general_heap()}):
+                yield f"    stays in the general heap: {', '.join(general)}"
             if tactics := result.built.tactics[module.name]:
                 yield f"    sensitive sequences: {_counts(tactics)}"
     yield from (f"  ({reason})" for reason in compartment.reasons)

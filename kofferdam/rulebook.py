@@ -14,9 +14,9 @@ from kofferdam.pipeline import Built, Job
 from kofferdam.rewriter.policy_module import PolicyModule, build_policy
 from kofferdam.sgt.checks import Resolved, resolve_checks
 from kofferdam.sgt.conduct import ResolvedConduct, resolve_conduct
-from kofferdam.sgt.policy import Policy, spelling
+from kofferdam.sgt.policy import Group, Policy, spelling
 from kofferdam.sgt.policy_toml import wrong
-from kofferdam.sgt.rules import Conduct, Rules
+from kofferdam.sgt.rules import Rules
 from kofferdam.sgt.table import Sgt
 
 
@@ -69,7 +69,7 @@ class Rulebook:
     def conduct(self, sgt: Sgt) -> ResolvedConduct:
         groups = self.policy.groups
         names_calls = any(group.can_call is not None or group.deny_calls for group in groups)
-        if not names_calls and all(group.on_violation is Conduct().response for group in groups):
+        if all(group == Group(group.name, group.modules) for group in groups):
             return ResolvedConduct({}, (), {})
 
         def resolve() -> ResolvedConduct:

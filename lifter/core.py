@@ -13,6 +13,7 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
 
 CALL_SIZE = 5
+SHORT_REACH = 130
 LONGEST_INSTRUCTION = 15
 INT3 = b"\xcc"
 IMMEDIATES = frozenset({OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
@@ -57,23 +58,28 @@ class CoreCode:
                     yield op.ip, op.near_branch_target
             address = self.kernel.end_of(address)
 
-    def calls_to(self, target: int) -> Iterator[int]:
-        """Each direct call of a function. Bytes find the candidates, and decoding confirms them."""
+    def branches_to(self, target: int) -> Iterator[Instruction]:
+        """Each direct call of a function, or jump to it. Decoding confirms what bytes suggest."""
         start = self.kernel.text.start
         text = self.kernel.read(start, len(self.kernel.text))
+        near = range(max(target - SHORT_REACH, start), target + SHORT_REACH)
+        functions = {self.kernel.symbol_at(address).address for address in near}
         # Within one 64 KiB stretch, the top half of the displacement takes at most two values.
         stretch = 1 << 16
         for base in range(0, len(text), stretch):
             top = (target - start - base - CALL_SIZE) >> 16
             tops = b"|".join(re.escape(struct.pack("<h", value)) for value in (top, top - 1))
-            pattern = re.compile(b"\xe8(?=..(?:" + tops + b"))", re.DOTALL)
+            pattern = re.compile(b"[\xe8\xe9\x80-\x8f](?=..(?:" + tops + b"))", re.DOTALL)
             for match in pattern.finditer(text, base, base + stretch + CALL_SIZE - 1):
                 site = start + match.start()
                 (distance,) = struct.unpack_from("<i", text, match.end())
                 if site + CALL_SIZE + distance == target:
-                    function = self.kernel.symbol_at(site).address
-                    if any(op.ip == site for op in self.instructions(function)):
-                        yield site
+                    functions.add(self.kernel.symbol_at(site).address)
+        for function in sorted(functions):
+            yield from (op for op in self.instructions(function) if op.near_branch_target == target)
+
+    def calls_to(self, target: int) -> Iterator[int]:
+        return (op.ip for op in self.branches_to(target) if op.is_call_near)
 
     def body_after_ftrace(self, function: int) -> int | None:
         """Where a function goes on after its ftrace site; None if it has none."""

@@ -112,6 +112,14 @@ class Module:
     def section_name(self, place: Place) -> str:
         return self.elf.sections[place.section].name
 
+    def function_at(self, place: Place) -> str:
+        """The name of the function that holds a place, or else of its section."""
+        symbols = (
+            s for s in self.elf.symbols if s.section == place.section and s.type == elf.STT_FUNC
+        )
+        holders = (s.name for s in symbols if 0 <= place.offset - s.value < s.size)
+        return next(holders, self.section_name(place))
+
     def is_init(self, place: Place) -> bool:
         return self.section_name(place).startswith(".init")
 

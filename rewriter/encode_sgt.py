@@ -16,19 +16,20 @@ from kofferdam.rewriter.fingerprint import fingerprint
 from kofferdam.rewriter.gate_code import GateRow
 from kofferdam.rewriter.gates import Rewritten
 from kofferdam.rewriter.monitor_abi import DIGEST_SIZE, GATE_SECTION
+from kofferdam.sgt.allocators import NONE
 from kofferdam.sgt.keys import Key
 from kofferdam.sgt.rules import MAX_SLOTS
-from kofferdam.sgt.table import FORMAT, ModuleGates, Sgt
+from kofferdam.sgt.table import FORMAT, ExitGate, ModuleGates, Sgt
 
 MAGIC = int.from_bytes(b"KSGT", "little")
 HEADER = struct.Struct("<IIII")
 COMPARTMENT = struct.Struct("<56sII")
 BUILD_ID = struct.Struct("<32p")
-MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20sIIIIIIIII")
+MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20sIIIIIIIIII")
 FORM = struct.Struct("<IIIII")
 GATE = struct.Struct("<III")
 GRANT = struct.Struct("<II")
-EXIT = struct.Struct("<IHHII")
+EXIT = struct.Struct("<IHHIIHH??BBBB2x")
 ENTRY = struct.Struct("<IIHH")
 CALL = struct.Struct("<IIIBB2s")
 NAMED_GRANT = struct.Struct("<III")
@@ -56,6 +57,9 @@ class _Arrays:
     entries: list[bytes] = field(default_factory=list)
     calls: list[bytes] = field(default_factory=list)
     named_grants: list[bytes] = field(default_factory=list)
+    # How many there have been so far.
+    modules: int = 0
+    allocators: int = 0
     # Names and fingerprints.
     pool: bytearray = field(default_factory=bytearray)
 
@@ -71,6 +75,22 @@ class _Arrays:
         place = _extend(self.gates, [GATE.pack(*row) for row in rows])
         return FORM.pack(*place, size, *map(self.pooled, prints))
 
+    def _allocator(self, gate: ExitGate) -> tuple[int, ...]:
+        if gate.allocator is None or not gate.serves_heap:
+            return (self.modules, 0, False, False, 0, NONE, NONE, NONE)
+        self.allocators += 1
+        way, size, flags, subject, is_narrow = gate.allocator
+        return (
+            self.modules,
+            self.allocators - 1,
+            gate.slots > 0,
+            is_narrow,
+            way,
+            size,
+            flags,
+            subject,
+        )
+
     def module(self, gates: ModuleGates, home: int, result: Rewritten, plan: Attachment) -> bytes:
         module = gates.lifted.module
         text, init = text_region(module), text_region(module, init=True)
@@ -84,6 +104,7 @@ class _Arrays:
                 gate.route is Route.INDIRECT,
                 self.keys.get(gate.name, Key.CORE),
                 *(*plan.fields.get(number, ()), 0, 0)[:2],
+                *self._allocator(gate),
             )
             for number, gate in enumerate(gates.exits, gates.first_exit)
         ]
@@ -101,6 +122,7 @@ class _Arrays:
             for c in plan.calls
         ]
         grants = [NAMED_GRANT.pack(self.name(g.symbol), g.offset, g.size) for g in gates.grants]
+        self.modules += 1
         return MODULE.pack(
             gates.name.encode(),
             result.digest,
@@ -113,6 +135,7 @@ class _Arrays:
             *_extend(self.calls, calls),
             *_extend(self.named_grants, grants),
             plan.ungated,
+            gates.uses_inodes,
         )
 
 

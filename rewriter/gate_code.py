@@ -107,7 +107,7 @@ class GateCode:
                 exits.append(f"indirect_gate {label}, {gate.name}, {gate.slots}, {wide}, {number}")
             else:
                 self.targets[f"{label}_target"] = gate.sites[0].target
-                macro = f"{gate.kind.name.lower()}_gate"
+                macro = "heap_gate" if gate.serves_heap else f"{gate.kind.name.lower()}_gate"
                 exits.append(f"{macro} {label}, {label}_target, {gate.slots}, {number}")
         return [
             f'.section {abi.GATE_SECTION}, "ax"',

@@ -222,6 +222,17 @@ function \name
 	ask	\name
 .endm
 
+/* The monitor is told the gate and the allocator, in registers that carry no argument. */
+.macro heap_gate name, target, slots, number
+function \name
+	watch	\name, \number
+	mov	$\number, %r10d
+	lea	\target(%rip), %r11
+	if_not_own kofferdam_allocate
+	borrowed_call \name, kofferdam_allocate, \slots
+	ask	\name
+.endm
+
 .macro borrowed_call name, target, slots, wide=0
 	copy_arguments \slots
 \name\().call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 
 from kofferdam.errors import UnsupportedError
@@ -13,24 +14,47 @@ from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
 from kofferdam.rewriter.attach import Attachment
 from kofferdam.rewriter.kernel_patches import When
-from kofferdam.rewriter.plan import HANDOVER_HOOKS, HOOKS, Plan, Privilege
-from kofferdam.sgt import keys, rules
+from kofferdam.rewriter.plan import FREES, HANDOVER_HOOKS, HOOKS, Plan, Privilege
+from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
 # The C source asks for facts by using these names, so no list has to be kept in step with it.
-REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS)__(\w+)")
+REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS|GFP|OPTIONAL|OPTIONAL_SIZE)__(\w+)")
 MEMBER = re.compile(r"(?<!define )\bMEMBER\((\w+), (\w+),")
 SEPARATOR = re.compile(r"(?<=[a-zA-Z0-9])__")
 
 # Per-CPU variables that some kernels keep in one structure.
-HOT_VARIABLES = (("current_task", "current_task"), ("__preempt_count", "preempt_count"))
+HOT_VARIABLES = (
+    ("current_task", "current_task"),
+    ("__preempt_count", "preempt_count"),
+    ("cpu_number", "cpu_number"),
+)
 LIMITS = [name for name in vars(rules) if name.startswith("MAX_")]
+
+
+def _gfp_flag(kernel: Kernel, name: str) -> int:
+    """These are macros, so BTF lacks them; but the kernel has a table for printing them."""
+    table = kernel.address("gfpflag_names")
+    for mask, text in struct.iter_unpack("<QQ", kernel.read(table, kernel.end_of(table) - table)):
+        if not text:
+            break
+        if kernel.string(text).lstrip("_") == f"GFP_{name}":
+            return int(mask)
+    raise UnsupportedError(f"the kernel has no flag __GFP_{name}; it is not supported")
 
 
 def _fact(kernel: Kernel, kind: str, name: str) -> int:
     if kind == "HAS":
         return bool(kernel.addresses(name))
+    if kind == "GFP":
+        return _gfp_flag(kernel, name)
     path = SEPARATOR.split(name)
+    if kind == "OPTIONAL":
+        value = kernel.btf.enumerator(*path)
+        return -1 if value is None else value
+    if kind == "OPTIONAL_SIZE":
+        optional = kernel.btf.field(*path)
+        return optional.size if optional else 0
     if kind == "ENUM":
         value = kernel.btf.enumerator(*path)
         if value is None:
@@ -81,6 +105,9 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         **{f"KEY_{key.name}": key for key in keys.Key},
         **{f"GATE_{kind.name}": kind for kind in GateKind},
         **{f"MAY_{privilege.name}": privilege for privilege in Privilege},
+        **{f"WAY_{way.name}": way for way in allocators.Way},
+        "NO_ARGUMENT": allocators.NONE,
+        "KEYS": keys.KEY_COUNT,
         **monitor_abi.CONSTANTS,
         **dict(_module_text(kernel)),
         "KEY_FIRST_COMPARTMENT": keys.COMPARTMENT_KEYS.start,
@@ -122,6 +149,7 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
         "MODULES": len(sgt.modules),
         "ENTRIES": entries,
         "EXITS": sum(len(module.exits) for module in sgt.modules),
+        "ALLOCATORS": sum(gate.serves_heap for module in sgt.modules for gate in module.exits),
         "CALLS": sum(len(attachment.calls) for attachment in attachments),
         "NAMED_GRANTS": sum(len(module.grants) for module in sgt.modules),
         "HOOK_BITS": (2 * (entries + rules.MAX_FUNCTIONS)).bit_length(),
@@ -151,7 +179,7 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
     return {
         "TRAP_SITES": _each((at(t.site), at(t.handler), t.trap.value) for t in plan.traps),
         "HOOK_SITES": _each((at(h.site), h.function) for h in plan.hooks),
-        "HOOKED_FUNCTIONS": _each((name,) for name in (*HOOKS, *HANDOVER_HOOKS)),
+        "HOOKED_FUNCTIONS": _each((name,) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
         "WRAPPED_ENABLE_PATCH": _each([(plan.enable_patch.function, at(plan.enable_patch.body))]),

@@ -8,7 +8,7 @@ import zlib
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 
-VERSION = 3
+VERSION = 4
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
 POLICY = "kofferdam_policy"

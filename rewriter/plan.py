@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter.core import CoreCode
+from kofferdam.lifter.core import CALL_SIZE, CoreCode
 from kofferdam.lifter.stack import prototype_slots
 from kofferdam.rewriter.kernel_patches import KernelPatches, plan_sequences
 
@@ -59,6 +59,13 @@ CODE_HOOKS = (
     "jump_label_text_reserved",
     "stack_trace_save_tsk_reliable",
 )
+
+# Every page is freed by one of these. Their tail calls are taken over too.
+FREES = ("__free_pages_ok", "free_unref_page", "free_unref_page_list", "free_unref_folios")
+# The slab allocator gets its pages in these, and their calls of the page allocator are taken over.
+NEW_SLAB = "allocate_slab"
+PAGE_USERS = re.compile(rf"{NEW_SLAB}|_*kmalloc_large_node(_noprof)?")
+PAGE_SOURCES = re.compile(r"(__)?alloc_pages(_noprof)?")
 
 # Readers that read much, or often. The runtime kpatch opens the code key for the whole call.
 WRAPPED_READERS = (
@@ -189,6 +196,20 @@ def _hooks(core: CoreCode) -> Iterator[HookSite]:
         yield from (HookSite(site, name) for site in sites)
 
 
+def _heap_hooks(core: CoreCode) -> Iterator[HookSite]:
+    kernel = core.kernel
+    for name in (NEW_SLAB, *filter(kernel.addresses, FREES)):
+        for op in core.branches_to(kernel.address(name)):
+            if op.len != CALL_SIZE:
+                raise _unsupported(f"the kernel reaches {name} by a short or conditional jump")
+            yield HookSite(op.ip, name)
+    for address, _, name in kernel.symbols:
+        if address in kernel.text and PAGE_USERS.fullmatch(name):
+            for site, target in core.calls_in(range(address, kernel.end_of(address))):
+                if PAGE_SOURCES.fullmatch(source := kernel.symbol_at(target).name):
+                    yield HookSite(site, source)
+
+
 def _callers(kernel: Kernel) -> Iterator[Caller]:
     for address, _, name in kernel.symbols:
         if address in kernel.text:
@@ -230,7 +251,7 @@ def plan_kernel(core: CoreCode) -> Plan:
         raise _unsupported("ftrace's trampolines are of an unknown form")
     stack = kernel.address("init_stack")
     (stack_end,) = kernel.addresses("__end_init_stack") or (kernel.address("__end_init_task"),)
-    traps, hooks = _traps(core), tuple(_hooks(core))
+    traps, hooks = _traps(core), (*_hooks(core), *_heap_hooks(core))
     return Plan(
         traps=traps,
         hooks=hooks,

@@ -26,7 +26,7 @@ COUNTS = struct.Struct("<8I")
 TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
 RANGE = struct.Struct("<QQ")
 FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
-CONDUCT = struct.Struct("<IIII")
+CONDUCT = struct.Struct("<IIIIII")
 DENIAL = struct.Struct("<Ii")
 NUMBER = struct.Struct("<I")
 NAME = struct.Struct("<56s")
@@ -94,7 +94,10 @@ def _conduct(sgt: Sgt, conduct: Conduct, callable_: list[bytes]) -> bytes:
         reach = sum(1 << names.index(name) for name in conduct.reach)
     callable_ += map(NUMBER.pack, sorted(conduct.callable))
     first = len(callable_) - len(conduct.callable)
-    return CONDUCT.pack(conduct.response, reach, first, len(conduct.callable))
+    writers = sum(1 << names.index(name) for name in conduct.writers)
+    return CONDUCT.pack(
+        conduct.response, reach, first, len(conduct.callable), writers, conduct.private_heap
+    )
 
 
 def _arrays(sgt: Sgt, rules: Rules) -> bytes:

@@ -15,6 +15,7 @@ IMPORTS = {
     Address("kofferdam_switch", 0): "monitor_switch",
     Address("kofferdam_sort_call", 0): "monitor_sort",
     Address("kofferdam_ask", 0): "monitor_ask",
+    Address("kofferdam_allocate", 0): "monitor_allocate",
     Address("__x86_return_thunk", 0): "return",
 }
 
@@ -63,6 +64,8 @@ GATES = {
     ),
     "borrow": (
         f"{WATCH}{NOT_OWN.format(TARGET)}{BORROWED}{ASK.format('rax')}",
+        rf"{WATCH}mov r10d, \w+;lea r11, {TARGET};{NOT_OWN.format('monitor_allocate')}{COPY}"
+        f"call monitor_allocate;{DROP}{NOT_OWN.format('resume')}{RETURN}{ASK.format('rax')}",
         r"cmp (?P<register>\w+), (FIRST_ENTRY|END);jb on;cmp (?P=register), END;jae on;"
         r"jmp (?P<target>thunk_(?P=register));"
         f"{WATCH}{NOT_OWN.format('back')}push (?P=register);call monitor_sort;"
@@ -123,6 +126,8 @@ class Shapes:
             name = IMPORTS.get(address)
             if address.base == "kofferdam_watched":
                 operands = ["WATCHED" if o == "byte ptr [rip]" else o for o in operands]
+            elif name is None and line.mnemonic == "lea":
+                operands[-1] = self._branch(address, line, body)
             elif name is None:
                 operands[-1] = self._bound(address)
             else:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.crossings import Exit, Lifted, Route
 from kofferdam.lifter.imports import Providers
+from kofferdam.sgt.allocators import allocator_of
 from kofferdam.sgt.grouping import group_modules
 from kofferdam.sgt.table import Compartment, ExitGate, GateKind, Grant, ModuleGates, Sgt
 
@@ -43,6 +44,11 @@ FIRST_INSTANCES = (
     ("init_pid_ns", "pid_namespace", "ns", "count"),
     ("init_user_ns", "user_namespace", "ns", "count"),
     ("root_user", "user_struct", "__count"),
+)
+
+# A module that imports one of these works on files of other file systems, as overlay and loop do.
+STACKS_ON_FILES = re.compile(
+    r"vfs_(getattr|statfs|iter_read|iter_write)|kernel_(read|write)|(filp|dentry)_open"
 )
 
 
@@ -90,8 +96,13 @@ def _module_gates(
     gates = []
     for _, group in sorted(sites.items()):
         first = group[0]
-        kind = _kind(providers, homes, own, first)
-        gates.append(ExitGate(kind, first.route, first.name, first.slots, tuple(group)))
+        gate = ExitGate(GateKind.BORROW, first.route, first.name, first.slots, tuple(group))
+        if first.route is Route.DIRECT and providers.core_function(first.name):
+            allocator = allocator_of(providers.kernel, lifted.module, first.name, first.slots)
+            gate = gate._replace(allocator=allocator)
+        if not gate.serves_heap:
+            gate = gate._replace(kind=_kind(providers, homes, own, first))
+        gates.append(gate)
 
     grants = set()
     for symbol, offset, size in lifted.stores:
@@ -99,7 +110,8 @@ def _module_gates(
         whole = providers.writable_size(symbol)
         if whole and not (provider and provider.name in own.modules):
             grants.add(Grant(symbol, 0, whole) if size is None else Grant(symbol, offset, size))
-    return ModuleGates(lifted, own, tuple(gates), tuple(sorted(grants)), first_exit)
+    uses_inodes = any(map(STACKS_ON_FILES.fullmatch, lifted.module.imports))
+    return ModuleGates(lifted, own, tuple(gates), tuple(sorted(grants)), first_exit, uses_inodes)
 
 
 def build_sgt(providers: Providers, lifted: Sequence[Lifted], placed: Mapping[str, str]) -> Sgt:

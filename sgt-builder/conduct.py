@@ -234,17 +234,44 @@ class _Resolver:
             )
         return failing
 
+    def _writers(self) -> frozenset[str]:
+        writers = set()
+        for text, line in self.group.writable_by:
+            name = self.world.compartment(text)
+            if name is None:
+                home = self.world.homes.get(canonical(text))
+                way_out = (
+                    f"; write {home}" if home else suggestion(text, sorted(self.world.compartments))
+                )
+                raise wrong(line, f"no compartment {text}{way_out}")
+            if name in (CORE, self.group.name):
+                self._warn(line, f"{name} may write compartment {self.group.name} anyway")
+            elif name not in self.world.present:
+                self._warn(line, f"compartment {name} has no module")
+            else:
+                writers.add(name)
+        if writers:
+            self.report.append(f"may be written by: {_listing(writers)}")
+        return frozenset(writers)
+
     def resolve(self) -> Conduct:
         response = self.group.on_violation
         self.report.append(f"on a violation: {response.name.lower()}")
-        failing = self._failing() if response is Response.QUARANTINE else frozenset()
-        denied = frozenset(self._denied())
+        if not self.group.private_heap:
+            self.report.append("allocates from the general heap")
+        conduct = Conduct(
+            response,
+            failing=self._failing() if response is Response.QUARANTINE else frozenset(),
+            denied=frozenset(self._denied()),
+            writers=self._writers(),
+            private_heap=self.group.private_heap,
+        )
         if self.group.can_call is None:
-            return Conduct(response, denied=denied, failing=failing)
+            return conduct
         by_pointer = frozenset(() if CORE in self.reach else self.callable)
         also = f", and {len(by_pointer)} functions of the core" if by_pointer else ""
         self.report.append(f"may call through a pointer: {', '.join(sorted(self.reach))}{also}")
-        return Conduct(response, frozenset(self.reach), by_pointer, denied, failing)
+        return conduct._replace(reach=frozenset(self.reach), callable=by_pointer)
 
 
 def resolve_conduct(

@@ -18,7 +18,7 @@ __all__ += ["parse_policy", "spelling", "suggestion"]
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
 POLICY_KEYS = ("format", "compartment", "check", "block", "outside")
-GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls")
+GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
 OUTSIDE_KEYS = ("on_sensitive", "trusted")
 RESPONSES = {response.name.lower(): response for response in Response}
 
@@ -30,6 +30,8 @@ class Group(NamedTuple):
     # None allows all that its modules import.
     can_call: tuple[Pattern, ...] | None = None
     deny_calls: tuple[Pattern, ...] = ()
+    writable_by: tuple[Pattern, ...] = ()
+    private_heap: bool = True
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,13 @@ def _group(node: Node) -> Group:
     if (level := keys.get("level")) and values.choice(level, ("guarded", "strict")) == "strict":
         raise wrong(level.line, 'this release has no level "strict"; use "guarded"')
     response = values.choice(keys["on_violation"], RESPONSES) if "on_violation" in keys else "kill"
-    return Group(name, values.names(modules), RESPONSES[response], *_calls(keys))
+    writers = values.names(keys["writable_by"]) if "writable_by" in keys else ()
+    is_private = (
+        "heap" not in keys or values.choice(keys["heap"], ("private", "general")) == "private"
+    )
+    return Group(
+        name, values.names(modules), RESPONSES[response], *_calls(keys), writers, is_private
+    )
 
 
 def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:

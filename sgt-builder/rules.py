@@ -87,6 +87,9 @@ class Conduct(NamedTuple):
     denied: frozenset[tuple[str, int, int]] = frozenset()
     # Entries that return -EIO in quarantine: the module, and the index in its entries.
     failing: frozenset[tuple[str, int]] = frozenset()
+    # Other compartments that may write its memory.
+    writers: frozenset[str] = frozenset()
+    private_heap: bool = True
 
 
 @dataclass(frozen=True)

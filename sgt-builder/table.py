@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from kofferdam.errors import KofferdamError
 from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route
+from kofferdam.sgt.allocators import Allocator
 from kofferdam.sgt.keys import COMPARTMENT_KEYS, compartment_rights
 
 FORMAT = 1
@@ -48,6 +50,12 @@ class ExitGate(NamedTuple):
     name: str
     slots: int
     sites: tuple[Exit, ...]
+    allocator: Allocator | None = None
+
+    @property
+    def serves_heap(self) -> bool:
+        """Does the call go to the monitor, in place of the kernel's allocator?"""
+        return self.allocator is not None and self.allocator.has_gate
 
 
 class Grant(NamedTuple):
@@ -66,6 +74,8 @@ class ModuleGates:
     grants: tuple[Grant, ...]
     # Exit gates are numbered through the whole table.
     first_exit: int
+    # It works on other file systems' inodes.
+    uses_inodes: bool = False
 
     @property
     def name(self) -> str:
@@ -74,6 +84,13 @@ class ModuleGates:
     @property
     def entries(self) -> tuple[Entry, ...]:
         return self.lifted.entries
+
+    def general_heap(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each allocator that no pool can stand in for, with why, and its callers."""
+        for gate in self.exits:
+            if gate.allocator and (reason := gate.allocator.why_general):
+                callers = {self.lifted.module.function_at(site.instruction) for site in gate.sites}
+                yield gate.name, reason, sorted(callers)
 
 
 @dataclass(frozen=True)
@@ -135,6 +152,10 @@ def describe(sgt: Sgt) -> dict[str, object]:
                     for gate in module.exits
                 ],
                 "grants": [grant._asdict() for grant in module.grants],
+                "general_heap": [
+                    {"allocator": name, "reason": reason, "callers": callers}
+                    for name, reason, callers in module.general_heap()
+                ],
             }
             for module in sgt.modules
         ],

@@ -76,8 +76,13 @@ def test_every_key_is_read_with_its_line():
 def test_the_defaults():
     policy = parse_policy((REPOSITORY / "fixtures/grouping.toml").read_bytes())
     assert [group.name for group in policy.groups] == ["storage", "netfilter"]
-    assert {group[2:] for group in policy.groups} == {(Response.KILL, None, ())}
+    assert {group[2:] for group in policy.groups} == {(Response.KILL, None, (), (), True)}
     assert (policy.trusted, policy.refuses_sensitive) == ((), False)
+
+
+def test_who_may_write_a_compartment_and_which_heap_it_has():
+    (group,) = parse_policy(f"{GROUP}Writable_By = 'b'\nheap = 'General'".encode()).groups
+    assert (group.writable_by, group.private_heap) == ((("b", 4),), False)
 
 
 def test_an_empty_can_call_is_not_the_default():
@@ -117,6 +122,7 @@ def test_the_reference_shows_policies_that_read():
     ("text", "line", "cause"),
     [
         ("[compartment.a]\nmodules = ['x']", 1, "format = 1"),
+        (f"{GROUP}heap = 'privat'", 4, "private"),
         ("\nformat = 2\nnew_key = 1", 2, "format is 2"),
         ("format = true", 1, "whole numbers"),
         ("format = 1\n[compartmnt.a]", 2, "unknown key compartmnt; did you mean compartment"),

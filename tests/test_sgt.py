@@ -11,6 +11,7 @@ from kofferdam.errors import KofferdamError
 from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
 from kofferdam.sgt import keys
+from kofferdam.sgt.allocators import Way
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.keys import Key
 from kofferdam.sgt.table import GateKind, describe
@@ -64,6 +65,22 @@ def test_kinds_of_exit_gate(sgt):
     assert kinds(sgt, "vfat")["fat_attach"] is GateKind.HELPER
     # On no list: proved to write only where its caller points.
     assert kinds(sgt, "dummy")["ether_setup"] is GateKind.HELPER
+
+
+def test_allocators_are_known_by_their_prototypes(sgt):
+    gates = {m.name: [g for g in m.exits if g.allocator] for m in sgt.modules}
+    ways = {name: {gate.allocator.way for gate in found} for name, found in gates.items()}
+    assert ways["fat"] >= {Way.KMALLOC, Way.NEW_CACHE, Way.OBJECT, Way.END_CACHE}
+    assert Way.UNKNOWN not in ways["fat"] | ways["nf_tables"]
+    plain = next(g for g in gates["nf_tables"] if g.name.removesuffix("_noprof") == "__kmalloc")
+    assert (plain.allocator.size, plain.allocator.flags, plain.kind) == (0, 1, GateKind.BORROW)
+
+
+def test_what_stays_in_the_general_heap_is_listed_with_its_callers(sgt):
+    module = next(module for module in sgt.modules if module.name == "virtio_net")
+    listed = {name: callers for name, _, callers in module.general_heap()}
+    assert listed["alloc_etherdev_mqs"] == ["virtnet_probe"]
+    assert not any("kmalloc" in name for name in listed)
 
 
 def test_a_policy_can_part_and_join(build):

@@ -1,0 +1,281 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * What a compartment's call of an allocator becomes. It runs behind a borrow gate, in the caller's
+ * context. Whatever cannot be served from a pool, the kernel's own function serves as on stock.
+ */
+#include "monitor.h"
+
+#define VM_IOREMAP 1
+
+union vm_struct {
+	MEMBER(vm_struct, addr, ulong);
+	MEMBER(vm_struct, size, ulong);
+	MEMBER(vm_struct, flags, ulong);
+};
+
+extern union kmem_cache *names_cachep;
+
+const union vm_struct *find_vm_area(ulong address);
+
+/* wrapper.S builds this below the gate's copy of the stack arguments. */
+struct frame {
+	ulong arguments[KD_REGISTER_ARGUMENTS];
+	ulong return_address;
+	ulong stack[KD_MAX_SLOTS];
+};
+
+struct request {
+	const struct kd_sgt_exit *exit;
+	ulong *arguments;
+	/* 0 if the compartment shares the general heap. */
+	u32 key;
+	u32 gfp;
+	ulong size;
+	void *subject;
+};
+
+static void *private_kmalloc(u32 key, ulong size, u32 gfp)
+{
+	union kmem_cache *cache = kd_cache_for(key, size);
+	struct kd_offer *offer;
+	void *memory;
+
+	if (!size || gfp & GFP_PLACED)
+		return NULL;
+	if (size <= KD_LARGEST_OBJECT)
+		return cache ? kmem_cache_alloc(cache, gfp) : NULL;
+	offer = kd_offer(kd_pool_get(key, get_order(size), gfp), get_order(size));
+	memory = offer ? kmalloc_large_node(size, gfp, NO_NODE) : NULL;
+	kd_offer_end(offer);
+	return memory;
+}
+
+/* The kernel's function comes next if this fails, so only that one warns or waits for ever. */
+static u32 as_first_try(u32 gfp)
+{
+	return (gfp | GFP__NOWARN | GFP__NORETRY) & ~(GFP__NOFAIL | GFP__RETRY_MAYFAIL);
+}
+
+static union page *private_pages(u32 key, u32 order, u32 gfp)
+{
+	union page *page = gfp & GFP_PLACED ? NULL : kd_pool_get(key, order, gfp);
+
+	return page ? kd_frames_prepare(page, order, as_first_try(gfp)) : NULL;
+}
+
+/* Only a rewritten module's gates outlast a revert, and a buffer must come back through one. */
+static void *private_scratch(const struct request *request)
+{
+	if (request->subject != names_cachep ||
+	    READ_ONCE(kd_all_loaded[request->exit->module].presence) != KD_REWRITTEN)
+		return NULL;
+	return private_kmalloc(request->key, names_cachep->object_size, as_first_try(request->gfp));
+}
+
+/* The kernel would warn of a buffer that is not from the cache that it is given back to. */
+static bool free_scratch(const struct request *request)
+{
+	ulong buffer = request->arguments[request->exit->subject + 1];
+
+	if (request->subject != names_cachep || !in_direct_map(buffer) ||
+	    head_page(page_at(buffer))->slab_cache == names_cachep)
+		return false;
+	kfree((void *)buffer);
+	return true;
+}
+
+/* Returns the result if the kernel's function is not needed. */
+static ulong before(const struct request *request)
+{
+	union page *page, **pages = request->subject;
+
+	switch (request->exit->way) {
+	case KD_WAY_KMALLOC:
+	case KD_WAY_KVMALLOC:
+		return (ulong)private_kmalloc(request->key, request->size,
+					      as_first_try(request->gfp));
+	case KD_WAY_PAGES:
+		return (ulong)private_pages(request->key, request->size, request->gfp);
+	case KD_WAY_PAGES_ADDRESS:
+		page = private_pages(request->key, request->size, request->gfp);
+		return page ? page_address(page) : 0;
+	case KD_WAY_PAGES_BULK:
+		/* The kernel's function fills what is left of the array, and counts. */
+		for (u32 i = 0; pages && i < request->size; i++)
+			if (!pages[i] && !(pages[i] = private_pages(request->key, 0, request->gfp)))
+				break;
+		return 0;
+	case KD_WAY_SCRATCH:
+		return (ulong)private_scratch(request);
+	case KD_WAY_NEW_CACHE:
+		return (ulong)kd_cache_unmerged(request->exit, request->arguments);
+	}
+	return 0;
+}
+
+static void count(const struct request *request, ulong address, ulong bytes)
+{
+	kd_heap_count(request->exit, bytes, request->key && kd_key_at(address) == request->key);
+}
+
+/* Whole pages that no pool could give get the key where they are, and so have no guard page. */
+static void key_in_place(const struct request *request, ulong address, ulong size)
+{
+	if (request->key && !(request->gfp & GFP__MOVABLE) && kd_may_retag(request->gfp) &&
+	    kd_key_at(address) == KD_KEY_HEAP && !kd_retag(address, size, request->key))
+		kd_retag(address, size, KD_KEY_HEAP);
+	count(request, address, size);
+}
+
+static void key_area(const struct request *request, ulong address)
+{
+	const union vm_struct *area = find_vm_area(address);
+
+	if (!area)
+		return;
+	/* An area ends in an unmapped guard page. */
+	if (request->exit->way != KD_WAY_IOMAP)
+		key_in_place(request, area->addr, area->size - PAGE_SIZE);
+	else if (request->key && area->flags & VM_IOREMAP && kd_may_retag(request->gfp))
+		kd_retag_device(area->addr, area->size - PAGE_SIZE, request->key);
+}
+
+static ulong move(const struct request *request, void *buffer, ulong size)
+{
+	void *moved = private_kmalloc(request->key, size, as_first_try(request->gfp));
+
+	if (!moved)
+		return (ulong)buffer;
+	memcpy(moved, buffer, size);
+	/* Its owner will wipe only the copy, if it is a secret. */
+	memset(buffer, 0, size);
+	kfree(buffer);
+	return (ulong)moved;
+}
+
+/* The result of one of the kmalloc, kvmalloc and vmalloc families; or a constant, or an error. */
+static ulong take_buffer(const struct request *request, ulong result)
+{
+	ulong size = request->size;
+
+	if (in_vmalloc_space(result))
+		key_area(request, result);
+	if (!in_direct_map(result))
+		return result;
+	if (request->exit->way == KD_WAY_COPY) {
+		size = ksize((void *)result);
+		if (request->key && kd_key_at(result) == KD_KEY_HEAP)
+			result = move(request, (void *)result, size);
+	}
+	if (size > KD_LARGEST_OBJECT)
+		key_in_place(request, result, PAGE_SIZE << get_order(size));
+	else
+		count(request, result, size);
+	return result;
+}
+
+static ulong after(const struct request *request, ulong result)
+{
+	const union kmem_cache *cache = request->subject;
+	union page **pages = request->subject;
+
+	switch (request->exit->way) {
+	case KD_WAY_KMALLOC:
+	case KD_WAY_KVMALLOC:
+	case KD_WAY_COPY:
+	case KD_WAY_VMALLOC:
+		return take_buffer(request, result);
+	case KD_WAY_PAGES:
+		key_in_place(request, page_address((void *)result), PAGE_SIZE << request->size);
+		break;
+	case KD_WAY_PAGES_ADDRESS:
+		key_in_place(request, result, PAGE_SIZE << request->size);
+		break;
+	case KD_WAY_PAGES_EXACT:
+		key_in_place(request, result, PAGE_ALIGN(request->size));
+		break;
+	case KD_WAY_PAGES_BULK:
+		for (u32 i = 0; i < (u32)result; i++)
+			count(request, pages ? page_address(pages[i]) : 0, PAGE_SIZE);
+		break;
+	case KD_WAY_NEW_CACHE:
+		if (request->key)
+			kd_cache_adopt((void *)result, &kd_sgt.modules[request->exit->module]);
+		break;
+	case KD_WAY_OBJECT:
+	case KD_WAY_SCRATCH:
+		count(request, result, cache->object_size);
+		break;
+	case KD_WAY_OBJECTS:
+		/* The array follows the count. */
+		for (u32 i = 0; i < (u32)result; i++)
+			count(request, ((ulong *)request->arguments[request->exit->size + 1])[i],
+			      cache->object_size);
+		break;
+	case KD_WAY_VMAP:
+		if (kd_may_retag(request->gfp))
+			kd_retag_alias(result, request->size * PAGE_SIZE);
+		break;
+	case KD_WAY_IOMAP:
+		if (in_vmalloc_space(result))
+			key_area(request, result);
+		break;
+	case KD_WAY_PER_CPU:
+		kd_heap_count(request->exit, request->size * nr_cpu_ids, false);
+		break;
+	case KD_WAY_EMBEDDED:
+		kd_heap_count(request->exit, request->size, false);
+		break;
+	}
+	return result;
+}
+
+typedef ulong (*allocator)(ulong, ulong, ulong, ulong, ulong, ulong, ...);
+
+/* If there are stack arguments at all, this passes as many as any gate copies. */
+static ulong call(allocator function, const struct kd_sgt_exit *exit, const struct frame *frame)
+{
+	const ulong *a = frame->arguments, *s = frame->stack;
+
+	_Static_assert(KD_MAX_SLOTS == 16, "pass them all");
+	if (!exit->has_slots)
+		return function(a[0], a[1], a[2], a[3], a[4], a[5]);
+	return function(a[0], a[1], a[2], a[3], a[4], a[5], s[0], s[1], s[2], s[3], s[4], s[5],
+			s[6], s[7], s[8], s[9], s[10], s[11], s[12], s[13], s[14], s[15]);
+}
+
+static ulong argument(const struct frame *frame, u32 position, ulong otherwise)
+{
+	return position == KD_NO_ARGUMENT ? otherwise : frame->arguments[position];
+}
+
+ulong kd_allocate(struct frame *frame, u32 number, allocator function)
+{
+	const struct kd_sgt_exit *exit = &kd_sgt.exits[number];
+	u32 key = kd_compartment_of(&kd_sgt.modules[exit->module])->key;
+	ulong size = argument(frame, exit->size, 0), result = 0;
+	const struct request request = {
+		.exit = exit,
+		.arguments = frame->arguments,
+		.key = READ_ONCE(kd_private_keys) >> key & 1 ? key : 0,
+		.gfp = argument(frame, exit->flags, GFP_KERNEL),
+		.size = exit->size_is_narrow ? (u32)size : size,
+		.subject = (void *)argument(frame, exit->subject, 0),
+	};
+	long *users;
+
+	if (exit->way == KD_WAY_END_CACHE)
+		kd_cache_forget(request.subject);
+	if (exit->way == KD_WAY_END_SCRATCH && free_scratch(&request))
+		return 0;
+	if ((users = request.key ? kd_heap_enter() : NULL))
+		result = before(&request);
+	/* A revert waits for users, and the kernel's function can wait for a user's page. */
+	kd_heap_leave(users);
+	result = result ?: call(function, exit, frame);
+	if (result && (users = kd_heap_enter())) {
+		result = after(&request, result);
+		kd_heap_leave(users);
+	}
+	return result;
+}

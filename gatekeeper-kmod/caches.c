@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The slab caches whose pages come from a pool: a set for each compartment's kmalloc, and those
+ * that its modules make.
+ */
+#include "monitor.h"
+
+#define PREFIX "kofferdam-"
+#define TABLE_BITS 10
+/* A cache is in one of this many rows, from the one that it hashes to. */
+#define WINDOW 8
+#define KEY_MASK (KD_KEYS - 1UL)
+#define ORDER_SHIFT 16
+/* The most that one revert destroys. */
+#define REAPED 256
+
+#if OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE >= 0
+#define SLAB_SKIP_KFENCE (1u << OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE)
+#else
+/* Where the flags are macros, and so not in BTF. */
+#define SLAB_SKIP_KFENCE (HAS____kfence_alloc ? 0x20000000 : 0)
+#endif
+
+union kmem_cache_args {
+	BYTES(OPTIONAL_SIZE__kmem_cache_args);
+	/* The first four members. */
+	struct {
+		u32 align, useroffset, usersize;
+	};
+};
+
+extern u32 nr_online_nodes;
+extern struct list_head slab_caches;
+extern union mutex slab_mutex;
+
+union kmem_cache *__kmem_cache_create_args(const char *name, u32 size, union kmem_cache_args *args,
+					   u32 flags);
+union kmem_cache *kmem_cache_create_usercopy(const char *name, u32 size, u32 align, u32 flags,
+					     u32 user_offset, u32 user_size, ulong constructor);
+int kmem_cache_shrink(union kmem_cache *cache);
+void kmem_cache_destroy(union kmem_cache *cache);
+int slab_unmergeable(union kmem_cache *cache);
+void *allocate_slab(union kmem_cache *cache, u32 gfp, int node);
+
+static const u16 sizes[] = { 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192 };
+static union kmem_cache *kmalloc_sets[KD_KEYS][ARRAY_SIZE(sizes)];
+
+/* `cache` has the key in its low bits, and is 0 in a free row. `module` is NULL for kmalloc's. */
+static struct served {
+	ulong cache;
+	const struct kd_sgt_module *module;
+} table[(1 << TABLE_BITS) + WINDOW];
+
+static struct served *window_of(const union kmem_cache *cache)
+{
+	return &table[hash_address((ulong)cache, TABLE_BITS)];
+}
+
+/* Any context. The cache need not be one. */
+static struct served *find(const union kmem_cache *cache)
+{
+	kd_for_each(row, window_of(cache), window_of(cache) + WINDOW)
+		if (cache && (READ_ONCE(row->cache) & ~KEY_MASK) == (ulong)cache)
+			return row;
+	return NULL;
+}
+
+/* With no room, the cache stays in the general heap, and status shows that. */
+static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *module)
+{
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	kd_for_each(row, window_of(cache), window_of(cache) + WINDOW) {
+		ulong none = 0;
+
+		if (__atomic_compare_exchange_n(&row->cache, &none, (ulong)cache | key, false,
+						__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+			WRITE_ONCE(row->module, module);
+			break;
+		}
+	}
+	kofferdam_close(previous);
+}
+
+static void drop(struct served *row)
+{
+	kd_set(row->module, NULL);
+	kd_set(row->cache, 0);
+}
+
+/* Small slabs are used for kmalloc, to save memory, and for others in place of a new chunk. */
+static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct served *row, u32 gfp)
+{
+	u32 key = READ_ONCE(row->cache) & KEY_MASK, order = cache->oo >> ORDER_SHIFT;
+	u32 least = cache->min >> ORDER_SHIFT;
+	union page *page = NULL;
+
+	if (!(READ_ONCE(kd_private_keys) >> key & 1) || gfp & GFP__THISNODE)
+		return NULL;
+	if (READ_ONCE(row->module) && order > least && order <= KD_POOL_ORDER)
+		page = kd_pool_take(key, order);
+	return page ? kd_offer(page, order) : kd_offer(kd_pool_get(key, least, gfp), least);
+}
+
+void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int node)
+{
+	const struct served *row = find(cache);
+	/* Given another node's page, the slab allocator would make a slab for each object. */
+	bool any_node = node == NO_NODE || nr_online_nodes == 1;
+	long *users = row && any_node ? kd_heap_enter() : NULL;
+	struct kd_offer *offer = users ? offer_slab(cache, row, gfp) : NULL;
+	void *slab;
+
+	atomic_add(kd_sleepers, 1);
+	slab = allocate_slab(cache, gfp, node);
+	kd_offer_end(offer);
+	kd_heap_leave(users);
+	atomic_add(kd_sleepers, -1);
+	return slab;
+}
+
+/* Two caches that are not merged cannot have one name. */
+static bool is_taken(const char *name)
+{
+	bool taken = false;
+
+	mutex_lock(&slab_mutex);
+	kd_list_for_each(cache, union kmem_cache, &slab_caches, list)
+		taken |= !strcmp(cache->name, name);
+	mutex_unlock(&slab_mutex);
+	return taken;
+}
+
+/* As with the kernel's own, objects are aligned as their size is, and can be copied to users. */
+static union kmem_cache *create(const char *compartment, u32 size)
+{
+	char name[KD_TEXT_SIZE];
+	u32 generation = 0;
+
+	/* Those of an earlier apply stay for as long as they have objects. */
+	do
+		snprintf(name, sizeof(name), PREFIX "%s-%u.%u", compartment, size, generation++);
+	while (is_taken(name));
+#if HAS____kmem_cache_create_args
+	union kmem_cache_args args = { .bytes = {} };
+
+	args.align = size & -size;
+	args.usersize = size;
+	return __kmem_cache_create_args(name, size, &args,
+					1u << OPTIONAL___slab_flag_bits___SLAB_NO_MERGE);
+#else
+	return kmem_cache_create_usercopy(name, size, size & -size, 0, 0, size, 0);
+#endif
+}
+
+static bool is_single(union kmem_cache *cache)
+{
+	return cache->refcount == 1 && slab_unmergeable(cache);
+}
+
+/* Those that the compartment lacks. Needs kd_lock. */
+void kd_caches_create(const struct kd_sgt_compartment *compartment)
+{
+	for (u32 i = 0; i < ARRAY_SIZE(sizes); i++) {
+		union kmem_cache *cache = kmalloc_sets[compartment->key][i];
+
+		if (cache || !(cache = create(compartment->name, sizes[i])))
+			continue;
+		if (!is_single(cache)) {
+			kmem_cache_destroy(cache);
+			continue;
+		}
+		/* reap() would not see an object that KFENCE has placed. No caller may ask for
+		 * this. */
+		cache->flags |= SLAB_SKIP_KFENCE;
+		serve(cache, compartment->key, NULL);
+		kd_set(kmalloc_sets[compartment->key][i], cache);
+	}
+}
+
+union kmem_cache *kd_cache_for(u32 key, ulong size)
+{
+	u32 i = 0;
+
+	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
+		i++;
+	return i < ARRAY_SIZE(sizes) ? load_acquire(kmalloc_sets[key][i]) : NULL;
+}
+
+/*
+ * A module is making a cache, which must not be merged with the kernel's. This changes the
+ * arguments to that end, or else makes the cache itself.
+ */
+union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *arguments)
+{
+	const char *name = (const char *)arguments[0];
+
+	if (!name || is_taken(name))
+		return NULL;
+#if OPTIONAL___slab_flag_bits___SLAB_NO_MERGE >= 0
+	if (exit->flags != KD_NO_ARGUMENT)
+		arguments[exit->flags] |= 1u << OPTIONAL___slab_flag_bits___SLAB_NO_MERGE;
+#else
+	/* There is no flag for it, but a constructor does it, and so does one byte for users. */
+	if (exit->subject != KD_NO_ARGUMENT && !arguments[exit->subject])
+		return kmem_cache_create_usercopy(name, arguments[1], arguments[2],
+						  arguments[exit->flags], 0, 1, 0);
+#endif
+	return NULL;
+}
+
+/* No pool can serve a cache for the DMA zones. */
+void kd_cache_adopt(union kmem_cache *cache, const struct kd_sgt_module *row)
+{
+	if (is_single(cache) && !(cache->allocflags & GFP_PLACED) && !find(cache))
+		serve(cache, kd_compartment_of(row)->key, row);
+}
+
+static bool region_has(const union module *module, u32 base, u32 size, const void *bytes,
+		       ulong length, u32 step)
+{
+	const u8 *start = *(u8 **)(module->bytes + base),
+		 *end = start + *(u32 *)(module->bytes + size);
+
+	for (; start && start + length <= end; start += step)
+		if (*start == *(const u8 *)bytes && !memcmp(start, bytes, length))
+			return true;
+	return false;
+}
+
+static bool module_has(const union module *module, const void *bytes, ulong length, u32 step)
+{
+#define SEARCH(base, size) region_has(module, base, size, bytes, length, step) ||
+	return KD_MODULE_REGIONS(SEARCH) false;
+}
+
+/* The caches that a module made before: it holds a pointer to each, and its name. Needs kd_lock. */
+void kd_caches_adopt(const struct kd_sgt_module *row)
+{
+	const union module *module = kd_loaded(row)->module;
+	u32 previous = kofferdam_open_code();
+
+	mutex_lock(&module_mutex);
+	mutex_lock(&slab_mutex);
+	kd_list_for_each(cache, union kmem_cache, &slab_caches, list)
+		if (is_single(cache) && !find(cache) &&
+		    module_has(module, &cache, sizeof(cache), sizeof(cache)) &&
+		    module_has(module, cache->name, strlen(cache->name) + 1, 1))
+			kd_cache_adopt(cache, row);
+	mutex_unlock(&slab_mutex);
+	mutex_unlock(&module_mutex);
+	kofferdam_close(previous);
+}
+
+void kd_cache_forget(const union kmem_cache *cache)
+{
+	struct served *row = find(cache);
+
+	if (row)
+		drop(row);
+}
+
+/* For those that it has left behind, or that another has destroyed for it. */
+void kd_caches_forget(const struct kd_sgt_module *module)
+{
+	kd_for_each(row, table, table + ARRAY_SIZE(table))
+		if (row->module == module)
+			drop(row);
+}
+
+/* Destroy each of ours, from this apply or an earlier one, that has no object left. */
+static void reap(void)
+{
+	static union kmem_cache *ours[REAPED] __core_writes;
+	u32 count = 0, empty = 0;
+
+	mutex_lock(&slab_mutex);
+	kd_list_for_each(cache, union kmem_cache, &slab_caches, list)
+		if (count < REAPED && !strncmp(cache->name, PREFIX, sizeof(PREFIX) - 1))
+			ours[count++] = cache;
+	mutex_unlock(&slab_mutex);
+	kd_for_each(cache, ours, ours + count)
+		if (!kmem_cache_shrink(*cache))
+			ours[empty++] = *cache;
+	/* For whoever is still freeing the last object. */
+	if (empty)
+		synchronize_rcu_tasks();
+	kd_for_each(cache, ours, ours + empty)
+		kmem_cache_destroy(*cache);
+}
+
+/* Nothing allocates from them any more, and no page has a key. */
+void kd_caches_dissolve(void)
+{
+	memset(table, 0, sizeof(table));
+	memset(kmalloc_sets, 0, sizeof(kmalloc_sets));
+	reap();
+}
+
+/* Any context. The pointer need not be to a cache. */
+bool kd_cache_is_private(const union kmem_cache *cache)
+{
+	return find(cache);
+}

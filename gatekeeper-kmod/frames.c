@@ -1,0 +1,209 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Stand in for the page allocator: hand a pool's pages to the slab allocator, and take back every
+ * page with a compartment's key, whoever frees it. All of this runs in any context.
+ */
+#include "monitor.h"
+
+#define STATE_FLAGS ((1UL << ENUM__pageflags____NR_PAGEFLAGS) - 1)
+#define MEMCG_DATA_KMEM 2
+#define FOLIO_ORDER_MASK 0xff
+
+union folio_batch {
+	MEMBER(folio_batch, nr, u8);
+	struct {
+		char before_folios[OFFSET__folio_batch__folios];
+		union page *folios[SIZE__folio_batch__folios / sizeof(void *)];
+	};
+};
+
+void prep_compound_page(union page *page, u32 order);
+int __memcg_kmem_charge_page(union page *page, u32 gfp, int order);
+void __memcg_kmem_uncharge_page(union page *page, int order);
+void free_unref_page(union page *page, u32 order);
+void __free_pages_ok(union page *page, u32 order, int flags);
+void free_unref_page_list(struct list_head *pages);
+void free_unref_folios(union folio_batch *batch);
+
+/* In the general heap, so that an offer costs no change of rights. */
+struct kd_offers *kd_offers;
+
+/* The kernel does not use a page again that has had a memory error; nor do we. */
+bool kd_frames_are_sound(const union page *page __unused, u32 order __unused)
+{
+#if OPTIONAL__pageflags__PG_hwpoison >= 0
+	kd_for_each(each, page, page + (1 << order))
+		if (READ_ONCE(each->flags) >> OPTIONAL__pageflags__PG_hwpoison & 1)
+			return false;
+#endif
+	return true;
+}
+
+/* Make a block that has no reference left into single, unused pages. */
+void kd_frames_clean(union page *page, u32 order)
+{
+	if (page->memcg_data & MEMCG_DATA_KMEM)
+		__memcg_kmem_uncharge_page(page, order);
+	kd_for_each(each, page, page + (1 << order)) {
+		WRITE_ONCE(each->flags, each->flags & ~STATE_FLAGS);
+		kd_for_each(word, &each->flags + 1, (ulong *)&each->_mapcount)
+			WRITE_ONCE(*word, 0);
+		each->_mapcount = -1;
+		each->memcg_data = 0;
+	}
+}
+
+/* Make a pool's block what the page allocator would have returned. NULL if the charge fails. */
+union page *kd_frames_prepare(union page *page, u32 order, u32 gfp)
+{
+	memset((void *)page_address(page), 0, PAGE_SIZE << order);
+	if (order && gfp & GFP__COMP)
+		prep_compound_page(page, order);
+	store_release(page->_refcount, 1);
+	if (!(gfp & GFP__ACCOUNT) || !__memcg_kmem_charge_page(page, gfp, order))
+		return page;
+	__free_pages(page, order);
+	return NULL;
+}
+
+/* Tells an interrupt from the task that it has interrupted. */
+static u32 context(void)
+{
+	return preempt_count() & PREEMPT_NOT_TASK;
+}
+
+/*
+ * The next pages that the slab allocator asks for in this context are to be these. It is not told,
+ * so nothing goes wrong if a livepatch has replaced it: the offer is just not taken.
+ */
+struct kd_offer *kd_offer(union page *page, u32 order)
+{
+	if (!page)
+		return NULL;
+	kd_for_each(offer, kd_offers->rows, kd_offers->rows + KD_OFFERS) {
+		const union task_struct *none = NULL;
+
+		if (!__atomic_compare_exchange_n(&offer->task, &none, current_task(), false,
+						 __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+			continue;
+		offer->context = context();
+		offer->order = order;
+		store_release(offer->page, page);
+		atomic_add(kd_offers->count, 1);
+		return offer;
+	}
+	kd_pool_give(page, order);
+	return NULL;
+}
+
+void kd_offer_end(struct kd_offer *offer)
+{
+	union page *left = offer ? __atomic_exchange_n(&offer->page, NULL, __ATOMIC_RELAXED) : NULL;
+
+	if (left)
+		kd_pool_give(left, offer->order);
+	if (offer) {
+		atomic_add(kd_offers->count, -1);
+		store_release(offer->task, NULL);
+	}
+}
+
+static struct kd_offer *own_offer(void)
+{
+	struct kd_offers *offers = load_acquire(kd_offers);
+
+	if (offers && READ_ONCE(offers->count))
+		kd_for_each(offer, offers->rows, offers->rows + KD_OFFERS)
+			if (READ_ONCE(offer->task) == current_task() && load_acquire(offer->page) &&
+			    offer->context == context())
+				return offer;
+	return NULL;
+}
+
+/* When it gets nothing for a larger order, the slab allocator asks again for its smallest. */
+static union page *accept(struct kd_offer *offer, u32 gfp, u32 order)
+{
+	if (order != offer->order)
+		return NULL;
+	return kd_frames_prepare(__atomic_exchange_n(&offer->page, NULL, __ATOMIC_RELAXED), order,
+				 gfp);
+}
+
+/* Only the slab allocator's calls come to these two. They may sleep. */
+union page *KD_HOOK(alloc_pages)(u32 gfp, u32 order)
+{
+	struct kd_offer *offer = own_offer();
+	union page *page;
+
+	atomic_add(kd_sleepers, 1);
+	page = offer ? accept(offer, gfp, order) : alloc_pages(gfp, order);
+	atomic_add(kd_sleepers, -1);
+	return page;
+}
+
+union page *KD_HOOK(__alloc_pages)(u32 gfp, u32 order, int node, void *nodes)
+{
+	struct kd_offer *offer = own_offer();
+	union page *page;
+
+	atomic_add(kd_sleepers, 1);
+	page = offer ? accept(offer, gfp, order) : __alloc_pages(gfp, order, node, nodes);
+	atomic_add(kd_sleepers, -1);
+	return page;
+}
+
+/* Every page that is freed goes through one of the following. */
+static bool is_keyed(const union page *page)
+{
+	return kd_key_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
+}
+
+static bool take_back(union page *page, u32 order)
+{
+	return is_keyed(page) && kd_pool_give(page, order);
+}
+
+void kd_hook_free_unref_page(union page *page, u32 order)
+{
+	if (!take_back(page, order))
+		free_unref_page(page, order);
+}
+
+void kd_hook___free_pages_ok(union page *page, u32 order, int flags)
+{
+	if (!take_back(page, order))
+		__free_pages_ok(page, order, flags);
+}
+
+#if HAS__free_unref_page_list
+void kd_hook_free_unref_page_list(struct list_head *pages)
+{
+	for (struct list_head *link = pages->next, *next; link != pages; link = next) {
+		union page *page = (void *)link - offsetof(union page, lru);
+
+		next = link->next;
+		if (!is_keyed(page))
+			continue;
+		list_del(link);
+		kd_hook_free_unref_page(page, 0);
+	}
+	free_unref_page_list(pages);
+}
+#endif
+
+#if HAS__free_unref_folios
+void kd_hook_free_unref_folios(union folio_batch *batch)
+{
+	u32 kept = 0;
+
+	for (u32 i = 0; i < batch->nr; i++) {
+		union page *page = batch->folios[i];
+		bool is_large = page->flags >> ENUM__pageflags__PG_head & 1;
+
+		if (!take_back(page, is_large ? page[1].flags & FOLIO_ORDER_MASK : 0))
+			batch->folios[kept++] = page;
+	}
+	batch->nr = kept;
+	free_unref_folios(batch);
+}
+#endif

@@ -1,0 +1,166 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Switch the private heaps on and off, and count what each allocating import has been given. */
+#include "monitor.h"
+
+/* One for each CPU, in the general heap, so that a compartment counts with its own rights. */
+struct tally {
+	long users;
+	struct {
+		ulong bytes, keyed;
+	} exits[KD_ALLOCATORS];
+} __attribute__((aligned(64)));
+
+u32 kd_private_keys;
+
+static struct tally *tallies;
+static bool on;
+/* Modules whose earlier caches have been looked for. */
+static bool followed[KD_MODULES + 1];
+
+static struct tally *own_tally(void)
+{
+	return &tallies[cpu_number()];
+}
+
+long *kd_heap_enter(void)
+{
+	long *users;
+
+	if (!load_acquire(on))
+		return NULL;
+	users = &own_tally()->users;
+	atomic_add(*users, 1);
+	if (READ_ONCE(on))
+		return users;
+	kd_heap_leave(users);
+	return NULL;
+}
+
+void kd_heap_leave(long *users)
+{
+	if (users)
+		atomic_add(*users, -1);
+}
+
+void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed)
+{
+	struct tally *tally = own_tally();
+
+	atomic_add(tally->exits[exit->allocator].bytes, bytes);
+	if (keyed)
+		atomic_add(tally->exits[exit->allocator].keyed, bytes);
+}
+
+int kd_heap_start(void)
+{
+	int error;
+
+	if (!tallies)
+		kd_set(tallies, vzalloc(nr_cpu_ids * sizeof(*tallies)));
+	if (!kd_offers)
+		kd_set(kd_offers, vzalloc(sizeof(*kd_offers)));
+	error = tallies && kd_offers ? kd_pools_start() : -ENOMEM;
+	if (error)
+		return error;
+	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
+		memset(tally->exits, 0, sizeof(tally->exits));
+	kd_set(on, true);
+	return 0;
+}
+
+/* The rules have changed. Needs the monitor's rights. */
+void kd_heap_review(void)
+{
+	u32 keys = 0;
+
+	for (u32 number = 0; kd_rules && number < kd_core_number(); number++)
+		keys |= !!kd_rules->policy->conduct[number].private_heap
+			<< kd_sgt.compartments[number].key;
+	WRITE_ONCE(kd_private_keys, keys);
+}
+
+static bool uses(const struct kd_sgt_module *row, u32 ways)
+{
+	kd_for_each_row(exit, kd_sgt.exits, row->exits)
+		if (ways >> exit->way & 1)
+			return true;
+	return false;
+}
+
+/* Give each loaded module what it needs. Without memory for that, it uses the general heap. */
+void kd_heap_follow(void)
+{
+	const u32 kmalloc = 1 << KD_WAY_KMALLOC | 1 << KD_WAY_KVMALLOC | 1 << KD_WAY_COPY;
+	const u32 pages = 1 << KD_WAY_PAGES | 1 << KD_WAY_PAGES_ADDRESS | 1 << KD_WAY_PAGES_BULK;
+
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		const struct kd_sgt_compartment *compartment = kd_compartment_of(row);
+		const union module *module = kd_loaded(row)->module;
+
+		if (!on || !module || !(kd_private_keys >> compartment->key & 1) ||
+		    followed[row - kd_sgt.modules])
+			continue;
+		kd_set(followed[row - kd_sgt.modules], true);
+		if (uses(row, kmalloc))
+			kd_caches_create(compartment);
+		if (uses(row, 1 << KD_WAY_NEW_CACHE))
+			kd_caches_adopt(row);
+		/* Its first allocation may be atomic. */
+		if (uses(row, kmalloc | pages | 1 << KD_WAY_NEW_CACHE) &&
+		    !kd_pool_bytes(compartment->key))
+			kd_pool_grow(compartment->key, 0, GFP_KERNEL);
+	}
+}
+
+/* The module is going. What it has not freed stays in the pool. */
+void kd_heap_forget(const struct kd_sgt_module *row)
+{
+	kd_caches_forget(row);
+	kd_set(followed[row - kd_sgt.modules], false);
+}
+
+/* From here on no page gets a key, and those that are freed wait in their pools. */
+void kd_heap_stop(void)
+{
+	kd_set(on, false);
+	/* Whoever has not been counted by then sees the store. */
+	kick_all_cpus_sync();
+	for (u32 cpu = 0; tallies && cpu < nr_cpu_ids; cpu++)
+		while (load_acquire(tallies[cpu].users))
+			msleep(10);
+	kd_pools_stop();
+}
+
+/* The monitor's own pages have lost their key. Objects in use stay, in the general heap. */
+void kd_heap_dissolve(void)
+{
+	kd_retag_nothing();
+	kd_pools_dissolve();
+	kd_caches_dissolve();
+	memset(followed, 0, sizeof(followed));
+}
+
+void kd_heap_exit(void)
+{
+	vfree(tallies);
+	vfree(kd_offers);
+}
+
+bool kd_get_allocator(struct kd_allocator *allocator)
+{
+	kd_for_each(exit, kd_sgt.exits, kd_sgt.exits_end) {
+		if (!on || !exit->way || exit->allocator != allocator->index)
+			continue;
+		*allocator = (struct kd_allocator){ .index = allocator->index,
+						    .is_apart = exit->way >= KD_WAY_PER_CPU };
+		kd_for_each(tally, tallies, tallies + nr_cpu_ids) {
+			/* In this order, so that no more is keyed than was allocated. */
+			allocator->keyed += load_acquire(tally->exits[exit->allocator].keyed);
+			allocator->bytes += load_acquire(tally->exits[exit->allocator].bytes);
+		}
+		memcpy(allocator->module, kd_sgt.modules[exit->module].name, KD_NAME_SIZE);
+		snprintf(allocator->function, KD_TEXT_SIZE, "%s", kd_sgt.pool + exit->name);
+		return true;
+	}
+	return false;
+}

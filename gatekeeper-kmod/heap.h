@@ -1,0 +1,81 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * The private heaps. Their objects are the kernel's own slab objects and pages, so they work
+ * wherever the kernel takes those; only the pages come from a pool that has a compartment's key.
+ */
+#pragma once
+
+#include "memory.h"
+#include "sgt.h"
+
+/* Of the largest block in a pool, and the largest object in a private kmalloc cache. */
+#define KD_POOL_ORDER 4
+#define KD_LARGEST_OBJECT 8192
+
+/* heap.c. These need kd_lock. */
+int kd_heap_start(void);
+void kd_heap_review(void);
+void kd_heap_follow(void);
+void kd_heap_forget(const struct kd_sgt_module *row);
+void kd_heap_stop(void);
+void kd_heap_dissolve(void);
+void kd_heap_exit(void);
+bool kd_get_allocator(struct kd_allocator *allocator);
+/* A bit for each key whose compartment is to have a private heap. */
+extern u32 kd_private_keys;
+/* Any context. NULL if the heaps are off; otherwise they stay on until kd_heap_leave(). */
+long *kd_heap_enter(void);
+void kd_heap_leave(long *users);
+void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed);
+
+/* pools.c */
+int kd_pools_start(void);
+void kd_pools_stop(void);
+void kd_pools_dissolve(void);
+bool kd_pool_grow(u32 key, u32 order, u32 gfp);
+union page *kd_pool_take(u32 key, u32 order);
+union page *kd_pool_get(u32 key, u32 order, u32 gfp);
+bool kd_pool_give(union page *page, u32 order);
+ulong kd_pool_bytes(u32 key);
+bool kd_is_guard_page(ulong address);
+
+/* frames.c */
+struct kd_offer {
+	const union task_struct *task;
+	u32 context, order;
+	union page *page;
+};
+#define KD_OFFERS 64
+extern struct kd_offers {
+	long count;
+	struct kd_offer rows[KD_OFFERS];
+} *kd_offers;
+bool kd_frames_are_sound(const union page *page, u32 order);
+void kd_frames_clean(union page *page, u32 order);
+union page *kd_frames_prepare(union page *page, u32 order, u32 gfp);
+struct kd_offer *kd_offer(union page *page, u32 order);
+void kd_offer_end(struct kd_offer *offer);
+
+/* caches.c */
+void kd_caches_create(const struct kd_sgt_compartment *compartment);
+union kmem_cache *kd_cache_for(u32 key, ulong size);
+union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *arguments);
+void kd_cache_adopt(union kmem_cache *cache, const struct kd_sgt_module *row);
+void kd_caches_adopt(const struct kd_sgt_module *row);
+void kd_cache_forget(const union kmem_cache *cache);
+void kd_caches_forget(const struct kd_sgt_module *row);
+void kd_caches_dissolve(void);
+bool kd_cache_is_private(const union kmem_cache *cache);
+
+/* objects.c */
+bool kd_name_object(char *text, ulong address);
+bool kd_is_in_inode(ulong address);
+bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key);
+
+/* retag.c */
+bool kd_may_retag(u32 gfp);
+bool kd_retag(ulong start, ulong size, u32 key);
+void kd_retag_device(ulong start, ulong size, u32 key);
+bool kd_retag_pages(union page **pages, u32 count);
+void kd_retag_alias(ulong start, ulong size);
+void kd_retag_nothing(void);

@@ -1,0 +1,89 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* As much of the kernel's memory management as the private heaps use. */
+#pragma once
+
+#include "kernel.h"
+
+#define PAGE_SHIFT 12
+#define GFP_KERNEL (GFP__IO | GFP__FS | GFP__DIRECT_RECLAIM | GFP__KSWAPD_RECLAIM)
+/* Memory that must lie in a certain place, or that the kernel may move, is not ours to give. */
+#define GFP_PLACED (GFP__DMA | GFP__DMA32 | GFP__MOVABLE | GFP__THISNODE)
+#define NO_NODE (-1)
+#define PREEMPT_NEED_RESCHED 0x80000000
+
+union page {
+	BYTES(SIZE__page);
+	MEMBER(page, flags, ulong);
+	MEMBER(page, lru, struct list_head);
+	MEMBER(page, compound_head, ulong);
+	MEMBER(page, _mapcount, int);
+	MEMBER(page, _refcount, int);
+	MEMBER(page, memcg_data, ulong);
+	MEMBER(slab, slab_cache, union kmem_cache *);
+};
+
+union kmem_cache {
+	MEMBER(kmem_cache, flags, u32);
+	MEMBER(kmem_cache, size, u32);
+	MEMBER(kmem_cache, object_size, u32);
+	/* A slab's order is in the upper half of each. */
+	MEMBER(kmem_cache, oo, u32);
+	MEMBER(kmem_cache, min, u32);
+	MEMBER(kmem_cache, allocflags, u32);
+	MEMBER(kmem_cache, refcount, int);
+	MEMBER(kmem_cache, name, const char *);
+	MEMBER(kmem_cache, list, struct list_head);
+};
+
+extern ulong vmalloc_base;
+extern union page *vmemmap_base;
+
+static inline bool in_direct_map(ulong address)
+{
+	return address >= page_offset_base && address < vmalloc_base;
+}
+
+static inline bool in_vmalloc_space(ulong address)
+{
+	return address >= vmalloc_base && address < (ulong)vmemmap_base;
+}
+
+static inline union page *page_at(ulong address)
+{
+	return vmemmap_base + (address - page_offset_base) / PAGE_SIZE;
+}
+
+static inline ulong page_address(const union page *page)
+{
+	return page_offset_base + (page - vmemmap_base) * PAGE_SIZE;
+}
+
+static inline const union page *head_page(const union page *page)
+{
+	ulong head = READ_ONCE(page->compound_head);
+
+	return head & 1 ? (void *)head - 1 : page;
+}
+
+static inline u32 get_order(ulong size)
+{
+	return size <= PAGE_SIZE ? 0 : 64 - PAGE_SHIFT - __builtin_clzl(size - 1);
+}
+
+#if HAS____alloc_pages_noprof
+#define __alloc_pages __alloc_pages_noprof
+#define alloc_pages alloc_pages_noprof
+#define kmem_cache_alloc kmem_cache_alloc_noprof
+#define kmalloc_large_node __kmalloc_large_node_noprof
+#define vzalloc vzalloc_noprof
+#endif
+
+union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes);
+union page *alloc_pages(u32 gfp, u32 order);
+void __free_pages(union page *page, u32 order);
+void *kmem_cache_alloc(union kmem_cache *cache, u32 gfp);
+void *kmalloc_large_node(ulong size, u32 gfp, int node);
+ulong ksize(const void *object);
+void kfree(const void *object);
+void *vzalloc(ulong size);
+void vfree(const void *memory);

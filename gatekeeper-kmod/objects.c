@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+/* What lies at an address in a private heap? These run inside the fault handler. */
+#include "monitor.h"
+
+/* How far back the start of a vmalloc area is looked for. */
+#define LARGEST_LOAN (16UL << 20)
+
+/* The cache of the object at an address in a pool, and the offset in the object. */
+static const union kmem_cache *cache_at(ulong address, ulong *offset)
+{
+	const union kmem_cache *cache;
+	const union page *slab;
+
+	if (!in_direct_map(address) || kd_key_at(address) < KD_KEY_FIRST_COMPARTMENT)
+		return NULL;
+	slab = head_page(page_at(address));
+	cache = READ_ONCE(slab->slab_cache);
+	if (!kd_cache_is_private(cache))
+		return NULL;
+	*offset = (address - page_address(slab)) % cache->size;
+	return cache;
+}
+
+/* For an event. `text` takes KD_TEXT_SIZE bytes. */
+bool kd_name_object(char *text, ulong address)
+{
+	ulong offset;
+	const union kmem_cache *cache = cache_at(address, &offset);
+
+	if (cache)
+		snprintf(text, KD_TEXT_SIZE, "heap:%s+0x%lx", cache->name, offset);
+	else if (kd_is_guard_page(address))
+		snprintf(text, KD_TEXT_SIZE, "heap:guard page+0x%lx", address % PAGE_SIZE);
+	else
+		return false;
+	return true;
+}
+
+/* Is this in the VFS's part of a file system's inode? That is known by its pointer to itself. */
+bool kd_is_in_inode(ulong address)
+{
+	ulong offset, inode = address & -sizeof(ulong);
+	const union kmem_cache *cache = cache_at(address, &offset);
+
+	for (; cache && inode >= address - offset && address - inode < SIZE__inode; inode -= 8)
+		if (inode + SIZE__inode <= address - offset + cache->object_size &&
+		    *(ulong *)(inode + OFFSET__inode__i_data__host) == inode &&
+		    *(ulong *)(inode + OFFSET__inode__i_sb))
+			return true;
+	return false;
+}
+
+/* What the allocator returned for the memory at an address; or 0. */
+static ulong start_of(ulong address, u32 key)
+{
+	ulong offset, start = address & PAGE_MASK;
+
+	if (cache_at(address, &offset))
+		return address - offset;
+	if (in_direct_map(address))
+		return page_address(head_page(page_at(address)));
+	/* An area lies between unmapped pages. */
+	while (in_vmalloc_space(start) && address - start < LARGEST_LOAN) {
+		if (kd_key_at(start - PAGE_SIZE) != key)
+			return start;
+		start -= PAGE_SIZE;
+	}
+	return 0;
+}
+
+static bool is_held(const struct pt_regs *regs, ulong pointer)
+{
+	ulong word;
+
+	/* The registers that a callee keeps come first. */
+	kd_for_each(kept, &regs->r15, &regs->bx + 1)
+		if (*kept == pointer)
+			return true;
+	for (ulong at = regs->sp; at - regs->sp < KD_THREAD_SIZE; at += sizeof(word)) {
+		if (copy_from_kernel_nofault(&word, (void *)at, sizeof(word)))
+			break;
+		if (word == pointer)
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Has the owner handed this object down as a buffer to be filled, as overlay does to the file
+ * system below? It is then waiting for the call to return, and holds a pointer to the object.
+ */
+bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key)
+{
+	ulong start = kd_is_called_from(regs, key) ? start_of(address, key) : 0;
+
+	return start && is_held(regs, start);
+}

@@ -1,0 +1,452 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Pages that have their key already, since a key cannot be changed in atomic context. They come in
+ * chunks, whose first and last page have the monitor's key: an overflow ends there, and the first
+ * holds the chunk's record. A thread keeps a reserve, and gives back what is not needed.
+ */
+#include "monitor.h"
+
+/* A block is at most a quarter of its chunk, since the outer quarters have the guard pages. */
+#define GUARD_ORDERS 2
+#define FIRST_CHUNK_ORDER 4
+#define LARGEST_CHUNK_ORDER (KD_POOL_ORDER + GUARD_ORDERS)
+#define MARK 0x6b6e756863UL
+/* Free pages in a pool: it grows below the first, and keeps no idle chunk above the second. */
+#define RESERVE 6
+#define SURPLUS 24
+#define BATCH 32
+
+/* A chunk is on the list for the order of its largest free block, or on one of these. */
+enum {
+	IDLE = KD_POOL_ORDER + 1,
+	FULL,
+	LISTS,
+};
+
+struct chunk {
+	/* MARK ^ its address */
+	ulong mark;
+	struct list_head list;
+	/* A bit for each page. */
+	u64 free;
+	u32 order;
+};
+
+static struct pool {
+	bool locked;
+	ulong pages, free;
+	/* A bit for each order that a caller has gone without. */
+	u32 missed;
+	struct list_head lists[LISTS];
+	/* Pages of no chunk that have been freed, through lru.next. */
+	union page *returned;
+} pools[KD_KEYS];
+
+struct held {
+	ulong flags;
+	u32 rights;
+	/* The keeper has work to do. */
+	bool wake;
+};
+
+union completion {
+	BYTES(SIZE__completion);
+};
+
+union task_struct *kthread_create_on_node(int (*)(void *), void *data, int node, const char *, ...);
+int kthread_stop(union task_struct *task);
+bool kthread_should_stop(void);
+int wait_for_completion_interruptible(union completion *completion);
+void complete(union completion *completion);
+
+static union task_struct *keeper;
+static bool stopping __core_writes;
+static union completion work __core_writes;
+static union irq_work waker __core_writes;
+
+/* From any rights, in any context but an NMI. */
+static struct pool *lock(u32 key, struct held *held)
+{
+	held->wake = false;
+	held->flags = irq_save();
+	held->rights = kd_seize_monitor();
+	while (__atomic_exchange_n(&pools[key].locked, true, __ATOMIC_ACQUIRE))
+		while (READ_ONCE(pools[key].locked))
+			asm volatile("pause");
+	return &pools[key];
+}
+
+static void unlock(struct pool *pool, const struct held *held)
+{
+	store_release(pool->locked, false);
+	kofferdam_close(held->rights);
+	if (held->wake)
+		irq_work_queue(&waker);
+	irq_restore(held->flags);
+}
+
+static u64 bits(u32 first, u32 count)
+{
+	return ~0UL >> (64 - count) << first;
+}
+
+static u32 usable(const struct chunk *chunk)
+{
+	return (1 << chunk->order) - 2;
+}
+
+/* A bit at the start of each free, aligned block. */
+static u64 blocks(const struct chunk *chunk, u32 order)
+{
+	u64 found = chunk->free;
+
+	for (u32 size = 1; size < 1u << order; size *= 2)
+		found &= found >> size & ~0UL / bits(0, 2 * size);
+	return found;
+}
+
+static void file(struct pool *pool, struct chunk *chunk)
+{
+	u32 list = 0;
+
+	if (!chunk->free)
+		list = FULL;
+	else if (chunk->free == bits(1, usable(chunk)))
+		list = IDLE;
+	else
+		while (list < KD_POOL_ORDER && blocks(chunk, list + 1))
+			list++;
+	list_add(&chunk->list, &pool->lists[list]);
+}
+
+static void mark_free(struct pool *pool, struct chunk *chunk, u64 pages, long count)
+{
+	chunk->free ^= pages;
+	pool->free += count;
+	list_del(&chunk->list);
+	file(pool, chunk);
+}
+
+static struct chunk *with_block(struct pool *pool, u32 order)
+{
+	for (u32 list = order; list <= IDLE; list++)
+		kd_list_for_each(chunk, struct chunk, &pool->lists[list], list)
+			if (blocks(chunk, order))
+				return chunk;
+	return NULL;
+}
+
+/* A block with no reference, for kd_frames_prepare() or an offer; or NULL. It never sleeps. */
+union page *kd_pool_take(u32 key, u32 order)
+{
+	struct held held;
+	struct pool *pool = lock(key, &held);
+	struct chunk *chunk = pool->lists->next ? with_block(pool, order) : NULL;
+	union page *page = NULL;
+
+	if (chunk) {
+		u32 first = __builtin_ctzl(blocks(chunk, order));
+
+		mark_free(pool, chunk, bits(first, 1 << order), -(1 << order));
+		page = page_at((ulong)chunk) + first;
+	}
+	held.wake = pool->free < RESERVE;
+	unlock(pool, &held);
+	return page && kd_frames_are_sound(page, order) ? page : NULL;
+}
+
+/* That, and the pool grows for it; or else the keeper has such a block ready for the next time. */
+union page *kd_pool_get(u32 key, u32 order, u32 gfp)
+{
+	union page *page;
+	struct held held;
+	struct pool *pool;
+
+	if (order > KD_POOL_ORDER)
+		return NULL;
+	do {
+		if ((page = kd_pool_take(key, order)))
+			return page;
+	} while (kd_pool_grow(key, order, gfp));
+	pool = lock(key, &held);
+	pool->missed |= 1 << order;
+	held.wake = true;
+	unlock(pool, &held);
+	return NULL;
+}
+
+static struct chunk *chunk_of(ulong address)
+{
+	for (u32 order = GUARD_ORDERS; order <= LARGEST_CHUNK_ORDER; order++) {
+		struct chunk *chunk = (void *)(address & PAGE_MASK << order);
+
+		if (kd_key_at((ulong)chunk) == KD_KEY_MONITOR &&
+		    chunk->mark == (MARK ^ (ulong)chunk) && chunk->order == order)
+			return chunk;
+	}
+	return NULL;
+}
+
+bool kd_is_guard_page(ulong address)
+{
+	return in_direct_map(address) && kd_key_at(address) == KD_KEY_MONITOR && chunk_of(address);
+}
+
+static bool has_surplus(const struct pool *pool)
+{
+	const struct chunk *idle = (void *)pool->lists[IDLE].next - offsetof(struct chunk, list);
+
+	return !list_empty(&pool->lists[IDLE]) && pool->free >= SURPLUS + usable(idle);
+}
+
+static void add_returned(struct pool *pool, union page *page, u32 count)
+{
+	kd_for_each(each, page, page + count) {
+		each->lru.next = (void *)pool->returned;
+		pool->returned = each;
+	}
+}
+
+/* Take a block whose last reference has gone. False if it has no compartment's key. */
+bool kd_pool_give(union page *page, u32 order)
+{
+	/* kd_retag_nothing() ends with an interrupt, so a key that is seen now has its pool. */
+	ulong flags = irq_save(), address = page_address(page);
+	u32 key = kd_key_at(address);
+	struct chunk *chunk = chunk_of(address);
+	struct held held;
+	struct pool *pool;
+
+	if (key >= KD_KEY_FIRST_COMPARTMENT && kd_frames_are_sound(page, order)) {
+		kd_frames_clean(page, order);
+		pool = lock(key, &held);
+		if (chunk)
+			mark_free(pool, chunk, bits(page - page_at((ulong)chunk), 1 << order),
+				  1 << order);
+		else
+			add_returned(pool, page, 1 << order);
+		held.wake = !chunk || has_surplus(pool);
+		unlock(pool, &held);
+	}
+	irq_restore(flags);
+	return key >= KD_KEY_FIRST_COMPARTMENT;
+}
+
+/* Hand a page with no key and no reference to the kernel. */
+static void release_page(union page *page)
+{
+	if (!kd_frames_are_sound(page, 0))
+		return;
+	memset((void *)page_address(page), 0, PAGE_SIZE);
+	page->lru.next = NULL;
+	store_release(page->_refcount, 1);
+	__free_pages(page, 0);
+}
+
+/* The chunk is on no list, and none of it is in use. Taking a key off splits nothing. */
+static void release_chunk(ulong start, u32 order)
+{
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	((struct chunk *)start)->mark = 0;
+	kofferdam_close(previous);
+	kd_retag(start, PAGE_SIZE << order, KD_KEY_HEAP);
+	if (!kd_frames_are_sound(page_at(start), order))
+		return;
+	memset((void *)start, 0, PAGE_SIZE << order);
+	__free_pages(page_at(start), order);
+}
+
+static bool add_chunk(u32 key, union page *page, u32 order)
+{
+	ulong start = page_address(page), last = start + (PAGE_SIZE << order) - PAGE_SIZE;
+	struct chunk *chunk = (void *)start;
+	struct held held;
+	struct pool *pool;
+
+	if (!kd_retag(start + PAGE_SIZE, last - start - PAGE_SIZE, key) ||
+	    !kd_retag(start, PAGE_SIZE, KD_KEY_MONITOR) ||
+	    !kd_retag(last, PAGE_SIZE, KD_KEY_MONITOR)) {
+		release_chunk(start, order);
+		return false;
+	}
+	for (u32 i = 1; i < 1u << order; i++)
+		kd_frames_clean(page + i, 0);
+	pool = lock(key, &held);
+	*chunk = (struct chunk){ .mark = MARK ^ start, .order = order };
+	chunk->free = bits(1, usable(chunk));
+	pool->pages += 1 << order;
+	pool->free += usable(chunk);
+	file(pool, chunk);
+	unlock(pool, &held);
+	return true;
+}
+
+/* Add a chunk that has a block of this order. A small pool gets a small chunk. */
+bool kd_pool_grow(u32 key, u32 order, u32 gfp)
+{
+	u32 least = order + GUARD_ORDERS, size = FIRST_CHUNK_ORDER;
+
+	if (!kd_may_retag(gfp))
+		return false;
+	while (size < least || (size < LARGEST_CHUNK_ORDER && pools[key].pages >= 4u << size))
+		size++;
+	/* Memory is reclaimed only for the smallest that will do, and never by the OOM killer. */
+	for (gfp = (gfp & GFP_KERNEL) | GFP__NOWARN | GFP__NORETRY; size >= least; size--) {
+		union page *page =
+			alloc_pages(size > least ? gfp & ~GFP__DIRECT_RECLAIM : gfp, size);
+
+		if (page)
+			return add_chunk(key, page, size);
+	}
+	return false;
+}
+
+ulong kd_pool_bytes(u32 key)
+{
+	return READ_ONCE(pools[key].pages) * PAGE_SIZE;
+}
+
+static bool trim(u32 key)
+{
+	struct held held;
+	struct pool *pool = lock(key, &held);
+	struct chunk *chunk = (void *)pool->lists[IDLE].next - offsetof(struct chunk, list);
+	bool surplus = has_surplus(pool);
+
+	if (surplus) {
+		list_del(&chunk->list);
+		pool->pages -= 1 << chunk->order;
+		pool->free -= usable(chunk);
+	}
+	unlock(pool, &held);
+	if (surplus)
+		release_chunk((ulong)chunk, chunk->order);
+	return surplus;
+}
+
+/* Pages that have kept their key are left for the next time. */
+static bool release_returned(u32 key, bool keyed)
+{
+	union page *batch[BATCH];
+	struct held held;
+	struct pool *pool = lock(key, &held);
+	u32 count = 0;
+
+	for (; pool->returned && count < BATCH; pool->returned = (void *)pool->returned->lru.next)
+		batch[count++] = pool->returned;
+	unlock(pool, &held);
+	if (keyed && count && !kd_retag_pages(batch, count)) {
+		pool = lock(key, &held);
+		while (count)
+			add_returned(pool, batch[--count], 1);
+		unlock(pool, &held);
+	}
+	kd_for_each(page, batch, batch + count)
+		release_page(*page);
+	return count;
+}
+
+static void refill(u32 key)
+{
+	struct held held;
+	struct pool *pool = lock(key, &held);
+	u32 order = pool->missed ? 31 - __builtin_clz(pool->missed) : 0;
+	bool lacks = pool->missed && !with_block(pool, order);
+
+	pool->missed = 0;
+	unlock(pool, &held);
+	if (lacks)
+		kd_pool_grow(key, order, GFP_KERNEL);
+	while (pool->pages && READ_ONCE(pool->free) < RESERVE && kd_pool_grow(key, 0, GFP_KERNEL))
+		;
+}
+
+static int keep(void *unused __unused)
+{
+	while (!READ_ONCE(stopping)) {
+		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end) {
+			u32 key = compartment->key;
+
+			while (release_returned(key, true) || trim(key))
+				;
+			refill(key);
+		}
+		wait_for_completion_interruptible(&work);
+	}
+	while (!kthread_should_stop())
+		msleep(1);
+	return 0;
+}
+
+static void wake_keeper(union irq_work *unused __unused)
+{
+	complete(&work);
+}
+
+/* These three need kd_lock. */
+int kd_pools_start(void)
+{
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	union task_struct *task;
+
+	kd_for_each(pool, pools, pools + KD_KEYS)
+		kd_for_each(list, pool->lists, pool->lists + LISTS)
+			list_init(list);
+	kofferdam_close(previous);
+	memset(&work, 0, sizeof(work));
+	list_init((void *)work.bytes + OFFSET__completion__wait__task_list);
+	init_hard_irq_work(&waker, wake_keeper);
+	stopping = false;
+	task = kthread_create_on_node(keep, NULL, NO_NODE, "kofferdam-heap");
+	if (is_error(task))
+		return -ENOMEM;
+	kd_set(keeper, task);
+	wake_up_process(task);
+	return 0;
+}
+
+void kd_pools_stop(void)
+{
+	if (!keeper)
+		return;
+	WRITE_ONCE(stopping, true);
+	complete(&work);
+	kthread_stop(keeper);
+	kd_set(keeper, NULL);
+}
+
+/* The pages of a chunk that are in use are ordinary ones now, and are freed as such. */
+static void break_up(struct chunk *chunk)
+{
+	union page *first = page_at((ulong)chunk);
+	u32 count = 1 << chunk->order;
+	u64 unused = chunk->free | 1UL << (count - 1);
+
+	for (u32 i = 1; i < count; i++)
+		if (unused >> i & 1)
+			release_page(first + i);
+	memset(chunk, 0, PAGE_SIZE);
+	__free_pages(first, 0);
+}
+
+/* No page has a key any more, so none can be on its way here. */
+void kd_pools_dissolve(void)
+{
+	irq_work_sync(&waker);
+	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_KEYS; key++) {
+		struct pool *pool = &pools[key];
+
+		while (release_returned(key, false))
+			;
+		kd_for_each(list, pool->lists, pool->lists + LISTS)
+			while (list->next && !list_empty(list)) {
+				struct chunk *chunk =
+					(void *)list->next - offsetof(struct chunk, list);
+
+				list_del(&chunk->list);
+				break_up(chunk);
+			}
+		pool->pages = pool->free = pool->missed = 0;
+	}
+}

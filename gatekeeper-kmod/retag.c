@@ -1,0 +1,165 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Keys on heap pages. Unlike pages.c, this takes no lock, since it runs inside allocations and
+ * their reclaim: each caller owns the pages that it changes.
+ */
+#include "monitor.h"
+
+#define PF_WQ_WORKER 0x00000020
+#define PF_MEMALLOC 0x00000800
+#define PF_MEMALLOC_NOIO 0x00080000
+#define WQ_MEM_RECLAIM (1 << 3)
+#define PTE_FRAME (((1UL << 52) - 1) & PAGE_MASK)
+#define CPA_PAGES_ARRAY 4
+#define CR4_LA57 (1UL << 12)
+#define LEVEL_BITS 9
+#define ENTRIES (1 << LEVEL_BITS)
+#define LARGEST_LEAF_SHIFT 30
+
+union workqueue_struct {
+	MEMBER(workqueue_struct, flags, u32);
+};
+
+union pool_workqueue {
+	MEMBER(pool_workqueue, wq, union workqueue_struct *);
+};
+
+union worker {
+	MEMBER(worker, current_pwq, union pool_workqueue *);
+};
+
+void *kthread_data(union task_struct *task);
+void flush_tlb_all(void);
+void flush_tlb_kernel_range(ulong start, ulong end);
+int __cond_resched(void);
+
+static bool is_reclaim_worker(union task_struct *task)
+{
+	const union worker *worker = task->flags & PF_WQ_WORKER ? kthread_data(task) : NULL;
+
+	return worker && worker->current_pwq && worker->current_pwq->wq->flags & WQ_MEM_RECLAIM;
+}
+
+/*
+ * Can a key be changed for a caller that allocates with these flags? The kernel then waits for a
+ * work queue that reclaim must not depend on. The flags alone are not trusted, since a wrong claim
+ * there does no harm on a stock kernel's fast path.
+ */
+bool kd_may_retag(u32 gfp)
+{
+	const u32 needed = GFP__DIRECT_RECLAIM | GFP__IO;
+	ulong flags = irq_save();
+
+	irq_restore(flags);
+	return (gfp & (needed | GFP__NOMEMALLOC)) == needed && flags & X86_EFLAGS_IF &&
+	       !(preempt_count() & ~PREEMPT_NEED_RESCHED) &&
+	       !(current_task()->flags & (PF_MEMALLOC | PF_MEMALLOC_NOIO)) &&
+	       !is_reclaim_worker(current_task());
+}
+
+/* Splitting a large page allocates, and the caller may be a file system or a block driver. */
+static bool change(ulong *start, u32 count, u32 key, bool split, union page **pages)
+{
+	union task_struct *task = current_task();
+	u32 had = task->flags & PF_MEMALLOC_NOIO;
+	u64 bits = (u64)key << PTE_KEY_SHIFT;
+	int error;
+
+	task->flags |= PF_MEMALLOC_NOIO;
+	error = change_page_attr_set_clr(start, count, bits, PTE_KEY_MASK & ~bits, split,
+					 pages ? CPA_PAGES_ARRAY : 0, pages);
+	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
+	return !error;
+}
+
+/*
+ * These sleep. This one covers the direct map too. After a failure some pages may have the key.
+ * It leaves no key on a large page, so that taking one off needs no memory.
+ */
+bool kd_retag(ulong start, ulong size, u32 key)
+{
+	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, key != KD_KEY_HEAP, NULL);
+}
+
+/* The key goes with the mapping. */
+void kd_retag_device(ulong start, ulong size, u32 key)
+{
+	change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, false, NULL);
+}
+
+/* Take the key off each. */
+bool kd_retag_pages(union page **pages, u32 count)
+{
+	return change(NULL, count, KD_KEY_HEAP, false, pages);
+}
+
+/* Give a new mapping of pages the keys that the direct map has for them. */
+void kd_retag_alias(ulong start, ulong size)
+{
+	bool changed = false;
+
+	for (ulong address = start; address < start + size; address += PAGE_SIZE) {
+		u32 level, key;
+		u64 *entry = lookup_address(address, &level);
+
+		if (!entry || level != ENUM__pg_level__PG_LEVEL_4K || !(*entry & PTE_PRESENT))
+			continue;
+		key = kd_key_at(page_offset_base + (*entry & PTE_FRAME));
+		if (key >= KD_KEY_FIRST_COMPARTMENT) {
+			__atomic_fetch_or(entry, (u64)key << PTE_KEY_SHIFT, __ATOMIC_RELAXED);
+			changed = true;
+		}
+	}
+	if (changed)
+		flush_tlb_kernel_range(start, start + size);
+}
+
+static bool strip(u64 *entry)
+{
+	return READ_ONCE(*entry) & PTE_KEY_MASK &&
+	       __atomic_fetch_and(entry, ~PTE_KEY_MASK, __ATOMIC_RELAXED);
+}
+
+/* Interrupts off, which keeps the tables from being freed. Returns where to go on. */
+static ulong strip_from(ulong address, bool *found)
+{
+	ulong entry, cr4;
+
+	asm volatile("mov %%cr3, %0; mov %%cr4, %1" : "=r"(entry), "=r"(cr4));
+	for (u32 shift = PAGE_SHIFT + LEVEL_BITS * (cr4 & CR4_LA57 ? 4 : 3);; shift -= LEVEL_BITS) {
+		u64 *table = (u64 *)(page_offset_base + (entry & PTE_FRAME));
+		u64 *slot = &table[address >> shift & (ENTRIES - 1)];
+		bool is_leaf;
+
+		if (shift == PAGE_SHIFT) {
+			kd_for_each(each, table, table + ENTRIES)
+				*found |= strip(each);
+			return (address | (ENTRIES * PAGE_SIZE - 1)) + 1;
+		}
+		entry = READ_ONCE(*slot);
+		is_leaf = shift <= LARGEST_LEAF_SHIFT && entry & PTE_LARGE;
+		if (is_leaf)
+			*found |= strip(slot);
+		if (is_leaf || !(entry & PTE_PRESENT))
+			return (address | ((1UL << shift) - 1)) + 1;
+	}
+}
+
+/* Leave no key in the direct map or in vmalloc's space. This cannot fail. */
+void kd_retag_nothing(void)
+{
+	/* A large page that is split meanwhile hands its key on to a table that has been passed. */
+	for (bool found = true; found;) {
+		found = false;
+		for (ulong address = page_offset_base; address < (ulong)vmemmap_base;) {
+			ulong flags = irq_save();
+
+			address = strip_from(address, &found);
+			irq_restore(flags);
+#if HAS____cond_resched
+			__cond_resched();
+#endif
+		}
+		flush_tlb_all();
+	}
+}
