@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.c validation/*.c tests/*.c)
 
-.PHONY: setup demo test quick lint format bochs boots sweep benchmark lock clean
+.PHONY: setup demo test quick lint format bochs boots soak sweep benchmark lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -31,6 +31,9 @@ bochs: setup  ## gates and keys under IBT; run it after changing either
 
 boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
 	$(PYTEST) -m boots -rP
+
+soak: setup  ## twelve modules for ten minutes under memory pressure, and a hundred reloads
+	$(PYTEST) -m soak -rP
 
 sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits
 	$(BIN)/python -m kofferdam.sweep

@@ -19,6 +19,7 @@ COMPARTMENTS = {
     "storage": ["fat", "vfat"],
     "network": ["virtio_net"],
     **{name: [name] for name in ("vendor_fault", "bystander", "vendor_table", "vendor_client")},
+    **{name: [name] for name in ("vendor_heap", "heap_neighbour")},
 }
 ISOLATED = [module for modules in COMPARTMENTS.values() for module in modules]
 TABLE, FAULT, CLIENT, AGENT = (
@@ -83,6 +84,7 @@ def policies():
             '[outside]\ntrusted = ["vendor_agent"]',
             vendor_fault=f'can_call = ["core", "bystander"]; {DENY_LOADING}',
             vendor_client='can_call = ["vendor_table", "simple_strto*"]',
+            heap_neighbour='writable_by = ["vendor_heap"]',
         ),
         "narrow": policy(
             check("table_store", 1, 'type = "s32"; allow = [[0, 3]]', '"-E2BIG"'),
@@ -92,6 +94,7 @@ def policies():
             '[outside]\non_sensitive = "refuse"',
             vendor_fault=f'on_violation = "log"; can_call = ["core"]; {DENY_LOADING}',
             vendor_client='on_violation = "log"; can_call = ["core"]',
+            heap_neighbour='heap = "general"',
         ),
         "drastic": policy(
             storage='on_violation = "quarantine"; deny_calls = ["setattr_prepare"]',

@@ -18,7 +18,7 @@ from kofferdam.vm import Machine
 FIXTURES = (
     *("vendor_fault", "bystander", "vendor_table", "vendor_client"),
     *("vendor_fix", "vendor_patch", "vendor_agent", "vendor_outside"),
-    *("parked", "overwrites"),
+    *("parked", "overwrites", "vendor_heap", "heap_neighbour", "heap_outsider"),
 )
 # Loaded in every guest, and in no compartment. Some kernels have some built in.
 OUTSIDE = ("crc32c_intel", "virtio_pci", "loop", "nls_cp437", "nls_ascii", "nls_utf8", "nf_tables")
@@ -73,7 +73,9 @@ def boot(stock, kernel, installed, bundles):
             if rewritten:
                 target.use("plain")
                 target.run("; ".join(f"/bundles/plain/kofferdam-ctl load {m}" for m in ISOLATED))
-            names = (name for name in (*OUTSIDE, *ISOLATED) if name in installed.paths)
+            names = (
+                name for name in (*OUTSIDE, *ISOLATED, "heap_outsider") if name in installed.paths
+            )
             target.run(f"modprobe -a {' '.join(names)}")
             yield target
 
