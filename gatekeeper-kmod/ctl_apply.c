@@ -111,7 +111,7 @@ enum status command_apply(const struct options *options)
 	bool had_gatekeeper = is_loaded(GATEKEEPER);
 	bool had_kpatch = kpatch_is("enabled") && !kpatch_is("transition");
 	/* A short time-out is for going on; going back gets the time that it needs. */
-	unsigned int undo_milliseconds = MAX(options->milliseconds, DEFAULT_MILLISECONDS);
+	unsigned int undo_milliseconds = MAX(options->milliseconds, 4 * DEFAULT_MILLISECONDS);
 	struct bundle bundle = { .gates_only = options->gates_only };
 	enum status status = require_fit(&bundle);
 	struct kd_status before;

@@ -267,7 +267,7 @@ def test_a_stalled_transition_names_the_task_and_rolls_back(idle, installed, fla
     apply = idle.apply_command("rules", flags, "--timeout 2")
     with idle.loaded("parked", f"address={inside_a_call(idle, installed)}"):
         pid, before = idle.run("cat /sys/module/parked/parameters/pid"), footprint(idle)
-        result = idle.attempt(apply, timeout=60)
+        result = idle.attempt(apply, timeout=180)
         assert (result.status, result.stderr.count("\n")) == (1, 1), result
         assert f"parked/1[{pid}]" in result.stderr
         assert_as_before(idle, before)
