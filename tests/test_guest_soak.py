@@ -27,6 +27,8 @@ EXPECTED = {
 }
 SECONDS = int(os.environ.get("SOAK_SECONDS", "600"))
 LOADS = 100
+# In seconds. A guest that makes fewer rounds has stalled, and has shown little.
+SLOWEST_ROUND = 75
 LEAST_SHARE = 0.9
 # The ballast leaves this much, and reading a large hole keeps the page cache pushing against it.
 FREE_KIB = 200_000
@@ -36,7 +38,8 @@ PRESSURE = f"""
     truncate -s 400M /hole/file
     fallocate -l $(awk '/^MemAvailable/ {{ print $2 - {FREE_KIB} }}' /proc/meminfo)K /ballast/file
 """
-SQUEEZE = "cat /hole/file >/dev/null; echo 1 >/proc/sys/vm/compact_memory; sleep 2"
+# Not with cat: under this pressure its sendfile can stall a stock kernel for minutes.
+SQUEEZE = "dd if=/hole/file of=/dev/null bs=64k; echo 1 >/proc/sys/vm/compact_memory; sleep 2"
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +104,8 @@ def counted(guest, *names):
 def test_a_soak_under_memory_pressure(machine):
     # The two that change the ruleset take turns.
     jobs = [["files", "stacked"], ["network", "dummy"], ["bridged"]]
-    loops = [*("; ".join(f"/workloads/{n} >>/tmp/{n} 2>&1" for n in job) for job in jobs), SQUEEZE]
+    one = "{{ /workloads/{0} || echo status $?; }} >>/tmp/{0} 2>&1"
+    loops = [*("; ".join(map(one.format, job)) for job in jobs), SQUEEZE]
     with booted(machine) as (guest, stock), no_events(guest):
         guest.run(PRESSURE)
         for number, loop in enumerate(loops):
@@ -115,7 +119,8 @@ def test_a_soak_under_memory_pressure(machine):
         for name, expected in stock.items():
             said = guest.run(f"cat /tmp/{name}").splitlines()
             print(f"{name}: {len(said)} rounds")
-            assert set(said) == {expected}
+            assert len(said) >= SECONDS // SLOWEST_ROUND
+            assert set(said) == {expected}, guest.run("dmesg | grep -v -i mount | tail -40")
         reclaimed = counted(guest, "pgsteal_kswapd", "slabs_scanned", "compact_migrate_scanned")
         print(f"pages reclaimed, slab objects scanned, pages scanned for compaction: {reclaimed}")
         assert min(reclaimed) > 0
