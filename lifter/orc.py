@@ -15,7 +15,7 @@ from kofferdam.lifter.module import Module, Place
 
 # struct orc_entry: sp_offset, bp_offset, and the bit fields, of which sp_reg is the lowest.
 STATE = struct.Struct("<hhH")
-SP_REG_MASK = 0xF
+SP_REG_MASK, TYPE_SHIFT = 0xF, 8
 RETURN_ADDRESS = 8
 # An ordinary C function that every kernel with modules has.
 MODEL_FUNCTION = "__module_get"
@@ -37,10 +37,16 @@ class OrcFormat:
     """
 
     call_flags: int
+    # Those of a frame that is found from rbp, and in which rbp is saved.
+    framed_flags: int
 
     def encode(self, depth: int | None) -> bytes:
-        """A state for a depth; None marks the end of the code."""
-        return bytes(STATE.size) if depth is None else STATE.pack(depth, 0, self.call_flags)
+        """A state for a depth above rsp, or if negative above rbp; None marks the code's end."""
+        if depth is None:
+            return bytes(STATE.size)
+        if depth < 0:
+            return STATE.pack(-depth, depth, self.framed_flags)
+        return STATE.pack(depth, 0, self.call_flags)
 
     def decode(self, depth: int, flags: int) -> Frame | None:
         if not flags & SP_REG_MASK:
@@ -62,7 +68,16 @@ def orc_format(kernel: Kernel) -> OrcFormat:
     depth, _, flags = STATE.unpack_from(states, (row - 1) * STATE.size)
     if depth != RETURN_ADDRESS or kernel.field("orc_entry").size != STATE.size:
         raise UnsupportedError("the kernel's ORC tables are in an unknown format")
-    return OrcFormat(flags)
+    # Functions that align their stack or take their frame's address have such a frame.
+    framed = (
+        other
+        for depth, saved, other in STATE.iter_unpack(states)
+        if depth == -saved == 2 * RETURN_ADDRESS and (other ^ flags) & SP_REG_MASK
+        if other & SP_REG_MASK and not (other ^ flags) >> TYPE_SHIFT
+    )
+    if (framed_flags := next(framed, None)) is None:
+        raise UnsupportedError("the kernel's ORC tables are in an unknown format")
+    return OrcFormat(flags, framed_flags)
 
 
 class Frames:

@@ -11,6 +11,7 @@ from kofferdam.kallsyms import elf
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.module import Place
 from kofferdam.lifter.orc import RETURN_ADDRESS, OrcFormat
+from kofferdam.lifter.stack import SLOT
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.pieces import REL32
 
@@ -40,6 +41,15 @@ def _growth(op: Instruction) -> int:
         amount = x86.signed(op.immediate(1) % (1 << 64))
         return amount if op.mnemonic == Mnemonic.SUB else -amount
     raise KofferdamError(f"cannot unwind through `{op}`")
+
+
+def _depth_after(op: Instruction, depth: int) -> int:
+    """A negative depth is counted from rbp, which then points to its own saved value."""
+    takes_rsp = op.mnemonic == Mnemonic.MOV and op.op1_register == Register.RSP
+    if depth > 0:
+        return -depth if takes_rsp and op.op0_register == Register.RBP else depth + _growth(op)
+    pops_rbp = op.mnemonic == Mnemonic.POP and op.op0_register == Register.RBP
+    return -depth - SLOT if pops_rbp or op.mnemonic == Mnemonic.LEAVE else depth
 
 
 class _NewCode:
@@ -79,12 +89,12 @@ class _NewCode:
                 continue
             found[place] = depth
             op = self.ops[place]
-            depth += _growth(op)
+            depth = _depth_after(op, depth)
             target = self.target(place)
             depth_at_target = RETURN_ADDRESS if x86.is_call(op) else depth
             if isinstance(target, Place) and target in self.ops:
                 pending.append((target, depth_at_target))
-            elif target is not None and depth_at_target != RETURN_ADDRESS:
+            elif target is not None and depth_at_target > RETURN_ADDRESS:
                 raise KofferdamError(f"new code +{place.offset:#x} leaves with its frame in place")
             if op.flow_control not in ENDS_FLOW or op.mnemonic == SOFTWARE_INTERRUPT:
                 pending.append((place.plus(op.len), depth))
@@ -108,7 +118,7 @@ def annotate(
     orc: OrcFormat,
     hints: Mapping[Place, int],
 ) -> None:
-    """The code must keep its frame on rsp and leave rbp alone, and its functions have symbols.
+    """The code must use rbp for nothing but a frame, and its functions have symbols.
 
     `hints` gives the depth at places where it does not follow from the path that leads there.
     """
