@@ -88,6 +88,8 @@ class Prototype(NamedTuple):
     return_size: int
     variadic: bool
     passes_writable_memory: bool
+    # A bit for each argument that points to memory which is not const.
+    writable_arguments: int = 0
 
 
 class CType(NamedTuple):
@@ -163,6 +165,10 @@ class Btf:
         numbers = self._named.get((Kind.STRUCT, name))
         return numbers[0] if numbers else None
 
+    @property
+    def structures(self) -> set[str]:
+        return {name for kind, name in self._named if kind == Kind.STRUCT}
+
     def members(self, number: int) -> Iterator[tuple[str, Field]]:
         """The members of a structure, with those of its anonymous parts lifted into it."""
         aggregate = self._resolve(number)
@@ -228,6 +234,9 @@ class Btf:
                     variadic=0 in types,
                     passes_writable_memory=any(
                         map(self._points_to_writable, (*types, proto.size_or_type))
+                    ),
+                    writable_arguments=sum(
+                        self._points_to_writable(t) << i for i, t in enumerate(types)
                     ),
                 )
             )
