@@ -42,6 +42,8 @@ enum kd_access {
 	KD_UNREADABLE,
 	/* An entry of a compartment in quarantine. */
 	KD_ENTRY,
+	/* A strict compartment would give the callee in `subject` a pointer to the target. */
+	KD_POINTER,
 };
 
 enum kd_action {
@@ -162,6 +164,8 @@ struct kd_module {
 	unsigned int writers;
 	unsigned int private_heap;
 	unsigned long pool_bytes;
+	/* At the strict level: the key of what it shares, and whether the rest can be read. */
+	unsigned int open_key, is_hidden, stacks;
 	unsigned int response;
 	unsigned int quarantined;
 	/* It has a can_call. */
@@ -220,6 +224,12 @@ enum kd_seen {
 	KD_SEEN_POINTER_CALL,
 	/* It was entered at the function `name`. */
 	KD_SEEN_ENTRY,
+	/* At the strict level: its function `name` wrote the core's memory with no grant; */
+	KD_SEEN_WRITE,
+	/* the core used what that allocated, or if it is * the module's static data; */
+	KD_SEEN_SHARED,
+	/* it gave the import `name` a pointer into protected memory. */
+	KD_SEEN_POINTER,
 };
 
 /* Ask for the first thing that audit mode has seen, from `index` on. */
@@ -230,6 +240,9 @@ struct kd_observation {
 	/* For an entry: the least and most of each argument register, signed, as 32 and 64 bits. */
 	long narrow[KD_REGISTER_ARGUMENTS][2];
 	long wide[KD_REGISTER_ARGUMENTS][2];
+	/* For a write: the kind of memory, the bytes if they matter, and an object's cache. */
+	unsigned int memory, offset, size, object_size;
+	char cache[KD_NAME_SIZE];
 	char module[KD_NAME_SIZE];
 	char compartment[KD_NAME_SIZE];
 	char name[KD_TEXT_SIZE];

@@ -8,6 +8,9 @@
 #define OP_MOVSXD 0x63
 #define OP_LOAD 0x8b
 #define OP_FIRST_STRING 0xa4
+#define OP_MOVS 0xa4
+#define OP_STOS 0xaa
+#define X86_EFLAGS_DF 0x400
 #define OP_LAST_STRING 0xaf
 /* Two-byte opcodes, as they lie in memory. */
 #define OP_CMPXCHG_BYTE 0xb00f
@@ -21,6 +24,8 @@
 union insn {
 	BYTES(SIZE__insn);
 	MEMBER(insn, length, u8);
+	MEMBER(insn, opnd_bytes, u8);
+	MEMBER(insn, addr_bytes, u8);
 };
 
 int insn_decode(union insn *insn, const void *code, int size, int mode);
@@ -81,6 +86,58 @@ bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address)
 
 	kofferdam_close(previous);
 	return prepared;
+}
+
+/*
+ * Not from a user, or from what the code could not read itself. A copy onto its own source repeats
+ * a pattern, and one of 32-bit words may be from a device; a wider copy would do neither right.
+ */
+static bool can_copy(const struct kd_violation *violation, ulong width, ulong size)
+{
+	ulong source = violation->regs->si;
+
+	return source >= page_offset_base && width != sizeof(u32) &&
+	       violation->address - source >= size &&
+	       !(violation->rights & KD_ACCESS_DISABLE(kd_key_at(source)));
+}
+
+/*
+ * A single step carries out one round of a string instruction. This does as many as fit in `room`,
+ * which ends with the page at the latest. Returns how many bytes it has written, if any.
+ */
+ulong kd_access_repeat(const struct kd_violation *violation, ulong room)
+{
+	struct pt_regs *regs = violation->regs;
+	ulong address = violation->address, width, size;
+	u32 opcode, previous;
+	union insn insn;
+
+	if (regs->di != address || regs->cx < 2 || room <= sizeof(u64) ||
+	    regs->flags & X86_EFLAGS_DF || !decode(&insn, regs) || !insn_has_rep_prefix(&insn) ||
+	    insn.addr_bytes != sizeof(address))
+		return 0;
+	opcode = *(u32 *)(insn.bytes + OFFSET__insn__opcode__value);
+	width = opcode & 1 ? insn.opnd_bytes : 1;
+	opcode &= ~1;
+	if (opcode == OP_MOVS && PAGE_SIZE - regs->si % PAGE_SIZE < room)
+		room = PAGE_SIZE - regs->si % PAGE_SIZE;
+	size = (room / width < regs->cx ? room / width : regs->cx) * width;
+	if (opcode != OP_STOS && (opcode != OP_MOVS || !can_copy(violation, width, size)))
+		return 0;
+	previous = kd_is_private_key(violation->key) ||
+				   (opcode == OP_MOVS && kd_is_private_key(kd_key_at(regs->si)))
+			   ? kd_open(KD_RIGHTS_OPEN)
+			   : 0;
+	if (opcode == OP_STOS)
+		for (ulong at = 0; at < size; at++)
+			((volatile u8 *)address)[at] = regs->ax >> 8 * (at & (width - 1));
+	else if (copy_from_kernel_nofault((void *)address, (void *)regs->si, size))
+		size = 0;
+	kofferdam_close(previous);
+	regs->di += size;
+	regs->si += opcode == OP_MOVS ? size : 0;
+	regs->cx -= size / width;
+	return size;
 }
 
 /* Skip the instruction, with results that bring the usual loops around it to an end. */

@@ -29,6 +29,8 @@ struct request {
 	ulong *arguments;
 	/* 0 if the compartment shares the general heap. */
 	u32 key;
+	/* At the strict level: the key of what cannot be private, and whose a private object is. */
+	u32 open_key, tag;
 	u32 gfp;
 	ulong size;
 	void *subject;
@@ -87,6 +89,7 @@ static bool free_scratch(const struct request *request)
 /* Returns the result if the kernel's function is not needed. */
 static ulong before(const struct request *request)
 {
+	const struct kd_sgt_module *row = &kd_sgt.modules[request->exit->module];
 	union page *page, **pages = request->subject;
 
 	switch (request->exit->way) {
@@ -105,8 +108,12 @@ static ulong before(const struct request *request)
 			if (!pages[i] && !(pages[i] = private_pages(request->key, 0, request->gfp)))
 				break;
 		return 0;
+	case KD_WAY_OBJECT:
+	case KD_WAY_OBJECTS:
 	case KD_WAY_SCRATCH:
-		return (ulong)private_scratch(request);
+		if (kd_has_strict_level(row))
+			kd_cache_note(request->subject, kd_compartment_of(row), request->tag);
+		return request->exit->way == KD_WAY_SCRATCH ? (ulong)private_scratch(request) : 0;
 	case KD_WAY_NEW_CACHE:
 		return (ulong)kd_cache_unmerged(request->exit, request->arguments);
 	}
@@ -115,14 +122,19 @@ static ulong before(const struct request *request)
 
 static void count(const struct request *request, ulong address, ulong bytes)
 {
-	kd_heap_count(request->exit, bytes, request->key && kd_key_at(address) == request->key);
+	u32 key = kd_key_at(address);
+
+	kd_heap_count(request->exit, bytes,
+		      request->key && (key == request->key || key == request->open_key));
+	if (KD_STRICT && request->tag && key == request->key)
+		kd_pool_set_tag(address, bytes, request->tag);
 }
 
 /* Whole pages that no pool could give get the key where they are, and so have no guard page. */
 static void key_in_place(const struct request *request, ulong address, ulong size)
 {
 	if (request->key && !(request->gfp & GFP__MOVABLE) && kd_may_retag(request->gfp) &&
-	    kd_key_at(address) == KD_KEY_HEAP && !kd_retag(address, size, request->key))
+	    kd_key_at(address) == KD_KEY_HEAP && !kd_retag(address, size, request->open_key))
 		kd_retag(address, size, KD_KEY_HEAP);
 	count(request, address, size);
 }
@@ -137,7 +149,7 @@ static void key_area(const struct request *request, ulong address)
 	if (request->exit->way != KD_WAY_IOMAP)
 		key_in_place(request, area->addr, area->size - PAGE_SIZE);
 	else if (request->key && area->flags & VM_IOREMAP && kd_may_retag(request->gfp))
-		kd_retag_device(area->addr, area->size - PAGE_SIZE, request->key);
+		kd_retag_device(area->addr, area->size - PAGE_SIZE, request->open_key);
 }
 
 static ulong move(const struct request *request, void *buffer, ulong size)
@@ -249,15 +261,56 @@ static ulong argument(const struct frame *frame, u32 position, ulong otherwise)
 	return position == KD_NO_ARGUMENT ? otherwise : frame->arguments[position];
 }
 
-ulong kd_allocate(struct frame *frame, u32 number, allocator function)
+/* Its pages have nothing to say that they belong together, so it could not be handed over. */
+static bool is_loose_block(const struct kd_sgt_exit *exit, const struct frame *frame)
+{
+	return (exit->way == KD_WAY_PAGES || exit->way == KD_WAY_PAGES_ADDRESS) &&
+	       (u32)argument(frame, exit->size, 0) &&
+	       !(argument(frame, exit->flags, 0) & GFP__COMP);
+}
+
+/* Would the kernel give pages that cannot get a key? A strict module could not write them. */
+static bool is_futile(const struct request *request)
+{
+	u32 way = request->exit->way;
+	bool is_pages = way == KD_WAY_VMALLOC || way == KD_WAY_PAGES ||
+			way == KD_WAY_PAGES_ADDRESS || way == KD_WAY_PAGES_EXACT ||
+			((way == KD_WAY_KMALLOC || way == KD_WAY_KVMALLOC) &&
+			 request->size > KD_LARGEST_OBJECT);
+
+	return is_pages && !(request->gfp & (GFP__NOFAIL | GFP__MOVABLE)) &&
+	       !kd_may_retag(request->gfp);
+}
+
+/* What a strict module allocates is private, unless the analysis or the policy says otherwise. */
+static u32 tag_for(const struct kd_sgt_module *row, const struct frame *frame, const ulong *gate)
+{
+	const struct kd_sgt_routine *routine;
+	ulong caller;
+
+	if (!kd_has_strict_level(row) || !kd_gate_at(row, frame->return_address) ||
+	    copy_from_kernel_nofault(&caller, gate + 1, sizeof(caller)) ||
+	    kd_module_at(caller) != row)
+		return 0;
+	routine = kd_routine_at(kd_origin(caller) - 1);
+	return routine->tag && !kd_routine_shares(routine) ? routine->tag : 0;
+}
+
+/* `gate` is the frame of a strict gate. */
+ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulong *gate)
 {
 	const struct kd_sgt_exit *exit = &kd_sgt.exits[number];
-	u32 key = kd_compartment_of(&kd_sgt.modules[exit->module])->key;
+	const struct kd_sgt_module *row = &kd_sgt.modules[exit->module];
+	u32 tag = is_loose_block(exit, frame) ? 0 : tag_for(row, frame, gate);
+	u32 open_key = kd_compartment_of(row)->open_key;
+	u32 key = tag ? kd_compartment_of(row)->key : open_key, previous;
 	ulong size = argument(frame, exit->size, 0), result = 0;
 	const struct request request = {
 		.exit = exit,
 		.arguments = frame->arguments,
 		.key = READ_ONCE(kd_private_keys) >> key & 1 ? key : 0,
+		.open_key = open_key,
+		.tag = tag,
 		.gfp = argument(frame, exit->flags, GFP_KERNEL),
 		.size = exit->size_is_narrow ? (u32)size : size,
 		.subject = (void *)argument(frame, exit->subject, 0),
@@ -268,14 +321,18 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function)
 		kd_cache_forget(request.subject);
 	if (exit->way == KD_WAY_END_SCRATCH && free_scratch(&request))
 		return 0;
+	/* The allocator clears and fills what is private. */
+	previous = kd_has_strict_level(row) ? kd_open(KD_RIGHTS_OPEN) : 0;
 	if ((users = request.key ? kd_heap_enter() : NULL))
 		result = before(&request);
 	/* A revert waits for users, and the kernel's function can wait for a user's page. */
 	kd_heap_leave(users);
-	result = result ?: call(function, exit, frame);
+	if (!result && !(kd_strict_is_on() && kd_has_strict_level(row) && is_futile(&request)))
+		result = call(function, exit, frame);
 	if (result && (users = kd_heap_enter())) {
 		result = after(&request, result);
 		kd_heap_leave(users);
 	}
+	kofferdam_close(previous);
 	return result;
 }

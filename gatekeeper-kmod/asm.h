@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Macros for the assembly files. ORC is derived from the code, so keep every frame on %rsp. */
+/* Macros for the assembly files. ORC is derived from the code, so use %rbp only for a frame. */
 #pragma once
 
 #include "facts.h"
@@ -29,7 +29,7 @@
 	.size	\name, . - \name
 .endm
 
-/* From here on the caller's stack pointer is this far up, whatever the code before has done. */
+/* From here on the caller's stack pointer is this far up, or if `framed` just above %rbp's frame. */
 .macro unwind_hint depth
 hint.\depth\().\@:
 .endm

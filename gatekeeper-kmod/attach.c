@@ -246,7 +246,12 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 
 	if (!has_run)
 		attaching.loaded.init_text = kd_init_text_of(module);
-	if (!kd_has_build_id(module, &row->build_id))
+	if (kd_has_strict_level(row))
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"%s is strict, so its stock file cannot be attached; use kofferdam-ctl load",
+			row->name);
+	else if (!kd_has_build_id(module, &row->build_id))
 		snprintf(refusal, KD_REFUSAL_SIZE,
 			 "%s is not the build that the bundle was made for; retrofit again",
 			 row->name);

@@ -49,6 +49,8 @@ static union kmem_cache *kmalloc_sets[KD_KEYS][ARRAY_SIZE(sizes)];
 static struct served {
 	ulong cache;
 	const struct kd_sgt_module *module;
+	/* Of a strict module's: the tag of the last function that took an object from it. */
+	u8 tag;
 } table[(1 << TABLE_BITS) + WINDOW];
 
 static struct served *window_of(const union kmem_cache *cache)
@@ -76,6 +78,7 @@ static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *
 		if (__atomic_compare_exchange_n(&row->cache, &none, (ulong)cache | key, false,
 						__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
 			WRITE_ONCE(row->module, module);
+			WRITE_ONCE(row->tag, 0);
 			break;
 		}
 	}
@@ -111,11 +114,11 @@ void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int node)
 	struct kd_offer *offer = users ? offer_slab(cache, row, gfp) : NULL;
 	void *slab;
 
-	atomic_add(kd_sleepers, 1);
+	atomic_add(kd_offers->sleepers, 1);
 	slab = allocate_slab(cache, gfp, node);
 	kd_offer_end(offer);
 	kd_heap_leave(users);
-	atomic_add(kd_sleepers, -1);
+	atomic_add(kd_offers->sleepers, -1);
 	return slab;
 }
 
@@ -132,14 +135,15 @@ static bool is_taken(const char *name)
 }
 
 /* As with the kernel's own, objects are aligned as their size is, and can be copied to users. */
-static union kmem_cache *create(const char *compartment, u32 size)
+static union kmem_cache *create(const char *compartment, bool is_shared, u32 size)
 {
 	char name[KD_TEXT_SIZE];
 	u32 generation = 0;
 
 	/* Those of an earlier apply stay for as long as they have objects. */
 	do
-		snprintf(name, sizeof(name), PREFIX "%s-%u.%u", compartment, size, generation++);
+		snprintf(name, sizeof(name), PREFIX "%s%s-%u.%u", compartment,
+			 is_shared ? "-shared" : "", size, generation++);
 	while (is_taken(name));
 #if HAS____kmem_cache_create_args
 	union kmem_cache_args args = { .bytes = {} };
@@ -158,30 +162,38 @@ static bool is_single(union kmem_cache *cache)
 	return cache->refcount == 1 && slab_unmergeable(cache);
 }
 
-/* Those that the compartment lacks. Needs kd_lock. */
-void kd_caches_create(const struct kd_sgt_compartment *compartment)
+static void complete_set(const struct kd_sgt_compartment *compartment, u32 key)
 {
 	for (u32 i = 0; i < ARRAY_SIZE(sizes); i++) {
-		union kmem_cache *cache = kmalloc_sets[compartment->key][i];
+		union kmem_cache *cache = kmalloc_sets[key][i];
 
-		if (cache || !(cache = create(compartment->name, sizes[i])))
+		if (cache || (kd_is_private_key(key) && sizes[i] < KD_TAG_GRAIN) ||
+		    !(cache = create(compartment->name, key != compartment->key, sizes[i])))
 			continue;
 		if (!is_single(cache)) {
 			kmem_cache_destroy(cache);
 			continue;
 		}
-		/* reap() would not see an object that KFENCE has placed. No caller may ask for
-		 * this. */
+		/* reap() would miss an object that KFENCE placed. No caller may set this. */
 		cache->flags |= SLAB_SKIP_KFENCE;
-		serve(cache, compartment->key, NULL);
-		kd_set(kmalloc_sets[compartment->key][i], cache);
+		serve(cache, key, NULL);
+		kd_set(kmalloc_sets[key][i], cache);
 	}
+}
+
+/* Those that the compartment lacks. Needs kd_lock. */
+void kd_caches_create(const struct kd_sgt_compartment *compartment)
+{
+	for (u32 key = compartment->key; key <= compartment->open_key; key++)
+		complete_set(compartment, key);
 }
 
 union kmem_cache *kd_cache_for(u32 key, ulong size)
 {
 	u32 i = 0;
 
+	if (kd_is_private_key(key) && size < KD_TAG_GRAIN)
+		size = KD_TAG_GRAIN;
 	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
 		i++;
 	return i < ARRAY_SIZE(sizes) ? load_acquire(kmalloc_sets[key][i]) : NULL;
@@ -212,8 +224,10 @@ union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *argum
 /* No pool can serve a cache for the DMA zones. */
 void kd_cache_adopt(union kmem_cache *cache, const struct kd_sgt_module *row)
 {
+	const struct kd_sgt_compartment *owner = kd_compartment_of(row);
+
 	if (is_single(cache) && !(cache->allocflags & GFP_PLACED) && !find(cache))
-		serve(cache, kd_compartment_of(row)->key, row);
+		serve(cache, cache->size < KD_TAG_GRAIN ? owner->open_key : owner->key, row);
 }
 
 static bool region_has(const union module *module, u32 base, u32 size, const void *bytes,
@@ -301,4 +315,34 @@ void kd_caches_dissolve(void)
 bool kd_cache_is_private(const union kmem_cache *cache)
 {
 	return find(cache);
+}
+
+/* A strict compartment's, though a slab of it may lack its key. */
+bool kd_cache_is_of(const union kmem_cache *cache, u32 rights)
+{
+	const struct served *row = find(cache);
+
+	return row && !(rights & KD_WRITE_DISABLE(READ_ONCE(row->cache) & KEY_MASK));
+}
+
+/* A strict module takes an object of its own cache. With no tag, that is shared from now on. */
+void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u8 tag)
+{
+	struct served *row = find(cache);
+
+	if (!row || READ_ONCE(row->cache) != ((ulong)cache | user->key))
+		return;
+	if (!tag)
+		kd_set(row->cache, (ulong)cache | user->open_key);
+	else if (READ_ONCE(row->tag) != tag)
+		kd_set(row->tag, tag);
+}
+
+/* 0 for one of kmalloc's, whose objects each have their own. */
+u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared)
+{
+	const struct served *row = find(cache);
+
+	*is_shared = row && !kd_is_private_key(READ_ONCE(row->cache) & KEY_MASK);
+	return row ? READ_ONCE(row->tag) : 0;
 }

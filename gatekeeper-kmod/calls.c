@@ -56,9 +56,19 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 	       kd_policy_lets_call(rules->policy, from->compartment, target);
 }
 
-static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module *module, u32 number,
-		       ulong target, long *result)
+/* wrapper.S has saved these. */
+struct asked {
+	ulong arguments[KD_REGISTER_ARGUMENTS];
+	long result;
+};
+
+static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module *module,
+		       const struct kd_sgt_gate *gate, ulong target, struct asked *asked)
 {
+	/* The callee is to get the core's rights, and the caller may have skipped a question. */
+	bool is_vetted =
+		kd_strict_is_on() && kd_has_strict_level(module) && gate->kind == KD_GATE_SWITCH;
+	u32 number = gate->exit, rights = kd_compartment_of(module)->rights;
 	const struct kd_sgt_exit *exit = &kd_sgt.exits[number];
 	struct kd_violation violation;
 	long refusal = -EPERM;
@@ -66,7 +76,8 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	if (exit->is_indirect) {
 		const struct kd_sgt_module *callee = kd_module_at(target);
 
-		if (may_call_through_pointer(rules, module, callee, target))
+		if ((!is_vetted || sort(target, rights) == KD_VERDICT_BORROW) &&
+		    may_call_through_pointer(rules, module, callee, target))
 			return false;
 		violation = (struct kd_violation){
 			.key = callee ? kd_compartment_of(callee)->key : KD_KEY_CODE,
@@ -77,6 +88,10 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 
 		if (rules->audit)
 			kd_observe_call(number);
+		if (!denial && is_vetted && !kd_strict_vets(rules, exit, asked->arguments)) {
+			asked->result = refusal;
+			return true;
+		}
 		if (!denial)
 			return false;
 		violation = (struct kd_violation){
@@ -85,24 +100,24 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 		};
 		refusal = denial->result;
 	}
-	violation.rights = kd_compartment_of(module)->rights;
+	violation.rights = rights;
 	violation.subject = violation.address ?: number;
 	violation.access = KD_CALL;
 	violation.action = rules->audit ? KD_LOGGED : kd_response(rules, violation.rights);
 	kd_report(&violation);
 	if (!rules->audit)
-		*result = refusal;
+		asked->result = refusal;
 	return !rules->audit;
 }
 
 /* A watched gate asks. */
-bool kd_call_is_refused(ulong gate_address, ulong target, long *result)
+bool kd_call_is_refused(ulong gate_address, ulong target, struct asked *asked)
 {
 	ulong flags = irq_save();
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	const struct kd_sgt_module *module = kd_module_at(gate_address);
 	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, gate_address) : NULL;
-	bool refused = rules && gate && is_refused(rules, module, gate->exit, target, result);
+	bool refused = rules && gate && is_refused(rules, module, gate, target, asked);
 
 	irq_restore(flags);
 	return refused;

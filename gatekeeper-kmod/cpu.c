@@ -3,6 +3,7 @@
 #include "monitor.h"
 
 #define CPUID_PKS (1u << 31)
+#define CR4_FSGSBASE (1UL << 16)
 #define CR4_FRED (1UL << 32)
 
 extern const char *const x86_cap_flags[];
@@ -59,6 +60,8 @@ const char *kd_cpu_unfit(bool for_keys)
 		return "FRED is in use; boot with fred=off";
 	if (kernel_has_feature("pti"))
 		return "page-table isolation is in use; boot with pti=off if the CPU does not need it";
+	if (KD_STRICT && !(read_cr4() & CR4_FSGSBASE))
+		return "strict gates need FSGSBASE; boot without nofsgsbase";
 	if (read_cr4() & CR4_PKS)
 		return "something else is using PKS";
 #if HAS__uniproc_patched

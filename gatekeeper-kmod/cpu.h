@@ -10,6 +10,7 @@
 
 #define KD_CPU_OFFSET (SIZE__gdt_page - KD_CPU_SIZE)
 #define KD_CPU_NMI_PENDING 16
+#define KD_CPU_SPARES 72
 
 #define MSR_PKRS 0x6e1
 #define PF_WRITE 0x02
@@ -22,7 +23,10 @@
 #define KD_TRAP_UNMASKABLE 3
 #define KD_TRAP_READER 4
 #define KD_TRAP_INVALID_OP 5
-#define KD_TRAP_FRAME_SIZE 40
+/* A page fault that is not about a key. */
+#define KD_TRAP_BAD_PAGE 6
+#define KD_TRAP_FRAME_SIZE 56
+#define KD_TRAP_STACK 24
 
 #ifdef __ASSEMBLER__
 /* clang-format off */
@@ -47,7 +51,7 @@ struct kd_cpu {
 	/*
 	 * The rights of the running code, or 0 while protection is off. It is written before PKRS
 	 * is lowered and after it is raised, so when it says KD_RIGHTS_CORE, PKRS does too. The
-	 * upper half is for single steps.
+	 * upper half is for single steps, and names a strict compartment's stack.
 	 */
 	u64 word;
 	u64 writes;
@@ -57,8 +61,10 @@ struct kd_cpu {
 	u64 interrupts;
 	u64 nmis;
 	u64 switches;
-	/* See kd_is_reporting(). It is used without keys too, so it comes last. */
+	/* See kd_is_reporting(). It is used without keys too, so apply leaves it alone. */
 	u64 reporting;
+	/* For each strict compartment, a private stack that is not in use. */
+	struct kd_stack *spares[KD_MAX_COMPARTMENTS / 2];
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");
@@ -66,6 +72,7 @@ _Static_assert(sizeof(struct kd_cpu) <= KD_CPU_SIZE, "struct kd_cpu has outgrown
 _Static_assert(offsetof(struct kd_cpu, word) == KD_CPU_WORD, "gates disagree");
 _Static_assert(offsetof(struct kd_cpu, writes) == KD_CPU_WRITES, "gates disagree");
 _Static_assert(offsetof(struct kd_cpu, nmi_pending) == KD_CPU_NMI_PENDING, "entry.S disagrees");
+_Static_assert(offsetof(struct kd_cpu, spares) == KD_CPU_SPARES, "strict_crossing.S disagrees");
 
 #define kd_this_cpu ((volatile struct kd_cpu __seg_gs *)((ulong)gdt_page + KD_CPU_OFFSET))
 

@@ -134,6 +134,20 @@ static const char *other_build(const char *name, const json_t *record)
 		name);
 }
 
+static const char *loaded_too_soon(const struct bundle *bundle, const char *name, json_t *record)
+{
+	struct kd_status state = {};
+
+	if (!json_is_true(json_object_get(record, "strict")) || !is_loaded(name))
+		return NULL;
+	if (is_rewritten(name) &&
+	    (bundle->gates_only || (!ask_monitor(KD_GET_STATUS, &state) && uses_keys(&state))))
+		return NULL;
+	return text(
+		"%s is strict, and is loaded already; unload it, apply, and use kofferdam-ctl load",
+		name);
+}
+
 static const char *check_modules(const struct bundle *bundle)
 {
 	const char *name, *problem;
@@ -141,7 +155,7 @@ static const char *check_modules(const struct bundle *bundle)
 	size_t i;
 
 	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, record)
-		if ((problem = other_build(name, record)))
+		if ((problem = other_build(name, record) ?: loaded_too_soon(bundle, name, record)))
 			return problem;
 	json_array_foreach(bundle_policy(bundle, "functions"), i, record)
 		if ((problem = other_build(string_at(record, "module"), record)))

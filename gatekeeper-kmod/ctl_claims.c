@@ -23,7 +23,7 @@ static const struct invariant {
 	const char *shortfall;
 } invariants[] = {
 	{ "I1", "data integrity", PROVIDED | NEEDS_KEYS | ATTACHED | UNCONFINED,
-	  "static data and private heaps are closed but for grants, such as init_task and init_net; the general heap and stacks are open, and the core may write everything" },
+	  "static data and private heaps are closed but for grants, such as init_task and init_net; below the strict level the general heap and stacks are open, and the core may write everything" },
 	{ "I1.1", "page tables", 0, "page tables have no key of their own" },
 	{ "I2", "execute-only code", PROVIDED | NEEDS_KEYS | TRUSTED | ATTACHED,
 	  "code has its key, but listed kernel functions read and patch it, and I1.1 is off" },

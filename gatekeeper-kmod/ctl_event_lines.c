@@ -12,13 +12,19 @@ static const char *const accesses[] = {
 	[KD_CALL] = "call",	    [KD_INSTRUCTION] = "instruction",
 	[KD_ARGUMENT] = "argument", [KD_RETURN] = "return",
 	[KD_BLOCK] = "block",	    [KD_UNREADABLE] = "unreadable",
-	[KD_ENTRY] = "entry",
+	[KD_ENTRY] = "entry",	    [KD_POINTER] = "pointer",
 };
 static const char *const actions[] = { "logged", "blocked", "killed", "quarantined", "panicked" };
 static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed",
 					"blocked, compartment quarantined",
 					"blocked, kernel panicked" };
-static const char *const sights[] = { "call", "pointer_call", "entry" };
+static const char *const sights[] = {
+	"call", "pointer_call", "entry", "write", "shared", "pointer"
+};
+static const char *const memories[] = { "object", "variable",	"per-cpu-variable",
+					"stack",  "page-cache", "per-cpu",
+					"pages",  "vmalloc",	"modules",
+					"packet" };
 
 static bool is_from_rule(const struct kd_event *event)
 {
@@ -73,6 +79,8 @@ static json_t *describe(const struct kd_event *event)
 				       json_pack("{s:i,s:o,s:o}", "line", event->line, "subject",
 						 JSON_FIELD(event->subject), "value",
 						 json_sprintf("%ld", (long)event->address)));
+	if (event->access == KD_POINTER)
+		SET_TEXT("subject", subject);
 	json_object_set_new(line, "stack", stack_of(event));
 	return line;
 }
@@ -86,6 +94,8 @@ static void print_deed(const struct kd_event *event, const json_t *line)
 	else if (event->access == KD_UNREADABLE)
 		printf("unreadable %s at %s in a call of %s", subject, string_at(line, "address"),
 		       target);
+	else if (event->access == KD_POINTER)
+		printf("call of %s with a pointer to %s", subject, target);
 	else if (is_from_rule(event))
 		printf("%s = %s in a call of %s", subject, string_at(line, "value"), target);
 	else
@@ -152,6 +162,13 @@ static json_t *describe_observation(const struct kd_observation *seen)
 				 JSON_FIELD(seen->name), "count", seen->count);
 	json_t *arguments;
 
+	if (seen->kind == KD_SEEN_WRITE)
+		json_object_update_new(line, json_pack("{s:s,s:o,s:I,s:I,s:I}", "memory",
+						       WORD(memories, seen->memory), "cache",
+						       JSON_FIELD(seen->cache), "offset",
+						       (json_int_t)seen->offset, "size",
+						       (json_int_t)seen->size, "object_size",
+						       (json_int_t)seen->object_size));
 	if (seen->kind != KD_SEEN_ENTRY)
 		return line;
 	arguments = json_array();

@@ -87,13 +87,20 @@ static json_t *compartments_in_use(const struct kd_status *state)
 		if (!json_object_get(all, name))
 			json_object_set_new(all, name,
 					    json_pack("{s:i,s:s,s:s,s:b,s:b,s:s,s:I,s:o,s:{}}",
-						      "key", row.key, "level", "guarded",
+						      "key", row.key, "level",
+						      row.open_key ? "strict" : "guarded",
 						      "on_violation", WORD(responses, row.response),
 						      "quarantined", row.quarantined, "restricted",
 						      row.restricted, "heap",
 						      row.private_heap ? "private" : "general",
 						      "pool_bytes", row.pool_bytes, "writable_by",
 						      writers_of(&row), "modules"));
+		if (row.open_key)
+			json_object_update_new(json_object_get(all, name),
+					       json_pack("{s:i,s:s,s:i}", "shared_key",
+							 row.open_key, "private_memory",
+							 row.is_hidden ? "hidden" : "readable",
+							 "stacks", row.stacks));
 		json_object_set_new(json_object_get(json_object_get(all, name), "modules"),
 				    FIELD(row.name), describe_module(state, &row));
 	}

@@ -72,6 +72,10 @@ static void print_compartments(json_t *compartments, bool gates_only)
 		if (!gates_only)
 			printf("    heap: %s; pool: %lld KiB\n", string_at(item, "heap"),
 			       number_at(item, "pool_bytes") / 1024);
+		if (json_object_get(item, "shared_key"))
+			printf("    private memory: %s; key of the shared: %lld; stacks: %lld\n",
+			       string_at(item, "private_memory"), number_at(item, "shared_key"),
+			       number_at(item, "stacks"));
 		print_names("    writable by", json_object_get(item, "writable_by"));
 		json_object_foreach(json_object_get(item, "modules"), module_name, module)
 			print_module(module_name, module);

@@ -2,6 +2,7 @@
 /* What patched calls and gates enter, and the table of the patched calls. */
 #include "asm.h"
 #include "cpu.h"
+#include "strict.h"
 
 /* struct kd_site */
 .macro site call, original, replacement
@@ -31,18 +32,32 @@ object kd_sites
 	jz	9f
 	mov	KD_TRAP_FRAME_SIZE - 16(%rsp), %rdi
 	mov	KD_TRAP_FRAME_SIZE - 8(%rsp), %rsi
+#if KD_STRICT
+	mov	KD_TRAP_STACK(%rsp), %rax
+	test	%rax, %rax
+	jnz	8f
+#endif
 	call	\handler
 9:	mov	%rsp, %rdi
 	call	kd_trap_leave
 	add	$KD_TRAP_FRAME_SIZE, %rsp
 	return
+#if KD_STRICT
+	/* The kernel's code does not run on a stack that a compartment can write. */
+8:	push	%rbp
+	mov	%rsp, %rbp
+	mov	%rax, %rsp
+	call	\handler
+	leave
+	jmp	9b
+#endif
 .endm
 
 /* Core code that is interrupted needs no PKRS write, and is left no frame of ours. */
-.macro trap_plain handler
+.macro trap_plain handler, kind=KD_TRAP_PLAIN
 	cmpq	$KD_RIGHTS_CORE, WORD
 	je	\handler
-	wrap	\handler, KD_TRAP_PLAIN
+	wrap	\handler, \kind
 .endm
 
 /* These have work to do whatever the rights, unless they come from user mode. */
@@ -82,7 +97,7 @@ object kd_sites
 	 * and the signal would tell the program where the kernel's code is.
 	 */
 2:	and	$~PF_KEY, %esi
-1:	trap_plain \handler
+1:	trap_plain "\handler", KD_TRAP_BAD_PAGE
 .endm
 
 .macro trap_site call, handler, kind
@@ -112,6 +127,11 @@ end kd_hook___switch_to_asm
 
 /* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
 global_function kofferdam_switch
+#if KD_STRICT
+	/* A strict compartment has come to another's gate, and not through one of its own. */
+	testb	$KD_IS_STRICT, WORD
+	jnz	kd_switch_abused
+#endif
 	test	$2 << (2 * KD_KEY_MONITOR), %eax
 	jnz	kd_switch
 	/* A rights word from before protection was on: the caller is the core. */

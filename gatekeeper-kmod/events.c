@@ -135,8 +135,12 @@ static void describe(struct kd_event *event, const struct kd_violation *violatio
 			 violation->target_module);
 	else if (violation->target)
 		snprintf(event->target, KD_TEXT_SIZE, "%s", violation->target);
+	else if (violation->place && *violation->place)
+		snprintf(event->target, KD_TEXT_SIZE, "%s", violation->place);
 	else if (!kd_name_object(event->target, violation->address))
 		name_address(event->target, violation->address);
+	if (violation->callee)
+		snprintf(event->subject, KD_NAME_SIZE, "%s", violation->callee);
 	if (violation->test) {
 		event->line = violation->test->line;
 		memcpy(event->subject, violation->test->subject, KD_NAME_SIZE);
@@ -227,6 +231,7 @@ static void take_brief(void *copy, const struct slot *slot)
 		[KD_BLOCK] = "forbidden call",
 		[KD_UNREADABLE] = "unreadable argument",
 		[KD_ENTRY] = "entry",
+		[KD_POINTER] = "handing on",
 	};
 	static const char actions[][12] = { "logged", "blocked", "killed", "quarantined",
 					    "panicked" };

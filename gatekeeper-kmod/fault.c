@@ -27,6 +27,22 @@ static bool is_kernels_own_write(struct pt_regs *regs)
 	       is_probed(regs->ip) || kd_is_called_by(regs, KD_MAY_INTERPOSER);
 }
 
+/* A write to the core's data or another compartment's that is to be carried out all the same. */
+static bool is_excused(const struct kd_violation *violation, enum kd_exit exit)
+{
+	u32 key = violation->key;
+
+	return exit == KD_DIVERTED || kd_is_granted(violation->rights, violation->address, key) ||
+	       is_kernels_own_write(violation->regs) ||
+	       (key >= KD_KEY_FIRST_COMPARTMENT &&
+		kd_is_lent(violation->regs, violation->address, key));
+}
+
+bool kd_is_excused(const struct kd_violation *violation)
+{
+	return is_excused(violation, kd_last_exit(violation->regs, violation->rights));
+}
+
 static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
@@ -107,35 +123,39 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	return end_runaway(regs, violation) ? KD_RAISE : KD_RESUME;
 }
 
-enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
-			       u32 rights)
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word)
 {
-	bool write = error & PF_WRITE;
+	char place[KD_TEXT_SIZE];
+	struct kd_violation violation = {
+		.regs = regs,
+		.rights = word,
+		.key = key,
+		.source = regs->ip,
+		.address = address,
+		.place = place,
+		.access = error & PF_WRITE ? KD_WRITE : KD_READ,
+	};
+	bool is_done = false;
 
 	if (kd_origin(regs->ip) == (ulong)kd_call_trap)
-		return refuse_call(regs, rights);
+		return refuse_call(regs, word);
 
+	*place = 0;
 	if (key == KD_KEY_CODE) {
-		if ((!write && kd_is_called_by(regs, KD_MAY_READER)) || kd_is_trusted_code(regs))
+		if ((violation.access == KD_READ && kd_is_called_by(regs, KD_MAY_READER)) ||
+		    kd_is_trusted_code(regs))
 			return KD_STEP;
+	} else if (kd_is_private_key(key) ||
+		   (kd_is_strict(word) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
+		if (kd_strict_lets(&violation, word, &is_done))
+			return is_done ? KD_RESUME : KD_STEP;
 	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
-		enum kd_exit exit = kd_last_exit(regs, rights);
+		enum kd_exit exit = kd_last_exit(regs, word);
 
 		if (exit == KD_BORROWED)
 			return KD_RAISE;
-		if (exit == KD_DIVERTED || kd_is_granted(rights, address, key) ||
-		    is_kernels_own_write(regs) ||
-		    (key != KD_KEY_CORE && kd_is_lent(regs, address, key)))
+		if (is_excused(&violation, exit))
 			return KD_STEP;
 	}
-	return refuse_access(
-		&(struct kd_violation){
-			.regs = regs,
-			.rights = rights,
-			.key = key,
-			.source = regs->ip,
-			.address = address,
-			.access = write ? KD_WRITE : KD_READ,
-		},
-		error);
+	return refuse_access(&violation, error);
 }

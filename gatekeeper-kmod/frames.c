@@ -110,10 +110,8 @@ void kd_offer_end(struct kd_offer *offer)
 
 static struct kd_offer *own_offer(void)
 {
-	struct kd_offers *offers = load_acquire(kd_offers);
-
-	if (offers && READ_ONCE(offers->count))
-		kd_for_each(offer, offers->rows, offers->rows + KD_OFFERS)
+	if (READ_ONCE(kd_offers->count))
+		kd_for_each(offer, kd_offers->rows, kd_offers->rows + KD_OFFERS)
 			if (READ_ONCE(offer->task) == current_task() && load_acquire(offer->page) &&
 			    offer->context == context())
 				return offer;
@@ -135,9 +133,9 @@ union page *KD_HOOK(alloc_pages)(u32 gfp, u32 order)
 	struct kd_offer *offer = own_offer();
 	union page *page;
 
-	atomic_add(kd_sleepers, 1);
+	atomic_add(kd_offers->sleepers, 1);
 	page = offer ? accept(offer, gfp, order) : alloc_pages(gfp, order);
-	atomic_add(kd_sleepers, -1);
+	atomic_add(kd_offers->sleepers, -1);
 	return page;
 }
 
@@ -146,9 +144,9 @@ union page *KD_HOOK(__alloc_pages)(u32 gfp, u32 order, int node, void *nodes)
 	struct kd_offer *offer = own_offer();
 	union page *page;
 
-	atomic_add(kd_sleepers, 1);
+	atomic_add(kd_offers->sleepers, 1);
 	page = offer ? accept(offer, gfp, order) : __alloc_pages(gfp, order, node, nodes);
-	atomic_add(kd_sleepers, -1);
+	atomic_add(kd_offers->sleepers, -1);
 	return page;
 }
 

@@ -18,7 +18,6 @@ static const void *idt_in_use;
 
 extern char idt_table[], bringup_idt_table[], init_top_pgt[], cpu_tlbstate[];
 extern ulong phys_base;
-void *get_cpu_entry_area(int cpu);
 
 static const char registers[][20] = {
 	[KD_GUARD_PKRS] = "PKRS",

@@ -51,15 +51,17 @@ void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed)
 		atomic_add(tally->exits[exit->allocator].keyed, bytes);
 }
 
+int kd_heap_init(void)
+{
+	tallies = vzalloc(nr_cpu_ids * sizeof(*tallies));
+	kd_offers = vzalloc(sizeof(*kd_offers));
+	return tallies && kd_offers ? 0 : -ENOMEM;
+}
+
 int kd_heap_start(void)
 {
-	int error;
+	int error = kd_pools_start();
 
-	if (!tallies)
-		kd_set(tallies, vzalloc(nr_cpu_ids * sizeof(*tallies)));
-	if (!kd_offers)
-		kd_set(kd_offers, vzalloc(sizeof(*kd_offers)));
-	error = tallies && kd_offers ? kd_pools_start() : -ENOMEM;
 	if (error)
 		return error;
 	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
@@ -74,8 +76,9 @@ void kd_heap_review(void)
 	u32 keys = 0;
 
 	for (u32 number = 0; kd_rules && number < kd_core_number(); number++)
-		keys |= !!kd_rules->policy->conduct[number].private_heap
-			<< kd_sgt.compartments[number].key;
+		if (kd_rules->policy->conduct[number].private_heap)
+			keys |= 1 << kd_sgt.compartments[number].key |
+				1 << kd_sgt.compartments[number].open_key;
 	WRITE_ONCE(kd_private_keys, keys);
 }
 
@@ -106,9 +109,10 @@ void kd_heap_follow(void)
 		if (uses(row, 1 << KD_WAY_NEW_CACHE))
 			kd_caches_adopt(row);
 		/* Its first allocation may be atomic. */
-		if (uses(row, kmalloc | pages | 1 << KD_WAY_NEW_CACHE) &&
-		    !kd_pool_bytes(compartment->key))
-			kd_pool_grow(compartment->key, 0, GFP_KERNEL);
+		for (u32 key = compartment->key; key <= compartment->open_key; key++)
+			if (uses(row, kmalloc | pages | 1 << KD_WAY_NEW_CACHE) &&
+			    !kd_pool_bytes(key))
+				kd_pool_grow(key, 0, GFP_KERNEL);
 	}
 }
 
@@ -125,7 +129,7 @@ void kd_heap_stop(void)
 	kd_set(on, false);
 	/* Whoever has not been counted by then sees the store. */
 	kick_all_cpus_sync();
-	for (u32 cpu = 0; tallies && cpu < nr_cpu_ids; cpu++)
+	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
 		while (load_acquire(tallies[cpu].users))
 			msleep(10);
 	kd_pools_stop();

@@ -13,6 +13,7 @@
 #define KD_LARGEST_OBJECT 8192
 
 /* heap.c. These need kd_lock. */
+int kd_heap_init(void);
 int kd_heap_start(void);
 void kd_heap_review(void);
 void kd_heap_follow(void);
@@ -38,6 +39,13 @@ union page *kd_pool_get(u32 key, u32 order, u32 gfp);
 bool kd_pool_give(union page *page, u32 order);
 ulong kd_pool_bytes(u32 key);
 bool kd_is_guard_page(ulong address);
+void kd_pools_wake(void);
+/* Private objects start at least this far apart, so that each can have a tag. */
+#define KD_TAG_GRAIN 64
+/* In a tag: the compartment has handed the object to the core. */
+#define KD_TAG_HANDED 0x80
+void kd_pool_set_tag(ulong start, ulong size, u8 tag);
+u32 kd_pool_tag(ulong start);
 
 /* frames.c */
 struct kd_offer {
@@ -47,6 +55,9 @@ struct kd_offer {
 };
 #define KD_OFFERS 64
 extern struct kd_offers {
+	/* Like kd_sleepers, for the slab allocator's hooks. A write to that would raise a borrower.
+	 */
+	long sleepers;
 	long count;
 	struct kd_offer rows[KD_OFFERS];
 } *kd_offers;
@@ -66,9 +77,14 @@ void kd_cache_forget(const union kmem_cache *cache);
 void kd_caches_forget(const struct kd_sgt_module *row);
 void kd_caches_dissolve(void);
 bool kd_cache_is_private(const union kmem_cache *cache);
+bool kd_cache_is_of(const union kmem_cache *cache, u32 rights);
+void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u8 tag);
+u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared);
 
 /* objects.c */
 bool kd_name_object(char *text, ulong address);
+u32 kd_tag_at(ulong address, ulong *room, bool *is_shared);
+void kd_hand_over(ulong address);
 bool kd_is_in_inode(ulong address);
 bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key);
 

@@ -14,7 +14,7 @@ long kd_sleepers __core_writes;
 void kd_hooks_drain(void)
 {
 	synchronize_rcu_tasks();
-	while (load_acquire(kd_sleepers))
+	while (load_acquire(kd_sleepers) || load_acquire(kd_offers->sleepers))
 		msleep(10);
 	synchronize_rcu_tasks();
 }
@@ -22,7 +22,8 @@ void kd_hooks_drain(void)
 /* Interrupts off. The next task must not inherit these rights; it starts with the core's. */
 void *kd_switch_task(void *previous, void *next)
 {
-	u32 rights = kd_this_cpu->word;
+	u64 word = kd_this_cpu->word;
+	u32 rights = word;
 	void *last;
 
 	kd_write_pkrs(KD_RIGHTS_CORE);
@@ -31,6 +32,11 @@ void *kd_switch_task(void *previous, void *next)
 	if (kd_is_compartment(rights))
 		kd_count(switches);
 	last = __switch_to_asm(previous, next);
+	/* Only a tracer or a livepatch schedules with strict rights. */
+	if (kd_is_strict(rights) && !kd_strict_is_on())
+		return last;
+	if (kd_is_strict(rights))
+		kd_this_cpu->word = (word ^ rights) | KD_RIGHTS_CORE;
 	kofferdam_close(rights);
 	return last;
 }

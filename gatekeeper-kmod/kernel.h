@@ -57,6 +57,7 @@ typedef _Bool bool;
 #define PTE_PRESENT (1UL << 0)
 #define PTE_WRITABLE (1UL << 1)
 #define PTE_LARGE (1UL << 7)
+#define PTE_FRAME (((1UL << 52) - 1) & PAGE_MASK)
 #define PTE_KEY_SHIFT 59
 #define PTE_KEY_MASK (15UL << PTE_KEY_SHIFT)
 #define PTE_NX (1UL << 63)
@@ -163,10 +164,19 @@ union task_struct {
 	MEMBER(task_struct, comm, char[16]);
 };
 
+#define PF_MEMALLOC 0x00000800
 #define PF_KTHREAD 0x00200000
 /* The bits of the preemption count that mean an NMI, an interrupt or a running softirq. */
 #define PREEMPT_NOT_TASK 0x00ff0100
 #define PREEMPT_NMI 0x00f00000
+
+union stack_info {
+	BYTES(SIZE__stack_info);
+	MEMBER(stack_info, type, u32);
+	MEMBER(stack_info, begin, ulong);
+	MEMBER(stack_info, end, ulong);
+	MEMBER(stack_info, next_sp, ulong);
+};
 
 union mutex {
 	BYTES(SIZE__mutex);
@@ -277,6 +287,11 @@ static inline bool in_kernel_text(ulong address)
 	return within(address, _stext, _etext);
 }
 
+static inline bool in_entry_text(ulong address)
+{
+	return within(address, __entry_text_start, __entry_text_end);
+}
+
 /* Is this in the function that calls each kernel thread's own, and ends the thread afterwards? */
 static inline bool in_thread_start(ulong address)
 {
@@ -316,6 +331,7 @@ void msleep(u32 milliseconds);
 ulong msleep_interruptible(u32 milliseconds);
 u64 ktime_get_real_fast_ns(void);
 
+void *get_cpu_entry_area(int cpu);
 void cpus_read_lock(void);
 void cpus_read_unlock(void);
 int stop_machine_cpuslocked(int (*function)(void *), void *data, const ulong *cpus);
@@ -357,5 +373,6 @@ int change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 clear, int 
 			     int flags, void *page_array);
 void cr4_init(void);
 void ftrace_replace_code(int flags);
+int get_stack_info(ulong address, union task_struct *task, union stack_info *info, ulong *visited);
 void *remove_vm_area(const void *address);
 void syscore_resume(void);

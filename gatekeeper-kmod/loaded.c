@@ -28,6 +28,8 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	publish(&loaded->text, &new->text);
 	publish(&loaded->init_text, &new->init_text);
 	kofferdam_close(previous);
+	if (kd_has_strict_level(row))
+		kd_strict_follow(row);
 }
 
 /* `form` stays, for a reader that has just found the module. */
@@ -148,18 +150,20 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 
 	if (load_acquire(kd_loaded(row)->presence) == KD_ATTACHED)
 		return kd_attached_may_write(row, address);
-	for (u32 i = 0; descriptor && i < descriptor->grant_count; i++)
-		if (kd_in_span(&descriptor->grants[i], address))
-			return true;
+	if (descriptor)
+		kd_for_each_span(span, descriptor,
+				 KD_SPANS_GRANTED) if (kd_in_span(span, address)) return true;
 	return false;
 }
 
-static bool is_named_writer(u32 rights, u32 key)
+/* Interrupts off. */
+bool kd_is_named_writer(u32 rights, u32 key)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
 
 	for (u32 number = 0; rules && number < kd_core_number(); number++)
-		if (kd_sgt.compartments[number].key == key)
+		if (kd_sgt.compartments[number].key == key ||
+		    kd_sgt.compartments[number].open_key == key)
 			return rules->policy->conduct[number].writers >> kd_rights_number(rights) &
 			       1;
 	return false;
@@ -168,14 +172,17 @@ static bool is_named_writer(u32 rights, u32 key)
 /* Interrupts off. */
 bool kd_is_granted(u32 rights, ulong address, u32 key)
 {
+	/* Of these a strict compartment gets the reference counts, and no whole object. */
 	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
-		if (address - (ulong)_stext - grant->offset < grant->size)
+		if (address - (ulong)_stext - grant->offset < grant->size &&
+		    (!kd_is_strict(rights) || grant->size <= sizeof(u64)))
 			return true;
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
 		if (kd_compartment_of(row)->rights == rights &&
-		    (may_write(row, address) || (row->uses_inodes && kd_is_in_inode(address))))
+		    (may_write(row, address) ||
+		     (row->uses_inodes && !kd_is_strict(rights) && kd_is_in_inode(address))))
 			return true;
-	return is_named_writer(rights, key);
+	return kd_is_named_writer(rights, key);
 }
 
 static void describe_conduct(struct kd_module *module, const struct kd_sgt_module *row)
@@ -187,6 +194,12 @@ static void describe_conduct(struct kd_module *module, const struct kd_sgt_modul
 	module->writers = policy->conduct[row->compartment].writers;
 	module->private_heap = kd_rules->keys && policy->conduct[row->compartment].private_heap;
 	module->pool_bytes = kd_pool_bytes(module->key);
+	if (kd_strict_is_on() && kd_has_strict_level(row)) {
+		module->open_key = kd_compartment_of(row)->open_key;
+		module->is_hidden = !!(KD_RIGHTS_CORE & KD_ACCESS_DISABLE(module->key));
+		module->stacks = kd_stacks_count(kd_compartment_of(row));
+		module->pool_bytes += kd_pool_bytes(module->open_key);
+	}
 	module->quarantined = kd_is_quarantined(row->compartment);
 	for (u32 i = 0; i < row->exits.count; i++)
 		module->denied_calls += !!kd_policy_denial(policy, row->exits.first + i);

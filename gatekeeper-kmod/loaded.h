@@ -4,9 +4,16 @@
 
 #include "sgt.h"
 
-/* If one is passed or returned by value, gcc may make a frame that our ORC cannot describe. */
 struct kd_span {
 	ulong start, size;
+};
+
+/* Variables: others' that a module writes by name; if strict, all it imports, and its own. */
+enum {
+	KD_SPANS_GRANTED,
+	KD_SPANS_IMPORTED,
+	KD_SPANS_PRIVATE,
+	KD_SPAN_KINDS,
 };
 
 /* What the rewriter adds to a module, and the loader relocates. */
@@ -14,9 +21,21 @@ struct kd_descriptor {
 	u8 digest[KD_DIGEST_SIZE];
 	ulong gates;
 	struct kd_span moved;
-	ulong grant_count;
-	struct kd_span grants[];
+	ulong counts[KD_SPAN_KINDS];
+	struct kd_span spans[];
 };
+
+static inline const struct kd_span *kd_first_span(const struct kd_descriptor *descriptor, u32 kind)
+{
+	const struct kd_span *span = descriptor->spans;
+
+	while (kind)
+		span += descriptor->counts[--kind];
+	return span;
+}
+
+#define kd_for_each_span(span, descriptor, kind) \
+	kd_for_each(span, kd_first_span(descriptor, kind), kd_first_span(descriptor, (kind) + 1))
 
 /* One for each module of the SGT. */
 struct kd_loaded {
@@ -68,6 +87,7 @@ bool kd_is_entry(const struct kd_sgt_module *module, ulong address);
 bool kd_has_moved_code(ulong address);
 bool kd_is_moved_code(ulong address);
 bool kd_in_monitor(ulong address);
+bool kd_is_named_writer(u32 rights, u32 key);
 bool kd_is_granted(u32 rights, ulong address, u32 key);
 bool kd_get_module(struct kd_module *module);
 

@@ -33,12 +33,11 @@ int init_module(void)
 	__mutex_init(&kd_lock, "kofferdam", NULL);
 	kd_pages_init();
 	kd_events_init();
-	error = kd_modules_init();
-	if (error)
-		return error;
-	error = kd_control_init();
-	if (error)
+	error = kd_heap_init() ?: kd_modules_init();
+	if (!error && (error = kd_control_init()))
 		kd_modules_exit();
+	if (error)
+		kd_heap_exit();
 	return error;
 }
 
@@ -50,4 +49,6 @@ void cleanup_module(void)
 	kd_events_exit();
 	kd_observe_exit();
 	kd_heap_exit();
+	if (KD_STRICT)
+		kd_stacks_exit();
 }

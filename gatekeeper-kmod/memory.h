@@ -16,6 +16,7 @@ union page {
 	MEMBER(page, flags, ulong);
 	MEMBER(page, lru, struct list_head);
 	MEMBER(page, compound_head, ulong);
+	MEMBER(page, mapping, ulong);
 	MEMBER(page, _mapcount, int);
 	MEMBER(page, _refcount, int);
 	MEMBER(page, memcg_data, ulong);
@@ -68,6 +69,20 @@ static inline const union page *head_page(const union page *page)
 static inline u32 get_order(ulong size)
 {
 	return size <= PAGE_SIZE ? 0 : 64 - PAGE_SHIFT - __builtin_clzl(size - 1);
+}
+
+static inline bool kd_can_sleep(void)
+{
+	ulong flags = irq_save();
+
+	irq_restore(flags);
+	return flags & X86_EFLAGS_IF && !(preempt_count() & ~PREEMPT_NEED_RESCHED);
+}
+
+/* Does a cache of this name hold objects of many types? */
+static inline bool kd_is_kmalloc(const char *name)
+{
+	return name && !strncmp(name, "kmalloc-", sizeof("kmalloc-") - 1);
 }
 
 #if HAS____alloc_pages_noprof

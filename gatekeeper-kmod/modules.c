@@ -30,14 +30,25 @@ static u32 data_key(const union module *module)
 	return KD_KEY_CORE;
 }
 
+static void key_region(const union module *module, const struct kd_span *span)
+{
+	const struct kd_sgt_module *row = isolated(module);
+	ulong end = span->start + span->size;
+
+	if (!row || !kd_has_strict_level(row))
+		kd_pages_key_data(span->start, end, data_key(module));
+	else
+		for (ulong page = span->start; page < end; page += PAGE_SIZE)
+			kd_pages_key_data(page, page + PAGE_SIZE, kd_strict_data_key(row, page));
+}
+
 static void key_module(const union module *module)
 {
-	u32 key = data_key(module);
 	struct kd_span span;
 
 #define KEY_REGION(base_offset, size_offset)                 \
 	span = kd_span_at(module, base_offset, size_offset); \
-	kd_pages_key_data(span.start, span.start + span.size, key);
+	key_region(module, &span);
 	KD_MODULE_REGIONS(KEY_REGION)
 }
 

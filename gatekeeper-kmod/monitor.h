@@ -15,6 +15,7 @@
 #include "policy.h"
 #include "rights.h"
 #include "sgt.h"
+#include "strict.h"
 
 /* main.c. kd_lock orders changes of state against each other and against module loads. */
 extern union mutex kd_lock;
@@ -115,10 +116,13 @@ int kd_release(const char *name);
 
 /* observe.c */
 int kd_observe_init(void);
+int kd_observe_open(void);
 void kd_observe_exit(void);
 void kd_observe_call(u32 exit);
 void kd_observe_pointer_call(const struct kd_sgt_module *module, u32 into);
 void kd_observe_entry(const struct kd_sgt_entry *entry, const ulong *arguments);
+void kd_observation_name(struct kd_observation *observation, const struct kd_sgt_module *module,
+			 const char *name);
 bool kd_get_observation(struct kd_observation *observation);
 
 /* walk.c */
@@ -136,6 +140,7 @@ enum kd_exit {
 enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
 bool kd_is_called_from(struct pt_regs *regs, u32 key);
+bool kd_is_housekeeping(struct pt_regs *regs);
 bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
 
@@ -145,13 +150,14 @@ enum kd_outcome {
 	KD_RAISE,
 	KD_STEP,
 };
-enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
-			       u32 rights);
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
+bool kd_is_excused(const struct kd_violation *violation);
 
 /* access.c */
 bool kd_access_is_named(const struct pt_regs *regs);
 bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address);
 bool kd_decode_layout(const u8 *code, struct kd_layout *layout);
+ulong kd_access_repeat(const struct kd_violation *violation, ulong room);
 void kd_access_drop(struct pt_regs *regs);
 
 /* events.c */
@@ -164,6 +170,9 @@ struct kd_violation {
 	ulong address;
 	/* What was aimed at, if that is not the address, and perhaps whose that is. */
 	const char *target, *target_module;
+	/* Room for the strict level's name for the address; and who was to be given that. */
+	char *place;
+	const char *callee;
 	/* Tells it from other violations at the same place, for folding. */
 	ulong subject;
 	/* The rule that it broke, and that rule's counter. */
@@ -180,7 +189,6 @@ bool kd_is_reporting(void);
 void kd_events_status(struct kd_status *status);
 bool kd_get_event(struct kd_event *event);
 
-/* A macro, since gcc gives variadic functions a frame that our ORC cannot describe. */
 #define kd_notice(...)                                       \
 	do {                                                 \
 		char text_[KD_TEXT_SIZE];                    \

@@ -68,6 +68,51 @@ static ulong start_of(ulong address, u32 key)
 	return 0;
 }
 
+/* Of an object in a slab, or else of a page. `room` is what is left of it on this page. */
+static ulong tagged_start(ulong address, ulong *room)
+{
+	ulong offset;
+	const union kmem_cache *cache = cache_at(address, &offset);
+
+	*room = PAGE_SIZE - address % PAGE_SIZE;
+	if (cache && cache->size - offset < *room)
+		*room = cache->size - offset;
+	return cache ? address - offset : address & PAGE_MASK;
+}
+
+/*
+ * The tag of the function that allocated a private object, or 0. `is_shared` says that the object,
+ * or its cache, has been given to the core since.
+ */
+u32 kd_tag_at(ulong address, ulong *room, bool *is_shared)
+{
+	ulong start = tagged_start(address, room), offset;
+	u32 own = in_direct_map(address) ? kd_pool_tag(start) : 0;
+	u32 caches = kd_cache_tag(cache_at(address, &offset), is_shared);
+
+	*is_shared |= own & KD_TAG_HANDED;
+	return own & ~KD_TAG_HANDED ?: caches;
+}
+
+/* The core may use this private object from now until it is freed. Nothing is copied. */
+void kd_hand_over(ulong address)
+{
+	ulong room, start = tagged_start(address, &room);
+	u32 tag = in_direct_map(address) ? kd_pool_tag(start) : 0;
+	const union page *head;
+
+	if (!tag || tag & KD_TAG_HANDED)
+		return;
+	kd_pool_set_tag(start, 1, tag | KD_TAG_HANDED);
+	if (cache_at(address, &room))
+		return;
+	/* The other pages of a large object have tags of their own. */
+	head = head_page(page_at(address));
+	for (const union page *page = head;
+	     kd_key_at(page_address(page)) == kd_key_at(address) && head_page(page) == head; page++)
+		kd_pool_set_tag(page_address(page), 1, tag | KD_TAG_HANDED);
+}
+
 static bool is_held(const struct pt_regs *regs, ulong pointer)
 {
 	ulong word;
@@ -91,7 +136,13 @@ static bool is_held(const struct pt_regs *regs, ulong pointer)
  */
 bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key)
 {
-	ulong start = kd_is_called_from(regs, key) ? start_of(address, key) : 0;
+	ulong start;
 
+	if (!kd_is_called_from(regs, key))
+		return false;
+	/* A private stack is lent if its entry is among this task's. */
+	if (KD_STRICT && kd_stack_at(address))
+		return (ulong)kd_stack_at(address)->activation - (ulong)&start < KD_THREAD_SIZE;
+	start = start_of(address, key);
 	return start && is_held(regs, start);
 }

@@ -27,12 +27,24 @@ int kd_observe_init(void)
 {
 	if (!seen)
 		kd_set(seen, vzalloc(sizeof(*seen)));
-	return seen ? 0 : -ENOMEM;
+	if (!seen)
+		return -ENOMEM;
+	return KD_STRICT ? kd_sightings_init() ?: kd_observe_open() : 0;
+}
+
+/* Strict compartments count too, and cannot write the general heap. Needs kd_lock. */
+int kd_observe_open(void)
+{
+	return !seen || !kd_is_armed() || kd_retag((ulong)seen, sizeof(*seen), KD_KEY_SHARED)
+		       ? 0
+		       : -ENOMEM;
 }
 
 void kd_observe_exit(void)
 {
 	vfree(seen);
+	if (KD_STRICT)
+		kd_sightings_exit();
 }
 
 /* These three run in any context. */
@@ -105,6 +117,14 @@ static const char *describe(struct kd_observation *to, const struct kd_sgt_modul
 	return kd_sgt.pool + kd_sgt.entries[index].name;
 }
 
+void kd_observation_name(struct kd_observation *observation, const struct kd_sgt_module *module,
+			 const char *name)
+{
+	snprintf(observation->name, KD_TEXT_SIZE, "%s", name);
+	memcpy(observation->module, module->name, KD_NAME_SIZE);
+	memcpy(observation->compartment, kd_compartment_of(module)->name, KD_NAME_SIZE);
+}
+
 bool kd_get_observation(struct kd_observation *observation)
 {
 	u32 first = 0;
@@ -120,13 +140,10 @@ bool kd_get_observation(struct kd_observation *observation)
 
 			if (!observation->count)
 				continue;
-			snprintf(observation->name, KD_TEXT_SIZE, "%s", name);
-			memcpy(observation->module, module->name, KD_NAME_SIZE);
-			memcpy(observation->compartment, kd_compartment_of(module)->name,
-			       KD_NAME_SIZE);
+			kd_observation_name(observation, module, name);
 			return true;
 		}
 		first = end;
 	}
-	return false;
+	return KD_STRICT && kd_get_sighting(observation, first);
 }

@@ -147,7 +147,21 @@ static void key_cpu_pages(u32 key)
 		sweep(kd_cpu_page(cpu), kd_cpu_page(cpu) + PAGE_SIZE, EVERY_PAGE, key);
 }
 
-/* The CPU pushes exception frames on the idle stack whatever the rights, so it is left open. */
+/* NMIs and debug exceptions push their frames here, even with strict rights. */
+static void key_exception_stacks(u32 key)
+{
+	kd_for_each_possible_cpu(cpu) {
+		ulong start = (ulong)get_cpu_entry_area(cpu) + OFFSET__cpu_entry_area__estacks;
+
+		if (KD_STRICT)
+			sweep(start, start + SIZE__cpu_entry_area__estacks, EVERY_PAGE, key);
+	}
+}
+
+/*
+ * The CPU pushes exception frames on the idle stack with a guarded compartment's rights, so it is
+ * left open. A strict one has stacks of its own, and must find this one closed.
+ */
 static void key_core_data(ulong start, ulong end)
 {
 #define BOUNDS(start, end)                   \
@@ -158,7 +172,7 @@ static void key_core_data(ulong start, ulong end)
 
 	if (start <= stack[0] && stack[1] <= end) {
 		sweep(start, stack[0], EVERY_PAGE, KD_KEY_CORE);
-		sweep(stack[0], stack[1], EVERY_PAGE, KD_KEY_SHARED);
+		sweep(stack[0], stack[1], EVERY_PAGE, KD_STRICT ? KD_KEY_HEAP : KD_KEY_SHARED);
 		start = stack[1];
 	}
 	sweep(start, end, EVERY_PAGE, KD_KEY_CORE);
@@ -170,6 +184,7 @@ int kd_pages_key_kernel(void)
 	kd_set(kd_key_failures, 0);
 	kd_set(keys_on, true);
 	key_cpu_pages(KD_KEY_CORE);
+	key_exception_stacks(KD_KEY_SHARED);
 #define KEY_DATA(start, end) key_core_data((ulong)(start), (ulong)(end));
 	KD_CORE_DATA(KEY_DATA)
 	sweep((ulong)_stext, (ulong)_etext, EVERY_PAGE, KD_KEY_CODE);
@@ -197,6 +212,7 @@ int kd_pages_unkey(void)
 	sweep((ulong)_stext, MODULES_END, EVERY_PAGE, KD_KEY_HEAP);
 	sweep(page_offset_base, page_offset_base + LOW_MEMORY, EVERY_PAGE, KD_KEY_HEAP);
 	key_cpu_pages(KD_KEY_HEAP);
+	key_exception_stacks(KD_KEY_HEAP);
 	failures = kd_key_failures - failures;
 	kd_pages_unlock();
 	return failures ? -ENOMEM : 0;

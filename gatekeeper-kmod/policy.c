@@ -48,6 +48,13 @@ static const char *check_rows(const struct kd_policy *policy)
 	kd_for_each(trusted, policy->trusted, policy->trusted_end)
 		if (trusted->name[KD_NAME_SIZE - 1])
 			return "a name has no end";
+	kd_for_each(cache, policy->caches, policy->caches_end)
+		if (cache->name[KD_NAME_SIZE - 1])
+			return "a name has no end";
+	kd_for_each(permit, policy->permits, policy->permits_end)
+		if (permit->memory > KD_MEMORY_PACKET ||
+		    (permit->cache != KD_ANY_CACHE && permit->cache >= COUNT(policy, caches)))
+			return "a grant is out of range";
 	return NULL;
 }
 
@@ -75,6 +82,10 @@ static const char *load(struct stored *store, const void *data, ulong size)
 	kd_take_array(*policy, failing, at, count);
 	kd_take_array(*policy, callable, at, count);
 	kd_take_array(*policy, trusted, at, count);
+	kd_take_array(*policy, permits, at, count);
+	kd_take_array(*policy, caches, at, count);
+	kd_take_array(*policy, shared, at, count);
+	kd_take_array(*policy, unvetted, at, count);
 	if (at != (void *)header + size)
 		return "its counts do not fit its size";
 	if (!(problem = check_rows(policy)))
@@ -144,6 +155,17 @@ bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong 
 
 	return in_kernel_text(target) &&
 	       bisect(policy->callable + rows.first, rows.count, 1, target - (ulong)_stext);
+}
+
+bool kd_policy_shares(const struct kd_policy *policy, u32 routine)
+{
+	return bisect(policy->shared, COUNT(policy, shared), 1, routine);
+}
+
+/* Are the pointers that go through this exit left unvetted? */
+bool kd_policy_spares(const struct kd_policy *policy, u32 exit)
+{
+	return bisect(policy->unvetted, COUNT(policy, unvetted), 1, exit);
 }
 
 bool kd_policy_trusts(const struct kd_policy *policy, const char *module)

@@ -8,7 +8,7 @@ struct kd_policy_header {
 	struct kd_table_header table;
 	char gatekeeper[KD_IDENTITY_SIZE], identity[KD_IDENTITY_SIZE];
 	u64 refuses_sensitive;
-	u32 counts[8];
+	u32 counts[12];
 };
 
 enum kd_test_kind {
@@ -42,8 +42,10 @@ struct kd_function {
 
 #define KD_EVERYWHERE (~0u)
 
-/* One for each compartment. `reach` has a bit for each that it may call through a pointer, and
- * `writers` for each that may write it. */
+/*
+ * One for each compartment. `reach` has a bit for each that it may call through a pointer, and
+ * `writers` for each that may write it.
+ */
 struct kd_conduct {
 	u32 response, reach;
 	struct kd_rows callable;
@@ -55,11 +57,20 @@ struct kd_denial {
 	s32 result;
 };
 
-struct kd_trusted {
+struct kd_named {
 	char name[KD_NAME_SIZE];
 };
 
-/* `denials`, `failing` (entries) and each compartment's `callable` are sorted. */
+#define KD_ANY_CACHE 0xffff
+
+/* See Permit in rules.py. */
+struct kd_permit {
+	struct kd_rows routines;
+	u16 memory, cache;
+	u32 type_size, offset, size;
+};
+
+/* The arrays of numbers are sorted, and so are `denials`; `callable` for each compartment. */
 struct kd_policy {
 	const struct kd_policy_header *header;
 	const struct kd_test *tests, *tests_end;
@@ -69,7 +80,11 @@ struct kd_policy {
 	const struct kd_denial *denials, *denials_end;
 	const u32 *failing, *failing_end;
 	const u32 *callable, *callable_end;
-	const struct kd_trusted *trusted, *trusted_end;
+	const struct kd_named *trusted, *trusted_end;
+	const struct kd_permit *permits, *permits_end;
+	const struct kd_named *caches, *caches_end;
+	const u32 *shared, *shared_end;
+	const u32 *unvetted, *unvetted_end;
 	ulong hits[KD_MAX_TESTS];
 };
 
@@ -120,6 +135,8 @@ struct kd_policy *kd_policy_named(const char *identity);
 const struct kd_denial *kd_policy_denial(const struct kd_policy *policy, u32 exit);
 bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *entry);
 bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong target);
+bool kd_policy_shares(const struct kd_policy *policy, u32 routine);
+bool kd_policy_spares(const struct kd_policy *policy, u32 exit);
 bool kd_policy_trusts(const struct kd_policy *policy, const char *module);
 bool kd_policy_mentions(const struct kd_policy *policy, const char *module);
 bool kd_get_trusted(struct kd_name *trusted);

@@ -30,7 +30,13 @@ struct chunk {
 	/* A bit for each page. */
 	u64 free;
 	u32 order;
+	/* In a private pool: who allocated what starts at each grain, from the second page on. */
+	u8 tags[];
 };
+
+_Static_assert(sizeof(struct chunk) + ((1 << LARGEST_CHUNK_ORDER) - 2) * PAGE_SIZE / KD_TAG_GRAIN <=
+		       PAGE_SIZE,
+	       "the tags do not fit");
 
 static struct pool {
 	bool locked;
@@ -81,7 +87,7 @@ static void unlock(struct pool *pool, const struct held *held)
 	store_release(pool->locked, false);
 	kofferdam_close(held->rights);
 	if (held->wake)
-		irq_work_queue(&waker);
+		kd_pools_wake();
 	irq_restore(held->flags);
 }
 
@@ -192,6 +198,30 @@ bool kd_is_guard_page(ulong address)
 	return in_direct_map(address) && kd_key_at(address) == KD_KEY_MONITOR && chunk_of(address);
 }
 
+static u8 *tag_of(ulong start)
+{
+	struct chunk *chunk = chunk_of(start);
+
+	return chunk ? &chunk->tags[(start - (ulong)chunk - PAGE_SIZE) / KD_TAG_GRAIN] : NULL;
+}
+
+/* Of an object in a slab, or of each page of a block. */
+void kd_pool_set_tag(ulong start, ulong size, u8 tag)
+{
+	u8 *first = tag_of(start);
+
+	for (ulong at = 0; first && at < size; at += PAGE_SIZE)
+		if (READ_ONCE(first[at / KD_TAG_GRAIN]) != tag)
+			kd_set(first[at / KD_TAG_GRAIN], tag);
+}
+
+u32 kd_pool_tag(ulong start)
+{
+	const u8 *tag = tag_of(start);
+
+	return tag ? READ_ONCE(*tag) : 0;
+}
+
 static bool has_surplus(const struct pool *pool)
 {
 	const struct chunk *idle = (void *)pool->lists[IDLE].next - offsetof(struct chunk, list);
@@ -273,7 +303,9 @@ static bool add_chunk(u32 key, union page *page, u32 order)
 	for (u32 i = 1; i < 1u << order; i++)
 		kd_frames_clean(page + i, 0);
 	pool = lock(key, &held);
-	*chunk = (struct chunk){ .mark = MARK ^ start, .order = order };
+	memset(chunk, 0, PAGE_SIZE);
+	chunk->order = order;
+	store_release(chunk->mark, MARK ^ start);
 	chunk->free = bits(1, usable(chunk));
 	pool->pages += 1 << order;
 	pool->free += usable(chunk);
@@ -365,18 +397,25 @@ static void refill(u32 key)
 static int keep(void *unused __unused)
 {
 	while (!READ_ONCE(stopping)) {
-		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end) {
-			u32 key = compartment->key;
-
-			while (release_returned(key, true) || trim(key))
-				;
-			refill(key);
-		}
+		if (kd_strict_is_on())
+			kd_stacks_refill();
+		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
+			for (u32 key = compartment->key; key <= compartment->open_key; key++) {
+				while (release_returned(key, true) || trim(key))
+					;
+				refill(key);
+			}
 		wait_for_completion_interruptible(&work);
 	}
 	while (!kthread_should_stop())
 		msleep(1);
 	return 0;
+}
+
+/* Any context. */
+void kd_pools_wake(void)
+{
+	irq_work_queue(&waker);
 }
 
 static void wake_keeper(union irq_work *unused __unused)

@@ -6,10 +6,8 @@
 #include "monitor.h"
 
 #define PF_WQ_WORKER 0x00000020
-#define PF_MEMALLOC 0x00000800
 #define PF_MEMALLOC_NOIO 0x00080000
 #define WQ_MEM_RECLAIM (1 << 3)
-#define PTE_FRAME (((1UL << 52) - 1) & PAGE_MASK)
 #define CPA_PAGES_ARRAY 4
 #define CR4_LA57 (1UL << 12)
 #define LEVEL_BITS 9
@@ -48,11 +46,8 @@ static bool is_reclaim_worker(union task_struct *task)
 bool kd_may_retag(u32 gfp)
 {
 	const u32 needed = GFP__DIRECT_RECLAIM | GFP__IO;
-	ulong flags = irq_save();
 
-	irq_restore(flags);
-	return (gfp & (needed | GFP__NOMEMALLOC)) == needed && flags & X86_EFLAGS_IF &&
-	       !(preempt_count() & ~PREEMPT_NEED_RESCHED) &&
+	return (gfp & (needed | GFP__NOMEMALLOC)) == needed && kd_can_sleep() &&
 	       !(current_task()->flags & (PF_MEMALLOC | PF_MEMALLOC_NOIO)) &&
 	       !is_reclaim_worker(current_task());
 }

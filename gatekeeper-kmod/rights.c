@@ -3,6 +3,8 @@
 #include "monitor.h"
 
 u32 kofferdam_core = KD_DISARMED;
+/* The same for guards, which are made for a kernel and not for a bundle: it is KD_RIGHTS_OPEN. */
+u32 kofferdam_armed = KD_DISARMED;
 
 /* Any context. */
 u32 kd_open(u32 rights)

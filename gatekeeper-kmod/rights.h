@@ -9,7 +9,7 @@
 #define KD_WRITE_DISABLE(key) (2u << 2 * (key))
 
 /* KD_RIGHTS_CORE while gates and wrappers may lower rights, and KD_DISARMED otherwise. */
-extern u32 kofferdam_core;
+extern u32 kofferdam_core, kofferdam_armed;
 #define KD_DISARMED (~0u)
 
 static inline bool kd_is_armed(void)
@@ -22,7 +22,10 @@ static inline bool kd_is_compartment(u32 rights)
 	return rights & KD_WRITE_DISABLE(KD_KEY_CORE);
 }
 
-/* Take KD_RIGHTS_READER or KD_RIGHTS_MONITOR. Hand the result to kofferdam_close(). */
+/*
+ * Take KD_RIGHTS_READER, KD_RIGHTS_MONITOR, or KD_RIGHTS_OPEN: the core's with the private keys.
+ * Hand the result to kofferdam_close().
+ */
 u32 kd_open(u32 rights);
 u32 kd_seize_monitor(void);
 

@@ -2,26 +2,31 @@
 /* Check the switch gate table, and look things up in it. It never changes afterwards. */
 #include "monitor.h"
 
-#define ARRAYS 8
+#define ARRAYS 9
 
 struct kd_sgt kd_sgt;
 
 static const char *check_compartments(const struct kd_sgt *sgt)
 {
-	u32 used = 0;
+	u32 used = 0, strict = 0;
 
 	kd_for_each(compartment, sgt->compartments, sgt->compartments_end) {
-		u32 key = compartment->key;
+		u32 key = compartment->key, last = compartment->open_key;
 		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
 
-		if (key < KD_KEY_FIRST_COMPARTMENT || key >= KD_KEYS || used >> key & 1)
+		if (key < KD_KEY_FIRST_COMPARTMENT || last >= KD_KEYS || used >> key ||
+		    last != key + kd_is_private_key(key))
 			return "a compartment has no key of its own";
-		used |= 1u << key;
+		used |= 1u << last;
 		for (u32 other = KD_KEY_FIRST_COMPARTMENT; other < KD_KEYS; other++)
-			if (other != key)
+			if (other < key || other > last)
 				closed |= KD_WRITE_DISABLE(other);
-		if (compartment->rights != closed || compartment->name[KD_NAME_SIZE - 1])
+		if (key != last)
+			closed = (closed | KD_IS_STRICT) & ~(3u << 2 * key);
+		if (compartment->rights != closed || compartment->name[KD_NAME_SIZE - 1] ||
+		    compartment->strict_index != strict)
 			return "a compartment has the wrong rights";
+		strict += key != last;
 	}
 	return NULL;
 }
@@ -49,6 +54,7 @@ static const char *check_modules(const struct kd_sgt *sgt)
 		    module->compartment >= sgt->compartments_end - sgt->compartments ||
 		    !kd_rows_fit(module->exits, KD_EXITS) ||
 		    !kd_rows_fit(module->entries, KD_ENTRIES) ||
+		    !kd_rows_fit(module->routines, KD_ROUTINES) ||
 		    !kd_rows_fit(module->calls, KD_CALLS) ||
 		    !kd_rows_fit(module->named_grants, KD_NAMED_GRANTS))
 			return "a module's row is out of range";
@@ -91,11 +97,13 @@ const char *kd_sgt_load(const void *data, ulong size)
 	kd_take_array(*sgt, entries, at, count);
 	kd_take_array(*sgt, calls, at, count);
 	kd_take_array(*sgt, named_grants, at, count);
+	kd_take_array(*sgt, routines, at, count);
 	sgt->pool = at;
 	if (at > data + size || sgt->modules_end - sgt->modules != KD_MODULES ||
 	    sgt->exits_end - sgt->exits != KD_EXITS ||
 	    sgt->entries_end - sgt->entries != KD_ENTRIES ||
 	    sgt->calls_end - sgt->calls != KD_CALLS ||
+	    sgt->routines_end - sgt->routines != KD_ROUTINES ||
 	    sgt->named_grants_end - sgt->named_grants != KD_NAMED_GRANTS)
 		return "its counts do not fit its size";
 	return check_compartments(sgt) ?: check_modules(sgt);
@@ -126,7 +134,7 @@ const char *kd_compartment_name(u32 number)
 const char *kd_key_name(u32 key)
 {
 	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-		if (compartment->key == key)
+		if (compartment->key == key || compartment->open_key == key)
 			return compartment->name;
 	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";
 }

@@ -27,7 +27,9 @@ struct kd_build_id {
 
 struct kd_sgt_compartment {
 	char name[KD_NAME_SIZE];
-	u32 key, rights;
+	/* The two differ at the strict level, where the core may write only what has the second. */
+	u32 key, open_key;
+	u32 rights, strict_index;
 };
 
 /* A module as it is when rewritten, or when attached. */
@@ -44,7 +46,7 @@ struct kd_sgt_module {
 	struct kd_build_id build_id;
 	u32 compartment;
 	struct kd_sgt_form rewritten, attached;
-	struct kd_rows exits, entries, calls, named_grants;
+	struct kd_rows exits, entries, calls, named_grants, routines;
 	u32 ungated_calls, uses_inodes;
 };
 
@@ -72,6 +74,9 @@ struct kd_sgt_exit {
 	bool has_slots, size_is_narrow;
 	/* See allocators.py. */
 	u8 way, size, flags, subject;
+	/* If strict: a bit for each pointer to vet, and where the gate has the core's rights. */
+	u8 pointers;
+	u32 departed;
 };
 
 /* In the order of their places. `site` is the ftrace site's offset in the function. */
@@ -94,6 +99,11 @@ struct kd_sgt_named_grant {
 	u32 name, offset, size;
 };
 
+/* A function of a strict module, in the order of their places. What it allocates has its tag. */
+struct kd_sgt_routine {
+	u32 name, place, size, tag;
+};
+
 struct kd_sgt {
 	const struct kd_sgt_compartment *compartments, *compartments_end;
 	const struct kd_sgt_module *modules, *modules_end;
@@ -103,6 +113,7 @@ struct kd_sgt {
 	const struct kd_sgt_entry *entries, *entries_end;
 	const struct kd_sgt_call *calls, *calls_end;
 	const struct kd_sgt_named_grant *named_grants, *named_grants_end;
+	const struct kd_sgt_routine *routines, *routines_end;
 	const char *pool;
 };
 

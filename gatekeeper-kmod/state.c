@@ -42,6 +42,7 @@ static int arm(u32 milliseconds, char *refusal)
 	kd_keyed = true;
 	kd_key_failures = 0;
 	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
+	WRITE_ONCE(kofferdam_armed, KD_RIGHTS_OPEN);
 	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
 	synchronize_rcu_tasks();
 	kd_trampolines_adapt(true);
@@ -59,7 +60,7 @@ static int put_keys_on(void)
 	if (kd_key_failures || kd_heap_start())
 		return -ENOMEM;
 	kd_heap_follow();
-	return 0;
+	return KD_STRICT ? kd_strict_start() : 0;
 }
 
 /*
@@ -70,11 +71,14 @@ static int disarm(void)
 {
 	int error;
 
+	if (KD_STRICT)
+		kd_strict_stop();
 	kd_heap_stop();
 	if ((error = kd_pages_unkey()))
 		return error;
 	kd_heap_dissolve();
 	WRITE_ONCE(kd_enforcing, false);
+	WRITE_ONCE(kofferdam_armed, KD_DISARMED);
 	WRITE_ONCE(kofferdam_core, KD_DISARMED);
 	/* After this nothing lowers rights, */
 	synchronize_rcu_tasks();
@@ -166,10 +170,12 @@ static int check_fit(bool keys, char *refusal)
 {
 	const char *unfit = kd_cpu_unfit(keys && !kd_keyed);
 
-	if (kd_keyed && (!kd_is_armed() || kd_key_failures))
+	if (kd_keyed && (!kd_is_armed() || kd_key_failures || (KD_STRICT && !kd_strict_is_on())))
 		return refuse(-EBUSY, refusal, "protection is only partly on; revert first");
 	if (unfit)
 		return refuse(-ENODEV, refusal, unfit);
+	if (KD_STRICT && keys && !kd_keyed && kd_strict_refuses(refusal))
+		return -EBUSY;
 	if (keys && kd_livepatches_refuse(refusal))
 		return -EBUSY;
 	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;

@@ -63,13 +63,25 @@ kd_slots:
 
 /* The loader bisects these, so keep each table sorted. */
 	export	kofferdam_allocate, kofferdam_allocate
+	export	kofferdam_armed, kofferdam_armed
 	export	kofferdam_ask, kofferdam_ask
 	export	kofferdam_core, kofferdam_core
 	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET
+#if KD_STRICT
+	export	kofferdam_depart, kofferdam_depart
+	export	kofferdam_enter, kofferdam_enter
+	export	kofferdam_leave, kofferdam_leave
+#endif
 	.irp	name, cr0, cr2, cr3, cr4, gdt, idt, ldt, tr
 	export	kofferdam_load_\name, kofferdam_load_\name
 	.endr
 	export	kofferdam_may_store, kofferdam_may_store
+#if KD_STRICT
+	export	kofferdam_memcpy, kofferdam_memcpy
+	export	kofferdam_memset, kofferdam_memset
+	export	kofferdam_resume, kofferdam_resume
+	export	kofferdam_smashed, kofferdam_smashed
+#endif
 	export	kofferdam_sort_call, kofferdam_sort_call
 	export	kofferdam_switch, kofferdam_switch
 	export	kofferdam_watched, kofferdam_watched

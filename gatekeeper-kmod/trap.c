@@ -22,10 +22,16 @@ struct kd_trap {
 	u32 pkrs;
 	/* The top of the debug stack, if it had to be moved. */
 	ulong debug_stack;
+	/* Where the handler is to run, if not here; and whether it may sleep. */
+	ulong stack;
+	bool may_sleep;
 	struct pt_regs *regs;
 	ulong error;
 };
 _Static_assert(sizeof(struct kd_trap) == KD_TRAP_FRAME_SIZE, "entry.S disagrees");
+_Static_assert(offsetof(struct kd_trap, stack) == KD_TRAP_STACK, "entry.S disagrees");
+
+bool kd_trap_judge_on(struct kd_trap *trap, int kind, u32 held, ulong stack);
 
 #define IST_INDEX_DB 2
 extern char cpu_tss_rw[];
@@ -61,7 +67,7 @@ static void end_step(struct kd_trap *trap)
 {
 	trap->regs->flags &= ~STEP_FLAGS;
 	trap->regs->flags |= trap->word >> STEP_FLAGS_SHIFT & STEP_FLAGS;
-	trap->word = (u32)trap->word;
+	trap->word &= ~(STEPPING | STEP_FLAGS << STEP_FLAGS_SHIFT);
 	trap->pkrs = trap->word;
 }
 
@@ -105,26 +111,18 @@ static void key_fault(struct kd_trap *trap, u32 held)
 	}
 }
 
-/* Take the core's rights. Returns whether the kernel's handler is to run. */
-bool kd_trap_enter(struct kd_trap *trap, int kind)
+/* Returns whether the kernel's handler is to run. */
+bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 {
-	u32 held = kd_read_pkrs();
-	bool stepped;
-
-	trap->word = kd_this_cpu->word;
-	/* Any other value is from a jump past a guard, and is not given back. */
-	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & STEPPING ? held : (u32)trap->word;
-	trap->debug_stack = 0;
-	if (held != KD_RIGHTS_CORE) {
-		kd_write_pkrs(KD_RIGHTS_CORE);
-		kd_count(writes);
-	}
-	kd_this_cpu->word = KD_RIGHTS_CORE;
-
 	/* Any exception ends a step: the instruction is done, or will start again. */
-	stepped = trap->word & STEPPING && kind != KD_TRAP_UNMASKABLE;
+	bool stepped = trap->word & STEPPING && kind != KD_TRAP_UNMASKABLE;
+
 	if (stepped)
 		end_step(trap);
+	if (kd_is_strict(trap->word) && kd_strict_trap(trap->regs, trap->word, kind)) {
+		trap->word = trap->pkrs = KD_RIGHTS_CORE;
+		return false;
+	}
 
 	switch (kind) {
 	case KD_TRAP_PAGE_FAULT:
@@ -137,7 +135,11 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 		break;
 	case KD_TRAP_INVALID_OP:
 		kofferdam_open_code();
-		return !kd_guard_trap(trap->regs, trap->word);
+		if (!kd_guard_trap(trap->regs, trap->word))
+			return true;
+		/* No guard lies inside a gate, so even the core's rights are not to stay. */
+		trap->pkrs = trap->word;
+		return false;
 	case KD_TRAP_READER:
 		kofferdam_open_code();
 		break;
@@ -153,6 +155,32 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 	return true;
 }
 
+/* Take the core's rights, and judge. */
+bool kd_trap_enter(struct kd_trap *trap, int kind)
+{
+	u32 held = kd_read_pkrs();
+
+	trap->word = kd_this_cpu->word;
+	/* Any other value is from a jump past a guard, and is not given back. */
+	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & STEPPING ? held : (u32)trap->word;
+	trap->debug_stack = trap->stack = 0;
+	trap->may_sleep = kind == KD_TRAP_BAD_PAGE;
+	/* The other kinds have stacks of their own. */
+	if (kd_is_strict(trap->word) && kind != KD_TRAP_DEBUG && kind != KD_TRAP_UNMASKABLE &&
+	    kind != KD_TRAP_READER) {
+		/* If the private stack is to run out, let it be while it is known as such. */
+		asm volatile("testb $0, -128(%%rsp)" : : : "cc");
+		trap->stack = kd_stack_for_handler(trap->word, (ulong)trap);
+	}
+	if (held != KD_RIGHTS_CORE) {
+		kd_write_pkrs(KD_RIGHTS_CORE);
+		kd_count(writes);
+	}
+	kd_this_cpu->word = KD_RIGHTS_CORE;
+	return KD_STRICT && trap->stack ? kd_trap_judge_on(trap, kind, held, trap->stack)
+					: kd_trap_judge(trap, kind, held);
+}
+
 /* Give back the interrupted rights. The task may be on another CPU by now. */
 void kd_trap_leave(const struct kd_trap *trap)
 {
@@ -160,6 +188,9 @@ void kd_trap_leave(const struct kd_trap *trap)
 	if (trap->debug_stack)
 		debug_stack_top = trap->debug_stack;
 	if (trap->word == KD_RIGHTS_CORE || !kd_is_armed())
+		return;
+	/* A revert does not wait for a task that sleeps, and its stack may have lost its key. */
+	if (kd_is_strict(trap->word) && trap->may_sleep && !kd_strict_is_on())
 		return;
 	if (trap->pkrs != KD_RIGHTS_CORE)
 		kd_count(writes);

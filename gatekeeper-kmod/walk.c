@@ -21,11 +21,6 @@ struct walk {
 	ulong address;
 };
 
-static bool in_entry_text(ulong address)
-{
-	return within(address, __entry_text_start, __entry_text_end);
-}
-
 /* Moved code counts as the place that it was moved from. */
 static bool consume(void *cookie, ulong address)
 {
@@ -100,6 +95,27 @@ bool kd_is_called_by(struct pt_regs *regs, u32 privilege)
 	return walk.found;
 }
 
+/* The instruction may be in memset or the like, so the next frame counts too. */
+static bool find_housekeeper(struct walk *walk, ulong address)
+{
+#define IS_IN(start, end) { start, end, 0 },
+	static const struct caller housekeepers[] = { KD_HOUSEKEEPERS(IS_IN){} };
+
+	walk->found = kd_in_monitor(address) && !kd_module_at(address);
+	kd_for_each(function, housekeepers, housekeepers + ARRAY_SIZE(housekeepers))
+		walk->found |= within(address, function->start, function->end);
+	return !walk->found && !walk->wanted++;
+}
+
+/* Is this the slab allocator, RCU or the monitor, keeping its books inside an object? */
+bool kd_is_housekeeping(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_housekeeper };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
 static bool find_trusted(struct walk *walk, ulong address)
 {
 	if (in_kernel_text(address))
@@ -121,7 +137,7 @@ static bool find_owner(struct walk *walk, ulong address)
 {
 	const struct kd_sgt_module *module = kd_module_at(address);
 
-	walk->found = module && kd_compartment_of(module)->key == walk->wanted;
+	walk->found = module && kd_compartment_of(module)->open_key == walk->wanted;
 	return !walk->found && !in_entry_text(address);
 }
 

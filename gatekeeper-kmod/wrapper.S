@@ -101,6 +101,7 @@ global_function kofferdam_allocate
 	mov	%rsp, %rdi
 	mov	%r10d, %esi
 	mov	%r11, %rdx
+	mov	%rbp, %rcx
 	call	kd_allocate
 	add	$6 * 8, %rsp
 	return
@@ -112,15 +113,15 @@ kd_wrapper_end:
  * call may be made; otherwise %rax has what the module gets instead.
  */
 global_function kofferdam_ask
-	.irp	register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	.irp	register, r11, r10, rax, r9, r8, rcx, rdx, rsi, rdi
 	push	%\register
 	.endr
 	mov	9 * 8(%rsp), %rdi
 	mov	10 * 8(%rsp), %rsi
-	lea	8 * 8(%rsp), %rdx
+	mov	%rsp, %rdx
 	call	kd_call_is_refused
 	test	%al, %al
-	.irp	register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
+	.irp	register, rdi, rsi, rdx, rcx, r8, r9, rax, r10, r11
 	pop	%\register
 	.endr
 	return

@@ -67,6 +67,7 @@ def write_bundle(
         "policy.toml": policy.encode(),
     }
     isolated = {module.name for module in result.sgt.modules}
+    strict = {module.name for module in result.sgt.modules if module.strict}
     manifest = {
         "format": FORMAT,
         "made_by": f"kofferdam {__version__}",
@@ -84,6 +85,7 @@ def write_bundle(
         "modules": {
             name: {
                 "isolated": name in isolated,
+                "strict": name in strict,
                 "build_id": module.elf.build_id,
                 "depends": list(module.depends),
                 "source": str(path),

@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -25,7 +25,7 @@ from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
 from kofferdam.rewriter.plan import plan_kernel
 from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
-from kofferdam.sgt.keys import CORE_RIGHTS
+from kofferdam.sgt.keys import Level
 from kofferdam.sgt.table import ModuleGates, Sgt, describe
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ KERNEL = "vmlinux"
 TACTICS_FORMAT = 1
 # Steps that are not one of the two for each module.
 FIXED_STEPS = 3
+# A large module is millions of tuples with no cycle, which the collector would go over many times.
+GC_THRESHOLD = 200_000
 # What changes where gcc finds its parts, headers and libraries.
 GCC_VARIABLES = ("COMPILER_PATH", "CPATH", "C_INCLUDE_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH")
 
@@ -81,7 +83,9 @@ def check_fit(providers: Providers, source: Source) -> None:
 
 def claim_for(kernel: Kernel, gates: ModuleGates, result: Rewritten) -> Claim:
     rows = [(row.offset, row.kind.name.lower()) for row in result.rows]
-    return Claim(gates.compartment.rights, CORE_RIGHTS, rows, monitor_abi.has_ibt(kernel))
+    own = gates.compartment
+    departures = result.departures if own.level else None
+    return Claim(own.rights, own.core_rights, rows, monitor_abi.has_ibt(kernel), departures)
 
 
 def toolchain() -> str:
@@ -102,11 +106,12 @@ class Job:
     sources: Mapping[str, Source]
     isolated: Collection[str]
     placed: Mapping[str, str]
+    levels: Mapping[str, Level] = field(default_factory=dict)
 
     @cached_property
     def key(self) -> str:
         modules = [(name, cache.digest(s.module.image)) for name, s in self.sources.items()]
-        placed = sorted(self.placed.items())
+        placed = sorted(self.placed.items()), sorted(self.levels.items())
         return cache.digest(self.image.digest, modules, sorted(self.isolated), placed)
 
     @cached_property
@@ -146,7 +151,7 @@ def _gate_table(job: Job, step: Step) -> Sgt:
         path, module = job.sources[name]
         with reading(path):
             lifted.append(lift_module(providers.kernel, module, providers.stack_slots))
-    return build_sgt(providers, lifted, job.placed)
+    return build_sgt(providers, lifted, job.placed, job.levels)
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:
@@ -168,17 +173,27 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
         plan = cache.stage("plan", (tools, image.digest), lambda: plan_kernel(providers.core))
 
     files = {f"modules/{name}.ko": source.module.image for name, source in sources.items()}
-    rewritten = {}
+    rewritten: dict[str, Rewritten] = {}
     for gates in sgt.modules:
-        step(f"Rewriting and verifying {gates.name}")
+        step(f"Rewriting {gates.name}")
         with reading(sources[gates.name].path):
-            result = rewritten[gates.name] = rewrite_module(kernel, gates)
-            verify_module(result.image, claim_for(kernel, gates, result))
-        files[f"modules/{gates.name}.ko"] = result.image
+            rewritten[gates.name] = rewrite_module(kernel, gates)
+        files[f"modules/{gates.name}.ko"] = rewritten[gates.name].image
 
-    step("Building the gatekeeper and the runtime kpatch")
-    with reading(image.path):
-        monitor = build_monitor(kernel, plan, sgt, rewritten)
+    step("Verifying, and building the gatekeeper and the runtime kpatch")
+
+    def verify() -> None:
+        for gates in sgt.modules:
+            with reading(sources[gates.name].path):
+                result = rewritten[gates.name]
+                verify_module(result.image, claim_for(kernel, gates, result))
+
+    # Building is mostly waiting for gcc.
+    with ThreadPoolExecutor(1) as beside:
+        verified = beside.submit(verify)
+        with reading(image.path):
+            monitor = build_monitor(kernel, plan, sgt, rewritten)
+        verified.result()
     files[f"{monitor_abi.GATEKEEPER}.ko"] = monitor.gatekeeper
     files[f"{monitor_abi.KPATCH}.ko"] = monitor.kpatch
     step(f"Building {CTL}")

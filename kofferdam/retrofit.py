@@ -60,7 +60,7 @@ def make_bundle(
     if output.resolve().is_relative_to(tree.folder.resolve()):
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
-    job = pipeline.Job(image, sources, isolated, placed)
+    job = pipeline.Job(image, sources, isolated, placed, policy.levels)
     book = rulebook.Rulebook(policy, policy_path, job, tree)
     with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:
         # A wrong policy should fail before the slow steps.
@@ -69,10 +69,11 @@ def make_bundle(
         checks = book.checks()
         sgt = pipeline.gate_table(job, step)
         conduct = book.conduct(sgt)
-        _warn((*warnings, *checks.warnings, *conduct.warnings))
+        openings = book.openings(sgt)
+        _warn((*warnings, *checks.warnings, *conduct.warnings, *openings.warnings))
         built = pipeline.build(job, sgt, step)
         step("Compiling the policy")
-        result = book.compile(sgt, built, checks, conduct)
+        result = book.compile(sgt, built, checks, conduct, openings.openings)
         _warn_of_dependents(tree, isolated)
     bundle.write_bundle(output, result, image, tree, sources, policy.text)
     return result
@@ -83,7 +84,8 @@ def _counts(tactics: Mapping[str, int]) -> str:
 
 
 def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[str]:
-    yield f"Compartment {compartment.name} (key {compartment.key})"
+    keys = f"strict; keys {compartment.key} and" if compartment.level else "key"
+    yield f"Compartment {compartment.name} ({keys} {compartment.open_key})"
     for module in result.sgt.modules:
         if module.compartment == compartment:
             kinds = Counter(gate.kind for gate in module.exits)
@@ -97,6 +99,12 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
                 yield f"    may write what it names: {', '.join(written)}"
             if general := sorted({name for name, _, _ in module.general_heap()}):
                 yield f"    stays in the general heap: {', '.join(general)}"
+            if module.strict:
+                fates = {r.name: r.escapes for r in module.strict.routines if r.allocates}
+                yield (
+                    f"    private: {len(module.strict.private)} variables, and what "
+                    f"{len(fates) - sum(fates.values())} of {len(fates)} functions allocate"
+                )
             if tactics := result.built.tactics[module.name]:
                 yield f"    sensitive sequences: {_counts(tactics)}"
     yield from (f"  ({reason})" for reason in compartment.reasons)

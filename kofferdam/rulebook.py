@@ -14,9 +14,10 @@ from kofferdam.pipeline import Built, Job
 from kofferdam.rewriter.policy_module import PolicyModule, build_policy
 from kofferdam.sgt.checks import Resolved, resolve_checks
 from kofferdam.sgt.conduct import ResolvedConduct, resolve_conduct
+from kofferdam.sgt.grants import ResolvedOpenings, resolve_openings
 from kofferdam.sgt.policy import Group, Policy, spelling
 from kofferdam.sgt.policy_toml import wrong
-from kofferdam.sgt.rules import Rules
+from kofferdam.sgt.rules import Openings, Rules
 from kofferdam.sgt.table import Sgt
 
 
@@ -80,10 +81,17 @@ class Rulebook:
         key = (self.job.key, names_calls and self.tree.digest, groups)
         return cache.stage("conduct", key, resolve)
 
+    def openings(self, sgt: Sgt) -> ResolvedOpenings:
+        if not (self.policy.levels or self.policy.grants):
+            return ResolvedOpenings(Openings(), ())
+        kernel = self.job.providers.kernel
+        with reading(self.path):
+            return resolve_openings(kernel, sgt, self.policy)
+
     def compile(
-        self, sgt: Sgt, built: Built, checks: Resolved, conduct: ResolvedConduct
+        self, sgt: Sgt, built: Built, checks: Resolved, conduct: ResolvedConduct, openings: Openings
     ) -> Retrofit:
         refuses = self.policy.refuses_sensitive
-        rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses)
+        rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses, openings)
         module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules)
         return Retrofit(sgt, built, rules, module, checks.report, conduct.report)

@@ -70,7 +70,8 @@ def _calls(kernel: Kernel, code: GateCode) -> Iterator[Call | None]:
 
 
 def plan_attachment(kernel: Kernel, gates: ModuleGates) -> Attachment:
-    code = GateCode(kernel, gates, (), ROUTES)
+    # A strict module is never attached: a hook at its ftrace site comes too late to change stacks.
+    code = GateCode(kernel, gates, (), () if gates.strict else ROUTES)
     numbers = {f"{label}_target": number for label, number, _ in code.exits}
     fields: dict[int, list[int]] = {}
     for relocation in code.file.relocations_of(code.file.index(abi.GATE_SECTION) or 0):
@@ -90,7 +91,7 @@ def add_gates(kernel: Kernel, editor: ObjectEditor, attachments: Sequence[Attach
     targets["kofferdam_cpu"] = Place(elf.SHN_ABS, state)
     for index, attachment in enumerate(attachments):
         unbound = dict.fromkeys(attachment.code.targets, own["kd_unbound"])
-        section = attachment.code.add_to(editor, targets | unbound)["enter"].section
+        section = attachment.code.add_to(editor, targets | unbound)["entries_start"].section
         name = f"{abi.GATE_SECTION}.{index}"
         editor.sections[section] = replace(editor.sections[section], name=name)
         field = own["kd_attached_gates"].plus(index * POINTER)

@@ -19,23 +19,26 @@ from kofferdam.rewriter.monitor_abi import DIGEST_SIZE, GATE_SECTION
 from kofferdam.sgt.allocators import NONE
 from kofferdam.sgt.keys import Key
 from kofferdam.sgt.rules import MAX_SLOTS
-from kofferdam.sgt.table import FORMAT, ExitGate, ModuleGates, Sgt
+from kofferdam.sgt.table import FORMAT, REST, ExitGate, ModuleGates, Routine, Sgt
 
 MAGIC = int.from_bytes(b"KSGT", "little")
 HEADER = struct.Struct("<IIII")
-COMPARTMENT = struct.Struct("<56sII")
+COMPARTMENT = struct.Struct("<56sIIII")
 BUILD_ID = struct.Struct("<32p")
-MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20sIIIIIIIIII")
+MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s12I")
 FORM = struct.Struct("<IIIII")
 GATE = struct.Struct("<III")
 GRANT = struct.Struct("<II")
-EXIT = struct.Struct("<IHHIIHH??BBBB2x")
+EXIT = struct.Struct("<IHHIIHH??BBBBBxI")
 ENTRY = struct.Struct("<IIHH")
 CALL = struct.Struct("<IIIBB2s")
 NAMED_GRANT = struct.Struct("<III")
+ROUTINE = struct.Struct("<IIII")
 
+# An object's tag has seven bits. Functions beyond these allocate shared memory.
+MAX_TAG = 127
 IN_INIT = 1 << 31
-NO_SITE = 0xFFFF
+NO_SITE, NO_PLACE = 0xFFFF, 0xFFFFFFFF
 
 
 def with_header(magic: int, version: int, body: bytes) -> bytes:
@@ -57,6 +60,9 @@ class _Arrays:
     entries: list[bytes] = field(default_factory=list)
     calls: list[bytes] = field(default_factory=list)
     named_grants: list[bytes] = field(default_factory=list)
+    routines: list[bytes] = field(default_factory=list)
+    # By compartment, the tag of each function whose objects can be private.
+    tags: dict[int, dict[tuple[str, str], int]] = field(default_factory=dict)
     # How many there have been so far.
     modules: int = 0
     allocators: int = 0
@@ -91,6 +97,13 @@ class _Arrays:
             subject,
         )
 
+    def _tag(self, home: int, gates: ModuleGates, routine: Routine) -> int:
+        tags = self.tags.setdefault(home, {})
+        if not routine.allocates or routine.escapes:
+            return 0
+        tag = tags.setdefault((gates.name, routine.name), len(tags) + 1)
+        return tag if tag <= MAX_TAG else 0
+
     def module(self, gates: ModuleGates, home: int, result: Rewritten, plan: Attachment) -> bytes:
         module = gates.lifted.module
         text, init = text_region(module), text_region(module, init=True)
@@ -105,6 +118,8 @@ class _Arrays:
                 self.keys.get(gate.name, Key.CORE),
                 *(*plan.fields.get(number, ()), 0, 0)[:2],
                 *self._allocator(gate),
+                gate.pointers,
+                result.departures.get(number, 0),
             )
             for number, gate in enumerate(gates.exits, gates.first_exit)
         ]
@@ -122,6 +137,15 @@ class _Arrays:
             for c in plan.calls
         ]
         grants = [NAMED_GRANT.pack(self.name(g.symbol), g.offset, g.size) for g in gates.grants]
+        routines = [
+            ROUTINE.pack(
+                self.name(routine.name),
+                offset(routine.place) if routine.place else NO_PLACE,
+                routine.size,
+                self._tag(home, gates, routine),
+            )
+            for routine in ((*gates.strict.routines, Routine(REST)) if gates.strict else ())
+        ]
         self.modules += 1
         return MODULE.pack(
             gates.name.encode(),
@@ -134,6 +158,7 @@ class _Arrays:
             *_extend(self.entries, entries),
             *_extend(self.calls, calls),
             *_extend(self.named_grants, grants),
+            *_extend(self.routines, routines),
             plan.ungated,
             gates.uses_inodes,
         )
@@ -157,13 +182,16 @@ def encode_sgt(
         arrays.module(gates, sgt.compartments.index(gates.compartment), rewritten[gates.name], plan)
         for gates, plan in zip(sgt.modules, attachments, strict=True)
     ]
-    compartments = [COMPARTMENT.pack(c.name.encode(), c.key, c.rights) for c in sgt.compartments]
+    compartments = [
+        COMPARTMENT.pack(c.name.encode(), c.key, c.open_key, c.rights, c.strict_index)
+        for c in sgt.compartments
+    ]
     grants = [
         GRANT.pack(kernel.address(grant.symbol) + grant.offset - kernel.text.start, grant.size)
         for grant in sgt.grants
     ]
     body = with_counts(
         *(compartments, modules, arrays.gates, grants),
-        *(arrays.exits, arrays.entries, arrays.calls, arrays.named_grants),
+        *(arrays.exits, arrays.entries, arrays.calls, arrays.named_grants, arrays.routines),
     )
     return with_header(MAGIC, FORMAT, body + arrays.pool)

@@ -20,11 +20,17 @@ from kofferdam.rewriter.annotate import annotate
 from kofferdam.rewriter.assembler import assemble
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.pieces import Field, Piece, sequences
-from kofferdam.sgt.keys import CORE_RIGHTS
+from kofferdam.sgt.strict import STACK_CHECK
 from kofferdam.sgt.table import ExitGate, GateKind, ModuleGates
 
 GATE_LABEL = re.compile(r"(entry|exit)\d+")
 PADDING, PADDING_ROUNDS = ".skip 16, 0xcc", 64
+# What a strict module calls in place of the kernel's functions.
+STAND_INS = {
+    STACK_CHECK: "kofferdam_smashed",
+    **dict.fromkeys(("memcpy", "__memcpy"), "kofferdam_memcpy"),
+    **dict.fromkeys(("memset", "__memset"), "kofferdam_memset"),
+}
 SUPPORT_ROUTINES = ("enter", "resume", "depart", "leave_compartment")
 
 
@@ -87,11 +93,25 @@ class GateCode:
             for index, gate in enumerate(gates.exits)
             if gate.route in routes
         ]
+        self._prefix = "strict_" if gates.strict else ""
         # What the assembly's undefined symbols mean in the module.
         self.targets: dict[str, Target] = {}
         lines = self._source()
         self.file = self._assemble(lines)
         self.paddings = lines.count(PADDING)
+
+    def _exit_source(self, trampoline: Trampoline) -> str:
+        label, number, gate = trampoline
+        if gate.route is Route.INDIRECT:
+            operands = f"{gate.name}, {gate.slots}, {gate.name[1].isdigit():d}, {number}"
+            return f"{self._prefix}indirect_gate {label}, {operands}"
+        stand_in = STAND_INS.get(gate.name) if self.gates.strict else None
+        self.targets[f"{label}_target"] = Import(stand_in) if stand_in else gate.sites[0].target
+        macro = "heap_gate" if gate.serves_heap else f"{gate.kind.name.lower()}_gate"
+        line = f"{macro} {label}, {label}_target, {gate.slots}, {number}"
+        if self.gates.strict and gate.kind is GateKind.SWITCH:
+            return f"strict_{line}, {bool(gate.pointers):d}"
+        return line
 
     def _source(self) -> list[str]:
         """The macro calls. Names from the module stay out of them: they are not trusted."""
@@ -99,20 +119,13 @@ class GateCode:
         for index, entry in enumerate(self.entries):
             self.targets[f"function{index}"] = entry.function.place
             is_init = self.gates.lifted.module.is_init(entry.function.place)
-            entries[is_init].append(f"entry_gate entry{index}, function{index}, {entry.slots}")
-        exits = []
-        for label, number, gate in self.exits:
-            if gate.route is Route.INDIRECT:
-                wide = int(gate.name[1].isdigit())
-                exits.append(f"indirect_gate {label}, {gate.name}, {gate.slots}, {wide}, {number}")
-            else:
-                self.targets[f"{label}_target"] = gate.sites[0].target
-                macro = "heap_gate" if gate.serves_heap else f"{gate.kind.name.lower()}_gate"
-                exits.append(f"{macro} {label}, {label}_target, {gate.slots}, {number}")
+            entries[is_init].append(
+                f"{self._prefix}entry_gate entry{index}, function{index}, {entry.slots}"
+            )
         return [
             f'.section {abi.GATE_SECTION}, "ax"',
-            "support_routines",
-            *exits,
+            "strict_support" if self.gates.strict else "support_routines",
+            *map(self._exit_source, self.exits),
             "entries_start:",
             *entries[False],
             "entries_end:",
@@ -123,13 +136,14 @@ class GateCode:
     def _assemble(self, lines: list[str]) -> elf.Elf:
         constants = {
             "OWN": self.gates.compartment.rights,
-            "CORE": CORE_RIGHTS,
+            "CORE": self.gates.compartment.core_rights,
+            "INDEX": self.gates.compartment.strict_index,
             "IBT": abi.has_ibt(self.kernel),
             "RETURN_THUNK": x86.RETURN_THUNK in self.kernel.exports,
             **abi.CONSTANTS,
         }
         for _ in range(PADDING_ROUNDS):
-            file = assemble("gates.S", constants, lines)
+            file = assemble(f"{self._prefix}gates.S", constants, lines)
             label = _crowded_gate(file)
             if label is None:
                 return file
@@ -137,7 +151,7 @@ class GateCode:
         raise Refusal.of(Cause.SEQUENCE, "its gates hold a sequence however they are spaced")
 
     def _labels(self) -> Iterator[_Label]:
-        for routine in SUPPORT_ROUTINES:
+        for routine in ("start",) if self.gates.strict else SUPPORT_ROUTINES:
             yield _Label(routine, f"__kofferdam_{routine}", GateKind.SUPPORT)
         for label, number, gate in self.exits:
             variant = f".{gate.slots}" if gate.slots else ""
@@ -165,6 +179,13 @@ class GateCode:
         labels = (item for item in self._labels() if item.label in offsets)
         return tuple(sorted(GateRow(offsets[i.label], i.kind, i.exit) for i in labels))
 
+    @property
+    def departures(self) -> dict[int, int]:
+        """For each strict exit, the offset at which it goes on with the core's rights."""
+        offsets = self.offsets
+        labels = ((number, f"{label}.departed") for label, number, _ in self.exits)
+        return {number: offsets[label] for number, label in labels if label in offsets}
+
     def add_to(self, editor: ObjectEditor, targets: Mapping[str, Target]) -> dict[str, Place]:
         """With symbols, for stack traces, and side tables. Returns where each label went."""
         places = editor.merge(self.file, targets)
@@ -176,7 +197,8 @@ class GateCode:
             kind = elf.STT_NOTYPE if item.label == "leave_compartment" else elf.STT_FUNC
             editor.add_symbol(elf.Symbol(item.symbol, elf.STB_LOCAL, kind, *place, size))
         # With no entry gate, no path leads there.
-        hints = {places["leave_compartment"]: RETURN_ADDRESS + SLOT}
+        leave = places.get("leave_compartment")
+        hints = {leave: RETURN_ADDRESS + SLOT} if leave else {}
         sections = sorted({place.section for place in places.values()})
         annotate(editor, sections, orc_format(self.kernel), hints)
         return places

@@ -28,6 +28,12 @@
 \name:
 .endm
 
+.macro landing
+.if IBT
+	.byte	0xf3, 0x0f, 0x1e, 0xfa	/* endbr64 */
+.endif
+.endm
+
 .macro if_not_own label
 	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	jne	\label
@@ -164,9 +170,7 @@ leave_compartment:
 .macro entry_gate name, target, slots
 	.balign	16, 0xcc
 function \name
-.if IBT
-	.byte	0xf3, 0x0f, 0x1e, 0xfa	/* endbr64 */
-.endif
+	landing
 	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	je	\target
 	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import FUNCTIONLESS
 from kofferdam.lifter.crossings import Route, Way
-from kofferdam.lifter.module import Import, Module, Place, Target
+from kofferdam.lifter.escapes import DATA_SECTIONS
+from kofferdam.lifter.module import THIS_MODULE, Import, Module, Place, Target
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.gate_code import GateCode, GateRow
 from kofferdam.rewriter.module_patches import patch_module
 from kofferdam.rewriter.pieces import REL32, Tactic
-from kofferdam.sgt.table import ModuleGates
+from kofferdam.sgt.table import ModuleGates, StrictFacts
 
 # The low bits of a static call site's key are flags; this one marks a tail call.
 STATIC_CALL_TAIL = 1
+PAGE_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Rewritten:
     gates_size: int
     # How often each tactic was used against a sensitive sequence.
     tactics: Mapping[str, int]
+    departures: Mapping[int, int]
 
 
 def _rename_kfuncs(editor: ObjectEditor, gates: ModuleGates) -> None:
@@ -97,12 +100,16 @@ def _seal_functions(editor: ObjectEditor, kernel: Kernel, gates: ModuleGates) ->
 
 
 def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, start: Place) -> None:
-    """What only the loader can work out: where the new code and the granted variables are."""
+    """What only the loader can work out: where the new code and some variables are."""
     moved = editor.index(abi.MOVED_SECTION)
-    data = abi.DESCRIPTOR.pack(
-        digest, 0, 0, len(editor.data(moved)) if moved else 0, len(gates.grants)
-    )
-    data += b"".join(abi.GRANT.pack(0, grant.size) for grant in gates.grants)
+    _, private, imported = gates.strict or StrictFacts((), (), ())
+    spans: list[tuple[Target, int]] = [
+        *((Import(symbol, offset), size) for symbol, offset, size in (*gates.grants, *imported)),
+        *((variable.place, variable.size) for variable in private),
+    ]
+    counts = len(gates.grants), len(imported), len(private)
+    data = abi.DESCRIPTOR.pack(digest, 0, 0, len(editor.data(moved)) if moved else 0, *counts)
+    data += b"".join(abi.GRANT.pack(0, size) for _, size in spans)
     section = elf.Section(abi.DESCRIPTOR_SECTION, elf.SHT_PROGBITS, elf.SHF_ALLOC, data, align=8)
     index = editor.add_section(section)
     editor.add_symbol(
@@ -111,9 +118,9 @@ def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, sta
     editor.relocate(Place(index, abi.DIGEST_SIZE), elf.R_64, start)
     if moved:
         editor.relocate(Place(index, abi.DIGEST_SIZE + 8), elf.R_64, Place(moved, 0))
-    for number, grant in enumerate(gates.grants):
+    for number, (target, _) in enumerate(spans):
         field = Place(index, abi.DESCRIPTOR.size + number * abi.GRANT.size)
-        editor.relocate(field, elf.R_64, Import(grant.symbol, grant.offset))
+        editor.relocate(field, elf.R_64, target)
 
 
 def _name_sections(editor: ObjectEditor) -> None:
@@ -122,6 +129,13 @@ def _name_sections(editor: ObjectEditor) -> None:
         if section.name in FUNCTIONLESS[:2] and section.size:
             name = f"__kofferdam{section.name.replace('.', '_')}"
             editor.add_symbol(elf.Symbol(name, elf.STB_LOCAL, elf.STT_NOTYPE, index, 0))
+
+
+def _part_data(editor: ObjectEditor) -> None:
+    """The core uses struct module all the time, so no private variable may share its page."""
+    for index, section in enumerate(editor.sections):
+        if section.name in (THIS_MODULE, *DATA_SECTIONS) and section.size:
+            editor.sections[index] = replace(section, align=PAGE_SIZE)
 
 
 def _declare_imports(editor: ObjectEditor, kernel: Kernel, module: Module) -> None:
@@ -139,7 +153,7 @@ def _declare_imports(editor: ObjectEditor, kernel: Kernel, module: Module) -> No
 def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     module = gates.lifted.module
     code = GateCode(kernel, gates, gates.entries, (Route.DIRECT, Route.STATIC_CALL, Route.INDIRECT))
-    facts = repr((gates.grants, gates.first_exit, abi.VERSION)).encode()
+    facts = repr((gates.grants, gates.strict, gates.first_exit, abi.VERSION)).encode()
     identity = module.image + code.file.data(abi.GATE_SECTION) + facts
     digest = hashlib.sha256(identity).digest()[: abi.DIGEST_SIZE]
 
@@ -150,6 +164,8 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     _move_sites(editor, kernel, code, places)
     _seal_functions(editor, kernel, gates)
     _name_sections(editor)
+    if gates.strict:
+        _part_data(editor)
 
     editor, patches = patch_module(kernel, module, editor)
     tactics = Counter(patch.tactic.value for patch in patches)
@@ -157,4 +173,5 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     main = places["entries_start"].section
     _add_descriptor(editor, gates, digest, Place(main, 0))
     _declare_imports(editor, kernel, module)
-    return Rewritten(editor.write(), digest, code.rows, len(editor.data(main)), dict(tactics))
+    size = len(editor.data(main))
+    return Rewritten(editor.write(), digest, code.rows, size, dict(tactics), code.departures)

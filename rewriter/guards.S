@@ -18,9 +18,9 @@ access:
 	lea	-MSR_PKRS(%rcx), %rcx
 	jecxz	3f
 	jmp	5f
-2:	cmpl	$CORE, kofferdam_core(%rip)
+2:	cmpl	$CORE, kofferdam_armed(%rip)
 	jne	1b
-3:	cmpl	$CORE, kofferdam_core(%rip)
+3:	cmpl	$CORE, kofferdam_armed(%rip)
 	jne	5f
 	/* The monitor knows its traps by the nop, which also says how far back the write is. */
 4:	ud2

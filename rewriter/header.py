@@ -14,7 +14,7 @@ from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
 from kofferdam.rewriter.attach import Attachment
 from kofferdam.rewriter.kernel_patches import When
-from kofferdam.rewriter.plan import FREES, HANDOVER_HOOKS, HOOKS, Plan, Privilege
+from kofferdam.rewriter.plan import FREES, HANDOVER_HOOKS, HOOKS, STACK_FINDER, Plan, Privilege
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
@@ -111,8 +111,8 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         **monitor_abi.CONSTANTS,
         **dict(_module_text(kernel)),
         "KEY_FIRST_COMPARTMENT": keys.COMPARTMENT_KEYS.start,
-        "RIGHTS_CORE": keys.CORE_RIGHTS,
-        "RIGHTS_READER": keys.READER_RIGHTS,
+        **{f"MEMORY_{memory.name}": memory for memory in rules.Memory},
+        "RIGHTS_OPEN": keys.CORE_RIGHTS,
         "RIGHTS_MONITOR": keys.MONITOR_RIGHTS,
         "SGT_MAGIC": encode_sgt.MAGIC,
         "POLICY_MAGIC": policy_module.MAGIC,
@@ -147,6 +147,10 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
     entries = sum(len(module.entries) for module in sgt.modules)
     return {
         "MODULES": len(sgt.modules),
+        "STRICT": sum(bool(compartment.level) for compartment in sgt.compartments),
+        "ROUTINES": len(sgt.routines),
+        "RIGHTS_CORE": keys.CORE_RIGHTS | sgt.closed,
+        "RIGHTS_READER": keys.reader_rights(sgt.closed),
         "ENTRIES": entries,
         "EXITS": sum(len(module.exits) for module in sgt.modules),
         "ALLOCATORS": sum(gate.serves_heap for module in sgt.modules for gate in module.exits),
@@ -167,7 +171,7 @@ def _each(rows: Iterable[Iterable[object]]) -> str:
     return "".join(f" \\\n\tX({', '.join(map(str, row))})" for row in rows)
 
 
-def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
+def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     def at(address: int) -> str:
         return f"_stext + {address - kernel.text.start:#x}"
 
@@ -176,9 +180,11 @@ def _lists(kernel: Kernel, plan: Plan) -> dict[str, str]:
 
     # It ends in a call, whose return address is just past it.
     kthread = kernel.address("kthread")
+    hooks = [hook for hook in plan.hooks if is_strict or hook.function != STACK_FINDER]
     return {
+        "HOUSEKEEPERS": _each(map(span, plan.housekeepers if is_strict else ())),
         "TRAP_SITES": _each((at(t.site), at(t.handler), t.trap.value) for t in plan.traps),
-        "HOOK_SITES": _each((at(h.site), h.function) for h in plan.hooks),
+        "HOOK_SITES": _each((at(h.site), h.function) for h in hooks),
         "HOOKED_FUNCTIONS": _each((name,) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
@@ -203,7 +209,8 @@ def generate_header(
     }
     numbers = _numbers(kernel, plan) | _sizes(sgt, attachments)
     macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in numbers.items()}
-    macros |= {f"KD_{name}(X)": body for name, body in _lists(kernel, plan).items()}
+    lists = _lists(kernel, plan, bool(sgt.routines))
+    macros |= {f"KD_{name}(X)": body for name, body in lists.items()}
     for symbol, member in HOT_VARIABLES:
         hot = kernel.btf.field("pcpu_hot", member)
         macros[f"KD_{member.upper()}"] = f'"pcpu_hot + {hot.offset}"' if hot else f'"{symbol}"'

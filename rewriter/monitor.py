@@ -34,7 +34,8 @@ SOURCES = host.PACKAGE / "gatekeeper"
 # Symbols that the kernel does not export are bound as a distance from this one, which it does.
 ANCHOR = "kfree"
 # What the unwind_hint macro of asm.h leaves.
-HINT = re.compile(r"hint\.(\d+)\.\d+")
+HINT = re.compile(r"hint\.(\d+|framed)\.\d+")
+FRAMED = -16
 
 COMMON_FLAGS = (
     "-std=gnu11",
@@ -95,7 +96,7 @@ def _annotated(kernel: Kernel, linked: elf.Elf) -> ObjectEditor:
     """Do the work of objtool."""
     editor = ObjectEditor(linked)
     hints = {
-        Place(symbol.section, symbol.value): int(match[1])
+        Place(symbol.section, symbol.value): FRAMED if match[1] == "framed" else int(match[1])
         for symbol in linked.symbols
         if (match := HINT.fullmatch(symbol.name))
     }
@@ -173,7 +174,8 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
 def build_monitor(
     kernel: Kernel, plan: Plan, sgt: Sgt, rewritten: Mapping[str, Rewritten]
 ) -> Monitor:
-    sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith("ctl"))
+    unused = ("ctl",) if sgt.routines else ("ctl", "strict_")
+    sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith(unused))
     texts = [path.read_text() for path in sources]
     attachments = [plan_attachment(kernel, gates) for gates in sgt.modules]
     files = {

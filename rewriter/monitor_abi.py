@@ -8,7 +8,7 @@ import zlib
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 
-VERSION = 4
+VERSION = 5
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
 POLICY = "kofferdam_policy"
@@ -27,7 +27,7 @@ SLOTS, SLOT_BYTES, SLOT_ROWS = 2048, 64, 4
 DESCRIPTOR_SECTION = ".kofferdam.descriptor"
 DESCRIPTOR_SYMBOL = "__kofferdam_descriptor"
 DIGEST_SIZE = 16
-DESCRIPTOR = struct.Struct(f"<{DIGEST_SIZE}sQQQQ")
+DESCRIPTOR = struct.Struct(f"<{DIGEST_SIZE}sQQQQQQ")
 GRANT = struct.Struct("<QQ")
 
 GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")

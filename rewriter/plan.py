@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.core import CALL_SIZE, CoreCode
 from kofferdam.lifter.stack import prototype_slots
 from kofferdam.rewriter.kernel_patches import KernelPatches, plan_sequences
@@ -59,6 +60,9 @@ CODE_HOOKS = (
     "jump_label_text_reserved",
     "stack_trace_save_tsk_reliable",
 )
+
+# The unwinder asks this which stack an address is on. Only a bundle with private stacks hooks it.
+STACK_FINDER = "get_stack_info"
 
 # Every page is freed by one of these. Their tail calls are taken over too.
 FREES = ("__free_pages_ok", "free_unref_page", "free_unref_page_list", "free_unref_folios")
@@ -117,6 +121,15 @@ INTERPOSERS = re.compile(
     re.VERBOSE,
 )
 
+# The slab allocator and RCU keep words of their own inside objects, private ones too.
+HOUSEKEEPERS = re.compile(
+    r"""
+      \w*(slab|kmem_cache|kmalloc|krealloc|freelist|_partials)\w* | kv?free(_sensitive)?
+    | _*(kvfree_)?call_rcu\w* | kv?free_rcu\w* | rcu_(seg)?cblist_\w+ | rcu_(do_batch|core)
+    """,
+    re.VERBOSE,
+)
+
 # `mov function_trace_op(%rip), %rdx`, which ftrace copies into each of its trampolines.
 FTRACE_LOADS = (
     ("ftrace_caller", "ftrace_caller_op_ptr"),
@@ -162,6 +175,7 @@ class Plan:
     core_data: tuple[range, ...]
     idle_stack: range
     sequences: KernelPatches
+    housekeepers: tuple[range, ...]
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -189,9 +203,10 @@ def _traps(core: CoreCode) -> tuple[TrapSite, ...]:
 
 
 def _hooks(core: CoreCode) -> Iterator[HookSite]:
-    for name in (*HOOKS, *filter(core.kernel.addresses, (*HANDOVER_HOOKS, *CODE_HOOKS))):
+    optional = (*CODE_HOOKS, STACK_FINDER)
+    for name in (*HOOKS, *filter(core.kernel.addresses, (*HANDOVER_HOOKS, *optional))):
         sites = list(core.calls_to(core.kernel.address(name)))
-        if not sites and name not in CODE_HOOKS:
+        if not sites and name not in optional:
             raise _unsupported(f"the kernel has no plain call of {name}")
         yield from (HookSite(site, name) for site in sites)
 
@@ -261,4 +276,10 @@ def plan_kernel(core: CoreCode) -> Plan:
         core_data=_core_data(kernel),
         idle_stack=range(stack, stack_end),
         sequences=plan_sequences(kernel, [t.site for t in traps] + [h.site for h in hooks]),
+        housekeepers=tuple(
+            range(address, kernel.end_of(address))
+            for address, _, name in kernel.symbols
+            if address in kernel.text and HOUSEKEEPERS.fullmatch(name.partition(".")[0])
+            if not name.startswith(PREFIX_SYMBOLS)
+        ),
     )

@@ -12,7 +12,7 @@ from kofferdam.kallsyms import elf
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.encode_sgt import BUILD_ID, HEADER, with_counts, with_header
 from kofferdam.sgt import rules as limits
-from kofferdam.sgt.rules import CORE, Checked, Conduct, Reading, Rules, Test
+from kofferdam.sgt.rules import CORE, Checked, Conduct, Permit, Reading, Rules, Test
 from kofferdam.sgt.table import Sgt
 
 MAGIC = int.from_bytes(b"KPOL", "little")
@@ -22,17 +22,18 @@ IDENTITY_DIGITS = 32
 
 # The gatekeeper's identity, the policy's own, and whether sensitive modules are refused.
 PREAMBLE = struct.Struct("<40s40sQ")
-COUNTS = struct.Struct("<8I")
+COUNTS = struct.Struct("<12I")
 TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
 RANGE = struct.Struct("<QQ")
 FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
 CONDUCT = struct.Struct("<IIIIII")
 DENIAL = struct.Struct("<Ii")
+PERMIT = struct.Struct("<IIHHIII")
 NUMBER = struct.Struct("<I")
 NAME = struct.Struct("<56s")
 
 BLOCK, ARGUMENT, RESULT = range(3)
-EVERYWHERE = 0xFFFFFFFF
+EVERYWHERE, ANY_CACHE = 0xFFFFFFFF, 0xFFFF
 WORD = 1 << 64
 
 
@@ -47,6 +48,9 @@ def largest_table(sgt: Sgt) -> int:
     size += limits.MAX_TESTS * TEST.size + limits.MAX_RANGES * RANGE.size
     size += limits.MAX_FUNCTIONS * FUNCTION.size + limits.MAX_TRUSTED * NAME.size
     size += sum(len(m.exits) * DENIAL.size + len(m.entries) * NUMBER.size for m in sgt.modules)
+    if sgt.routines:
+        size += limits.MAX_PERMITS * PERMIT.size + limits.MAX_CACHES * NAME.size
+        size += (len(sgt.routines) + sum(len(m.exits) for m in sgt.modules)) * NUMBER.size
     return elf.align_up(size + limits.MAX_CALLABLE * NUMBER.size, 8)
 
 
@@ -100,6 +104,14 @@ def _conduct(sgt: Sgt, conduct: Conduct, callable_: list[bytes]) -> bytes:
     )
 
 
+def _permit(permit: Permit, caches: list[str]) -> bytes:
+    routines, memory, cache, type_size, span = permit
+    number = caches.index(cache) if cache else ANY_CACHE
+    return PERMIT.pack(
+        routines.start, len(routines), memory, number, type_size, span.start, len(span)
+    )
+
+
 def _arrays(sgt: Sgt, rules: Rules) -> bytes:
     tests: list[bytes] = []
     ranges: list[bytes] = []
@@ -112,7 +124,11 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
     first_entry = dict(zip(first_exit, starts, strict=False))
     denied = sorted((first_exit[m] + i, value) for item in every for m, i, value in item.denied)
     failing = sorted(first_entry[module] + i for item in every for module, i in item.failing)
+    permits, shared, unvetted = rules.openings
+    caches = sorted({permit.cache for permit in permits} - {""})
     for what, count, most in (
+        ("granted ranges", len(permits), limits.MAX_PERMITS),
+        ("granted caches", len(caches), limits.MAX_CACHES),
         ("functions with rules", len(functions), limits.MAX_FUNCTIONS),
         ("rules", len(tests), limits.MAX_TESTS),
         ("ranges", len(ranges), limits.MAX_RANGES),
@@ -127,6 +143,10 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
         [NUMBER.pack(entry) for entry in failing],
         callable_,
         [NAME.pack(_text(name, 56)) for name in rules.trusted],
+        [_permit(permit, caches) for permit in permits],
+        [NAME.pack(_text(name, 56)) for name in caches],
+        [NUMBER.pack(routine) for routine in sorted(shared)],
+        [NUMBER.pack(exit_) for exit_ in sorted(unvetted)],
     )
 
 

@@ -7,7 +7,7 @@ it with Capstone, so that a mistake of theirs is not repeated here.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kofferdam.errors import KofferdamError
@@ -19,6 +19,7 @@ from kofferdam.rewriter.verify_sequences import (
     check_stub_frames,
 )
 from kofferdam.rewriter.verify_shapes import Shapes
+from kofferdam.sgt.keys import CORE_RIGHTS as ARMED
 
 MAIN_GATES = ".text.kofferdam"
 GATE_SECTIONS = (MAIN_GATES, ".init.text.kofferdam")
@@ -31,6 +32,7 @@ DESCRIPTIVE = re.compile(
 )
 INDIRECT_THUNK = "__x86_indirect_thunk_"
 RETURN_THUNK = "__x86_return_thunk"
+FRAMED, FRAME_ENDS = -16, ("kofferdam_leave", "kofferdam_resume")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Claim:
     # The offset and kind, in lower case, of each gate in the main gate section.
     rows: Sequence[tuple[int, str]]
     ibt: bool
+    # For a strict module: by exit, the offset at which the monitor goes on with the core's rights.
+    departures: Mapping[int, int] | None = None
 
 
 class _Verifier:
@@ -109,10 +113,13 @@ class _Verifier:
             self.claim.ibt,
             self.kinds,
             self.functions,
+            self.claim.departures,
         )
         for start, body in bodies.items():
             if not shapes.matches(self.kinds[start], body):
                 yield start, f"this is not a sound {self.kinds[start]} gate"
+        if shapes.departures != (self.claim.departures or {}):
+            yield Address(MAIN_GATES, 0), "the monitor would not come back to where a gate left"
 
     def side_tables(self) -> Iterator[tuple[Address, str]]:
         branches = {line.at: line.branch for line in self.listing.lines if line.branch}
@@ -139,7 +146,9 @@ class _Verifier:
             if line.at.base not in GATE_SECTIONS or line.mnemonic in ("int3", "ud2"):
                 continue
             depth = self.listing.depth_at(line.at)
-            after = depth + line.stack_growth
+            after = depth if depth < 0 else depth + line.stack_growth
+            if (line.mnemonic, line.operands) == ("mov", "rbp, rsp"):
+                after = -depth
             expected = {}
             if line.mnemonic not in ("jmp", "ret"):
                 expected[Address(line.at.base, line.at.offset + line.size)] = after
@@ -148,7 +157,9 @@ class _Verifier:
                 expected[line.branch] = 8 if line.mnemonic == "call" else after
             elif line.branch and line.mnemonic != "call":
                 leaves = True
-            if (leaves and depth != 8) or any(
+            # The monitor's routines take the frame down.
+            due = FRAMED if line.branch and line.branch.base in FRAME_ENDS else 8
+            if (leaves and depth != due) or any(
                 self.listing.depth_at(a) != d for a, d in expected.items()
             ):
                 yield line.at, "ORC does not match the stack"
@@ -162,7 +173,7 @@ def find_problems(image: bytes, claim: Claim) -> list[str]:
         verifier.gates,
         verifier.side_tables,
         verifier.unwinding,
-        lambda: check_sequences(verifier.listing, GATE_SECTIONS, claim.core_rights),
+        lambda: check_sequences(verifier.listing, GATE_SECTIONS, ARMED),
         lambda: check_stub_frames(verifier.listing),
     )
     problems = [*verifier.listing.undecoded, *(problem for check in checks for problem in check())]

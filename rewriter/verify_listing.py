@@ -23,7 +23,8 @@ NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
 RSP_OFFSET = re.compile(r"rsp, \[rsp \+ (\w+)\]")
 PREFIXES = re.compile(r"((bnd|notrack|cs|ds) )+")
-ORC_STATE = struct.Struct("<hxxxx")
+ORC_STATE = struct.Struct("<hhH")
+SP_REGISTER = 0xF
 # Capstone 5 gets these wrong: ud1 with its ModRM byte, as static calls end; serialize; wrmsrns;
 # enqcmd and enqcmds, which are taken only with a plain register for an address.
 MISREAD = re.compile(
@@ -117,8 +118,15 @@ class Listing:
         self.undecoded: list[tuple[Address, str]] = []
         self.lines = [line for title in self._code for line in self._decode(title)]
         states = loaded[".orc_unwind"].data() if ".orc_unwind" in loaded else b""
-        depths = (depth for (depth,) in ORC_STATE.iter_unpack(states))
-        rows = sorted(zip(self.table(".orc_unwind_ip", 4), depths, strict=True))
+        unpacked = list(ORC_STATE.iter_unpack(states))
+        # At a function's start the frame is found from rsp. One that saves rbp may be from that.
+        from_rsp = next((flags & SP_REGISTER for depth, _, flags in unpacked if depth == 8), 0)
+        depths = (
+            -depth if saved == -depth and flags & SP_REGISTER != from_rsp else depth
+            for depth, saved, flags in unpacked
+        )
+        pairs = zip(self.table(".orc_unwind_ip", 4), depths, strict=True)
+        rows = sorted(pairs, key=lambda row: (row[0], abs(row[1])))
         self._orc_places, self._orc_depths = [at for at, _ in rows], [depth for _, depth in rows]
 
     def _instructions(self, title: str) -> Iterator[tuple[int, int, str, str]]:
@@ -189,6 +197,7 @@ class Listing:
                     yield Address(title, offset), address
 
     def depth_at(self, address: Address) -> int:
+        """Above rsp; or if it is negative, above rbp."""
         row = bisect_right(self._orc_places, address) - 1
         known = row >= 0 and self._orc_places[row].base == address.base
         return self._orc_depths[row] if known else 0

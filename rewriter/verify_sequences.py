@@ -27,7 +27,7 @@ IMMEDIATE_WRMSRNS = re.compile(rb"(?:\xc4(.)\x7a|\x62(.)\x7e\x08)\xf6[\xc0-\xc7]
 MSR_GUARD = re.compile(
     r"lea rcx, \[rcx - 0x6e1\];jecxz 6;lea rcx, \[rcx \+ 0x6e1\];(wrmsr|misread);"
     r"lea rcx, \[rcx - 0x6e1\];jecxz 4;jmp 7;"
-    r"cmp kofferdam_core, (?P<core>\w+);jne -6;cmp kofferdam_core, (?P=core);jne 3;"
+    r"cmp kofferdam_armed, (?P<core>\w+);jne -6;cmp kofferdam_armed, (?P=core);jne 3;"
     r"ud2;nop dword ptr \[rax \+ 0x4b44\w\w00\];lea rcx, \[rcx \+ 0x6e1\];"
 )
 MSR_LINES = range(-3, 11)
@@ -93,6 +93,6 @@ def check_stub_frames(listing: Listing) -> Iterator[tuple[Address, str]]:
             if (
                 line.at.base != ".altinstr_replacement"
                 and listing.is_code(target)
-                and listing.depth_at(target) != depth
+                and abs(listing.depth_at(target)) != abs(depth)
             ):
                 yield line.at, "ORC does not match across a stub's jump"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 
-from kofferdam.rewriter.verify_listing import Address, Line
+from kofferdam.rewriter.verify_listing import NUMBER, Address, Line
 
 WIDTH = re.compile(r"[dq]word ptr ")
 IMPORTS = {
@@ -16,6 +17,10 @@ IMPORTS = {
     Address("kofferdam_sort_call", 0): "monitor_sort",
     Address("kofferdam_ask", 0): "monitor_ask",
     Address("kofferdam_allocate", 0): "monitor_allocate",
+    Address("kofferdam_enter", 0): "monitor_enter",
+    Address("kofferdam_leave", 0): "monitor_leave",
+    Address("kofferdam_depart", 0): "monitor_depart",
+    Address("kofferdam_resume", 0): "monitor_resume",
     Address("__x86_return_thunk", 0): "return",
 }
 
@@ -74,6 +79,46 @@ GATES = {
     ),
 }
 
+FRAME = "push rbp;mov rbp, rsp;"
+FETCH = r"(push \[rbp \+ \w+\];)*"
+DEPART = rf"{FRAME}push \w+;call monitor_depart;"
+VET = r"push {};call monitor_ask;lea rsp, \[rsp \+ 8\];jne monitor_resume;"
+ALLOCATOR = r"mov r10d, \w+;lea r11, {};"
+
+
+def _strict_exit(before: str, callee: str, plain: str) -> str:
+    return (
+        f"{NOT_OWN.format('on')}{DEPART}((?P<watched>{WATCH})|{VET.format('rax')}){before}{FETCH}"
+        f"call {callee};{DROP}jmp monitor_resume;(?(watched){VET.format('rax')}jmp back;)"
+        f"{WATCH}{plain};{ASK.format('rax')}"
+    )
+
+
+STRICT_GATES = {
+    "support": ("ud2;",),
+    "entry": (
+        rf"(?P<ibt>endbr64;)?cmp WORD, OWN;je (?P<target>function\d+);{FRAME}mov r10d, \d;"
+        f"call monitor_enter;{FETCH}call (?P=target);jmp monitor_leave;",
+    ),
+    "helper": (
+        GATES["helper"][0],
+        rf"{WATCH}{COPY}call thunk_(?P<register>\w+);{DROP}{RETURN}{ASK.format('(?P=register)')}",
+    ),
+    "switch": (
+        _strict_exit("", TARGET, "jmp (?P=target)"),
+        _strict_exit(
+            ALLOCATOR.format(TARGET),
+            "monitor_allocate",
+            f"{ALLOCATOR.format('(?P=target)')}jmp monitor_allocate",
+        ),
+        r"cmp (?P<register>\w+), (FIRST_ENTRY|END);jb on;cmp (?P=register), END;jae on;"
+        f"jmp thunk_(?P=register);{NOT_OWN.format('helper')}push (?P=register);call monitor_sort;"
+        r"cmp \[rsp\], 1;lea rsp, \[rsp \+ 8\];je helper;ja on;mov r11, (?P=register);"
+        f"{DEPART}{VET.format('r11')}{FETCH}call thunk_r11;{DROP}jmp monitor_resume;"
+        f"mov rax, (-1|0xf+);{RETURN}",
+    ),
+}
+
 
 class Shapes:
     """Support routines must be matched before the gates that use them, as they are laid out."""
@@ -85,7 +130,11 @@ class Shapes:
         ibt: bool,
         kinds: Mapping[Address, str],
         functions: Collection[Address],
+        departures: Mapping[int, int] | None,
     ) -> None:
+        self._shapes = GATES if departures is None else STRICT_GATES
+        # As they are found in the gates.
+        self.departures: dict[int, int] = {}
         self._rights = {hex(own): "OWN", hex(core): "CORE"}
         self._ibt, self._kinds, self._functions = ibt, kinds, functions
         self._routines: dict[Address, str] = {}
@@ -137,14 +186,21 @@ class Shapes:
 
     def matches(self, kind: str, body: Sequence[Line]) -> bool:
         text = "".join(f"{self._token(line, body)};" for line in body if line.mnemonic != "int3")
-        if kind == "support":
+        for push, call in pairwise(body):
+            if call.branch and IMPORTS.get(call.branch) == "monitor_depart":
+                number = int(push.operands, 0) if NUMBER.fullmatch(push.operands) else -1
+                self.departures[number] = call.at.offset + call.size
+        if kind == "support" and self._shapes is GATES:
             for name, pattern in SUPPORT.items():
                 if re.fullmatch(pattern, text):
                     self._routines[body[0].at] = name
                     return True
             return False
-        match = next(filter(None, (re.fullmatch(pattern, text) for pattern in GATES[kind])), None)
+        patterns = self._shapes.get(kind, ())
+        match = next(filter(None, (re.fullmatch(pattern, text) for pattern in patterns)), None)
         if match is None or (kind == "entry" and self._ibt and not match["ibt"]):
             return False
         copies = [int(distance, 0) for distance in re.findall(r"push \[rsp \+ (\w+)\]", text)]
-        return set(copies) <= {8 * (len(copies) + (kind == "entry"))}
+        fetches = [int(distance, 0) for distance in re.findall(r"push \[rbp \+ (\w+)\]", text)]
+        in_order = fetches == [8 * (slot + 1) for slot in range(len(fetches), 0, -1)]
+        return in_order and set(copies) <= {8 * (len(copies) + (kind == "entry"))}

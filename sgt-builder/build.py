@@ -11,6 +11,8 @@ from kofferdam.lifter.crossings import Exit, Lifted, Route
 from kofferdam.lifter.imports import Providers
 from kofferdam.sgt.allocators import allocator_of
 from kofferdam.sgt.grouping import group_modules
+from kofferdam.sgt.keys import Level
+from kofferdam.sgt.strict import strict_facts, strict_gate
 from kofferdam.sgt.table import Compartment, ExitGate, GateKind, Grant, ModuleGates, Sgt
 
 # Functions whose job is to write where their caller points. Raising one would let a stray
@@ -102,7 +104,7 @@ def _module_gates(
             gate = gate._replace(allocator=allocator)
         if not gate.serves_heap:
             gate = gate._replace(kind=_kind(providers, homes, own, first))
-        gates.append(gate)
+        gates.append(strict_gate(providers, gate) if own.level else gate)
 
     grants = set()
     for symbol, offset, size in lifted.stores:
@@ -111,13 +113,21 @@ def _module_gates(
         if whole and not (provider and provider.name in own.modules):
             grants.add(Grant(symbol, 0, whole) if size is None else Grant(symbol, offset, size))
     uses_inodes = any(map(STACKS_ON_FILES.fullmatch, lifted.module.imports))
-    return ModuleGates(lifted, own, tuple(gates), tuple(sorted(grants)), first_exit, uses_inodes)
+    strict = strict_facts(providers, lifted, gates) if own.level else None
+    return ModuleGates(
+        lifted, own, tuple(gates), tuple(sorted(grants)), first_exit, uses_inodes, strict
+    )
 
 
-def build_sgt(providers: Providers, lifted: Sequence[Lifted], placed: Mapping[str, str]) -> Sgt:
+def build_sgt(
+    providers: Providers,
+    lifted: Sequence[Lifted],
+    placed: Mapping[str, str],
+    levels: Mapping[str, Level] | None = None,
+) -> Sgt:
     kernel = providers.kernel
     lifted = sorted(lifted, key=lambda item: item.module.name)
-    compartments = group_modules(providers, [item.module for item in lifted], placed)
+    compartments = group_modules(providers, [item.module for item in lifted], placed, levels or {})
     homes = {name: compartment for compartment in compartments for name in compartment.modules}
     modules: tuple[ModuleGates, ...] = ()
     for item in lifted:

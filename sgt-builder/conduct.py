@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from kofferdam.lifter.module import canonical
 from kofferdam.sgt.functions import ModuleIndex
 from kofferdam.sgt.policy import Group, Pattern, Policy, spelling, suggestion
 from kofferdam.sgt.policy_toml import wrong
+from kofferdam.sgt.policy_values import is_glob, matches
 from kofferdam.sgt.refusal import (
     deniable,
     gate_refusal,
@@ -41,15 +41,6 @@ class ResolvedConduct(NamedTuple):
 def _listing(names: Collection[str]) -> str:
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(sorted(names)[:NAMES_SHOWN]) + more
-
-
-def _is_glob(text: str) -> bool:
-    return any(character in text for character in "*?[")
-
-
-def _matches(glob: str, names: Collection[str]) -> set[str]:
-    exact = {name for name in names if fnmatchcase(name, glob)}
-    return exact or {name for name in names if fnmatchcase(name.lower(), glob.lower())}
 
 
 class _World:
@@ -125,12 +116,12 @@ class _Resolver:
 
     def _functions(self, pattern: Pattern, key: str) -> set[str]:
         text, line = pattern
-        if not _is_glob(text):
+        if not is_glob(text):
             name = spelling(text, self.world.functions) or spelling(text, self.called)
             if name is None:
                 raise self.world.unknown(pattern, key, self.called)
             return {name}
-        found = _matches(text, self.called)
+        found = matches(text, self.called)
         if not found:
             self._warn(line, f"{text} matches nothing that compartment {self.group.name} calls")
         return found
@@ -178,7 +169,7 @@ class _Resolver:
 
     def _named(self, pattern: Pattern) -> set[str]:
         names = self._functions(pattern, "deny_calls")
-        if not _is_glob(pattern.text):
+        if not is_glob(pattern.text):
             (name,) = names
             if reason := self._why_never_denied(name):
                 cause = f"{name} cannot be denied, since it {reason}"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Module, Place
-from kofferdam.sgt.keys import COMPARTMENT_KEYS
+from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure
 from kofferdam.sgt.policy import RESERVED_NAMES
 from kofferdam.sgt.table import MAX_MODULES, Compartment
 
@@ -38,7 +39,10 @@ def _ties(providers: Providers, modules: Sequence[Module]) -> Iterator[tuple[str
 
 
 def group_modules(
-    providers: Providers, modules: Sequence[Module], placed: Mapping[str, str]
+    providers: Providers,
+    modules: Sequence[Module],
+    placed: Mapping[str, str],
+    levels: Mapping[str, Level],
 ) -> tuple[Compartment, ...]:
     """`placed` gives the compartment that the policy chose for a module; that choice is final."""
     if len(modules) > MAX_MODULES:
@@ -75,12 +79,23 @@ def group_modules(
             "isolate fewer modules, or group some in a --policy file: under format = 1, "
             f"add [compartment.NAME] with modules = [{example}]"
         )
+    strict = [name for name in names if levels.get(name)]
+    if len(names) + len(strict) > len(COMPARTMENT_KEYS):
+        raise UnsupportedError(
+            f"a strict compartment takes two keys, so these need {len(names) + len(strict)} of the "
+            f"{len(COMPARTMENT_KEYS)} there are; make fewer strict, or group some modules"
+        )
+    ends = accumulate((1 + (name in strict) for name in names), initial=COMPARTMENT_KEYS.start)
+    keys = dict(zip(names, ends, strict=False))
     return tuple(
         Compartment(
             name,
             key,
             tuple(sorted(module for module, group in home.items() if group == name)),
             tuple(reason for user, reason in reasons if home[user] == name),
+            levels.get(name, Level.GUARDED),
+            sum(closure(keys[other], levels[other]) for other in strict),
+            sum(other < name for other in strict),
         )
-        for name, key in zip(names, COMPARTMENT_KEYS, strict=False)
+        for name, key in keys.items()
     )

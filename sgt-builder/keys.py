@@ -22,14 +22,38 @@ class Key(IntEnum):
 COMPARTMENT_KEYS = range(len(Key), KEY_COUNT)
 
 
+class Level(IntEnum):
+    GUARDED = 0
+    # It has two keys: a private one, and the next for its stacks and what it shares with the core.
+    STRICT = 1
+    # That, and no one else can read what has its private key.
+    HIDDEN = 2
+
+
 def _deny(key: int, bits: int = WRITE_DISABLE) -> int:
     return bits << 2 * key
 
 
-# None of these is 0, which in the rights word means that protection is off.
+# None of these is 0, which in the rights word means that protection is off. In a bundle with strict
+# compartments, the last two also lack their private keys.
 MONITOR_RIGHTS = _deny(Key.CODE) | _deny(Key.SEALED)
 READER_RIGHTS = MONITOR_RIGHTS | _deny(Key.MONITOR)
 CORE_RIGHTS = READER_RIGHTS | _deny(Key.CODE, ACCESS_DISABLE)
+
+
+def closure(key: int, level: Level) -> int:
+    """What a compartment adds to the rights of all others."""
+    return _deny(key, (0, WRITE_DISABLE, WRITE_DISABLE | ACCESS_DISABLE)[level])
+
+
+def reader_rights(closed: int) -> int:
+    """Hibernation and /proc/kcore read all memory."""
+    return READER_RIGHTS | closed & sum(map(_deny, COMPARTMENT_KEYS))
+
+
+def strict_rights(key: int, closed: int) -> int:
+    own = _deny(key, WRITE_DISABLE | ACCESS_DISABLE) | _deny(key + 1)
+    return (compartment_rights(key) | closed | _deny(Key.HEAP)) & ~own
 
 
 def compartment_rights(key: int) -> int:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from kofferdam.lifter.module import NAME, canonical
 from kofferdam.sgt import policy_values as values
+from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy_checks import Block, Check, read_block, read_check
+from kofferdam.sgt.policy_grants import GrantRule, read_grant
 from kofferdam.sgt.policy_toml import Node, decode, load, wrong
 from kofferdam.sgt.policy_values import Pattern, spelling, suggestion
 from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
@@ -17,8 +19,9 @@ __all__ += ["parse_policy", "spelling", "suggestion"]
 
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
-POLICY_KEYS = ("format", "compartment", "check", "block", "outside")
+POLICY_KEYS = ("format", "compartment", "check", "block", "grant", "outside")
 GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
+STRICT_KEYS = ("private_memory", "shared", "unvetted_calls")
 OUTSIDE_KEYS = ("on_sensitive", "trusted")
 RESPONSES = {response.name.lower(): response for response in Response}
 
@@ -32,6 +35,9 @@ class Group(NamedTuple):
     deny_calls: tuple[Pattern, ...] = ()
     writable_by: tuple[Pattern, ...] = ()
     private_heap: bool = True
+    level: Level = Level.GUARDED
+    shared: tuple[Pattern, ...] = ()
+    unvetted_calls: tuple[Pattern, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,11 @@ class Policy:
     trusted: tuple[Pattern, ...] = ()
     refuses_sensitive: bool = False
     text: str = f"format = {FORMAT}\n"
+    grants: tuple[GrantRule, ...] = ()
+
+    @property
+    def levels(self) -> dict[str, Level]:
+        return {group.name: group.level for group in self.groups if group.level}
 
 
 def _calls(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...] | None, tuple[Pattern, ...]]:
@@ -55,6 +66,19 @@ def _calls(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...] | None, tuple[Pat
     return tuple(Pattern(CORE, p.line) if p.text.lower() == CORE else p for p in allowed), denied
 
 
+def _says(keys: dict[str, Node], key: str, default: str, other: str) -> bool:
+    return key in keys and values.choice(keys[key], (default, other)) == other
+
+
+def _level(keys: dict[str, Node]) -> Level:
+    if _says(keys, "level", "guarded", "strict"):
+        return Level.HIDDEN if _says(keys, "private_memory", "readable", "hidden") else Level.STRICT
+    for key in STRICT_KEYS:
+        if key in keys:
+            raise wrong(keys[key].line, f'{key} needs level = "strict"')
+    return Level.GUARDED
+
+
 def _group(node: Node) -> Group:
     name = node.key
     if name.lower() in GROUP_KEYS and not isinstance(node.value, dict):
@@ -65,20 +89,21 @@ def _group(node: Node) -> Group:
             f"{name!r} cannot name a compartment; use up to 55 letters, digits, "
             f"- and _, and none of {', '.join(RESERVED_NAMES)}",
         )
-    keys = values.table(node, f"[compartment.{name}]", GROUP_KEYS)
+    keys = values.table(node, f"[compartment.{name}]", (*GROUP_KEYS, *STRICT_KEYS))
     modules = keys.get("modules", node)
     if not (isinstance(modules.value, list) and modules.value):
         raise wrong(modules.line, f'compartment {name} needs modules = ["NAME", ...]')
-    if (level := keys.get("level")) and values.choice(level, ("guarded", "strict")) == "strict":
-        raise wrong(level.line, 'this release has no level "strict"; use "guarded"')
     response = values.choice(keys["on_violation"], RESPONSES) if "on_violation" in keys else "kill"
-    writers = values.names(keys["writable_by"]) if "writable_by" in keys else ()
-    is_private = (
-        "heap" not in keys or values.choice(keys["heap"], ("private", "general")) == "private"
+    writers, shared, unvetted = (
+        values.names(keys[key]) if key in keys else ()
+        for key in ("writable_by", "shared", "unvetted_calls")
     )
-    return Group(
-        name, values.names(modules), RESPONSES[response], *_calls(keys), writers, is_private
-    )
+    is_private = not _says(keys, "heap", "private", "general")
+    level = _level(keys)
+    if level and not is_private:
+        raise wrong(keys["heap"].line, "a strict compartment cannot write the general heap")
+    conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
+    return Group(name, values.names(modules), *conduct, level, shared, unvetted)
 
 
 def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:
@@ -86,8 +111,7 @@ def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:
     trusted = values.names(keys["trusted"]) if "trusted" in keys else ()
     if len(trusted) > MAX_TRUSTED:
         raise wrong(trusted[MAX_TRUSTED].line, f"at most {MAX_TRUSTED} modules can be trusted")
-    answer = keys.get("on_sensitive")
-    return trusted, answer is not None and values.choice(answer, ("report", "refuse")) == "refuse"
+    return trusted, _says(keys, "on_sensitive", "report", "refuse")
 
 
 def _top_level(document: Node) -> dict[str, Node]:
@@ -119,4 +143,5 @@ def parse_policy(data: bytes) -> Policy:
         tuple(map(read_block, _rules(keys, "block"))),
         *_outside(keys.get("outside")),
         text,
+        tuple(map(read_grant, _rules(keys, "grant"))),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kofferdam.sgt.policy_toml import Node, wrong
@@ -37,6 +38,15 @@ def spelling(name: str, real: Collection[str]) -> str | None:
         return name
     alike = {other for other in real if other.lower() == name.lower()}
     return alike.pop() if len(alike) == 1 else None
+
+
+def is_glob(text: str) -> bool:
+    return any(character in text for character in "*?[")
+
+
+def matches(glob: str, names: Collection[str]) -> set[str]:
+    exact = {name for name in names if fnmatchcase(name, glob)}
+    return exact or {name for name in names if fnmatchcase(name.lower(), glob.lower())}
 
 
 def table(node: Node, example: str, keys: Collection[str] | None) -> dict[str, Node]:

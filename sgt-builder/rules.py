@@ -10,6 +10,7 @@ from typing import NamedTuple
 # What the monitor has room for.
 MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32
 MAX_CALLABLE = 16384
+MAX_PERMITS, MAX_CACHES, MAX_CACHE_NAME = 4096, 256, 55
 MAX_OFFSETS, MAX_COPY, MAX_SLOTS = 4, 64, 16
 REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 CORE = "core"
@@ -92,6 +93,50 @@ class Conduct(NamedTuple):
     private_heap: bool = True
 
 
+class Memory(IntEnum):
+    """What a strict compartment can be granted. The numbers are the monitor's."""
+
+    # In a slab cache, or a struct page.
+    OBJECT = 0
+    VARIABLE = 1
+    PER_CPU_VARIABLE = 2
+    STACK = 3
+    PAGE_CACHE = 4
+    PER_CPU = 5
+    PAGES = 6
+    VMALLOC = 7
+    MODULES = 8
+    # The data of a packet to which the compartment holds a pointer.
+    PACKET = 9
+
+
+def memory_word(memory: Memory) -> str:
+    return memory.name.lower().replace("_", "-")
+
+
+NAMED_MEMORY = {memory_word(memory): memory for memory in Memory if memory >= Memory.STACK}
+WHOLE = range((1 << 32) - 1)
+
+
+class Permit(NamedTuple):
+    """Some of the SGT's routines may write these bytes of each object of a kind."""
+
+    routines: range
+    memory: Memory
+    # An object is known by its cache's name if that is given, and otherwise by its type's size.
+    cache: str
+    type_size: int
+    # A variable's are counted from _stext, or from the start of the per-CPU area.
+    span: range
+
+
+class Openings(NamedTuple):
+    permits: tuple[Permit, ...] = ()
+    # Routines whose memory the core may write, and exits whose pointers are not vetted.
+    shared: frozenset[int] = frozenset()
+    unvetted: frozenset[int] = frozenset()
+
+
 @dataclass(frozen=True)
 class Rules:
     functions: tuple[Checked, ...] = ()
@@ -99,3 +144,4 @@ class Rules:
     conduct: Mapping[str, Conduct] = field(default_factory=dict)
     trusted: tuple[str, ...] = ()
     refuses_sensitive: bool = False
+    openings: Openings = field(default_factory=Openings)

@@ -6,16 +6,27 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from kofferdam.errors import KofferdamError
 from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route
+from kofferdam.lifter.escapes import Variable
+from kofferdam.lifter.module import Place
 from kofferdam.sgt.allocators import Allocator
-from kofferdam.sgt.keys import COMPARTMENT_KEYS, compartment_rights
+from kofferdam.sgt.keys import (
+    COMPARTMENT_KEYS,
+    CORE_RIGHTS,
+    Level,
+    compartment_rights,
+    strict_rights,
+)
 
 FORMAT = 1
 # The monitor keeps a row for each, and searches them one by one.
 MAX_MODULES = 256
+# Stands for the code of a strict module that is in no function, and for its static data.
+REST = "*"
 
 
 class GateKind(IntEnum):
@@ -38,10 +49,25 @@ class Compartment(NamedTuple):
     modules: tuple[str, ...]
     # Why modules that the user did not group are together.
     reasons: tuple[str, ...] = ()
+    level: Level = Level.GUARDED
+    # What the bundle's strict compartments deny to all others, and how many come before this one.
+    closed: int = 0
+    strict_index: int = 0
+
+    @property
+    def open_key(self) -> int:
+        """Of the memory that the core may write."""
+        return self.key + bool(self.level)
 
     @property
     def rights(self) -> int:
-        return compartment_rights(self.key)
+        if self.level:
+            return strict_rights(self.key, self.closed)
+        return compartment_rights(self.key) | self.closed
+
+    @property
+    def core_rights(self) -> int:
+        return CORE_RIGHTS | self.closed
 
 
 class ExitGate(NamedTuple):
@@ -51,6 +77,8 @@ class ExitGate(NamedTuple):
     slots: int
     sites: tuple[Exit, ...]
     allocator: Allocator | None = None
+    # At the strict level, a bit for each argument through which the callee may write.
+    pointers: int = 0
 
     @property
     def serves_heap(self) -> bool:
@@ -66,6 +94,25 @@ class Grant(NamedTuple):
     size: int
 
 
+class Routine(NamedTuple):
+    """A function of a strict module. Its clones and its cold part have the same name."""
+
+    name: str
+    place: Place | None = None
+    size: int = 0
+    allocates: bool = False
+    # The core gets a pointer to something that it allocates.
+    escapes: bool = False
+
+
+class StrictFacts(NamedTuple):
+    # By address, with those in init code last.
+    routines: tuple[Routine, ...]
+    private: tuple[Variable, ...]
+    # Others' variables that it imports, and so may hand to the core.
+    imported: tuple[Grant, ...]
+
+
 @dataclass(frozen=True)
 class ModuleGates:
     lifted: Lifted
@@ -76,6 +123,7 @@ class ModuleGates:
     first_exit: int
     # It works on other file systems' inodes.
     uses_inodes: bool = False
+    strict: StrictFacts | None = None
 
     @property
     def name(self) -> str:
@@ -103,7 +151,7 @@ class Sgt:
     helpers: frozenset[int]
 
     def __post_init__(self) -> None:
-        keys = [compartment.key for compartment in self.compartments]
+        keys = [key for c in self.compartments for key in range(c.key, c.open_key + 1)]
         _require(len(set(keys)) == len(keys), "two compartments have one key")
         _require(set(keys) <= set(COMPARTMENT_KEYS), "a compartment has a reserved key")
         placed = Counter(name for c in self.compartments for name in c.modules)
@@ -116,6 +164,19 @@ class Sgt:
                 enough = all(site.slots <= gate.slots for site in gate.sites)
                 _require(enough, f"the gate to {gate.name} loses stack arguments")
 
+    @property
+    def closed(self) -> int:
+        return self.compartments[0].closed if self.compartments else 0
+
+    @cached_property
+    def routines(self) -> list[tuple[ModuleGates, Routine]]:
+        """As the monitor numbers them: each module's by address, and then its REST."""
+        found = []
+        for module in self.modules:
+            if module.strict:
+                found += [(module, routine) for routine in (*module.strict.routines, Routine(REST))]
+        return found
+
 
 def _require(holds: bool, problem: str) -> None:
     if not holds:
@@ -127,7 +188,13 @@ def describe(sgt: Sgt) -> dict[str, object]:
     return {
         "format": FORMAT,
         "compartments": [
-            {"name": c.name, "key": c.key, "modules": list(c.modules)} for c in sgt.compartments
+            {
+                "name": c.name,
+                "key": c.key,
+                "level": "strict" if c.level else "guarded",
+                "modules": list(c.modules),
+            }
+            for c in sgt.compartments
         ],
         "grants": [grant._asdict() for grant in sgt.grants],
         "modules": [

@@ -7,6 +7,7 @@ import pytest
 from support import REPOSITORY
 
 from kofferdam.errors import InputError
+from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy import parse_policy
 from kofferdam.sgt.rules import Response
 
@@ -76,12 +77,14 @@ def test_every_key_is_read_with_its_line():
 def test_the_defaults():
     policy = parse_policy((REPOSITORY / "fixtures/grouping.toml").read_bytes())
     assert [group.name for group in policy.groups] == ["storage", "netfilter"]
-    assert {group[2:] for group in policy.groups} == {(Response.KILL, None, (), (), True)}
+    assert {group[2:] for group in policy.groups} == {
+        (Response.KILL, None, (), (), True, Level.GUARDED, (), ())
+    }
     assert (policy.trusted, policy.refuses_sensitive) == ((), False)
 
 
 def test_who_may_write_a_compartment_and_which_heap_it_has():
-    (group,) = parse_policy(f"{GROUP}Writable_By = 'b'\nheap = 'General'".encode()).groups
+    (group,) = parse_policy(f"{GROUP}Writable_By = ['b']\nheap = 'General'".encode()).groups
     assert (group.writable_by, group.private_heap) == ((("b", 4),), False)
 
 
@@ -139,7 +142,7 @@ def test_the_reference_shows_policies_that_read():
         (GROUP + "can_call = [\n'f', # 3\n\n3,\n]", 7, "takes a name"),
         (GROUP + "can_call = ['f']\ndeny_calls = ['g',\n'f']", 6, "both can_call and deny_calls"),
         # A rule that is not enforced must not be taken in silence.
-        (GROUP + "level = 'Strict'", 4, 'no level "strict"'),
+        (GROUP + "level = 'Strikt'", 4, "did you mean strict?"),
         (GROUP + "[seal]\npage_tables = true", 4, "cannot seal"),
         (GROUP + "MODULES = [\n'y',\n]", 4, "given twice"),
         (GROUP + "'Modules' = ['y']", 4, "Modules is given twice"),

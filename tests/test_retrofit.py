@@ -53,7 +53,7 @@ def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, afresh, tmp_path):
     result = retrofit("--isolate", "vfat, virtio-net")
     assert result.returncode == 0, result.stderr
     assert "Compartment vfat (key 6)" in result.stdout
-    assert "Rewriting and verifying vfat" in result.stderr
+    assert "Rewriting vfat" in result.stderr
     first = contents(tmp_path / "bundle")
     manifest = document(first["manifest.json"], "manifest")
     document(first["sgt.json"], "sgt")

@@ -126,7 +126,7 @@ def linked(folder, module):
     """The program that ld makes of it. Stubs are kept apart, as the loader keeps them."""
     (folder / "module.o").write_bytes(module.image)
     (folder / "layout").write_text(
-        "elsewhere = 0x900000; variable = 0xa00000; kofferdam_core = 0xa00040;"
+        "elsewhere = 0x900000; variable = 0xa00000; kofferdam_armed = 0xa00040;"
         "SECTIONS { .text 0x400000 : { *(.text) }"
         f" .stubs 0x480000 : {{ *({abi.MOVED_SECTION}) }}"
         " .rest 0x500000 : { *(*) } }"

@@ -1,0 +1,127 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * The strict level. Its files are built only for a bundle that has such a compartment, so others
+ * test KD_STRICT, the number of those, before they call.
+ */
+#pragma once
+
+#include "facts.h"
+
+/* Set only in a strict compartment's rights: the general heap cannot be written. */
+#define KD_IS_STRICT 2
+/* While one runs, these bits of the rights word say on which stack, in words from kd_stacks. */
+#define KD_WORD_STACK_SHIFT 48
+
+#define KD_STACK_ACTIVATION 0
+#define KD_STACK_TOP 8
+#define KD_STACK_WORD 16
+#define KD_STACK_SPARE 24
+#define KD_STACK_KEPT 32
+/* From an activation to the frame of its entry gate. */
+#define KD_ACTIVATION_FRAME 72
+
+#ifndef __ASSEMBLER__
+#include "policy.h"
+
+/* What an entry leaves on the stack that it was called on, out of the compartment's reach. */
+struct kd_activation {
+	struct kd_stack *stack;
+	u64 word, flags;
+	ulong kept[5], gate;
+	ulong frame, return_address;
+};
+
+struct kd_stack {
+	struct kd_activation *activation;
+	ulong top;
+	u64 word;
+	/* Where each CPU keeps a stack of this compartment at hand, from %gs. */
+	ulong spare;
+	/* %rax, %rcx and %rdx, while a callee's result is on its way back. */
+	ulong kept[3];
+	u32 index, is_free;
+};
+
+_Static_assert(offsetof(struct kd_stack, kept) == KD_STACK_KEPT, "strict_crossing.S disagrees");
+_Static_assert(offsetof(struct kd_activation, frame) == KD_ACTIVATION_FRAME, "so it does here");
+
+struct kd_violation;
+
+/* KD_RIGHTS_CORE while entries and returning calls take strict rights, and KD_DISARMED if not. */
+extern u32 kd_strict_core;
+
+static inline bool kd_strict_is_on(void)
+{
+	return KD_STRICT && READ_ONCE(kd_strict_core) == KD_RIGHTS_CORE;
+}
+
+static inline bool kd_is_strict(u32 rights)
+{
+	return KD_STRICT && rights & KD_IS_STRICT;
+}
+
+static inline bool kd_has_strict_level(const struct kd_sgt_module *row)
+{
+	return kd_is_strict(kd_compartment_of(row)->rights);
+}
+
+static inline bool kd_is_private_key(u32 key)
+{
+	return KD_STRICT && (KD_RIGHTS_CORE ^ KD_RIGHTS_OPEN) >> 2 * key & 3;
+}
+
+/* strict_state.c. These need kd_lock. */
+bool kd_strict_refuses(char *refusal);
+int kd_strict_start(void);
+void kd_strict_stop(void);
+void kd_strict_follow(const struct kd_sgt_module *row);
+u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page);
+
+/* strict_stacks.c */
+bool kd_is_atomic(void);
+void kd_stacks_deal(void);
+bool kd_stacks_key(void);
+bool kd_stacks_refill(void);
+void kd_stacks_exit(void);
+u32 kd_stacks_count(const struct kd_sgt_compartment *compartment);
+const struct kd_stack *kd_stack_at(ulong address);
+const struct kd_stack *kd_stack_of(u64 word);
+ulong kd_stack_for_handler(u64 word, ulong sp);
+bool kd_is_off_stack(u64 word, ulong address);
+
+/* strict_places.c */
+#define KD_MEMORY_NONE (KD_MEMORY_PACKET + 1)
+struct kd_place {
+	u32 memory;
+	/* For an object: its cache, which the kernel's first instances and struct pages lack. */
+	const union kmem_cache *cache;
+	const char *name;
+	ulong size;
+	/* In the object, or as a variable's is counted; and how many bytes follow in the same. */
+	ulong offset, room;
+};
+void kd_place_of(struct kd_place *place, ulong address, const struct kd_activation *activation);
+bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_regs *regs,
+			ulong top);
+bool kd_is_per_cpu(ulong address, ulong start, ulong size);
+
+/* strict_routines.c */
+const struct kd_sgt_routine *kd_routine_at(ulong address);
+const struct kd_sgt_routine *kd_routine_tagged(u32 key, u32 tag);
+const struct kd_sgt_routine *kd_rest_of(const struct kd_sgt_module *row);
+bool kd_routine_shares(const struct kd_sgt_routine *routine);
+
+/* strict_sightings.c */
+int kd_sightings_init(void);
+void kd_sightings_exit(void);
+bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size);
+bool kd_get_sighting(struct kd_observation *observation, u32 first);
+
+/* strict_faults.c */
+bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done);
+bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
+		    const ulong *arguments);
+
+/* strict_abandon.c */
+bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind);
+#endif

@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * When a strict compartment's stack or control flow is ruined, the entry's caller is still sound.
+ * So the entry is made to return an error. Whatever the compartment has locked stays locked.
+ */
+#include "monitor.h"
+
+#define TASK_RUNNING 0
+
+extern char kofferdam_leave[], kd_abuse_trap[], kd_smash_trap[];
+
+/* The task goes on with the core's rights. */
+static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violation)
+{
+	const struct kd_stack *stack = kd_stack_of(word);
+	struct pt_regs at_trap = *regs;
+
+	violation->regs = &at_trap;
+	violation->rights = word;
+	violation->source = regs->ip;
+	violation->action = kd_response(load_acquire(kd_rules), word);
+	/* Even audit mode cannot go on from here, but it ends no task. */
+	if (kd_is_auditing(kd_rules))
+		violation->action = KD_BLOCKED;
+	kd_report(violation);
+	/* The stack is not used again: a wait queue or a timer may still lead there. */
+	stack->activation->stack = NULL;
+	*(u32 *)(current_task()->bytes + OFFSET__task_struct____state) = TASK_RUNNING;
+	regs->flags = stack->activation->flags;
+	regs->sp = (ulong)stack->activation;
+	regs->bp = (ulong)&stack->activation->frame;
+	regs->ax = -EFAULT;
+	regs->ip = (ulong)kofferdam_leave;
+}
+
+/* Is this trap, in a strict compartment, dealt with? */
+bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
+{
+	struct kd_violation violation = {
+		.key = kd_sgt.compartments[kd_rights_number(word)].key,
+		.access = KD_WRITE,
+	};
+
+	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_abuse_trap) {
+		violation.key = KD_KEY_MONITOR;
+		violation.access = KD_INSTRUCTION;
+		violation.target = "gate";
+		abandon(regs, word, &violation);
+		return true;
+	}
+	/* Under a spin lock or RCU there is no safe way back; the kernel does as on stock. */
+	if (kd_is_atomic()) {
+		if (regs->ip != (ulong)kd_smash_trap)
+			return false;
+		kofferdam_close(KD_RIGHTS_CORE);
+		panic("kofferdam: the stack of %s is corrupted\n", kd_key_name(violation.key));
+	}
+	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_smash_trap) {
+		violation.target = "stack:canary";
+	} else if (kind == KD_TRAP_BAD_PAGE || kind == KD_TRAP_READER) {
+		/* A fault at the bottom of the stack becomes a double fault. */
+		asm volatile("mov %%cr2, %0" : "=r"(violation.address));
+		if (!kd_is_off_stack(word, violation.address))
+			return false;
+		violation.target = "stack:guard page";
+	} else {
+		return false;
+	}
+	abandon(regs, word, &violation);
+	return true;
+}

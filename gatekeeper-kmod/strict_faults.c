@@ -1,0 +1,285 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Judge what crosses a strict compartment's edge: its writes to the core's memory, others' use of
+ * its private memory, and the pointers that it hands out. Interrupts off, possibly inside an NMI.
+ */
+#include "monitor.h"
+
+/* After this many faults on one owner's memory, say how to settle it. */
+#define BOUNCES 1000
+/* A cache that is shared by several types has objects of the largest one's size. */
+#define TYPE_SLACK 64
+
+union module_per_cpu {
+	MEMBER(module, percpu, ulong);
+	MEMBER(module, percpu_size, u32);
+};
+
+static u32 bounces[KD_ROUTINES] __core_writes;
+
+static bool is_cache(const char *pattern, const char *name)
+{
+	for (; *pattern && *pattern == *name; name++)
+		pattern++;
+	return *pattern == *name || *pattern == '*';
+}
+
+static bool covers(const struct kd_policy *policy, const struct kd_permit *permit,
+		   const struct kd_place *place)
+{
+	if (permit->memory != place->memory || place->offset - permit->offset >= permit->size)
+		return false;
+	if (place->memory != KD_MEMORY_OBJECT)
+		return true;
+	if (permit->cache != KD_ANY_CACHE)
+		return is_cache(policy->caches[permit->cache].name, place->name);
+	return place->size - permit->type_size < TYPE_SLACK && !kd_is_kmalloc(place->name);
+}
+
+/* These return how many bytes may be written from the address on, which may be none. */
+static ulong granted(const struct kd_sgt_routine *routine, const struct kd_place *place)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+
+	if (rules && routine)
+		kd_for_each(permit, rules->policy->permits, rules->policy->permits_end)
+			if ((u32)(routine - kd_sgt.routines) - permit->routines.first <
+				    permit->routines.count &&
+			    covers(rules->policy, permit, place)) {
+				ulong room = (ulong)permit->offset + permit->size - place->offset;
+
+				return room < place->room ? room : place->room;
+			}
+	return 0;
+}
+
+/* What inline code needs in any function, and what is the compartment's own but has no key. */
+static ulong unasked(u32 rights, ulong address, const struct kd_place *place)
+{
+	ulong count, in_task = address - (ulong)current_task();
+
+	asm("mov $" KD_PREEMPT_COUNT ", %0" : "=r"(count));
+	if ((place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset - count < sizeof(u32)) ||
+	    in_task == OFFSET__task_struct__pagefault_disabled ||
+	    in_task == OFFSET__task_struct____state)
+		return 1;
+	if (place->cache && kd_cache_is_of(place->cache, rights))
+		return place->room;
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		const union module_per_cpu *module = (void *)READ_ONCE(kd_loaded(row)->module);
+
+		if (place->memory == KD_MEMORY_PER_CPU &&
+		    kd_compartment_of(row)->rights == rights && module &&
+		    kd_is_per_cpu(address, module->percpu, module->percpu_size))
+			return 1;
+	}
+	return 0;
+}
+
+static const struct kd_sgt_routine *writer(struct pt_regs *regs)
+{
+	const struct kd_sgt_routine *routine = kd_routine_at(kd_origin(regs->ip));
+	ulong caller = routine ? 0 : kd_isolated_caller(regs);
+
+	return caller ? kd_routine_at(caller - 1) : routine;
+}
+
+static void name_place(char *text, const struct kd_place *place, ulong address)
+{
+	static const char names[][16] = {
+		[KD_MEMORY_STACK] = "stack",	 [KD_MEMORY_PAGE_CACHE] = "page-cache",
+		[KD_MEMORY_PER_CPU] = "per-cpu", [KD_MEMORY_PAGES] = "pages",
+		[KD_MEMORY_VMALLOC] = "vmalloc", [KD_MEMORY_PACKET] = "packet",
+		[KD_MEMORY_NONE] = "",
+	};
+
+	if (place->memory == KD_MEMORY_OBJECT)
+		snprintf(text, KD_TEXT_SIZE, "heap:%s+0x%lx", place->name, place->offset);
+	else if (place->memory == KD_MEMORY_PER_CPU_VARIABLE)
+		snprintf(text, KD_TEXT_SIZE, "per-cpu:0x%lx", place->offset);
+	else if (place->memory == KD_MEMORY_VARIABLE || place->memory == KD_MEMORY_MODULES)
+		snprintf(text, KD_TEXT_SIZE, "static:%pS", (void *)address);
+	else
+		snprintf(text, KD_TEXT_SIZE, "%s", names[place->memory]);
+}
+
+/* Audit mode counts it, and has it carried out. */
+static void audit(struct kd_violation *violation, enum kd_seen kind,
+		  const struct kd_sgt_routine *routine, const struct kd_place *place, bool *is_done)
+{
+	struct pt_regs at_fault = *violation->regs;
+	ulong size = kd_access_repeat(violation, place->room);
+
+	*is_done = size;
+	violation->regs = &at_fault;
+	violation->action = KD_LOGGED;
+	if (kd_sight(kind, routine - kd_sgt.routines, kind == KD_SEEN_WRITE ? place : NULL,
+		     size ?: 1))
+		kd_report(violation);
+}
+
+static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
+{
+	const struct kd_sgt_routine *routine = writer(violation->regs);
+	ulong address = violation->address, room;
+	struct kd_place place;
+
+	kd_place_of(&place, address, kd_stack_of(word)->activation);
+	room = granted(routine, &place) ?: unasked(word, address, &place);
+	if (!room && kd_place_in_packet(&place, address, violation->regs, kd_stack_of(word)->top))
+		room = granted(routine, &place);
+	if (room) {
+		*is_done = kd_access_repeat(violation, room);
+		return true;
+	}
+	if (kd_is_excused(violation))
+		return true;
+	name_place(violation->place, &place, address);
+	if (!routine || place.memory == KD_MEMORY_NONE || !kd_is_auditing(kd_rules))
+		return false;
+	audit(violation, KD_SEEN_WRITE, routine, &place, is_done);
+	return true;
+}
+
+static void count_bounce(const struct kd_sgt_routine *routine, const char *name, u32 key)
+{
+	if (atomic_add(bounces[routine - kd_sgt.routines], 1) == BOUNCES)
+		kd_notice("%s: a page has bounced %d times; settle it with shared = [\"%s\"]",
+			  kd_key_name(key), BOUNCES, name);
+}
+
+/* The rest of the module that has this static data; `is_private` if a private variable is there. */
+static const struct kd_sgt_module *static_owner(ulong address, bool *is_private)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(row)->descriptor);
+		bool is_near = false;
+
+		if (!descriptor)
+			continue;
+		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE)
+		{
+			*is_private |= kd_in_span(span, address);
+			is_near |= address - (span->start & PAGE_MASK) <
+				   PAGE_ALIGN(span->start + span->size) - (span->start & PAGE_MASK);
+		}
+		if (is_near)
+			return row;
+	}
+	return NULL;
+}
+
+/* Whose private memory is this, and is the access one that is always permitted there? */
+static const struct kd_sgt_routine *owner_of(const struct kd_violation *violation,
+					     struct kd_place *place, bool *is_permitted)
+{
+	const struct kd_sgt_routine *routine;
+	const struct kd_sgt_module *row;
+	bool is_private = false;
+
+	if (in_module_area(violation->address)) {
+		row = static_owner(violation->address, &is_private);
+		*is_permitted = !is_private;
+		place->room = 1;
+		place->name = row ? row->name : NULL;
+		return row ? kd_rest_of(row) : NULL;
+	}
+	routine = kd_routine_tagged(violation->key,
+				    kd_tag_at(violation->address, &place->room, is_permitted));
+	/* It works as it is, but a policy that shares it saves the faults. */
+	if (*is_permitted && routine && kd_is_auditing(kd_rules) && !kd_routine_shares(routine))
+		kd_sight(KD_SEEN_SHARED, routine - kd_sgt.routines, NULL, 0);
+	*is_permitted = *is_permitted || kd_is_housekeeping(violation->regs);
+	place->name = routine ? kd_sgt.pool + routine->name : NULL;
+	return routine;
+}
+
+static bool lets_in(struct kd_violation *violation, bool *is_done)
+{
+	struct kd_place place = {};
+	const struct kd_sgt_routine *routine;
+	bool is_permitted, is_shared;
+
+	/* Another compartment gets no more than the core, and only through the core. */
+	if (kd_is_compartment(violation->rights) &&
+	    kd_last_exit(violation->regs, violation->rights) == KD_UNPRIVILEGED)
+		return kd_is_named_writer(violation->rights, violation->key);
+	routine = owner_of(violation, &place, &is_permitted);
+	is_shared = routine && kd_routine_shares(routine);
+	if (is_permitted || is_shared) {
+		if (routine && !is_shared)
+			count_bounce(routine, place.name, violation->key);
+		*is_done = kd_access_repeat(violation, place.room);
+		return true;
+	}
+	if (routine && in_module_area(violation->address))
+		snprintf(violation->place, KD_TEXT_SIZE, "private:%pS", (void *)violation->address);
+	else if (routine)
+		snprintf(violation->place, KD_TEXT_SIZE, "private:allocated by %s", place.name);
+	if (!routine || !kd_is_auditing(kd_rules))
+		return false;
+	audit(violation, KD_SEEN_SHARED, routine, &place, is_done);
+	return true;
+}
+
+/*
+ * Is this access to go ahead? `is_done` then says whether it has been carried out already. The
+ * key is a private one, or else the word is strict and the key is the general heap's or the core's.
+ */
+bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done)
+{
+	if (!kd_is_private_key(violation->key))
+		return lets_write(violation, word, is_done);
+	return !kd_strict_is_on() || lets_in(violation, is_done);
+}
+
+static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
+{
+	const struct kd_sgt_compartment *own = kd_compartment_of(row);
+
+	/* The core cannot write what is private, or the monitor's, or code. */
+	if (key == KD_KEY_HEAP || key == own->open_key || KD_RIGHTS_CORE & KD_WRITE_DISABLE(key) ||
+	    kd_is_granted(KD_RIGHTS_CORE, address, key) || kd_is_named_writer(own->rights, key))
+		return true;
+	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {
+		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(other)->descriptor);
+
+		if (descriptor && kd_compartment_of(other) == own)
+			kd_for_each_span(
+				span, descriptor,
+				KD_SPANS_IMPORTED) if (kd_in_span(span, address)) return true;
+	}
+	return false;
+}
+
+/* The callee has the core's rights, so it must not be aimed at protected memory. */
+bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
+		    const ulong *arguments)
+{
+	const struct kd_sgt_module *row = &kd_sgt.modules[exit->module];
+	u32 number = exit - kd_sgt.exits, rights = kd_compartment_of(row)->rights;
+
+	for (u32 i = 0; exit->pointers >> i; i++) {
+		ulong address = arguments[i];
+		u32 key = exit->pointers >> i & 1 && address >= page_offset_base
+				  ? kd_key_at(address)
+				  : KD_KEY_HEAP;
+
+		if (key == kd_compartment_of(row)->key)
+			kd_hand_over(address);
+		if (may_hand_on(row, address, key) || kd_policy_spares(rules->policy, number))
+			continue;
+		if (!rules->audit || kd_sight(KD_SEEN_POINTER, number, NULL, 0))
+			kd_report(&(struct kd_violation){
+				.rights = rights,
+				.key = key,
+				.address = address,
+				.subject = number,
+				.callee = kd_sgt.pool + exit->name,
+				.access = KD_POINTER,
+				.action = rules->audit ? KD_LOGGED : kd_response(rules, rights),
+			});
+		return rules->audit;
+	}
+	return true;
+}

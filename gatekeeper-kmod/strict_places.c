@@ -1,0 +1,232 @@
+// SPDX-License-Identifier: GPL-2.0
+/* What of the core's lies at an address? This runs inside the fault handler, and takes no lock. */
+#include "monitor.h"
+
+#define MAPPING_FLAGS 3
+#define SKB_CACHES "skbuff_"
+/* Below this, the count of mappings is a type: a page table, a free page and so on. */
+#define LEAST_MAPCOUNT (-128)
+
+union unwind_state {
+	BYTES(SIZE__unwind_state);
+	MEMBER(unwind_state, stack_info, char[SIZE__stack_info]);
+	MEMBER(unwind_state, sp, ulong);
+	MEMBER(unwind_state, ip, ulong);
+};
+
+extern const union kmem_cache *kmem_cache;
+extern char init_task[], init_net[], __per_cpu_end[];
+extern ulong max_pfn, *pcpu_unit_offsets;
+extern int pcpu_unit_size;
+
+void __unwind_start(union unwind_state *state, union task_struct *task, struct pt_regs *regs,
+		    ulong *first_frame);
+bool unwind_next_frame(union unwind_state *state);
+
+static ulong peek(const void *address)
+{
+	ulong word = 0;
+
+	copy_from_kernel_nofault(&word, address, sizeof(word));
+	return word;
+}
+
+/* The word that would name the cache, if this were in a slab. The address may be any. */
+static ulong slab_word(ulong address)
+{
+	const union page *page = page_at(address);
+	ulong tail;
+
+	if (!in_direct_map(address))
+		return 0;
+	tail = peek(&page->compound_head);
+	page = tail & 1 ? (void *)tail - 1 : page;
+	return peek(&page->slab_cache);
+}
+
+/* Kernels mark slabs in different ways; but in all, a cache is an object of the cache of caches. */
+static const union kmem_cache *cache_of(ulong address)
+{
+	ulong cache = slab_word(address);
+
+	return slab_word(cache) == (ulong)kmem_cache ? (void *)cache : NULL;
+}
+
+static void set_object(struct kd_place *place, const char *name, ulong size, ulong offset)
+{
+	place->memory = offset < size ? KD_MEMORY_OBJECT : KD_MEMORY_NONE;
+	place->name = name;
+	place->size = size;
+	place->offset = offset;
+	if (size - offset < place->room)
+		place->room = size - offset;
+}
+
+/* Is it among these bytes of any CPU's area? */
+bool kd_is_per_cpu(ulong address, ulong start, ulong size)
+{
+	kd_for_each_possible_cpu(cpu)
+		if (address - __per_cpu_offset[cpu] - start < size)
+			return true;
+	return false;
+}
+
+/* The per-CPU allocator keeps its chunk in one word of each page; kernels differ in which. */
+static bool is_in_chunk(const union page *page, ulong address)
+{
+	kd_for_each(word, &page->flags + 1, (const ulong *)&page->_mapcount) {
+		ulong base = in_direct_map(*word)
+				     ? peek((void *)*word + OFFSET__pcpu_chunk__base_addr)
+				     : 0;
+
+		kd_for_each_possible_cpu(cpu)
+			if (base && address - base - pcpu_unit_offsets[cpu] < (ulong)pcpu_unit_size)
+				return true;
+	}
+	return false;
+}
+
+/*
+ * Is this in the frame of one of the entry's callers, and not its return address? Frames of gates
+ * and of interrupts do not count, nor does what lies beyond an interrupt.
+ */
+static bool is_callers_local(ulong address, const struct kd_activation *activation,
+			     const union stack_info *stack, ulong *room)
+{
+	struct pt_regs regs = { .ip = activation->return_address,
+				.sp = (ulong)(activation + 1),
+				.bp = activation->frame };
+	ulong low = regs.sp, ip = regs.ip;
+	union unwind_state state;
+
+	for (__unwind_start(&state, current_task(), &regs, NULL);
+	     ((union stack_info *)state.stack_info)->type && !in_entry_text(ip);
+	     unwind_next_frame(&state)) {
+		bool is_here = state.sp - stack->begin <= stack->end - stack->begin;
+
+		if (is_here && address < state.sp) {
+			const struct kd_sgt_module *module = kd_module_at(ip);
+
+			*room = state.sp - sizeof(ip) - address;
+			return address >= low && address + sizeof(u64) <= state.sp - sizeof(ip) &&
+			       !kd_in_monitor(ip) && !(module && kd_gate_at(module, ip));
+		}
+		low = is_here ? state.sp : ~0UL;
+		ip = state.ip;
+	}
+	return false;
+}
+
+static void place_in_image(struct kd_place *place, ulong address)
+{
+	/* Code that takes a task or a namespace cannot tell the first from the others. */
+	if (within(address, init_task, init_task + SIZE__task_struct)) {
+		set_object(place, "task_struct", SIZE__task_struct, address - (ulong)init_task);
+	} else if (within(address, init_net, init_net + SIZE__net)) {
+		set_object(place, "net_namespace", SIZE__net, address - (ulong)init_net);
+	} else if (!in_module_area(address)) {
+		place->memory = KD_MEMORY_VARIABLE;
+		place->offset = address - (ulong)_stext;
+	} else if (__module_address(address) != &__this_module) {
+		place->memory = KD_MEMORY_MODULES;
+	}
+}
+
+static void place_in_page(struct kd_place *place, ulong address, const union page *page)
+{
+	const union page *head = head_page(page);
+	ulong mapping = READ_ONCE(head->mapping);
+
+	if ((place->cache = cache_of(address))) {
+		set_object(place, place->cache->name, place->cache->object_size,
+			   (address - page_address(head)) % place->cache->size);
+		return;
+	}
+	kd_for_each_possible_cpu(cpu)
+		if ((place->offset = address - __per_cpu_offset[cpu]) < (ulong)__per_cpu_end) {
+			place->memory = KD_MEMORY_PER_CPU_VARIABLE;
+			return;
+		}
+	place->offset = 0;
+	if (kd_is_per_cpu(address, 0, pcpu_unit_size) || is_in_chunk(page, address))
+		place->memory = KD_MEMORY_PER_CPU;
+	else if (!in_direct_map(address))
+		place->memory = KD_MEMORY_VMALLOC;
+	else if (mapping && !(mapping & MAPPING_FLAGS) && head->_mapcount >= LEAST_MAPCOUNT)
+		place->memory = KD_MEMORY_PAGE_CACHE;
+	else if (head->_mapcount >= LEAST_MAPCOUNT)
+		place->memory = KD_MEMORY_PAGES;
+}
+
+static const union page *page_behind(ulong address)
+{
+	ulong frame = (address - page_offset_base) / PAGE_SIZE;
+	u32 level;
+
+	if (in_vmalloc_space(address)) {
+		const u64 *entry = lookup_address(address, &level);
+
+		frame = entry ? (READ_ONCE(*entry) & PTE_FRAME) / PAGE_SIZE : max_pfn;
+	}
+	return frame < max_pfn && peek(&vmemmap_base[frame].flags) ? &vmemmap_base[frame] : NULL;
+}
+
+/* The address has just faulted, with the general heap's key or the core's. */
+void kd_place_of(struct kd_place *place, ulong address, const struct kd_activation *activation)
+{
+	const union page *page;
+	union stack_info stack;
+
+	*place = (struct kd_place){ .memory = KD_MEMORY_NONE,
+				    .room = -address % PAGE_SIZE ?: PAGE_SIZE };
+	if (!get_stack_info((ulong)activation, current_task(), &stack, NULL) &&
+	    address - stack.begin < stack.end - stack.begin) {
+		ulong room;
+
+		if (is_callers_local(address, activation, &stack, &room)) {
+			place->memory = KD_MEMORY_STACK;
+			place->room = room < place->room ? room : place->room;
+		}
+	} else if (address >= START_KERNEL_MAP) {
+		if (address < MODULES_END)
+			place_in_image(place, address);
+	} else if (within(address, vmemmap_base, vmemmap_base + max_pfn)) {
+		set_object(place, "page", SIZE__page, (address - (ulong)vmemmap_base) % SIZE__page);
+	} else if (kd_key_at(address) == KD_KEY_HEAP && (page = page_behind(address))) {
+		place_in_page(place, address, page);
+	}
+}
+
+/* How much of this packet's linear data lies from the address on; 0 if the pointer is to none. */
+static ulong packet_room(ulong pointer, ulong address)
+{
+	const union kmem_cache *cache;
+	ulong offset;
+	u32 size;
+
+	if (!in_direct_map(pointer) || pointer % sizeof(ulong) || kd_key_at(pointer) != KD_KEY_HEAP)
+		return 0;
+	offset = address - peek((void *)pointer + OFFSET__sk_buff__head);
+	size = peek((void *)pointer + OFFSET__sk_buff__end);
+	cache = offset < size ? cache_of(pointer) : NULL;
+	return cache && !strncmp(cache->name, SKB_CACHES, sizeof(SKB_CACHES) - 1) ? size - offset
+										  : 0;
+}
+
+/* Packets lie in kmalloc's caches and in plain pages. `top` is that of the compartment's stack. */
+bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_regs *regs,
+			ulong top)
+{
+	ulong room = 0;
+
+	if (place->memory != KD_MEMORY_OBJECT && place->memory != KD_MEMORY_PAGES)
+		return false;
+	for (const ulong *word = &regs->r15; !room && word <= &regs->di; word++)
+		room = packet_room(*word, address);
+	for (ulong at = regs->sp & -8; !room && top - at - 1 < KD_THREAD_SIZE; at += sizeof(at))
+		room = packet_room(peek((void *)at), address);
+	if (room)
+		*place = (struct kd_place){ .memory = KD_MEMORY_PACKET,
+					    .room = room < place->room ? room : place->room };
+	return room;
+}

@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The functions of strict modules, by which grants and private objects are known. Any context. */
+#include "monitor.h"
+
+/* A module's last row stands for its static data, and for code that is in no function. */
+const struct kd_sgt_routine *kd_rest_of(const struct kd_sgt_module *row)
+{
+	return &kd_sgt.routines[row->routines.first + row->routines.count - 1];
+}
+
+/* NULL if the address is in no strict module. */
+const struct kd_sgt_routine *kd_routine_at(ulong address)
+{
+	const struct kd_sgt_module *row = kd_module_at(address);
+	const struct kd_sgt_routine *routine;
+	const struct kd_loaded *loaded;
+	u32 place;
+
+	if (!row || !row->routines.count)
+		return NULL;
+	loaded = kd_loaded(row);
+	place = kd_in_span(&loaded->text, address)
+			? address - loaded->text.start
+			: (address - loaded->init_text.start) | KD_IN_INIT;
+	routine = &kd_sgt.routines[row->routines.first];
+	for (u32 count = row->routines.count; count > 1; count -= count / 2)
+		if (routine[count / 2].place <= place)
+			routine += count / 2;
+	return place - routine->place < routine->size ? routine : kd_rest_of(row);
+}
+
+const struct kd_sgt_routine *kd_routine_tagged(u32 key, u32 tag)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (tag && kd_compartment_of(row)->key == key)
+			kd_for_each_row(routine, kd_sgt.routines, row->routines)
+				if (routine->tag == tag)
+					return routine;
+	return NULL;
+}
+
+/* Does the policy give the core what this allocates? */
+bool kd_routine_shares(const struct kd_sgt_routine *routine)
+{
+	ulong flags = irq_save();
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	bool shares = rules && kd_policy_shares(rules->policy, routine - kd_sgt.routines);
+
+	irq_restore(flags);
+	return shares;
+}

@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Count, in audit mode, what the strict level would stop, for `kofferdam learn`. There is far more
+ * of that than the ring of events holds. Nothing is decided by these counts.
+ */
+#include "monitor.h"
+
+#define BITS 12
+#define PROBES 64
+/* A row of this kind only remembers that there has been an event. */
+#define REPORTED (~0u)
+
+static struct sighting {
+	/* A hash of the rest, or 0 in a free row. The count is set last. */
+	u32 identity, kind;
+	u32 subject, memory;
+	u32 offset, size, object_size;
+	ulong count;
+	char cache[KD_NAME_SIZE];
+} *sightings;
+
+/* Needs kd_lock. */
+int kd_sightings_init(void)
+{
+	if (!sightings)
+		kd_set(sightings, vzalloc(sizeof(*sightings) << BITS));
+	return sightings ? 0 : -ENOMEM;
+}
+
+void kd_sightings_exit(void)
+{
+	vfree(sightings);
+}
+
+/* Is it new, or is there no room to tell? */
+static bool add(struct sighting *new)
+{
+	u32 identity = crc32_le(0, new, sizeof(*new)) ?: 1;
+
+	for (u32 i = 0; i < PROBES; i++) {
+		struct sighting *row = &sightings[(identity + i) % (1 << BITS)];
+		u32 found = 0;
+
+		if (__atomic_compare_exchange_n(&row->identity, &found, identity, false,
+						__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+			new->identity = identity;
+			memcpy(row, new, sizeof(*row));
+			atomic_add(row->count, 1);
+			return true;
+		}
+		if (found == identity) {
+			if (load_acquire(row->count))
+				atomic_add(row->count, 1);
+			return false;
+		}
+	}
+	return true;
+}
+
+/*
+ * The subject is a routine, or for a pointer an exit. Returns whether this is worth an event: once
+ * under each policy, whatever the offset. Interrupts off.
+ */
+bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	struct sighting new;
+
+	if (!rules || !load_acquire(sightings))
+		return true;
+	memset(&new, 0, sizeof(new));
+	new.kind = kind;
+	new.subject = subject;
+	if (place) {
+		new.memory = place->memory;
+		for (u32 i = 0; place->name && place->name[i] && i < KD_NAME_SIZE - 1; i++)
+			new.cache[i] = place->name[i];
+	}
+	/* Offsets mean nothing where objects of many types lie together. */
+	if (place && place->memory <= KD_MEMORY_PER_CPU_VARIABLE && !kd_is_kmalloc(place->name)) {
+		new.offset = place->offset;
+		new.size = size;
+		new.object_size = place->size;
+	}
+	add(&new);
+	new.identity = new.offset = new.object_size = 0;
+	new.size = crc32_le(kind, rules->policy->header->identity, KD_IDENTITY_SIZE);
+	new.kind = REPORTED;
+	return add(&new);
+}
+
+static const struct kd_sgt_module *module_of(u32 routine)
+{
+	const struct kd_sgt_module *row = kd_sgt.modules;
+
+	while (routine - row->routines.first >= row->routines.count)
+		row++;
+	return row;
+}
+
+/* The first from the observation's index on; these are numbered from `first`. */
+bool kd_get_sighting(struct kd_observation *observation, u32 first)
+{
+	for (; sightings && observation->index - first < 1 << BITS; observation->index++) {
+		const struct sighting *row = &sightings[observation->index - first];
+		bool is_exit;
+		const struct kd_sgt_module *module;
+		u32 subject;
+
+		if (!(observation->count = load_acquire(row->count)) || row->kind == REPORTED)
+			continue;
+		/* A guarded compartment could have written the row. */
+		is_exit = (observation->kind = READ_ONCE(row->kind)) == KD_SEEN_POINTER;
+		if ((subject = READ_ONCE(row->subject)) >= (is_exit ? KD_EXITS : KD_ROUTINES))
+			continue;
+		module = is_exit ? &kd_sgt.modules[kd_sgt.exits[subject].module]
+				 : module_of(subject);
+		kd_observation_name(observation, module,
+				    kd_sgt.pool + (is_exit ? kd_sgt.exits[subject].name
+							   : kd_sgt.routines[subject].name));
+		observation->memory = row->memory;
+		observation->offset = row->offset;
+		observation->size = row->size;
+		observation->object_size = row->object_size;
+		memcpy(observation->cache, row->cache, KD_NAME_SIZE);
+		return true;
+	}
+	return false;
+}

@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Switch the strict level on and off, and follow its modules. All of this needs kd_lock. */
+#include "monitor.h"
+
+u32 kd_strict_core = KD_DISARMED;
+/* For each exit of a strict module: whose it is, and where its gate goes on. */
+u32 kd_departure_rights[KD_EXITS + 1];
+ulong kd_departures[KD_EXITS + 1];
+
+/* What such a module has allocated with no keys lies in the general heap, which it cannot write. */
+bool kd_strict_refuses(char *refusal)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (kd_has_strict_level(row) && kd_loaded(row)->module) {
+			snprintf(
+				refusal, KD_REFUSAL_SIZE,
+				"%s is strict, and was loaded with no keys; unload it, apply, and load it again",
+				row->name);
+			return true;
+		}
+	return false;
+}
+
+/* Last, since strict rights can write no stack that lacks its key. */
+int kd_strict_start(void)
+{
+	if (!kd_stacks_key() || !kd_stacks_refill() || kd_observe_open())
+		return -ENOMEM;
+	kd_stacks_deal();
+	kd_set(kd_strict_core, KD_RIGHTS_CORE);
+	return 0;
+}
+
+/* First. A task that has slept since the store has not taken strict rights again. */
+void kd_strict_stop(void)
+{
+	kd_set(kd_strict_core, KD_DISARMED);
+	synchronize_rcu_tasks();
+}
+
+/* The module has come. Its rows stay when it goes, since it can be entered until it is freed. */
+void kd_strict_follow(const struct kd_sgt_module *row)
+{
+	const struct kd_loaded *loaded = kd_loaded(row);
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
+		kd_departures[exit - kd_sgt.exits] = loaded->gates.start + exit->departed;
+		store_release(kd_departure_rights[exit - kd_sgt.exits],
+			      exit->departed ? kd_compartment_of(row)->rights : 0);
+	}
+	kofferdam_close(previous);
+}
+
+/* A page of static data is private if a private variable is on it. */
+u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page)
+{
+	const struct kd_descriptor *descriptor = kd_loaded(row)->descriptor;
+
+	if (!kd_routine_shares(kd_rest_of(row)))
+		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE) if (
+			span->start < page + PAGE_SIZE &&
+			page < span->start + span->size) return kd_compartment_of(row)
+			->key;
+	return kd_compartment_of(row)->open_key;
+}

@@ -1,0 +1,139 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/*
+ * The gates of a module at the strict level. They hold no write of PKRS: the routines in the
+ * monitor's crossing.S change rights and stacks together. Each keeps its frame on %rbp, which is
+ * how the unwinder gets from one stack to the other. INDEX numbers the strict compartments.
+ */
+	.include "gates.S"
+
+.macro frame
+	push	%rbp
+	mov	%rsp, %rbp
+.endm
+
+/* From the stack that the gate was called on. */
+.macro fetch_arguments slots
+	.set	at, 8 * (\slots + 1)
+	.rept	\slots
+	pushq	at(%rbp)
+	.set	at, at - 8
+	.endr
+.endm
+
+/* The table of gates must have a row at the start of the section. */
+.macro strict_support
+function start
+	ud2
+.endm
+
+.macro strict_entry_gate name, target, slots
+	.balign	16, 0xcc
+function \name
+	landing
+	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	je	\target
+	frame
+	mov	$INDEX, %r10d
+	call	kofferdam_enter
+	fetch_arguments \slots
+	call	\target
+	jmp	kofferdam_leave
+.endm
+
+/*
+ * The monitor comes back to `departed` by the gate's number, whatever the return address is. So
+ * the questions that follow are asked however the gate was entered.
+ */
+.macro depart name, number, always_ask, register=rax
+	frame
+	pushq	$\number
+	call	kofferdam_depart
+\name\().departed:
+.if \always_ask
+	vet	\register
+.else
+	cmpb	$0, kofferdam_watched+\number(%rip)
+	jne	\name\().vet
+.endif
+\name\().vetted:
+.endm
+
+.macro vet register
+	push	%\register
+	call	kofferdam_ask
+	lea	8(%rsp), %rsp
+	jne	kofferdam_resume
+.endm
+
+.macro strict_call name, target, slots, wide=0
+	fetch_arguments \slots
+\name\().call:
+	branch	call, \target, \wide
+	drop_arguments \slots
+	jmp	kofferdam_resume
+.endm
+
+.macro vet_if_watched name, always_ask
+.if !\always_ask
+\name\().vet:
+	vet	rax
+	jmp	\name\().vetted
+.endif
+.endm
+
+.macro strict_switch_gate name, target, slots, number, always_ask
+function \name
+	if_not_own \name\().plain
+	depart	\name, \number, \always_ask
+	strict_call \name, \target, \slots
+	vet_if_watched \name, \always_ask
+\name\().plain:
+	watch	\name, \number
+	jmp	\target
+	ask	\name
+.endm
+
+.macro name_allocator target, number
+	mov	$\number, %r10d
+	lea	\target(%rip), %r11
+.endm
+
+.macro strict_heap_gate name, target, slots, number, always_ask
+function \name
+	if_not_own \name\().plain
+	depart	\name, \number, \always_ask
+	name_allocator \target, \number
+	strict_call \name, kofferdam_allocate, \slots
+	vet_if_watched \name, \always_ask
+\name\().plain:
+	watch	\name, \number
+	name_allocator \target, \number
+	jmp	kofferdam_allocate
+	ask	\name
+.endm
+
+/* The target moves to %r11, since it may be in %rbp. It is sorted again once it cannot change. */
+.macro strict_indirect_gate name, register, slots, wide, number
+function \name
+	cmp	$entries_start, %\register
+	jb	1f
+	cmp	$entries_end, %\register
+	jae	1f
+	branch	jmp, __x86_indirect_thunk_\register, \wide
+1:	if_not_own \name\().helper
+	push	%\register
+	call	kofferdam_sort_call
+	cmpq	$VERDICT_HELPER, (%rsp)
+	lea	8(%rsp), %rsp
+	je	\name\().helper
+	ja	3f
+	mov	%\register, %r11
+	depart	\name, \number, 1, r11
+	strict_call \name, __x86_indirect_thunk_r11, \slots, 1
+3:	mov	$-EPERM, %rax
+	return
+function \name\().helper
+	watch	\name\().helper, \number
+	helper_call \name\().helper, __x86_indirect_thunk_\register, \slots, \wide
+	ask	\name\().helper, \register
+.endm

@@ -1,0 +1,74 @@
+"""What the monitor must know of a module at the strict level, whatever its policy grants."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+from iced_x86 import Register
+
+from kofferdam.lifter.code import Code, decode_module
+from kofferdam.lifter.crossings import Lifted, Route
+from kofferdam.lifter.escapes import Follower, Held, private_variables
+from kofferdam.lifter.imports import Providers
+from kofferdam.sgt.allocators import Way
+from kofferdam.sgt.rules import REGISTERS
+from kofferdam.sgt.table import ExitGate, GateKind, Grant, Routine, StrictFacts
+
+STACK_CHECK = "__stack_chk_fail"
+# These write only the allocator's or RCU's words of an object, which the monitor permits anyway.
+FREES = re.compile(
+    r"kv?free\w*|vfree|kmem_cache_free\w*|_*free_pages\w*|call_rcu\w*|kv?realloc\w*|ksize"
+)
+# What these give is never private.
+NO_OBJECT = frozenset(
+    {Way.NEW_CACHE, Way.END_CACHE, Way.END_SCRATCH, Way.VMALLOC, Way.VMAP, Way.IOMAP}
+    | {Way.PER_CPU, Way.EMBEDDED}
+)
+
+
+def strict_gate(providers: Providers, gate: ExitGate) -> ExitGate:
+    """No callee borrows the compartment's rights, since it could not write its own stack."""
+    # The monitor stands in for the stack protector's panic, and needs the stack as it is.
+    if gate.kind is GateKind.HELPER or gate.name == STACK_CHECK:
+        return gate._replace(kind=GateKind.HELPER)
+    pointers = 0
+    for prototype in providers.prototypes(gate.name) if gate.route is Route.DIRECT else ():
+        pointers |= prototype.writable_arguments
+    return gate._replace(kind=GateKind.SWITCH, pointers=pointers % (1 << len(REGISTERS)))
+
+
+def _written(exits: Sequence[ExitGate], name: str) -> Held:
+    gates = () if FREES.fullmatch(name) else (gate for gate in exits if gate.name == name)
+    return frozenset(
+        getattr(Register, register.upper())
+        for gate in gates
+        for position, register in enumerate(REGISTERS)
+        if gate.pointers >> position & 1
+    )
+
+
+def _routines(code: Code, lifted: Lifted, exits: Sequence[ExitGate]) -> Iterator[Routine]:
+    entries = {entry.function for entry in lifted.entries}
+    follower = Follower(code, entries, cache(partial(_written, exits)))
+    escapes: dict[str, bool] = {}
+    for gate in exits:
+        if gate.serves_heap and gate.allocator and gate.allocator.way not in NO_OBJECT:
+            for site in gate.sites:
+                if not site.is_tail and (function := code.function_at(site.instruction)):
+                    name = function.name.partition(".")[0]
+                    escapes[name] = escapes.get(name) or follower.result_escapes(site.instruction)
+    for function in sorted(code.functions, key=lambda f: code.module.is_init(f.place)):
+        name = function.name.partition(".")[0]
+        yield Routine(name, function.place, function.size, name in escapes, bool(escapes.get(name)))
+
+
+def strict_facts(providers: Providers, lifted: Lifted, exits: Sequence[ExitGate]) -> StrictFacts:
+    code = decode_module(lifted.module)
+    sizes = ((name, providers.writable_size(name)) for name in sorted(lifted.module.imports))
+    return StrictFacts(
+        tuple(_routines(code, lifted, exits)),
+        private_variables(code),
+        tuple(Grant(name, 0, size) for name, size in sizes if size),
+    )
