@@ -81,10 +81,11 @@ def _run(training: Training, machine: vm.Machine, workload: Workload) -> None:
 
 def derive(machine: vm.Machine, training: Training, *, tight: bool = False) -> Learned:
     homes = {name: member.compartment for name, member in training.members.items()}
-    job = pipeline.Job(KernelFile(machine.kernel), machine.tree.closure(homes), set(homes), homes)
-    sgt = pipeline.gate_table(job, lambda _: None)
     path = machine.bundle.folder / POLICY
     policy = load_policy(path)
+    sources = machine.tree.closure(homes)
+    job = pipeline.Job(KernelFile(machine.kernel), sources, set(homes), homes, policy.levels)
+    sgt = pipeline.gate_table(job, lambda _: None)
     with reading(path):
         return Learner(job, sgt, machine.tree, policy, training, tight).learn()
 

@@ -14,7 +14,7 @@ from kofferdam.bundle import Bundle, schema
 from kofferdam.errors import InputError, reading
 from kofferdam.inputs import read_file
 from kofferdam.lifter.crossings import Route
-from kofferdam.sgt.rules import CORE
+from kofferdam.sgt.rules import CORE, Memory, memory_word
 
 FORMAT = 1
 SGT = "sgt.json"
@@ -56,6 +56,18 @@ class Visit(NamedTuple):
             max(self.times, other.times),
             tuple(Argument(a.narrow.widened(b.narrow), a.wide.widened(b.wide)) for a, b in pairs),
         )
+
+
+class Write(NamedTuple):
+    """By a function of a strict module, to the core's memory."""
+
+    module: str
+    function: str
+    memory: Memory
+    cache: str
+    offset: int
+    size: int
+    object_size: int
 
 
 class Violation(NamedTuple):
@@ -100,6 +112,10 @@ class Training:
     calls: set[tuple[str, str]] = field(default_factory=set)
     pointer_calls: set[tuple[str, str]] = field(default_factory=set)
     visits: dict[tuple[str, str], Visit] = field(default_factory=dict)
+    # At the strict level. By module: whose memory the core used, and who got a protected pointer.
+    writes: set[Write] = field(default_factory=set)
+    shared: set[tuple[str, str]] = field(default_factory=set)
+    pointers: set[tuple[str, str]] = field(default_factory=set)
     # These two are keyed by what tells one event from another, since saved files may overlap.
     _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
     _dropped: dict[str, int] = field(default_factory=dict)
@@ -174,6 +190,14 @@ class Training:
             self.pointer_calls.add((module, event["into"]))
             return
         key = module, (function := event["function"])
+        if event["seen"] in ("shared", "pointer"):
+            (self.shared if event["seen"] == "shared" else self.pointers).add(key)
+            return
+        if event["seen"] == "write":
+            memory = next(memory for memory in Memory if memory_word(memory) == event["memory"])
+            numbers = (int(event[name]) for name in Write._fields[-3:])
+            self.writes.add(Write(module, function, memory, event["cache"], *numbers))
+            return
         if event["seen"] == "call":
             if function in member.calls:
                 self.calls.add(key)

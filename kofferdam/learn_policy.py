@@ -13,8 +13,10 @@ from kofferdam.learn_calls import Calls, choose_calls, power_of
 from kofferdam.learn_checks import Adviser, Evidence, Suggestion
 from kofferdam.learn_events import Training
 from kofferdam.learn_flags import Flag, gap_flags, violation_flags
+from kofferdam.learn_strict import StrictLearner
 from kofferdam.sgt.checks_reading import locate
 from kofferdam.sgt.functions import Finder
+from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy import FORMAT, Group, Pattern, Policy
 from kofferdam.sgt.rules import Response
 from kofferdam.sgt.table import Compartment, Sgt
@@ -101,6 +103,22 @@ class Learner:
         matched = {name for pattern in patterns for name in self.tree.match(pattern)}
         return patterns + [name for name in compartment.modules if name not in matched]
 
+    def _strict(self, compartment: Compartment) -> StrictLearner:
+        kernel = self.job.image.kernel
+        return StrictLearner(kernel, self.sgt, self.training, compartment, self.tight)
+
+    def _strict_keys(self, compartment: Compartment, group: Group) -> Iterator[str]:
+        yield from text.pair("level", "strict")
+        if group.level is Level.HIDDEN:
+            yield from text.pair("private_memory", "hidden")
+        learner = self._strict(compartment)
+        for key, kept, learned in (
+            ("shared", group.shared, learner.shared()),
+            ("unvetted_calls", group.unvetted_calls, learner.unvetted()),
+        ):
+            if names := list(dict.fromkeys((*_texts(kept), *learned))):
+                yield from text.pair(key, names)
+
     def _compartment(self, compartment: Compartment, calls: Calls | None) -> Iterator[str]:
         group = self._group(compartment)
         yield f"[compartment.{compartment.name}]"
@@ -108,6 +126,8 @@ class Learner:
             if not self.tree.paths[name].is_relative_to(self.tree.folder):
                 yield from text.comment(f"{name} is from elsewhere; give its file to --isolate.")
         yield from text.pair("modules", self._modules(compartment))
+        if group.level:
+            yield from self._strict_keys(compartment, group)
         if group.on_violation is not Response.KILL:
             yield from text.pair("on_violation", group.on_violation.name.lower())
         if not group.private_heap:
@@ -156,6 +176,12 @@ class Learner:
                 flags += _power_flags(compartment.name, found)
                 denied = text.counted(sum(map(len, found.denied.values())), "call")
                 summary.append(f"Compartment {compartment.name}: {denied} newly denied")
+        grants = []
+        for compartment in (compartment for compartment in calls if compartment.level):
+            tables, grant_flags = self._strict(compartment).grants()
+            grants += tables
+            flags += grant_flags
+            summary.append(f"Compartment {compartment.name}: {text.counted(len(tables), 'grant')}")
         suggestions = self._suggestions()
         indexes = [s for s in suggestions if s.evidence is Evidence.UNCHECKED_INDEX]
         # However many indexes there are, they leave room for the checks that are safe.
@@ -174,6 +200,7 @@ class Learner:
             *_flag_paragraphs(flags + unshown),
             *(list(self._compartment(*item)) for item in calls.items()),
             *text.kept_tables(self.policy.text),
+            *grants,
             *map(_check_paragraph, shown),
         ]
         return Learned(

@@ -96,10 +96,10 @@ def _remarks(lines: Sequence[str], node: Node) -> Iterator[str]:
 
 
 def kept_tables(policy_text: str) -> Iterator[list[str]]:
-    """The checks, blocks and [outside] of a sound policy, each below its comments."""
+    """The checks, blocks, grants and [outside] of a sound policy, each below its comments."""
     document, lines = policy_toml.load(policy_text).value, policy_text.split("\n")
     assert isinstance(document, dict)
-    for name in ("check", "block", "outside"):
+    for name in ("check", "block", "grant", "outside"):
         if found := document.get(name):
             several = isinstance(found.value, list)
             for node in found.value if several else [found]:
