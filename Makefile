@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.c validation/*.c tests/*.c)
+C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] validation/*.c tests/*.c)
 
 .PHONY: setup demo test quick lint format bochs boots soak sweep benchmark lock clean
 

@@ -3,6 +3,7 @@
 import pytest
 from incident import DENY_LOADING, block, check, policy
 from kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
+from strict import Fixture, make_machine
 from support import (
     BALANCE,
     CORE_FILE,
@@ -69,12 +70,18 @@ def rules(newest, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def booted(newest, machine, rules):
+def strict_machine(newest, tmp_path_factory):
+    return make_machine(newest, tmp_path_factory.mktemp("strict"))
+
+
+@pytest.fixture(scope="module")
+def booted(newest, machine, rules, strict_machine):
     """One guest, since a boot takes minutes: first stock, to see what stock does; then guarded."""
     root = machine.root(only=["nls_cp437", "nls_ascii"])
     root.compile(REPOSITORY / "tests/probe.c")
     root.copy(newest.fixture("reads_tables"), "root/reads_tables.ko")
     root.copy(rules, "rules")
+    root.copy(strict_machine.bundle.folder, "strict")
     with boot_bochs(machine.kernel, root) as guest:
         attach_symbols(guest, machine)
         machine.start(guest, Mode.STOCK, timeout=900)
@@ -148,6 +155,22 @@ def test_reload_hotplug_and_a_second_apply(guest):
         guest.run(f"echo 0 >{online}; echo 1 >{online}")
         guest.run("kofferdam-ctl revert; kofferdam-ctl apply", timeout=900)
     assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
+
+
+def test_strict_gates(guest, machine, strict_machine):
+    guest.run(f"rmmod {' '.join(reversed(machine.bundle.isolated))}")
+    guest.run("kofferdam-ctl revert; /strict/kofferdam-ctl apply", timeout=900)
+    guest.run("/strict/kofferdam-ctl load vendor_strict", timeout=900)
+    strict = Fixture(guest, strict_machine)
+    with no_events(guest):
+        strict.assert_crossings_work()
+        assert strict("spin", 100) == 1
+    assert strict.heap_write("fill", strict.bystander, 64) == (KILLED, False)
+    assert strict.core_write(strict.address("private")) == (KILLED, False)
+    assert strict.stack_overflow() == (KILLED, False)
+    assert strict.stopped("recurse", 5000)["target"] == "stack:guard page"
+    guest.run("rmmod vendor_strict; kofferdam-ctl revert", timeout=900)
+    machine.start(guest, Mode.ENFORCE, timeout=900)
 
 
 def test_attaching_and_rules(guest, booted, machine):

@@ -52,7 +52,7 @@ class StockKernel:
 
     def fixture(self, name: str) -> Path:
         """A fixture module, built with kbuild and stripped as a vendor would ship it."""
-        sources = [FIXTURES / "Kbuild", *sorted(FIXTURES.glob("*.c"))]
+        sources = [FIXTURES / "Kbuild", *sorted(FIXTURES.glob("*.[ch]"))]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
         def build(built: Path) -> None:

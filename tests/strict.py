@@ -1,0 +1,131 @@
+"""A bundle with a strict fixture, and the ways to drive it."""
+
+import shutil
+from dataclasses import dataclass
+
+from support import BALANCE, CORE_FILE, CORE_VARIABLE, KILLED, new_events, status
+
+from kofferdam.inputs import load_module
+from kofferdam.retrofit import make_bundle
+from kofferdam.vm import Machine
+
+PARAMETERS = "/sys/module/strict_caller/parameters"
+POLICY = """
+format = 1
+[compartment.vendor_strict]
+modules = ["vendor_strict"]
+level = "strict"
+private_memory = "hidden"
+shared = ["object_for_the_policy"]
+
+[compartment.bystander]
+modules = ["bystander"]
+
+[[grant]]
+function = "put_granted"
+cache = "bystanders"
+type = "list_head"
+fields = ["prev"]
+
+[[grant]]
+function = ["vendor_strict:fill", "put_granted"]
+memory = "stack"
+"""
+DAMAGE, WRMSR = 0xBAD, b"\x0f\x30"
+ROUTINES = ("kofferdam_enter", "kofferdam_depart", "kofferdam_resume", "kofferdam_leave")
+
+
+def make_machine(stock, folder):
+    (folder / "modules").mkdir()
+    for name in ("vendor_strict", "strict_caller", "bystander"):
+        shutil.copy(stock.fixture(name), folder / "modules")
+    (folder / "policy").write_text(POLICY)
+    make_bundle(stock.vmlinuz, folder / "modules", [], folder / "policy", folder / "bundle")
+    return Machine.of(folder / "bundle")
+
+
+def signed(address):
+    return address - (1 << 64) if address >> 63 else address
+
+
+def request(name, first=0, second=0):
+    return f"echo {name} {signed(first)} {signed(second)} >/proc/vendor_strict"
+
+
+@dataclass
+class Fixture:
+    guest: object
+    machine: Machine
+
+    def __getattr__(self, name):
+        return getattr(self.guest, name)
+
+    def __call__(self, *words):
+        return int(self.run(f"{request(*words)}; cat {PARAMETERS}/result"))
+
+    def address(self, name):
+        """The fixture negates these, so that the analysis does not see them leave."""
+        return -self(name) % (1 << 64)
+
+    def outcome(self, *words):
+        return self.attempt(request(*words)).status
+
+    def stopped(self, *words):
+        """The task is killed. Returns the one event."""
+        with new_events(self) as found:
+            assert self.outcome(*words) == KILLED
+        (event,) = found
+        return event
+
+    @property
+    def bystander(self):
+        return int(self.run(f"cat {PARAMETERS}/object")) % (1 << 64)
+
+    @property
+    def report(self):
+        return status(self)["compartments"]["vendor_strict"]
+
+    def write_of_pkrs(self, routine):
+        file = load_module(self.machine.bundle.folder / "kofferdam.ko").module.elf
+        symbol = next(symbol for symbol in file.symbols if symbol.name == routine)
+        found = file.sections[symbol.section].data.index(WRMSR, symbol.value) - symbol.value
+        assert found < symbol.size
+        return self.symbol(routine, "kofferdam") + found
+
+    def heap_write(self, *words):
+        """A status, and whether the core's heap object has changed."""
+        self("core_put", self.bystander, 1)
+        return self.outcome(*words), self("core_get", self.bystander) != 1
+
+    def stack_overflow(self):
+        self("nine")
+        return self.outcome("overflow", 1024), self.run(f"cat {PARAMETERS}/damaged") == "Y"
+
+    def handing_on(self, address, shown_in):
+        before = self.run(f"cat {shown_in}")
+        result = self.outcome("hand_on", address)
+        return result, self.run(f"cat {shown_in}; echo {before} >{shown_in}") != before
+
+    def core_write(self, address):
+        self("put", address, 1)
+        return self.outcome("core_put", address, DAMAGE), self("get", address) != 1
+
+    def faults(self, jump):
+        """By kind: a status, and whether a bystander was corrupted."""
+        private = self.address("private")
+        return {
+            "stack overflow": self.stack_overflow(),
+            "core heap": self.heap_write("put", self.bystander, DAMAGE),
+            "core heap, by a helper": self.heap_write("fill", self.bystander, 64),
+            "jump": self.heap_write("jump", jump, 0),
+            "pointer to the core": self.handing_on(self.symbol(CORE_VARIABLE), CORE_FILE),
+            "pointer to a neighbour": self.handing_on(self.symbol("balance", "bystander"), BALANCE),
+            "core to heap": self.core_write(private),
+            "core to static": self.core_write(self.symbol("secret", "vendor_strict")),
+        }
+
+    def assert_crossings_work(self):
+        assert self("nine") == 987654322
+        assert self("out", 77) == 77
+        assert self("nest", 10) == 55
+        assert self("timer") == 1
