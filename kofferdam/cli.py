@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -132,8 +133,10 @@ def retrofit(
     output: Path,
 ) -> None:
     """Make a bundle that confines modules. The kernel defaults to the running one."""
+    from kofferdam.pipeline import GC_THRESHOLD
     from kofferdam.retrofit import make_bundle, summary
 
+    gc.set_threshold(GC_THRESHOLD)
     result = make_bundle(kernel, modules, isolate, policy, output)
     for line in summary(result, output):
         click.echo(printable(line))

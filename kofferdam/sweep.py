@@ -23,7 +23,7 @@ from kofferdam.lifter.code import Refusal
 from kofferdam.lifter.core import CoreCode
 from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
-from kofferdam.pipeline import check_fit, claim_for
+from kofferdam.pipeline import GC_THRESHOLD, check_fit, claim_for
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
 from kofferdam.rewriter.verify import Claim, find_problems
 from kofferdam.sgt.build import build_sgt
@@ -34,8 +34,6 @@ WORKERS = 2
 BATCH = 8
 # Neighbours in a tree mostly depend on the same modules, so a worker keeps the latest ones.
 KEPT_MODULES = 32
-# A large module is millions of tuples with no cycle, which the collector would go over many times.
-GC_THRESHOLD = 200_000
 REPORT_EVERY = 500
 
 
