@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import subprocess
 import sys
@@ -10,17 +9,15 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from kofferdam import host, progress
+from kofferdam.benchmark_guest import MOUNT, Figure, guarded_counts, strict_counts
 from kofferdam.errors import KofferdamError
 from kofferdam.validation.gate_cost import switching_costs
-from kofferdam.validation.guest import Guest
-from kofferdam.validation.initramfs import SOURCES
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.vm import Machine, Mode
@@ -30,15 +27,6 @@ GATE_LIMIT = 25
 # Seconds from a written policy to protection in force.
 RESPONSE_LIMIT = 15
 KOFFERDAM = (sys.executable, "-m", "kofferdam")
-
-MOUNT = "truncate -s 32M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt"
-SET_UP = f"""
-    {MOUNT}
-    /workloads/link up
-    ip neighbour add 192.0.2.99 lladdr 02:00:00:00:00:99 dev eth0
-    ip netns exec peer nft 'add table t; add chain t c {{ type filter hook input priority 0; }}'
-    ip netns exec peer nft 'add rule ip t c udp dport 9 drop'
-"""
 
 CONFINE = """
 format = 1
@@ -61,12 +49,6 @@ modules = ["xfs"]
 POLICIES = {"a new compartment, attached": CONFINE, "changed rules": TIGHTEN, "xfs": LARGEST}
 
 
-class Figure(NamedTuple):
-    title: str
-    value: float
-    limit: float | None
-
-
 def _timed(*command: str | Path, cache: Path) -> tuple[float, float]:
     """The seconds and peak MiB of a command in a process of its own."""
     start = time.monotonic()
@@ -80,38 +62,6 @@ def _timed(*command: str | Path, cache: Path) -> tuple[float, float]:
     if status:
         raise KofferdamError(f"{' '.join(map(str, command))} failed")
     return time.monotonic() - start, usage.ru_maxrss / 1024
-
-
-def _writes_per_operation(guest: Guest, command: str, count: int) -> float:
-    """The slope between a short run and a long one, which leaves out what starting costs."""
-
-    def writes(repeats: int) -> int:
-        status = "kofferdam-ctl status --json"
-        lines = guest.run(f"{status}; {command.format(repeats)}; {status}", 600).splitlines()
-        before, after = (json.loads(line)["counters"]["pkrs_writes"] for line in lines)
-        return int(after - before)
-
-    writes(count // 10)
-    return (writes(2 * count) - writes(count)) / count
-
-
-def _counts(machine: Machine) -> Iterator[Figure]:
-    root = machine.root()
-    root.compile(SOURCES / "measure.c")
-    with boot_qemu(machine.kernel, root) as guest:
-        machine.start(guest, Mode.ENFORCE)
-        guest.run(SET_UP)
-        for title, command, count, limit in (
-            ("a null system call", "measure null {}", 100_000, 0),
-            ("a 4 KiB FAT append", "measure append {} /mnt/file", 500, 12),
-            ("a UDP packet sent", "measure send {} 192.0.2.99", 500, 20),
-            ("one sent, and received by the other card", "measure send {} 192.0.2.2", 500, None),
-        ):
-            yield Figure(
-                f"PKRS writes: {title}", _writes_per_operation(guest, command, count), limit
-            )
-        if events := guest.run("kofferdam-ctl events"):
-            raise KofferdamError(f"the benchmark caused violations: {events.splitlines()[0]}")
 
 
 def times(stock: StockKernel, folder: Path, bundle: Path) -> Iterator[Figure]:
@@ -184,7 +134,8 @@ def measure(stock: StockKernel) -> Iterator[Figure]:
         yield Figure("Instructions: there, with stack arguments", max(c.there for c in costs), None)
         yield Figure("Switching gates", len(costs), None)
         yield Figure("Of those, over the limit", sum(c.there > GATE_LIMIT for c in costs), None)
-        yield from _counts(machine)
+        yield from guarded_counts(stock, machine, folder)
+        yield from strict_counts(stock, folder)
 
 
 def main() -> int:
@@ -200,7 +151,7 @@ def main() -> int:
         values = (f"{round(figure.value, 2):g}" for figure in row)
         table.add_row(row[0].title, *values, "" if limit is None else str(limit), "MISSED" * over)
         missed |= over
-    Console(width=110).print(table)
+    Console(width=120).print(table)
     return missed
 
 

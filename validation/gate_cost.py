@@ -2,28 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kofferdam.rewriter.verify import MAIN_GATES, RETURN_THUNK
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
 
 SWITCHING_GATES = ("__kofferdam_entry_", "__kofferdam_switch_")
+# What strict gates go through in the gatekeeper.
+ROUTINES = ("kofferdam_enter", "kofferdam_leave", "kofferdam_depart", "kofferdam_resume")
+ASK = Address("kofferdam_ask", 0)
+
+Routines = Mapping[str, list[Line]]
 
 
-def _path(lines: dict[Address, Line], at: Address) -> Iterator[Line]:
+def _returns(line: Line) -> bool:
+    return line.mnemonic == "ret" or bool(line.branch and line.branch.base == RETURN_THUNK)
+
+
+def strict_routines(gatekeeper: bytes) -> Routines:
+    """Each is straight code up to its first return."""
+    listing = Listing(gatekeeper)
+    starts = {line.at: number for number, line in enumerate(listing.lines)}
+    found = {}
+    for start, name in listing.names.items():
+        if name in ROUTINES:
+            body = listing.lines[starts[start] :]
+            found[name] = body[: 1 + next(n for n, line in enumerate(body) if _returns(line))]
+    return found
+
+
+def _path(lines: dict[Address, Line], at: Address, routines: Routines) -> Iterator[Line]:
     """Follow calls and jumps among the gates. Every conditional branch is to a slower path."""
     while True:
         line = lines[at]
         yield line
         at = Address(at.base, at.offset + line.size)
-        inside = line.branch is not None and line.branch.base == MAIN_GATES
-        if line.mnemonic == "ret" or (line.branch and line.branch.base == RETURN_THUNK):
+        if _returns(line):
             return
-        if line.branch and inside and line.mnemonic == "jmp":
-            at = line.branch
-        elif line.branch and inside and line.mnemonic == "call":
-            yield from _path(lines, line.branch)
+        if line.branch is None or line.mnemonic not in ("call", "jmp"):
+            continue
+        if line.branch.base == MAIN_GATES:
+            yield from _path(lines, line.branch, routines)
+        else:
+            yield from routines.get(line.branch.base, ())
+        if line.mnemonic == "jmp":
+            return
 
 
 class Cost(NamedTuple):
@@ -33,17 +57,24 @@ class Cost(NamedTuple):
     copies: int
 
 
-def switching_costs(image: bytes) -> Iterator[Cost]:
-    """The instructions of each gate that always switches."""
+def switching_costs(image: bytes, routines: Routines | None = None) -> Iterator[Cost]:
+    """The instructions of each gate that always switches, unless it always asks the monitor."""
     listing = Listing(image)
     lines = {line.at: line for line in listing.lines}
     for start, name in listing.names.items():
         if start.base == MAIN_GATES and name.startswith(SWITCHING_GATES):
-            path = list(_path(lines, start))
-            there = 1 + next(
-                number
-                for number, line in enumerate(path)
-                if line.mnemonic == "call" and line.branch and line.branch.base != MAIN_GATES
+            path = list(_path(lines, start, routines or {}))
+            callees = (
+                (n, line.branch) for n, line in enumerate(path, 1) if line.mnemonic == "call"
             )
-            copies = sum(line.mnemonic == "push" and "rsp" in line.operands for line in path)
-            yield Cost(there, len(path) - there, copies)
+            there, callee = next(
+                (number, target)
+                for number, target in callees
+                if target and target.base not in (MAIN_GATES, *ROUTINES)
+            )
+            copies = sum(
+                line.mnemonic == "push" and ("rsp" in line.operands or "rbp + " in line.operands)
+                for line in path
+            )
+            if callee != ASK:
+                yield Cost(there, len(path) - there, copies)
