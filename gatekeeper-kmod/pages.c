@@ -79,6 +79,9 @@ static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 	case ONLY_CODE:
 		return is_code ? KD_KEY_CODE : key_of(entry);
 	case WRITABLE_PAGES:
+		/* Each apply goes over all modules again, and the gatekeeper is one. */
+		if (key_of(entry) == KD_KEY_MONITOR)
+			return KD_KEY_MONITOR;
 		return entry & PTE_WRITABLE ? key : key_of(entry);
 	default:
 		return key;
