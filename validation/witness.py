@@ -15,6 +15,8 @@ PAGE_SIZE, ENTRIES = 1 << PAGE_SHIFT, 1 << LEVEL_BITS
 PRESENT, WRITABLE, LARGE, NX = 1, 1 << 1, 1 << 7, 1 << 63
 FRAME_MASK = (1 << 52) - PAGE_SIZE
 KEY_SHIFT = 59
+# For the entry code, the CPUs' entry areas, an LDT and the espfix stacks.
+USER_ROOT_ENTRIES = 4
 CR4_LA57, CR4_PKS = 1 << 12, 1 << 24
 KERNEL_IMAGE = range(0xFFFFFFFF80000000, 0xFFFFFFFFC0000000)
 
@@ -87,6 +89,13 @@ def _is_espfix(virtual: int, shift: int) -> bool:
     return shift in (21, 30) and 0xFFFFFF0000000000 + (1 << shift) <= virtual < 0xFFFFFF8000000000
 
 
+def _kernels_root(ram: mmap.mmap, root: int) -> int:
+    """With page-table isolation, user mode has the next page, which maps little of it."""
+    upper = memoryview(ram[root + PAGE_SIZE // 2 : root + PAGE_SIZE]).cast("Q")
+    is_users = sum(entry & PRESENT for entry in upper) <= USER_ROOT_ENTRIES
+    return root & ~PAGE_SIZE if is_users else root
+
+
 def observe(guest: QemuGuest) -> Snapshot:
     guest.qmp("stop")
     try:
@@ -101,9 +110,8 @@ def observe(guest: QemuGuest) -> Snapshot:
             (guest.folder / RAM_FILE).open("rb") as file,
             mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as ram,
         ):
-            mappings = tuple(
-                _walk(ram, cr3[0] & FRAME_MASK, top_shift, sign_extension, WRITABLE, ENTRIES // 2)
-            )
+            root = _kernels_root(ram, cr3[0] & FRAME_MASK)
+            mappings = tuple(_walk(ram, root, top_shift, sign_extension, WRITABLE, ENTRIES // 2))
             code = {
                 m.virtual: ram[m.physical : m.physical + m.size] for m in mappings if m.executable
             }
