@@ -1,5 +1,6 @@
 """Stock kernels, bundles and guests, each made once and shared by the tests of a kernel."""
 
+import gc
 from contextlib import ExitStack
 
 import pytest
@@ -7,10 +8,13 @@ from support import ISOLATED, ISOLATED_FIXTURES, attach_symbols, guest_root
 
 from kofferdam.errors import KofferdamError
 from kofferdam.inputs import ModuleTree, load_kernel
+from kofferdam.pipeline import GC_THRESHOLD
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.vm import Machine, Mode
+
+gc.set_threshold(GC_THRESHOLD)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -39,6 +39,7 @@ def assert_in_the_next_kernel(guest):
     assert guest.run("cat /proc/cmdline").endswith("second")
 
 
+@pytest.mark.boots
 def test_kexec(guest):
     guest.start(f"probe kexec vmlinuz next '{KERNEL_OPTIONS} second'")
     assert_in_the_next_kernel(guest)

@@ -144,6 +144,7 @@ def test_cpu_hotplug(guarded):
     assert_enforced_on_each_cpu(guarded)
 
 
+@pytest.mark.boots
 def test_suspend_to_ram(guarded):
     with no_events(guarded):
         guarded.start("echo deep >/sys/power/mem_sleep && echo mem >/sys/power/state")
@@ -157,6 +158,7 @@ def test_suspend_to_ram(guarded):
     assert_enforced_on_each_cpu(guarded)
 
 
+@pytest.mark.boots
 def test_verw_on_the_way_to_user_mode(guests):
     """Intel's CPUs clear their buffers there, with an operand that lies in the kernel's text."""
     cpu = "max,vendor=GenuineIntel,family=6,model=85"

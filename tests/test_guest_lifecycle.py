@@ -82,6 +82,7 @@ def test_revert_under_a_mounted_vfat_and_apply_again(bare):
     assert_as_before(bare, before)
 
 
+@pytest.mark.boots
 def test_apply_and_revert_under_load(bare):
     start(bare, "loop", "vfat")
     work = "while [ ! -e /tmp/stop ]; do /workloads/files || echo failed; done >/tmp/said 2>&1"
@@ -96,6 +97,7 @@ def test_apply_and_revert_under_load(bare):
     assert said.startswith("20 files")
 
 
+@pytest.mark.boots
 def test_a_task_asleep_in_a_compartment_is_confined_after_a_second_apply(bare):
     start(bare, "vendor_fault")
     fault = fault_command("sleep_then_write", bare.symbol(CORE_VARIABLE), 25_000)
@@ -153,6 +155,7 @@ def test_apply_again_changes_nothing(bare):
     assert bare.attempt("rmmod kofferdam").status != 0
 
 
+@pytest.mark.boots
 def test_the_kpatch_utility_manages_the_runtime_patch(bare, kernel):
     start(bare, "loop", "vfat", "vendor_fault")
     assert "kofferdam_kpatch [enabled]" in bare.run("kpatch list")
@@ -207,6 +210,7 @@ def test_verw_in_a_module_does_not_fault(bare, order):
     assert bare.run(f"kofferdam-ctl revert >/dev/null; {clear}; rmmod clears_buffers") == "cleared"
 
 
+@pytest.mark.boots
 def test_a_cumulative_patch_leaves_protection_whole(bare):
     start(bare, "vendor_fault")
     with new_events(bare) as found:

@@ -130,6 +130,7 @@ def test_legitimate_writes_go_through(plain, guarded):
         assert_legitimate_writes_land(guarded)
 
 
+@pytest.mark.boots
 def test_audit_lets_through_all_but_what_would_undo_the_keys(guarded):
     guarded.run("kofferdam-ctl apply --audit")
     try:

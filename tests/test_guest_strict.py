@@ -139,19 +139,19 @@ def test_what_escapes_or_is_shared_can_be_written_and_the_rest_not_read(strict):
 
 
 def test_an_object_is_handed_over_until_it_is_freed(strict):
-    handed, kept = strict.address("private"), strict.address("private")
+    def pinned(*lines):
+        """On one CPU, the object that was freed last is the next to be given out."""
+        said = strict.run(
+            f"taskset -p 1 $$ >/dev/null; {'; '.join(lines)}; cat {PARAMETERS}/result"
+        )
+        return -int(said) % (1 << 64)
+
+    kept, handed = pinned(request("private")), pinned(request("private"))
     with no_events(strict):
         strict("hand_on", handed)
         assert strict.core_write(handed + 64) == (0, True)
     assert strict.core_write(kept + 64) == (KILLED, False)
-    # On one CPU, the object that was freed last is the next to be given out.
-    again = f"taskset -p 1 $$ >/dev/null; {request('free', handed)}; {request('private')}"
-    for _ in range(64):
-        if -int(strict.run(f"{again}; cat {PARAMETERS}/result")) % (1 << 64) == handed:
-            break
-        again = f"taskset -p 1 $$ >/dev/null; {request('private')}"
-    else:
-        pytest.fail("the object was not given out again")
+    assert pinned(request("free", handed), request("private")) == handed
     assert strict.core_write(handed + 64) == (KILLED, False)
 
 
@@ -217,6 +217,7 @@ def test_it_can_be_traced(strict):
     assert " fill <-" in strict.run("cd /sys/kernel/tracing; cat trace; echo nop >current_tracer")
 
 
+@pytest.mark.boots
 def test_a_revert_under_a_sleeper_and_a_second_apply(strict):
     asleep = "until grep -q msleep_interruptible /proc/$!/stack; do sleep 0.1; done"
     # The keys come off first. The kernel then cannot unwind it, and wakes it to remove the kpatch.

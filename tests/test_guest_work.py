@@ -62,6 +62,7 @@ def test_work_in_parallel_under_full_preemption(preemptible, plain):
     assert counters["compartment_task_switches"] > 0
 
 
+@pytest.mark.boots
 def test_modules_unload_and_reload_20_times(guarded, machine):
     names = machine.bundle.isolated
     unload = f"rmmod {' '.join(reversed(names))}"

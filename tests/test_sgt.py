@@ -70,7 +70,7 @@ def test_kinds_of_exit_gate(sgt):
 def test_allocators_are_known_by_their_prototypes(sgt):
     gates = {m.name: [g for g in m.exits if g.allocator] for m in sgt.modules}
     ways = {name: {gate.allocator.way for gate in found} for name, found in gates.items()}
-    assert ways["fat"] >= {Way.KMALLOC, Way.NEW_CACHE, Way.OBJECT, Way.END_CACHE}
+    assert ways["fat"] >= {Way.KMALLOC, Way.NEW_CACHE, Way.SCRATCH, Way.END_CACHE}
     assert Way.UNKNOWN not in ways["fat"] | ways["nf_tables"]
     plain = next(g for g in gates["nf_tables"] if g.name.removesuffix("_noprof") == "__kmalloc")
     assert (plain.allocator.size, plain.allocator.flags, plain.kind) == (0, 1, GateKind.BORROW)
@@ -87,10 +87,8 @@ def test_a_policy_can_part_and_join(build):
     sgt = build(["fat", "vfat", "loop"], {"fat": "lower", "loop": "lower", "vfat": "upper"})
     assert [c.modules for c in sgt.compartments] == [("fat", "loop"), ("vfat",)]
     assert kinds(sgt, "vfat")["fat_attach"] is GateKind.SWITCH
-    assert build(["fat", "vfat"], {"vfat": "mine"}).compartments[0][::2] == (
-        "mine",
-        ("fat", "vfat"),
-    )
+    (joined,) = build(["fat", "vfat"], {"vfat": "mine"}).compartments
+    assert (joined.name, joined.modules) == ("mine", ("fat", "vfat"))
 
 
 def test_grants_cover_only_what_is_written_by_name(build, sgt):

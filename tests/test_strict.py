@@ -25,7 +25,7 @@ NAMES = ("fat", "vfat", "dummy")
 PLACED = {"fat": "storage", "vfat": "storage"}
 GROUP = 'format = 1\n[compartment.storage]\nmodules = ["fat", "vfat"]\nlevel = "strict"\n'
 # Its next line is 7.
-GRANT = f'{GROUP}[[grant]]\nfunction = "fat_get_block"\n'
+GRANT = f'{GROUP}[[grant]]\nfunction = "fat_getattr"\n'
 
 
 @pytest.fixture(scope="session")
@@ -101,7 +101,7 @@ def test_fields_become_bytes_and_functions_their_numbers(kernel, sgt):
     start = kernel.field("buffer_head", "b_blocknr").offset
     assert (permit.memory, permit.cache) == (Memory.OBJECT, "buffer_head")
     assert permit.span == range(start, start + 16)
-    assert {sgt.routines[number][1].name for number in permit.routines} == {"fat_get_block"}
+    assert {sgt.routines[number][1].name for number in permit.routines} == {"fat_getattr"}
 
 
 def test_a_variable_and_a_kind_of_memory(kernel, sgt):

@@ -139,7 +139,7 @@ def linked(folder, module):
 def assert_orc_follows_the_stack(kernel, module):
     sections = [index for index, section in enumerate(module.elf.sections) if section.is_code]
     start = Place(module.elf.index(".text"), 0)
-    depths = _NewCode(ObjectEditor(module.elf), sections).depths([(start, RETURN_ADDRESS)])
+    depths = _NewCode(ObjectEditor(module.elf), sections).depths([(start, RETURN_ADDRESS)], {})
     frames = module_frames(kernel, module)
     assert {place: frames.at(place).depth for place in depths} == depths
 
