@@ -139,6 +139,7 @@ def attach_and_revert(target, cycles):
             wait_for_progress(target)
 
 
+@pytest.mark.boots
 def test_attach_and_revert_under_load(idle):
     with in_service(idle):
         # First uses switch some of the modules' static keys.

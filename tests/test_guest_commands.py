@@ -32,7 +32,11 @@ def test_vm_passes_files_output_and_status(bundle, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [([], (KILLED, "")), (["--audit"], (0, "7\n")), (["--stock"], (0, "7\n"))],
+    [
+        ([], (KILLED, "")),
+        pytest.param(["--audit"], (0, "7\n"), marks=pytest.mark.boots),
+        (["--stock"], (0, "7\n")),
+    ],
 )
 def test_vm_modes(bundle, flags, expected):
     result = kofferdam("vm", bundle, *flags, "--", STRAY_WRITE)

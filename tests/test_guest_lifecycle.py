@@ -55,6 +55,7 @@ def assert_as_before(guest, before):
     assert old == new or [at for at in range(len(old)) if old[at] != new[at]][:20] == []
 
 
+@pytest.mark.boots
 def test_revert_under_a_mounted_vfat_and_apply_again(bare):
     # The first mount switches some of the kernel's static keys for good.
     bare.run(f"modprobe -a loop vfat; {MOUNT}; umount /mnt; rmmod vfat fat loop; sleep 1")

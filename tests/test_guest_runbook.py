@@ -16,6 +16,7 @@ from kofferdam.inputs import ModuleTree
 from kofferdam.validation.guest import COMMAND_SECONDS, Result
 from kofferdam.validation.initramfs import Initramfs
 from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import StockKernel, kernel_list
 
 RUNBOOK = (REPOSITORY / "docs/incident-response.md").read_text()
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", RUNBOOK, re.MULTILINE | re.DOTALL)
@@ -73,8 +74,15 @@ def follow(folder, guest, step):
     return on_workstation(folder, step.command)
 
 
+OLDEST, *NEWER = kernel_list()
+
+
 @pytest.mark.guest
-def test_the_runbook(stock, tmp_path):
+@pytest.mark.parametrize(
+    "release", [OLDEST, *(pytest.param(name, marks=pytest.mark.boots) for name in NEWER)]
+)
+def test_the_runbook(release, tmp_path):
+    stock = StockKernel.fetch(release)
     (tmp_path / "vmlinuz").symlink_to(stock.vmlinuz)
     (tmp_path / "modules").symlink_to(stock.modules)
     for text in (text for kind, text in BLOCKS if kind == "toml"):

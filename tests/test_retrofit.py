@@ -76,6 +76,7 @@ def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, afresh, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
 
+@pytest.mark.boots
 def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_path):
     results = Path(afresh["KOFFERDAM_CACHE"], "results")
     vendor, policy = tmp_path / "vendor.ko", tmp_path / "policy"
