@@ -28,12 +28,6 @@
 \name:
 .endm
 
-.macro landing
-.if IBT
-	.byte	0xf3, 0x0f, 0x1e, 0xfa	/* endbr64 */
-.endif
-.endm
-
 .macro if_not_own label
 	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	jne	\label
@@ -167,12 +161,19 @@ leave_compartment:
 	abused	.Lleft
 .endm
 
-.macro entry_gate name, target, slots
+/* A caller that has the compartment's rights already goes straight on. */
+.macro entry_start name, target
 	.balign	16, 0xcc
 function \name
-	landing
+.if IBT
+	.byte	0xf3, 0x0f, 0x1e, 0xfa	/* endbr64 */
+.endif
 	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	je	\target
+.endm
+
+.macro entry_gate name, target, slots
+	entry_start \name, \target
 	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)
 	copy_arguments \slots, 1
 	call	enter
@@ -227,11 +228,15 @@ function \name
 .endm
 
 /* The monitor is told the gate and the allocator, in registers that carry no argument. */
+.macro name_allocator target, number
+	mov	$\number, %r10d
+	lea	\target(%rip), %r11
+.endm
+
 .macro heap_gate name, target, slots, number
 function \name
 	watch	\name, \number
-	mov	$\number, %r10d
-	lea	\target(%rip), %r11
+	name_allocator \target, \number
 	if_not_own kofferdam_allocate
 	borrowed_call \name, kofferdam_allocate, \slots
 	ask	\name
@@ -259,6 +264,15 @@ function \name
 	ask	\name
 .endm
 
+.macro sort_call name, register, refused
+	push	%\register
+	call	kofferdam_sort_call
+	cmpq	$VERDICT_HELPER, (%rsp)
+	lea	8(%rsp), %rsp
+	je	\name\().helper
+	ja	\refused
+.endm
+
 .macro indirect_gate name, register, slots, wide, number
 function \name
 	cmp	$entries_start, %\register
@@ -268,12 +282,7 @@ function \name
 2:	branch	jmp, __x86_indirect_thunk_\register, \wide
 1:	watch	\name, \number
 	if_not_own 2b
-	push	%\register
-	call	kofferdam_sort_call
-	cmpq	$VERDICT_HELPER, (%rsp)
-	lea	8(%rsp), %rsp
-	je	\name\().helper
-	ja	3f
+	sort_call \name, \register, 3f
 	borrowed_call \name, __x86_indirect_thunk_\register, \slots, \wide
 3:	mov	$-EPERM, %rax
 	return

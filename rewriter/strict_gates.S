@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
  * The gates of a module at the strict level. They hold no write of PKRS: the routines in the
- * monitor's crossing.S change rights and stacks together. Each keeps its frame on %rbp, which is
+ * monitor's strict_crossing.S change rights and stacks together. Each keeps its frame on %rbp, which is
  * how the unwinder gets from one stack to the other. INDEX numbers the strict compartments.
  */
 	.include "gates.S"
@@ -27,11 +27,7 @@ function start
 .endm
 
 .macro strict_entry_gate name, target, slots
-	.balign	16, 0xcc
-function \name
-	landing
-	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
-	je	\target
+	entry_start \name, \target
 	frame
 	mov	$INDEX, %r10d
 	call	kofferdam_enter
@@ -93,11 +89,6 @@ function \name
 	ask	\name
 .endm
 
-.macro name_allocator target, number
-	mov	$\number, %r10d
-	lea	\target(%rip), %r11
-.endm
-
 .macro strict_heap_gate name, target, slots, number, always_ask
 function \name
 	if_not_own \name\().plain
@@ -121,12 +112,7 @@ function \name
 	jae	1f
 	branch	jmp, __x86_indirect_thunk_\register, \wide
 1:	if_not_own \name\().helper
-	push	%\register
-	call	kofferdam_sort_call
-	cmpq	$VERDICT_HELPER, (%rsp)
-	lea	8(%rsp), %rsp
-	je	\name\().helper
-	ja	3f
+	sort_call \name, \register, 3f
 	mov	%\register, %r11
 	depart	\name, \number, 1, r11
 	strict_call \name, __x86_indirect_thunk_r11, \slots, 1
