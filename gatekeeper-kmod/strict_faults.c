@@ -7,8 +7,6 @@
 
 /* After this many faults on one owner's memory, say how to settle it. */
 #define BOUNCES 1000
-/* A cache that is shared by several types has objects of the largest one's size. */
-#define TYPE_SLACK 64
 
 union module_per_cpu {
 	MEMBER(module, percpu, ulong);
@@ -33,7 +31,7 @@ static bool covers(const struct kd_policy *policy, const struct kd_permit *permi
 		return true;
 	if (permit->cache != KD_ANY_CACHE)
 		return is_cache(policy->caches[permit->cache].name, place->name);
-	return place->size - permit->type_size < TYPE_SLACK && !kd_is_kmalloc(place->name);
+	return place->size - permit->type_size < KD_MAX_TYPE_SLACK && !kd_is_kmalloc(place->name);
 }
 
 /* These return how many bytes may be written from the address on, which may be none. */

@@ -13,15 +13,13 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.learn_calls import pattern_for
 from kofferdam.learn_events import Training, Write
 from kofferdam.learn_flags import Flag
-from kofferdam.sgt.rules import Memory, memory_word
+from kofferdam.sgt.rules import MAX_TYPE_SLACK, Memory, memory_word
 from kofferdam.sgt.table import REST, Compartment, Sgt
 
 KMALLOC = "kmalloc-"
 # Caches whose name does not give their type away.
 TYPES = {"skbuff_head_cache": "sk_buff", "filp": "file", "net_namespace": "net"}
 SUFFIX = re.compile(r"_(cachep?|jar|pool)$")
-# A cache rounds its objects up, and one that several types share has the largest one's size.
-TYPE_SLACK = 64
 # A member that is larger than this is named by its own members.
 LARGEST_FIELD = 32
 # What these grants open cannot be told from much else.
@@ -84,7 +82,7 @@ class StrictLearner:
 
     def _type_of(self, name: str, size: int) -> str:
         for guess in (TYPES.get(name, name), SUFFIX.sub("", name)):
-            if (whole := self.kernel.btf.field(guess)) and 0 <= size - whole.size < TYPE_SLACK:
+            if (whole := self.kernel.btf.field(guess)) and 0 <= size - whole.size < MAX_TYPE_SLACK:
                 return guess
         return ""
 

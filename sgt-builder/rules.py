@@ -11,6 +11,8 @@ from typing import NamedTuple
 MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32
 MAX_CALLABLE = 16384
 MAX_PERMITS, MAX_CACHES, MAX_CACHE_NAME = 4096, 256, 55
+# An object is less than this much larger than its type: a cache rounds up, and may serve several.
+MAX_TYPE_SLACK = 64
 MAX_OFFSETS, MAX_COPY, MAX_SLOTS = 4, 64, 16
 REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 CORE = "core"
