@@ -135,6 +135,7 @@ struct kd_status {
 	unsigned long interrupts;
 	unsigned long nmis;
 	unsigned long switches;
+	unsigned long stores;
 	unsigned long violations;
 	unsigned long events;
 	/* Events that were overwritten before anyone had read them. */
@@ -151,6 +152,8 @@ struct kd_status {
 	unsigned int gates_only;
 	unsigned int locked;
 	unsigned int refuses_sensitive;
+	/* Strict compartments are believed when a stack trace blames a tracer. */
+	unsigned int traced;
 	char policy[KD_IDENTITY_SIZE];
 };
 
@@ -230,6 +233,8 @@ enum kd_seen {
 	KD_SEEN_SHARED,
 	/* it gave the import `name` a pointer into protected memory. */
 	KD_SEEN_POINTER,
+	/* One of that function's own stores faulted, with a grant or without. */
+	KD_SEEN_STORE,
 };
 
 /* Ask for the first thing that audit mode has seen, from `index` on. */

@@ -20,6 +20,10 @@
 #define OP_MOVZX_WORD 0xb70f
 #define OP_MOVSX_BYTE 0xbe0f
 #define OP_MOVSX_WORD 0xbf0f
+#define OP_BTS 0xab0f
+#define OP_BTR 0xb30f
+#define OP_BTC 0xbb0f
+#define WIDEST_VECTOR 64
 
 union insn {
 	BYTES(SIZE__insn);
@@ -32,6 +36,7 @@ int insn_decode(union insn *insn, const void *code, int size, int mode);
 int insn_rip_relative(union insn *insn);
 bool insn_has_rep_prefix(union insn *insn);
 ulong *insn_get_modrm_reg_ptr(union insn *insn, struct pt_regs *regs);
+void *insn_get_addr_ref(union insn *insn, struct pt_regs *regs);
 int fixup_exception(struct pt_regs *regs, int trap, ulong error, ulong address);
 
 static bool decode(union insn *insn, const struct pt_regs *regs)
@@ -78,6 +83,79 @@ bool kd_access_is_named(const struct pt_regs *regs)
 	return decode(&insn, regs) && insn_rip_relative(&insn);
 }
 
+static u32 opcode_of(const union insn *insn)
+{
+	return *(u32 *)(insn->bytes + OFFSET__insn__opcode__value);
+}
+
+/* Of its memory operand, or more; 0 for the few that must never be stepped. */
+static ulong operand_size(const union insn *insn)
+{
+	u32 opcode = opcode_of(insn), last = opcode >> 8;
+	u32 digit = *(u8 *)(insn->bytes + OFFSET__insn__modrm__value) >> 3 & 7;
+
+	if (BYTES_AT(*insn, OFFSET__insn__vex_prefix))
+		return WIDEST_VECTOR;
+	/* A load of %ss puts the trap off by an instruction, and the FPU saves whole states. */
+	if (opcode == 0x8e || (opcode & ~7) == 0xd8)
+		return 0;
+	if ((u8)opcode != 0x0f)
+		return opcode & 1 ? insn->opnd_bytes : 1;
+	switch (last) {
+	case 0x00 ... 0x01:
+	case 0xae:
+		return 0;
+	case 0x90 ... 0x9f:
+	case 0xb0:
+	case 0xc0:
+		return 1;
+	case 0xc7:
+		return digit == 1 ? 2 * insn->opnd_bytes : 0;
+	case 0xa3 ... 0xad:
+	case 0xb1 ... 0xbf:
+	case 0xc1 ... 0xc3:
+		return insn->opnd_bytes;
+	}
+	return 16;
+}
+
+/* How many bytes the instruction takes from the address on; 0 unless it writes only those. */
+ulong kd_access_size(const struct kd_violation *violation)
+{
+	struct pt_regs *regs = violation->regs;
+	ulong size, address, *bit;
+	union insn insn;
+
+	if (!decode(&insn, regs) || insn.addr_bytes != sizeof(address))
+		return 0;
+	size = operand_size(&insn);
+	switch (opcode_of(&insn)) {
+	case OP_FIRST_STRING ... OP_LAST_STRING:
+		/* Its source, if the compartment could write the destination itself. */
+		address =
+			violation->access == KD_READ &&
+					!(violation->rights >> 2 * kd_key_at(regs->di) & 3) &&
+					!(violation->rights >> 2 * kd_key_at(regs->di + size - 1) &
+					  3)
+				? regs->si
+				: regs->di;
+		break;
+	case OP_BTS:
+	case OP_BTR:
+	case OP_BTC:
+		if (!(bit = insn_get_modrm_reg_ptr(&insn, regs)))
+			return 0;
+		address = (ulong)insn_get_addr_ref(&insn, regs) +
+			  ((long)(*bit << (64 - 8 * size)) >> (64 - 8 * size + 3) & -size);
+		break;
+	default:
+		address = BYTES_AT(insn, OFFSET__insn__modrm)
+				  ? (ulong)insn_get_addr_ref(&insn, regs)
+				  : 0;
+	}
+	return address == violation->address ? size : 0;
+}
+
 /* If the code is prepared for this access to fail, let it fail. */
 bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address)
 {
@@ -116,7 +194,7 @@ ulong kd_access_repeat(const struct kd_violation *violation, ulong room)
 	    regs->flags & X86_EFLAGS_DF || !decode(&insn, regs) || !insn_has_rep_prefix(&insn) ||
 	    insn.addr_bytes != sizeof(address))
 		return 0;
-	opcode = *(u32 *)(insn.bytes + OFFSET__insn__opcode__value);
+	opcode = opcode_of(&insn);
 	width = opcode & 1 ? insn.opnd_bytes : 1;
 	opcode &= ~1;
 	if (opcode == OP_MOVS && PAGE_SIZE - regs->si % PAGE_SIZE < room)
@@ -151,7 +229,7 @@ void kd_access_drop(struct pt_regs *regs)
 		regs->ip = 0;
 		return;
 	}
-	switch (*(u32 *)(insn.bytes + OFFSET__insn__opcode__value)) {
+	switch (opcode_of(&insn)) {
 	case OP_FIRST_STRING ... OP_LAST_STRING:
 		if (insn_has_rep_prefix(&insn))
 			regs->cx = 0;

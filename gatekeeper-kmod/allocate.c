@@ -292,8 +292,8 @@ static u32 tag_for(const struct kd_sgt_module *row, const struct frame *frame, c
 	    copy_from_kernel_nofault(&caller, gate + 1, sizeof(caller)) ||
 	    kd_module_at(caller) != row)
 		return 0;
-	routine = kd_routine_at(kd_origin(caller) - 1);
-	return routine->tag && !kd_routine_shares(routine) ? routine->tag : 0;
+	routine = kd_routine_at(kd_origin(caller) - 1, kd_compartment_of(row)->rights);
+	return routine && routine->tag && !kd_routine_shares(routine) ? routine->tag : 0;
 }
 
 /* `gate` is the frame of a strict gate. */

@@ -5,8 +5,7 @@
  * yet set when the kernel resumes. Each checks before the load, so that a bad value never lands,
  * and reads the register back after it, for whoever jumps straight to the instruction.
  */
-#include "asm.h"
-#include "cpu.h"
+#include "pkrs.h"
 
 #define LAST_ROOT_ENTRY (8 * 511)
 
@@ -16,10 +15,28 @@
 	nopl	KD_GUARD_MARK + \guard(%rax)
 .endm
 
+/* PKRS tells, whatever has been done to %gs and the GDT. Clobbers %rax. */
+.macro if_strict_rights label
+#if KD_STRICT
+	cmpb	$0, kd_strict_traced(%rip)
+	jne	.Lfree\@
+	push	%rcx
+	push	%rdx
+	mov	$MSR_PKRS, %ecx
+	rdmsr
+	pop	%rdx
+	pop	%rcx
+	test	$KD_IS_STRICT, %al
+	jnz	\label
+.Lfree\@:
+#endif
+.endm
+
 /* `accept` sets ZF if the value in %rax is good, and may clobber only that register. */
 .macro checked_load name, guard, accept, load, read_back, room=0
 global_function kofferdam_load_\name
 	push	%rax
+	if_strict_rights 3f
 	mov	%rdi, %rax
 	\accept
 	jne	3f
@@ -37,6 +54,7 @@ global_function kofferdam_load_\name
 	lea	\room(%rsp), %rsp
 .endif
 	jne	4f
+	if_strict_rights 4f
 2:	pop	%rax
 	return
 3:	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
@@ -46,9 +64,20 @@ global_function kofferdam_load_\name
 	jmp	2b
 4:	cmpb	$0, kd_enforcing(%rip)
 	je	2b
+#if KD_STRICT
+	/* Nothing more may run on page tables that a strict compartment has made. */
+.ifc \name, cr3
+	cmp	kofferdam_boot_root(%rip), %rdi
+	mov	kofferdam_boot_root(%rip), %rdi
+	jne	1b
+.endif
+	mov	$\guard, %edi
+	jmp	kd_strict_bypassed
+#else
 	mov	$\guard, %edi
 	call	kd_guard_bypassed
 	ud2
+#endif
 end kofferdam_load_\name
 .endm
 
@@ -123,7 +152,10 @@ global_function kofferdam_may_store
 	return
 end kofferdam_may_store
 
-/* Only the core's rights, those in the rights word, or those of a single step get past it. */
+/*
+ * Only the rights in the word, those of a single step, or the core's get past it. It writes no
+ * memory. A CPU that comes up for the first time has no number in its GDT yet.
+ */
 global_function kd_write_pkrs
 	mov	%edi, %eax
 	mov	$MSR_PKRS, %ecx
@@ -131,12 +163,20 @@ global_function kd_write_pkrs
 	wrmsr
 	cmp	$MSR_PKRS, %ecx
 	jne	2f
-	cmp	$KD_RIGHTS_CORE, %eax
-	je	1f
 	cmp	%eax, WORD
-	je	1f
+	je	3f
 	cmpq	$0, WORD
-	jns	2f
+	js	3f
+	cmp	$KD_RIGHTS_CORE, %eax
+	jne	2f
+	if_confined 2f
+3:
+#if KD_STRICT
+	lsl	kd_cpu_selector(%rip), %ecx
+	jnz	1f
+	check_gs written
+#endif
 1:	return
 2:	abused	1b
+	look_again written
 end kd_write_pkrs

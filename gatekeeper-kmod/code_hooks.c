@@ -48,6 +48,9 @@ int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
 	u32 previous;
 	bool moved;
 
+	/* It asks about each new probe, too. */
+	if (KD_STRICT && first == last)
+		kd_tracers_notice_probe();
 	if (jump_label_text_reserved(first, last))
 		return true;
 	if (first == last || !kallsyms_lookup_size_offset((ulong)first, &size, &offset))

@@ -128,5 +128,6 @@ void kd_cpu_status(struct kd_status *status)
 		status->interrupts += READ_ONCE(cpu->interrupts);
 		status->nmis += READ_ONCE(cpu->nmis);
 		status->switches += READ_ONCE(cpu->switches);
+		status->stores += READ_ONCE(cpu->stores);
 	}
 }

@@ -10,13 +10,12 @@
 
 #define KD_CPU_OFFSET (SIZE__gdt_page - KD_CPU_SIZE)
 #define KD_CPU_NMI_PENDING 16
-#define KD_CPU_SPARES 72
 
 #define MSR_PKRS 0x6e1
 #define PF_WRITE 0x02
 #define PF_KEY 0x20
 
-/* How a handler is wrapped; see plan.py. */
+/* How a handler is wrapped; see plan.py. From DEBUG to READER, each has a stack of its own. */
 #define KD_TRAP_PLAIN 0
 #define KD_TRAP_PAGE_FAULT 1
 #define KD_TRAP_DEBUG 2
@@ -25,20 +24,12 @@
 #define KD_TRAP_INVALID_OP 5
 /* A page fault that is not about a key. */
 #define KD_TRAP_BAD_PAGE 6
-#define KD_TRAP_FRAME_SIZE 56
-#define KD_TRAP_STACK 24
+#define KD_TRAP_FRAME_SIZE 48
 
 #ifdef __ASSEMBLER__
 /* clang-format off */
 #define CPU(offset) %gs:gdt_page + KD_CPU_OFFSET + offset(%rip)
 #define WORD CPU(KD_CPU_WORD)
-
-/* A check after a write of PKRS has failed, which is harmless once protection is going off. */
-.macro abused done
-	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
-	jne	\done
-	ud2
-.endm
 /* clang-format on */
 #else
 #include "kernel.h"
@@ -61,10 +52,11 @@ struct kd_cpu {
 	u64 interrupts;
 	u64 nmis;
 	u64 switches;
+	u64 stores;
 	/* See kd_is_reporting(). It is used without keys too, so apply leaves it alone. */
 	u64 reporting;
-	/* For each strict compartment, a private stack that is not in use. */
-	struct kd_stack *spares[KD_MAX_COMPARTMENTS / 2];
+	/* For each strict compartment, a private stack that is not in use, if this is negative. */
+	long spares[KD_MAX_COMPARTMENTS / 2];
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");
@@ -72,7 +64,7 @@ _Static_assert(sizeof(struct kd_cpu) <= KD_CPU_SIZE, "struct kd_cpu has outgrown
 _Static_assert(offsetof(struct kd_cpu, word) == KD_CPU_WORD, "gates disagree");
 _Static_assert(offsetof(struct kd_cpu, writes) == KD_CPU_WRITES, "gates disagree");
 _Static_assert(offsetof(struct kd_cpu, nmi_pending) == KD_CPU_NMI_PENDING, "entry.S disagrees");
-_Static_assert(offsetof(struct kd_cpu, spares) == KD_CPU_SPARES, "strict_crossing.S disagrees");
+_Static_assert(offsetof(struct kd_cpu, spares) == KD_CPU_SPARES, "gates disagree");
 
 #define kd_this_cpu ((volatile struct kd_cpu __seg_gs *)((ulong)gdt_page + KD_CPU_OFFSET))
 

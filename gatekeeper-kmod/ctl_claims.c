@@ -235,6 +235,10 @@ json_t *notes_of(const struct kd_status *state)
 	if (state->mode == KD_OFF && is_loaded(GATEKEEPER))
 		explain_idle(state, notes);
 	explain_kpatch(state, notes);
+	if (state->traced)
+		add_text(
+			notes,
+			"a tracer, a kprobe or a livepatch has been in use, and hijacked code in a strict compartment can pass for one; when they have gone, run apply again");
 	if (uses_keys(state))
 		json_array_foreach(trusted, i, name)
 			add_text(notes, "%s is trusted: it " TRUST_WEAKENS,

@@ -18,9 +18,8 @@ static const char *const actions[] = { "logged", "blocked", "killed", "quarantin
 static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed",
 					"blocked, compartment quarantined",
 					"blocked, kernel panicked" };
-static const char *const sights[] = {
-	"call", "pointer_call", "entry", "write", "shared", "pointer"
-};
+static const char *const sights[] = { "call",	"pointer_call", "entry", "write",
+				      "shared", "pointer",	"store" };
 static const char *const memories[] = { "object", "variable",	"per-cpu-variable",
 					"stack",  "page-cache", "per-cpu",
 					"pages",  "vmalloc",	"modules",

@@ -126,9 +126,10 @@ static json_t *sequences_of(const struct kd_status *state)
 
 static json_t *counters_of(const struct kd_status *state)
 {
-	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations", state->violations,
-			 "events", state->events, "dropped_events", state->dropped, "pkrs_writes",
-			 state->pkrs_writes, "raises", state->raises, "single_steps", state->steps,
+	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
+			 state->violations, "events", state->events, "dropped_events",
+			 state->dropped, "pkrs_writes", state->pkrs_writes, "raises", state->raises,
+			 "single_steps", state->steps, "checked_stores", state->stores,
 			 "compartment_interrupts", state->interrupts, "compartment_nmis",
 			 state->nmis, "compartment_task_switches", state->switches);
 }

@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* What patched calls and gates enter, and the table of the patched calls. */
-#include "asm.h"
-#include "cpu.h"
-#include "strict.h"
+#include "pkrs.h"
 
 /* struct kd_site */
 .macro site call, original, replacement
@@ -13,6 +11,9 @@
 
 	.section .rodata.sites, "a"
 object kd_sites
+
+	.section .rodata.kinds, "a"
+object kd_trap_kinds
 
 	.text
 
@@ -32,25 +33,11 @@ object kd_sites
 	jz	9f
 	mov	KD_TRAP_FRAME_SIZE - 16(%rsp), %rdi
 	mov	KD_TRAP_FRAME_SIZE - 8(%rsp), %rsi
-#if KD_STRICT
-	mov	KD_TRAP_STACK(%rsp), %rax
-	test	%rax, %rax
-	jnz	8f
-#endif
 	call	\handler
 9:	mov	%rsp, %rdi
 	call	kd_trap_leave
 	add	$KD_TRAP_FRAME_SIZE, %rsp
 	return
-#if KD_STRICT
-	/* The kernel's code does not run on a stack that a compartment can write. */
-8:	push	%rbp
-	mov	%rsp, %rbp
-	mov	%rax, %rsp
-	call	\handler
-	leave
-	jmp	9b
-#endif
 .endm
 
 /* Core code that is interrupted needs no PKRS write, and is left no frame of ours. */
@@ -100,15 +87,29 @@ object kd_sites
 1:	trap_plain "\handler", KD_TRAP_BAD_PAGE
 .endm
 
-.macro trap_site call, handler, kind
+	.set	traps, 0
+.macro trap_site call, handler, kind, number
 function kd_trap_\kind\()_\@
+#if KD_STRICT
+	testb	$3, OFFSET__pt_regs__cs(%rdi)
+	jnz	8f
+	call	kd_mend_gs
+	mov	$traps, %r8d
+	testb	$KD_IS_STRICT, WORD
+	jnz	kd_strict_wrap
+8:
+#endif
 	trap_\kind "\handler"
 end kd_trap_\kind\()_\@
 	site	"\call", "\handler", kd_trap_\kind\()_\@
+	.pushsection .rodata.kinds
+	.byte	\number
+	.popsection
+	.set	traps, traps + 1
 .endm
 
 #define QUOTE(expression) #expression
-#define TRAP_SITE(call, handler, kind) trap_site QUOTE(call), QUOTE(handler), kind;
+#define TRAP_SITE(call, handler, kind, number) trap_site QUOTE(call), QUOTE(handler), kind, number;
 #define HOOK_SITE(call, name) site QUOTE(call), name, kd_hook_##name;
 	KD_TRAP_SITES(TRAP_SITE)
 	KD_HOOK_SITES(HOOK_SITE)
@@ -158,11 +159,17 @@ global_function kd_switch
 	jne	5f
 	cmp	$KD_RIGHTS_CORE, %eax
 	jne	5f
-4:	mov	%eax, WORD
+	check_gs raised
+	if_confined 5f
+4:	movl	$KD_RIGHTS_CORE, WORD
 	incq	CPU(KD_CPU_WRITES)
 	pop	%rax
 	cmp	$KD_RIGHTS_CORE, %eax
 	je	2f
+#if KD_STRICT
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+#endif
 1:	incq	CPU(KD_CPU_WRITES)
 	mov	%eax, WORD
 	wrmsr
@@ -170,11 +177,17 @@ global_function kd_switch
 	jne	6f
 	cmp	%eax, WORD
 	jne	6f
+#if KD_STRICT
+	check_gs lowered
+	mov	WORD, %eax
+#endif
 2:	pop	%rdx
 	pop	%rcx
 3:	return
 5:	abused	4b
 6:	abused	2b
+	look_again raised
+	look_again lowered
 end kd_switch
 
 /*

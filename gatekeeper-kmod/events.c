@@ -187,8 +187,7 @@ bool kd_is_reporting(void)
 	return kd_this_cpu->reporting == context();
 }
 
-/* Any context and any rights, with interrupts off. */
-void kd_report(const struct kd_violation *violation)
+static void report(const struct kd_violation *violation)
 {
 	u32 previous = kd_seize_monitor();
 	u64 outer = kd_this_cpu->reporting;
@@ -205,6 +204,15 @@ void kd_report(const struct kd_violation *violation)
 		record(violation, origin);
 	kd_this_cpu->reporting = outer;
 	kofferdam_close(previous);
+}
+
+/* Any context and any rights, with interrupts off. */
+void kd_report(const struct kd_violation *violation)
+{
+	if (kd_is_strict(kd_this_cpu->word))
+		kd_report_confined(violation);
+	else
+		report(violation);
 }
 
 void kd_report_notice(const char text[KD_TEXT_SIZE])

@@ -27,20 +27,27 @@ static bool is_kernels_own_write(struct pt_regs *regs)
 	       is_probed(regs->ip) || kd_is_called_by(regs, KD_MAY_INTERPOSER);
 }
 
-/* A write to the core's data or another compartment's that is to be carried out all the same. */
-static bool is_excused(const struct kd_violation *violation, enum kd_exit exit)
+/* A strict compartment's callers are known from the kernel's stack, whatever its own says. */
+static bool is_lent(const struct kd_violation *violation, u64 word)
 {
-	u32 key = violation->key;
+	struct pt_regs regs = kd_is_strict(word) ? kd_callers_regs(kd_stack_of(word)->activation)
+						 : *violation->regs;
 
-	return exit == KD_DIVERTED || kd_is_granted(violation->rights, violation->address, key) ||
-	       is_kernels_own_write(violation->regs) ||
-	       (key >= KD_KEY_FIRST_COMPARTMENT &&
-		kd_is_lent(violation->regs, violation->address, key));
+	return violation->key >= KD_KEY_FIRST_COMPARTMENT &&
+	       kd_is_lent(&regs, violation->address, violation->key);
 }
 
-bool kd_is_excused(const struct kd_violation *violation)
+/* A write to the core's data or another compartment's that is to be carried out all the same. */
+static bool is_excused(const struct kd_violation *violation, u64 word, enum kd_exit exit)
 {
-	return is_excused(violation, kd_last_exit(violation->regs, violation->rights));
+	return exit == KD_DIVERTED || kd_is_granted(word, violation->address, violation->key) ||
+	       (kd_is_believed(word) && is_kernels_own_write(violation->regs)) ||
+	       is_lent(violation, word);
+}
+
+bool kd_is_excused(const struct kd_violation *violation, u64 word)
+{
+	return is_excused(violation, word, kd_last_exit(violation->regs, word));
 }
 
 static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
@@ -141,9 +148,14 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_call(regs, word);
 
 	*place = 0;
+	/* The step would run whichever instruction a forged frame names. */
+	if (kd_is_strict(word) && !(violation.size = kd_access_size(&violation)) &&
+	    !kd_is_believed(word))
+		return refuse_access(&violation, error);
 	if (key == KD_KEY_CODE) {
-		if ((violation.access == KD_READ && kd_is_called_by(regs, KD_MAY_READER)) ||
-		    kd_is_trusted_code(regs))
+		if (kd_is_believed(word) &&
+		    ((violation.access == KD_READ && kd_is_called_by(regs, KD_MAY_READER)) ||
+		     kd_is_trusted_code(regs)))
 			return KD_STEP;
 	} else if (kd_is_private_key(key) ||
 		   (kd_is_strict(word) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
@@ -152,9 +164,9 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
 		enum kd_exit exit = kd_last_exit(regs, word);
 
-		if (exit == KD_BORROWED)
+		if (exit == KD_BORROWED && !kd_is_strict(word))
 			return KD_RAISE;
-		if (is_excused(&violation, exit))
+		if (is_excused(&violation, word, exit))
 			return KD_STEP;
 	}
 	return refuse_access(&violation, error);

@@ -69,7 +69,8 @@ bool kd_is_kernels_gdt(const struct descriptor_table *table)
 /* Control flow has been hijacked, and the value has landed, so not even a trap can be trusted. */
 void kd_guard_bypassed(u32 guard)
 {
-	panic("kofferdam: something jumped past the guard of %s\n", registers[guard]);
+	panic("kofferdam: something jumped past the guard of %s\n",
+	      registers[guard % ARRAY_SIZE(registers)]);
 }
 
 static bool read_signature(ulong ip, struct signature *signature)
@@ -152,7 +153,7 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 		/* Audit lets through what stock would, and stock has no keys to switch off. */
 		if (kd_is_auditing(rules) && guard != KD_GUARD_CR4)
 			violation.action = KD_LOGGED;
-		else if (!correct(guard, &regs->di))
+		else if (!kd_is_believed(rights) || !correct(guard, &regs->di))
 			regs->flags &= ~X86_EFLAGS_ZF;
 	}
 	kd_report(&violation);

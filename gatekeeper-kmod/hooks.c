@@ -32,7 +32,7 @@ void *kd_switch_task(void *previous, void *next)
 	if (kd_is_compartment(rights))
 		kd_count(switches);
 	last = __switch_to_asm(previous, next);
-	/* Only a tracer or a livepatch schedules with strict rights. */
+	/* Only a livepatch schedules with strict rights. */
 	if (kd_is_strict(rights) && !kd_strict_is_on())
 		return last;
 	if (kd_is_strict(rights))
@@ -99,6 +99,8 @@ void kd_hook_ftrace_replace_code(int flags)
 	u32 previous;
 
 	atomic_add(kd_sleepers, 1);
+	if (KD_STRICT)
+		kd_tracers_notice_ftrace();
 	previous = kofferdam_open_code();
 	ftrace_replace_code(flags);
 	kofferdam_close(previous);

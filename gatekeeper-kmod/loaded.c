@@ -151,8 +151,9 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 	if (load_acquire(kd_loaded(row)->presence) == KD_ATTACHED)
 		return kd_attached_may_write(row, address);
 	if (descriptor)
-		kd_for_each_span(span, descriptor,
-				 KD_SPANS_GRANTED) if (kd_in_span(span, address)) return true;
+		kd_for_each_span(span, descriptor, KD_SPANS_GRANTED)
+			if (kd_in_span(span, address))
+				return true;
 	return false;
 }
 

@@ -210,6 +210,8 @@ static int module_coming(const union module *module)
 	char refusal[KD_REFUSAL_SIZE];
 	int error;
 
+	if (KD_STRICT)
+		kd_tracers_notice_module(module);
 	/* The vendor's fix matters more than our keys. */
 	if (function && !step_down_for(module, function))
 		return -EBUSY;

@@ -16,6 +16,7 @@
 #include "rights.h"
 #include "sgt.h"
 #include "strict.h"
+#include "trap.h"
 
 /* main.c. kd_lock orders changes of state against each other and against module loads. */
 extern union mutex kd_lock;
@@ -151,12 +152,13 @@ enum kd_outcome {
 	KD_STEP,
 };
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
-bool kd_is_excused(const struct kd_violation *violation);
+bool kd_is_excused(const struct kd_violation *violation, u64 word);
 
 /* access.c */
 bool kd_access_is_named(const struct pt_regs *regs);
 bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address);
 bool kd_decode_layout(const u8 *code, struct kd_layout *layout);
+ulong kd_access_size(const struct kd_violation *violation);
 ulong kd_access_repeat(const struct kd_violation *violation, ulong room);
 void kd_access_drop(struct pt_regs *regs);
 
@@ -167,7 +169,8 @@ struct kd_violation {
 	u32 rights;
 	u32 key;
 	ulong source;
-	ulong address;
+	/* The size is known only for a strict compartment's access. */
+	ulong address, size;
 	/* What was aimed at, if that is not the address, and perhaps whose that is. */
 	const char *target, *target_module;
 	/* Room for the strict level's name for the address; and who was to be given that. */

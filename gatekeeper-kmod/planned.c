@@ -2,11 +2,6 @@
 /* The patch plan for vmlinux. encode.py writes these layouts, and entry.S lists the calls. */
 #include "monitor.h"
 
-struct kd_site {
-	u8 *call;
-	const u8 *original, *replacement;
-};
-
 struct kd_planned {
 	/* From _stext, and from kd_moved. */
 	u32 site, stub;
@@ -27,7 +22,6 @@ union jump_entry {
 };
 
 extern const union jump_entry __start___jump_table[], __stop___jump_table[];
-extern const struct kd_site kd_sites[], kd_sites_end[];
 extern const struct kd_planned kd_planned[], kd_planned_end[];
 extern const struct kd_excuse kd_excuses[], kd_excuses_end[];
 extern const u8 kd_moved[], kd_moved_end[];

@@ -155,5 +155,6 @@ bool kd_can_hook(ulong key, bool probed);
 bool kd_is_hooked(const struct kd_hook *hook);
 int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *refusal);
 void kd_trace_only(const struct kd_rules *rules);
+bool kd_is_probing(void);
 u32 kd_stuck_sites(void);
 ulong kd_unjudged_calls(void);

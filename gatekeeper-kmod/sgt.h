@@ -102,6 +102,8 @@ struct kd_sgt_named_grant {
 /* A function of a strict module, in the order of their places. What it allocates has its tag. */
 struct kd_sgt_routine {
 	u32 name, place, size, tag;
+	/* Where its stubs begin in the module's moved code. */
+	u32 moved;
 };
 
 struct kd_sgt {

@@ -202,6 +202,8 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	if (!keys)
 		return had_keys ? explain(disarm(), refusal) : 0;
 	set_enforcing(!audit);
+	if (KD_STRICT)
+		kd_tracers_review();
 	if (!had_keys)
 		return explain(put_keys_on(), refusal);
 	/* For a module that has only now been attached. */
@@ -288,6 +290,7 @@ static void describe_keys(struct kd_status *status)
 	if (!kd_is_armed())
 		status->cpus_with_keys = 0;
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
+	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
 	status->key_failures = READ_ONCE(kd_key_failures);
 }
 

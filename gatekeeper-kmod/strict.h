@@ -11,14 +11,20 @@
 #define KD_IS_STRICT 2
 /* While one runs, these bits of the rights word say on which stack, in words from kd_stacks. */
 #define KD_WORD_STACK_SHIFT 48
+#define KD_WORD_STACK_MASK 0x7fff
 
 #define KD_STACK_ACTIVATION 0
 #define KD_STACK_TOP 8
 #define KD_STACK_WORD 16
 #define KD_STACK_SPARE 24
 #define KD_STACK_KEPT 32
+#define KD_ACTIVATION_CALLER 12
 /* From an activation to the frame of its entry gate. */
-#define KD_ACTIVATION_FRAME 72
+#define KD_ACTIVATION_FRAME 64
+/* From an exit gate's frame to the stack pointer, when it writes PKRS. */
+#define KD_DEPART_DEPTH 40
+/* What the CPU and the entry code push for a trap. */
+#define KD_TRAP_ROOM 192
 
 #ifndef __ASSEMBLER__
 #include "policy.h"
@@ -26,7 +32,8 @@
 /* What an entry leaves on the stack that it was called on, out of the compartment's reach. */
 struct kd_activation {
 	struct kd_stack *stack;
-	u64 word, flags;
+	/* The caller's rights are 0 if the core has entered by the fast path. */
+	u32 flags, caller;
 	ulong kept[5], gate;
 	ulong frame, return_address;
 };
@@ -39,7 +46,8 @@ struct kd_stack {
 	ulong spare;
 	/* %rax, %rcx and %rdx, while a callee's result is on its way back. */
 	ulong kept[3];
-	u32 index, is_free;
+	u32 index;
+	bool is_free, is_ruined;
 };
 
 _Static_assert(offsetof(struct kd_stack, kept) == KD_STACK_KEPT, "strict_crossing.S disagrees");
@@ -48,16 +56,42 @@ _Static_assert(offsetof(struct kd_activation, frame) == KD_ACTIVATION_FRAME, "so
 struct kd_violation;
 
 /* KD_RIGHTS_CORE while entries and returning calls take strict rights, and KD_DISARMED if not. */
-extern u32 kd_strict_core;
+extern u32 kofferdam_strict;
 
 static inline bool kd_strict_is_on(void)
 {
-	return KD_STRICT && READ_ONCE(kd_strict_core) == KD_RIGHTS_CORE;
+	return KD_STRICT && READ_ONCE(kofferdam_strict) == KD_RIGHTS_CORE;
 }
 
 static inline bool kd_is_strict(u32 rights)
 {
 	return KD_STRICT && rights & KD_IS_STRICT;
+}
+
+/*
+ * Tracers, probes and livepatches run with the rights of the code that they are on, and only a
+ * stack trace tells them from it. A strict compartment can forge one, so it counts only while this
+ * is set.
+ */
+extern bool kd_strict_traced;
+
+static inline bool kd_is_believed(u32 rights)
+{
+	return !kd_is_strict(rights) || READ_ONCE(kd_strict_traced);
+}
+
+static inline struct pt_regs kd_callers_regs(const struct kd_activation *activation)
+{
+	const ulong *kept = activation->kept;
+
+	return (struct pt_regs){ .r15 = kept[0],
+				 .r14 = kept[1],
+				 .r13 = kept[2],
+				 .r12 = kept[3],
+				 .bx = kept[4],
+				 .bp = activation->frame,
+				 .ip = activation->return_address,
+				 .sp = (ulong)(activation + 1) };
 }
 
 static inline bool kd_has_strict_level(const struct kd_sgt_module *row)
@@ -86,7 +120,8 @@ void kd_stacks_exit(void);
 u32 kd_stacks_count(const struct kd_sgt_compartment *compartment);
 const struct kd_stack *kd_stack_at(ulong address);
 const struct kd_stack *kd_stack_of(u64 word);
-ulong kd_stack_for_handler(u64 word, ulong sp);
+bool kd_stacks_are_idle(void);
+bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size);
 bool kd_is_off_stack(u64 word, ulong address);
 
 /* strict_places.c */
@@ -106,7 +141,7 @@ bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_r
 bool kd_is_per_cpu(ulong address, ulong start, ulong size);
 
 /* strict_routines.c */
-const struct kd_sgt_routine *kd_routine_at(ulong address);
+const struct kd_sgt_routine *kd_routine_at(ulong address, u32 rights);
 const struct kd_sgt_routine *kd_routine_tagged(u32 key, u32 tag);
 const struct kd_sgt_routine *kd_rest_of(const struct kd_sgt_module *row);
 bool kd_routine_shares(const struct kd_sgt_routine *routine);
@@ -118,9 +153,21 @@ bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulon
 bool kd_get_sighting(struct kd_observation *observation, u32 first);
 
 /* strict_faults.c */
+bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
+		      ulong address, ulong size);
 bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done);
 bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
 		    const ulong *arguments);
+
+/* strict_tracers.c */
+void kd_tracers_notice_ftrace(void);
+void kd_tracers_notice_probe(void);
+void kd_tracers_notice_module(const union module *module);
+void kd_tracers_review(void);
+
+/* strict_traps.c and strict_wrapper.S */
+void kd_strict_report(struct pt_regs *regs, u32 rights);
+void kd_report_confined(const struct kd_violation *violation);
 
 /* strict_abandon.c */
 bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind);

@@ -9,7 +9,6 @@
 
 extern char kofferdam_leave[], kd_abuse_trap[], kd_smash_trap[];
 
-/* The task goes on with the core's rights. */
 static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violation)
 {
 	const struct kd_stack *stack = kd_stack_of(word);
@@ -24,10 +23,13 @@ static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violati
 		violation->action = KD_BLOCKED;
 	kd_report(violation);
 	/* The stack is not used again: a wait queue or a timer may still lead there. */
+	if (stack->activation->stack)
+		WRITE_ONCE(stack->activation->stack->is_ruined, true);
 	stack->activation->stack = NULL;
+	stack->activation->caller = stack->activation->caller ?: KD_RIGHTS_CORE;
 	*(u32 *)(current_task()->bytes + OFFSET__task_struct____state) = TASK_RUNNING;
 	regs->flags = stack->activation->flags;
-	regs->sp = (ulong)stack->activation;
+	regs->sp = stack->top;
 	regs->bp = (ulong)&stack->activation->frame;
 	regs->ax = -EFAULT;
 	regs->ip = (ulong)kofferdam_leave;
@@ -41,6 +43,10 @@ bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
 		.access = KD_WRITE,
 	};
 
+	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_report_confined) {
+		kd_strict_report(regs, word);
+		return true;
+	}
 	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_abuse_trap) {
 		violation.key = KD_KEY_MONITOR;
 		violation.access = KD_INSTRUCTION;

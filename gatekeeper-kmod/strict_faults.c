@@ -57,9 +57,12 @@ static ulong unasked(u32 rights, ulong address, const struct kd_place *place)
 	ulong count, in_task = address - (ulong)current_task();
 
 	asm("mov $" KD_PREEMPT_COUNT ", %0" : "=r"(count));
-	if ((place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset - count < sizeof(u32)) ||
+	if ((place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset == count) ||
 	    in_task == OFFSET__task_struct__pagefault_disabled ||
 	    in_task == OFFSET__task_struct____state)
+		return sizeof(u32);
+	/* The flag that asks for preemption. */
+	if (place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset - count < sizeof(u32))
 		return 1;
 	if (place->cache && kd_cache_is_of(place->cache, rights))
 		return place->room;
@@ -74,12 +77,40 @@ static ulong unasked(u32 rights, ulong address, const struct kd_place *place)
 	return 0;
 }
 
-static const struct kd_sgt_routine *writer(struct pt_regs *regs)
+static const struct kd_sgt_routine *writer(struct pt_regs *regs, u32 rights)
 {
-	const struct kd_sgt_routine *routine = kd_routine_at(kd_origin(regs->ip));
+	const struct kd_sgt_routine *routine = kd_routine_at(kd_origin(regs->ip), rights);
 	ulong caller = routine ? 0 : kd_isolated_caller(regs);
 
-	return caller ? kd_routine_at(caller - 1) : routine;
+	return caller ? kd_routine_at(caller - 1, rights) : routine;
+}
+
+static ulong room_at(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
+		     ulong address, struct kd_place *place)
+{
+	ulong room;
+
+	kd_place_of(place, address, kd_stack_of(word)->activation);
+	room = granted(routine, place) ?: unasked(word, address, place);
+	if (!room && kd_place_in_packet(place, address, regs, kd_stack_of(word)->top))
+		room = granted(routine, place);
+	return room;
+}
+
+/* May the function write all of these bytes of the core's? */
+bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
+		      ulong address, ulong size)
+{
+	struct kd_place place;
+
+	for (ulong at = address, room; at < address + size; at += room) {
+		u32 key = kd_key_at(at);
+
+		if ((key != KD_KEY_HEAP && key != KD_KEY_CORE) ||
+		    !(room = room_at(routine, word, regs, at, &place)))
+			return false;
+	}
+	return true;
 }
 
 static void name_place(char *text, const struct kd_place *place, ulong address)
@@ -112,25 +143,32 @@ static void audit(struct kd_violation *violation, enum kd_seen kind,
 	violation->regs = &at_fault;
 	violation->action = KD_LOGGED;
 	if (kd_sight(kind, routine - kd_sgt.routines, kind == KD_SEEN_WRITE ? place : NULL,
-		     size ?: 1))
+		     size ?: violation->size ?: 1))
 		kd_report(violation);
+}
+
+/* `kofferdam learn` has the stores of a function that often needs a step rewritten. */
+static void count_step(const struct kd_violation *violation, const struct kd_sgt_routine *routine)
+{
+	if (kd_is_auditing(kd_rules) &&
+	    kd_routine_at(kd_origin(violation->source), violation->rights))
+		kd_sight(KD_SEEN_STORE, routine - kd_sgt.routines, NULL, 0);
 }
 
 static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
 {
-	const struct kd_sgt_routine *routine = writer(violation->regs);
-	ulong address = violation->address, room;
+	const struct kd_sgt_routine *routine = writer(violation->regs, word);
+	ulong address = violation->address, size = violation->size;
 	struct kd_place place;
+	ulong room = room_at(routine, word, violation->regs, address, &place);
 
-	kd_place_of(&place, address, kd_stack_of(word)->activation);
-	room = granted(routine, &place) ?: unasked(word, address, &place);
-	if (!room && kd_place_in_packet(&place, address, violation->regs, kd_stack_of(word)->top))
-		room = granted(routine, &place);
-	if (room) {
+	count_step(violation, routine);
+	if (room && (room >= size || kd_strict_grants(routine, word, violation->regs,
+						      address + room, size - room))) {
 		*is_done = kd_access_repeat(violation, room);
 		return true;
 	}
-	if (kd_is_excused(violation))
+	if (kd_is_excused(violation, word))
 		return true;
 	name_place(violation->place, &place, address);
 	if (!routine || place.memory == KD_MEMORY_NONE || !kd_is_auditing(kd_rules))
@@ -155,8 +193,7 @@ static const struct kd_sgt_module *static_owner(ulong address, bool *is_private)
 
 		if (!descriptor)
 			continue;
-		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE)
-		{
+		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE) {
 			*is_private |= kd_in_span(span, address);
 			is_near |= address - (span->start & PAGE_MASK) <
 				   PAGE_ALIGN(span->start + span->size) - (span->start & PAGE_MASK);
@@ -243,9 +280,9 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(other)->descriptor);
 
 		if (descriptor && kd_compartment_of(other) == own)
-			kd_for_each_span(
-				span, descriptor,
-				KD_SPANS_IMPORTED) if (kd_in_span(span, address)) return true;
+			kd_for_each_span(span, descriptor, KD_SPANS_IMPORTED)
+				if (kd_in_span(span, address))
+					return true;
 	}
 	return false;
 }

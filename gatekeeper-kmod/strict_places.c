@@ -93,9 +93,7 @@ static bool is_in_chunk(const union page *page, ulong address)
 static bool is_callers_local(ulong address, const struct kd_activation *activation,
 			     const union stack_info *stack, ulong *room)
 {
-	struct pt_regs regs = { .ip = activation->return_address,
-				.sp = (ulong)(activation + 1),
-				.bp = activation->frame };
+	struct pt_regs regs = kd_callers_regs(activation);
 	ulong low = regs.sp, ip = regs.ip;
 	union unwind_state state;
 

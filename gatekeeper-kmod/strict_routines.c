@@ -8,25 +8,29 @@ const struct kd_sgt_routine *kd_rest_of(const struct kd_sgt_module *row)
 	return &kd_sgt.routines[row->routines.first + row->routines.count - 1];
 }
 
-/* NULL if the address is in no strict module. */
-const struct kd_sgt_routine *kd_routine_at(ulong address)
+/* NULL if the address is in no strict module that has these rights. */
+const struct kd_sgt_routine *kd_routine_at(ulong address, u32 rights)
 {
 	const struct kd_sgt_module *row = kd_module_at(address);
 	const struct kd_sgt_routine *routine;
 	const struct kd_loaded *loaded;
+	bool is_moved;
 	u32 place;
 
-	if (!row || !row->routines.count)
+	if (!row || !row->routines.count || kd_compartment_of(row)->rights != rights)
 		return NULL;
 	loaded = kd_loaded(row);
-	place = kd_in_span(&loaded->text, address)
-			? address - loaded->text.start
-			: (address - loaded->init_text.start) | KD_IN_INIT;
+	if ((is_moved = kd_in_span(&loaded->moved, address)))
+		place = address - loaded->moved.start;
+	else if (kd_in_span(&loaded->text, address))
+		place = address - loaded->text.start;
+	else
+		place = (address - loaded->init_text.start) | KD_IN_INIT;
 	routine = &kd_sgt.routines[row->routines.first];
 	for (u32 count = row->routines.count; count > 1; count -= count / 2)
-		if (routine[count / 2].place <= place)
+		if ((is_moved ? routine[count / 2].moved : routine[count / 2].place) <= place)
 			routine += count / 2;
-	return place - routine->place < routine->size ? routine : kd_rest_of(row);
+	return is_moved || place - routine->place < routine->size ? routine : kd_rest_of(row);
 }
 
 const struct kd_sgt_routine *kd_routine_tagged(u32 key, u32 tag)

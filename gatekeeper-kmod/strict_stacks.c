@@ -12,8 +12,6 @@
 /* The keeper has this many ready, beyond those that are held back for atomic context. */
 #define READY 4
 #define MOST_HELD_BACK 128
-/* More than an exception frame and the wrapper's, and less than a guard page. */
-#define TRAP_DEPTH 1024
 /* It is none of the kernel's, so a backtrace gives it no name. */
 #define STACK_TYPE_PRIVATE 31
 #define VISITS_SHIFT 32
@@ -63,9 +61,20 @@ static bool can_wait(void)
 	return kd_can_sleep() && !kd_is_atomic() && !(current_task()->flags & PF_MEMALLOC);
 }
 
-/* This CPU has none at hand. NULL if the strict level is off. */
+/* One instruction, so that neither an interrupt nor a migration can split it. */
+static struct kd_stack *swap_spare(u32 index, struct kd_stack *stack)
+{
+	asm volatile("xchg %0, %1" : "+r"(stack), "+m"(kd_this_cpu->spares[index]) : : "memory");
+	return (long)stack < 0 ? stack : NULL;
+}
+
+/* NULL if the strict level is off. */
 struct kd_stack *kd_stack_take(u32 index)
 {
+	struct kd_stack *spare = kd_strict_is_on() ? swap_spare(index, NULL) : NULL;
+
+	if (spare)
+		return spare;
 	for (bool waits = can_wait(); kd_strict_is_on(); msleep(1)) {
 		long left = atomic_add(free_counts[index], -1);
 
@@ -73,10 +82,10 @@ struct kd_stack *kd_stack_take(u32 index)
 			kd_pools_wake();
 		/* The count stands for one that no other task has a claim on. */
 		while (left >= (waits ? held_back() : 0))
-			for_each_stack(
-				stack) if (stack->index == index && READ_ONCE(stack->is_free) &&
-					   __atomic_exchange_n(&stack->is_free, false,
-							       __ATOMIC_ACQUIRE)) return stack;
+			for_each_stack(stack)
+				if (stack->index == index && READ_ONCE(stack->is_free) &&
+				    __atomic_exchange_n(&stack->is_free, false, __ATOMIC_ACQUIRE))
+					return stack;
 		atomic_add(free_counts[index], 1);
 		if (!waits)
 			panic("kofferdam: no private stack is left for a caller that cannot wait\n");
@@ -84,10 +93,34 @@ struct kd_stack *kd_stack_take(u32 index)
 	return NULL;
 }
 
-void kd_stack_give(struct kd_stack *stack)
+static void shelve(struct kd_stack *stack)
 {
 	store_release(stack->is_free, true);
 	atomic_add(free_counts[stack->index], 1);
+}
+
+/* It may be NULL. */
+void kd_stack_give(struct kd_stack *stack)
+{
+	if (stack && (stack = swap_spare(stack->index, stack)))
+		shelve(stack);
+}
+
+static bool is_idle(const struct kd_stack *stack)
+{
+	kd_for_each_possible_cpu(cpu)
+		if (READ_ONCE(kd_cpu(cpu)->spares[stack->index]) == (long)stack)
+			return true;
+	return READ_ONCE(stack->is_free) || READ_ONCE(stack->is_ruined);
+}
+
+/* Has every entry that was under way at the call returned since? */
+bool kd_stacks_are_idle(void)
+{
+	for_each_stack(stack)
+		if (!is_idle(stack))
+			return false;
+	return true;
 }
 
 /* Reclaim must not wait for a file system that is waiting for a stack. */
@@ -115,10 +148,10 @@ void kd_stacks_deal(void)
 {
 	kd_for_each_possible_cpu(cpu)
 		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end) {
-			struct kd_stack **spare = &kd_cpu(cpu)->spares[compartment->strict_index];
+			long *spare = &kd_cpu(cpu)->spares[compartment->strict_index];
 
-			if (kd_is_strict(compartment->rights) && !*spare && made < STACKS / 2)
-				*spare = make(compartment);
+			if (kd_is_strict(compartment->rights) && *spare >= 0 && made < STACKS / 2)
+				*spare = (long)make(compartment);
 		}
 }
 
@@ -132,7 +165,7 @@ bool kd_stacks_refill(void)
 
 			if (!stack)
 				return false;
-			kd_stack_give(stack);
+			shelve(stack);
 		}
 	return true;
 }
@@ -140,8 +173,7 @@ bool kd_stacks_refill(void)
 /* Those of an earlier apply have lost their key. */
 bool kd_stacks_key(void)
 {
-	for_each_stack(stack)
-	{
+	for_each_stack(stack) {
 		u32 number = kd_rights_number(stack->word);
 
 		if (!kd_retag(bottom(stack), SIZE, kd_sgt.compartments[number].open_key))
@@ -153,8 +185,7 @@ bool kd_stacks_key(void)
 /* No rewritten module is left. */
 void kd_stacks_exit(void)
 {
-	for_each_stack(stack)
-	{
+	for_each_stack(stack) {
 		memset((void *)bottom(stack), 0, SIZE);
 		vfree((void *)bottom(stack));
 	}
@@ -166,13 +197,16 @@ u32 kd_stacks_count(const struct kd_sgt_compartment *compartment)
 {
 	u32 count = 0;
 
-	for_each_stack(stack) count += (u32)stack->word == compartment->rights;
+	for_each_stack(stack)
+		count += (u32)stack->word == compartment->rights;
 	return count;
 }
 
 const struct kd_stack *kd_stack_at(ulong address)
 {
-	for_each_stack(stack) if (address - bottom(stack) < SIZE) return stack;
+	for_each_stack(stack)
+		if (address - bottom(stack) < SIZE)
+			return stack;
 	return NULL;
 }
 
@@ -182,12 +216,9 @@ const struct kd_stack *kd_stack_of(u64 word)
 	return (void *)((ulong *)kd_stacks + (word << 1 >> (KD_WORD_STACK_SHIFT + 1)));
 }
 
-/* The kernel's stack, or 0 if a gate was on that already. */
-ulong kd_stack_for_handler(u64 word, ulong sp)
+bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size)
 {
-	ulong activation = (ulong)kd_stack_of(word)->activation;
-
-	return activation - sp < TRAP_DEPTH ? 0 : activation;
+	return address - bottom(stack) <= SIZE - size;
 }
 
 /* Is this in a guard page of the stack that is in use? */

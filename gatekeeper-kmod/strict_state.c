@@ -2,10 +2,12 @@
 /* Switch the strict level on and off, and follow its modules. All of this needs kd_lock. */
 #include "monitor.h"
 
-u32 kd_strict_core = KD_DISARMED;
+u32 kofferdam_strict = KD_DISARMED;
 /* For each exit of a strict module: whose it is, and where its gate goes on. */
-u32 kd_departure_rights[KD_EXITS + 1];
-ulong kd_departures[KD_EXITS + 1];
+u32 kd_departure_rights[KD_DEPARTURES];
+ulong kd_departures[KD_DEPARTURES];
+
+extern char kd_store_departed[];
 
 /* What such a module has allocated with no keys lies in the general heap, which it cannot write. */
 bool kd_strict_refuses(char *refusal)
@@ -27,14 +29,14 @@ int kd_strict_start(void)
 	if (!kd_stacks_key() || !kd_stacks_refill() || kd_observe_open())
 		return -ENOMEM;
 	kd_stacks_deal();
-	kd_set(kd_strict_core, KD_RIGHTS_CORE);
+	kd_set(kofferdam_strict, KD_RIGHTS_CORE);
 	return 0;
 }
 
 /* First. A task that has slept since the store has not taken strict rights again. */
 void kd_strict_stop(void)
 {
-	kd_set(kd_strict_core, KD_DISARMED);
+	kd_set(kofferdam_strict, KD_DISARMED);
 	synchronize_rcu_tasks();
 }
 
@@ -44,6 +46,9 @@ void kd_strict_follow(const struct kd_sgt_module *row)
 	const struct kd_loaded *loaded = kd_loaded(row);
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
+	kd_departures[KD_EXITS + kd_compartment_of(row)->strict_index] = (ulong)kd_store_departed;
+	store_release(kd_departure_rights[KD_EXITS + kd_compartment_of(row)->strict_index],
+		      kd_compartment_of(row)->rights);
 	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
 		kd_departures[exit - kd_sgt.exits] = loaded->gates.start + exit->departed;
 		store_release(kd_departure_rights[exit - kd_sgt.exits],
@@ -58,9 +63,8 @@ u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page)
 	const struct kd_descriptor *descriptor = kd_loaded(row)->descriptor;
 
 	if (!kd_routine_shares(kd_rest_of(row)))
-		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE) if (
-			span->start < page + PAGE_SIZE &&
-			page < span->start + span->size) return kd_compartment_of(row)
-			->key;
+		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE)
+			if (span->start < page + PAGE_SIZE && page < span->start + span->size)
+				return kd_compartment_of(row)->key;
 	return kd_compartment_of(row)->open_key;
 }

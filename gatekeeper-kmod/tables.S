@@ -70,6 +70,7 @@ kd_slots:
 #if KD_STRICT
 	export	kofferdam_depart, kofferdam_depart
 	export	kofferdam_enter, kofferdam_enter
+	export	kofferdam_enter_slowly, kofferdam_enter_slowly
 	export	kofferdam_leave, kofferdam_leave
 #endif
 	.irp	name, cr0, cr2, cr3, cr4, gdt, idt, ldt, tr
@@ -83,6 +84,10 @@ kd_slots:
 	export	kofferdam_smashed, kofferdam_smashed
 #endif
 	export	kofferdam_sort_call, kofferdam_sort_call
+#if KD_STRICT
+	export	kofferdam_store, kofferdam_store
+	export	kofferdam_strict, kofferdam_strict
+#endif
 	export	kofferdam_switch, kofferdam_switch
 	export	kofferdam_watched, kofferdam_watched
 

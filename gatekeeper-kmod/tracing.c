@@ -40,6 +40,7 @@ static union kprobe probes[2 * KD_MAX_PROBED] __core_writes;
 static ulong sites[KD_ENTRIES + 2 * KD_MAX_FUNCTIONS] __core_writes;
 static u32 traced __core_writes;
 static bool filter_is_stale __core_writes;
+static const union task_struct *prober __core_writes;
 
 /* Any context. It is the last callback, so a BPF trampoline has already been asked for. */
 static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *own __unused,
@@ -228,9 +229,17 @@ static int add_probe(ulong address)
 	probe->addr = address;
 	probe->pre_handler = on_probe;
 	probe->post_handler = after_probe;
+	WRITE_ONCE(prober, current_task());
 	if ((error = register_kprobe(probe)))
 		memset(probe, 0, sizeof(*probe));
+	WRITE_ONCE(prober, NULL);
 	return error;
+}
+
+/* Is the probe that this task is registering ours? */
+bool kd_is_probing(void)
+{
+	return READ_ONCE(prober) == current_task();
 }
 
 /* Hook what only `new` needs. Whether or not that works, kd_trace_only() must follow. */

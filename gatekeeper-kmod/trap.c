@@ -5,33 +5,12 @@
  */
 #include "monitor.h"
 
-/*
- * To carry out one access, the task resumes with a key open, the trap flag set and interrupts
- * off. The state of that step is in the rights word, so it nests under an NMI like the rights do.
- */
-#define STEPPING (1UL << 63)
+/* A step sets the trap flag and switches interrupts off, and keeps these in the word. */
 #define STEP_FLAGS (X86_EFLAGS_IF | X86_EFLAGS_TF)
 #define STEP_FLAGS_SHIFT 32
 
 #define DR6_BREAKPOINTS 0x000fUL
 #define DR6_STEP 0x4000UL
-
-struct kd_trap {
-	/* What the interrupted code gets back. In a gate, the two can differ. */
-	u64 word;
-	u32 pkrs;
-	/* The top of the debug stack, if it had to be moved. */
-	ulong debug_stack;
-	/* Where the handler is to run, if not here; and whether it may sleep. */
-	ulong stack;
-	bool may_sleep;
-	struct pt_regs *regs;
-	ulong error;
-};
-_Static_assert(sizeof(struct kd_trap) == KD_TRAP_FRAME_SIZE, "entry.S disagrees");
-_Static_assert(offsetof(struct kd_trap, stack) == KD_TRAP_STACK, "entry.S disagrees");
-
-bool kd_trap_judge_on(struct kd_trap *trap, int kind, u32 held, ulong stack);
 
 #define IST_INDEX_DB 2
 extern char cpu_tss_rw[];
@@ -57,7 +36,7 @@ static void begin_step(struct kd_trap *trap, u32 opened)
 {
 	ulong flags = trap->regs->flags;
 
-	trap->word |= STEPPING | (flags & STEP_FLAGS) << STEP_FLAGS_SHIFT;
+	trap->word |= KD_STEPPING | (flags & STEP_FLAGS) << STEP_FLAGS_SHIFT;
 	trap->pkrs = opened;
 	trap->regs->flags = (flags & ~X86_EFLAGS_IF) | X86_EFLAGS_TF;
 	kd_count(steps);
@@ -67,7 +46,7 @@ static void end_step(struct kd_trap *trap)
 {
 	trap->regs->flags &= ~STEP_FLAGS;
 	trap->regs->flags |= trap->word >> STEP_FLAGS_SHIFT & STEP_FLAGS;
-	trap->word &= ~(STEPPING | STEP_FLAGS << STEP_FLAGS_SHIFT);
+	trap->word &= ~(KD_STEPPING | STEP_FLAGS << STEP_FLAGS_SHIFT);
 	trap->pkrs = trap->word;
 }
 
@@ -115,14 +94,14 @@ static void key_fault(struct kd_trap *trap, u32 held)
 bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 {
 	/* Any exception ends a step: the instruction is done, or will start again. */
-	bool stepped = trap->word & STEPPING && kind != KD_TRAP_UNMASKABLE;
+	bool stepped = trap->word & KD_STEPPING && kind != KD_TRAP_UNMASKABLE;
 
+	trap->debug_stack = 0;
+	trap->may_sleep = kind == KD_TRAP_BAD_PAGE;
 	if (stepped)
 		end_step(trap);
-	if (kd_is_strict(trap->word) && kd_strict_trap(trap->regs, trap->word, kind)) {
-		trap->word = trap->pkrs = KD_RIGHTS_CORE;
+	if (kd_is_strict(trap->word) && kd_strict_trap(trap->regs, trap->word, kind))
 		return false;
-	}
 
 	switch (kind) {
 	case KD_TRAP_PAGE_FAULT:
@@ -162,38 +141,35 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 
 	trap->word = kd_this_cpu->word;
 	/* Any other value is from a jump past a guard, and is not given back. */
-	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & STEPPING ? held : (u32)trap->word;
-	trap->debug_stack = trap->stack = 0;
-	trap->may_sleep = kind == KD_TRAP_BAD_PAGE;
-	/* The other kinds have stacks of their own. */
-	if (kd_is_strict(trap->word) && kind != KD_TRAP_DEBUG && kind != KD_TRAP_UNMASKABLE &&
-	    kind != KD_TRAP_READER) {
-		/* If the private stack is to run out, let it be while it is known as such. */
-		asm volatile("testb $0, -128(%%rsp)" : : : "cc");
-		trap->stack = kd_stack_for_handler(trap->word, (ulong)trap);
-	}
+	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & KD_STEPPING ? held : (u32)trap->word;
 	if (held != KD_RIGHTS_CORE) {
 		kd_write_pkrs(KD_RIGHTS_CORE);
 		kd_count(writes);
 	}
 	kd_this_cpu->word = KD_RIGHTS_CORE;
-	return KD_STRICT && trap->stack ? kd_trap_judge_on(trap, kind, held, trap->stack)
-					: kd_trap_judge(trap, kind, held);
+	return kd_trap_judge(trap, kind, held);
 }
 
-/* Give back the interrupted rights. The task may be on another CPU by now. */
-void kd_trap_leave(const struct kd_trap *trap)
+/* Are the interrupted rights to be given back? The task may be on another CPU by now. */
+bool kd_trap_end(const struct kd_trap *trap)
 {
 	kofferdam_close(KD_RIGHTS_CORE);
 	if (trap->debug_stack)
 		debug_stack_top = trap->debug_stack;
 	if (trap->word == KD_RIGHTS_CORE || !kd_is_armed())
-		return;
+		return false;
 	/* A revert does not wait for a task that sleeps, and its stack may have lost its key. */
 	if (kd_is_strict(trap->word) && trap->may_sleep && !kd_strict_is_on())
-		return;
+		return false;
 	if (trap->pkrs != KD_RIGHTS_CORE)
 		kd_count(writes);
+	return true;
+}
+
+void kd_trap_leave(const struct kd_trap *trap)
+{
+	if (!kd_trap_end(trap))
+		return;
 	kd_this_cpu->word = trap->word;
 	if (trap->pkrs != KD_RIGHTS_CORE)
 		kd_write_pkrs(trap->pkrs);

@@ -59,7 +59,7 @@ enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
 {
 	struct walk walk = { .step = find_exit, .wanted = rights, .exit = KD_UNPRIVILEGED };
 
-	if (!kd_module_at(kd_origin(regs->ip)))
+	if (kd_is_believed(rights) && !kd_module_at(kd_origin(regs->ip)))
 		arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.exit;
 }

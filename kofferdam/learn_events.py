@@ -116,6 +116,8 @@ class Training:
     writes: set[Write] = field(default_factory=set)
     shared: set[tuple[str, str]] = field(default_factory=set)
     pointers: set[tuple[str, str]] = field(default_factory=set)
+    # How often each function's own stores faulted.
+    stores: dict[tuple[str, str], int] = field(default_factory=dict)
     # These two are keyed by what tells one event from another, since saved files may overlap.
     _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
     _dropped: dict[str, int] = field(default_factory=dict)
@@ -192,6 +194,9 @@ class Training:
         key = module, (function := event["function"])
         if event["seen"] in ("shared", "pointer"):
             (self.shared if event["seen"] == "shared" else self.pointers).add(key)
+            return
+        if event["seen"] == "store":
+            self.stores[key] = max(self.stores.get(key, 0), int(event["count"]))
             return
         if event["seen"] == "write":
             memory = next(memory for memory in Memory if memory_word(memory) == event["memory"])

@@ -115,6 +115,7 @@ class Learner:
         for key, kept, learned in (
             ("shared", group.shared, learner.shared()),
             ("unvetted_calls", group.unvetted_calls, learner.unvetted()),
+            ("checked_stores", group.checked_stores, learner.checked()),
         ):
             if names := list(dict.fromkeys((*_texts(kept), *learned))):
                 yield from text.pair(key, names)

@@ -30,6 +30,8 @@ BROAD = {
 }
 # With this many functions seen writing something broad, others are taken to do so too.
 MANY_WRITERS = 4
+# A function whose stores have faulted this often has them checked.
+HOT = 50
 
 
 class Subject(NamedTuple):
@@ -79,6 +81,11 @@ class StrictLearner:
         modules = self.compartment.modules
         seen = (function for module, function in self.training.pointers if module in modules)
         return self._patterns(seen, {c for m in modules for c in self.training.members[m].calls})
+
+    def checked(self) -> list[str]:
+        counts = self.training.stores.items()
+        hot = (f for (m, f), count in counts if m in self.compartment.modules and count >= HOT)
+        return self._patterns(set(hot) - {REST}, self._routines())
 
     def _type_of(self, name: str, size: int) -> str:
         for guess in (TYPES.get(name, name), SUFFIX.sub("", name)):

@@ -53,6 +53,8 @@ class Built:
     tactics: Mapping[str, Mapping[str, int]]
     # Instructions of the kernel that the plan leaves without a guard.
     unguarded: tuple[str, ...]
+    # For each module, how many stores are checked, and how many were to be.
+    stores: Mapping[str, tuple[int, int]]
 
 
 def check_fit(providers: Providers, source: Source) -> None:
@@ -155,9 +157,10 @@ def _gate_table(job: Job, step: Step) -> Sgt:
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:
-    """`sgt` is the job's gate table."""
+    """`sgt` is the job's gate table, with what the policy says of its strict functions."""
     tools = toolchain()
-    return _stage("retrofit", (tools, job.key), partial(_build, job, sgt, tools), step)
+    routines = cache.digest([routine for _, routine in sgt.routines])
+    return _stage("retrofit", (tools, job.key, routines), partial(_build, job, sgt, tools), step)
 
 
 def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
@@ -206,7 +209,8 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)
     report = {"format": TACTICS_FORMAT, "tactics": tactics, "unguarded": unguarded}
     files["tactics.json"] = json.dumps(report, indent=1, sort_keys=True).encode() + b"\n"
-    return Built(monitor.identity, monitor.policy_template, files, tactics, unguarded)
+    stores = {name: result.stores for name, result in rewritten.items()}
+    return Built(monitor.identity, monitor.policy_template, files, tactics, unguarded, stores)
 
 
 def _place(kernel: Kernel, address: int) -> str:

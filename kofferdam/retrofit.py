@@ -71,6 +71,7 @@ def make_bundle(
         conduct = book.conduct(sgt)
         openings = book.openings(sgt)
         _warn((*warnings, *checks.warnings, *conduct.warnings, *openings.warnings))
+        sgt = sgt.with_routines(openings.routines)
         built = pipeline.build(job, sgt, step)
         step("Compiling the policy")
         result = book.compile(sgt, built, checks, conduct, openings.openings)
@@ -105,6 +106,8 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
                     f"    private: {len(module.strict.private)} variables, and what "
                     f"{len(fates) - sum(fates.values())} of {len(fates)} functions allocate"
                 )
+            if (stores := result.built.stores[module.name])[1]:
+                yield f"    checked stores: {stores[0]} of the {stores[1]} in the listed functions"
             if tactics := result.built.tactics[module.name]:
                 yield f"    sensitive sequences: {_counts(tactics)}"
     yield from (f"  ({reason})" for reason in compartment.reasons)

@@ -83,7 +83,7 @@ class Rulebook:
 
     def openings(self, sgt: Sgt) -> ResolvedOpenings:
         if not (self.policy.levels or self.policy.grants):
-            return ResolvedOpenings(Openings(), ())
+            return ResolvedOpenings(Openings(), (), {})
         kernel = self.job.providers.kernel
         with reading(self.path):
             return resolve_openings(kernel, sgt, self.policy)

@@ -17,7 +17,7 @@ from iced_x86 import Code, FlowControl, Mnemonic
 from kofferdam.lifter import sensitive, x86
 from kofferdam.lifter.code import Insn, Role
 from kofferdam.lifter.module import Import, Place
-from kofferdam.rewriter import guards
+from kofferdam.rewriter import guards, stores
 from kofferdam.rewriter.monitor_abi import PATCH_SIZE
 from kofferdam.rewriter.pieces import (
     INT3,
@@ -41,6 +41,7 @@ from kofferdam.rewriter.tactics import Variant, variants
 STUB = Import("the stub")
 REACH = 4
 ATTEMPTS = 4
+UNPROVED = (Tactic.GUARD, Tactic.CHECK)
 MARGIN = sensitive.LONGEST - 1
 
 
@@ -61,6 +62,8 @@ class Text:
     # Instructions in the exception table, each with the registers that its fix-up sets.
     faulting: Mapping[int, Collection[int]]
     stackless: bool = False
+    # Stores that are to be checked, wherever they can be moved.
+    stores: Container[int] = ()
 
     def bytes_of(self, insn: Insn) -> bytes:
         return self.code[insn.place.offset - self.start : insn.op.next_ip - self.start]
@@ -185,6 +188,9 @@ class Eliminator:
         return [window for *_, window in sorted(found)]
 
     def _choices(self, text: Text, insn: Insn, guarded: bool) -> Iterator[Variant]:
+        if insn.place.offset in text.stores:
+            yield Variant(Tactic.CHECK, stores.checked(insn) or ())
+            return
         if guarded:
             pieces = guards.guard(insn, text.bytes_of(insn), stackless=text.stackless)
             faults = insn.place.offset in text.faulting
@@ -216,7 +222,7 @@ class Eliminator:
                 if touches(code + known_bytes(pieces), range(len(code), len(code))):
                     steps.append(Step(insn.place, (Piece(NOP),)))
                     tactics.add(Tactic.PAD)
-                steps.append(Step(insn.place, pieces, tactic is Tactic.GUARD))
+                steps.append(Step(insn.place, pieces, tactic in UNPROVED))
                 code = known_bytes(pieces)
             if not window[-1].op.is_jmp_short_or_near:
                 steps.append(Step(end, (jump(end),)))
@@ -228,6 +234,7 @@ class Eliminator:
         """Privileged instructions get their guards, and so does the one that is `meant`."""
         guarded = {i.place for i in window if i.place == meant or _is_privileged(text, i)}
         guarded |= {i.place for i in window if guarded and i.op.code == Code.MOV_R64_CR}
+        guarded |= {i.place for i in window if i.place.offset in text.stores}
         patches = self._out_of_line(text, window, guarded)
         return next(
             (p for p in patches if self._fits(text, p) and _proved(text, window, p, guarded)), None
@@ -252,3 +259,11 @@ class Eliminator:
                 self.add(moved)
                 return True
         return False
+
+    def check(self, text: Text, offset: int) -> None:
+        """Have a store checked. If no jump fits there, it faults as any other does."""
+        if offset not in self.written:
+            at = bisect_left(text.instructions, offset, key=lambda i: i.place.offset)
+            patches = (self.move(text, window) for window in self._windows(text, at, at))
+            if patch := next(filter(None, patches), None):
+                self.add(patch._replace(tactic=Tactic.CHECK))

@@ -33,7 +33,7 @@ EXIT = struct.Struct("<IHHIIHH??BBBBBxI")
 ENTRY = struct.Struct("<IIHH")
 CALL = struct.Struct("<IIIBB2s")
 NAMED_GRANT = struct.Struct("<III")
-ROUTINE = struct.Struct("<IIII")
+ROUTINE = struct.Struct("<IIIII")
 
 # An object's tag has seven bits. Functions beyond these allocate shared memory.
 MAX_TAG = 127
@@ -111,6 +111,12 @@ class _Arrays:
         def offset(place: Place) -> int:
             return text.offset(place) if place in text else IN_INIT | init.offset(place)
 
+        def first_stub(place: Place | None) -> int:
+            later = (
+                at for origin, at in result.stubs if place and place in text and origin >= place
+            )
+            return next(later, NO_PLACE)
+
         exits = [
             EXIT.pack(
                 self.name(gate.name),
@@ -143,6 +149,7 @@ class _Arrays:
                 offset(routine.place) if routine.place else NO_PLACE,
                 routine.size,
                 self._tag(home, gates, routine),
+                first_stub(routine.place),
             )
             for routine in ((*gates.strict.routines, Routine(REST)) if gates.strict else ())
         ]

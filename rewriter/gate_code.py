@@ -122,9 +122,10 @@ class GateCode:
             entries[is_init].append(
                 f"{self._prefix}entry_gate entry{index}, function{index}, {entry.slots}"
             )
+        support = "support_beside_strict" if self.gates.compartment.closed else "support_routines"
         return [
             f'.section {abi.GATE_SECTION}, "ax"',
-            "strict_support" if self.gates.strict else "support_routines",
+            "strict_support" if self.gates.strict else support,
             *map(self._exit_source, self.exits),
             "entries_start:",
             *entries[False],

@@ -28,6 +28,11 @@
 \name:
 .endm
 
+.macro if_own label
+	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	je	\label
+.endm
+
 .macro if_not_own label
 	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	jne	\label
@@ -161,19 +166,43 @@ leave_compartment:
 	abused	.Lleft
 .endm
 
-/* A caller that has the compartment's rights already goes straight on. */
-.macro entry_start name, target
+/* Beside a strict compartment every write of PKRS must check %gs, so the monitor does them all. */
+.macro support_beside_strict
+function enter
+	mov	$OWN, %eax
+	jmp	kofferdam_switch
+
+function resume
+	push	%rax
+	mov	$OWN, %eax
+	call	kofferdam_switch
+	pop	%rax
+	return
+
+function depart
+	mov	$CORE, %eax
+	jmp	kofferdam_switch
+
+leave_compartment:
+	mov	%rax, %r10
+	pop	%rax
+	call	kofferdam_switch
+	mov	%r10, %rax
+	return
+.endm
+
+.macro entry_start name
 	.balign	16, 0xcc
 function \name
 .if IBT
 	.byte	0xf3, 0x0f, 0x1e, 0xfa	/* endbr64 */
 .endif
-	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
-	je	\target
 .endm
 
+/* A caller that has the compartment's rights already goes straight on. */
 .macro entry_gate name, target, slots
-	entry_start \name, \target
+	entry_start \name
+	if_own	\target
 	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)
 	copy_arguments \slots, 1
 	call	enter

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kofferdam.kallsyms import elf
@@ -36,6 +36,9 @@ class Rewritten:
     # How often each tactic was used against a sensitive sequence.
     tactics: Mapping[str, int]
     departures: Mapping[int, int]
+    # See Patched.
+    stubs: Sequence[tuple[Place, int]]
+    stores: tuple[int, int]
 
 
 def _rename_kfuncs(editor: ObjectEditor, gates: ModuleGates) -> None:
@@ -167,11 +170,14 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     if gates.strict:
         _part_data(editor)
 
-    editor, patches = patch_module(kernel, module, editor)
-    tactics = Counter(patch.tactic.value for patch in patches)
+    routines = gates.strict.routines if gates.strict else ()
+    checked = [(r.place, r.size) for r in routines if r.place and r.is_checked]
+    editor, patches, stubs, stores = patch_module(kernel, module, editor, checked)
+    tactics = Counter(patch.tactic.value for patch in patches if patch.tactic is not Tactic.CHECK)
     tactics += Counter({Tactic.PAD.value: code.paddings})
     main = places["entries_start"].section
     _add_descriptor(editor, gates, digest, Place(main, 0))
     _declare_imports(editor, kernel, module)
     size = len(editor.data(main))
-    return Rewritten(editor.write(), digest, code.rows, size, dict(tactics), code.departures)
+    image = editor.write()
+    return Rewritten(image, digest, code.rows, size, dict(tactics), code.departures, stubs, stores)

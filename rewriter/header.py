@@ -14,7 +14,15 @@ from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
 from kofferdam.rewriter.attach import Attachment
 from kofferdam.rewriter.kernel_patches import When
-from kofferdam.rewriter.plan import FREES, HANDOVER_HOOKS, HOOKS, STACK_FINDER, Plan, Privilege
+from kofferdam.rewriter.plan import (
+    FREES,
+    HANDOVER_HOOKS,
+    HOOKS,
+    PUT_OFF,
+    STRICT_HOOKS,
+    Plan,
+    Privilege,
+)
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
@@ -109,6 +117,8 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "NO_ARGUMENT": allocators.NONE,
         "KEYS": keys.KEY_COUNT,
         **monitor_abi.CONSTANTS,
+        **{f"STORE_{operation.name}": operation for operation in monitor_abi.Store},
+        **{f"FORM_{form.name}": form for form in monitor_abi.Form},
         **dict(_module_text(kernel)),
         "KEY_FIRST_COMPARTMENT": keys.COMPARTMENT_KEYS.start,
         **{f"MEMORY_{memory.name}": memory for memory in rules.Memory},
@@ -124,6 +134,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "PLANNED_PATCHES": len(plan.traps)
         + len(plan.hooks)
         + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
+        "TRAPS": len(plan.traps),
         "PATCH_SIZE": monitor_abi.PATCH_SIZE,
         "SLOTS": monitor_abi.SLOTS,
         "SLOT_BYTES": monitor_abi.SLOT_BYTES,
@@ -145,6 +156,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
 def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
     """The monitor allocates nothing that protection depends on."""
     entries = sum(len(module.entries) for module in sgt.modules)
+    exits = sum(len(module.exits) for module in sgt.modules)
     return {
         "MODULES": len(sgt.modules),
         "STRICT": sum(bool(compartment.level) for compartment in sgt.compartments),
@@ -152,7 +164,9 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
         "RIGHTS_CORE": keys.CORE_RIGHTS | sgt.closed,
         "RIGHTS_READER": keys.reader_rights(sgt.closed),
         "ENTRIES": entries,
-        "EXITS": sum(len(module.exits) for module in sgt.modules),
+        "EXITS": exits,
+        # A power of two, with one for the checked stores of each compartment.
+        "DEPARTURES": 1 << (exits + len(sgt.compartments)).bit_length(),
         "ALLOCATORS": sum(gate.serves_heap for module in sgt.modules for gate in module.exits),
         "CALLS": sum(len(attachment.calls) for attachment in attachments),
         "NAMED_GRANTS": sum(len(module.grants) for module in sgt.modules),
@@ -180,10 +194,13 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
 
     # It ends in a call, whose return address is just past it.
     kthread = kernel.address("kthread")
-    hooks = [hook for hook in plan.hooks if is_strict or hook.function != STACK_FINDER]
+    hooks = [hook for hook in plan.hooks if is_strict or hook.function not in STRICT_HOOKS]
     return {
         "HOUSEKEEPERS": _each(map(span, plan.housekeepers if is_strict else ())),
-        "TRAP_SITES": _each((at(t.site), at(t.handler), t.trap.value) for t in plan.traps),
+        "TRAP_SITES": _each(
+            (at(t.site), at(t.handler), t.trap.value, f"KD_TRAP_{t.trap.name}") for t in plan.traps
+        ),
+        "PUT_OFF": _each((name,) for name in PUT_OFF if any(h.function == name for h in hooks)),
         "HOOK_SITES": _each((at(h.site), h.function) for h in hooks),
         "HOOKED_FUNCTIONS": _each((name,) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
@@ -216,5 +233,6 @@ def generate_header(
         macros[f"KD_{member.upper()}"] = f'"pcpu_hot + {hot.offset}"' if hot else f'"{symbol}"'
     macros["KD_BUILD_ID"] = _string(bytes.fromhex(kernel.build_id).decode("latin-1"))
     macros["KD_VERMAGIC"] = _string(kernel.vermagic)
+    macros["KD_KPATCH_NAME"] = _string(monitor_abi.KPATCH)
     macros["KD_DESCRIPTOR_SYMBOL"] = _string(monitor_abi.DESCRIPTOR_SYMBOL)
     return "#pragma once\n" + "".join(f"#define {name} {body}\n" for name, body in macros.items())

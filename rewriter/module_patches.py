@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from iced_x86 import Register
 
@@ -16,6 +17,7 @@ from kofferdam.lifter.module import Module, Place, parse_module
 from kofferdam.lifter.orc import STATE, orc_format
 from kofferdam.lifter.survey import Finding, survey_module
 from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter import stores
 from kofferdam.rewriter.alternatives import divert_alternatives
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.eliminate import STUB, Eliminator, Patch, Text
@@ -35,6 +37,17 @@ NEAR = 128
 
 # By section.
 Found = Mapping[int, list[sensitive.Occurrence]]
+# The functions whose stores are to be checked, with their sizes.
+Checked = Sequence[tuple[Place, int]]
+
+
+class Patched(NamedTuple):
+    editor: ObjectEditor
+    patches: Sequence[Patch] = ()
+    # For each stub outside init code, in order: where it comes from, and its offset.
+    stubs: Sequence[tuple[Place, int]] = ()
+    # How many stores are checked, and how many were to be.
+    stores: tuple[int, int] = (0, 0)
 
 
 def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
@@ -77,7 +90,7 @@ def _refusal(module: Module, place: Place, kind: str) -> Refusal:
 
 
 class _Patcher:
-    def __init__(self, kernel: Kernel, module: Module, found: Found) -> None:
+    def __init__(self, kernel: Kernel, module: Module, found: Found, checked: Checked) -> None:
         self.kernel, self.module = kernel, module
         self.exceptions = {
             place: entry
@@ -87,10 +100,16 @@ class _Patcher:
         # A large module has millions of instructions, so only those near a sequence are kept.
         self.instructions: dict[int, list[Insn]] = {}
         self.named: set[object] = set()
+        self.stores: dict[int, list[Insn]] = {}
         for index, section in enumerate(module.elf.sections):
             offsets = (occurrence.match.offset for occurrence in found.get(index, ()))
             near = {at for offset in offsets for at in range(offset - NEAR, offset + NEAR)}
+            spans = (range(p.offset, p.offset + size) for p, size in checked if p.section == index)
+            inside = {at for span in spans for at in span}
+            near |= inside
             for insn in decode_section(module, index) if section.is_code else ():
+                if insn.place.offset in inside and stores.may_need_grant(insn):
+                    self.stores.setdefault(index, []).append(insn)
                 if insn.place.offset in near:
                     self.instructions.setdefault(index, []).append(insn)
                 for *_, target in insn.references:
@@ -133,16 +152,22 @@ class _Patcher:
             for place, entry in self.exceptions.items()
             if place.section == index
         }
-        instructions = self.instructions[index]
-        return Text(
-            instructions, section.data, 0, entries, fixed, self.module.relocated(index), faulting
-        )
+        can_check = {
+            insn.place.offset
+            for insn in self.stores.get(index, ())
+            if insn.place.offset not in faulting and stores.checked(insn)
+        }
+        code = self.instructions[index], section.data, 0
+        return Text(*code, entries, fixed, self.module.relocated(index), faulting, stores=can_check)
 
-    def patches(self, index: int, occurrences: list[sensitive.Occurrence]) -> list[Patch]:
+    def patches(self, index: int, occurrences: Sequence[sensitive.Occurrence]) -> list[Patch]:
         text, eliminator = self._text(index), Eliminator()
         for match, intended, _, _ in occurrences:
             if not eliminator.remove(text, match, intended=intended):
                 raise _refusal(self.module, Place(index, match.offset), match.kind.name)
+        for insn in self.stores.get(index, ()):
+            if insn.place.offset in text.stores:
+                eliminator.check(text, insn.place.offset)
         return eliminator.patches
 
     def origin(self) -> Origin:
@@ -177,8 +202,8 @@ def _overwrite(editor: ObjectEditor, patch: Patch, stub: Place | None) -> None:
 
 def _add_stubs(
     editor: ObjectEditor, module: Module, name: str, patches: list[Patch], origin: Origin
-) -> None:
-    stubs, index = lay_out(patches, origin), None
+) -> list[tuple[Place, int]]:
+    stubs, index = lay_out(sorted(patches, key=_home), origin), None
     if stubs.code:
         flags = elf.SHF_ALLOC | elf.SHF_EXECINSTR
         index = editor.add_section(elf.Section(name, elf.SHT_PROGBITS, flags, bytes(stubs.code)))
@@ -189,6 +214,7 @@ def _add_stubs(
         _overwrite(
             editor, patch, Place(index, stubs.starts[patch]) if index and patch.stub else None
         )
+    return [(_home(patch), offset) for patch, offset in stubs.starts.items()]
 
 
 def _found(module: Module) -> Found:
@@ -208,34 +234,39 @@ def _in_alternatives(module: Module) -> list[Finding]:
 
 
 def _patch(
-    kernel: Kernel, module: Module, found: Found, patches: list[Patch]
-) -> tuple[ObjectEditor, list[Patch]]:
-    patcher, editor = _Patcher(kernel, module, found), ObjectEditor(module.elf)
-    patches = patches + [patch for item in found.items() for patch in patcher.patches(*item)]
+    kernel: Kernel, module: Module, found: Found, patches: list[Patch], checked: Checked = ()
+) -> Patched:
+    patcher, editor = _Patcher(kernel, module, found, checked), ObjectEditor(module.elf)
+    for index in sorted({*found, *patcher.stores}):
+        patches = patches + patcher.patches(index, found.get(index, ()))
     changed = {patch.place.plus(at) for patch in patches for at in range(len(patch.old))}
     moved = {p.place.plus(at) for p in patches if p.stub for at in range(len(p.old))}
     for table in (*DISPENSABLE, *MOVING):
         gone = moved if table in MOVING else changed
         editor.drop_rows(table, tables.entry_size(kernel, table), gone.__contains__)
     origin = patcher.origin()
-    for name, is_init in ((abi.MOVED_SECTION, False), (abi.INIT_MOVED_SECTION, True)):
-        here = [p for p in patches if module.section_name(_home(p)).startswith(".init") == is_init]
-        _add_stubs(editor, module, name, here, origin)
-    return editor, patches
+    init = [p for p in patches if module.section_name(_home(p)).startswith(".init")]
+    stubs = _add_stubs(
+        editor, module, abi.MOVED_SECTION, [p for p in patches if p not in init], origin
+    )
+    _add_stubs(editor, module, abi.INIT_MOVED_SECTION, init, origin)
+    wanted = {insn.place for each in patcher.stores.values() for insn in each}
+    done = {step.origin for patch in patches for step in patch.stub if step.is_guard}
+    return Patched(editor, patches, stubs, (len(wanted & done), len(wanted)))
 
 
 def patch_module(
-    kernel: Kernel, original: Module, gated: ObjectEditor
-) -> tuple[ObjectEditor, list[Patch]]:
+    kernel: Kernel, original: Module, gated: ObjectEditor, checked: Checked = ()
+) -> Patched:
     varies = bool(_in_alternatives(original))
-    if not (varies or _found(original)):
-        return gated, []
+    if not (varies or checked or _found(original)):
+        return Patched(gated)
     diverted = list(divert_alternatives(kernel, original, gated)) if varies else []
     module = parse_module(gated.write())
     if varies and (left := _in_alternatives(module)):
         place = Place(module.elf.index(left[0].section) or 0, left[0].offset)
         raise _refusal(module, place, left[0].kind)
-    return _patch(kernel, module, _found(module), diverted)
+    return _patch(kernel, module, _found(module), diverted, checked)
 
 
 def patch_monitor(kernel: Kernel, image: bytes) -> bytes:
@@ -245,4 +276,4 @@ def patch_monitor(kernel: Kernel, image: bytes) -> bytes:
         (index, [o for o in every if not o.intended]) for index, every in _found(module).items()
     )
     found = {index: occurrences for index, occurrences in hidden if occurrences}
-    return _patch(kernel, module, found, [])[0].write() if found else image
+    return _patch(kernel, module, found, []).editor.write() if found else image

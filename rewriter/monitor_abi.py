@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import struct
 import zlib
+from enum import IntEnum
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 
-VERSION = 5
+VERSION = 6
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
 POLICY = "kofferdam_policy"
@@ -37,6 +38,7 @@ CONSTANTS = {
     "CPU_SIZE": 128,
     "CPU_WORD": 0,
     "CPU_WRITES": 8,
+    "CPU_SPARES": 80,
     # What kofferdam_sort_call answers; gates rely on this order.
     "VERDICT_BORROW": 0,
     "VERDICT_HELPER": 1,
@@ -45,6 +47,19 @@ CONSTANTS = {
     "GUARD_MARK": 0x4B440000,
     **{f"GUARD_{name}": number for number, name in enumerate(GUARDS)},
 }
+
+
+class Store(IntEnum):
+    """What a checked store does. The tests of bits come last."""
+
+    MOV, XCHG, ADD, INC, XADD, SUB, DEC, AND, OR, XOR, CMPXCHG, BTS, BTR = range(13)
+
+
+class Form(IntEnum):
+    """Added to that: SIZE times the logarithm of its bytes, and the other two if they hold."""
+
+    SIZE, LOCKED, PER_CPU = 0x10, 0x40, 0x80
+
 
 # The CRC of each of the gatekeeper's exports, so that the loader rejects a mismatched pair.
 EXPORT_CRC = zlib.crc32(f"{GATEKEEPER} {VERSION}".encode())

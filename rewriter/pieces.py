@@ -32,6 +32,8 @@ class Tactic(Enum):
     MOVE = "out of line"
     GUARD = "guard"
     ERASE = "erased"
+    # Not against a sequence: see stores.py.
+    CHECK = "checked store"
 
 
 class Field(NamedTuple):

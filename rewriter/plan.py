@@ -61,8 +61,10 @@ CODE_HOOKS = (
     "stack_trace_save_tsk_reliable",
 )
 
-# The unwinder asks this which stack an address is on. Only a bundle with private stacks hooks it.
-STACK_FINDER = "get_stack_info"
+# Only a bundle with private stacks hooks these. The first ones do nothing on such a stack; the
+# unwinder asks the last which stack an address is on.
+PUT_OFF = ("preempt_schedule", "preempt_schedule_notrace", "rcu_read_unlock_special")
+STRICT_HOOKS = (*PUT_OFF, "get_stack_info")
 
 # Every page is freed by one of these. Their tail calls are taken over too.
 FREES = ("__free_pages_ok", "free_unref_page", "free_unref_page_list", "free_unref_folios")
@@ -203,9 +205,11 @@ def _traps(core: CoreCode) -> tuple[TrapSite, ...]:
 
 
 def _hooks(core: CoreCode) -> Iterator[HookSite]:
-    optional = (*CODE_HOOKS, STACK_FINDER)
+    optional = (*CODE_HOOKS, *STRICT_HOOKS)
     for name in (*HOOKS, *filter(core.kernel.addresses, (*HANDOVER_HOOKS, *optional))):
-        sites = list(core.calls_to(core.kernel.address(name)))
+        sites = list(core.calls_to(address := core.kernel.address(name)))
+        if name in PUT_OFF:
+            sites = [op.ip for op in core.branches_to(address) if op.len == CALL_SIZE]
         if not sites and name not in optional:
             raise _unsupported(f"the kernel has no plain call of {name}")
         yield from (HookSite(site, name) for site in sites)

@@ -26,14 +26,28 @@ function start
 	ud2
 .endm
 
+/*
+ * kofferdam_strict is CORE while the level is on. It is left in place of this CPU's spare stack,
+ * since only an address is negative.
+ */
 .macro strict_entry_gate name, target, slots
-	entry_start \name, \target
+	entry_start \name
+	mov	kofferdam_strict(%rip), %r10d
+	cmp	%r10d, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	jne	2f
+	xchg	%r10, %gs:kofferdam_cpu+CPU_SPARES+8*INDEX(%rip)
+	test	%r10, %r10
+	jns	2f
 	frame
-	mov	$INDEX, %r10d
 	call	kofferdam_enter
-	fetch_arguments \slots
+1:	fetch_arguments \slots
 	call	\target
 	jmp	kofferdam_leave
+2:	if_own	\target
+	frame
+	mov	$INDEX, %r10d
+	call	kofferdam_enter_slowly
+	jmp	1b
 .endm
 
 /*

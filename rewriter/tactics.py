@@ -53,7 +53,7 @@ def _wrapped(value: int, bits: int) -> int:
     return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
 
 
-def _only(insn: Insn, role: Role) -> Insn:
+def only(insn: Insn, role: Role) -> Insn:
     return insn._replace(references=tuple(r for r in insn.references if r.role is role))
 
 
@@ -129,7 +129,7 @@ def _through_scratch(insn: Insn, scratch: Register_) -> Iterator[Variant]:
         op.memory_base, op.memory_index, op.memory_index_scale = scratch, Register.NONE, 1
         op.memory_displacement, op.memory_displ_size = 0, 0
         _displace(op, part)
-        body = encode(address, _only(insn, Role.MEMORY)), _access(op, _only(insn, Role.IMMEDIATE))
+        body = encode(address, only(insn, Role.MEMORY)), _access(op, only(insn, Role.IMMEDIATE))
         yield Variant(Tactic.SPLIT if part else Tactic.REASSIGN, saving(scratch, *body))
 
 

@@ -10,7 +10,7 @@ from kofferdam.rewriter.verify_listing import Address, Line, Listing
 STUB_SECTIONS = (".text.kofferdam.moved", ".init.text.kofferdam.moved")
 MAY_STORE = "kofferdam_may_store"
 LOADS = ("cr0", "cr2", "cr3", "cr4", "gdt", "idt", "ldt", "tr")
-ROUTINES = frozenset({MAY_STORE, *(f"kofferdam_load_{name}" for name in LOADS)})
+ROUTINES = frozenset({MAY_STORE, "kofferdam_store", *(f"kofferdam_load_{name}" for name in LOADS)})
 STORES = ("sgdt", "sidt", "sldt", "str")
 
 # Written out again, and not taken from the lifter, so that a slip there shows here.

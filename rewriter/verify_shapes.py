@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 
 from kofferdam.rewriter.verify_listing import NUMBER, Address, Line
+from kofferdam.sgt.keys import CORE_RIGHTS
 
 WIDTH = re.compile(r"[dq]word ptr ")
 IMPORTS = {
@@ -18,6 +19,9 @@ IMPORTS = {
     Address("kofferdam_ask", 0): "monitor_ask",
     Address("kofferdam_allocate", 0): "monitor_allocate",
     Address("kofferdam_enter", 0): "monitor_enter",
+    Address("kofferdam_enter_slowly", 0): "monitor_enter_slowly",
+    Address("kofferdam_strict", 0): "STRICT_ARMED",
+    **{Address("kofferdam_cpu", 80 + 8 * index): f"SPARE{index}" for index in range(5)},
     Address("kofferdam_leave", 0): "monitor_leave",
     Address("kofferdam_depart", 0): "monitor_depart",
     Address("kofferdam_resume", 0): "monitor_resume",
@@ -49,6 +53,12 @@ SUPPORT = {
     "depart": f"{SAVE}{RAISE}{RESTORE}{RETURN}{ABUSED}",
     "leave": f"mov r10, rax;mov r11, rdx;{RAISE}mov rdx, r11;pop rax;cmp eax, CORE;jne on;"
     f"mov rax, r10;{RETURN}call monitor_switch;mov rax, r10;{RETURN}{ABUSED}",
+}
+BESIDE_STRICT = {
+    "enter": "mov eax, OWN;jmp monitor_switch;",
+    "resume": f"push rax;mov eax, OWN;call monitor_switch;pop rax;{RETURN}",
+    "depart": "mov eax, CORE;jmp monitor_switch;",
+    "leave": f"mov r10, rax;pop rax;call monitor_switch;mov rax, r10;{RETURN}",
 }
 TARGET = r"(?P<target>outside\d+)"
 WATCH = "cmp WATCHED, 0;jne on;"
@@ -97,8 +107,10 @@ def _strict_exit(before: str, callee: str, plain: str) -> str:
 STRICT_GATES = {
     "support": ("ud2;",),
     "entry": (
-        rf"(?P<ibt>endbr64;)?cmp WORD, OWN;je (?P<target>function\d+);{FRAME}mov r10d, \d;"
-        f"call monitor_enter;{FETCH}call (?P=target);jmp monitor_leave;",
+        "(?P<ibt>endbr64;)?mov r10d, STRICT_ARMED;cmp WORD, r10d;jne on;"
+        rf"xchg SPARE(?P<index>\d), r10;test r10, r10;jns on;{FRAME}call monitor_enter;{FETCH}"
+        rf"call (?P<target>function\d+);jmp monitor_leave;cmp WORD, OWN;je (?P=target);{FRAME}"
+        "mov r10d, (?P=index);call monitor_enter_slowly;jmp back;",
     ),
     "helper": (
         GATES["helper"][0],
@@ -133,6 +145,7 @@ class Shapes:
         departures: Mapping[int, int] | None,
     ) -> None:
         self._shapes = GATES if departures is None else STRICT_GATES
+        self._support = SUPPORT if core == CORE_RIGHTS else BESIDE_STRICT
         # As they are found in the gates.
         self.departures: dict[int, int] = {}
         self._rights = {hex(own): "OWN", hex(core): "CORE"}
@@ -180,7 +193,7 @@ class Shapes:
             elif name is None:
                 operands[-1] = self._bound(address)
             else:
-                operand = "[rip]" if name == "ARMED" else "gs:[rip]"
+                operand = "[rip]" if name.endswith("ARMED") else "gs:[rip]"
                 operands = [name if o == operand else o for o in operands]
         return f"{line.mnemonic} {', '.join(operands)}".strip()
 
@@ -191,7 +204,7 @@ class Shapes:
                 number = int(push.operands, 0) if NUMBER.fullmatch(push.operands) else -1
                 self.departures[number] = call.at.offset + call.size
         if kind == "support" and self._shapes is GATES:
-            for name, pattern in SUPPORT.items():
+            for name, pattern in self._support.items():
                 if re.fullmatch(pattern, text):
                     self._routines[body[0].at] = name
                     return True

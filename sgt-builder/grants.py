@@ -14,12 +14,14 @@ from kofferdam.sgt.policy_grants import GrantRule
 from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.policy_values import Pattern, is_glob, matches, spelling, suggestion
 from kofferdam.sgt.rules import MAX_CACHE_NAME, WHOLE, Memory, Openings, Permit
-from kofferdam.sgt.table import REST, ModuleGates, Sgt
+from kofferdam.sgt.table import REST, ModuleGates, Routine, Sgt
 
 
 class ResolvedOpenings(NamedTuple):
     openings: Openings
     warnings: tuple[str, ...]
+    # By number, the functions that are to be rewritten differently.
+    routines: Mapping[int, Routine]
 
 
 def _runs(numbers: Iterable[int]) -> Iterator[range]:
@@ -126,6 +128,17 @@ class _Resolver:
         for pattern in group.shared:
             yield from self._find(pattern, known, f"module or allocating function of {group.name}")
 
+    def checked(self, group: Group) -> Iterator[int]:
+        known: dict[str, set[int]] = {}
+        for number, (gates, routine) in enumerate(self.sgt.routines):
+            if gates.compartment.name == group.name and routine.place:
+                numbers = known.setdefault(routine.name, set())
+                # Init code runs once.
+                if not gates.lifted.module.is_init(routine.place):
+                    numbers.add(number)
+        for pattern in group.checked_stores:
+            yield from self._find(pattern, known, f"function of {group.name}")
+
     def unvetted(self, group: Group, modules: Iterable[ModuleGates]) -> Iterator[int]:
         known: dict[str, set[int]] = {}
         for gates in modules:
@@ -140,10 +153,13 @@ def resolve_openings(kernel: Kernel, sgt: Sgt, policy: Policy) -> ResolvedOpenin
     resolver = _Resolver(kernel, sgt)
     shared: set[int] = set()
     unvetted: set[int] = set()
+    routines: dict[int, Routine] = {}
     for group in policy.groups:
         if modules := [gates for gates in sgt.modules if gates.compartment.name == group.name]:
             shared.update(resolver.shared(group))
             unvetted.update(resolver.unvetted(group, modules))
+            for number in resolver.checked(group):
+                routines[number] = sgt.routines[number][1]._replace(is_checked=True)
     permits = dict.fromkeys(permit for rule in policy.grants for permit in resolver.permits(rule))
     openings = Openings(tuple(permits), frozenset(shared), frozenset(unvetted))
-    return ResolvedOpenings(openings, tuple(resolver.warnings))
+    return ResolvedOpenings(openings, tuple(resolver.warnings), routines)

@@ -21,7 +21,7 @@ FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
 POLICY_KEYS = ("format", "compartment", "check", "block", "grant", "outside")
 GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
-STRICT_KEYS = ("private_memory", "shared", "unvetted_calls")
+STRICT_KEYS = ("private_memory", "shared", "unvetted_calls", "checked_stores")
 OUTSIDE_KEYS = ("on_sensitive", "trusted")
 RESPONSES = {response.name.lower(): response for response in Response}
 
@@ -38,6 +38,7 @@ class Group(NamedTuple):
     level: Level = Level.GUARDED
     shared: tuple[Pattern, ...] = ()
     unvetted_calls: tuple[Pattern, ...] = ()
+    checked_stores: tuple[Pattern, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,16 +95,16 @@ def _group(node: Node) -> Group:
     if not (isinstance(modules.value, list) and modules.value):
         raise wrong(modules.line, f'compartment {name} needs modules = ["NAME", ...]')
     response = values.choice(keys["on_violation"], RESPONSES) if "on_violation" in keys else "kill"
-    writers, shared, unvetted = (
+    writers, shared, unvetted, checked = (
         values.names(keys[key]) if key in keys else ()
-        for key in ("writable_by", "shared", "unvetted_calls")
+        for key in ("writable_by", "shared", "unvetted_calls", "checked_stores")
     )
     is_private = not _says(keys, "heap", "private", "general")
     level = _level(keys)
     if level and not is_private:
         raise wrong(keys["heap"].line, "a strict compartment cannot write the general heap")
     conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
-    return Group(name, values.names(modules), *conduct, level, shared, unvetted)
+    return Group(name, values.names(modules), *conduct, level, shared, unvetted, checked)
 
 
 def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:

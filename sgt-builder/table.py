@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -103,6 +103,8 @@ class Routine(NamedTuple):
     allocates: bool = False
     # The core gets a pointer to something that it allocates.
     escapes: bool = False
+    # The policy has its stores rewritten into calls of the monitor.
+    is_checked: bool = False
 
 
 class StrictFacts(NamedTuple):
@@ -176,6 +178,16 @@ class Sgt:
             if module.strict:
                 found += [(module, routine) for routine in (*module.strict.routines, Routine(REST))]
         return found
+
+    def with_routines(self, changed: Mapping[int, Routine]) -> Sgt:
+        """With these in place of those that have their numbers."""
+        rows = [(m.name, changed.get(number, old)) for number, (m, old) in enumerate(self.routines)]
+
+        def updated(module: ModuleGates) -> ModuleGates:
+            own = tuple(routine for name, routine in rows if name == module.name)[:-1]
+            return replace(module, strict=module.strict and module.strict._replace(routines=own))
+
+        return replace(self, modules=tuple(map(updated, self.modules)))
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -1,7 +1,9 @@
 """A bundle with a strict fixture, and the ways to drive it."""
 
+import re
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 
 from support import BALANCE, CORE_FILE, CORE_VARIABLE, KILLED, new_events, status
 
@@ -17,12 +19,13 @@ modules = ["vendor_strict"]
 level = "strict"
 private_memory = "hidden"
 shared = ["object_for_the_policy"]
+checked_stores = ["put_checked", "forms"]
 
 [compartment.bystander]
 modules = ["bystander"]
 
 [[grant]]
-function = "put_granted"
+function = ["put_granted", "put_checked", "forms"]
 cache = "bystanders"
 type = "list_head"
 fields = ["prev"]
@@ -30,9 +33,12 @@ fields = ["prev"]
 [[grant]]
 function = ["vendor_strict:fill", "put_granted"]
 memory = "stack"
+
+[[block]]
+function = "vendor_strict:forbidden"
+returns = "-EACCES"
 """
 DAMAGE, WRMSR = 0xBAD, b"\x0f\x30"
-ROUTINES = ("kofferdam_enter", "kofferdam_depart", "kofferdam_resume", "kofferdam_leave")
 
 
 def make_machine(stock, folder):
@@ -85,17 +91,26 @@ class Fixture:
     def report(self):
         return status(self)["compartments"]["vendor_strict"]
 
-    def write_of_pkrs(self, routine):
+    @cached_property
+    def writes_of_pkrs(self):
+        """For each of the gatekeeper's routines that has any: its address, and then theirs."""
         file = load_module(self.machine.bundle.folder / "kofferdam.ko").module.elf
-        symbol = next(symbol for symbol in file.symbols if symbol.name == routine)
-        found = file.sections[symbol.section].data.index(WRMSR, symbol.value) - symbol.value
-        assert found < symbol.size
-        return self.symbol(routine, "kofferdam") + found
+        text, found = file.index(".text"), {}
+        start = int(self.run("cat /sys/module/kofferdam/sections/.text"), 16)
+        for symbol in (symbol for symbol in file.symbols if symbol.section == text):
+            code = file.sections[text].data[symbol.value : symbol.value + symbol.size]
+            if offsets := [match.start() for match in re.finditer(WRMSR, code)]:
+                found[symbol.name] = [start + symbol.value + at for at in (0, *offsets)]
+        return found
 
     def heap_write(self, *words):
         """A status, and whether the core's heap object has changed."""
         self("core_put", self.bystander, 1)
         return self.outcome(*words), self("core_get", self.bystander) != 1
+
+    def checksums(self, cell):
+        self("core_put", cell, 0)
+        return [self("forms", cell, seed) for seed in (1, -0x7FFF_0000_1234_5678, 0x5A5A_5A5A_5A5A)]
 
     def stack_overflow(self):
         self("nine")

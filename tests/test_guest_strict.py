@@ -5,7 +5,7 @@ import time
 
 import pytest
 from kernel_features import TRACING
-from strict import DAMAGE, PARAMETERS, ROUTINES, Fixture, make_machine, request
+from strict import DAMAGE, PARAMETERS, WRMSR, Fixture, make_machine, request
 from support import (
     KILLED,
     attach_symbols,
@@ -38,10 +38,11 @@ def booted(stock, tmp_path_factory):
         fixture = Fixture(guest, machine)
         # Stock has no gate to jump into, and needs none.
         on_stock = fixture.faults(jump=0)
+        checksums = fixture.checksums(fixture.bystander + 8)
         refusal = guest.attempt("kofferdam-ctl apply")
         guest.run(UNLOAD)
         machine.start(guest, Mode.ENFORCE)
-        yield fixture, on_stock, refusal
+        yield fixture, on_stock, refusal, checksums
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def strict(booted):
 
 
 def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
-    strict, on_stock, _ = booted
+    strict, on_stock, *_ = booted
     assert on_stock == dict.fromkeys(on_stock, (0, True))
     with new_events(strict) as found:
-        assert strict.faults(strict.write_of_pkrs("kofferdam_depart")) == dict.fromkeys(
+        assert strict.faults(strict.writes_of_pkrs["kofferdam_depart"][1]) == dict.fromkeys(
             on_stock, (KILLED, False)
         )
     assert [(e["compartment"], e["access"], e["target"].partition("+")[0]) for e in found] == [
@@ -69,7 +70,7 @@ def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
 
 
 def test_a_stock_module_is_not_attached(booted):
-    *_, refusal = booted
+    refusal = booted[2]
     assert (refusal.status, "vendor_strict is strict" in refusal.stderr) == (1, True)
 
 
@@ -83,13 +84,57 @@ def test_a_ruined_stack_makes_the_entry_fail(strict, fault, size, target):
     assert strict("recurse", 100) == 5050
 
 
-@pytest.mark.parametrize("routine", ROUTINES)
-def test_a_jump_to_a_write_of_pkrs_gains_nothing(strict, routine):
+def test_no_write_of_pkrs_gives_anything_to_whoever_jumps_there(strict, kernel):
     core = CORE_RIGHTS | closure(strict.report["key"], Level.HIDDEN)
-    for rights in (0, core):
-        # With the core's rights, that one is merely an early return.
-        expected = 0 if (routine, rights) == ("kofferdam_leave", core) else KILLED
-        assert strict.heap_write("jump", strict.write_of_pkrs(routine), rights) == (expected, False)
+    word = kernel.address("gdt_page") + PAGE_SIZE - CONSTANTS["CPU_SIZE"]
+    # That one ends in a panic, however it is reached.
+    places = {k: v for k, v in strict.writes_of_pkrs.items() if k != "kd_strict_bypassed"}
+    assert places.keys() > {"kofferdam_enter", "kd_switch", "kd_write_pkrs", "kd_strict_wrap"}
+    for routine, (start, *writes) in places.items():
+        attempts = [("jump", at, rights) for at in writes for rights in (0, core)]
+        attempts += [("other_gs", word, at) for at in writes]
+        # A gate's own routines are entered with a frame.
+        attempts += [("jump", start, core)] * routine.startswith("kd_")
+        for attempt in attempts:
+            # With the core's rights, this one is merely an early return.
+            expected = 0 if (routine, attempt[2]) == ("kofferdam_leave", core) else KILLED
+            assert strict.heap_write(*attempt) == (expected, False), (routine, attempt)
+    strict.assert_crossings_work()
+
+
+def test_a_guarded_neighbour_has_no_write_of_pkrs_to_jump_to(strict):
+    assert WRMSR not in (strict.machine.bundle.folder / "modules/bystander.ko").read_bytes()
+
+
+def test_a_descriptor_table_cannot_be_loaded(strict):
+    load = strict.symbol("kofferdam_load_ldt", "kofferdam")
+    assert strict.stopped("call", load, 0)["target"] == "LDT"
+
+
+def test_a_stack_trace_is_believed_only_while_a_tracer_is_in_use(strict):
+    def through_the_core():
+        return strict.heap_write("call", strict.symbol("__mutex_init"), strict.bystander)
+
+    def admits():
+        return any("can pass for one" in note for note in status(strict)["notes"])
+
+    assert (through_the_core(), admits()) == ((KILLED, False), False)
+    strict.run(
+        f"{TRACING}; echo ':mod:vendor_strict' >set_ftrace_filter; echo function >current_tracer"
+    )
+    with no_events(strict):
+        assert strict("out", 5) == 5
+    assert " fill <-" in strict.run("cd /sys/kernel/tracing; cat trace; echo nop >current_tracer")
+    assert (through_the_core(), admits()) == ((0, True), True)
+    strict.run("kofferdam-ctl apply")
+    assert (through_the_core(), admits()) == ((KILLED, False), False)
+
+
+def test_a_rule_on_a_strict_function_holds_and_is_reported(strict):
+    with new_events(strict) as found:
+        assert strict("forbidden", 1) == -errno.EACCES
+    assert [(event["access"], event["action"]) for event in found] == [("block", "blocked")]
+    assert [rule["hits"] for rule in status(strict)["rules"]] == [1]
 
 
 def test_a_jump_to_another_compartments_gate_gains_nothing(strict):
@@ -110,14 +155,28 @@ def test_per_cpu_tables_are_closed(strict, kernel):
         assert strict.stopped("put", area + offset, value)["owner"] == "core"
 
 
-def test_a_grant_is_for_its_function_and_its_field(strict):
+@pytest.mark.parametrize("store", ["put_granted", "put_checked"])
+def test_a_grant_is_for_its_function_and_its_field(strict, store):
     field = strict.bystander + 8
     strict("core_put", field + 8, 0)
     with no_events(strict):
-        strict("put_granted", field, DAMAGE)
+        strict(store, field, DAMAGE)
     assert strict.stopped("put", field, 1)["target"] == "heap:bystanders+0x8"
-    assert strict.stopped("put_granted", field + 8, 1)["target"] == "heap:bystanders+0x10"
+    assert strict.stopped(store, field + 8, 1)["target"] == "heap:bystanders+0x10"
+    # It would begin in the field, and end in the next.
+    assert strict.stopped(store, field + 4, -1)["target"] == "heap:bystanders+0xc"
     assert [strict("core_get", field + at) for at in (0, 8)] == [DAMAGE, 0]
+
+
+def test_checked_stores_do_as_on_stock_and_take_no_step(booted):
+    strict, *_, on_stock = booted
+    before = status(strict)["counters"]
+    with no_events(strict):
+        assert strict.checksums(strict.bystander + 8) == on_stock
+    after = status(strict)["counters"]
+    assert after["checked_stores"] - before["checked_stores"] >= 43 * len(on_stock)
+    assert after["single_steps"] == before["single_steps"]
+    assert strict.checksums(strict.address("escaping")) == on_stock
 
 
 def test_a_grant_of_the_stack_leaves_return_addresses_closed(strict):
@@ -206,15 +265,6 @@ def test_interrupts_preemption_and_migration(strict):
     after = status(strict)["counters"]
     assert after["compartment_interrupts"] > before["compartment_interrupts"] + 10
     assert after["compartment_nmis"] > before["compartment_nmis"]
-
-
-def test_it_can_be_traced(strict):
-    strict.run(
-        f"{TRACING}; echo ':mod:vendor_strict' >set_ftrace_filter; echo function >current_tracer"
-    )
-    with no_events(strict):
-        assert strict("out", 5) == 5
-    assert " fill <-" in strict.run("cd /sys/kernel/tracing; cat trace; echo nop >current_tracer")
 
 
 @pytest.mark.boots

@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Take over the frame of a trap in a strict compartment, which may have made it up. This has the
+ * core's rights and interrupts off.
+ */
+#include "monitor.h"
+
+#define UD2_SIZE 2
+
+struct frame {
+	ulong return_address;
+	struct pt_regs regs;
+};
+
+/* The CPU aligns the stack before it pushes. */
+_Static_assert(sizeof(struct frame) + 16 <= KD_TRAP_ROOM, "a copy would overlap its original");
+
+extern const u8 kd_trap_kinds[];
+extern char kd_leave_raise[], kd_leave_raised[], kd_depart_raise[], kd_depart_raised[];
+extern char kd_wrap_raise[], kd_wrap_raised[], kd_enter_switch[], kd_resume_switch[];
+extern char kd_abuse_trap[];
+
+/* A routine that was caught with the core's rights goes on with strict ones, from where it can. */
+static void rewind(struct pt_regs *regs, const struct kd_stack *stack)
+{
+	if (within(regs->ip, kd_leave_raise, kd_leave_raised)) {
+		regs->ip = (ulong)kd_leave_raise;
+		regs->sp = stack->top;
+	} else if (within(regs->ip, kd_depart_raise, kd_depart_raised)) {
+		regs->ip = (ulong)kd_depart_raise;
+		regs->sp = regs->bp - KD_DEPART_DEPTH;
+	} else if (within(regs->ip, kd_wrap_raise, kd_wrap_raised)) {
+		regs->ip = (ulong)kd_wrap_raise;
+		regs->sp = regs->r10;
+	} else if (regs->ip == (ulong)kd_enter_switch) {
+		regs->sp = stack->top;
+	} else if (regs->ip == (ulong)kd_resume_switch) {
+		regs->sp = regs->bp;
+	}
+}
+
+/* Anywhere else, it may have been pushed just after a write of PKRS, over what was there. */
+static void copy_frame(struct frame *copy, const struct frame *frame, const struct kd_stack *stack)
+{
+	if (!kd_is_on_stack(stack, (ulong)frame, sizeof(*frame)) &&
+	    (ulong)stack->activation - (ulong)frame > KD_TRAP_ROOM)
+		panic("kofferdam: %s has left its stack\n",
+		      kd_compartment_name(kd_rights_number(stack->word)));
+	memcpy(copy, frame, sizeof(*frame));
+}
+
+/* If not, it becomes that of a gate's failed check. */
+static bool is_genuine(struct pt_regs *regs, const struct kd_stack *stack)
+{
+	u16 code, data;
+
+	asm("mov %%cs, %0; mov %%ss, %1" : "=r"(code), "=r"(data));
+	if ((u16)regs->cs == code && kd_is_on_stack(stack, regs->sp, 0))
+		return true;
+	*regs = (struct pt_regs){
+		.ip = (ulong)kd_abuse_trap, .cs = code, .sp = stack->top, .ss = data
+	};
+	return false;
+}
+
+static bool is_key_fault(const struct kd_trap *trap)
+{
+	long address;
+
+	asm volatile("mov %%cr2, %0" : "=r"(address));
+	return trap->error & PF_KEY && address < 0;
+}
+
+/* `held` is what PKRS had, if this is a step. Returns the kernel's handler if that is to run. */
+const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct frame *frame,
+				 u32 held)
+{
+	struct frame *copy = (void *)trap->regs - offsetof(struct frame, regs);
+	const struct kd_stack *stack = kd_stack_of(trap->word);
+	int kind = kd_trap_kinds[site];
+
+	if (held != KD_RIGHTS_CORE)
+		kd_count(writes);
+	if (copy != frame)
+		copy_frame(copy, frame, stack);
+	copy->return_address = (ulong)kd_sites[site].call + BRANCH_SIZE;
+	if (!(trap->word & KD_STEPPING)) {
+		held = trap->word;
+		rewind(trap->regs, stack);
+	}
+	trap->pkrs = held;
+	if ((kind < KD_TRAP_DEBUG || kind > KD_TRAP_READER) && !is_genuine(trap->regs, stack))
+		kind = KD_TRAP_INVALID_OP;
+	if (kind == KD_TRAP_PAGE_FAULT && !is_key_fault(trap))
+		kind = KD_TRAP_BAD_PAGE;
+	return kd_trap_judge(trap, kind, held) ? kd_sites[site].original : NULL;
+}
+
+/* A hook or a helper's gate has found a violation with strict rights, and has come by this trap. */
+void kd_strict_report(struct pt_regs *regs, u32 rights)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	struct kd_violation violation;
+
+	if (rules && !copy_from_kernel_nofault(&violation, (void *)regs->di, sizeof(violation)) &&
+	    violation.access <= KD_POINTER && violation.action <= KD_PANICKED) {
+		struct kd_policy *policy = rules->policy;
+		ulong test = violation.test - policy->tests;
+		bool is_test = test < (ulong)(policy->tests_end - policy->tests);
+
+		violation.regs = regs;
+		violation.test = is_test ? &policy->tests[test] : NULL;
+		violation.hits = is_test ? &policy->hits[test] : NULL;
+		if (violation.action > KD_BLOCKED)
+			violation.rights = rights;
+		kd_report(&violation);
+	}
+	regs->ip += UD2_SIZE;
+}
