@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import jsonschema
@@ -77,10 +78,21 @@ def attach_symbols(guest, machine):
     guest.symbol = symbol
 
 
+@cache
+def _validator(name):
+    jsonschema.Draft202012Validator.check_schema(schema(name))
+    return jsonschema.Draft202012Validator(schema(name))
+
+
+@cache
+def _validate(text, name):
+    """Each reading of the events has all the earlier ones too."""
+    _validator(name).validate(json.loads(text))
+
+
 def document(text, name):
-    value = json.loads(text)
-    jsonschema.validate(value, schema(name))
-    return value
+    _validate(text, name)
+    return json.loads(text)
 
 
 def status(guest):
