@@ -169,6 +169,8 @@ struct kd_module {
 	unsigned long pool_bytes;
 	/* At the strict level: the key of what it shares, and whether the rest can be read. */
 	unsigned int open_key, is_hidden, stacks;
+	/* For each of its keys, a bit for each other compartment that has it too. */
+	unsigned short sharers[16];
 	unsigned int response;
 	unsigned int quarantined;
 	/* It has a can_call. */
@@ -235,6 +237,8 @@ enum kd_seen {
 	KD_SEEN_POINTER,
 	/* One of that function's own stores faulted, with a grant or without. */
 	KD_SEEN_STORE,
+	/* Like KD_SEEN_SHARED, but by the compartment that `cache` names. */
+	KD_SEEN_SHARER,
 };
 
 /* Ask for the first thing that audit mode has seen, from `index` on. */

@@ -29,7 +29,7 @@ struct request {
 	ulong *arguments;
 	/* 0 if the compartment shares the general heap. */
 	u32 key;
-	/* At the strict level: the key of what cannot be private, and whose a private object is. */
+	/* At the strict level: the key of what cannot be private, and whose the object is. */
 	u32 open_key, tag;
 	u32 gfp;
 	ulong size;
@@ -112,7 +112,8 @@ static ulong before(const struct request *request)
 	case KD_WAY_OBJECTS:
 	case KD_WAY_SCRATCH:
 		if (kd_has_strict_level(row))
-			kd_cache_note(request->subject, kd_compartment_of(row), request->tag);
+			kd_cache_note(request->subject, kd_compartment_of(row), request->key,
+				      request->tag);
 		return request->exit->way == KD_WAY_SCRATCH ? (ulong)private_scratch(request) : 0;
 	case KD_WAY_NEW_CACHE:
 		return (ulong)kd_cache_unmerged(request->exit, request->arguments);
@@ -122,12 +123,12 @@ static ulong before(const struct request *request)
 
 static void count(const struct request *request, ulong address, ulong bytes)
 {
-	u32 key = kd_key_at(address);
+	const struct kd_sgt_module *row = &kd_sgt.modules[request->exit->module];
+	bool is_keyed = request->key && kd_owns(kd_compartment_of(row), kd_key_at(address));
 
-	kd_heap_count(request->exit, bytes,
-		      request->key && (key == request->key || key == request->open_key));
-	if (KD_STRICT && request->tag && key == request->key)
-		kd_pool_set_tag(address, bytes, request->tag);
+	kd_heap_count(request->exit, bytes, is_keyed);
+	if (is_keyed && kd_has_strict_level(row) && in_direct_map(address))
+		kd_tag_set(address, bytes, request->tag);
 }
 
 /* Whole pages that no pool could give get the key where they are, and so have no guard page. */
@@ -282,18 +283,17 @@ static bool is_futile(const struct request *request)
 	       !kd_may_retag(request->gfp);
 }
 
-/* What a strict module allocates is private, unless the analysis or the policy says otherwise. */
-static u32 tag_for(const struct kd_sgt_module *row, const struct frame *frame, const ulong *gate)
+/* The function of a strict module that is allocating, or NULL. */
+static const struct kd_sgt_routine *caller_of(const struct kd_sgt_module *row,
+					      const struct frame *frame, const ulong *gate)
 {
-	const struct kd_sgt_routine *routine;
 	ulong caller;
 
 	if (!kd_has_strict_level(row) || !kd_gate_at(row, frame->return_address) ||
 	    copy_from_kernel_nofault(&caller, gate + 1, sizeof(caller)) ||
 	    kd_module_at(caller) != row)
-		return 0;
-	routine = kd_routine_at(kd_origin(caller) - 1, kd_compartment_of(row)->rights);
-	return routine && routine->tag && !kd_routine_shares(routine) ? routine->tag : 0;
+		return NULL;
+	return kd_routine_at(kd_origin(caller) - 1, kd_compartment_of(row)->rights);
 }
 
 /* `gate` is the frame of a strict gate. */
@@ -301,16 +301,18 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 {
 	const struct kd_sgt_exit *exit = &kd_sgt.exits[number];
 	const struct kd_sgt_module *row = &kd_sgt.modules[exit->module];
-	u32 tag = is_loose_block(exit, frame) ? 0 : tag_for(row, frame, gate);
-	u32 open_key = kd_compartment_of(row)->open_key;
-	u32 key = tag ? kd_compartment_of(row)->key : open_key, previous;
+	const struct kd_sgt_routine *caller = caller_of(row, frame, gate);
+	u32 open_key = kd_compartment_of(row)->open_key, previous;
+	bool is_private =
+		caller && caller->tag && !kd_routine_shares(caller) && !is_loose_block(exit, frame);
+	u32 key = is_private || (caller && caller->key > open_key) ? caller->key : open_key;
 	ulong size = argument(frame, exit->size, 0), result = 0;
 	const struct request request = {
 		.exit = exit,
 		.arguments = frame->arguments,
 		.key = READ_ONCE(kd_private_keys) >> key & 1 ? key : 0,
-		.open_key = open_key,
-		.tag = tag,
+		.open_key = is_private ? open_key : key,
+		.tag = caller ? caller->tag : 0,
 		.gfp = argument(frame, exit->flags, GFP_KERNEL),
 		.size = exit->size_is_narrow ? (u32)size : size,
 		.subject = (void *)argument(frame, exit->subject, 0),

@@ -49,7 +49,7 @@ static union kmem_cache *kmalloc_sets[KD_KEYS][ARRAY_SIZE(sizes)];
 static struct served {
 	ulong cache;
 	const struct kd_sgt_module *module;
-	/* Of a strict module's: the tag of the last function that took an object from it. */
+	/* Of a strict module's: the tag of the first function that took an object from it. */
 	u8 tag;
 } table[(1 << TABLE_BITS) + WINDOW];
 
@@ -135,15 +135,15 @@ static bool is_taken(const char *name)
 }
 
 /* As with the kernel's own, objects are aligned as their size is, and can be copied to users. */
-static union kmem_cache *create(const char *compartment, bool is_shared, u32 size)
+static union kmem_cache *create(const char *compartment, const char *use, u32 size)
 {
 	char name[KD_TEXT_SIZE];
 	u32 generation = 0;
 
 	/* Those of an earlier apply stay for as long as they have objects. */
 	do
-		snprintf(name, sizeof(name), PREFIX "%s%s-%u.%u", compartment,
-			 is_shared ? "-shared" : "", size, generation++);
+		snprintf(name, sizeof(name), PREFIX "%s%s-%u.%u", compartment, use, size,
+			 generation++);
 	while (is_taken(name));
 #if HAS____kmem_cache_create_args
 	union kmem_cache_args args = { .bytes = {} };
@@ -164,11 +164,17 @@ static bool is_single(union kmem_cache *cache)
 
 static void complete_set(const struct kd_sgt_compartment *compartment, u32 key)
 {
+	char use[sizeof("-circle4294967295")] = "";
+
+	if (key > compartment->open_key)
+		snprintf(use, sizeof(use), "-circle%u", key);
+	else if (key > compartment->key)
+		snprintf(use, sizeof(use), "-shared");
 	for (u32 i = 0; i < ARRAY_SIZE(sizes); i++) {
 		union kmem_cache *cache = kmalloc_sets[key][i];
 
 		if (cache || (kd_is_private_key(key) && sizes[i] < KD_TAG_GRAIN) ||
-		    !(cache = create(compartment->name, key != compartment->key, sizes[i])))
+		    !(cache = create(compartment->name, use, sizes[i])))
 			continue;
 		if (!is_single(cache)) {
 			kmem_cache_destroy(cache);
@@ -184,7 +190,7 @@ static void complete_set(const struct kd_sgt_compartment *compartment, u32 key)
 /* Those that the compartment lacks. Needs kd_lock. */
 void kd_caches_create(const struct kd_sgt_compartment *compartment)
 {
-	for (u32 key = compartment->key; key <= compartment->open_key; key++)
+	kd_for_each_key(key, compartment)
 		complete_set(compartment, key);
 }
 
@@ -192,7 +198,10 @@ union kmem_cache *kd_cache_for(u32 key, ulong size)
 {
 	u32 i = 0;
 
-	if (kd_is_private_key(key) && size < KD_TAG_GRAIN)
+	/* An audit must be able to tell whose each object is, too. */
+	if (size < KD_TAG_GRAIN &&
+	    (kd_is_private_key(key) ||
+	     (KD_STRICT && !READ_ONCE(kd_enforcing) && kd_is_strict(kd_key_owner(key)->rights))))
 		size = KD_TAG_GRAIN;
 	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
 		i++;
@@ -322,19 +331,22 @@ bool kd_cache_is_of(const union kmem_cache *cache, u32 rights)
 {
 	const struct served *row = find(cache);
 
-	return row && !(rights & KD_WRITE_DISABLE(READ_ONCE(row->cache) & KEY_MASK));
+	return row && kd_key_owner(READ_ONCE(row->cache) & KEY_MASK) ==
+			      &kd_sgt.compartments[kd_rights_number(rights)];
 }
 
-/* A strict module takes an object of its own cache. With no tag, that is shared from now on. */
-void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u8 tag)
+/* A strict module takes an object of its own cache, which stays as widely shared as that is. */
+void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u32 key,
+		   u8 tag)
 {
 	struct served *row = find(cache);
+	u32 had = row ? READ_ONCE(row->cache) & KEY_MASK : 0;
 
-	if (!row || READ_ONCE(row->cache) != ((ulong)cache | user->key))
+	if (!kd_owns(user, had))
 		return;
-	if (!tag)
-		kd_set(row->cache, (ulong)cache | user->open_key);
-	else if (READ_ONCE(row->tag) != tag)
+	if (had < key && had <= user->open_key)
+		kd_set(row->cache, (ulong)cache | key);
+	if (tag && !READ_ONCE(row->tag))
 		kd_set(row->tag, tag);
 }
 

@@ -19,7 +19,7 @@ static const char *const outcomes[] = { "let through", "blocked", "blocked, task
 					"blocked, compartment quarantined",
 					"blocked, kernel panicked" };
 static const char *const sights[] = { "call",	"pointer_call", "entry", "write",
-				      "shared", "pointer",	"store" };
+				      "shared", "pointer",	"store", "shared_with" };
 static const char *const memories[] = { "object", "variable",	"per-cpu-variable",
 					"stack",  "page-cache", "per-cpu",
 					"pages",  "vmalloc",	"modules",
@@ -168,6 +168,8 @@ static json_t *describe_observation(const struct kd_observation *seen)
 						       (json_int_t)seen->offset, "size",
 						       (json_int_t)seen->size, "object_size",
 						       (json_int_t)seen->object_size));
+	if (seen->kind == KD_SEEN_SHARER)
+		json_object_set_new(line, "sharer", JSON_FIELD(seen->cache));
 	if (seen->kind != KD_SEEN_ENTRY)
 		return line;
 	arguments = json_array();

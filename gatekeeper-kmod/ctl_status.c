@@ -47,15 +47,27 @@ static json_t *heap_of(const struct kd_module *module)
 			 "general", general, "apart", apart);
 }
 
-static json_t *writers_of(const struct kd_module *module)
+static json_t *names_of(unsigned int compartments)
 {
 	json_t *names = json_array();
 
-	for (struct kd_module row = {}; module->writers && !ask_monitor(KD_GET_MODULE, &row);
+	for (struct kd_module row = {}; compartments && !ask_monitor(KD_GET_MODULE, &row);
 	     row.index++)
-		if (module->writers >> row.number & 1 && !has_text(names, FIELD(row.compartment)))
+		if (compartments >> row.number & 1 && !has_text(names, FIELD(row.compartment)))
 			add_text(names, "%s", FIELD(row.compartment));
 	return names;
+}
+
+static json_t *circles_of(const struct kd_module *row)
+{
+	json_t *circles = json_array();
+
+	for (int key = 0; key < (int)(sizeof(row->sharers) / sizeof(*row->sharers)); key++)
+		if (row->sharers[key])
+			json_array_append_new(circles,
+					      json_pack("{s:i,s:o}", "key", key, "shared_with",
+							names_of(row->sharers[key])));
+	return circles;
 }
 
 static json_t *describe_module(const struct kd_status *state, const struct kd_module *row)
@@ -94,13 +106,13 @@ static json_t *compartments_in_use(const struct kd_status *state)
 						      row.restricted, "heap",
 						      row.private_heap ? "private" : "general",
 						      "pool_bytes", row.pool_bytes, "writable_by",
-						      writers_of(&row), "modules"));
+						      names_of(row.writers), "modules"));
 		if (row.open_key)
-			json_object_update_new(json_object_get(all, name),
-					       json_pack("{s:i,s:s,s:i}", "shared_key",
-							 row.open_key, "private_memory",
-							 row.is_hidden ? "hidden" : "readable",
-							 "stacks", row.stacks));
+			json_object_update_new(
+				json_object_get(all, name),
+				json_pack("{s:i,s:s,s:i,s:o}", "shared_key", row.open_key,
+					  "private_memory", row.is_hidden ? "hidden" : "readable",
+					  "stacks", row.stacks, "circles", circles_of(&row)));
 		json_object_set_new(json_object_get(json_object_get(all, name), "modules"),
 				    FIELD(row.name), describe_module(state, &row));
 	}

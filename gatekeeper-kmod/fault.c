@@ -166,6 +166,9 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 
 		if (exit == KD_BORROWED && !kd_is_strict(word))
 			return KD_RAISE;
+		if (KD_STRICT && key >= KD_KEY_FIRST_COMPARTMENT && exit == KD_UNPRIVILEGED &&
+		    kd_strict_admits(&violation))
+			return KD_STEP;
 		if (is_excused(&violation, word, exit))
 			return KD_STEP;
 	}

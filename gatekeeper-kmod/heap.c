@@ -77,8 +77,8 @@ void kd_heap_review(void)
 
 	for (u32 number = 0; kd_rules && number < kd_core_number(); number++)
 		if (kd_rules->policy->conduct[number].private_heap)
-			keys |= 1 << kd_sgt.compartments[number].key |
-				1 << kd_sgt.compartments[number].open_key;
+			kd_for_each_key(key, &kd_sgt.compartments[number])
+				keys |= 1 << key;
 	WRITE_ONCE(kd_private_keys, keys);
 }
 
@@ -109,7 +109,7 @@ void kd_heap_follow(void)
 		if (uses(row, 1 << KD_WAY_NEW_CACHE))
 			kd_caches_adopt(row);
 		/* Its first allocation may be atomic. */
-		for (u32 key = compartment->key; key <= compartment->open_key; key++)
+		kd_for_each_key(key, compartment)
 			if (uses(row, kmalloc | pages | 1 << KD_WAY_NEW_CACHE) &&
 			    !kd_pool_bytes(key))
 				kd_pool_grow(key, 0, GFP_KERNEL);

@@ -38,14 +38,17 @@ union page *kd_pool_take(u32 key, u32 order);
 union page *kd_pool_get(u32 key, u32 order, u32 gfp);
 bool kd_pool_give(union page *page, u32 order);
 ulong kd_pool_bytes(u32 key);
-bool kd_is_guard_page(ulong address);
+bool kd_pool_hand_over(ulong address, u32 key);
 void kd_pools_wake(void);
+
+/* chunk.c */
+bool kd_is_guard_page(ulong address);
 /* Private objects start at least this far apart, so that each can have a tag. */
 #define KD_TAG_GRAIN 64
 /* In a tag: the compartment has handed the object to the core. */
 #define KD_TAG_HANDED 0x80
-void kd_pool_set_tag(ulong start, ulong size, u8 tag);
-u32 kd_pool_tag(ulong start);
+void kd_tag_set(ulong start, ulong size, u8 tag);
+u32 kd_tag_get(ulong start);
 
 /* frames.c */
 struct kd_offer {
@@ -78,19 +81,22 @@ void kd_caches_forget(const struct kd_sgt_module *row);
 void kd_caches_dissolve(void);
 bool kd_cache_is_private(const union kmem_cache *cache);
 bool kd_cache_is_of(const union kmem_cache *cache, u32 rights);
-void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u8 tag);
+void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u32 key,
+		   u8 tag);
 u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared);
 
 /* objects.c */
 bool kd_name_object(char *text, ulong address);
 u32 kd_tag_at(ulong address, ulong *room, bool *is_shared);
 void kd_hand_over(ulong address);
+bool kd_hand_over_page(ulong address, u32 key);
 bool kd_is_in_inode(ulong address);
 bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key);
 
 /* retag.c */
 bool kd_may_retag(u32 gfp);
 bool kd_retag(ulong start, ulong size, u32 key);
+bool kd_retag_lazily(ulong address, u32 from, u32 to);
 void kd_retag_device(ulong start, ulong size, u32 key);
 bool kd_retag_pages(union page **pages, u32 count);
 void kd_retag_alias(ulong start, ulong size);

@@ -161,13 +161,12 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 bool kd_is_named_writer(u32 rights, u32 key)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
+	const struct kd_sgt_compartment *owner = kd_key_owner(key);
 
-	for (u32 number = 0; rules && number < kd_core_number(); number++)
-		if (kd_sgt.compartments[number].key == key ||
-		    kd_sgt.compartments[number].open_key == key)
-			return rules->policy->conduct[number].writers >> kd_rights_number(rights) &
-			       1;
-	return false;
+	return rules && owner &&
+	       rules->policy->conduct[owner - kd_sgt.compartments].writers >>
+			       kd_rights_number(rights) &
+		       1;
 }
 
 /* Interrupts off. */
@@ -186,6 +185,16 @@ bool kd_is_granted(u32 rights, ulong address, u32 key)
 	return kd_is_named_writer(rights, key);
 }
 
+static u32 others_with(u32 key)
+{
+	u32 found = 0;
+
+	kd_for_each(other, kd_sgt.compartments, kd_sgt.compartments_end)
+		if (other->opened & KD_WRITE_DISABLE(key) && !kd_owns(other, key))
+			found |= 1 << (other - kd_sgt.compartments);
+	return found;
+}
+
 static void describe_conduct(struct kd_module *module, const struct kd_sgt_module *row)
 {
 	const struct kd_policy *policy = kd_rules->policy;
@@ -194,12 +203,14 @@ static void describe_conduct(struct kd_module *module, const struct kd_sgt_modul
 	module->restricted = policy->conduct[row->compartment].reach != KD_EVERYWHERE;
 	module->writers = policy->conduct[row->compartment].writers;
 	module->private_heap = kd_rules->keys && policy->conduct[row->compartment].private_heap;
-	module->pool_bytes = kd_pool_bytes(module->key);
+	kd_for_each_key(key, kd_compartment_of(row)) {
+		module->pool_bytes += kd_pool_bytes(key);
+		module->sharers[key] = others_with(key);
+	}
 	if (kd_strict_is_on() && kd_has_strict_level(row)) {
 		module->open_key = kd_compartment_of(row)->open_key;
 		module->is_hidden = !!(KD_RIGHTS_CORE & KD_ACCESS_DISABLE(module->key));
 		module->stacks = kd_stacks_count(kd_compartment_of(row));
-		module->pool_bytes += kd_pool_bytes(module->open_key);
 	}
 	module->quarantined = kd_is_quarantined(row->compartment);
 	for (u32 i = 0; i < row->exits.count; i++)

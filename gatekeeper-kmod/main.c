@@ -49,6 +49,7 @@ void cleanup_module(void)
 	kd_events_exit();
 	kd_observe_exit();
 	kd_heap_exit();
+	kd_policies_exit();
 	if (KD_STRICT)
 		kd_stacks_exit();
 }

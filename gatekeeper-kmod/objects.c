@@ -81,14 +81,17 @@ static ulong tagged_start(ulong address, ulong *room)
 }
 
 /*
- * The tag of the function that allocated a private object, or 0. `is_shared` says that the object,
- * or its cache, has been given to the core since.
+ * The tag of the function that allocated a strict compartment's object, or 0. `is_shared` says that
+ * the object, or its cache, has been given to the core since.
  */
 u32 kd_tag_at(ulong address, ulong *room, bool *is_shared)
 {
 	ulong start = tagged_start(address, room), offset;
-	u32 own = in_direct_map(address) ? kd_pool_tag(start) : 0;
-	u32 caches = kd_cache_tag(cache_at(address, &offset), is_shared);
+	const union kmem_cache *cache = cache_at(address, &offset);
+	u32 own = in_direct_map(address) && !(cache && cache->size < KD_TAG_GRAIN)
+			  ? kd_tag_get(start)
+			  : 0;
+	u32 caches = kd_cache_tag(cache, is_shared);
 
 	*is_shared |= own & KD_TAG_HANDED;
 	return own & ~KD_TAG_HANDED ?: caches;
@@ -98,19 +101,28 @@ u32 kd_tag_at(ulong address, ulong *room, bool *is_shared)
 void kd_hand_over(ulong address)
 {
 	ulong room, start = tagged_start(address, &room);
-	u32 tag = in_direct_map(address) ? kd_pool_tag(start) : 0;
+	u32 tag = in_direct_map(address) ? kd_tag_get(start) : 0;
 	const union page *head;
 
 	if (!tag || tag & KD_TAG_HANDED)
 		return;
-	kd_pool_set_tag(start, 1, tag | KD_TAG_HANDED);
+	kd_tag_set(start, 1, tag | KD_TAG_HANDED);
 	if (cache_at(address, &room))
 		return;
 	/* The other pages of a large object have tags of their own. */
 	head = head_page(page_at(address));
 	for (const union page *page = head;
-	     kd_key_at(page_address(page)) == kd_key_at(address) && head_page(page) == head; page++)
-		kd_pool_set_tag(page_address(page), 1, tag | KD_TAG_HANDED);
+	     page < head + (1 << KD_POOL_ORDER) && head_page(page) == head; page++)
+		kd_tag_set(page_address(page), 1, tag | KD_TAG_HANDED);
+}
+
+/* The core may use the object here. If nothing else is on the page, that changes hands. */
+bool kd_hand_over_page(ulong address, u32 key)
+{
+	ulong offset;
+
+	return in_direct_map(address) && !cache_at(address, &offset) &&
+	       kd_pool_hand_over(address, key);
 }
 
 static bool is_held(const struct pt_regs *regs, ulong pointer)

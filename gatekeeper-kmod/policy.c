@@ -7,7 +7,9 @@
 /* The one in force, and the one on offer or last in force. */
 static struct stored {
 	struct kd_policy policy;
-	u64 data[KD_POLICY_BYTES / sizeof(u64)];
+	/* From vmalloc. It has the monitor's key whenever the monitor's static data has. */
+	void *data;
+	ulong size;
 } stored[2];
 
 static bool is_sound_test(const struct kd_policy *policy, const struct kd_function *function,
@@ -58,18 +60,38 @@ static const char *check_rows(const struct kd_policy *policy)
 	return NULL;
 }
 
+static bool protect(const struct stored *store)
+{
+	return !store->data || kd_retag((ulong)store->data, store->size, KD_KEY_MONITOR);
+}
+
+/* Only a compartment's key would come off by itself when a page is freed. */
+static bool discard(struct stored *store)
+{
+	memset(&store->policy, 0, sizeof(store->policy));
+	if (store->data && kd_keyed && !kd_retag((ulong)store->data, store->size, KD_KEY_HEAP))
+		return false;
+	vfree(store->data);
+	store->data = NULL;
+	return true;
+}
+
 static const char *load(struct stored *store, const void *data, ulong size)
 {
-	const struct kd_policy_header *header = (void *)store->data;
 	struct kd_policy *policy = &store->policy;
-	const u32 *count = header->counts;
-	const void *at = header + 1;
+	const struct kd_policy_header *header;
 	const char *problem;
+	const u32 *count;
+	const void *at;
 
-	memset(policy, 0, sizeof(*policy));
-	if (size < sizeof(*header) || size > sizeof(store->data))
+	if (size < sizeof(*header) || size > KD_POLICY_BYTES)
 		return "its size is out of range";
-	memcpy(store->data, data, size);
+	if (!discard(store) || !(store->data = vzalloc(store->size = size)) ||
+	    (kd_keyed && !protect(store)))
+		return "there is not enough memory";
+	header = memcpy(store->data, data, size);
+	count = header->counts;
+	at = header + 1;
 	if ((problem = kd_table_check(header, size, KD_POLICY_MAGIC, KD_POLICY_FORMAT)))
 		return problem;
 	if (memcmp(header->gatekeeper, KD_IDENTITY, sizeof(KD_IDENTITY)))
@@ -110,6 +132,18 @@ int kofferdam_offer_policy(const void *data, ulong size)
 	if (problem)
 		_printk(KERN_ERR "the policy is refused: %s\n", problem);
 	return problem ? -EINVAL : 0;
+}
+
+/* Needs kd_lock. A revert takes the key off, with all others in vmalloc's space. */
+bool kd_policies_key(void)
+{
+	return protect(&stored[0]) && protect(&stored[1]);
+}
+
+void kd_policies_exit(void)
+{
+	kd_for_each(store, stored, stored + ARRAY_SIZE(stored))
+		vfree(store->data);
 }
 
 static bool is_named(const struct kd_policy *policy, const char *identity)

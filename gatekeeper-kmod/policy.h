@@ -90,14 +90,14 @@ struct kd_policy {
 
 /* A function at whose start the monitor has a say. Any of the three pointers may be NULL. */
 struct kd_hook {
-	/* Just past its ftrace site, or where its kprobe is. 0 marks a free row. */
+	/* Just past its ftrace site, or where its kprobe is. */
 	ulong key;
 	const struct kd_function *function;
 	const struct kd_sgt_entry *entry;
 	const struct kd_sgt_module *module;
 };
 
-#define KD_HOOKS (1 << KD_HOOK_BITS)
+#define KD_HOOK_BUCKETS (1 << KD_HOOK_BITS)
 
 /* All that is in force, so that one store changes it. It never changes once it is published. */
 struct kd_rules {
@@ -109,15 +109,17 @@ struct kd_rules {
 	 */
 	const union module *owners[KD_MAX_FUNCTIONS];
 	ulong keys_of[KD_MAX_FUNCTIONS];
-	struct kd_hook hooks[KD_HOOKS];
+	u32 hook_count;
+	struct kd_hook hooks[KD_ENTRIES + KD_MAX_FUNCTIONS];
+	/* Numbers of hooks from 1, hashed by their keys. */
+	u32 buckets[KD_HOOK_BUCKETS];
 };
 
 /* NULL while protection is off. Needs kd_lock, or interrupts off. */
 extern const struct kd_rules *kd_rules;
 
-#define kd_for_each_hook(hook, rules)                                \
-	kd_for_each(hook, (rules)->hooks, (rules)->hooks + KD_HOOKS) \
-		if (hook->key)
+#define kd_for_each_hook(hook, rules) \
+	kd_for_each(hook, (rules)->hooks, (rules)->hooks + (rules)->hook_count)
 
 static inline bool kd_hook_is_probed(const struct kd_hook *hook)
 {
@@ -131,6 +133,8 @@ static inline bool kd_is_auditing(const struct kd_rules *rules)
 }
 
 /* policy.c */
+bool kd_policies_key(void);
+void kd_policies_exit(void);
 struct kd_policy *kd_policy_named(const char *identity);
 const struct kd_denial *kd_policy_denial(const struct kd_policy *policy, u32 exit);
 bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *entry);

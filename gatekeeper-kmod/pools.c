@@ -4,13 +4,9 @@
  * chunks, whose first and last page have the monitor's key: an overflow ends there, and the first
  * holds the chunk's record. A thread keeps a reserve, and gives back what is not needed.
  */
-#include "monitor.h"
+#include "chunk.h"
 
-/* A block is at most a quarter of its chunk, since the outer quarters have the guard pages. */
-#define GUARD_ORDERS 2
 #define FIRST_CHUNK_ORDER 4
-#define LARGEST_CHUNK_ORDER (KD_POOL_ORDER + GUARD_ORDERS)
-#define MARK 0x6b6e756863UL
 /* Free pages in a pool: it grows below the first, and keeps no idle chunk above the second. */
 #define RESERVE 6
 #define SURPLUS 24
@@ -23,21 +19,6 @@ enum {
 	LISTS,
 };
 
-struct chunk {
-	/* MARK ^ its address */
-	ulong mark;
-	struct list_head list;
-	/* A bit for each page. */
-	u64 free;
-	u32 order;
-	/* In a private pool: who allocated what starts at each grain, from the second page on. */
-	u8 tags[];
-};
-
-_Static_assert(sizeof(struct chunk) + ((1 << LARGEST_CHUNK_ORDER) - 2) * PAGE_SIZE / KD_TAG_GRAIN <=
-		       PAGE_SIZE,
-	       "the tags do not fit");
-
 static struct pool {
 	bool locked;
 	ulong pages, free;
@@ -46,6 +27,9 @@ static struct pool {
 	struct list_head lists[LISTS];
 	/* Pages of no chunk that have been freed, through lru.next. */
 	union page *returned;
+	/* Likewise, those of a block of which some had been handed over. They await the pool's key.
+	 */
+	union page *strayed;
 } pools[KD_KEYS];
 
 struct held {
@@ -181,47 +165,6 @@ union page *kd_pool_get(u32 key, u32 order, u32 gfp)
 	return NULL;
 }
 
-static struct chunk *chunk_of(ulong address)
-{
-	for (u32 order = GUARD_ORDERS; order <= LARGEST_CHUNK_ORDER; order++) {
-		struct chunk *chunk = (void *)(address & PAGE_MASK << order);
-
-		if (kd_key_at((ulong)chunk) == KD_KEY_MONITOR &&
-		    chunk->mark == (MARK ^ (ulong)chunk) && chunk->order == order)
-			return chunk;
-	}
-	return NULL;
-}
-
-bool kd_is_guard_page(ulong address)
-{
-	return in_direct_map(address) && kd_key_at(address) == KD_KEY_MONITOR && chunk_of(address);
-}
-
-static u8 *tag_of(ulong start)
-{
-	struct chunk *chunk = chunk_of(start);
-
-	return chunk ? &chunk->tags[(start - (ulong)chunk - PAGE_SIZE) / KD_TAG_GRAIN] : NULL;
-}
-
-/* Of an object in a slab, or of each page of a block. */
-void kd_pool_set_tag(ulong start, ulong size, u8 tag)
-{
-	u8 *first = tag_of(start);
-
-	for (ulong at = 0; first && at < size; at += PAGE_SIZE)
-		if (READ_ONCE(first[at / KD_TAG_GRAIN]) != tag)
-			kd_set(first[at / KD_TAG_GRAIN], tag);
-}
-
-u32 kd_pool_tag(ulong start)
-{
-	const u8 *tag = tag_of(start);
-
-	return tag ? READ_ONCE(*tag) : 0;
-}
-
 static bool has_surplus(const struct pool *pool)
 {
 	const struct chunk *idle = (void *)pool->lists[IDLE].next - offsetof(struct chunk, list);
@@ -229,12 +172,26 @@ static bool has_surplus(const struct pool *pool)
 	return !list_empty(&pool->lists[IDLE]) && pool->free >= SURPLUS + usable(idle);
 }
 
-static void add_returned(struct pool *pool, union page *page, u32 count)
+static void push(union page **list, union page *page, u32 count)
 {
 	kd_for_each(each, page, page + count) {
-		each->lru.next = (void *)pool->returned;
-		pool->returned = each;
+		each->lru.next = (void *)*list;
+		*list = each;
 	}
+}
+
+/* Returns whether the keeper has work to do. */
+static bool give_to_chunk(struct pool *pool, struct chunk *chunk, union page *page, u32 count)
+{
+	u64 pages = bits(page - page_at((ulong)chunk), count);
+
+	for (u32 i = 0; KD_STRICT && i < count; i++)
+		*tag_in(chunk, page_address(page + i)) = 0;
+	if (chunk->handed & pages)
+		push(&pool->strayed, page, count);
+	else
+		mark_free(pool, chunk, pages, count);
+	return pool->strayed || has_surplus(pool);
 }
 
 /* Take a block whose last reference has gone. False if it has no compartment's key. */
@@ -243,23 +200,44 @@ bool kd_pool_give(union page *page, u32 order)
 	/* kd_retag_nothing() ends with an interrupt, so a key that is seen now has its pool. */
 	ulong flags = irq_save(), address = page_address(page);
 	u32 key = kd_key_at(address);
-	struct chunk *chunk = chunk_of(address);
+	struct chunk *chunk = kd_chunk_of(address);
 	struct held held;
 	struct pool *pool;
 
 	if (key >= KD_KEY_FIRST_COMPARTMENT && kd_frames_are_sound(page, order)) {
 		kd_frames_clean(page, order);
-		pool = lock(key, &held);
-		if (chunk)
-			mark_free(pool, chunk, bits(page - page_at((ulong)chunk), 1 << order),
-				  1 << order);
-		else
-			add_returned(pool, page, 1 << order);
-		held.wake = !chunk || has_surplus(pool);
+		pool = lock(chunk ? chunk->key : key, &held);
+		if (!chunk)
+			push(&pool->returned, page, 1 << order);
+		held.wake = !chunk || give_to_chunk(pool, chunk, page, 1 << order);
 		unlock(pool, &held);
 	}
 	irq_restore(flags);
 	return key >= KD_KEY_FIRST_COMPARTMENT;
+}
+
+/*
+ * Give a private page the shared key until its block is freed. That can be done in a fault, since
+ * a CPU that remembers the old key merely faults again.
+ */
+bool kd_pool_hand_over(ulong address, u32 key)
+{
+	struct chunk *chunk;
+	struct held held;
+	struct pool *pool;
+	bool is_done;
+
+	if (preempt_count() & PREEMPT_NMI)
+		return false;
+	pool = lock(key, &held);
+	chunk = kd_chunk_of(address);
+	/* A page that has been freed has no tag. */
+	is_done = chunk && chunk->key == key && *tag_in(chunk, address & PAGE_MASK) &&
+		  kd_retag_lazily(address, key, key + 1);
+	if (is_done)
+		chunk->handed |= bits((address - (ulong)chunk) / PAGE_SIZE, 1);
+	unlock(pool, &held);
+	return is_done;
 }
 
 /* Hand a page with no key and no reference to the kernel. */
@@ -305,6 +283,7 @@ static bool add_chunk(u32 key, union page *page, u32 order)
 	pool = lock(key, &held);
 	memset(chunk, 0, PAGE_SIZE);
 	chunk->order = order;
+	chunk->key = key;
 	store_release(chunk->mark, MARK ^ start);
 	chunk->free = bits(1, usable(chunk));
 	pool->pages += 1 << order;
@@ -371,12 +350,45 @@ static bool release_returned(u32 key, bool keyed)
 	if (keyed && count && !kd_retag_pages(batch, count)) {
 		pool = lock(key, &held);
 		while (count)
-			add_returned(pool, batch[--count], 1);
+			push(&pool->returned, batch[--count], 1);
 		unlock(pool, &held);
 	}
 	kd_for_each(page, batch, batch + count)
 		release_page(*page);
 	return count;
+}
+
+/* Put one strayed page back into its chunk; or with no keys, give it to the kernel. */
+static bool reclaim(u32 key, bool keyed)
+{
+	struct held held;
+	struct pool *pool = lock(key, &held);
+	union page *page = pool->strayed;
+	struct chunk *chunk;
+	bool has_key;
+
+	if (page)
+		pool->strayed = (void *)page->lru.next;
+	unlock(pool, &held);
+	if (!page || !keyed) {
+		if (page)
+			release_page(page);
+		return page;
+	}
+	has_key = kd_retag(page_address(page), PAGE_SIZE, key);
+	chunk = kd_chunk_of(page_address(page));
+	page->lru.next = NULL;
+	pool = lock(key, &held);
+	if (has_key && chunk) {
+		u64 bit = bits(page - page_at((ulong)chunk), 1);
+
+		chunk->handed &= ~bit;
+		mark_free(pool, chunk, bit, 1);
+	} else {
+		push(&pool->strayed, page, 1);
+	}
+	unlock(pool, &held);
+	return has_key && chunk;
 }
 
 static void refill(u32 key)
@@ -400,8 +412,9 @@ static int keep(void *unused __unused)
 		if (kd_strict_is_on())
 			kd_stacks_refill();
 		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-			for (u32 key = compartment->key; key <= compartment->open_key; key++) {
-				while (release_returned(key, true) || trim(key))
+			kd_for_each_key(key, compartment) {
+				while (release_returned(key, true) || reclaim(key, true) ||
+				       trim(key))
 					;
 				refill(key);
 			}
@@ -476,7 +489,7 @@ void kd_pools_dissolve(void)
 	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_KEYS; key++) {
 		struct pool *pool = &pools[key];
 
-		while (release_returned(key, false))
+		while (release_returned(key, false) || reclaim(key, false))
 			;
 		kd_for_each(list, pool->lists, pool->lists + LISTS)
 			while (list->next && !list_empty(list)) {

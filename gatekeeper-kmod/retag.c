@@ -76,6 +76,19 @@ bool kd_retag(ulong start, ulong size, u32 key)
 	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, key != KD_KEY_HEAP, NULL);
 }
 
+/* Any context. No CPU is told, so the new key must allow all that the old one does. */
+bool kd_retag_lazily(ulong address, u32 from, u32 to)
+{
+	u32 level;
+	u64 *entry = lookup_address(address, &level), was;
+
+	if (!entry || level != ENUM__pg_level__PG_LEVEL_4K)
+		return false;
+	was = (READ_ONCE(*entry) & ~PTE_KEY_MASK) | (u64)from << PTE_KEY_SHIFT;
+	return __atomic_compare_exchange_n(entry, &was, was ^ (u64)(from ^ to) << PTE_KEY_SHIFT,
+					   false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
 /* The key goes with the mapping. */
 void kd_retag_device(ulong start, ulong size, u32 key)
 {

@@ -22,22 +22,22 @@ struct update {
 	int error;
 };
 
-static struct kd_hook *row_for(const struct kd_rules *rules, ulong key)
+static ulong bucket_for(const struct kd_rules *rules, ulong key)
 {
-	ulong row = hash_address(key, KD_HOOK_BITS);
+	ulong bucket = hash_address(key, KD_HOOK_BITS);
 
-	/* At least half of the rows are free. */
-	while (rules->hooks[row].key && rules->hooks[row].key != key)
-		row = (row + 1) % KD_HOOKS;
-	return (struct kd_hook *)&rules->hooks[row];
+	/* At least half of them are free. */
+	while (rules->buckets[bucket] && rules->hooks[rules->buckets[bucket] - 1].key != key)
+		bucket = (bucket + 1) % KD_HOOK_BUCKETS;
+	return bucket;
 }
 
 /* Any context. */
 const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key)
 {
-	const struct kd_hook *hook = rules ? row_for(rules, key) : NULL;
+	u32 number = rules ? rules->buckets[bucket_for(rules, key)] : 0;
 
-	return hook && hook->key ? hook : NULL;
+	return number ? &rules->hooks[number - 1] : NULL;
 }
 
 static void miss(struct update *update, const union module *module, const char *function,
@@ -53,14 +53,17 @@ static void miss(struct update *update, const union module *module, const char *
 static struct kd_hook *add_hook(struct update *update, const union module *module,
 				const char *function, ulong key, bool probed)
 {
-	struct kd_hook *hook = row_for(update->rules, key);
+	struct kd_rules *rules = update->rules;
+	u32 *number = &rules->buckets[bucket_for(rules, key)];
 
-	if (!hook->key && !kd_hook_at(kd_rules, key) && !kd_can_hook(key, probed)) {
+	if (!*number && !kd_hook_at(kd_rules, key) && !kd_can_hook(key, probed)) {
 		miss(update, module, function, "something else has patched its start");
 		return NULL;
 	}
-	hook->key = key;
-	return hook;
+	if (!*number)
+		*number = ++rules->hook_count;
+	rules->hooks[*number - 1].key = key;
+	return &rules->hooks[*number - 1];
 }
 
 static bool has_rules_now(const union module *module)

@@ -8,26 +8,33 @@ struct kd_sgt kd_sgt;
 
 static const char *check_compartments(const struct kd_sgt *sgt)
 {
-	u32 used = 0, strict = 0;
+	u32 used = 0, strict = 0, circles = 0, opened = 0;
 
 	kd_for_each(compartment, sgt->compartments, sgt->compartments_end) {
-		u32 key = compartment->key, last = compartment->open_key;
+		u32 key = compartment->key, open = compartment->open_key,
+		    last = compartment->last_key;
 		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
 
 		if (key < KD_KEY_FIRST_COMPARTMENT || last >= KD_KEYS || used >> key ||
-		    last != key + kd_is_private_key(key))
+		    last < open || open != key + kd_is_private_key(key) ||
+		    (key == open && open != last))
 			return "a compartment has no key of its own";
 		used |= 1u << last;
 		for (u32 other = KD_KEY_FIRST_COMPARTMENT; other < KD_KEYS; other++)
 			if (other < key || other > last)
 				closed |= KD_WRITE_DISABLE(other);
-		if (key != last)
+			else if (other > open)
+				circles |= KD_WRITE_DISABLE(other);
+		if (key != open)
 			closed = (closed | KD_IS_STRICT) & ~(3u << 2 * key);
-		if (compartment->rights != closed || compartment->name[KD_NAME_SIZE - 1] ||
-		    compartment->strict_index != strict)
+		if (compartment->rights != (closed & ~compartment->opened) ||
+		    compartment->name[KD_NAME_SIZE - 1] || compartment->strict_index != strict)
 			return "a compartment has the wrong rights";
-		strict += key != last;
+		strict += key != open;
+		opened |= compartment->opened;
 	}
+	if (opened != circles)
+		return "a compartment has a key that is no circle's";
 	return NULL;
 }
 
@@ -131,10 +138,17 @@ const char *kd_compartment_name(u32 number)
 	return number < kd_core_number() ? kd_sgt.compartments[number].name : "core";
 }
 
-const char *kd_key_name(u32 key)
+const struct kd_sgt_compartment *kd_key_owner(u32 key)
 {
 	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-		if (compartment->key == key || compartment->open_key == key)
-			return compartment->name;
+		if (kd_owns(compartment, key))
+			return compartment;
+	return NULL;
+}
+
+const char *kd_key_name(u32 key)
+{
+	if (kd_key_owner(key))
+		return kd_key_owner(key)->name;
 	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";
 }

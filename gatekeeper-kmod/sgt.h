@@ -27,9 +27,13 @@ struct kd_build_id {
 
 struct kd_sgt_compartment {
 	char name[KD_NAME_SIZE];
-	/* The two differ at the strict level, where the core may write only what has the second. */
-	u32 key, open_key;
-	u32 rights, strict_index;
+	/*
+	 * These differ at the strict level, where the core may not write what has the first. Each
+	 * after `open_key` is for a circle: the other compartments that share some of its memory.
+	 */
+	u32 key, open_key, last_key;
+	/* `opened` has the bits that circles take out of its rights. */
+	u32 rights, opened, strict_index;
 };
 
 /* A module as it is when rewritten, or when attached. */
@@ -101,7 +105,9 @@ struct kd_sgt_named_grant {
 
 /* A function of a strict module, in the order of their places. What it allocates has its tag. */
 struct kd_sgt_routine {
-	u32 name, place, size, tag;
+	u32 name, place, size;
+	/* And this key, unless that is the private one and the policy shares it. */
+	u16 tag, key;
 	/* Where its stubs begin in the module's moved code. */
 	u32 moved;
 };
@@ -138,6 +144,14 @@ static inline const struct kd_sgt_compartment *kd_compartment_of(const struct kd
 	return &kd_sgt.compartments[module->compartment];
 }
 
+static inline bool kd_owns(const struct kd_sgt_compartment *compartment, u32 key)
+{
+	return compartment->key <= key && key <= compartment->last_key;
+}
+
+#define kd_for_each_key(each, compartment) \
+	for (u32 each = (compartment)->key; each <= (compartment)->last_key; each++)
+
 /* Where compartments are numbered, the core comes after the last. */
 static inline u32 kd_core_number(void)
 {
@@ -149,4 +163,5 @@ const char *kd_sgt_load(const void *data, ulong size);
 const struct kd_sgt_module *kd_sgt_find(const char *name);
 u32 kd_rights_number(u32 rights);
 const char *kd_compartment_name(u32 number);
+const struct kd_sgt_compartment *kd_key_owner(u32 key);
 const char *kd_key_name(u32 key);

@@ -57,7 +57,7 @@ static int put_keys_on(void)
 		kd_modules_key();
 		kd_pages_key_monitor();
 	}
-	if (kd_key_failures || kd_heap_start())
+	if (kd_key_failures || !kd_policies_key() || kd_heap_start())
 		return -ENOMEM;
 	kd_heap_follow();
 	return KD_STRICT ? kd_strict_start() : 0;

@@ -156,6 +156,7 @@ bool kd_get_sighting(struct kd_observation *observation, u32 first);
 bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
 		      ulong address, ulong size);
 bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done);
+bool kd_strict_admits(struct kd_violation *violation);
 bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
 		    const ulong *arguments);
 

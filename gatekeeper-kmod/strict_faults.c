@@ -224,9 +224,56 @@ static const struct kd_sgt_routine *owner_of(const struct kd_violation *violatio
 	/* It works as it is, but a policy that shares it saves the faults. */
 	if (*is_permitted && routine && kd_is_auditing(kd_rules) && !kd_routine_shares(routine))
 		kd_sight(KD_SEEN_SHARED, routine - kd_sgt.routines, NULL, 0);
-	*is_permitted = *is_permitted || kd_is_housekeeping(violation->regs);
 	place->name = routine ? kd_sgt.pool + routine->name : NULL;
 	return routine;
+}
+
+static void name_owner(struct kd_violation *violation, const struct kd_sgt_routine *routine)
+{
+	const char *kind = kd_is_private_key(violation->key) ? "private" : "shared";
+
+	if (in_module_area(violation->address))
+		snprintf(violation->place, KD_TEXT_SIZE, "%s:%pS", kind,
+			 (void *)violation->address);
+	else
+		snprintf(violation->place, KD_TEXT_SIZE, "%s:allocated by %s", kind,
+			 kd_sgt.pool + routine->name);
+}
+
+static const struct kd_sgt_routine *maker_of(ulong address, u32 key)
+{
+	bool is_shared;
+	ulong room;
+
+	if (!in_module_area(address))
+		return kd_routine_tagged(key, kd_tag_at(address, &room, &is_shared));
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (kd_has_strict_level(row) && kd_owns(kd_compartment_of(row), key) &&
+		    READ_ONCE(kd_loaded(row)->module) == __module_address(address))
+			return kd_rest_of(row);
+	return NULL;
+}
+
+/*
+ * One compartment's own code has faulted on the memory of another, which may be strict. An object
+ * can lack its circle's key if its cache has other users too.
+ */
+bool kd_strict_admits(struct kd_violation *violation)
+{
+	const struct kd_sgt_routine *routine = maker_of(violation->address, violation->key);
+	const char *name = kd_compartment_name(kd_rights_number(violation->rights));
+
+	if (kd_is_named_writer(violation->rights, violation->key))
+		return true;
+	if (!routine)
+		return false;
+	if (!(violation->rights & KD_WRITE_DISABLE(routine->key)))
+		return true;
+	name_owner(violation, routine);
+	if (kd_is_auditing(kd_rules))
+		kd_sight(KD_SEEN_SHARER, routine - kd_sgt.routines,
+			 &(struct kd_place){ .memory = KD_MEMORY_NONE, .name = name }, 0);
+	return false;
 }
 
 static bool lets_in(struct kd_violation *violation, bool *is_done)
@@ -235,22 +282,21 @@ static bool lets_in(struct kd_violation *violation, bool *is_done)
 	const struct kd_sgt_routine *routine;
 	bool is_permitted, is_shared;
 
-	/* Another compartment gets no more than the core, and only through the core. */
 	if (kd_is_compartment(violation->rights) &&
 	    kd_last_exit(violation->regs, violation->rights) == KD_UNPRIVILEGED)
-		return kd_is_named_writer(violation->rights, violation->key);
+		return kd_strict_admits(violation);
 	routine = owner_of(violation, &place, &is_permitted);
 	is_shared = routine && kd_routine_shares(routine);
-	if (is_permitted || is_shared) {
+	if ((is_permitted || is_shared) && kd_hand_over_page(violation->address, violation->key))
+		return *is_done = true;
+	if (is_permitted || is_shared || kd_is_housekeeping(violation->regs)) {
 		if (routine && !is_shared)
 			count_bounce(routine, place.name, violation->key);
 		*is_done = kd_access_repeat(violation, place.room);
 		return true;
 	}
-	if (routine && in_module_area(violation->address))
-		snprintf(violation->place, KD_TEXT_SIZE, "private:%pS", (void *)violation->address);
-	else if (routine)
-		snprintf(violation->place, KD_TEXT_SIZE, "private:allocated by %s", place.name);
+	if (routine)
+		name_owner(violation, routine);
 	if (!routine || !kd_is_auditing(kd_rules))
 		return false;
 	audit(violation, KD_SEEN_SHARED, routine, &place, is_done);
@@ -273,8 +319,9 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 	const struct kd_sgt_compartment *own = kd_compartment_of(row);
 
 	/* The core cannot write what is private, or the monitor's, or code. */
-	if (key == KD_KEY_HEAP || key == own->open_key || KD_RIGHTS_CORE & KD_WRITE_DISABLE(key) ||
-	    kd_is_granted(KD_RIGHTS_CORE, address, key) || kd_is_named_writer(own->rights, key))
+	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(key)) ||
+	    KD_RIGHTS_CORE & KD_WRITE_DISABLE(key) || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
+	    kd_is_named_writer(own->rights, key))
 		return true;
 	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {
 		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(other)->descriptor);

@@ -36,14 +36,14 @@ const struct kd_sgt_routine *kd_routine_at(ulong address, u32 rights)
 const struct kd_sgt_routine *kd_routine_tagged(u32 key, u32 tag)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (tag && kd_compartment_of(row)->key == key)
+		if (tag && kd_owns(kd_compartment_of(row), key))
 			kd_for_each_row(routine, kd_sgt.routines, row->routines)
 				if (routine->tag == tag)
 					return routine;
 	return NULL;
 }
 
-/* Does the policy give the core what this allocates? */
+/* Does the analysis or the policy give the core what this allocates? */
 bool kd_routine_shares(const struct kd_sgt_routine *routine)
 {
 	ulong flags = irq_save();
@@ -51,5 +51,5 @@ bool kd_routine_shares(const struct kd_sgt_routine *routine)
 	bool shares = rules && kd_policy_shares(rules->policy, routine - kd_sgt.routines);
 
 	irq_restore(flags);
-	return shares;
+	return shares || !kd_is_private_key(routine->key);
 }

@@ -62,6 +62,8 @@ u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page)
 {
 	const struct kd_descriptor *descriptor = kd_loaded(row)->descriptor;
 
+	if (!kd_is_private_key(kd_rest_of(row)->key))
+		return kd_rest_of(row)->key;
 	if (!kd_routine_shares(kd_rest_of(row)))
 		kd_for_each_span(span, descriptor, KD_SPANS_PRIVATE)
 			if (span->start < page + PAGE_SIZE && page < span->start + span->size)

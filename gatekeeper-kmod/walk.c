@@ -137,7 +137,7 @@ static bool find_owner(struct walk *walk, ulong address)
 {
 	const struct kd_sgt_module *module = kd_module_at(address);
 
-	walk->found = module && kd_compartment_of(module)->open_key == walk->wanted;
+	walk->found = module && kd_owns(kd_compartment_of(module), walk->wanted);
 	return !walk->found && !in_entry_text(address);
 }
 

@@ -116,6 +116,8 @@ class Training:
     writes: set[Write] = field(default_factory=set)
     shared: set[tuple[str, str]] = field(default_factory=set)
     pointers: set[tuple[str, str]] = field(default_factory=set)
+    # Whose memory another compartment used, and which.
+    sharers: set[tuple[str, str, str]] = field(default_factory=set)
     # How often each function's own stores faulted.
     stores: dict[tuple[str, str], int] = field(default_factory=dict)
     # These two are keyed by what tells one event from another, since saved files may overlap.
@@ -194,6 +196,13 @@ class Training:
         key = module, (function := event["function"])
         if event["seen"] in ("shared", "pointer"):
             (self.shared if event["seen"] == "shared" else self.pointers).add(key)
+            return
+        if event["seen"] == "shared_with":
+            if event["sharer"] not in {m.compartment for m in self.members.values()} - {
+                compartment
+            }:
+                raise _foreign(f"has no other compartment {event['sharer']}")
+            self.sharers.add((*key, event["sharer"]))
             return
         if event["seen"] == "store":
             self.stores[key] = max(self.stores.get(key, 0), int(event["count"]))

@@ -14,7 +14,7 @@ from kofferdam.sgt.rules import CORE, NAMED_MEMORY
 # As the kernel prints a place: symbol+offset/size, then any module in brackets.
 OFFSET = re.compile(r"\+0x[0-9a-f]+(/0x[0-9a-f]+)?")
 # What these events tell of is in the observations too, and goes into the policy.
-LEARNED = re.compile("|".join(("(heap|static|private|per-cpu):.*", *NAMED_MEMORY)))
+LEARNED = re.compile("|".join(("(heap|static|private|shared|per-cpu):.*", *NAMED_MEMORY)))
 RULE_HITS = {
     "argument": "failed a check",
     "return": "failed a check of its result",
@@ -76,7 +76,7 @@ def _flag(training: Training, violation: Violation, count: int) -> Flag:
 def violation_flags(training: Training) -> list[Flag]:
     totals: Counter[Violation] = Counter()
     for seen, count in training.violations.items():
-        is_strict = seen.owner == CORE or seen.target.startswith("private:")
+        is_strict = seen.owner == CORE or seen.target.startswith(("private:", "shared:"))
         if seen.access == "pointer" or (is_strict and LEARNED.fullmatch(seen.target)):
             continue
         totals[seen._replace(target=_symbol(seen.target), caller=_symbol(seen.caller))] += count

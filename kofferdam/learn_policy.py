@@ -16,6 +16,7 @@ from kofferdam.learn_flags import Flag, gap_flags, violation_flags
 from kofferdam.learn_strict import StrictLearner
 from kofferdam.sgt.checks_reading import locate
 from kofferdam.sgt.functions import Finder
+from kofferdam.sgt.grants import compartment_named
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy import FORMAT, Group, Pattern, Policy
 from kofferdam.sgt.rules import Response
@@ -119,6 +120,13 @@ class Learner:
         ):
             if names := list(dict.fromkeys((*_texts(kept), *learned))):
                 yield from text.pair(key, names)
+        sharers = learner.shared_with()
+        for other, kept in group.shared_with:
+            name = compartment_named(self.sgt, other.text) or other.text
+            sharers[name] = [*_texts(kept), *sharers.get(name, ())]
+        for name, patterns in sharers.items():
+            if patterns:
+                yield from text.pair(f"shared_with.{text.value(name)}", [*dict.fromkeys(patterns)])
 
     def _compartment(self, compartment: Compartment, calls: Calls | None) -> Iterator[str]:
         group = self._group(compartment)
@@ -181,7 +189,7 @@ class Learner:
         for compartment in (compartment for compartment in calls if compartment.level):
             tables, grant_flags = self._strict(compartment).grants()
             grants += tables
-            flags += grant_flags
+            flags += (*grant_flags, *self._strict(compartment).sharing_flags())
             summary.append(f"Compartment {compartment.name}: {text.counted(len(tables), 'grant')}")
         suggestions = self._suggestions()
         indexes = [s for s in suggestions if s.evidence is Evidence.UNCHECKED_INDEX]

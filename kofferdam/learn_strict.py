@@ -71,11 +71,27 @@ class StrictLearner:
         own = (r for gates, r in self.sgt.routines if gates.compartment == self.compartment)
         return {routine.name for routine in own}
 
-    def shared(self) -> list[str]:
-        seen = [pair for pair in self.training.shared if pair[0] in self.compartment.modules]
+    def _owners(self, pairs: Iterable[tuple[str, str]]) -> list[str]:
+        seen = [pair for pair in pairs if pair[0] in self.compartment.modules]
         functions = (function for _, function in seen if function != REST)
         modules = sorted(module for module, function in seen if function == REST)
         return modules + self._patterns(functions, {*self._routines(), *self.compartment.modules})
+
+    def shared(self) -> list[str]:
+        return self._owners(self.training.shared)
+
+    def shared_with(self) -> dict[str, list[str]]:
+        seen = sorted(self.training.sharers)
+        return {
+            other: self._owners((module, name) for module, name, by in seen if by == other)
+            for _, _, other in seen
+        }
+
+    def sharing_flags(self) -> Iterator[Flag]:
+        for module, function, other in sorted(self.training.sharers):
+            if module in self.compartment.modules:
+                what = "the static data of" if function == REST else f"what {function} allocates in"
+                yield Flag(f"shared_with lets compartment {other} write {what} {module}.")
 
     def unvetted(self) -> list[str]:
         modules = self.compartment.modules

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kofferdam import bundle, inputs, pipeline, progress, rulebook
 from kofferdam.errors import InputError, reading
+from kofferdam.sgt.grouping import with_routines
 from kofferdam.sgt.table import Compartment, GateKind
 
 NAMES_SHOWN = 8
@@ -71,7 +72,8 @@ def make_bundle(
         conduct = book.conduct(sgt)
         openings = book.openings(sgt)
         _warn((*warnings, *checks.warnings, *conduct.warnings, *openings.warnings))
-        sgt = sgt.with_routines(openings.routines)
+        with reading(policy_path):
+            sgt = with_routines(sgt, openings.routines)
         built = pipeline.build(job, sgt, step)
         step("Compiling the policy")
         result = book.compile(sgt, built, checks, conduct, openings.openings)
@@ -110,6 +112,8 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
                 yield f"    checked stores: {stores[0]} of the {stores[1]} in the listed functions"
             if tactics := result.built.tactics[module.name]:
                 yield f"    sensitive sequences: {_counts(tactics)}"
+    for names in compartment.circles:
+        yield f"  key {compartment.key_for(names)}: what it shares with {', '.join(names)}"
     yield from (f"  ({reason})" for reason in compartment.reasons)
     yield from (f"  {line}" for line in result.conduct_report.get(compartment.name, ()))
 

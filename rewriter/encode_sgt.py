@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kofferdam.kallsyms.kernel import Kernel
@@ -23,7 +23,7 @@ from kofferdam.sgt.table import FORMAT, REST, ExitGate, ModuleGates, Routine, Sg
 
 MAGIC = int.from_bytes(b"KSGT", "little")
 HEADER = struct.Struct("<IIII")
-COMPARTMENT = struct.Struct("<56sIIII")
+COMPARTMENT = struct.Struct("<56sIIIIII")
 BUILD_ID = struct.Struct("<32p")
 MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s12I")
 FORM = struct.Struct("<IIIII")
@@ -33,9 +33,9 @@ EXIT = struct.Struct("<IHHIIHH??BBBBBxI")
 ENTRY = struct.Struct("<IIHH")
 CALL = struct.Struct("<IIIBB2s")
 NAMED_GRANT = struct.Struct("<III")
-ROUTINE = struct.Struct("<IIIII")
+ROUTINE = struct.Struct("<IIIHHI")
 
-# An object's tag has seven bits. Functions beyond these allocate shared memory.
+# An object's tag has seven bits. Functions beyond these allocate no private memory.
 MAX_TAG = 127
 IN_INIT = 1 << 31
 NO_SITE, NO_PLACE = 0xFFFF, 0xFFFFFFFF
@@ -55,14 +55,13 @@ class _Arrays:
     kernel: Kernel
     # The key of the compartment that exports a name.
     keys: Mapping[str, int]
+    tags: Mapping[tuple[str, str], int]
     gates: list[bytes] = field(default_factory=list)
     exits: list[bytes] = field(default_factory=list)
     entries: list[bytes] = field(default_factory=list)
     calls: list[bytes] = field(default_factory=list)
     named_grants: list[bytes] = field(default_factory=list)
     routines: list[bytes] = field(default_factory=list)
-    # By compartment, the tag of each function whose objects can be private.
-    tags: dict[int, dict[tuple[str, str], int]] = field(default_factory=dict)
     # How many there have been so far.
     modules: int = 0
     allocators: int = 0
@@ -97,12 +96,11 @@ class _Arrays:
             subject,
         )
 
-    def _tag(self, home: int, gates: ModuleGates, routine: Routine) -> int:
-        tags = self.tags.setdefault(home, {})
-        if not routine.allocates or routine.escapes:
-            return 0
-        tag = tags.setdefault((gates.name, routine.name), len(tags) + 1)
-        return tag if tag <= MAX_TAG else 0
+    def _fate(self, gates: ModuleGates, routine: Routine) -> tuple[int, int]:
+        """Its tag, and the key of what it allocates."""
+        tag, own = self.tags.get((gates.name, routine.name), 0), gates.compartment
+        is_private = (tag or routine.name == REST) and not (routine.escapes or routine.sharers)
+        return tag, own.key if is_private else own.key_for(routine.sharers)
 
     def module(self, gates: ModuleGates, home: int, result: Rewritten, plan: Attachment) -> bytes:
         module = gates.lifted.module
@@ -148,10 +146,10 @@ class _Arrays:
                 self.name(routine.name),
                 offset(routine.place) if routine.place else NO_PLACE,
                 routine.size,
-                self._tag(home, gates, routine),
+                *self._fate(gates, routine),
                 first_stub(routine.place),
             )
-            for routine in ((*gates.strict.routines, Routine(REST)) if gates.strict else ())
+            for routine in ((*gates.strict.routines, gates.strict.rest) if gates.strict else ())
         ]
         self.modules += 1
         return MODULE.pack(
@@ -177,6 +175,14 @@ def _extend(array: list[bytes], rows: Sequence[bytes]) -> tuple[int, int]:
     return len(array) - len(rows), len(rows)
 
 
+def _tags(sgt: Sgt) -> Iterator[tuple[tuple[str, str], int]]:
+    """By module and function. Those whose objects can be private come first."""
+    for own in sgt.compartments:
+        rows = (row for row in sgt.routines if row[0].compartment == own and row[1].allocates)
+        names = ((m.name, r.name) for m, r in sorted(rows, key=lambda row: row[1].escapes))
+        yield from zip(dict.fromkeys(names), range(1, MAX_TAG + 1), strict=False)
+
+
 def encode_sgt(
     kernel: Kernel,
     sgt: Sgt,
@@ -184,13 +190,15 @@ def encode_sgt(
     attachments: Sequence[Attachment],
 ) -> bytes:
     keys = {name: m.compartment.key for m in sgt.modules for name in m.lifted.module.exports}
-    arrays = _Arrays(kernel, keys)
+    arrays = _Arrays(kernel, keys, dict(_tags(sgt)))
     modules = [
         arrays.module(gates, sgt.compartments.index(gates.compartment), rewritten[gates.name], plan)
         for gates, plan in zip(sgt.modules, attachments, strict=True)
     ]
     compartments = [
-        COMPARTMENT.pack(c.name.encode(), c.key, c.open_key, c.rights, c.strict_index)
+        COMPARTMENT.pack(
+            c.name.encode(), c.key, c.open_key, c.last_key, c.rights, c.opened, c.strict_index
+        )
         for c in sgt.compartments
     ]
     grants = [

@@ -105,7 +105,7 @@ def _seal_functions(editor: ObjectEditor, kernel: Kernel, gates: ModuleGates) ->
 def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, start: Place) -> None:
     """What only the loader can work out: where the new code and some variables are."""
     moved = editor.index(abi.MOVED_SECTION)
-    _, private, imported = gates.strict or StrictFacts((), (), ())
+    _, private, imported, _ = gates.strict or StrictFacts((), (), ())
     spans: list[tuple[Target, int]] = [
         *((Import(symbol, offset), size) for symbol, offset, size in (*gates.grants, *imported)),
         *((variable.place, variable.size) for variable in private),

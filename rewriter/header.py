@@ -154,7 +154,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
 
 
 def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
-    """The monitor allocates nothing that protection depends on."""
+    """Once a policy is in force, the monitor allocates nothing that protection depends on."""
     entries = sum(len(module.entries) for module in sgt.modules)
     exits = sum(len(module.exits) for module in sgt.modules)
     return {

@@ -13,14 +13,14 @@ from kofferdam.sgt.policy import Group, Policy
 from kofferdam.sgt.policy_grants import GrantRule
 from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.policy_values import Pattern, is_glob, matches, spelling, suggestion
-from kofferdam.sgt.rules import MAX_CACHE_NAME, WHOLE, Memory, Openings, Permit
+from kofferdam.sgt.rules import CORE, MAX_CACHE_NAME, WHOLE, Memory, Openings, Permit
 from kofferdam.sgt.table import REST, ModuleGates, Routine, Sgt
 
 
 class ResolvedOpenings(NamedTuple):
     openings: Openings
     warnings: tuple[str, ...]
-    # By number, the functions that are to be rewritten differently.
+    # By number, the functions that the policy makes the bundle treat differently.
     routines: Mapping[int, Routine]
 
 
@@ -32,6 +32,11 @@ def _runs(numbers: Iterable[int]) -> Iterator[range]:
 
 def _joined(spans: Iterable[range]) -> Iterator[range]:
     return _runs({at for span in spans for at in span})
+
+
+def compartment_named(sgt: Sgt, text: str) -> str | None:
+    known = {canonical(compartment.name): compartment.name for compartment in sgt.compartments}
+    return known.get(spelling(canonical(text), known) or "")
 
 
 class _Resolver:
@@ -119,14 +124,27 @@ class _Resolver:
         for run in _runs(writers):
             yield from (Permit(run, memory, cache, size, span) for span in spans)
 
-    def shared(self, group: Group) -> Iterator[int]:
+    def shared(self, group: Group, patterns: Iterable[Pattern]) -> Iterator[int]:
         known: dict[str, set[int]] = {}
         for number, (gates, routine) in enumerate(self.sgt.routines):
             if gates.compartment.name == group.name and (routine.allocates or routine.name == REST):
                 name = gates.name if routine.name == REST else routine.name
                 known.setdefault(name, set()).add(number)
-        for pattern in group.shared:
+        for pattern in patterns:
             yield from self._find(pattern, known, f"module or allocating function of {group.name}")
+
+    def sharer(self, group: Group, pattern: Pattern) -> str:
+        text, line = pattern
+        if text.lower() == CORE:
+            raise wrong(line, 'what the core may write is listed in shared = ["NAME", ...]')
+        if (name := compartment_named(self.sgt, text)) is None:
+            homes = {gates.name: gates.compartment.name for gates in self.sgt.modules}
+            home = homes.get(canonical(text))
+            way_out = f"; write {home}" if home else suggestion(text, homes.values())
+            raise wrong(line, f"the bundle has no compartment {text}{way_out}")
+        if name == group.name:
+            raise wrong(line, f"compartment {name} cannot share with itself")
+        return name
 
     def checked(self, group: Group) -> Iterator[int]:
         known: dict[str, set[int]] = {}
@@ -156,10 +174,16 @@ def resolve_openings(kernel: Kernel, sgt: Sgt, policy: Policy) -> ResolvedOpenin
     routines: dict[int, Routine] = {}
     for group in policy.groups:
         if modules := [gates for gates in sgt.modules if gates.compartment.name == group.name]:
-            shared.update(resolver.shared(group))
+            shared.update(resolver.shared(group, group.shared))
             unvetted.update(resolver.unvetted(group, modules))
             for number in resolver.checked(group):
                 routines[number] = sgt.routines[number][1]._replace(is_checked=True)
+            for other, patterns in group.shared_with:
+                sharer = resolver.sharer(group, other)
+                for number in resolver.shared(group, patterns):
+                    routine = routines.get(number, sgt.routines[number][1])
+                    sharers = tuple(sorted({*routine.sharers, sharer}))
+                    routines[number] = routine._replace(sharers=sharers)
     permits = dict.fromkeys(permit for rule in policy.grants for permit in resolver.permits(rule))
     openings = Openings(tuple(permits), frozenset(shared), frozenset(unvetted))
     return ResolvedOpenings(openings, tuple(resolver.warnings), routines)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Module, Place
-from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure
+from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening
 from kofferdam.sgt.policy import RESERVED_NAMES
-from kofferdam.sgt.table import MAX_MODULES, Compartment
+from kofferdam.sgt.table import MAX_MODULES, Compartment, ModuleGates, Routine, Sgt
 
 
 def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
@@ -79,23 +80,57 @@ def group_modules(
             "isolate fewer modules, or group some in a --policy file: under format = 1, "
             f"add [compartment.NAME] with modules = [{example}]"
         )
-    strict = [name for name in names if levels.get(name)]
-    if len(names) + len(strict) > len(COMPARTMENT_KEYS):
-        raise UnsupportedError(
-            f"a strict compartment takes two keys, so these need {len(names) + len(strict)} of the "
-            f"{len(COMPARTMENT_KEYS)} there are; make fewer strict, or group some modules"
-        )
-    ends = accumulate((1 + (name in strict) for name in names), initial=COMPARTMENT_KEYS.start)
-    keys = dict(zip(names, ends, strict=False))
-    return tuple(
-        Compartment(
-            name,
-            key,
-            tuple(sorted(module for module, group in home.items() if group == name)),
-            tuple(reason for user, reason in reasons if home[user] == name),
-            levels.get(name, Level.GUARDED),
-            sum(closure(keys[other], levels[other]) for other in strict),
-            sum(other < name for other in strict),
-        )
-        for name, key in keys.items()
+    return with_keys(
+        [
+            Compartment(
+                name,
+                0,
+                tuple(sorted(module for module, group in home.items() if group == name)),
+                tuple(reason for user, reason in reasons if home[user] == name),
+                levels.get(name, Level.GUARDED),
+            )
+            for name in names
+        ]
     )
+
+
+def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
+    counts = [c.last_key - c.key + 1 for c in compartments]
+    if sum(counts) > len(COMPARTMENT_KEYS):
+        has_circles = any(c.circles for c in compartments)
+        raise UnsupportedError(
+            "a strict compartment takes two keys, "
+            + "and one more for each set of compartments in its shared_with, " * has_circles
+            + f"so these need {sum(counts)} of the {len(COMPARTMENT_KEYS)} there are; "
+            "make fewer strict, or group some modules"
+        )
+    firsts = accumulate(counts, initial=COMPARTMENT_KEYS.start)
+    keyed = [c._replace(key=key) for c, key in zip(compartments, firsts, strict=False)]
+    strict = [c for c in keyed if c.level]
+    circles = [(c.key_for(names), (c.name, *names)) for c in strict for names in c.circles]
+    return tuple(
+        c._replace(
+            closed=sum(closure(other.key, other.level) for other in strict),
+            strict_index=sum(other.key < c.key for other in strict),
+            opened=opening(key for key, names in circles if c.name in names),
+        )
+        for c in keyed
+    )
+
+
+def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
+    """With these in place of those that have their numbers, and a key for each set of sharers."""
+    rows = [(gates, changed.get(number, old)) for number, (gates, old) in enumerate(sgt.routines)]
+
+    def with_circles(own: Compartment) -> Compartment:
+        circles = {routine.sharers for gates, routine in rows if gates.compartment == own}
+        return own._replace(circles=tuple(sorted(circles - {()})))
+
+    keyed = {c.name: c for c in with_keys([*map(with_circles, sgt.compartments)])}
+
+    def updated(module: ModuleGates) -> ModuleGates:
+        own = [routine for gates, routine in rows if gates is module]
+        strict = module.strict and module.strict._replace(routines=tuple(own[:-1]), rest=own[-1])
+        return replace(module, compartment=keyed[module.compartment.name], strict=strict)
+
+    return replace(sgt, compartments=(*keyed.values(),), modules=(*map(updated, sgt.modules),))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 KEY_COUNT = 16
@@ -48,7 +49,12 @@ def closure(key: int, level: Level) -> int:
 
 def reader_rights(closed: int) -> int:
     """Hibernation and /proc/kcore read all memory."""
-    return READER_RIGHTS | closed & sum(map(_deny, COMPARTMENT_KEYS))
+    return READER_RIGHTS | closed & opening(COMPARTMENT_KEYS)
+
+
+def opening(keys: Iterable[int]) -> int:
+    """The bits that must be clear for these to be written."""
+    return sum(map(_deny, keys))
 
 
 def strict_rights(key: int, closed: int) -> int:

@@ -21,7 +21,7 @@ FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
 POLICY_KEYS = ("format", "compartment", "check", "block", "grant", "outside")
 GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
-STRICT_KEYS = ("private_memory", "shared", "unvetted_calls", "checked_stores")
+STRICT_KEYS = ("private_memory", "shared", "shared_with", "unvetted_calls", "checked_stores")
 OUTSIDE_KEYS = ("on_sensitive", "trusted")
 RESPONSES = {response.name.lower(): response for response in Response}
 
@@ -39,6 +39,8 @@ class Group(NamedTuple):
     shared: tuple[Pattern, ...] = ()
     unvetted_calls: tuple[Pattern, ...] = ()
     checked_stores: tuple[Pattern, ...] = ()
+    # Other compartments, each with the names of what it may write.
+    shared_with: tuple[tuple[Pattern, tuple[Pattern, ...]], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ def _level(keys: dict[str, Node]) -> Level:
     return Level.GUARDED
 
 
+def _sharers(node: Node) -> tuple[tuple[Pattern, tuple[Pattern, ...]], ...]:
+    lists = values.table(node, 'shared_with.COMPARTMENT = ["NAME", ...]', None).values()
+    return tuple((Pattern(item.key.strip(), item.line), values.names(item)) for item in lists)
+
+
 def _group(node: Node) -> Group:
     name = node.key
     if name.lower() in GROUP_KEYS and not isinstance(node.value, dict):
@@ -104,7 +111,8 @@ def _group(node: Node) -> Group:
     if level and not is_private:
         raise wrong(keys["heap"].line, "a strict compartment cannot write the general heap")
     conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
-    return Group(name, values.names(modules), *conduct, level, shared, unvetted, checked)
+    sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
+    return Group(name, values.names(modules), *conduct, level, shared, unvetted, checked, sharers)
 
 
 def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:

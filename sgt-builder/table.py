@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -53,6 +53,10 @@ class Compartment(NamedTuple):
     # What the bundle's strict compartments deny to all others, and how many come before this one.
     closed: int = 0
     strict_index: int = 0
+    # Each set of compartments that shares some of its memory has a key, after its open one.
+    circles: tuple[tuple[str, ...], ...] = ()
+    # For the keys of its own circles, and of those that it is in.
+    opened: int = 0
 
     @property
     def open_key(self) -> int:
@@ -60,10 +64,17 @@ class Compartment(NamedTuple):
         return self.key + bool(self.level)
 
     @property
+    def last_key(self) -> int:
+        return self.open_key + len(self.circles)
+
+    def key_for(self, sharers: tuple[str, ...]) -> int:
+        return self.open_key + 1 + self.circles.index(sharers) if sharers else self.open_key
+
+    @property
     def rights(self) -> int:
         if self.level:
-            return strict_rights(self.key, self.closed)
-        return compartment_rights(self.key) | self.closed
+            return strict_rights(self.key, self.closed) & ~self.opened
+        return (compartment_rights(self.key) | self.closed) & ~self.opened
 
     @property
     def core_rights(self) -> int:
@@ -105,6 +116,8 @@ class Routine(NamedTuple):
     escapes: bool = False
     # The policy has its stores rewritten into calls of the monitor.
     is_checked: bool = False
+    # The other compartments that may write what it allocates.
+    sharers: tuple[str, ...] = ()
 
 
 class StrictFacts(NamedTuple):
@@ -113,6 +126,7 @@ class StrictFacts(NamedTuple):
     private: tuple[Variable, ...]
     # Others' variables that it imports, and so may hand to the core.
     imported: tuple[Grant, ...]
+    rest: Routine = Routine(REST)
 
 
 @dataclass(frozen=True)
@@ -153,7 +167,7 @@ class Sgt:
     helpers: frozenset[int]
 
     def __post_init__(self) -> None:
-        keys = [key for c in self.compartments for key in range(c.key, c.open_key + 1)]
+        keys = [key for c in self.compartments for key in range(c.key, c.last_key + 1)]
         _require(len(set(keys)) == len(keys), "two compartments have one key")
         _require(set(keys) <= set(COMPARTMENT_KEYS), "a compartment has a reserved key")
         placed = Counter(name for c in self.compartments for name in c.modules)
@@ -173,21 +187,12 @@ class Sgt:
     @cached_property
     def routines(self) -> list[tuple[ModuleGates, Routine]]:
         """As the monitor numbers them: each module's by address, and then its REST."""
-        found = []
-        for module in self.modules:
-            if module.strict:
-                found += [(module, routine) for routine in (*module.strict.routines, Routine(REST))]
-        return found
-
-    def with_routines(self, changed: Mapping[int, Routine]) -> Sgt:
-        """With these in place of those that have their numbers."""
-        rows = [(m.name, changed.get(number, old)) for number, (m, old) in enumerate(self.routines)]
-
-        def updated(module: ModuleGates) -> ModuleGates:
-            own = tuple(routine for name, routine in rows if name == module.name)[:-1]
-            return replace(module, strict=module.strict and module.strict._replace(routines=own))
-
-        return replace(self, modules=tuple(map(updated, self.modules)))
+        return [
+            (module, routine)
+            for module in self.modules
+            if module.strict
+            for routine in (*module.strict.routines, module.strict.rest)
+        ]
 
 
 def _require(holds: bool, problem: str) -> None:
@@ -205,6 +210,7 @@ def describe(sgt: Sgt) -> dict[str, object]:
                 "key": c.key,
                 "level": "strict" if c.level else "guarded",
                 "modules": list(c.modules),
+                "circles": [{"key": c.key_for(names), "shared_with": names} for names in c.circles],
             }
             for c in sgt.compartments
         ],

@@ -5,13 +5,14 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property
 
-from support import BALANCE, CORE_FILE, CORE_VARIABLE, KILLED, new_events, status
+from support import BALANCE, CORE_FILE, CORE_VARIABLE, KILLED, bystander_entry, new_events, status
 
 from kofferdam.inputs import load_module
 from kofferdam.retrofit import make_bundle
 from kofferdam.vm import Machine
 
 PARAMETERS = "/sys/module/strict_caller/parameters"
+STRAY = "/sys/module/bystander/parameters/stray"
 POLICY = """
 format = 1
 [compartment.vendor_strict]
@@ -19,6 +20,7 @@ modules = ["vendor_strict"]
 level = "strict"
 private_memory = "hidden"
 shared = ["object_for_the_policy"]
+shared_with.bystander = ["object_for_the_neighbour"]
 checked_stores = ["put_checked", "forms"]
 
 [compartment.bystander]
@@ -124,6 +126,13 @@ class Fixture:
     def core_write(self, address):
         self("put", address, 1)
         return self.outcome("core_put", address, DAMAGE), self("get", address) != 1
+
+    def neighbour_write(self, address):
+        self("put", address, 1)
+        self.run(f"echo {address} >{STRAY}")
+        result = self.outcome("core_call", bystander_entry(self) % (1 << 64))
+        self.run(f"echo 0 >{STRAY}")
+        return result, self("get", address) != 1
 
     def faults(self, jump):
         """By kind: a status, and whether a bystander was corrupted."""

@@ -2,6 +2,7 @@
 
 import errno
 import time
+import tomllib
 
 import pytest
 from kernel_features import TRACING
@@ -15,6 +16,9 @@ from support import (
     status,
 )
 
+from kofferdam.learn import derive
+from kofferdam.learn_events import Training, read_members
+from kofferdam.learn_strict import HOT
 from kofferdam.rewriter.monitor_abi import CONSTANTS
 from kofferdam.sgt.keys import CORE_RIGHTS, Level, closure
 from kofferdam.validation import sequences
@@ -212,6 +216,63 @@ def test_an_object_is_handed_over_until_it_is_freed(strict):
     assert strict.core_write(kept + 64) == (KILLED, False)
     assert pinned(request("free", handed), request("private")) == handed
     assert strict.core_write(handed + 64) == (KILLED, False)
+
+
+def test_a_whole_page_changes_hands_and_comes_back_when_it_is_freed(strict):
+    def keys():
+        snapshot = observe(strict)
+        return [snapshot.mapping_at(block + PAGE_SIZE * page).key for page in range(4)]
+
+    block, report = strict.address("pages"), strict.report
+    private, shared = report["key"], report["shared_key"]
+    assert strict.core_write(block + 2 * PAGE_SIZE) == (KILLED, False)
+    before = status(strict)["counters"]["single_steps"]
+    with no_events(strict):
+        strict("hand_on", block)
+        assert strict.core_write(block + 2 * PAGE_SIZE) == (0, True)
+    assert status(strict)["counters"]["single_steps"] == before
+    assert keys() == [shared, private, shared, private]
+    strict("free", block)
+    strict.run("sleep 1")
+    assert keys() == [private] * 4
+    again = strict.address("pages")
+    assert (again, strict.core_write(again)) == (block, (KILLED, False))
+
+
+def test_a_neighbour_writes_only_what_is_shared_with_it(strict):
+    (circle,) = strict.report["circles"]
+    made = [strict.address(kind) for kind in ("for_the_neighbour", "escaping", "private")]
+    assert circle == {"key": observe(strict).mapping_at(made[0]).key, "shared_with": ["bystander"]}
+    before = status(strict)["counters"]["single_steps"]
+    with no_events(strict):
+        assert strict.neighbour_write(made[0]) == strict.core_write(made[0]) == (0, True)
+    assert status(strict)["counters"]["single_steps"] == before
+    with new_events(strict) as found:
+        assert [strict.neighbour_write(address) for address in made[1:]] == [(KILLED, False)] * 2
+    assert [(event["compartment"], event["target"]) for event in found] == [
+        ("bystander", "shared:allocated by escaping_object"),
+        ("bystander", "private:allocated by private_object"),
+    ]
+
+
+def test_an_audit_shows_who_shares_what_and_which_stores_are_hot(strict):
+    strict.run("kofferdam-ctl apply --audit")
+    try:
+        for kind in ("escaping", "private"):
+            assert strict.neighbour_write(strict.address(kind)) == (0, True)
+        strict.run(
+            f"for i in $(seq {HOT}); do {request('put_granted', strict.bystander + 8)}; done"
+        )
+        said = strict.run("kofferdam-ctl events --json")
+    finally:
+        strict.run("kofferdam-ctl apply")
+    training = Training(read_members(strict.machine.bundle))
+    training.read(said.encode())
+    learned = tomllib.loads(derive(strict.machine, training).text)["compartment"]["vendor_strict"]
+    assert learned["shared_with"] == {
+        "bystander": ["object_for_the_neighbour", "escaping_object*", "private_object*"]
+    }
+    assert learned["checked_stores"] == ["put_checked", "forms", "put_granted*"]
 
 
 def test_a_page_that_bounces_is_reported_with_its_remedy(strict):

@@ -15,7 +15,7 @@ from kofferdam.rewriter.gates import rewrite_module
 from kofferdam.rewriter.verify import find_problems
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.grants import resolve_openings
-from kofferdam.sgt.grouping import group_modules
+from kofferdam.sgt.grouping import group_modules, with_keys, with_routines
 from kofferdam.sgt.keys import KEY_COUNT, Key, Level
 from kofferdam.sgt.policy import parse_policy
 from kofferdam.sgt.rules import WHOLE, Memory
@@ -66,6 +66,39 @@ def test_a_strict_compartment_takes_two_keys(providers, tree):
     modules = [tree.load(name).module for name in names]
     with pytest.raises(UnsupportedError, match="need 11 of the 10"):
         group_modules(providers, modules, {}, dict.fromkeys(names[:5], Level.STRICT))
+
+
+def test_each_set_of_sharers_has_one_key(kernel, tree, providers):
+    names = (*NAMES, "nls_ascii")
+    lifted = [lift_module(kernel, tree.load(n).module, providers.stack_slots) for n in names]
+    sgt = build_sgt(providers, lifted, PLACED, {"storage": Level.STRICT})
+    text = f"""{GROUP}[compartment.storage.shared_with]
+        dummy = ["fat_fill_super", "fat_alloc_inode", "vfat"]
+        nls-ascii = ["fat_alloc_inode"]"""
+    sgt = with_routines(sgt, openings(kernel, sgt, text).routines)
+    dummy, nls, storage = sgt.compartments
+    assert storage.circles == (("dummy",), ("dummy", "nls_ascii"))
+    one, both = map(storage.key_for, storage.circles)
+    assert allowed(storage.rights, 3) == {Key.SHARED, storage.key, storage.open_key, one, both}
+    assert allowed(dummy.rights, 3) == {Key.HEAP, Key.SHARED, dummy.key, one, both}
+    assert allowed(nls.rights, 3) == {Key.HEAP, Key.SHARED, nls.key, both}
+    assert {(m.name, r.name): len(r.sharers) for m, r in sgt.routines if r.sharers} == {
+        ("fat", "fat_fill_super"): 1,
+        ("fat", "fat_alloc_inode"): 2,
+        ("vfat", "*"): 1,
+    }
+    with pytest.raises(UnsupportedError, match=r"shared_with.* need 11 of the 10"):
+        with_keys([dummy, nls, storage._replace(circles=tuple((c,) for c in "abcdefg"))])
+
+
+def test_stores_are_checked_only_in_the_listed_functions(kernel, sgt, fat):
+    assert rewrite_module(kernel, fat).stores == (0, 0)
+    listed = with_routines(sgt, openings(kernel, sgt, f"{GROUP}checked_stores = ['*']").routines)
+    gates = next(module for module in listed.modules if module.name == "fat")
+    result = rewrite_module(kernel, gates)
+    checked, wanted = result.stores
+    assert wanted >= checked > 0.9 * wanted > 500
+    assert find_problems(result.image, claim_for(kernel, gates, result)) == []
 
 
 def test_no_callee_borrows_and_writable_pointers_are_known(fat):
@@ -128,6 +161,14 @@ def test_a_variable_and_a_kind_of_memory(kernel, sgt):
         (f"{GROUP}[[grant]]\nfunction = 'dummy:*'\nmemory = 'stack'", 6, "no strict compartment"),
         (f"{GROUP}shared = ['fat_fill_supr']", 5, "did you mean fat_fill_super?"),
         (f"{GROUP}unvetted_calls = ['kfree']", 5, "that takes a pointer"),
+        (f"{GROUP}checked_stores = ['fat_get_blok']", 5, "did you mean fat_get_block?"),
+        (f"{GROUP}shared_with = ['dummy']", 5, "must be a table"),
+        (f"{GROUP}shared_with.dummy = 'fat'", 5, "must be a list"),
+        (f"{GROUP}shared_with.dumy = ['fat']", 5, "did you mean dummy?"),
+        (f"{GROUP}shared_with.vfat = ['fat']", 5, "write storage"),
+        (f"{GROUP}shared_with.Storage = ['fat']", 5, "with itself"),
+        (f"{GROUP}shared_with.core = ['fat']", 5, "listed in shared"),
+        (f"{GROUP}shared_with.dummy = ['fat_getattr']", 5, "no module or allocating function"),
         (f"{GROUP}heap = 'general'", 5, "cannot write the general heap"),
         (f"{GROUP.replace('strict', 'guarded')}shared = []", 5, 'needs level = "strict"'),
     ],
