@@ -32,6 +32,11 @@ SET_UP = f"""
 SETTLE = "sync; echo 3 >/proc/sys/vm/drop_caches; sleep 2; cat /proc/meminfo /proc/zoneinfo"
 PAGE_KIB = 4
 HEAP_LIMIT, MEMORY_LIMIT, STRICT_GATE_LIMIT = 2, 1.66, 40
+STRICT_COUNTERS = {
+    "pkrs_writes": "PKRS writes",
+    "checked_stores": "checked stores",
+    "single_steps": "single steps",
+}
 
 
 class Figure(NamedTuple):
@@ -147,5 +152,5 @@ def strict_counts(stock: StockKernel, folder: Path) -> Iterator[Figure]:
     with _working(Machine.of(learned), Mode.ENFORCE) as guest:
         for item in (APPEND, PACKET):
             counts = _per_operation(guest, item)
-            yield Figure(f"Strict: PKRS writes, {item.title}", counts["pkrs_writes"], None)
-            yield Figure(f"Strict: single steps, {item.title}", counts["single_steps"], None)
+            for counter, title in STRICT_COUNTERS.items():
+                yield Figure(f"Strict: {title}, {item.title}", counts[counter], None)
