@@ -25,7 +25,9 @@ void kd_tag_set(ulong start, ulong size, u8 tag)
 {
 	struct chunk *chunk = kd_chunk_of(start);
 
-	for (ulong at = start; chunk && at < start + size; at += PAGE_SIZE)
+	/* The next object may start in the grain where this one ends. */
+	for (ulong at = start; chunk && (at == start || at + KD_TAG_GRAIN <= start + size);
+	     at += PAGE_SIZE)
 		if (READ_ONCE(*tag_in(chunk, at)) != tag)
 			kd_set(*tag_in(chunk, at), tag);
 }

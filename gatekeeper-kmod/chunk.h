@@ -15,6 +15,9 @@ struct chunk {
 	struct list_head list;
 	/* A bit for each page. One that has been handed over has the key after the chunk's. */
 	u64 free, handed;
+	/* Those of a caller that can wait for a key to be changed back. No others are handed over.
+	 */
+	u64 patient;
 	u32 order, key;
 	/* At the strict level: who allocated what starts at each grain, from the second page on. */
 	u8 tags[];

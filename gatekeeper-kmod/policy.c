@@ -65,30 +65,28 @@ static bool protect(const struct stored *store)
 	return !store->data || kd_retag((ulong)store->data, store->size, KD_KEY_MONITOR);
 }
 
-/* Only a compartment's key would come off by itself when a page is freed. */
-static bool discard(struct stored *store)
+/* This can reclaim, and so must not have the monitor's rights. */
+static bool make_room(struct stored *store, ulong size)
 {
-	memset(&store->policy, 0, sizeof(store->policy));
+	kd_set(store->policy.header, NULL);
+	/* Only a compartment's key would come off by itself when a page is freed. */
 	if (store->data && kd_keyed && !kd_retag((ulong)store->data, store->size, KD_KEY_HEAP))
 		return false;
 	vfree(store->data);
-	store->data = NULL;
-	return true;
+	kd_set(store->size, size);
+	kd_set(store->data, vzalloc(size));
+	return store->data && (!kd_keyed || !kd_is_armed() || protect(store));
 }
 
-static const char *load(struct stored *store, const void *data, ulong size)
+/* Needs the monitor's rights. */
+static const char *parse(struct stored *store, const void *data, ulong size)
 {
-	struct kd_policy *policy = &store->policy;
+	struct kd_policy *policy = memset(&store->policy, 0, sizeof(store->policy));
 	const struct kd_policy_header *header;
 	const char *problem;
 	const u32 *count;
 	const void *at;
 
-	if (size < sizeof(*header) || size > KD_POLICY_BYTES)
-		return "its size is out of range";
-	if (!discard(store) || !(store->data = vzalloc(store->size = size)) ||
-	    (kd_keyed && !protect(store)))
-		return "there is not enough memory";
 	header = memcpy(store->data, data, size);
 	count = header->counts;
 	at = header + 1;
@@ -115,19 +113,30 @@ static const char *load(struct stored *store, const void *data, ulong size)
 	return problem;
 }
 
+static const char *load(struct stored *store, const void *data, ulong size)
+{
+	const char *problem;
+	u32 previous;
+
+	if (size < sizeof(struct kd_policy_header) || size > KD_POLICY_BYTES)
+		return "its size is out of range";
+	if (!make_room(store, size))
+		return "there is not enough memory";
+	previous = kd_open(KD_RIGHTS_MONITOR);
+	problem = parse(store, data, size);
+	kofferdam_close(previous);
+	return problem;
+}
+
 /* This changes nothing that is in force. */
 int kofferdam_offer_policy(const void *data, ulong size)
 {
 	const char *problem = "the state is locked";
 
 	mutex_lock(&kd_lock);
-	if (!kd_locked) {
-		u32 previous = kd_open(KD_RIGHTS_MONITOR);
-
+	if (!kd_locked)
 		problem =
 			load(&stored[kd_rules && kd_rules->policy == &stored->policy], data, size);
-		kofferdam_close(previous);
-	}
 	mutex_unlock(&kd_lock);
 	if (problem)
 		_printk(KERN_ERR "the policy is refused: %s\n", problem);

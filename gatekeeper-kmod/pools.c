@@ -27,8 +27,7 @@ static struct pool {
 	struct list_head lists[LISTS];
 	/* Pages of no chunk that have been freed, through lru.next. */
 	union page *returned;
-	/* Likewise, those of a block of which some had been handed over. They await the pool's key.
-	 */
+	/* Likewise, those that had been handed over. They await the pool's key. */
 	union page *strayed;
 } pools[KD_KEYS];
 
@@ -126,8 +125,7 @@ static struct chunk *with_block(struct pool *pool, u32 order)
 	return NULL;
 }
 
-/* A block with no reference, for kd_frames_prepare() or an offer; or NULL. It never sleeps. */
-union page *kd_pool_take(u32 key, u32 order)
+static union page *take(u32 key, u32 order, bool is_patient)
 {
 	struct held held;
 	struct pool *pool = lock(key, &held);
@@ -136,8 +134,10 @@ union page *kd_pool_take(u32 key, u32 order)
 
 	if (chunk) {
 		u32 first = __builtin_ctzl(blocks(chunk, order));
+		u64 block = bits(first, 1 << order);
 
-		mark_free(pool, chunk, bits(first, 1 << order), -(1 << order));
+		mark_free(pool, chunk, block, -(1 << order));
+		chunk->patient = is_patient ? chunk->patient | block : chunk->patient & ~block;
 		page = page_at((ulong)chunk) + first;
 	}
 	held.wake = pool->free < RESERVE;
@@ -145,19 +145,29 @@ union page *kd_pool_take(u32 key, u32 order)
 	return page && kd_frames_are_sound(page, order) ? page : NULL;
 }
 
+/* A block with no reference, for kd_frames_prepare() or an offer; or NULL. It never sleeps. */
+union page *kd_pool_take(u32 key, u32 order)
+{
+	return take(key, order, false);
+}
+
+static bool reclaim(u32 key, bool keyed);
+
 /* That, and the pool grows for it; or else the keeper has such a block ready for the next time. */
 union page *kd_pool_get(u32 key, u32 order, u32 gfp)
 {
+	bool is_patient = KD_STRICT && kd_may_retag(gfp);
 	union page *page;
 	struct held held;
 	struct pool *pool;
 
 	if (order > KD_POOL_ORDER)
 		return NULL;
+	/* Whoever hands pages over faster than the keeper takes them back has to help. */
 	do {
-		if ((page = kd_pool_take(key, order)))
+		if ((page = take(key, order, is_patient)))
 			return page;
-	} while (kd_pool_grow(key, order, gfp));
+	} while ((is_patient && reclaim(key, true)) || kd_pool_grow(key, order, gfp));
 	pool = lock(key, &held);
 	pool->missed |= 1 << order;
 	held.wake = true;
@@ -187,10 +197,9 @@ static bool give_to_chunk(struct pool *pool, struct chunk *chunk, union page *pa
 
 	for (u32 i = 0; KD_STRICT && i < count; i++)
 		*tag_in(chunk, page_address(page + i)) = 0;
-	if (chunk->handed & pages)
-		push(&pool->strayed, page, count);
-	else
-		mark_free(pool, chunk, pages, count);
+	for (u64 handed = chunk->handed & pages; handed; handed &= handed - 1, count--)
+		push(&pool->strayed, page_at((ulong)chunk) + __builtin_ctzl(handed), 1);
+	mark_free(pool, chunk, pages & ~chunk->handed, count);
 	return pool->strayed || has_surplus(pool);
 }
 
@@ -226,16 +235,18 @@ bool kd_pool_hand_over(ulong address, u32 key)
 	struct held held;
 	struct pool *pool;
 	bool is_done;
+	u64 page;
 
 	if (preempt_count() & PREEMPT_NMI)
 		return false;
 	pool = lock(key, &held);
 	chunk = kd_chunk_of(address);
+	page = chunk ? bits((address - (ulong)chunk) / PAGE_SIZE, 1) & chunk->patient : 0;
 	/* A page that has been freed has no tag. */
-	is_done = chunk && chunk->key == key && *tag_in(chunk, address & PAGE_MASK) &&
+	is_done = page && chunk->key == key && *tag_in(chunk, address & PAGE_MASK) &&
 		  kd_retag_lazily(address, key, key + 1);
 	if (is_done)
-		chunk->handed |= bits((address - (ulong)chunk) / PAGE_SIZE, 1);
+		chunk->handed |= page;
 	unlock(pool, &held);
 	return is_done;
 }
@@ -396,14 +407,28 @@ static void refill(u32 key)
 	struct held held;
 	struct pool *pool = lock(key, &held);
 	u32 order = pool->missed ? 31 - __builtin_clz(pool->missed) : 0;
+	/* Reclaim must not wait for a file system that is waiting for the keeper's stacks. */
+	u32 gfp = KD_STRICT ? GFP_KERNEL & ~GFP__FS : GFP_KERNEL;
 	bool lacks = pool->missed && !with_block(pool, order);
 
 	pool->missed = 0;
 	unlock(pool, &held);
 	if (lacks)
-		kd_pool_grow(key, order, GFP_KERNEL);
-	while (pool->pages && READ_ONCE(pool->free) < RESERVE && kd_pool_grow(key, 0, GFP_KERNEL))
+		kd_pool_grow(key, order, gfp);
+	while (pool->pages && READ_ONCE(pool->free) < RESERVE && kd_pool_grow(key, 0, gfp))
 		;
+}
+
+/* A busy pool must not keep the keeper from the others, nor from the stacks. */
+static void tend(u32 key)
+{
+	u32 left = BATCH;
+
+	while (left && (release_returned(key, true) || reclaim(key, true) || trim(key)))
+		left--;
+	if (!left)
+		complete(&work);
+	refill(key);
 }
 
 static int keep(void *unused __unused)
@@ -412,12 +437,8 @@ static int keep(void *unused __unused)
 		if (kd_strict_is_on())
 			kd_stacks_refill();
 		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-			kd_for_each_key(key, compartment) {
-				while (release_returned(key, true) || reclaim(key, true) ||
-				       trim(key))
-					;
-				refill(key);
-			}
+			kd_for_each_key(key, compartment)
+				tend(key);
 		wait_for_completion_interruptible(&work);
 	}
 	while (!kthread_should_stop())
