@@ -323,8 +323,10 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 		kd_cache_forget(request.subject);
 	if (exit->way == KD_WAY_END_SCRATCH && free_scratch(&request))
 		return 0;
-	/* The allocator clears and fills what is private. */
-	previous = kd_has_strict_level(row) ? kd_open(KD_RIGHTS_OPEN) : 0;
+	/* The allocator clears and fills what is private, but only what is this caller's. */
+	previous = kd_has_strict_level(row)
+			   ? kd_open(KD_RIGHTS_CORE & ~(3u << 2 * kd_compartment_of(row)->key))
+			   : 0;
 	if ((users = request.key ? kd_heap_enter() : NULL))
 		result = before(&request);
 	/* A revert waits for users, and the kernel's function can wait for a user's page. */

@@ -40,7 +40,11 @@ static bool is_lent(const struct kd_violation *violation, u64 word)
 /* A write to the core's data or another compartment's that is to be carried out all the same. */
 static bool is_excused(const struct kd_violation *violation, u64 word, enum kd_exit exit)
 {
-	return exit == KD_DIVERTED || kd_is_granted(word, violation->address, violation->key) ||
+	ulong last = violation->address + (violation->size ?: 1) - 1;
+
+	return exit == KD_DIVERTED ||
+	       (kd_is_granted(word, violation->address, violation->key) &&
+		kd_is_granted(word, last, violation->key)) ||
 	       (kd_is_believed(word) && is_kernels_own_write(violation->regs)) ||
 	       is_lent(violation, word);
 }

@@ -85,6 +85,8 @@ void *kd_hook_remove_vm_area(const void *address)
 	if (may_have_keys) {
 		kd_pages_lock();
 		kd_pages_release((ulong)address);
+		if (KD_STRICT)
+			kd_strict_forget((ulong)address);
 	}
 	area = remove_vm_area(address);
 	if (may_have_keys)

@@ -25,6 +25,8 @@
 #define KD_DEPART_DEPTH 40
 /* What the CPU and the entry code push for a trap. */
 #define KD_TRAP_ROOM 192
+/* Above a stack's top, since a gate may copy this many arguments that its caller never pushed. */
+#define KD_HEADROOM (2 * 8 * KD_MAX_SLOTS)
 
 #ifndef __ASSEMBLER__
 #include "policy.h"
@@ -104,11 +106,12 @@ static inline bool kd_is_private_key(u32 key)
 	return KD_STRICT && (KD_RIGHTS_CORE ^ KD_RIGHTS_OPEN) >> 2 * key & 3;
 }
 
-/* strict_state.c. These need kd_lock. */
+/* strict_state.c */
 bool kd_strict_refuses(char *refusal);
 int kd_strict_start(void);
 void kd_strict_stop(void);
 void kd_strict_follow(const struct kd_sgt_module *row);
+void kd_strict_forget(ulong area);
 u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page);
 
 /* strict_stacks.c */
@@ -169,6 +172,9 @@ void kd_tracers_review(void);
 /* strict_traps.c and strict_wrapper.S */
 void kd_strict_report(struct pt_regs *regs, u32 rights);
 void kd_report_confined(const struct kd_violation *violation);
+
+/* strict_stand_ins.S */
+extern char kd_store_return[];
 
 /* strict_abandon.c */
 bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind);

@@ -47,21 +47,19 @@ bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
 		kd_strict_report(regs, word);
 		return true;
 	}
+	/* Under a spin lock or RCU there is no safe way back; the kernel does as on stock. */
+	if (kd_is_atomic()) {
+		if (regs->ip != (ulong)kd_smash_trap && regs->ip != (ulong)kd_abuse_trap)
+			return false;
+		kofferdam_close(KD_RIGHTS_CORE);
+		panic("kofferdam: the stack or control flow of %s is corrupted\n",
+		      kd_key_name(violation.key));
+	}
 	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_abuse_trap) {
 		violation.key = KD_KEY_MONITOR;
 		violation.access = KD_INSTRUCTION;
 		violation.target = "gate";
-		abandon(regs, word, &violation);
-		return true;
-	}
-	/* Under a spin lock or RCU there is no safe way back; the kernel does as on stock. */
-	if (kd_is_atomic()) {
-		if (regs->ip != (ulong)kd_smash_trap)
-			return false;
-		kofferdam_close(KD_RIGHTS_CORE);
-		panic("kofferdam: the stack of %s is corrupted\n", kd_key_name(violation.key));
-	}
-	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_smash_trap) {
+	} else if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_smash_trap) {
 		violation.target = "stack:canary";
 	} else if (kind == KD_TRAP_BAD_PAGE || kind == KD_TRAP_READER) {
 		/* A fault at the bottom of the stack becomes a double fault. */

@@ -318,9 +318,9 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 {
 	const struct kd_sgt_compartment *own = kd_compartment_of(row);
 
-	/* The core cannot write what is private, or the monitor's, or code. */
+	/* The core cannot write code or the monitor's data. Private memory it sometimes may. */
 	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(key)) ||
-	    KD_RIGHTS_CORE & KD_WRITE_DISABLE(key) || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
+	    KD_RIGHTS_OPEN & KD_WRITE_DISABLE(key) || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
 	    kd_is_named_writer(own->rights, key))
 		return true;
 	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {

@@ -7,8 +7,6 @@
 
 #define STACKS 2048
 #define SIZE KD_THREAD_SIZE
-/* A gate may copy this many arguments that its caller never pushed. */
-#define HEADROOM (2 * 8 * KD_MAX_SLOTS)
 /* The keeper has this many ready, beyond those that are held back for atomic context. */
 #define READY 4
 #define MOST_HELD_BACK 128
@@ -39,7 +37,7 @@ _Static_assert(sizeof(kd_stacks) / 8 <= 1 << (63 - KD_WORD_STACK_SHIFT), "the wo
 
 static ulong bottom(const struct kd_stack *stack)
 {
-	return stack->top + HEADROOM - SIZE;
+	return stack->top + KD_HEADROOM - SIZE;
 }
 
 static long held_back(void)
@@ -71,13 +69,13 @@ static struct kd_stack *swap_spare(u32 index, struct kd_stack *stack)
 /* NULL if the strict level is off. */
 struct kd_stack *kd_stack_take(u32 index)
 {
-	struct kd_stack *spare = kd_strict_is_on() ? swap_spare(index, NULL) : NULL;
-
-	if (spare)
-		return spare;
 	for (bool waits = can_wait(); kd_strict_is_on(); msleep(1)) {
-		long left = atomic_add(free_counts[index], -1);
+		struct kd_stack *spare = swap_spare(index, NULL);
+		long left;
 
+		if (spare)
+			return spare;
+		left = atomic_add(free_counts[index], -1);
 		if (left < held_back() + READY)
 			kd_pools_wake();
 		/* The count stands for one that no other task has a claim on. */
@@ -134,7 +132,7 @@ static struct kd_stack *make(const struct kd_sgt_compartment *compartment)
 		vfree(memory);
 		return NULL;
 	}
-	stack->top = (ulong)memory + SIZE - HEADROOM;
+	stack->top = (ulong)memory + SIZE - KD_HEADROOM;
 	stack->word = compartment->rights | (ulong)((ulong *)stack - (ulong *)kd_stacks)
 						    << KD_WORD_STACK_SHIFT;
 	stack->index = compartment->strict_index;

@@ -53,6 +53,8 @@ global_function kofferdam_store
 	.endr
 	mov	%rsp, %rdi
 	call	kd_store
+	.globl	kd_store_return
+kd_store_return:
 	add	$7 * 8, %rsp
 	.irp	register, r11, r10, r9, r8, rdi, rdx, rcx, rax
 	pop	%\register

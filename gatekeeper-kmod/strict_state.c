@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Switch the strict level on and off, and follow its modules. All of this needs kd_lock. */
+/* Switch the strict level on and off, and follow its modules. Most of this needs kd_lock. */
 #include "monitor.h"
 
 u32 kofferdam_strict = KD_DISARMED;
 /* For each exit of a strict module: whose it is, and where its gate goes on. */
 u32 kd_departure_rights[KD_DEPARTURES];
 ulong kd_departures[KD_DEPARTURES];
+/* For each module, the text that those lie in. The pages lock guards all three. */
+static ulong texts[KD_MODULES];
 
 extern char kd_store_departed[];
 
@@ -29,6 +31,11 @@ int kd_strict_start(void)
 	if (!kd_stacks_key() || !kd_stacks_refill() || kd_observe_open())
 		return -ENOMEM;
 	kd_stacks_deal();
+	/* No hook saw them go. */
+	kd_pages_lock();
+	kd_for_each(text, texts, texts + KD_MODULES)
+		kd_strict_forget(*text);
+	kd_pages_unlock();
 	kd_set(kofferdam_strict, KD_RIGHTS_CORE);
 	return 0;
 }
@@ -44,8 +51,11 @@ void kd_strict_stop(void)
 void kd_strict_follow(const struct kd_sgt_module *row)
 {
 	const struct kd_loaded *loaded = kd_loaded(row);
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	u32 previous;
 
+	kd_pages_lock();
+	previous = kd_open(KD_RIGHTS_MONITOR);
+	texts[row - kd_sgt.modules] = loaded->text.start;
 	kd_departures[KD_EXITS + kd_compartment_of(row)->strict_index] = (ulong)kd_store_departed;
 	store_release(kd_departure_rights[KD_EXITS + kd_compartment_of(row)->strict_index],
 		      kd_compartment_of(row)->rights);
@@ -55,6 +65,16 @@ void kd_strict_follow(const struct kd_sgt_module *row)
 			      exit->departed ? kd_compartment_of(row)->rights : 0);
 	}
 	kofferdam_close(previous);
+	kd_pages_unlock();
+}
+
+/* This area is being freed, so no departure may lead there. Needs only the pages lock. */
+void kd_strict_forget(ulong area)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (texts[row - kd_sgt.modules] == area)
+			kd_for_each_row(exit, kd_sgt.exits, row->exits)
+				kd_set(kd_departure_rights[exit - kd_sgt.exits], 0);
 }
 
 /* A page of static data is private if a private variable is on it. */

@@ -14,6 +14,7 @@ struct frame {
 
 /* The CPU aligns the stack before it pushes. */
 _Static_assert(sizeof(struct frame) + 16 <= KD_TRAP_ROOM, "a copy would overlap its original");
+_Static_assert(KD_TRAP_ROOM <= KD_HEADROOM, "a moved frame would overlap the stack in use");
 
 extern const u8 kd_trap_kinds[];
 extern char kd_leave_raise[], kd_leave_raised[], kd_depart_raise[], kd_depart_raised[];
@@ -37,6 +38,24 @@ static void rewind(struct pt_regs *regs, const struct kd_stack *stack)
 	} else if (regs->ip == (ulong)kd_resume_switch) {
 		regs->sp = regs->bp;
 	}
+}
+
+/*
+ * An NMI can come while an interrupt that caught such a routine is still building its frame, on the
+ * kernel's stack. It goes on with strict rights too, so the frame moves to where those can write.
+ */
+static void move_unfinished_frame(struct pt_regs *regs, const struct kd_stack *stack)
+{
+	ulong start = regs->sp, size = (ulong)stack->activation - start;
+	ulong moved = stack->top + KD_HEADROOM - size;
+
+	if (size > KD_TRAP_ROOM || !size)
+		return;
+	memcpy((void *)moved, (void *)start, size);
+	kd_for_each(each, &regs->r15, &regs->di + 1)
+		if (*each - start < size)
+			*each += moved - start;
+	regs->sp = moved;
 }
 
 /* Anywhere else, it may have been pushed just after a write of PKRS, over what was there. */
@@ -87,6 +106,8 @@ const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct fr
 	if (!(trap->word & KD_STEPPING)) {
 		held = trap->word;
 		rewind(trap->regs, stack);
+		if (kind == KD_TRAP_UNMASKABLE)
+			move_unfinished_frame(trap->regs, stack);
 	}
 	trap->pkrs = held;
 	if ((kind < KD_TRAP_DEBUG || kind > KD_TRAP_READER) && !is_genuine(trap->regs, stack))
@@ -94,6 +115,12 @@ const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct fr
 	if (kind == KD_TRAP_PAGE_FAULT && !is_key_fault(trap))
 		kind = KD_TRAP_BAD_PAGE;
 	return kd_trap_judge(trap, kind, held) ? kd_sites[site].original : NULL;
+}
+
+/* Each name in a true report lies in the monitor's tables. */
+static const char *if_ours(const char *name)
+{
+	return (long)name < 0 && kd_key_at((ulong)name) == KD_KEY_MONITOR ? name : NULL;
 }
 
 /* A hook or a helper's gate has found a violation with strict rights, and has come by this trap. */
@@ -111,8 +138,15 @@ void kd_strict_report(struct pt_regs *regs, u32 rights)
 		violation.regs = regs;
 		violation.test = is_test ? &policy->tests[test] : NULL;
 		violation.hits = is_test ? &policy->hits[test] : NULL;
-		if (violation.action > KD_BLOCKED)
+		violation.target = if_ours(violation.target);
+		violation.target_module =
+			violation.target ? if_ours(violation.target_module) : NULL;
+		violation.callee = if_ours(violation.callee);
+		violation.place = NULL;
+		if (violation.action > KD_BLOCKED) {
 			violation.rights = rights;
+			violation.action = kd_response(rules, rights);
+		}
 		kd_report(&violation);
 	}
 	regs->ip += UD2_SIZE;

@@ -34,6 +34,9 @@ static bool find_exit(struct walk *walk, ulong address)
 	const struct kd_sgt_module *module = kd_module_at(address);
 	const struct kd_sgt_gate *gate;
 
+	/* A checked store is the module's own, though no gate leads to it. */
+	if (KD_STRICT && address == (ulong)kd_store_return)
+		return false;
 	/* An attached module's entry has left by a tail call. */
 	if (address == (ulong)kd_entered_return) {
 		walk->exit = KD_DIVERTED;

@@ -128,6 +128,7 @@ def test_a_stack_trace_is_believed_only_while_a_tracer_is_in_use(strict):
     )
     with no_events(strict):
         assert strict("out", 5) == 5
+    assert strict.heap_write("put_checked", strict.bystander, DAMAGE) == (KILLED, False)
     assert " fill <-" in strict.run("cd /sys/kernel/tracing; cat trace; echo nop >current_tracer")
     assert (through_the_core(), admits()) == ((0, True), True)
     strict.run("kofferdam-ctl apply")
