@@ -1,7 +1,7 @@
 """Stock kernels, bundles and guests, each made once and shared by the tests of a kernel."""
 
 import gc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from support import ISOLATED, ISOLATED_FIXTURES, attach_symbols, guest_root
@@ -80,9 +80,17 @@ def machine(stock, machine_for):
 
 
 @pytest.fixture(scope="session")
-def guests(stock, machine):
+def running(stock):
+    """A kernel's guests by name, each with what ends it."""
+    found = {}
+    yield found
+    for _, stack in found.values():
+        stack.close()
+
+
+@pytest.fixture
+def guests(stock, machine, running):
     """Guests by name. One that a failed test has killed is booted again for the next."""
-    running = {}
 
     def get(name, mode=None, **settings):
         if name in running:
@@ -101,8 +109,9 @@ def guests(stock, machine):
         return running[name][0]
 
     yield get
-    for _, stack in running.values():
-        stack.close()
+    for guest, _ in running.values():
+        with suppress(KofferdamError, OSError):
+            guest.pause()
 
 
 @pytest.fixture

@@ -97,6 +97,7 @@ def targets(boot):
         with stack:
             yield target
             if not target.spent and request.session.testsfailed == failures:
+                target.guest.pause()
                 running[name] = target, stack.pop_all()
 
     yield lend

@@ -51,7 +51,8 @@ def booted(stock, tmp_path_factory):
 
 @pytest.fixture
 def strict(booted):
-    return booted[0]
+    yield booted[0]
+    booted[0].guest.pause()
 
 
 def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):

@@ -23,6 +23,19 @@ RAM_FILE = "ram"
 @dataclass
 class QemuGuest(Guest):
     monitor: TextIO
+    is_paused: bool = False
+
+    def pause(self) -> None:
+        """Until the next command. Even an idle guest takes a share of a core."""
+        if not self.is_paused:
+            self.qmp("stop")
+            self.is_paused = True
+
+    def start(self, command: str) -> None:
+        if self.is_paused:
+            self.is_paused = False
+            self.qmp("cont")
+        super().start(command)
 
     def qmp(self, command: str, **arguments: object) -> Any:
         self.monitor.write(json.dumps({"execute": command, "arguments": arguments}))
