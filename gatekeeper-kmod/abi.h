@@ -110,6 +110,8 @@ enum kd_reason {
 struct kd_request {
 	unsigned int mode;
 	unsigned int gates_only;
+	/* Count each gate's use, as audit mode does anyway. */
+	unsigned int profile;
 	/* How long to wait for a task that is in the way. */
 	unsigned int milliseconds;
 	/* The one in force, or the one that a policy module has last handed over. */
@@ -150,6 +152,7 @@ struct kd_status {
 	unsigned int lingering;
 	char lingering_task[KD_NAME_SIZE];
 	unsigned int gates_only;
+	unsigned int profile;
 	unsigned int locked;
 	unsigned int refuses_sensitive;
 	/* Strict compartments are believed when a stack trace blames a tracer. */
@@ -239,13 +242,17 @@ enum kd_seen {
 	KD_SEEN_STORE,
 	/* Like KD_SEEN_SHARED, but by the compartment that `cache` names. */
 	KD_SEEN_SHARER,
+	/* It was entered by a caller with the rights of the compartment `name`, or the core's. */
+	KD_SEEN_CROSSING,
 };
 
-/* Ask for the first thing that audit mode has seen, from `index` on. */
+/* Ask for the first thing that an audit or a profile has seen, from `index` on. */
 struct kd_observation {
 	unsigned int index;
 	unsigned int kind;
 	unsigned long count;
+	/* Of those: the calls whose callee was raised, or the entries that came by the gate. */
+	unsigned long part;
 	/* For an entry: the least and most of each argument register, signed, as 32 and 64 bits. */
 	long narrow[KD_REGISTER_ARGUMENTS][2];
 	long wide[KD_REGISTER_ARGUMENTS][2];

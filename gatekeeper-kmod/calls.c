@@ -50,7 +50,7 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 	/* Code that has its compartment's rights goes on to kd_sort_call(), which reports this. */
 	if (sort(target, rights) == KD_VERDICT_REFUSED)
 		return (u32)kd_this_cpu->word == rights;
-	if (rules->audit)
+	if (rules->counts)
 		kd_observe_pointer_call(from, into);
 	return rules->policy->conduct[from->compartment].reach >> into & 1 ||
 	       kd_policy_lets_call(rules->policy, from->compartment, target);
@@ -73,6 +73,8 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	struct kd_violation violation;
 	long refusal = -EPERM;
 
+	if (rules->counts)
+		kd_observe_call(number);
 	if (exit->is_indirect) {
 		const struct kd_sgt_module *callee = kd_module_at(target);
 
@@ -86,8 +88,6 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	} else {
 		const struct kd_denial *denial = kd_policy_denial(rules->policy, number);
 
-		if (rules->audit)
-			kd_observe_call(number);
 		if (!denial && is_vetted && !kd_strict_vets(rules, exit, asked->arguments)) {
 			asked->result = refusal;
 			return true;

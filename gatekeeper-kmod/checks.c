@@ -155,8 +155,8 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	u32 verdict = KD_CALL_PASS, own;
 
 	if (hook->entry) {
-		if (at->rules->audit)
-			kd_observe_entry(hook->entry, at->call->arguments);
+		if (at->rules->counts)
+			kd_observe_entry(hook, at->call);
 		if (is_shut_out(at)) {
 			report(at, NULL, KD_ENTRY, 0);
 			at->call->ax = -EIO;

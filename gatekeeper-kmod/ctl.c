@@ -20,7 +20,7 @@ static const struct command {
 } commands[] = {
 	{ "check", "[--json] [--gates-only]", "would apply work here? Changes nothing",
 	  command_check, false, 0 },
-	{ "apply", "[--audit] [--gates-only] [--timeout S]",
+	{ "apply", "[--audit] [--profile] [--gates-only] [--timeout S]",
 	  "check, then switch protection on; attaches to loaded modules", command_apply, true, 0 },
 	{ "load", "NAME [PARAM=VALUE...]", "load a module of the bundle, and what it depends on",
 	  command_load, true, INT_MAX },
@@ -92,6 +92,7 @@ static enum status parse(const struct command *command, char **words, struct opt
 			return misused(command, text("unexpected %s", *words));
 		options->json |= !strcmp(*words, "--json");
 		options->audit |= !strcmp(*words, "--audit");
+		options->profile |= !strcmp(*words, "--profile");
 		options->follow |= !strcmp(*words, "--follow");
 		options->gates_only |= !strcmp(*words, "--gates-only");
 	}

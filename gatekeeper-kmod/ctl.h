@@ -38,7 +38,7 @@ enum status {
 };
 
 struct options {
-	bool json, audit, follow, gates_only;
+	bool json, audit, profile, follow, gates_only;
 	unsigned int milliseconds;
 	char **operands;
 };

@@ -37,6 +37,7 @@ static enum status commit(const struct bundle *bundle, const struct kd_status *b
 	struct kd_request request = {
 		.mode = options->audit ? KD_AUDIT : KD_ENFORCE,
 		.gates_only = bundle->gates_only,
+		.profile = options->profile,
 		.milliseconds = options->milliseconds,
 	};
 	int error;

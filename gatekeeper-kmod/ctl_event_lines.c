@@ -18,8 +18,8 @@ static const char *const actions[] = { "logged", "blocked", "killed", "quarantin
 static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed",
 					"blocked, compartment quarantined",
 					"blocked, kernel panicked" };
-static const char *const sights[] = { "call",	"pointer_call", "entry", "write",
-				      "shared", "pointer",	"store", "shared_with" };
+static const char *const sights[] = { "call",	 "pointer_call", "entry",	"write",   "shared",
+				      "pointer", "store",	 "shared_with", "crossing" };
 static const char *const memories[] = { "object", "variable",	"per-cpu-variable",
 					"stack",  "page-cache", "per-cpu",
 					"pages",  "vmalloc",	"modules",
@@ -154,11 +154,13 @@ void print_dropped(unsigned long count, const struct kd_event *next, bool json)
 
 static json_t *describe_observation(const struct kd_observation *seen)
 {
+	const char *subject = seen->kind == KD_SEEN_POINTER_CALL ? "into"
+			      : seen->kind == KD_SEEN_CROSSING	 ? "from"
+								 : "function";
 	json_t *line = json_pack("{s:i,s:s,s:s,s:o,s:o,s:o,s:I}", "format", FORMAT, "kind",
 				 "observation", "seen", WORD(sights, seen->kind), "compartment",
 				 JSON_FIELD(seen->compartment), "module", JSON_FIELD(seen->module),
-				 seen->kind == KD_SEEN_POINTER_CALL ? "into" : "function",
-				 JSON_FIELD(seen->name), "count", seen->count);
+				 subject, JSON_FIELD(seen->name), "count", seen->count);
 	json_t *arguments;
 
 	if (seen->kind == KD_SEEN_WRITE)
@@ -170,8 +172,11 @@ static json_t *describe_observation(const struct kd_observation *seen)
 						       (json_int_t)seen->object_size));
 	if (seen->kind == KD_SEEN_SHARER)
 		json_object_set_new(line, "sharer", JSON_FIELD(seen->cache));
+	if (seen->kind == KD_SEEN_CALL)
+		json_object_set_new(line, "raises", json_integer(seen->part));
 	if (seen->kind != KD_SEEN_ENTRY)
 		return line;
+	json_object_set_new(line, "gated", json_integer(seen->part));
 	arguments = json_array();
 	for (int i = 0; i < KD_REGISTER_ARGUMENTS; i++)
 		json_array_append_new(arguments,

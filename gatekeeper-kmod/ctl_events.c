@@ -134,7 +134,7 @@ enum status command_events(const struct options *options)
 		print_observations(reader.monitor, observations, true);
 	else if ((count = count_observations(reader.monitor)))
 		fail(FINE,
-		     "audit mode has also made %lu observations; --json gives them, for kofferdam learn",
+		     "an audit or a profile has also made %lu observations; --json gives them, for kofferdam learn",
 		     count);
 	if (stop_signal)
 		raise(stop_signal);

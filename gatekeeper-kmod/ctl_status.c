@@ -160,6 +160,7 @@ enum status command_status(const struct options *options)
 			   state.locked, "policy", on && *state.policy ? FIELD(state.policy) : NULL,
 			   "on_sensitive", state.refuses_sensitive ? "refuse" : "report", "kpatch",
 			   WORD(kpatch_states, state.kpatch));
+	json_object_set_new(report, "profile", json_boolean(on && state.profile));
 	json_object_set_new(report, "problems", problems_of(&state));
 	json_object_set_new(report, "notes", notes_of(&state));
 	json_object_set_new(report, "invariants", invariants_of(&state));

@@ -131,7 +131,10 @@ void print_status(const json_t *report)
 	const char *name;
 	json_t *item;
 
-	printf("Mode: %s%s%s. Runtime kpatch: %s.\n", string_at(report, "mode"),
+	printf("Mode: %s%s%s%s. Runtime kpatch: %s.\n", string_at(report, "mode"),
+	       flag_at(report, "profile") && strcmp(string_at(report, "mode"), "audit")
+		       ? ", profiling"
+		       : "",
 	       flag_at(report, "gates_only") ? ", gates-only" : "",
 	       flag_at(report, "locked") ? ", locked until reboot" : "",
 	       string_at(report, "kpatch"));

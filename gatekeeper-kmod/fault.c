@@ -134,6 +134,20 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	return end_runaway(regs, violation) ? KD_RAISE : KD_RESUME;
 }
 
+/* The usual fault, and so the first to be looked for: a callee writes what the core may. */
+bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	const struct kd_sgt_gate *gate;
+
+	if (KD_RIGHTS_CORE >> 2 * key & 3 || kd_is_strict(word) ||
+	    !(gate = kd_lending_gate(regs, word)))
+		return false;
+	if (rules && rules->counts)
+		kd_observe_raise(gate->exit);
+	return true;
+}
+
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word)
 {
 	char place[KD_TEXT_SIZE];

@@ -5,6 +5,9 @@
 #include "kernel.h"
 
 #define PAGE_SHIFT 12
+#define LEVEL_BITS 9
+#define LEVEL_ENTRIES (1 << LEVEL_BITS)
+#define CR4_LA57 (1UL << 12)
 #define GFP_KERNEL (GFP__IO | GFP__FS | GFP__DIRECT_RECLAIM | GFP__KSWAPD_RECLAIM)
 /* Memory that must lie in a certain place, or that the kernel may move, is not ours to give. */
 #define GFP_PLACED (GFP__DMA | GFP__DMA32 | GFP__MOVABLE | GFP__THISNODE)
@@ -102,3 +105,12 @@ ulong ksize(const void *object);
 void kfree(const void *object);
 void *vzalloc(ulong size);
 void vfree(const void *memory);
+
+/* Where an address has its index into the topmost page table. */
+static inline u32 top_level_shift(void)
+{
+	ulong cr4;
+
+	asm volatile("mov %%cr4, %0" : "=r"(cr4));
+	return PAGE_SHIFT + LEVEL_BITS * (cr4 & CR4_LA57 ? 4 : 3);
+}

@@ -121,7 +121,8 @@ int kd_observe_open(void);
 void kd_observe_exit(void);
 void kd_observe_call(u32 exit);
 void kd_observe_pointer_call(const struct kd_sgt_module *module, u32 into);
-void kd_observe_entry(const struct kd_sgt_entry *entry, const ulong *arguments);
+void kd_observe_raise(u32 exit);
+void kd_observe_entry(const struct kd_hook *hook, const struct kd_call *call);
 void kd_observation_name(struct kd_observation *observation, const struct kd_sgt_module *module,
 			 const char *name);
 bool kd_get_observation(struct kd_observation *observation);
@@ -145,12 +146,16 @@ bool kd_is_housekeeping(struct pt_regs *regs);
 bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
 
+/* raise.c */
+const struct kd_sgt_gate *kd_lending_gate(const struct pt_regs *regs, u32 rights);
+
 /* fault.c */
 enum kd_outcome {
 	KD_RESUME,
 	KD_RAISE,
 	KD_STEP,
 };
+bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word);
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
 bool kd_is_excused(const struct kd_violation *violation, u64 word);
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Count what compartments do in audit mode, for `kofferdam learn`. The counts are in the general
+ * Count what compartments do in an audit or a profile. The counts are in the general
  * heap, so that they cost no change of rights; nothing is decided by them here.
  */
 #include "monitor.h"
@@ -14,15 +14,15 @@ struct bounds {
 };
 
 static struct seen {
-	ulong calls[KD_EXITS + 1];
-	ulong pointer_calls[KD_MODULES + 1][PLACES];
+	ulong calls[KD_EXITS + 1], raises[KD_EXITS + 1];
+	ulong pointer_calls[KD_MODULES + 1][PLACES], crossings[KD_MODULES + 1][PLACES];
 	struct {
-		ulong count;
+		ulong count, gated;
 		struct bounds narrow[KD_REGISTER_ARGUMENTS], wide[KD_REGISTER_ARGUMENTS];
 	} entries[KD_ENTRIES + 1];
 } *seen;
 
-/* Before audit mode begins. Needs kd_lock. */
+/* Before the counting begins. Needs kd_lock. */
 int kd_observe_init(void)
 {
 	if (!seen)
@@ -47,10 +47,15 @@ void kd_observe_exit(void)
 		kd_sightings_exit();
 }
 
-/* These three run in any context. */
+/* These four run in any context. */
 void kd_observe_call(u32 exit)
 {
 	atomic_add(seen->calls[exit], 1);
+}
+
+void kd_observe_raise(u32 exit)
+{
+	atomic_add(seen->raises[exit], 1);
 }
 
 void kd_observe_pointer_call(const struct kd_sgt_module *module, u32 into)
@@ -73,13 +78,41 @@ static void widen(struct bounds *bounds, long value)
 	raise_to(&bounds->most, value ^ SIGN);
 }
 
-void kd_observe_entry(const struct kd_sgt_entry *entry, const ulong *arguments)
+/* Has an entry gate done its work for this call? If so, `caller` receives the rights that it had.
+ */
+static bool is_gated(const struct kd_hook *hook, const struct kd_call *call, u32 *caller)
 {
-	typeof(*seen->entries) *row = &seen->entries[entry - kd_sgt.entries];
+	const struct kd_sgt_module *from = kd_module_at(call->return_address);
+	const struct kd_sgt_gate *gate = from ? kd_gate_at(from, call->return_address) : NULL;
+	u64 word = kd_this_cpu->word;
+
+	*caller = word;
+	/* An attached module's gate is this hook. */
+	if (kd_loaded(hook->module)->presence == KD_ATTACHED)
+		return from != hook->module || gate;
+	if (from != hook->module || !gate || gate->kind != KD_GATE_ENTRY ||
+	    (kd_is_armed() && (u32)word != kd_compartment_of(from)->rights))
+		return false;
+	if (kd_is_strict(word))
+		*caller = kd_stack_of(word)->activation->caller;
+	else
+		*caller = call->stack[hook->entry->slots];
+	return true;
+}
+
+void kd_observe_entry(const struct kd_hook *hook, const struct kd_call *call)
+{
+	typeof(*seen->entries) *row = &seen->entries[hook->entry - kd_sgt.entries];
+	u32 caller;
 
 	for (u32 i = 0; i < KD_REGISTER_ARGUMENTS; i++) {
-		widen(&row->narrow[i], (s32)arguments[i]);
-		widen(&row->wide[i], arguments[i]);
+		widen(&row->narrow[i], (s32)call->arguments[i]);
+		widen(&row->wide[i], call->arguments[i]);
+	}
+	if (is_gated(hook, call, &caller)) {
+		atomic_add(row->gated, 1);
+		atomic_add(seen->crossings[hook->module - kd_sgt.modules][kd_rights_number(caller)],
+			   1);
 	}
 	/* Last, so that a row with a count has bounds. */
 	atomic_add(row->count, 1);
@@ -91,13 +124,16 @@ static void describe_bounds(long pair[2], const struct bounds *bounds)
 	pair[1] = READ_ONCE(bounds->most) ^ SIGN;
 }
 
-/* A module's exits are numbered first, then the places that it may call into, then its entries. */
+/* First a module's exits, then the places that it calls into and is called from, then its entries.
+ */
 static const char *describe(struct kd_observation *to, const struct kd_sgt_module *module,
 			    u32 index)
 {
+	to->part = 0;
 	if (index < module->exits.count) {
 		index += module->exits.first;
 		to->kind = KD_SEEN_CALL;
+		to->part = READ_ONCE(seen->raises[index]);
 		to->count = READ_ONCE(seen->calls[index]);
 		return kd_sgt.pool + kd_sgt.exits[index].name;
 	}
@@ -107,8 +143,15 @@ static const char *describe(struct kd_observation *to, const struct kd_sgt_modul
 		to->count = READ_ONCE(seen->pointer_calls[module - kd_sgt.modules][index]);
 		return kd_compartment_name(index);
 	}
+	index -= PLACES;
+	if (index < PLACES) {
+		to->kind = KD_SEEN_CROSSING;
+		to->count = READ_ONCE(seen->crossings[module - kd_sgt.modules][index]);
+		return kd_compartment_name(index);
+	}
 	index += module->entries.first - PLACES;
 	to->kind = KD_SEEN_ENTRY;
+	to->part = READ_ONCE(seen->entries[index].gated);
 	to->count = load_acquire(seen->entries[index].count);
 	for (u32 i = 0; i < KD_REGISTER_ARGUMENTS; i++) {
 		describe_bounds(to->narrow[i], &seen->entries[index].narrow[i]);
@@ -132,7 +175,7 @@ bool kd_get_observation(struct kd_observation *observation)
 	if (!load_acquire(seen))
 		return false;
 	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end) {
-		u32 end = first + module->exits.count + PLACES + module->entries.count;
+		u32 end = first + module->exits.count + 2 * PLACES + module->entries.count;
 
 		for (; observation->index < end; observation->index++) {
 			const char *name =

@@ -20,9 +20,13 @@ enum rule {
 static union mutex lock __core_writes;
 static bool keys_on;
 ulong kd_key_failures;
+static u32 top_shift;
+
+extern const u64 init_top_pgt[];
 
 void kd_pages_init(void)
 {
+	top_shift = top_level_shift();
 	__mutex_init(&lock, "kofferdam pages", NULL);
 }
 
@@ -36,22 +40,23 @@ void kd_pages_unlock(void)
 	mutex_unlock(&lock);
 }
 
-/* The entry that maps an address, or 0. `next` is the first address that may have another. */
-static u64 entry_at(ulong address, ulong *next)
+/*
+ * The entry that maps an address, or 0. `next` is the first address that may have another. Every
+ * page that is freed comes here, and lookup_address() takes four times the instructions.
+ */
+static inline u64 entry_at(ulong address, ulong *next)
 {
-	const u64 *entry;
-	bool is_small;
-	u64 value;
-	u32 level;
+	const u64 *table = init_top_pgt;
 
-	/* A large page may be split between the look-up and the read. */
-	do {
-		entry = lookup_address(address, &level);
-		is_small = entry && level == ENUM__pg_level__PG_LEVEL_4K;
-		value = entry ? READ_ONCE(*entry) : 0;
-	} while (!is_small && (value & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT);
-	*next = (address | ((is_small ? PAGE_SIZE : PMD_SIZE) - 1)) + 1;
-	return value & PTE_PRESENT ? value : 0;
+	for (u32 shift = top_shift;; shift -= LEVEL_BITS) {
+		u64 entry = READ_ONCE(table[address >> shift & (LEVEL_ENTRIES - 1)]);
+
+		if (shift == PAGE_SHIFT || (entry & (PTE_PRESENT | PTE_LARGE)) != PTE_PRESENT) {
+			*next = (address | ((shift == PAGE_SHIFT ? PAGE_SIZE : PMD_SIZE) - 1)) + 1;
+			return entry & PTE_PRESENT ? entry : 0;
+		}
+		table = (u64 *)(page_offset_base + (entry & PTE_FRAME));
+	}
 }
 
 static u32 key_of(u64 entry)

@@ -99,10 +99,14 @@ struct kd_hook {
 
 #define KD_HOOK_BUCKETS (1 << KD_HOOK_BITS)
 
+struct kd_manner {
+	bool audit, keys, counts;
+};
+
 /* All that is in force, so that one store changes it. It never changes once it is published. */
 struct kd_rules {
 	struct kd_policy *policy;
-	bool audit, keys;
+	bool audit, keys, counts;
 	/* Entries that could not be hooked. */
 	u32 lost_hooks;
 	/* For each of the policy's functions: its module if that is loaded, and its key if hooked.
@@ -126,6 +130,11 @@ static inline bool kd_hook_is_probed(const struct kd_hook *hook)
 	return hook->function && hook->function->probed;
 }
 
+static inline struct kd_manner kd_manner_of(const struct kd_rules *rules)
+{
+	return (struct kd_manner){ rules->audit, rules->keys, rules->counts };
+}
+
 /* Nothing is blocked before the first rules are in force. */
 static inline bool kd_is_auditing(const struct kd_rules *rules)
 {
@@ -147,7 +156,7 @@ bool kd_get_trusted(struct kd_name *trusted);
 
 /* rules.c. All but the first need kd_lock. */
 const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key);
-int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, bool strict, char *refusal);
+int kd_rules_set(struct kd_policy *policy, struct kd_manner manner, bool strict, char *refusal);
 int kd_rules_add(const union module *module, bool strict, char *refusal);
 void kd_rules_remove(const union module *module);
 void kd_rules_clear(void);

@@ -6,10 +6,8 @@
  */
 #include "monitor.h"
 
-#define CR4_LA57 (1UL << 12)
 /* Present, writable, accessed and dirty. */
 #define TABLE_FLAGS 0x63
-#define ENTRIES 512
 
 union real_mode_header {
 	MEMBER(real_mode_header, trampoline_pgd, u32);
@@ -19,7 +17,7 @@ extern const union real_mode_header *real_mode_header;
 u64 slow_virt_to_phys(void *address);
 
 /* From the last level up. */
-static u64 tables[4][ENTRIES] __attribute__((aligned(PAGE_SIZE)));
+static u64 tables[4][LEVEL_ENTRIES] __attribute__((aligned(PAGE_SIZE)));
 static u64 shared_entry;
 static ulong code_start, code_stop;
 

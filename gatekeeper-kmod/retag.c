@@ -9,9 +9,6 @@
 #define PF_MEMALLOC_NOIO 0x00080000
 #define WQ_MEM_RECLAIM (1 << 3)
 #define CPA_PAGES_ARRAY 4
-#define CR4_LA57 (1UL << 12)
-#define LEVEL_BITS 9
-#define ENTRIES (1 << LEVEL_BITS)
 #define LARGEST_LEAF_SHIFT 30
 
 union workqueue_struct {
@@ -131,18 +128,18 @@ static bool strip(u64 *entry)
 /* Interrupts off, which keeps the tables from being freed. Returns where to go on. */
 static ulong strip_from(ulong address, bool *found)
 {
-	ulong entry, cr4;
+	ulong entry;
 
-	asm volatile("mov %%cr3, %0; mov %%cr4, %1" : "=r"(entry), "=r"(cr4));
-	for (u32 shift = PAGE_SHIFT + LEVEL_BITS * (cr4 & CR4_LA57 ? 4 : 3);; shift -= LEVEL_BITS) {
+	asm volatile("mov %%cr3, %0" : "=r"(entry));
+	for (u32 shift = top_level_shift();; shift -= LEVEL_BITS) {
 		u64 *table = (u64 *)(page_offset_base + (entry & PTE_FRAME));
-		u64 *slot = &table[address >> shift & (ENTRIES - 1)];
+		u64 *slot = &table[address >> shift & (LEVEL_ENTRIES - 1)];
 		bool is_leaf;
 
 		if (shift == PAGE_SHIFT) {
-			kd_for_each(each, table, table + ENTRIES)
+			kd_for_each(each, table, table + LEVEL_ENTRIES)
 				*found |= strip(each);
-			return (address | (ENTRIES * PAGE_SIZE - 1)) + 1;
+			return (address | (LEVEL_ENTRIES * PAGE_SIZE - 1)) + 1;
 		}
 		entry = READ_ONCE(*slot);
 		is_leaf = shift <= LARGEST_LEAF_SHIFT && entry & PTE_LARGE;

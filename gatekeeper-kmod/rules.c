@@ -124,7 +124,7 @@ static void add_entries(struct update *update, const struct kd_sgt_module *row)
 {
 	const struct kd_loaded *loaded = kd_loaded(row);
 	struct kd_rules *rules = update->rules;
-	bool all = rules->audit || (rules->keys && loaded->presence == KD_ATTACHED);
+	bool all = rules->counts || (rules->keys && loaded->presence == KD_ATTACHED);
 
 	if (!loaded->module || loaded->module == update->going)
 		return;
@@ -148,7 +148,7 @@ static void add_entries(struct update *update, const struct kd_sgt_module *row)
 static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module *row,
 		       const struct kd_sgt_exit *exit)
 {
-	if (!rules || rules->audit)
+	if (!rules || rules->counts)
 		return rules;
 	/* Without keys a gate does not sort its target unless it is watched. */
 	if (exit->is_indirect)
@@ -181,15 +181,16 @@ static void publish(const struct kd_rules *rules)
 	kofferdam_close(previous);
 }
 
-static void work_out(struct update *update, struct kd_policy *policy, bool audit, bool keys)
+static void work_out(struct update *update, struct kd_policy *policy, struct kd_manner manner)
 {
 	struct kd_rules *rules = update->rules = &tables[kd_rules == tables];
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
 	memset(rules, 0, sizeof(*rules));
 	rules->policy = policy;
-	rules->audit = audit;
-	rules->keys = keys;
+	rules->audit = manner.audit;
+	rules->keys = manner.keys;
+	rules->counts = manner.counts;
 	kd_for_each(function, policy->functions, policy->functions_end)
 		add_function(update, function);
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
@@ -199,11 +200,11 @@ static void work_out(struct update *update, struct kd_policy *policy, bool audit
 	kofferdam_close(previous);
 }
 
-static int update_rules(struct update *update, struct kd_policy *policy, bool audit, bool keys)
+static int update_rules(struct update *update, struct kd_policy *policy, struct kd_manner manner)
 {
 	u32 previous = kofferdam_open_code();
 
-	work_out(update, policy, audit, keys);
+	work_out(update, policy, manner);
 	if (!update->error)
 		update->error = kd_trace_more(kd_rules, update->rules, update->refusal);
 	/* A module that is going must lose its hooks, whatever else fails. */
@@ -215,15 +216,15 @@ static int update_rules(struct update *update, struct kd_policy *policy, bool au
 }
 
 /* If `strict`, all or nothing. Otherwise status shows what is missed. */
-int kd_rules_set(struct kd_policy *policy, bool audit, bool keys, bool strict, char *refusal)
+int kd_rules_set(struct kd_policy *policy, struct kd_manner manner, bool strict, char *refusal)
 {
-	return update_rules(&(struct update){ .strict = strict, .refusal = refusal }, policy, audit,
-			    keys);
+	return update_rules(&(struct update){ .strict = strict, .refusal = refusal }, policy,
+			    manner);
 }
 
 static int follow(struct update *update)
 {
-	return update_rules(update, kd_rules->policy, kd_rules->audit, kd_rules->keys);
+	return update_rules(update, kd_rules->policy, kd_manner_of(kd_rules));
 }
 
 /* A module has come, or has finished starting. */

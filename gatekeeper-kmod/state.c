@@ -185,7 +185,8 @@ static int check_fit(bool keys, char *refusal)
 static int go_forward(const struct kd_request *request, struct kd_policy *policy, char *refusal)
 {
 	bool audit = request->mode == KD_AUDIT, keys = !request->gates_only, had_keys = kd_keyed;
-	int error = audit ? explain(kd_observe_init(), refusal) : 0;
+	struct kd_manner manner = { audit, keys, .counts = audit || request->profile };
+	int error = manner.counts ? explain(kd_observe_init(), refusal) : 0;
 
 	if (!error && keys && !had_keys)
 		error = arm(request->milliseconds, refusal);
@@ -197,7 +198,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		return -EBUSY;
 	if (audit)
 		set_enforcing(false);
-	if ((error = kd_rules_set(policy, audit, keys, true, refusal)))
+	if ((error = kd_rules_set(policy, manner, true, refusal)))
 		return error;
 	if (!keys)
 		return had_keys ? explain(disarm(), refusal) : 0;
@@ -215,7 +216,8 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 static int apply(const struct kd_request *request, struct kd_policy *policy, char *refusal)
 {
 	struct kd_policy *before = kd_rules ? kd_rules->policy : NULL;
-	bool was_audit = before && kd_rules->audit, had_keys = kd_keyed;
+	struct kd_manner was = before ? kd_manner_of(kd_rules) : (struct kd_manner){};
+	bool had_keys = was.keys = kd_keyed;
 	int error = check_fit(!request->gates_only, refusal);
 	char unused[KD_REFUSAL_SIZE];
 
@@ -235,7 +237,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 	if (kd_keyed && !had_keys)
 		disarm();
 	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
-	kd_rules_set(before, was_audit, had_keys, false, unused);
+	kd_rules_set(before, was, false, unused);
 	if (kd_is_armed())
 		kd_modules_key();
 	set_enforcing(kd_is_armed() && !kd_rules->audit);
@@ -266,7 +268,8 @@ int kd_step_down(char *refusal)
 	if (!kd_rules)
 		return switch_off(refusal);
 	error = apply(&(struct kd_request){ .mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE,
-					    .gates_only = true },
+					    .gates_only = true,
+					    .profile = kd_rules->counts },
 		      kd_rules->policy, refusal);
 	if (!error)
 		stepped_down = true;
@@ -310,6 +313,7 @@ void kd_status(struct kd_status *status)
 	if (kd_rules) {
 		status->mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE;
 		status->gates_only = !kd_rules->keys;
+		status->profile = kd_rules->counts;
 		/* A revert that failed after the keys had come off. */
 		if (kd_rules->keys && !kd_keyed)
 			status->cpus = 1;

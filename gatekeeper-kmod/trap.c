@@ -75,7 +75,9 @@ static void key_fault(struct kd_trap *trap, u32 held)
 	if (!(held & needed))
 		return;
 
-	switch (kd_judge_fault(trap->regs, trap->error, address, key, trap->word)) {
+	switch (kd_is_plain_raise(trap->regs, key, trap->word)
+			? KD_RAISE
+			: kd_judge_fault(trap->regs, trap->error, address, key, trap->word)) {
 	case KD_RAISE:
 		trap->word = KD_RIGHTS_CORE;
 		trap->pkrs = KD_RIGHTS_CORE;

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jsonschema
-
-from kofferdam.bundle import Bundle, schema
+from kofferdam.bundle import SGT, Bundle
 from kofferdam.errors import InputError, reading
-from kofferdam.inputs import read_file
+from kofferdam.events import read_events
 from kofferdam.lifter.crossings import Route
 from kofferdam.sgt.rules import CORE, Memory, memory_word
-
-FORMAT = 1
-SGT = "sgt.json"
-SAVE_AGAIN = "save the output of `kofferdam-ctl events --json`"
 
 
 class Member(NamedTuple):
@@ -81,10 +74,8 @@ class Violation(NamedTuple):
 
 
 def read_members(bundle: Bundle) -> dict[str, Member]:
+    table = bundle.table
     with reading(bundle.folder / SGT):
-        table = json.loads(read_file(bundle.folder / SGT))
-        if not jsonschema.Draft202012Validator(schema("sgt")).is_valid(table):
-            raise InputError("not a gate table that this release reads; make the bundle again")
         homes = {name: c["name"] for c in table["compartments"] for name in c["modules"]}
         members = {
             module["name"]: Member(
@@ -142,35 +133,12 @@ class Training:
         return sum(self._dropped.values())
 
     def read(self, data: bytes) -> None:
-        validator = jsonschema.Draft202012Validator(schema("event"))
-        for number, event in self._documents(data):
+        for number, event in read_events(data):
             with reading(f"line {number}"):
-                if not isinstance(event, dict) or not {"format", "kind"} <= event.keys():
-                    raise InputError(f"not an event; {SAVE_AGAIN}")
-                if event["format"] != FORMAT:
-                    raise InputError(
-                        f"has format {event['format']!r:.20}, and this release reads {FORMAT}"
-                    )
-                if error := jsonschema.exceptions.best_match(validator.iter_errors(event)):
-                    raise InputError(f"not an event ({error.message:.100}); {SAVE_AGAIN}")
-                self._add(event)
-
-    def _documents(self, data: bytes) -> Iterator[tuple[int, object]]:
-        lines = data.decode(json.detect_encoding(data), "replace").rstrip().split("\n")
-        for number, line in enumerate(lines, 1):
-            # Files that were joined keep their byte-order marks.
-            if not (line := line.strip("\ufeff \t\r")):
-                continue
-            try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError):
-                if not line.startswith("{"):
-                    raise InputError(f"line {number}: not JSON; {SAVE_AGAIN}") from None
-                if number < len(lines):
-                    raise InputError(
-                        f"line {number}: not a whole JSON object; {SAVE_AGAIN}, one event a line"
-                    ) from None
-                self.cut_off = True
+                if event:
+                    self._add(event)
+                else:
+                    self.cut_off = True
 
     def _add(self, event: Mapping[str, Any]) -> None:
         if event["kind"] == "observation":
@@ -192,6 +160,8 @@ class Training:
             if event["into"] not in (CORE, *(m.compartment for m in self.members.values())):
                 raise _foreign(f"has no compartment {event['into']}")
             self.pointer_calls.add((module, event["into"]))
+            return
+        if event["seen"] == "crossing":
             return
         key = module, (function := event["function"])
         if event["seen"] in ("shared", "pointer"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.btf import POINTER_SIZE
@@ -140,13 +140,13 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "SLOT_BYTES": monitor_abi.SLOT_BYTES,
         "SLOT_ROWS": monitor_abi.SLOT_ROWS,
         "ORC_CALL_FLAGS": orc_format(kernel).call_flags,
+        "ORC_FRAMED_FLAGS": orc_format(kernel).framed_flags,
         "MAX_MODULES": MAX_MODULES,
         "DIGEST_SIZE": monitor_abi.DIGEST_SIZE,
         "BUCKET_SHIFT": encode.BUCKET_SHIFT,
         "FUNCTION_IS_HELPER": encode.FUNCTION_IS_HELPER,
         "EXPORT_CRC": monitor_abi.EXPORT_CRC,
         "MODVERSIONS": "modversions" in kernel.vermagic.split(),
-        "RETURN_THUNK": x86.RETURN_THUNK in kernel.exports,
         "THREAD_SIZE": len(plan.idle_stack),
         "BUILD_ID_OFFSET": build_id,
         "CPU_FLAG_COUNT": (kernel.end_of(flags) - flags) // POINTER_SIZE,
@@ -213,17 +213,33 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     }
 
 
-def generate_header(
-    kernel: Kernel, plan: Plan, sgt: Sgt, attachments: Sequence[Attachment], sources: Iterable[str]
-) -> str:
+def _requested(kernel: Kernel, sources: Iterable[str]) -> dict[str, str]:
+    """What the sources ask for, and what every module needs."""
     requests = set()
     for source in sources:
         requests.update(REQUEST.findall(source))
         for struct_name, member in MEMBER.findall(source):
             requests.update((kind, f"{struct_name}__{member}") for kind in ("OFFSET", "SIZE"))
-    macros = {
-        f"{kind}__{name}": f"{_fact(kernel, kind, name):d}" for kind, name in sorted(requests)
+    return {
+        **{f"{kind}__{name}": f"{_fact(kernel, kind, name):d}" for kind, name in sorted(requests)},
+        "KD_RETURN_THUNK": f"{x86.RETURN_THUNK in kernel.exports:d}",
+        "KD_VERMAGIC": _string(kernel.vermagic),
     }
+
+
+def _defining(macros: Mapping[str, str]) -> str:
+    return "#pragma once\n" + "".join(f"#define {name} {body}\n" for name, body in macros.items())
+
+
+def plain_header(kernel: Kernel, sources: Iterable[str]) -> str:
+    """For a module that is no part of the monitor."""
+    return _defining(_requested(kernel, sources))
+
+
+def generate_header(
+    kernel: Kernel, plan: Plan, sgt: Sgt, attachments: Sequence[Attachment], sources: Iterable[str]
+) -> str:
+    macros = _requested(kernel, sources)
     numbers = _numbers(kernel, plan) | _sizes(sgt, attachments)
     macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in numbers.items()}
     lists = _lists(kernel, plan, bool(sgt.routines))
@@ -232,7 +248,6 @@ def generate_header(
         hot = kernel.btf.field("pcpu_hot", member)
         macros[f"KD_{member.upper()}"] = f'"pcpu_hot + {hot.offset}"' if hot else f'"{symbol}"'
     macros["KD_BUILD_ID"] = _string(bytes.fromhex(kernel.build_id).decode("latin-1"))
-    macros["KD_VERMAGIC"] = _string(kernel.vermagic)
     macros["KD_KPATCH_NAME"] = _string(monitor_abi.KPATCH)
     macros["KD_DESCRIPTOR_SYMBOL"] = _string(monitor_abi.DESCRIPTOR_SYMBOL)
-    return "#pragma once\n" + "".join(f"#define {name} {body}\n" for name, body in macros.items())
+    return _defining(macros)

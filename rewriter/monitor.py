@@ -23,7 +23,7 @@ from kofferdam.rewriter.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.encode import encode_functions, encode_patches
 from kofferdam.rewriter.encode_sgt import encode_sgt
 from kofferdam.rewriter.gates import Rewritten
-from kofferdam.rewriter.header import generate_header
+from kofferdam.rewriter.header import generate_header, plain_header
 from kofferdam.rewriter.kernel_patches import KernelPatches
 from kofferdam.rewriter.module_patches import patch_monitor
 from kofferdam.rewriter.plan import Plan
@@ -143,7 +143,7 @@ def _bind(kernel: Kernel, linked: elf.Elf, editor: ObjectEditor | None = None) -
 
 
 def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
-    flags = [*KERNEL_FLAGS, "-I.", f'-DKD_MODULE_NAME="{name}"']
+    flags = [*KERNEL_FLAGS, "-I.", f"-I{SOURCES}", f'-DKD_MODULE_NAME="{name}"']
     if x86.RETURN_THUNK in kernel.exports:
         flags.append("-mfunction-return=thunk-extern")
 
@@ -207,6 +207,15 @@ def build_monitor(
             _bind(kernel, _link(kernel, folder, abi.POLICY, policy)),
             identity,
         )
+
+
+def build_module(kernel: Kernel, name: str, sources: Sequence[Path]) -> bytes:
+    """A small module that needs no gatekeeper, and so loads on the stock kernel too."""
+    units = [*sources, SOURCES / "this_module.S"]
+    header = plain_header(kernel, (path.read_text() for path in units))
+    with host.scratch() as folder:
+        (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{name}"\n')
+        return _bind(kernel, _link(kernel, folder, name, units))
 
 
 def build_static(sources: Sequence[Path], libraries: Sequence[str] = ()) -> bytes:
