@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ import jsonschema
 from kofferdam import __version__, host
 from kofferdam.errors import InputError, reading
 from kofferdam.inputs import KernelFile, ModuleTree, Source, modules_folder, read_file
-from kofferdam.pipeline import CTL
+from kofferdam.pipeline import CTL, REWRITES
 from kofferdam.rewriter.monitor_abi import POLICY
 from kofferdam.rulebook import Retrofit
 
 FORMAT = 1
-MANIFEST = "manifest.json"
+MANIFEST, SGT = "manifest.json", "sgt.json"
 MAKE_AGAIN = "remove the folder, and make the bundle again"
 
 
@@ -53,6 +54,18 @@ def check_destination(folder: Path) -> None:
         )
 
 
+def _denied(result: Retrofit) -> dict[str, list[str]]:
+    refused = {
+        (m, gate) for conduct in result.rules.conduct.values() for m, gate, _ in conduct.denied
+    }
+    return {
+        module.name: sorted(
+            {g.name for i, g in enumerate(module.exits) if (module.name, i) in refused}
+        )
+        for module in result.sgt.modules
+    }
+
+
 def write_bundle(
     folder: Path,
     result: Retrofit,
@@ -81,6 +94,7 @@ def write_bundle(
                 for f in result.rules.functions
             ],
             "trusted": list(result.rules.trusted),
+            "denied": _denied(result),
         },
         "modules": {
             name: {
@@ -142,6 +156,30 @@ class Bundle:
     @property
     def isolated(self) -> list[str]:
         return [name for name, module in self.manifest["modules"].items() if module["isolated"]]
+
+    @property
+    def functions(self) -> list[Any]:
+        """Those that have checks or blocks."""
+        return list(self.manifest.get("policy", {}).get("functions", ()))
+
+    def _document(self, name: str) -> Any:
+        with reading(self.folder / name):
+            try:
+                document = json.loads(read_file(self.folder / name))
+                jsonschema.Draft202012Validator(schema(Path(name).stem)).validate(document)
+            except (ValueError, jsonschema.ValidationError) as error:
+                raise InputError("not what this release reads; make the bundle again") from error
+            return document
+
+    @cached_property
+    def table(self) -> Any:
+        """The gate table, as table.py describes it."""
+        return self._document(SGT)
+
+    @property
+    def rewrites(self) -> Any:
+        """By module, as listing.py describes them. None for a bundle that has no listing."""
+        return self._document(REWRITES)["rewrites"] if REWRITES in self.manifest["files"] else None
 
     def find_inputs(self, kernel_path: Path | None, folder: Path | None) -> tuple[Path, ModuleTree]:
         """The stock files that the bundle was made from, checked against the manifest."""

@@ -19,7 +19,7 @@ from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
-from kofferdam.rewriter import monitor_abi
+from kofferdam.rewriter import listing, monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
 from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
 from kofferdam.rewriter.plan import plan_kernel
@@ -27,6 +27,7 @@ from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.table import ModuleGates, Sgt, describe
+from kofferdam.sgt.tuning import Tuning
 
 T = TypeVar("T")
 Step = Callable[[str], None]
@@ -34,6 +35,7 @@ Step = Callable[[str], None]
 CTL = "kofferdam-ctl"
 KERNEL = "vmlinux"
 TACTICS_FORMAT = 1
+REWRITES, REWRITES_FORMAT = "rewrites.json", 1
 # Steps that are not one of the two for each module.
 FIXED_STEPS = 3
 # A large module is millions of tuples with no cycle, which the collector would go over many times.
@@ -109,12 +111,13 @@ class Job:
     isolated: Collection[str]
     placed: Mapping[str, str]
     levels: Mapping[str, Level] = field(default_factory=dict)
+    tuning: Tuning = field(default_factory=Tuning)
 
     @cached_property
     def key(self) -> str:
         modules = [(name, cache.digest(s.module.image)) for name, s in self.sources.items()]
         placed = sorted(self.placed.items()), sorted(self.levels.items())
-        return cache.digest(self.image.digest, modules, sorted(self.isolated), placed)
+        return cache.digest(self.image.digest, modules, sorted(self.isolated), placed, self.tuning)
 
     @cached_property
     def providers(self) -> Providers:
@@ -153,7 +156,7 @@ def _gate_table(job: Job, step: Step) -> Sgt:
         path, module = job.sources[name]
         with reading(path):
             lifted.append(lift_module(providers.kernel, module, providers.stack_slots))
-    return build_sgt(providers, lifted, job.placed, job.levels)
+    return build_sgt(providers, lifted, job.placed, job.levels, job.tuning)
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:
@@ -209,6 +212,12 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)
     report = {"format": TACTICS_FORMAT, "tactics": tactics, "unguarded": unguarded}
     files["tactics.json"] = json.dumps(report, indent=1, sort_keys=True).encode() + b"\n"
+    rewrites = {
+        KERNEL: [listing.of_kernel_patch(kernel, item.patch) for item in plan.sequences.planned],
+        **{name: result.rewrites for name, result in rewritten.items()},
+    }
+    rows = {name: [rewrite._asdict() for rewrite in each] for name, each in rewrites.items()}
+    files[REWRITES] = json.dumps({"format": REWRITES_FORMAT, "rewrites": rows}).encode() + b"\n"
     stores = {name: result.stores for name, result in rewritten.items()}
     return Built(monitor.identity, monitor.policy_template, files, tactics, unguarded, stores)
 

@@ -10,6 +10,7 @@ from kofferdam import bundle, inputs, pipeline, progress, rulebook
 from kofferdam.errors import InputError, reading
 from kofferdam.sgt.grouping import with_routines
 from kofferdam.sgt.table import Compartment, GateKind
+from kofferdam.sgt.tuning import Tuning
 
 NAMES_SHOWN = 8
 # Steps besides the pipeline's.
@@ -36,6 +37,7 @@ def make_bundle(
     isolate: Sequence[str],
     policy_path: Path | None,
     output: Path,
+    tuning: Tuning | None = None,
 ) -> rulebook.Retrofit:
     policy = inputs.load_policy(policy_path)
     bundle.check_destination(output)
@@ -61,7 +63,7 @@ def make_bundle(
     if output.resolve().is_relative_to(tree.folder.resolve()):
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
-    job = pipeline.Job(image, sources, isolated, placed, policy.levels)
+    job = pipeline.Job(image, sources, isolated, placed, policy.levels, tuning or Tuning())
     book = rulebook.Rulebook(policy, policy_path, job, tree)
     with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:
         # A wrong policy should fail before the slow steps.
@@ -97,6 +99,8 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
                 for k in (GateKind.HELPER, GateKind.BORROW, GateKind.SWITCH)
             )
             entries = f"{len(module.entries)} entry gates"
+            if free := sum(not module.switches_for(entry) for entry in module.entries):
+                entries += f" ({free} with no switch)"
             yield f"  {module.name}: {entries}; exit gates: {', '.join(exits)}"
             if written := sorted({grant.symbol for grant in module.grants}):
                 yield f"    may write what it names: {', '.join(written)}"

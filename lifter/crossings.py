@@ -27,6 +27,7 @@ from kofferdam.lifter.code import (
 )
 from kofferdam.lifter.module import EXPORT_TABLES, THIS_MODULE, Module, Place, Target
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, module_frames
+from kofferdam.lifter.readers import Readers
 from kofferdam.lifter.stores import NamedStore, is_paravirt_call, named_stores
 
 RESERVED = re.compile(r"_*kofferdam_|\.(init\.text\.|text\.)?kofferdam")
@@ -70,6 +71,8 @@ class Entry(NamedTuple):
     pointers: tuple[Pointer, ...]
     slots: int
     ftrace_site: Place | None
+    # It is proved to write nothing but its own frame, and to call nothing outside.
+    only_reads: bool = False
 
 
 class Exit(NamedTuple):
@@ -295,13 +298,15 @@ class _Lifter:
             ways.setdefault(function, set()).add(way)
             pointers.setdefault(function, []).append(pointer)
         kfuncs = {m[1] for s in self.module.elf.symbols if (m := KFUNC.fullmatch(s.name))}
+        readers = Readers(self.kernel, self.code)
         for function in self.code.functions:
             if function.name in kfuncs:
                 ways.setdefault(function, set()).add(Way.KFUNC)
             if function in ways:
                 found = tuple(pointers.get(function, ()))
                 slots, site = self._incoming(function), self._ftrace_site(function)
-                yield Entry(function, frozenset(ways[function]), found, slots, site)
+                reads = readers.only_reads(function.place)
+                yield Entry(function, frozenset(ways[function]), found, slots, site, reads)
 
 
 def lift_module(

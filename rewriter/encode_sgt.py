@@ -134,7 +134,7 @@ class _Arrays:
                 site.offset - function.place.offset if site and slots <= MAX_SLOTS else NO_SITE,
                 slots,
             )
-            for function, _, _, slots, site in gates.entries
+            for function, _, _, slots, site, _ in gates.entries
         ]
         calls = [
             CALL.pack(offset(c.place), c.gate, c.exit, len(c.opcode), c.optional, c.opcode)

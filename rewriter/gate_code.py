@@ -20,6 +20,7 @@ from kofferdam.rewriter.annotate import annotate
 from kofferdam.rewriter.assembler import assemble
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.pieces import Field, Piece, sequences
+from kofferdam.sgt.keys import CORE_RIGHTS, READER_RIGHTS
 from kofferdam.sgt.strict import STACK_CHECK
 from kofferdam.sgt.table import ExitGate, GateKind, ModuleGates
 
@@ -119,9 +120,8 @@ class GateCode:
         for index, entry in enumerate(self.entries):
             self.targets[f"function{index}"] = entry.function.place
             is_init = self.gates.lifted.module.is_init(entry.function.place)
-            entries[is_init].append(
-                f"{self._prefix}entry_gate entry{index}, function{index}, {entry.slots}"
-            )
+            line = f"{self._prefix}entry_gate entry{index}, function{index}, {entry.slots}"
+            entries[is_init].append(line if self.gates.switches_for(entry) else f"{line}, 0")
         support = "support_beside_strict" if self.gates.compartment.closed else "support_routines"
         return [
             f'.section {abi.GATE_SECTION}, "ax"',
@@ -138,6 +138,7 @@ class GateCode:
         constants = {
             "OWN": self.gates.compartment.rights,
             "CORE": self.gates.compartment.core_rights,
+            "CODE_IS_CLOSED": CORE_RIGHTS ^ READER_RIGHTS,
             "INDEX": self.gates.compartment.strict_index,
             "IBT": abi.has_ibt(self.kernel),
             "RETURN_THUNK": x86.RETURN_THUNK in self.kernel.exports,
@@ -167,6 +168,11 @@ class GateCode:
             name = entry.function.name
             symbol = name if Way.KFUNC in entry.ways else f"__kofferdam_entry_{name}"
             yield _Label(f"entry{index}", symbol, GateKind.ENTRY)
+
+    @property
+    def symbols(self) -> dict[str, str]:
+        """By label."""
+        return {item.label: item.symbol for item in self._labels()}
 
     @property
     def offsets(self) -> dict[str, int]:

@@ -121,10 +121,16 @@ function enter
 	jmp	kofferdam_switch
 	abused	.Lentered
 
-/* Take OWN rights when a callee returns. Keeps every register, as some callees must. */
+/*
+ * Take OWN rights when a callee returns. Keeps every register, as some callees must. After a tail
+ * call the way back leads straight out through an entry gate, and the two crossings cancel out.
+ */
 function resume
 	push	%rax
-	if_not_core 1f
+	mov	8(%rsp), %rax
+	cmp	$entries_start, %rax
+	jae	3f
+2:	if_not_core 1f
 	push	%rcx
 	push	%rdx
 	lower	.Lresumed
@@ -134,6 +140,10 @@ function resume
 	return
 1:	mov	$OWN, %eax
 	call	kofferdam_switch
+	pop	%rax
+	return
+3:	cmp	$entries_end, %rax
+	jae	2b
 	pop	%rax
 	return
 	abused	.Lresumed
@@ -199,10 +209,18 @@ function \name
 .endif
 .endm
 
-/* A caller that has the compartment's rights already goes straight on. */
-.macro entry_gate name, target, slots
+/*
+ * A caller that has the compartment's rights already goes straight on. Into a function that writes
+ * nothing, so does any that cannot read code.
+ */
+.macro entry_gate name, target, slots, switches=1
 	entry_start \name
+.if \switches
 	if_own	\target
+.else
+	testb	$CODE_IS_CLOSED, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	jne	\target
+.endif
 	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)
 	copy_arguments \slots, 1
 	call	enter
@@ -211,7 +229,7 @@ function \name
 	jmp	leave_compartment
 .endm
 
-/* The monitor sets a gate's byte while a rule applies to it, or while audit mode counts calls. */
+/* The monitor sets a gate's byte while a rule applies to it, or while calls are counted. */
 .macro watch name, number
 	cmpb	$0, kofferdam_watched+\number(%rip)
 	jne	\name\().ask

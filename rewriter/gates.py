@@ -14,6 +14,7 @@ from kofferdam.lifter.code import FUNCTIONLESS
 from kofferdam.lifter.crossings import Route, Way
 from kofferdam.lifter.escapes import DATA_SECTIONS
 from kofferdam.lifter.module import THIS_MODULE, Import, Module, Place, Target
+from kofferdam.rewriter import listing
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.gate_code import GateCode, GateRow
@@ -39,6 +40,7 @@ class Rewritten:
     # See Patched.
     stubs: Sequence[tuple[Place, int]]
     stores: tuple[int, int]
+    rewrites: Sequence[listing.Rewrite]
 
 
 def _rename_kfuncs(editor: ObjectEditor, gates: ModuleGates) -> None:
@@ -172,7 +174,7 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
 
     routines = gates.strict.routines if gates.strict else ()
     checked = [(r.place, r.size) for r in routines if r.place and r.is_checked]
-    editor, patches, stubs, stores = patch_module(kernel, module, editor, checked)
+    editor, patches, stubs, stores, rewrites = patch_module(kernel, module, editor, checked)
     tactics = Counter(patch.tactic.value for patch in patches if patch.tactic is not Tactic.CHECK)
     tactics += Counter({Tactic.PAD.value: code.paddings})
     main = places["entries_start"].section
@@ -180,4 +182,7 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     _declare_imports(editor, kernel, module)
     size = len(editor.data(main))
     image = editor.write()
-    return Rewritten(image, digest, code.rows, size, dict(tactics), code.departures, stubs, stores)
+    rewrites = (*rewrites, *listing.of_gates(code))
+    return Rewritten(
+        image, digest, code.rows, size, dict(tactics), code.departures, stubs, stores, rewrites
+    )

@@ -16,8 +16,8 @@ from kofferdam.lifter.code import Cause, Insn, Refusal, decode_section
 from kofferdam.lifter.module import Module, Place, parse_module
 from kofferdam.lifter.orc import STATE, orc_format
 from kofferdam.lifter.survey import Finding, survey_module
+from kofferdam.rewriter import listing, stores
 from kofferdam.rewriter import monitor_abi as abi
-from kofferdam.rewriter import stores
 from kofferdam.rewriter.alternatives import divert_alternatives
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.eliminate import STUB, Eliminator, Patch, Text
@@ -48,6 +48,7 @@ class Patched(NamedTuple):
     stubs: Sequence[tuple[Place, int]] = ()
     # How many stores are checked, and how many were to be.
     stores: tuple[int, int] = (0, 0)
+    rewrites: Sequence[listing.Rewrite] = ()
 
 
 def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
@@ -252,7 +253,8 @@ def _patch(
     _add_stubs(editor, module, abi.INIT_MOVED_SECTION, init, origin)
     wanted = {insn.place for each in patcher.stores.values() for insn in each}
     done = {step.origin for patch in patches for step in patch.stub if step.is_guard}
-    return Patched(editor, patches, stubs, (len(wanted & done), len(wanted)))
+    rewrites = tuple(listing.of_module_patches(module, patches))
+    return Patched(editor, patches, stubs, (len(wanted & done), len(wanted)), rewrites)
 
 
 def patch_module(

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from kofferdam.errors import KofferdamError
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
+from kofferdam.rewriter.verify_readers import check_readers
 from kofferdam.rewriter.verify_sequences import (
     ROUTINES,
     STUB_SECTIONS,
@@ -118,6 +119,7 @@ class _Verifier:
         for start, body in bodies.items():
             if not shapes.matches(self.kinds[start], body):
                 yield start, f"this is not a sound {self.kinds[start]} gate"
+        yield from check_readers(self.listing, shapes.readers)
         if shapes.departures != (self.claim.departures or {}):
             yield Address(MAIN_GATES, 0), "the monitor would not come back to where a gate left"
 

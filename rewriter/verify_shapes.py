@@ -48,8 +48,10 @@ SAVE, RESTORE = "mov r10, rcx;mov r11, rdx;", "mov rcx, r10;mov rdx, r11;"
 
 SUPPORT = {
     "enter": f"{NOT_CORE}{SAVE}{LOWER}{RESTORE}{RETURN}mov eax, OWN;jmp monitor_switch;{ABUSED}",
-    "resume": f"push rax;{NOT_CORE}push rcx;push rdx;{LOWER}pop rdx;pop rcx;pop rax;{RETURN}"
-    f"mov eax, OWN;call monitor_switch;pop rax;{RETURN}{ABUSED}",
+    "resume": r"push rax;mov rax, \[rsp \+ 8\];cmp rax, (FIRST_ENTRY|END);jae on;"
+    f"{NOT_CORE}push rcx;push rdx;{LOWER}pop rdx;pop rcx;pop rax;{RETURN}"
+    f"mov eax, OWN;call monitor_switch;pop rax;{RETURN}"
+    f"cmp rax, END;jae back;pop rax;{RETURN}{ABUSED}",
     "depart": f"{SAVE}{RAISE}{RESTORE}{RETURN}{ABUSED}",
     "leave": f"mov r10, rax;mov r11, rdx;{RAISE}mov rdx, r11;pop rax;cmp eax, CORE;jne on;"
     f"mov rax, r10;{RETURN}call monitor_switch;mov rax, r10;{RETURN}{ABUSED}",
@@ -66,7 +68,8 @@ ASK = r"push {};call monitor_ask;lea rsp, \[rsp \+ 8\];je back;" + RETURN
 BORROWED = f"{COPY}call (?P=target);{DROP}{NOT_OWN.format('resume')}{RETURN}"
 GATES = {
     "entry": (
-        rf"(?P<ibt>endbr64;)?cmp WORD, OWN;je (?P<target>function\d+);push WORD;{COPY}"
+        r"(?P<ibt>endbr64;)?(cmp WORD, OWN;je|(?P<reads>test byte ptr WORD, 4;jne)) "
+        rf"(?P<target>function\d+);push WORD;{COPY}"
         f"call enter;call (?P=target);{DROP}jmp leave;",
     ),
     "helper": (
@@ -148,6 +151,7 @@ class Shapes:
         self._support = SUPPORT if core == CORE_RIGHTS else BESIDE_STRICT
         # As they are found in the gates.
         self.departures: dict[int, int] = {}
+        self.readers: set[Address] = set()
         self._rights = {hex(own): "OWN", hex(core): "CORE"}
         self._ibt, self._kinds, self._functions = ibt, kinds, functions
         self._routines: dict[Address, str] = {}
@@ -172,7 +176,7 @@ class Shapes:
         return f"function{number}" if target in self._functions else f"outside{number}"
 
     def _bound(self, address: Address) -> str:
-        """An indirect gate's fast path may take in nothing but entry gates."""
+        """A fast path may take in nothing but entry gates."""
         kinds = {
             kind for at, kind in self._kinds.items() if at.base == address.base and at >= address
         }
@@ -194,7 +198,8 @@ class Shapes:
                 operands[-1] = self._bound(address)
             else:
                 operand = "[rip]" if name.endswith("ARMED") else "gs:[rip]"
-                operands = [name if o == operand else o for o in operands]
+                named = {operand: name, f"byte ptr {operand}": f"byte ptr {name}"}
+                operands = [named.get(o, o) for o in operands]
         return f"{line.mnemonic} {', '.join(operands)}".strip()
 
     def matches(self, kind: str, body: Sequence[Line]) -> bool:
@@ -213,6 +218,8 @@ class Shapes:
         match = next(filter(None, (re.fullmatch(pattern, text) for pattern in patterns)), None)
         if match is None or (kind == "entry" and self._ibt and not match["ibt"]):
             return False
+        if match.groupdict().get("reads"):
+            self.readers.add(next(line.branch for line in body if line.branch))
         copies = [int(distance, 0) for distance in re.findall(r"push \[rsp \+ (\w+)\]", text)]
         fetches = [int(distance, 0) for distance in re.findall(r"push \[rbp \+ (\w+)\]", text)]
         in_order = fetches == [8 * (slot + 1) for slot in range(len(fetches), 0, -1)]

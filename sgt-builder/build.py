@@ -14,6 +14,7 @@ from kofferdam.sgt.grouping import group_modules
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.strict import strict_facts, strict_gate
 from kofferdam.sgt.table import Compartment, ExitGate, GateKind, Grant, ModuleGates, Sgt
+from kofferdam.sgt.tuning import Tuning
 
 # Functions whose job is to write where their caller points. Raising one would let a stray
 # pointer through, so they are helpers even where the lifter cannot prove it.
@@ -67,7 +68,11 @@ def _listed_helpers(exports: tuple[str, ...]) -> frozenset[str]:
 
 
 def _kind(
-    providers: Providers, homes: Mapping[str, Compartment], own: Compartment, exit_: Exit
+    providers: Providers,
+    homes: Mapping[str, Compartment],
+    own: Compartment,
+    exit_: Exit,
+    is_often_raised: bool,
 ) -> GateKind:
     if exit_.route is Route.PARAVIRT:
         return GateKind.HELPER
@@ -82,14 +87,20 @@ def _kind(
     if HELPERS.fullmatch(exit_.name) or providers.core.writes_only_arguments(function):
         return GateKind.HELPER
     # A switch gate keeps only the registers that C does, so it needs a C callee.
-    needs_raising = exit_.name in FINAL or providers.core.effects(function).writes_at_once
+    needs_raising = (
+        is_often_raised or exit_.name in FINAL or providers.core.effects(function).writes_at_once
+    )
     return (
         GateKind.SWITCH if needs_raising and providers.prototypes(exit_.name) else GateKind.BORROW
     )
 
 
 def _module_gates(
-    providers: Providers, homes: Mapping[str, Compartment], lifted: Lifted, first_exit: int
+    providers: Providers,
+    homes: Mapping[str, Compartment],
+    lifted: Lifted,
+    first_exit: int,
+    tuning: Tuning,
 ) -> ModuleGates:
     own = homes[lifted.module.name]
     sites: dict[tuple[str, int], list[Exit]] = {}
@@ -103,7 +114,8 @@ def _module_gates(
             allocator = allocator_of(providers.kernel, lifted.module, first.name, first.slots)
             gate = gate._replace(allocator=allocator)
         if not gate.serves_heap:
-            gate = gate._replace(kind=_kind(providers, homes, own, first))
+            is_often_raised = (lifted.module.name, first.name) in tuning.switched
+            gate = gate._replace(kind=_kind(providers, homes, own, first, is_often_raised))
         gates.append(strict_gate(providers, gate) if own.level else gate)
 
     grants = set()
@@ -124,14 +136,20 @@ def build_sgt(
     lifted: Sequence[Lifted],
     placed: Mapping[str, str],
     levels: Mapping[str, Level] | None = None,
+    tuning: Tuning | None = None,
 ) -> Sgt:
+    tuning = tuning or Tuning()
     kernel = providers.kernel
     lifted = sorted(lifted, key=lambda item: item.module.name)
-    compartments = group_modules(providers, [item.module for item in lifted], placed, levels or {})
+    compartments = group_modules(
+        providers, [item.module for item in lifted], placed, levels or {}, tuning.joined
+    )
     homes = {name: compartment for compartment in compartments for name in compartment.modules}
     modules: tuple[ModuleGates, ...] = ()
     for item in lifted:
-        modules += (_module_gates(providers, homes, item, sum(len(m.exits) for m in modules)),)
+        modules += (
+            _module_gates(providers, homes, item, sum(len(m.exits) for m in modules), tuning),
+        )
 
     helpers = _listed_helpers(tuple(kernel.exports))
     helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}

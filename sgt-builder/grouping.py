@@ -12,6 +12,7 @@ from kofferdam.lifter.module import Module, Place
 from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening
 from kofferdam.sgt.policy import RESERVED_NAMES
 from kofferdam.sgt.table import MAX_MODULES, Compartment, ModuleGates, Routine, Sgt
+from kofferdam.sgt.tuning import Neighbour
 
 
 def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
@@ -44,6 +45,7 @@ def group_modules(
     modules: Sequence[Module],
     placed: Mapping[str, str],
     levels: Mapping[str, Level],
+    joined: Sequence[Neighbour] = (),
 ) -> tuple[Compartment, ...]:
     """`placed` gives the compartment that the policy chose for a module; that choice is final."""
     if len(modules) > MAX_MODULES:
@@ -60,21 +62,29 @@ def group_modules(
             )
     sizes = {m.name: sum(s.size for s in m.elf.sections if s.is_code) for m in modules}
     reasons = []
-    for user, provider, symbol in _ties(providers, modules):
+
+    def join(user: str, other: str, reason: str) -> None:
         # A group takes the policy's name if it has one, and else that of its largest module.
         merged, kept = sorted(
-            (home[provider], home[user]), key=lambda name: (name in chosen, sizes.get(name, 0))
+            (home[other], home[user]), key=lambda name: (name in chosen, sizes.get(name, 0))
         )
         if merged != kept and merged not in chosen:
-            home = {name: kept if group == merged else group for name, group in home.items()}
-            reasons.append((user, f"{user} shares memory with {provider} through {symbol}"))
+            home.update({name: kept for name, group in home.items() if group == merged})
+            reasons.append((user, reason))
+
+    for user, provider, symbol in _ties(providers, modules):
+        join(user, provider, f"{user} shares memory with {provider} through {symbol}")
+    # Speed is no reason to change a compartment that the policy has made.
+    for pair in joined:
+        if all(name in home and home[name] not in chosen for name in pair[:2]):
+            join(pair.module, pair.compartment, str(pair))
 
     names = sorted(set(home.values()))
     if len(names) > len(COMPARTMENT_KEYS):
         # Joining this many of the smallest groups is enough.
         by_size = sorted(names, key=lambda group: sum(sizes[m] for m in home if home[m] == group))
-        joined = by_size[: len(names) - len(COMPARTMENT_KEYS) + 1]
-        example = ", ".join(f'"{name}"' for name in sorted(home) if home[name] in joined)
+        smallest = by_size[: len(names) - len(COMPARTMENT_KEYS) + 1]
+        example = ", ".join(f'"{name}"' for name in sorted(home) if home[name] in smallest)
         raise UnsupportedError(
             f"{len(names)} compartments need more than the {len(COMPARTMENT_KEYS)} keys there are; "
             "isolate fewer modules, or group some in a --policy file: under format = 1, "

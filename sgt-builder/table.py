@@ -149,6 +149,10 @@ class ModuleGates:
     def entries(self) -> tuple[Entry, ...]:
         return self.lifted.entries
 
+    def switches_for(self, entry: Entry) -> bool:
+        """Beside a strict compartment, some callers can read what this one must not."""
+        return not entry.only_reads or bool(self.compartment.closed)
+
     def general_heap(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each allocator that no pool can stand in for, with why, and its callers."""
         for gate in self.exits:
@@ -208,6 +212,7 @@ def describe(sgt: Sgt) -> dict[str, object]:
             {
                 "name": c.name,
                 "key": c.key,
+                "rights": c.rights,
                 "level": "strict" if c.level else "guarded",
                 "modules": list(c.modules),
                 "circles": [{"key": c.key_for(names), "shared_with": names} for names in c.circles],
@@ -223,6 +228,7 @@ def describe(sgt: Sgt) -> dict[str, object]:
                         "function": entry.function.name,
                         "ways": sorted(way.value for way in entry.ways),
                         "stack_slots": entry.slots,
+                        "switches": module.switches_for(entry),
                     }
                     for entry in module.entries
                 ],

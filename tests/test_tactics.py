@@ -118,7 +118,7 @@ def assembled(kernel, folder, body):
 
 
 def rewritten(kernel, module):
-    editor, patches = patch_module(kernel, module, ObjectEditor(module.elf))
+    editor, patches, *_ = patch_module(kernel, module, ObjectEditor(module.elf))
     return parse_module(editor.write()), patches
 
 

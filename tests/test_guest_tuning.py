@@ -1,0 +1,60 @@
+"""What each kind of crossing costs, counted from outside, and tuning by a running profile."""
+
+import json
+
+import pytest
+from support import document, kofferdam, status
+
+from kofferdam.inputs import load_kernel
+from kofferdam.retrofit import make_bundle
+from kofferdam.validation import counting
+from kofferdam.validation.initramfs import SOURCES
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.vm import Machine, Mode
+
+pytestmark = pytest.mark.guest
+
+CALLS = 100
+ENTRIES = ("only_reads", "writes", "ends_in_the_core", "comes_back")
+
+
+def calling(entry):
+    path = f"/sys/module/vendor_busy/parameters/{entry}"
+    return f"measure command 1 dd if=/dev/zero of={path} bs=1 count={CALLS}"
+
+
+def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
+    fixture = str(stock.fixture("vendor_busy"))
+    make_bundle(stock.vmlinuz, stock.modules, [fixture], None, tmp_path / "plain")
+    machine = Machine.of(tmp_path / "plain")
+    root = machine.root(only=())
+    root.compile(SOURCES / "measure.c")
+    extra = counting.qemu_arguments(counting.build_counter(tmp_path), tmp_path / "counts")
+    with boot_qemu(machine.kernel, root, options=counting.KERNEL_OPTIONS, extra=extra) as guest:
+        machine.start(guest, Mode.ENFORCE)
+        symbols = counting.Symbols(guest, load_kernel(machine.kernel), {})
+        before = status(guest)["counters"]["pkrs_writes"]
+        guest.run("; ".join(map(calling, ENTRIES)))
+        by_the_monitor = status(guest)["counters"]["pkrs_writes"] - before
+        windows = counting.windows(tmp_path / "counts")
+        totals = [counting.Counts.of(window, symbols).totals for window in windows]
+
+        guest.run(f"kofferdam-ctl apply --profile; {calling('comes_back')}")
+        assert (status(guest)["mode"], status(guest)["profile"]) == ("enforce", True)
+        events = guest.run("kofferdam-ctl events --json")
+
+    # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
+    assert [round(each["pkrs_writes"] / CALLS) for each in totals] == [0, 2, 2, 4]
+    assert sum(each["pkrs_writes"] for each in totals) == pytest.approx(by_the_monitor, rel=0.05)
+    assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
+
+    seen = [document(line, "event") for line in events.splitlines()]
+    (call,) = (event for event in seen if event.get("function") == "net_ratelimit")
+    assert (call["count"], call["raises"]) == (CALLS, CALLS)
+    (tmp_path / "events").write_text(events)
+    options = ("--kernel", stock.vmlinuz, "--isolate", fixture, "--profile", tmp_path / "events")
+    result = kofferdam("retrofit", *options, "-o", tmp_path / "tuned")
+    assert "a switch gate for net_ratelimit, which was raised in 100%" in result.stdout
+    for name, kind in (("plain", "borrow"), ("tuned", "switch")):
+        (module,) = json.loads((tmp_path / name / "sgt.json").read_text())["modules"]
+        assert [g["kind"] for g in module["exits"] if g["target"] == "net_ratelimit"] == [kind]
