@@ -84,7 +84,8 @@ def _per_operation(guest: Guest, operation: Operation) -> dict[str, float]:
 
     def counted(repeats: int) -> dict[str, int]:
         status = "kofferdam-ctl status --json"
-        said = guest.run(f"{status}; {operation.command.format(repeats)}; {status}", 600)
+        work = operation.command.format(repeats)
+        said = guest.run(f"{status}; {work} >/dev/null; {status}", 600)
         before, after = (json.loads(line)["counters"] for line in said.splitlines())
         return {name: after[name] - before[name] for name in after}
 

@@ -6,53 +6,15 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import click
 
-from kofferdam import __version__
+from kofferdam import __version__, cli_evidence
+from kofferdam.cli_options import PATH, guest_options, input_options
 from kofferdam.errors import InputError, KofferdamError, printable, reading
 
 INTERRUPTED = 130
-PATH = click.Path(path_type=Path)
-Command = TypeVar("Command", bound=Callable[..., None])
-
-
-def _input_options(command: Command) -> Command:
-    kernel = click.option("--kernel", type=PATH, metavar="VMLINUZ", help="The kernel image.")
-    modules = click.option(
-        "--modules", type=PATH, metavar="DIR", help="Its lib/modules/RELEASE folder."
-    )
-    return kernel(modules(command))
-
-
-def _guest_options(command: Command) -> Command:
-    timeout = click.option(
-        "--timeout",
-        type=click.FloatRange(0, 1e6, min_open=True),
-        default=600,
-        metavar="S",
-        show_default=True,
-        help="Seconds for the whole run.",
-    )
-    copies = click.option(
-        "--copy",
-        "copies",
-        type=PATH,
-        multiple=True,
-        metavar="PATH",
-        help="Copy a file or folder into the guest's working folder.",
-    )
-    qemu_arguments = click.option(
-        "--qemu-arg",
-        "qemu_arguments",
-        multiple=True,
-        metavar="ARG",
-        help="One more argument for QEMU.",
-    )
-    return timeout(copies(qemu_arguments(command)))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -112,7 +74,7 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
 
 
 @cli.command()
-@_input_options
+@input_options
 @click.option(
     "--isolate",
     multiple=True,
@@ -123,6 +85,17 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     "--policy", type=PATH, metavar="FILE", help="Compartments, call rules, checks and blocks."
 )
 @click.option(
+    "--profile",
+    "profiles",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Choose gates by these results of bench or validate, or saved events. Repeatable.",
+)
+@click.option(
+    "--regroup", is_flag=True, help="Also join modules that the profile has call each other."
+)
+@click.option(
     "-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The folder to make."
 )
 def retrofit(
@@ -130,26 +103,34 @@ def retrofit(
     modules: Path | None,
     isolate: tuple[str, ...],
     policy: Path | None,
+    profiles: tuple[Path, ...],
+    regroup: bool,
     output: Path,
 ) -> None:
     """Make a bundle that confines modules. The kernel defaults to the running one."""
+    from kofferdam import tune
     from kofferdam.pipeline import GC_THRESHOLD
     from kofferdam.retrofit import make_bundle, summary
 
     gc.set_threshold(GC_THRESHOLD)
-    result = make_bundle(kernel, modules, isolate, policy, output)
-    for line in summary(result, output):
+    if regroup and not profiles:
+        raise InputError("--regroup needs a --profile to go by")
+    profile = tune.read_profile(profiles)
+    tuning = tune.tuning_for(profile, regroup=regroup)
+    result = make_bundle(kernel, modules, isolate, policy, output, tuning)
+    *lines, last = summary(result, output)
+    for line in (*lines, *(tune.summary(result.sgt, profile) if profiles else ()), last):
         click.echo(printable(line))
 
 
 @cli.command()
 @click.argument("bundle", type=PATH)
-@_input_options
+@input_options
 @click.option("--stock", is_flag=True, help="Load the vendor's modules, and apply nothing.")
 @click.option("--audit", is_flag=True, help="Log violations and let them through.")
 @click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
 @click.option("--attach", is_flag=True, help="Load the vendor's modules first, then apply.")
-@_guest_options
+@guest_options(600)
 @click.option(
     "--out", type=PATH, metavar="DIR", help="Receives the guest's /out, and its console log."
 )
@@ -182,7 +163,7 @@ def vm(
 
 @cli.command()
 @click.argument("bundle", type=PATH)
-@_input_options
+@input_options
 @click.option(
     "--events",
     type=PATH,
@@ -191,7 +172,7 @@ def vm(
     help="Saved output of kofferdam-ctl events --json, after apply --audit. Repeatable.",
 )
 @click.option("--tight", is_flag=True, help="Deny every call that was never made and can fail.")
-@_guest_options
+@guest_options(600)
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="POLICY", help="The file to write."
 )
@@ -219,6 +200,10 @@ def learn(
     workload = learner.Workload(command, copies, qemu_arguments, timeout)
     machine = Machine.of(bundle, kernel, modules)
     learner.learn(machine, events, workload, output, tight=tight)
+
+
+for _command in (cli_evidence.validate, cli_evidence.bench, cli_evidence.report):
+    cli.add_command(_command)
 
 
 def main() -> None:

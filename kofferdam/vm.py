@@ -8,11 +8,12 @@ import shlex
 import sys
 import tarfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from kofferdam import progress
 from kofferdam.bundle import Bundle
@@ -32,6 +33,26 @@ class Mode(Enum):
     ENFORCE = "enforce"
 
 
+class Setting(NamedTuple):
+    """What a user adds to a guest, and the seconds that the whole run may take."""
+
+    copies: Sequence[Path] = ()
+    qemu_arguments: Sequence[str] = ()
+    timeout: float = 3600
+
+
+def violations_in(events: Iterable[Mapping[str, Any]]) -> list[str]:
+    """One line for each. Events that were dropped may have been violations too."""
+    return [
+        f"{event['count']} events were dropped"
+        if event["kind"] == "dropped"
+        else f"{event['compartment']}: {event['access']} of {event['target']}"
+        f" from {event['caller']}: {event['action']}"
+        for event in events
+        if event["kind"] in ("violation", "dropped")
+    ]
+
+
 @dataclass(frozen=True)
 class Machine:
     """A bundle, with the stock files that it was made from."""
@@ -48,7 +69,7 @@ class Machine:
     @property
     def checked(self) -> list[str]:
         """The modules that have checks or blocks, and are not isolated."""
-        functions = self.bundle.manifest.get("policy", {}).get("functions", ())
+        functions = self.bundle.functions
         names = sorted({item["module"] for item in functions} - {"", *self.bundle.isolated})
         for name in names:
             if name not in self.tree.paths:
@@ -71,6 +92,16 @@ class Machine:
         root.copy(self.bundle.folder, "bundle")
         return root
 
+    def root_with(self, copies: Sequence[Path]) -> Initramfs:
+        """The usual root, with these files and folders in /root."""
+        root = self.root()
+        names = [(path.resolve() if path.name == ".." else path.absolute()).name for path in copies]
+        for path, name in zip(copies, names, strict=True):
+            if names.count(name) > 1:
+                raise InputError(f"{path}: two --copy paths end in {name}; rename one")
+            root.add_program(path, f"root/{name}")
+        return root
+
     def start(
         self,
         guest: Guest,
@@ -79,6 +110,7 @@ class Machine:
         *,
         gates_only: bool = False,
         attach: bool = False,
+        profile: bool = False,
     ) -> None:
         """Apply the bundle unless the mode is stock, and load its modules.
 
@@ -90,7 +122,11 @@ class Machine:
         # Last, since it may be among the isolated modules or need one. No module depends on it.
         commands.append("{ modprobe -q virtio_pci || true; }")
         if mode is not Mode.STOCK:
-            flags = {"--audit": mode is Mode.AUDIT, "--gates-only": gates_only}
+            flags = {
+                "--audit": mode is Mode.AUDIT,
+                "--gates-only": gates_only,
+                "--profile": profile,
+            }
             apply = " ".join(["kofferdam-ctl apply", *(flag for flag, on in flags.items() if on)])
             commands.insert(len(commands) if attach else 0, apply)
         result = guest.attempt(" && ".join(commands), timeout)
@@ -115,16 +151,6 @@ def _fetch_results(guest: Guest, out: Path) -> None:
                 path.write_bytes(content.read())
 
 
-def _root_with(machine: Machine, copies: Sequence[Path]) -> Initramfs:
-    root = machine.root()
-    names = [path.absolute().name if path.name != ".." else path.resolve().name for path in copies]
-    for path, name in zip(copies, names, strict=True):
-        if names.count(name) > 1:
-            raise InputError(f"{path}: two --copy paths end in {name}; rename one")
-        root.add_program(path, f"root/{name}")
-    return root
-
-
 def shell_line(command: Sequence[str]) -> str:
     """One word is a line for the shell; several are a program and its arguments."""
     return f"PATH=$PATH:/root; {command[0] if len(command) == 1 else shlex.join(command)}"
@@ -143,7 +169,7 @@ def session(
     out: Path | None = None,
 ) -> Iterator[Guest]:
     """A guest that has booted and started within `timeout`. Its console is saved in `out`."""
-    root = _root_with(machine, copies)
+    root = machine.root_with(copies)
     if out:
         with reading(out):
             out.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,9 @@ from support import (
     attach_symbols,
     bystander_entry,
     commit,
+    document,
     fault_result,
+    kofferdam,
     loaded,
     no_events,
     status,
@@ -189,3 +191,12 @@ def test_attaching_and_rules(guest, booted, machine):
         assert commit(guest, "load", 0).status == KILLED
     guest.run("kofferdam-ctl revert", timeout=900)
     assert_lands(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
+
+
+def test_validate_can_use_bochs(newest, tmp_path):
+    make_bundle(newest.vmlinuz, newest.modules, ["dummy"], None, tmp_path / "bundle")
+    result = kofferdam("validate", tmp_path / "bundle", "--bochs", "--json")
+    found = document(result.stdout, "validate")
+    verdicts = {(check["group"], check["name"]): check["verdict"] for check in found["checks"]}
+    assert (result.returncode, found["emulator"]) == (0, "bochs"), result.stdout
+    assert verdicts["workload", "dummy"] == verdicts["faults", "dummy"] == "passed"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import json
 import os
+import shlex
 import socket
 import struct
 import subprocess
@@ -12,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from kofferdam import host
 from kofferdam.errors import KofferdamError
@@ -114,6 +116,12 @@ class Guest:
                 f"`{command}` failed in the guest with status {result.status}: {said}"
             )
         return result.stdout.strip()
+
+    def read(self, path: str) -> str:
+        return self.run(f"cat {shlex.quote(path)}")
+
+    def events(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.run("kofferdam-ctl events --json").splitlines()]
 
 
 @contextmanager

@@ -52,6 +52,8 @@ class Initramfs:
         for folder in FOLDERS:
             self._add(folder, stat.S_IFDIR | 0o755, b"")
         self.add_file("init", (SOURCES / "init.sh").read_bytes(), 0o755)
+        self.add_file("etc/passwd", b"root:x:0:0::/root:/bin/sh\n")
+        self.add_file("etc/group", b"root:x:0:\n")
         self.compile(SOURCES / "agent.c")
         self.add_program(Path(host.require("busybox")), "bin/busybox")
         # Busybox's shell would run its own applets whatever PATH says.

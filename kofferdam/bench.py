@@ -1,0 +1,140 @@
+"""`kofferdam bench`: the same work on the stock kernel and under a bundle, counted from outside."""
+
+from __future__ import annotations
+
+import io
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kofferdam import bench_model, host, progress, results
+from kofferdam.bench_suite import Benchmark, write_kit
+from kofferdam.errors import KofferdamError
+from kofferdam.gate_profile import Profile
+from kofferdam.inputs import load_kernel
+from kofferdam.rewriter.monitor_abi import GATEKEEPER
+from kofferdam.validation import counting
+from kofferdam.validation.counting import Counts, Symbols
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.initramfs import Initramfs
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.vm import Machine, Mode, Setting, violations_in
+from kofferdam.workloads import Needs
+
+# bench.sh makes one to warm up, a small one and a large one.
+WINDOWS = 3
+PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
+
+
+@dataclass
+class _Side:
+    """One of the two guests."""
+
+    machine: Machine
+    mode: Mode
+    guest: Guest
+    output: Path
+
+    def command(self, rounds: int) -> str:
+        run = f"/root/kit/run --pass {PASSES[self.mode]} {rounds}"
+        return f"CARDS='eth0 eth1' {run} 2>/tmp/errors || {{ tail -n 5 /tmp/errors >&2; exit 1; }}"
+
+    def finish(self, deadline: float, lines: io.BytesIO) -> None:
+        errors = io.BytesIO()
+        if self.guest.stream(lines, errors, deadline - time.monotonic()):
+            said = "; ".join(errors.getvalue().decode(errors="replace").splitlines())
+            raise KofferdamError(f"a benchmark failed: {said}")
+
+    def counts(self, benchmarks: Sequence[Benchmark]) -> Iterator[Counts]:
+        """For each benchmark, the large window less the small one."""
+        bundle, files = self.machine.bundle, dict(self.machine.tree.paths)
+        if self.mode is not Mode.STOCK:
+            files |= {name: bundle.folder / "modules" / f"{name}.ko" for name in bundle.isolated}
+            files[GATEKEEPER] = bundle.folder / f"{GATEKEEPER}.ko"
+        symbols = Symbols(self.guest, load_kernel(self.machine.kernel), files)
+        windows = list(counting.windows(self.output))
+        if len(windows) != WINDOWS * len(benchmarks):
+            raise KofferdamError("the counts are out of step; a workload must not run `measure`")
+        for small, large in zip(windows[1::WINDOWS], windows[2::WINDOWS], strict=True):
+            counts = Counts.of(large, symbols)
+            counts.subtract(Counts.of(small, symbols))
+            yield counts
+
+
+class _Progress(io.BytesIO):
+    """Takes the lines of a pass, and says when each benchmark has begun."""
+
+    def __init__(self, total: int) -> None:
+        super().__init__()
+        self._total, self._begun = total, 0
+
+    def flush(self) -> None:
+        for line in self.getvalue().split(b"\n")[:-1][::WINDOWS][self._begun :]:
+            self._begun += 1
+            progress.say(f"[{self._begun}/{self._total}] {json.loads(line)['benchmark']}")
+
+
+@contextmanager
+def _booted(
+    machine: Machine, mode: Mode, root: Initramfs, counter: Path, setting: Setting
+) -> Iterator[_Side]:
+    output = counter.with_name(mode.value)
+    extra = [*counting.qemu_arguments(counter, output), *setting.qemu_arguments]
+    progress.say(f"Booting {machine.bundle.release} ({PASSES[mode]})")
+    with boot_qemu(
+        machine.kernel, root, options=counting.KERNEL_OPTIONS, extra=extra, timeout=setting.timeout
+    ) as guest:
+        machine.start(guest, mode, setting.timeout)
+        yield _Side(machine, mode, guest, output)
+
+
+def _row(machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts) -> dict[str, Any]:
+    operations = benchmark.counts[1] - benchmark.counts[0]
+    before, after = (bench_model.per_operation(side, operations) for side in (stock, retrofit))
+    return benchmark.describe(machine.bundle, before["cycles"], after["cycles"]) | {
+        "stock": before,
+        "retrofit": after,
+        "modules": bench_model.modules_run(retrofit, operations, machine.bundle.isolated),
+        "profile": bench_model.profile(stock, retrofit, operations),
+    }
+
+
+def count(
+    machine: Machine, benchmarks: Sequence[Benchmark], setting: Setting, *, profile: bool = True
+) -> dict[str, Any]:
+    deadline = time.monotonic() + setting.timeout
+    needs = Needs.of_all(item.needs for item in benchmarks)
+    root = machine.root_with(setting.copies)
+    needs.provide(root)
+    with host.scratch() as folder, ExitStack() as guests:
+        write_kit(benchmarks, machine.bundle.isolated, folder / "kit")
+        root.copy(folder / "kit", "root/kit")
+        counter, sides = counting.build_counter(folder), []
+        for mode in PASSES:
+            sides.append(
+                side := guests.enter_context(_booted(machine, mode, root, counter, setting))
+            )
+            side.guest.start(f"set -e; {needs.load(machine)}; {side.command(1)}")
+        stock, retrofit = sides
+        retrofit.finish(deadline, _Progress(len(benchmarks)))
+        stock.finish(deadline, io.BytesIO())
+        rows = zip(benchmarks, stock.counts(benchmarks), retrofit.counts(benchmarks), strict=True)
+        document = results.heading("bench", machine.bundle) | {
+            "method": "model",
+            "prices": bench_model.PRICES,
+            "assumptions": list(bench_model.ASSUMPTIONS),
+            "benchmarks": [_row(machine, *row) for row in rows],
+        }
+        if profile:
+            progress.say("Profiling the gates")
+            retrofit.guest.run("kofferdam-ctl apply --profile", deadline - time.monotonic())
+            retrofit.guest.start(retrofit.command(0))
+            retrofit.finish(deadline, io.BytesIO())
+        events = retrofit.guest.events()
+    if found := violations_in(events):
+        raise KofferdamError(f"the bundle stopped a benchmark, so nothing is reported: {found[0]}")
+    return document | {"gates": Profile.of_events(events).to_json()}

@@ -1,0 +1,180 @@
+"""`kofferdam validate`: run the same work on the stock kernel and under a bundle, and compare."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kofferdam import progress, results, validate_checks
+from kofferdam.errors import InputError, KofferdamError, UnsupportedError
+from kofferdam.gate_profile import Profile
+from kofferdam.inputs import load_kernel
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.validate_checks import Check, Verdict, judged
+from kofferdam.validate_keys import Places, fault_checks, witness_checks
+from kofferdam.validation import faults
+from kofferdam.validation.bochs import boot_bochs
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.initramfs import Initramfs
+from kofferdam.validation.qemu import QemuGuest, boot_qemu
+from kofferdam.vm import Machine, Mode, Setting, violations_in
+from kofferdam.workloads import Needs, Workload
+
+# The guests' logs must hold all that a long suite says.
+KERNEL_OPTIONS = "log_buf_len=8M"
+
+
+class Options(NamedTuple):
+    setting: Setting = Setting()
+    least_coverage: float = 0
+    gates_only: bool = False
+    attach: bool = False
+    bochs: bool = False
+
+
+@dataclass
+class _Validation:
+    machine: Machine
+    workloads: Sequence[Workload]
+    options: Options
+    kernel: Kernel
+    table: Any
+    deadline: float
+    # The stock one, and the retrofitted one.
+    guests: list[Guest] = field(default_factory=list)
+    profile: Profile = field(default_factory=Profile)
+    status: Any = None
+
+    @property
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.table["compartments"]) and not self.options.gates_only
+
+    def root(self) -> Initramfs:
+        root = self.machine.root_with(self.options.setting.copies)
+        for workload in self.workloads:
+            workload.provide(root)
+        if self.has_keys:
+            faults.provide(root, self.kernel)
+        return root
+
+    def boot(self, root: Initramfs) -> AbstractContextManager[Guest]:
+        if self.options.bochs:
+            return boot_bochs(self.machine.kernel, root)
+        extra = self.options.setting.qemu_arguments
+        return boot_qemu(
+            self.machine.kernel, root, options=KERNEL_OPTIONS, extra=extra, timeout=self.left
+        )
+
+    def on_both(self, command: str) -> list[str]:
+        return [guest.run(command, self.left) for guest in self.guests]
+
+    def start(self) -> None:
+        stock, retrofit = self.guests
+        how = {"gates_only": self.options.gates_only, "attach": self.options.attach}
+        self.machine.start(stock, Mode.STOCK, self.left)
+        self.machine.start(retrofit, Mode.ENFORCE, self.left, profile=True, **how)
+        needs = Needs.of_all(workload.needs for workload in self.workloads)
+        self.on_both(f"{needs.load(self.machine)}; dmesg -c >/dev/null")
+
+    def work(self) -> Iterator[Check]:
+        at_start = Profile.of_events(self.guests[1].events())
+        for workload in self.workloads:
+            progress.say(f"Running {workload.name}")
+            for guest in self.guests:
+                guest.start(f"PATH=$PATH:/root; {workload.command}")
+            outcomes = [guest.finish(self.left) for guest in self.guests]
+            yield validate_checks.compare_results(workload.name, *outcomes)
+        events = self.guests[1].events()
+        self.profile = Profile.of_events(events) - at_start
+        yield judged("monitor", "events", violations_in(events), "no violation")
+
+    def _errors(self, guest: Guest) -> Counter[str]:
+        taint = int(guest.read("/proc/sys/kernel/tainted"))
+        return validate_checks.read_counters(guest.attempt(validate_checks.COUNTERS).stdout, taint)
+
+    def compare(self) -> Iterator[Check]:
+        self.status = json.loads(
+            self.guests[1].attempt("kofferdam-ctl status --json", self.left).stdout
+        )
+        problems = list(self.status["problems"])
+        if self.status["mode"] != Mode.ENFORCE.value:
+            problems.append(f"a workload has left the mode at {self.status['mode']}")
+        yield judged("monitor", "status", problems, "all that was applied is in force")
+        yield validate_checks.compare_logs(*self.on_both("dmesg -r"))
+        yield validate_checks.compare_counters(*map(self._errors, self.guests))
+
+    def test_keys(self) -> Iterator[Check]:
+        if not self.has_keys:
+            for group in ("witness", "faults"):
+                yield Check(group, "all", Verdict.SKIPPED, "there are no keys")
+            return
+        progress.say("Looking from outside, and committing faults")
+        stock, retrofit = (
+            Places(g, self.kernel, self.machine.bundle, self.left) for g in self.guests
+        )
+        if isinstance(retrofit.guest, QemuGuest):
+            yield from witness_checks(retrofit.guest, retrofit, self.status)
+        else:
+            yield Check("witness", "all", Verdict.SKIPPED, "it needs QEMU")
+        yield from fault_checks(stock, retrofit, self.table, self.status["compartments"])
+
+    def revert(self) -> Iterator[Check]:
+        result = self.guests[1].attempt("kofferdam-ctl revert", self.left)
+        yield judged("monitor", "revert", result.stderr.splitlines() if result.status else [])
+
+    def checks(self) -> Iterator[Check]:
+        self.start()
+        yield from self.work()
+        yield from self.compare()
+        found = validate_checks.coverage(self.table, self.profile)
+        yield from validate_checks.judge_coverage(found, self.options.least_coverage)
+        yield from self.test_keys()
+        yield from self.revert()
+
+
+def validate(
+    machine: Machine, workloads: Sequence[Workload], skipped: dict[str, str], options: Options
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The results, and each guest's console."""
+    table = machine.bundle.table
+    if not all("rights" in compartment for compartment in table["compartments"]):
+        raise InputError(f"{machine.bundle.folder}: its monitor cannot profile; make it again")
+    deadline = time.monotonic() + options.setting.timeout
+    run = _Validation(machine, workloads, options, load_kernel(machine.kernel), table, deadline)
+    checks = [Check("workload", name, Verdict.SKIPPED, why) for name, why in skipped.items()]
+    if not workloads:
+        checks.append(
+            judged("workload", "all", ["none uses these modules; give one with --workload"])
+        )
+    root = run.root()
+    with ExitStack() as stack:
+        for side in ("stock", "retrofit"):
+            progress.say(f"Booting {machine.bundle.release} ({side})")
+            run.guests.append(stack.enter_context(run.boot(root)))
+        try:
+            checks.extend(run.checks())
+        except UnsupportedError:
+            raise
+        except KofferdamError as error:
+            checks.append(judged("run", "to the end", [str(error)]))
+        consoles = {"stock": run.guests[0].console(), "retrofit": run.guests[1].console()}
+    document = results.heading("validate", machine.bundle) | {
+        "passed": all(check.verdict is not Verdict.FAILED for check in checks),
+        "emulator": "bochs" if options.bochs else "qemu",
+        "gates_only": not run.has_keys,
+        "attached": options.attach,
+        "checks": [check._asdict() for check in checks],
+        "coverage": validate_checks.coverage(table, run.profile),
+        "gates": run.profile.to_json(),
+        "status": run.status,
+    }
+    return document, consoles

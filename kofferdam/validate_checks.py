@@ -1,0 +1,176 @@
+"""The verdicts of `kofferdam validate`, and the comparisons that need no guest."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from kofferdam.gate_profile import Profile
+from kofferdam.lifter.crossings import Route, Way
+from kofferdam.validation.guest import Result
+
+LINES_SHOWN = 12
+LOG_LINE = re.compile(r"<(\d+)>(?:\[[\d. ]+\] )?(.*)")
+WARNING_LEVEL = 4
+# An emulator's pace decides whether these appear.
+TIMING = re.compile(
+    r"hrtimer: interrupt took|clocksource:|perf: interrupt took|hogged CPU|RT throttling"
+    r"|DL replenish lagged|callbacks suppressed"
+)
+VARIES = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4,12}){4}\b|\btmp\.\w+|\w*\d\w*")
+COUNTERS = "cat /proc/net/snmp /proc/net/snmp6 /proc/vmstat; grep . /sys/class/net/*/statistics/*"
+# None of these depends on timing.
+ERRORS = re.compile(r"In\w*Err(or)?s$|[rt]x_errors$|^oom_kill$")
+# In /proc/sys/kernel/tainted.
+BAD_TAINTS = {"machine check": 4, "bad page": 5, "oops": 7, "warning": 9, "soft lockup": 14}
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Check(NamedTuple):
+    group: str
+    name: str
+    verdict: Verdict
+    detail: str = ""
+
+
+def judged(group: str, name: str, problems: Sequence[str], otherwise: str = "") -> Check:
+    if not problems:
+        return Check(group, name, Verdict.PASSED, otherwise)
+    more = [f"and {len(problems) - LINES_SHOWN} more"] if len(problems) > LINES_SHOWN else []
+    return Check(group, name, Verdict.FAILED, "\n".join([*problems[:LINES_SHOWN], *more]))
+
+
+def compare_results(name: str, stock: Result, retrofit: Result) -> Check:
+    """Standard error is left out, as the place for what may differ."""
+
+    def failure(result: Result, where: str) -> list[str]:
+        return [f"{where} it ends with status {result.status}", *result.stderr.splitlines()[-3:]]
+
+    if stock.status:
+        return judged("workload", name, failure(stock, "it proves nothing: even on stock"))
+    problems = failure(retrofit, "under the bundle") if retrofit.status else []
+    lines = stock.stdout.splitlines()
+    labels = {"- ": "stock:    ", "+ ": "retrofit: "}
+    changes = difflib.Differ().compare(lines, retrofit.stdout.splitlines())
+    problems += (labels[line[:2]] + line[2:] for line in changes if line[:2] in labels)
+    same = lines[0] if len(lines) == 1 else f"the same {len(lines)} lines of output"
+    return judged("workload", name, problems, same)
+
+
+def _messages(log: str) -> dict[str, tuple[int, str]]:
+    """By what is left of each without its numbers: its level, and one example."""
+    lines = (match for line in log.splitlines() if (match := LOG_LINE.match(line)))
+    return {
+        VARIES.sub("#", line[2]): (int(line[1]) % 8, line[2])
+        for line in lines
+        if not TIMING.search(line[2])
+    }
+
+
+def compare_logs(stock: str, retrofit: str) -> Check:
+    """Of `dmesg -r`. A warning on one side only fails, and any other such line is counted."""
+    before, after = _messages(stock), _messages(retrofit)
+    alone = [
+        *((*after[kind], "only under the bundle") for kind in after if kind not in before),
+        *((*before[kind], "only on stock") for kind in before if kind not in after),
+    ]
+    problems = [f"{side}: {text}" for level, text, side in alone if level <= WARNING_LEVEL]
+    shared = len(before.keys() & after.keys())
+    detail = f"{shared} kinds of message on both sides; {len(alone)} on one only, and no warning"
+    return judged("kernel", "log", problems, detail)
+
+
+def read_counters(text: str, taint: int) -> Counter[str]:
+    """The kernel's counts of errors, from what COUNTERS prints."""
+    found = Counter({f"taint: {name}": taint >> bit & 1 for name, bit in BAD_TAINTS.items()})
+    rows = [line.replace(":", " ").split() for line in text.splitlines()]
+    for above, row in zip([[], *rows], rows, strict=False):
+        # /proc/net/snmp has a row of names above each row of numbers.
+        names = [row[0]] if len(row) == 2 else [f"{row[0]}{name}" for name in above[1:]]
+        for name, value in zip(names, row[1:], strict=False):
+            if ERRORS.search(name) and value.isdigit():
+                found[name.removeprefix("/sys/class/net/")] = int(value)
+    return found
+
+
+def compare_counters(stock: Counter[str], retrofit: Counter[str]) -> Check:
+    problems = [
+        f"{name} is {stock[name]} on stock, and {retrofit[name]} under the bundle"
+        for name in sorted({*stock, *retrofit})
+        if bool(stock[name]) != bool(retrofit[name])
+    ]
+    return judged("kernel", "counters", problems, f"{len(stock)} counts of errors agree")
+
+
+def _gates(module: Mapping[str, Any], profile: Profile) -> dict[str, dict[str, bool]]:
+    """Whether each gate was used. Loading and unloading do not count, nor do paravirt calls."""
+    name, at_ends = module["name"], {Way.INIT.value, Way.EXIT.value}
+    # A gate that changes no rights leaves nothing to tell it by.
+    entries = {
+        entry["function"]: (profile.entries if entry.get("switches", True) else profile.runs)
+        for entry in module["entries"]
+        if at_ends.isdisjoint(entry["ways"])
+    }
+    exits = (gate["target"] for gate in module["exits"] if gate["route"] != Route.PARAVIRT.value)
+    return {
+        "entries": {function: used[name, function] > 0 for function, used in entries.items()},
+        "exits": {target: profile.calls[name, target] > 0 for target in exits},
+    }
+
+
+def coverage(table: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
+    """By compartment. `table` is the bundle's sgt.json."""
+    gates = {module["name"]: _gates(module, profile) for module in table["modules"]}
+    found = {}
+    for compartment in table["compartments"]:
+        own = {name: gates[name] for name in compartment["modules"]}
+        every = [
+            used for kinds in own.values() for kind in kinds.values() for used in kind.values()
+        ]
+        found[compartment["name"]] = {
+            "entered": any(any(kinds["entries"].values()) for kinds in own.values()),
+            "percent": round(100 * sum(every) / max(len(every), 1), 1),
+            "modules": {
+                name: {
+                    kind: {
+                        "exercised": [gate for gate, used in listed.items() if used],
+                        "idle": [gate for gate, used in listed.items() if not used],
+                    }
+                    for kind, listed in kinds.items()
+                }
+                for name, kinds in own.items()
+            },
+        }
+    return found
+
+
+def judge_coverage(found: Mapping[str, Any], least: float) -> Iterator[Check]:
+    def share(gates: Mapping[str, list[str]]) -> str:
+        return f"{len(gates['exercised'])} of {len(gates['exercised']) + len(gates['idle'])}"
+
+    for name, item in found.items():
+        lines = [
+            f"{module}: {share(kinds['entries'])} entries and {share(kinds['exits'])} exits"
+            for module, kinds in item["modules"].items()
+        ]
+        problems = []
+        if not item["entered"]:
+            problems = [
+                "no workload entered it, so nothing is shown of it; give one with --workload"
+            ]
+        elif item["percent"] < least:
+            problems = [
+                f"{item['percent']:g}% of its gates were used, and {least:g}% must be",
+                *lines,
+            ]
+        detail = "\n".join([f"{item['percent']:g}% of its gates were used", *lines])
+        yield judged("coverage", name, problems, detail)

@@ -1,0 +1,173 @@
+"""Show that a bundle's keys hold in a guest: by committing faults, and by looking from outside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kofferdam.bundle import Bundle
+from kofferdam.errors import UnsupportedError
+from kofferdam.inputs import load_module
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.module import THIS_MODULE
+from kofferdam.rewriter.monitor_abi import GATEKEEPER
+from kofferdam.sgt.keys import Key
+from kofferdam.validate_checks import Check, Verdict, judged
+from kofferdam.validation import faults, sequences
+from kofferdam.validation.faults import Door, Kind
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.qemu import QemuGuest
+from kofferdam.validation.witness import Snapshot, observe
+
+# Numbers in the core's static data whose lowest bit may be wrong for a moment.
+HARMLESS = ("vm_swappiness", "randomize_va_space")
+CODE = "kfree"
+
+
+class Target(NamedTuple):
+    kind: Kind
+    # A symbol of the kernel's or the gatekeeper's, or else the module whose name is to be hit.
+    symbol: str = ""
+    module: str = ""
+
+
+@dataclass
+class Places:
+    """Where things are in one guest."""
+
+    guest: Guest
+    kernel: Kernel
+    bundle: Bundle
+    timeout: float
+
+    @cached_property
+    def _slide(self) -> int:
+        line = self.guest.run("grep -m1 ' _stext$' /proc/kallsyms", self.timeout)
+        return int(line.split()[0], 16) - self.kernel.text.start
+
+    def _section(self, module: str, name: str) -> int:
+        return int(self.guest.read(f"/sys/module/{module}/sections/{name}"), 16)
+
+    def of_monitor(self, name: str) -> range:
+        file = load_module(self.bundle.folder / f"{GATEKEEPER}.ko").module.elf
+        symbol = next(symbol for symbol in file.symbols if symbol.name == name)
+        start = self._section(GATEKEEPER, file.sections[symbol.section].name) + symbol.value
+        return range(start, start + symbol.size)
+
+    def of(self, target: Target) -> int:
+        """The last byte of a module's name is never used, nor is that of kofferdam_watched."""
+        if target.module == GATEKEEPER:
+            return self.of_monitor(target.symbol)[-1]
+        if target.module:
+            name = self.kernel.field("module", "name")
+            return self._section(target.module, THIS_MODULE) + name.offset + name.size - 1
+        return self.kernel.address(target.symbol) + self._slide if target.symbol else 0
+
+
+def _core_variable(kernel: Kernel) -> str:
+    for name in HARMLESS:
+        if len(kernel.addresses(name)) == 1:
+            return name
+    raise UnsupportedError(f"the kernel has no {HARMLESS[0]} to aim a stray write at")
+
+
+def _targets(kernel: Kernel, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
+    variable = _core_variable(kernel)
+    found = {
+        "writing the core's data": Target(Kind.WRITE, variable),
+        "writing it through the direct map": Target(Kind.WRITE_ALIAS, variable),
+        "reading code": Target(Kind.READ, CODE),
+        "writing the monitor": Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER),
+    }
+    if states[own]["level"] == "strict":
+        found["writing the general heap"] = Target(Kind.WRITE_HEAP)
+    for other, state in states.items():
+        sharers = (name for circle in state.get("circles", ()) for name in circle["shared_with"])
+        if own not in (other, *state["writable_by"], *sharers):
+            found[f"writing {other}"] = Target(Kind.WRITE, module=next(iter(state["modules"])))
+    return found
+
+
+def _door(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) -> Door:
+    if own["level"] != "strict":
+        return Door(places.of_monitor("kofferdam_switch").start, own["rights"])
+    number = [item for item in table["compartments"] if item["level"] == "strict"].index(own)
+    enter, leave = map(places.of_monitor, ("kofferdam_enter_slowly", "kofferdam_leave"))
+    return Door(enter.start, way_out=leave.start, number=number)
+
+
+def fault_checks(
+    stock: Places, retrofit: Places, table: Mapping[str, Any], states: Mapping[str, Any]
+) -> Iterator[Check]:
+    """Each fault must land on stock, and be stopped and reported under the bundle."""
+    on_stock: dict[Target, bool] = {}
+
+    def commit(places: Places, door: Door, target: Target) -> faults.Outcome:
+        return faults.commit(places.guest, door, target.kind, places.of(target), places.timeout)
+
+    def lands_on_stock(target: Target) -> bool:
+        if target not in on_stock:
+            # A stock kernel has no monitor.
+            on_stock[target] = target.module == GATEKEEPER or commit(stock, Door(), target).landed
+        return on_stock[target]
+
+    for own in table["compartments"]:
+        name, door = own["name"], _door(retrofit, table, own)
+        if states[name]["on_violation"] == "panic":
+            yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
+            continue
+        targets = _targets(stock.kernel, name, states)
+        outcomes = {title: commit(retrofit, door, target) for title, target in targets.items()}
+        reported = {
+            int(event["address"], 16)
+            for event in retrofit.guest.events()
+            if event["kind"] == "violation" and event["compartment"] == name
+        }
+        problems = []
+        for title, (landed, address) in outcomes.items():
+            if not lands_on_stock(targets[title]):
+                problems.append(f"{title} proves nothing, since it misses on stock too")
+            elif landed:
+                problems.append(f"{title} is not stopped")
+            elif address not in reported:
+                problems.append(f"{title} is stopped, but makes no event")
+        yield judged("faults", name, problems, f"stopped and reported: {'; '.join(targets)}")
+
+
+def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
+    return sorted({mapping.key for mapping in snapshot.aliases([snapshot.mapping_at(address)])})
+
+
+def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
+    wanted: dict[str, tuple[Target, list[int]]] = {
+        "the core": (Target(Kind.WRITE, _core_variable(places.kernel)), [Key.CORE]),
+        "the monitor": (Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER), [Key.MONITOR]),
+    }
+    for state in states.values():
+        circles = (circle["key"] for circle in state.get("circles", ()))
+        keys = [state.get("shared_key", state["key"]), *circles]
+        wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in state["modules"]}
+    for owner, (target, keys) in wanted.items():
+        found = _keys_at(snapshot, places.of(target))
+        if len(found) > 1 or found[0] not in keys:
+            yield f"the data of {owner} is mapped with keys {found}, and not {keys[0]:d}"
+
+
+def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
+    snapshot = observe(guest)
+    off = [f"CPU {cpu} has PKS off" for cpu, on in enumerate(snapshot.pks_enabled) if not on]
+    yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
+
+    code = snapshot.code_mappings()
+    bare = [f"{m.virtual:#x} has key {m.key}" for m in code if m.key != Key.CODE]
+    yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key")
+
+    problems = list(_data_problems(snapshot, places, status["compartments"]))
+    yield judged("witness", "data", problems, "each owner's key is on every mapping")
+
+    found = set(sequences.unguarded(snapshot))
+    listed = {int(item["address"], 16) for item in status["sequences"]["listed"]}
+    problems = [f"status leaves out the one at {address:#x}" for address in sorted(found - listed)]
+    yield judged("witness", "sequences", problems, f"{len(found)} have no guard, as status says")

@@ -1,0 +1,54 @@
+"""Commit stray accesses in a guest with a compartment's rights, whatever the bundle holds."""
+
+from __future__ import annotations
+
+import re
+from enum import IntEnum
+from typing import NamedTuple
+
+from kofferdam.errors import KofferdamError
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.rewriter.monitor import build_module
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.initramfs import SOURCES, Initramfs
+
+MODULE = "kofferdam_faults"
+PATH = f"/root/{MODULE}.ko"
+
+
+class Kind(IntEnum):
+    """See faults.c."""
+
+    WRITE = 0
+    WRITE_ALIAS = 1
+    WRITE_HEAP = 2
+    READ = 3
+
+
+class Door(NamedTuple):
+    """The monitor's routines that gates call, and what they are told. All 0 on a stock kernel."""
+
+    way_in: int = 0
+    rights: int = 0
+    # At the strict level.
+    way_out: int = 0
+    number: int = 0
+
+
+class Outcome(NamedTuple):
+    landed: bool
+    address: int
+
+
+def provide(root: Initramfs, kernel: Kernel) -> None:
+    root.add_file(PATH, build_module(kernel, MODULE, [SOURCES / "faults.c", SOURCES / "faults.S"]))
+
+
+def commit(guest: Guest, door: Door, kind: Kind, address: int, timeout: float) -> Outcome:
+    values = {"kind": int(kind), "address": address, **door._asdict()}
+    parameters = " ".join(f"{name}={value:#x}" for name, value in values.items())
+    result = guest.attempt(f"dmesg -c >/dev/null; insmod {PATH} {parameters}; dmesg", timeout)
+    said = re.search(rf"{MODULE}: (landed|missed) at (\w+)", result.stdout)
+    if said is None:
+        raise KofferdamError(f"the module that commits faults did not run: {result.stderr.strip()}")
+    return Outcome(said[1] == "landed", int(said[2], 16))
