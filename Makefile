@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] validation/*.c tests/*.c)
+C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] validation/*.[ch] tests/*.c)
 
-.PHONY: setup demo test quick lint format bochs boots soak sweep benchmark lock clean
+.PHONY: setup browser demo test quick lint format bochs boots soak sweep benchmark lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -17,13 +17,16 @@ $(VENV)/.installed: requirements.txt pyproject.toml setup.py
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings editable_mode=compat -e .
 	touch $@
 
+browser: setup  ## for the tests of the report
+	@command -v chromium >/dev/null || sh tools/install-packages chromium
+
 demo: setup  ## retrofit a stock kernel, and show a stray write being stopped
 	@$(BIN)/kofferdam demo
 
-test: lint  ## all that CI runs
+test: lint browser  ## all that CI runs
 	$(PYTEST)
 
-quick: lint  ## the tests that boot nothing
+quick: lint browser  ## the tests that boot nothing
 	$(PYTEST) -m 'not guest and not bochs and not boots'
 
 bochs: setup  ## gates and keys under IBT; run it after changing either
@@ -32,7 +35,7 @@ bochs: setup  ## gates and keys under IBT; run it after changing either
 boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
 	$(PYTEST) -m boots -rP
 
-soak: setup  ## twelve modules for ten minutes under memory pressure, and a hundred reloads
+soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred reloads, stress-ng
 	$(PYTEST) -m soak -rP
 
 sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits

@@ -20,7 +20,7 @@ setup(
     include_package_data=False,
     package_data={
         "": ["*.c", "*.h", "*.S", "*.lds", "*.sh", "*.toml"],
-        "kofferdam": ["py.typed", "schemas/*.json"],
+        "kofferdam": ["py.typed", "schemas/*.json", "page/*"],
         "kofferdam.fixtures": ["Kbuild", "policies/*.toml"],
         "kofferdam.validation": ["bochsrc", "workloads/*"],
     },

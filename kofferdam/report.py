@@ -1,0 +1,85 @@
+"""`kofferdam report`: one page, with nothing to fetch, about a bundle and its results."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from kofferdam import __version__, bench_output, host, report_charts, report_gates, report_map
+from kofferdam.bundle import Bundle
+from kofferdam.errors import printable
+from kofferdam.gate_profile import Profile
+
+PAGE = host.PACKAGE / "page"
+CLAIMS = host.PACKAGE / "gatekeeper/ctl_invariants.h"
+CLAIM = re.compile(r'\{ "(.+?)", "(.+?)", ([\w |]+),\s+"(.+?)" \}')
+
+
+def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """As `status` gave them in the guest, or else the most that this bundle could give."""
+    if validation and validation["status"]:
+        return dict(validation["status"]["invariants"])
+    found = {}
+    for name, title, traits, shortfall in CLAIM.findall(CLAIMS.read_text()):
+        state = "partial" if "PROVIDED" in traits else "off"
+        found[name] = {"title": title, "state": state, "reason": shortfall}
+        if not bundle.isolated and re.search("NEEDS_KEYS|RULES", traits):
+            found[name] |= {"state": "off", "reason": "no module is isolated"}
+        if "RULES" in traits and not bundle.isolated and bundle.functions:
+            found[name] |= {"state": "partial", "reason": "only checks and blocks hold"}
+    return found
+
+
+def _as_text(value: object) -> object:
+    """Escaping keeps a name from being markup, and this shows its control characters."""
+    is_plain = isinstance(value, str) and not isinstance(value, Markup)
+    return printable(str(value)) if is_plain else value
+
+
+def _inlined(name: str) -> dict[str, Markup]:
+    """The browser runs no script and no style but those with these digests."""
+    text = (PAGE / name).read_text()
+    digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    return {"text": Markup(text), "digest": Markup(f"'sha256-{digest}'")}
+
+
+def render(bundle: Bundle, results: Mapping[str, Mapping[str, Any]]) -> str:
+    validation, bench = results.get("validate"), results.get("bench")
+    counted = [Profile.of_json(item["gates"]) for item in results.values() if item.get("gates")]
+    profile = sum(counted, Profile())
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PAGE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = "{:,}".format
+    return environment.get_template("report.html").render(
+        version=__version__,
+        style=_inlined("report.css"),
+        script=_inlined("report.js"),
+        bundle=bundle,
+        is_counted=profile != Profile(),
+        map=report_map.draw(bundle.table, profile),
+        gates=list(report_gates.gates(bundle, profile)),
+        risks=report_gates.riskiest(bundle, profile),
+        rewrites=bundle.rewrites,
+        invariants=_invariants(bundle, validation),
+        validation=validation,
+        coverage=validation and report_charts.coverage(validation["coverage"]),
+        bench=bench,
+        overheads=bench and report_charts.overheads(bench["benchmarks"]),
+        figures=bench_output.figures,
+        explanation=bench_output.explanation,
+        remarks=bench_output.remarks,
+        caption=bench_output.caption,
+        is_over=bench_output.is_over,
+    )
