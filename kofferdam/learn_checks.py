@@ -10,7 +10,7 @@ from operator import or_
 from typing import NamedTuple
 
 from kofferdam import learn_text as text
-from kofferdam.errors import InputError
+from kofferdam.errors import InputError, some
 from kofferdam.kallsyms.btf import ENUMS, CType, Kind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.learn_events import Argument, Span, Visit
@@ -134,7 +134,7 @@ def _guess(number: _Number, uses: Uses) -> tuple[Evidence, str, dict[str, object
         finding = "is used as an index, and the function does not compare it with anything first"
         return Evidence.UNCHECKED_INDEX, finding, _allow(((min(low, 0), high),))
     constants = sorted(set(map(number.read, uses.constants)))
-    finding = f"is compared with {text.some([str(constant) for constant in constants])}"
+    finding = f"is compared with {some([str(constant) for constant in constants])}"
     if len(constants) > 2 and low in constants and high in constants:  # the cases of a switch
         return Evidence.BOUNDED, finding, _allow(merged((case, case) for case in constants))
     if constants and constants[-1] >= max(high, 1):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kofferdam import learn_text as text
+from kofferdam.errors import some
 from kofferdam.kallsyms.btf import AGGREGATES, Field
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.learn_calls import pattern_for
@@ -184,7 +185,7 @@ class StrictLearner:
             seen = sorted({function for _, function in writers[subject]})
             keys = {"function": self._writers(subject, writers[subject])}
             table = text.table("[[grant]]", keys | self._keys(subject, offsets[subject]))
-            found.tables.append([*text.comment(f"Learned from {text.some(seen)}"), *table])
+            found.tables.append([*text.comment(f"Learned from {some(seen)}"), *table])
         return found
 
     def _flags(self, subject: Subject) -> Iterator[Flag]:

@@ -11,7 +11,6 @@ from kofferdam.sgt.policy_toml import Node
 
 WIDTH = 100
 INDENT = "    "
-NAMES_SHOWN = 6
 
 
 def _escaped(character: str) -> str:
@@ -72,11 +71,6 @@ def disabled(lines: Iterable[str]) -> list[str]:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
 
 
 def _last_line(node: Node) -> int:

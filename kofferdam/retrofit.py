@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kofferdam import bundle, inputs, pipeline, progress, rulebook
-from kofferdam.errors import InputError, reading
+from kofferdam.errors import InputError, reading, some
 from kofferdam.sgt.grouping import with_routines
 from kofferdam.sgt.table import Compartment, GateKind
 from kofferdam.sgt.tuning import Tuning
 
-NAMES_SHOWN = 8
 # Steps besides the pipeline's.
 OWN_STEPS = 2
 
@@ -24,10 +23,9 @@ def _warn(warnings: Iterable[str]) -> None:
 
 def _warn_of_dependents(tree: inputs.ModuleTree, isolated: set[str]) -> None:
     if isolated and (outside := tree.dependents(isolated)):
-        more = f" and {len(outside) - NAMES_SHOWN} more" if len(outside) > NAMES_SHOWN else ""
         progress.warn(
             "these modules use an isolated one but stay outside, with the core's rights: "
-            f"{', '.join(outside[:NAMES_SHOWN])}{more}"
+            f"{some(outside)}"
         )
 
 

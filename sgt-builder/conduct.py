@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from kofferdam.errors import InputError
+from kofferdam.errors import InputError, some
 from kofferdam.lifter.crossings import Route
 from kofferdam.lifter.failures import failing_entries
 from kofferdam.lifter.imports import Providers
@@ -28,19 +28,12 @@ from kofferdam.sgt.table import Sgt
 
 __all__ = ["ResolvedConduct", "deniable", "refusal_value", "resolve_conduct"]
 
-NAMES_SHOWN = 8
-
 
 class ResolvedConduct(NamedTuple):
     conduct: Mapping[str, Conduct]
     warnings: tuple[str, ...]
     # Lines about each compartment.
     report: Mapping[str, tuple[str, ...]]
-
-
-def _listing(names: Collection[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(sorted(names)[:NAMES_SHOWN]) + more
 
 
 class _World:
@@ -137,13 +130,13 @@ class _Resolver:
             self._warn(
                 line,
                 f"these return nothing, so {self.group.name} will go on as if a refused call "
-                f"had been made: {_listing(void)}",
+                f"had been made: {some(sorted(void))}",
             )
         if sure := [name for name in names if never_null(self.providers, name)]:
             self._warn(
                 line,
                 f"these seem never to fail, so {self.group.name} may follow the NULL that a "
-                f"refused call returns: {_listing(sure)}",
+                f"refused call returns: {some(sorted(sure))}",
             )
 
     def _not_listed(self, patterns: tuple[Pattern, ...]) -> set[str]:
@@ -196,11 +189,11 @@ class _Resolver:
             self.callable -= self.world.addresses(name)
         if can_call is not None or self.group.deny_calls:
             count = f"{len(refused)} of the {len(self.called)} functions that it calls"
-            self.report.append(f"denied: {count}{': ' if refused else ''}{_listing(refused)}")
+            self.report.append(f"denied: {count}{': ' if refused else ''}{some(sorted(refused))}")
         if self.spared:
             self.report.append(
                 f"left allowed, since it is not safe to skip them: {len(self.spared)} "
-                f"({_listing(self.spared)})"
+                f"({some(sorted(self.spared))})"
             )
         for module in self.modules:
             for number, gate in enumerate(module.exits):
@@ -242,7 +235,7 @@ class _Resolver:
             else:
                 writers.add(name)
         if writers:
-            self.report.append(f"may be written by: {_listing(writers)}")
+            self.report.append(f"may be written by: {some(sorted(writers))}")
         return frozenset(writers)
 
     def resolve(self) -> Conduct:
