@@ -134,17 +134,29 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	return end_runaway(regs, violation) ? KD_RAISE : KD_RESUME;
 }
 
+static bool is_counting(void)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+
+	return rules && rules->counts;
+}
+
+static void count_raise(const struct kd_sgt_gate *gate)
+{
+	if (gate && gate->kind == KD_GATE_BORROW)
+		kd_observe_raise(gate->exit);
+}
+
 /* The usual fault, and so the first to be looked for: a callee writes what the core may. */
 bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 {
-	const struct kd_rules *rules = load_acquire(kd_rules);
 	const struct kd_sgt_gate *gate;
 
 	if (KD_RIGHTS_CORE >> 2 * key & 3 || kd_is_strict(word) ||
 	    !(gate = kd_lending_gate(regs, word)))
 		return false;
-	if (rules && rules->counts)
-		kd_observe_raise(gate->exit);
+	if (is_counting())
+		count_raise(gate);
 	return true;
 }
 
@@ -171,6 +183,11 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	    !kd_is_believed(word))
 		return refuse_access(&violation, error);
 	if (key == KD_KEY_CODE) {
+		const struct kd_sgt_module *module = kd_module_at(kd_origin(regs->ip));
+
+		/* An entry that writes nothing has its caller's rights, but answers for itself. */
+		if (!KD_STRICT && module)
+			violation.rights = kd_compartment_of(module)->rights;
 		if (kd_is_believed(word) &&
 		    ((violation.access == KD_READ && kd_is_called_by(regs, KD_MAY_READER)) ||
 		     kd_is_trusted_code(regs)))
@@ -182,8 +199,11 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
 		enum kd_exit exit = kd_last_exit(regs, word);
 
-		if (exit == KD_BORROWED && !kd_is_strict(word))
+		if (exit == KD_BORROWED && !kd_is_strict(word)) {
+			if (is_counting())
+				count_raise(kd_last_gate(regs, word));
 			return KD_RAISE;
+		}
 		if (KD_STRICT && key >= KD_KEY_FIRST_COMPARTMENT && exit == KD_UNPRIVILEGED &&
 		    kd_strict_admits(&violation))
 			return KD_STEP;

@@ -249,6 +249,8 @@ static int module_changed(union notifier_block *block __unused, ulong state, voi
 	int error = 0;
 
 	mutex_lock(&kd_lock);
+	if (kd_is_others_livepatch(data))
+		kd_livepatches_review();
 	if (state == ENUM__module_state__MODULE_STATE_COMING)
 		error = module_coming(data);
 	else if (state == ENUM__module_state__MODULE_STATE_LIVE)

@@ -102,6 +102,8 @@ void kd_modules_key(void);
 bool kd_is_trusted(const union module *module);
 const char *kd_bypassed_hook(const union module *module);
 bool kd_livepatches_refuse(char *refusal);
+bool kd_is_others_livepatch(const union module *module);
+void kd_livepatches_review(void);
 bool kd_is_too_sensitive(const union module *module, const struct kd_policy *policy, char *refusal);
 bool kd_outside_refuses(const struct kd_policy *policy, char *refusal);
 
@@ -140,6 +142,7 @@ enum kd_exit {
 	KD_DIVERTED,
 };
 enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
+const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
 bool kd_is_called_from(struct pt_regs *regs, u32 key);
 bool kd_is_housekeeping(struct pt_regs *regs);

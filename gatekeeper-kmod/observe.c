@@ -91,6 +91,7 @@ static bool is_gated(const struct kd_hook *hook, const struct kd_call *call, u32
 	if (kd_loaded(hook->module)->presence == KD_ATTACHED)
 		return from != hook->module || gate;
 	if (from != hook->module || !gate || gate->kind != KD_GATE_ENTRY ||
+	    &kd_sgt.entries[from->entries.first + gate->entry] != hook->entry ||
 	    (kd_is_armed() && (u32)word != kd_compartment_of(from)->rights))
 		return false;
 	if (kd_is_strict(word))

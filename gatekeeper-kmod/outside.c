@@ -52,6 +52,29 @@ bool kd_livepatches_refuse(char *refusal)
 	return function;
 }
 
+bool kd_is_others_livepatch(const union module *module)
+{
+	return module->klp && strcmp(module->name, KD_KPATCH_NAME);
+}
+
+/* While this is set, every entry gate switches: a replacement may write where the original did not.
+ */
+bool kofferdam_patched;
+
+/* Before a livepatch is enabled, and after it is disabled. Needs kd_lock. */
+void kd_livepatches_review(void)
+{
+	bool found = false;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		found |= module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
+			 module->state != ENUM__module_state__MODULE_STATE_GOING &&
+			 kd_is_others_livepatch(module);
+	mutex_unlock(&module_mutex);
+	kd_set(kofferdam_patched, found);
+}
+
 static const u8 *first_sequence(const struct kd_span *text)
 {
 	u32 size;

@@ -47,7 +47,8 @@ static bool is_sound_form(const struct kd_sgt *sgt, const struct kd_sgt_form *fo
 		return false;
 	kd_for_each_row(gate, sgt->gates, form->gates) {
 		if (gate->offset < next || gate->offset >= form->gates_size ||
-		    gate->kind > KD_GATE_SWITCH || gate->exit > KD_EXITS)
+		    gate->kind > KD_GATE_SWITCH ||
+		    (gate->kind != KD_GATE_ENTRY && gate->exit > KD_EXITS))
 			return false;
 		next = gate->offset + 1;
 	}

@@ -56,7 +56,11 @@ struct kd_sgt_module {
 
 /* From this offset in the module's gates to the next gate's, the code is of this kind. */
 struct kd_sgt_gate {
-	u32 offset, kind, exit;
+	u32 offset, kind;
+	/* An entry is numbered within its module. */
+	union {
+		u32 exit, entry;
+	};
 };
 
 /* Bytes of vmlinux, from _stext, that every compartment may write. */

@@ -188,6 +188,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	struct kd_manner manner = { audit, keys, .counts = audit || request->profile };
 	int error = manner.counts ? explain(kd_observe_init(), refusal) : 0;
 
+	kd_livepatches_review();
 	if (!error && keys && !had_keys)
 		error = arm(request->milliseconds, refusal);
 	if (error || (error = kd_modules_attach(request->milliseconds, refusal)))

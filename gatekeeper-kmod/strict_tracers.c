@@ -41,11 +41,6 @@ static bool has_probe(void)
 	return false;
 }
 
-static bool is_livepatch(const union module *module)
-{
-	return module->klp && strcmp(module->name, KD_KPATCH_NAME);
-}
-
 /* These three come before the code is changed. Each has the lock of its kind. */
 void kd_tracers_notice_ftrace(void)
 {
@@ -62,7 +57,7 @@ void kd_tracers_notice_probe(void)
 /* A tracer may have been waiting for this module. */
 void kd_tracers_notice_module(const union module *module)
 {
-	if (is_livepatch(module))
+	if (kd_is_others_livepatch(module))
 		WRITE_ONCE(kd_strict_traced, true);
 	mutex_lock(&ftrace_lock);
 	kd_tracers_notice_ftrace();
@@ -80,7 +75,7 @@ void kd_tracers_review(void)
 	mutex_lock(&module_mutex);
 	kd_list_for_each(module, const union module, &modules, list)
 		traced |= module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
-			  is_livepatch(module);
+			  kd_is_others_livepatch(module);
 	mutex_unlock(&module_mutex);
 	WRITE_ONCE(kd_strict_traced, traced || (kd_strict_traced && !kd_stacks_are_idle()));
 	mutex_unlock(&ftrace_lock);

@@ -80,6 +80,9 @@ kd_slots:
 #if KD_STRICT
 	export	kofferdam_memcpy, kofferdam_memcpy
 	export	kofferdam_memset, kofferdam_memset
+#endif
+	export	kofferdam_patched, kofferdam_patched
+#if KD_STRICT
 	export	kofferdam_resume, kofferdam_resume
 	export	kofferdam_smashed, kofferdam_smashed
 #endif

@@ -18,6 +18,7 @@ struct walk {
 	u32 wanted;
 	bool found;
 	enum kd_exit exit;
+	const struct kd_sgt_gate *gate;
 	ulong address;
 };
 
@@ -49,7 +50,7 @@ static bool find_exit(struct walk *walk, ulong address)
 		return !in_entry_text(address);
 	if (kd_compartment_of(module)->rights != walk->wanted)
 		return false;
-	gate = kd_gate_at(module, address);
+	gate = walk->gate = kd_gate_at(module, address);
 	if (!gate || gate->kind == KD_GATE_ENTRY)
 		walk->exit = KD_DIVERTED;
 	else if (gate->kind == KD_GATE_BORROW)
@@ -57,14 +58,25 @@ static bool find_exit(struct walk *walk, ulong address)
 	return false;
 }
 
-/* How did the compartment that has these rights last leave its code? */
-enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
+static struct walk walk_to_exit(struct pt_regs *regs, u32 rights)
 {
 	struct walk walk = { .step = find_exit, .wanted = rights, .exit = KD_UNPRIVILEGED };
 
 	if (kd_is_believed(rights) && !kd_module_at(kd_origin(regs->ip)))
 		arch_stack_walk(consume, &walk, current_task(), regs);
-	return walk.exit;
+	return walk;
+}
+
+/* How did the compartment that has these rights last leave its code? */
+enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
+{
+	return walk_to_exit(regs, rights).exit;
+}
+
+/* By which gate, if by any. */
+const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights)
+{
+	return walk_to_exit(regs, rights).gate;
 }
 
 static bool find_privilege(struct walk *walk, ulong address)

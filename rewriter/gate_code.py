@@ -40,7 +40,7 @@ class GateRow(NamedTuple):
 
     offset: int
     kind: GateKind
-    # For an exit gate, its number in the SGT.
+    # For an exit gate, its number in the SGT; for an entry gate, its number in the module.
     exit: int
 
 
@@ -167,7 +167,7 @@ class GateCode:
         for index, entry in enumerate(self.entries):
             name = entry.function.name
             symbol = name if Way.KFUNC in entry.ways else f"__kofferdam_entry_{name}"
-            yield _Label(f"entry{index}", symbol, GateKind.ENTRY)
+            yield _Label(f"entry{index}", symbol, GateKind.ENTRY, index)
 
     @property
     def symbols(self) -> dict[str, str]:

@@ -211,16 +211,18 @@ function \name
 
 /*
  * A caller that has the compartment's rights already goes straight on. Into a function that writes
- * nothing, so does any that cannot read code.
+ * nothing, so does any that cannot read code, unless a livepatch may have replaced the function.
  */
 .macro entry_gate name, target, slots, switches=1
 	entry_start \name
-.if \switches
-	if_own	\target
-.else
+.if !\switches
+	cmpb	$0, kofferdam_patched(%rip)
+	jne	1f
 	testb	$CODE_IS_CLOSED, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	jne	\target
+1:
 .endif
+	if_own	\target
 	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)
 	copy_arguments \slots, 1
 	call	enter

@@ -8,27 +8,39 @@ from collections.abc import Collection, Iterator
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
 
 RETURN, FENTRY = Address("__x86_return_thunk", 0), Address("__fentry__", 0)
-ONLY_READS = re.compile(r"cmp|test|bt|nop|endbr64|push|ret|i?div|mul|c[dqw][deoq]+")
+ONLY_READS = re.compile(r"cmp|test|bt|nop|endbr64|i?div|mul|c[dqw][deoq]+")
 WRITES_FIRST = re.compile(
-    r"ad[cd]|and|bswap|cmov\w+|dec|imul|inc|lea|mov(abs|sxd?|zx)?|neg|not|x?or|pop|ro[lr]|s[ah][lr]"
+    r"ad[cd]|and|bswap|cmov\w+|dec|imul|inc|lea|mov(abs|sxd?|zx)?|neg|not|x?or|ro[lr]|s[ah][lr]"
     r"|sbb|set\w+|sub"
 )
-REGISTER_OR_FRAME = re.compile(
-    r"(?!rsp|esp|[cd]r\d|[c-gs]s$)\w+|\w+ ptr \[rsp( [+-] (0x)?[\da-f]+)?\]"
-)
-BY_A_CONSTANT = re.compile(r"(add|sub) rsp, -?(0x)?[\da-f]+")
+REGISTER = re.compile(r"(?!([re]?spl?|[cd]r\d+|[c-gs]s)$)\w+")
+IN_FRAME = re.compile(r"(?P<width>\w+) ptr \[rsp( \+ (?P<at>(0x)?[\da-f]+))?\]")
+WHOLE_WORD = re.compile(r"r(?!sp)(\d+|[a-z]{2})|qword ptr .*|-?(0x)?[\da-f]+")
+BY_A_CONSTANT = re.compile(r"(add|sub) rsp, (-?(0x)?[\da-f]+)")
+WIDTHS = {"byte": 1, "word": 2, "dword": 4, "qword": 8}
+LARGEST_FRAME = 1024
 
 
-def _may_write(line: Line) -> bool:
-    if line.branch or ONLY_READS.fullmatch(line.mnemonic):
-        return False
-    if BY_A_CONSTANT.fullmatch(f"{line.mnemonic} {line.operands}"):
-        return False
+def _growth(line: Line, depth: int) -> int | None:
+    """Of a frame of that depth. None if the line may write elsewhere, or return elsewhere."""
     first = line.operands.partition(", ")[0]
-    # With one operand, that is a source.
-    is_source = line.mnemonic == "imul" and first == line.operands
-    return not (
-        is_source or (WRITES_FIRST.fullmatch(line.mnemonic) and REGISTER_OR_FRAME.fullmatch(first))
+    if line.mnemonic == "ret" or line.branch == RETURN:
+        return None if depth or line.mnemonic == "call" or (first and not line.branch) else 0
+    if line.branch:
+        return None if line.branch == FENTRY and line.mnemonic != "call" else 0
+    # With one operand, that of imul is a source.
+    if ONLY_READS.fullmatch(line.mnemonic) or (line.mnemonic, first) == ("imul", line.operands):
+        return 0
+    if moved := BY_A_CONSTANT.fullmatch(f"{line.mnemonic} {line.operands}"):
+        return int(moved[2], 0) * (1 if moved[1] == "sub" else -1)
+    if line.mnemonic == "push":
+        return 8 if WHOLE_WORD.fullmatch(first) else None
+    if line.mnemonic == "pop":
+        return -8 if WHOLE_WORD.fullmatch(first) and REGISTER.fullmatch(first) else None
+    store = IN_FRAME.fullmatch(first)
+    fits = store and int(store["at"] or "0", 0) + WIDTHS.get(store["width"], 64) <= depth
+    return (
+        0 if WRITES_FIRST.fullmatch(line.mnemonic) and (fits or REGISTER.fullmatch(first)) else None
     )
 
 
@@ -47,15 +59,19 @@ def check_readers(listing: Listing, starts: Collection[Address]) -> Iterator[tup
         detours |= {
             at: to for at, to in pairs if to and listing.is_code(at) and listing.is_code(to)
         }
-    seen, pending = {*starts, RETURN, FENTRY}, list(starts)
+    pending = [(start, 0) for start in starts]
+    seen = set(pending)
     while pending:
-        at = pending.pop()
+        at, depth = pending.pop()
         line = lines.get(at)
-        if line is None or at in replaced or _may_write(line):
+        growth = None if line is None or at in replaced else _growth(line, depth)
+        if line is None or growth is None or not 0 <= depth + growth <= LARGEST_FRAME:
             yield at, "this may write, though its entry gate changes no rights"
             continue
-        ends = line.mnemonic in ("jmp", "ret") and at not in detours
-        after = None if ends else Address(at.base, at.offset + line.size)
-        following = {place for place in (after, line.branch, detours.get(at)) if place} - seen
+        following = {(detours[at], depth)} if at in detours else set()
+        if at in detours or line.mnemonic not in ("jmp", "ret"):
+            following.add((Address(at.base, at.offset + line.size), depth + growth))
+        if line.branch and line.branch not in (RETURN, FENTRY):
+            following.add((line.branch, 0 if line.mnemonic == "call" else depth))
+        pending += following - seen
         seen |= following
-        pending += following

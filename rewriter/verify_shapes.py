@@ -14,6 +14,7 @@ IMPORTS = {
     Address("kofferdam_cpu", 0): "WORD",
     Address("kofferdam_cpu", 8): "WRITES",
     Address("kofferdam_core", 0): "ARMED",
+    Address("kofferdam_patched", 0): "PATCHED",
     Address("kofferdam_switch", 0): "monitor_switch",
     Address("kofferdam_sort_call", 0): "monitor_sort",
     Address("kofferdam_ask", 0): "monitor_ask",
@@ -68,8 +69,9 @@ ASK = r"push {};call monitor_ask;lea rsp, \[rsp \+ 8\];je back;" + RETURN
 BORROWED = f"{COPY}call (?P=target);{DROP}{NOT_OWN.format('resume')}{RETURN}"
 GATES = {
     "entry": (
-        r"(?P<ibt>endbr64;)?(cmp WORD, OWN;je|(?P<reads>test byte ptr WORD, 4;jne)) "
-        rf"(?P<target>function\d+);push WORD;{COPY}"
+        "(?P<ibt>endbr64;)?"
+        r"(cmp byte ptr PATCHED, 0;jne on;test byte ptr WORD, 4;jne (?P<reads>function\d+);)?"
+        rf"cmp WORD, OWN;je (?P<target>(?(reads)(?P=reads)|function\d+));push WORD;{COPY}"
         f"call enter;call (?P=target);{DROP}jmp leave;",
     ),
     "helper": (
@@ -197,7 +199,7 @@ class Shapes:
             elif name is None:
                 operands[-1] = self._bound(address)
             else:
-                operand = "[rip]" if name.endswith("ARMED") else "gs:[rip]"
+                operand = "[rip]" if name.endswith(("ARMED", "PATCHED")) else "gs:[rip]"
                 named = {operand: name, f"byte ptr {operand}": f"byte ptr {name}"}
                 operands = [named.get(o, o) for o in operands]
         return f"{line.mnemonic} {', '.join(operands)}".strip()
@@ -219,7 +221,9 @@ class Shapes:
         if match is None or (kind == "entry" and self._ibt and not match["ibt"]):
             return False
         if match.groupdict().get("reads"):
-            self.readers.add(next(line.branch for line in body if line.branch))
+            self.readers.add(
+                next(line.branch for line in body if line.branch and line.branch in self._functions)
+            )
         copies = [int(distance, 0) for distance in re.findall(r"push \[rsp \+ (\w+)\]", text)]
         fetches = [int(distance, 0) for distance in re.findall(r"push \[rbp \+ (\w+)\]", text)]
         in_order = fetches == [8 * (slot + 1) for slot in range(len(fetches), 0, -1)]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import document, kofferdam, status
+from support import KILLED, document, kofferdam, new_events, status
 
 from kofferdam.inputs import load_kernel
 from kofferdam.retrofit import make_bundle
@@ -15,12 +15,12 @@ from kofferdam.vm import Machine, Mode
 pytestmark = pytest.mark.guest
 
 CALLS = 100
+PARAMETERS = "/sys/module/vendor_busy/parameters"
 ENTRIES = ("only_reads", "writes", "ends_in_the_core", "comes_back")
 
 
 def calling(entry):
-    path = f"/sys/module/vendor_busy/parameters/{entry}"
-    return f"measure command 1 dd if=/dev/zero of={path} bs=1 count={CALLS}"
+    return f"measure command 1 dd if=/dev/zero of={PARAMETERS}/{entry} bs=1 count={CALLS}"
 
 
 def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
@@ -29,6 +29,7 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     machine = Machine.of(tmp_path / "plain")
     root = machine.root(only=())
     root.compile(SOURCES / "measure.c")
+    root.copy(stock.fixture("vendor_patch"), "root/patch.ko")
     extra = counting.qemu_arguments(counting.build_counter(tmp_path), tmp_path / "counts")
     with boot_qemu(machine.kernel, root, options=counting.KERNEL_OPTIONS, extra=extra) as guest:
         machine.start(guest, Mode.ENFORCE)
@@ -36,10 +37,14 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
         before = status(guest)["counters"]["pkrs_writes"]
         guest.run("; ".join(map(calling, ENTRIES)))
         by_the_monitor = status(guest)["counters"]["pkrs_writes"] - before
+        with new_events(guest) as found:
+            assert guest.attempt(f"echo >{PARAMETERS}/reads_code").status == KILLED
+        guest.run(f"insmod patch.ko; {calling('only_reads')}")
         windows = counting.windows(tmp_path / "counts")
-        totals = [counting.Counts.of(window, symbols).totals for window in windows]
+        *totals, patched = [counting.Counts.of(window, symbols).totals for window in windows]
 
         guest.run(f"kofferdam-ctl apply --profile; {calling('comes_back')}")
+        guest.run(calling("ends_in_an_entry"))
         assert (status(guest)["mode"], status(guest)["profile"]) == ("enforce", True)
         events = guest.run("kofferdam-ctl events --json")
 
@@ -47,10 +52,15 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     assert [round(each["pkrs_writes"] / CALLS) for each in totals] == [0, 2, 2, 4]
     assert sum(each["pkrs_writes"] for each in totals) == pytest.approx(by_the_monitor, rel=0.05)
     assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
+    # An entry that makes no switch still answers for itself. Under a livepatch it does switch.
+    assert [(e["compartment"], e["access"]) for e in found] == [("vendor_busy", "read")]
+    assert round(patched["pkrs_writes"] / CALLS) == 2
 
     seen = [document(line, "event") for line in events.splitlines()]
     (call,) = (event for event in seen if event.get("function") == "net_ratelimit")
     assert (call["count"], call["raises"]) == (CALLS, CALLS)
+    entries = {e["function"]: (e["count"], e["gated"]) for e in seen if e.get("seen") == "entry"}
+    assert (entries["ends_in_an_entry"], entries["writes"]) == ((CALLS, CALLS), (CALLS, 0))
     (tmp_path / "events").write_text(events)
     options = ("--kernel", stock.vmlinuz, "--isolate", fixture, "--profile", tmp_path / "events")
     result = kofferdam("retrofit", *options, "-o", tmp_path / "tuned")

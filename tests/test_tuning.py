@@ -44,7 +44,7 @@ def without_a_switch(gates):
 
 
 def test_only_an_entry_that_writes_nothing_needs_no_switch(build, busy):
-    assert without_a_switch(build([busy]).modules[0]) == {"only_reads"}
+    assert without_a_switch(build([busy]).modules[0]) == {"only_reads", "reads_code"}
 
 
 def test_beside_a_strict_compartment_every_entry_switches(build, busy):
@@ -73,7 +73,7 @@ def test_the_verifier_proves_it_again(build, busy, kernel):
         result = rewrite_module(kernel, item)
         found.append(find_problems(result.image, claim_for(kernel, item, result)))
     assert found[0] == []
-    assert len(found[1]) >= 3
+    assert len(found[1]) >= 6
     assert all("may write" in problem for problem in found[1])
 
 

@@ -12,6 +12,7 @@ SWITCHING_GATES = ("__kofferdam_entry_", "__kofferdam_switch_")
 # What strict gates go through in the gatekeeper.
 ROUTINES = ("kofferdam_enter", "kofferdam_leave", "kofferdam_depart", "kofferdam_resume")
 ASK = Address("kofferdam_ask", 0)
+PATCHED = Address("kofferdam_patched", 0)
 
 Routines = Mapping[str, list[Line]]
 
@@ -55,6 +56,8 @@ class Cost(NamedTuple):
     back: int
     # Of those on the way there, the pushes that copy stack arguments.
     copies: int
+    # Of PKRS, on the way that has more.
+    writes: int
 
 
 def switching_costs(image: bytes, routines: Routines | None = None) -> Iterator[Cost]:
@@ -76,5 +79,7 @@ def switching_costs(image: bytes, routines: Routines | None = None) -> Iterator[
                 line.mnemonic == "push" and ("rsp" in line.operands or "rbp + " in line.operands)
                 for line in path
             )
-            if callee != ASK:
-                yield Cost(there, len(path) - there, copies)
+            if callee != ASK and not any(PATCHED in line.addresses for line in path):
+                ways = path[:there], path[there:]
+                writes = max(sum(line.mnemonic == "wrmsr" for line in way) for way in ways)
+                yield Cost(there, len(path) - there, copies, writes)
