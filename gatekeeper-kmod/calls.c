@@ -56,10 +56,13 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 	       kd_policy_lets_call(rules->policy, from->compartment, target);
 }
 
-/* wrapper.S has saved these. */
+/* wrapper.S has saved these, below the gate's own two words. */
 struct asked {
 	ulong arguments[KD_REGISTER_ARGUMENTS];
 	long result;
+	ulong kept[2], gate_address, target;
+	/* Only if a strict gate has just left its private stack. */
+	struct kd_activation activation;
 };
 
 static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module *module,
@@ -88,7 +91,8 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	} else {
 		const struct kd_denial *denial = kd_policy_denial(rules->policy, number);
 
-		if (!denial && is_vetted && !kd_strict_vets(rules, exit, asked->arguments)) {
+		if (!denial && is_vetted &&
+		    !kd_strict_vets(rules, exit, asked->arguments, &asked->activation)) {
 			asked->result = refusal;
 			return true;
 		}
@@ -117,7 +121,8 @@ bool kd_call_is_refused(ulong gate_address, ulong target, struct asked *asked)
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	const struct kd_sgt_module *module = kd_module_at(gate_address);
 	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, gate_address) : NULL;
-	bool refused = rules && gate && is_refused(rules, module, gate, target, asked);
+	bool refused = rules && gate && gate->kind != KD_GATE_ENTRY &&
+		       is_refused(rules, module, gate, target, asked);
 
 	irq_restore(flags);
 	return refused;

@@ -28,7 +28,7 @@ static const char *const reasons[] = {
 static json_t *heap_of(const struct kd_module *module)
 {
 	json_t *general = json_object(), *apart = json_object();
-	json_int_t bytes = 0, keyed = 0;
+	json_int_t bytes = 0, keyed = 0, all = 0;
 
 	for (struct kd_allocator row = {}; !ask_monitor(KD_GET_ALLOCATOR, &row); row.index++) {
 		json_t *sums = row.is_apart ? apart : general;
@@ -37,14 +37,17 @@ static json_t *heap_of(const struct kd_module *module)
 		if (strcmp(FIELD(row.module), FIELD(module->name)))
 			continue;
 		bytes += row.is_apart ? 0 : row.bytes;
+		all += row.bytes;
 		keyed += row.keyed;
 		if (row.bytes > row.keyed)
 			json_object_set_new(sums, FIELD(row.function),
 					    json_integer(before + row.bytes - row.keyed));
 	}
-	return json_pack("{s:I,s:I,s:o,s:o,s:o}", "allocated_bytes", bytes, "keyed_bytes", keyed,
-			 "keyed_share", bytes ? json_real((double)keyed / bytes) : json_null(),
-			 "general", general, "apart", apart);
+	return json_pack("{s:I,s:I,s:o,s:o,s:o,s:o}", "allocated_bytes", bytes, "keyed_bytes",
+			 keyed, "keyed_share",
+			 bytes ? json_real((double)keyed / bytes) : json_null(), "overall_share",
+			 all ? json_real((double)keyed / all) : json_null(), "general", general,
+			 "apart", apart);
 }
 
 static json_t *names_of(unsigned int compartments)

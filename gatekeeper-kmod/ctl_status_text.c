@@ -39,6 +39,9 @@ static void print_heap(json_t *heap)
 	json_object_foreach(json_object_get(heap, "apart"), function, sum)
 		printf("      not keyed: %lld more, which the kernel places, by %s\n",
 		       json_integer_value(sum), function);
+	if (json_object_size(json_object_get(heap, "apart")))
+		printf("      with those, %d%% were keyed\n",
+		       (int)(100 * json_real_value(json_object_get(heap, "overall_share"))));
 }
 
 static void print_module(const char *name, const json_t *module)

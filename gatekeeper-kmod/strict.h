@@ -123,6 +123,7 @@ void kd_stacks_exit(void);
 u32 kd_stacks_count(const struct kd_sgt_compartment *compartment);
 const struct kd_stack *kd_stack_at(ulong address);
 const struct kd_stack *kd_stack_of(u64 word);
+bool kd_is_activation(const struct kd_activation *candidate);
 bool kd_stacks_are_idle(void);
 bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size);
 bool kd_is_off_stack(u64 word, ulong address);
@@ -141,6 +142,7 @@ struct kd_place {
 void kd_place_of(struct kd_place *place, ulong address, const struct kd_activation *activation);
 bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_regs *regs,
 			ulong top);
+bool kd_is_way_back(ulong address, const struct kd_activation *activation);
 bool kd_is_per_cpu(ulong address, ulong start, ulong size);
 
 /* strict_routines.c */
@@ -161,7 +163,7 @@ bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const stru
 bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done);
 bool kd_strict_admits(struct kd_violation *violation);
 bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
-		    const ulong *arguments);
+		    const ulong *arguments, const struct kd_activation *activation);
 
 /* strict_tracers.c */
 void kd_tracers_notice_ftrace(void);

@@ -336,32 +336,42 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 
 /* The callee has the core's rights, so it must not be aimed at protected memory. */
 bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
-		    const ulong *arguments)
+		    const ulong *arguments, const struct kd_activation *activation)
 {
 	const struct kd_sgt_module *row = &kd_sgt.modules[exit->module];
-	u32 number = exit - kd_sgt.exits, rights = kd_compartment_of(row)->rights;
+	u32 number = exit - kd_sgt.exits, rights = kd_compartment_of(row)->rights, private = 0;
 
 	for (u32 i = 0; exit->pointers >> i; i++) {
 		ulong address = arguments[i];
-		u32 key = exit->pointers >> i & 1 && address >= page_offset_base
-				  ? kd_key_at(address)
-				  : KD_KEY_HEAP;
+		bool is_way_back;
+		u32 key;
 
-		if (key == kd_compartment_of(row)->key)
-			kd_hand_over(address);
-		if (may_hand_on(row, address, key) || kd_policy_spares(rules->policy, number))
+		if (!(exit->pointers >> i & 1) || address < page_offset_base)
+			continue;
+		key = kd_key_at(address);
+		private |= (key == kd_compartment_of(row)->key) << i;
+		is_way_back = address - (ulong)activation + KD_THREAD_SIZE < 2 * KD_THREAD_SIZE &&
+			      kd_is_activation(activation) && kd_is_way_back(address, activation);
+		if ((!is_way_back && may_hand_on(row, address, key)) ||
+		    kd_policy_spares(rules->policy, number))
 			continue;
 		if (!rules->audit || kd_sight(KD_SEEN_POINTER, number, NULL, 0))
 			kd_report(&(struct kd_violation){
 				.rights = rights,
 				.key = key,
 				.address = address,
+				.target = is_way_back ? "stack" : NULL,
 				.subject = number,
 				.callee = kd_sgt.pool + exit->name,
 				.access = KD_POINTER,
 				.action = rules->audit ? KD_LOGGED : kd_response(rules, rights),
 			});
-		return rules->audit;
+		if (!rules->audit)
+			return false;
 	}
+	/* Only now, since a call that is refused must leave them private. */
+	for (u32 i = 0; private >> i; i++)
+		if (private >> i & 1)
+			kd_hand_over(arguments[i]);
 	return true;
 }

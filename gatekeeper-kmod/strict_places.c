@@ -115,6 +115,23 @@ static bool is_callers_local(ulong address, const struct kd_activation *activati
 	return false;
 }
 
+static bool is_on_callers_stack(ulong address, const struct kd_activation *activation,
+				union stack_info *stack)
+{
+	return !get_stack_info((ulong)activation, current_task(), stack, NULL) &&
+	       address - stack->begin < stack->end - stack->begin;
+}
+
+/* Is this on the stack that the entry was called on, but in no caller's variable? */
+bool kd_is_way_back(ulong address, const struct kd_activation *activation)
+{
+	union stack_info stack;
+	ulong room;
+
+	return is_on_callers_stack(address, activation, &stack) &&
+	       !is_callers_local(address, activation, &stack, &room);
+}
+
 static void place_in_image(struct kd_place *place, ulong address)
 {
 	/* Code that takes a task or a namespace cannot tell the first from the others. */
@@ -177,8 +194,7 @@ void kd_place_of(struct kd_place *place, ulong address, const struct kd_activati
 
 	*place = (struct kd_place){ .memory = KD_MEMORY_NONE,
 				    .room = -address % PAGE_SIZE ?: PAGE_SIZE };
-	if (!get_stack_info((ulong)activation, current_task(), &stack, NULL) &&
-	    address - stack.begin < stack.end - stack.begin) {
+	if (is_on_callers_stack(address, activation, &stack)) {
 		ulong room;
 
 		if (is_callers_local(address, activation, &stack, &room)) {

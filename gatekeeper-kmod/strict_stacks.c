@@ -214,6 +214,15 @@ const struct kd_stack *kd_stack_of(u64 word)
 	return (void *)((ulong *)kd_stacks + (word << 1 >> (KD_WORD_STACK_SHIFT + 1)));
 }
 
+/* Only its first word is read. */
+bool kd_is_activation(const struct kd_activation *candidate)
+{
+	const struct kd_stack *stack = candidate->stack;
+
+	return within((ulong)stack, kd_stacks, kd_stacks + STACKS) &&
+	       stack->activation == candidate;
+}
+
 bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size)
 {
 	return address - bottom(stack) <= SIZE - size;

@@ -150,6 +150,8 @@ def strict_counts(stock: StockKernel, folder: Path) -> Iterator[Figure]:
     there, back = max(cost.there for cost in costs if not cost.copies), max(c.back for c in costs)
     yield Figure("Strict: instructions of a gate, there", there, STRICT_GATE_LIMIT)
     yield Figure("Strict: instructions of a gate, back", back, STRICT_GATE_LIMIT)
+    yield Figure("Strict: there, with stack arguments", max(cost.there for cost in costs), None)
+    yield Figure("Strict: PKRS writes of a gate, each way", max(cost.writes for cost in costs), 1)
     with _working(Machine.of(learned), Mode.ENFORCE) as guest:
         for item in (APPEND, PACKET):
             counts = _per_operation(guest, item)

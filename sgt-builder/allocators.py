@@ -63,8 +63,9 @@ FAMILIES = {
     Way.EMBEDDED: r"devm_k(malloc|memdup|realloc)|sock_kmalloc|dmam?_alloc_attrs"
     r"|alloc_(net|ether)dev_mqs",
     Way.BUFFER: r"_*(filemap_)?(folio_alloc|alloc_folio)|_*page_frag_alloc_align"
-    r"|sk_?b?_page_frag_refill|page_pool_alloc_pages|_*(netdev_|napi_)?alloc_skb",
-    Way.UNKNOWN: r"devm_(kstrdup|kv?asprintf|get_free_pages|bitmap_z?alloc)|dma_pool_alloc",
+    r"|sk_?b?_page_frag_refill|page_pool_alloc_pages|_*(netdev_|napi_)?alloc_skb"
+    r"|_*(netdev|napi)_alloc_frag_align",
+    Way.UNKNOWN: r"devm_(kstrdup|kv?asprintf|get_free_pages|bitmap_z?alloc)|(dma_|mem)pool_alloc",
 }
 # Kernels that can profile allocations add this to the names.
 SUFFIX = "_noprof"

@@ -114,9 +114,9 @@ class Fixture:
         self("core_put", cell, 0)
         return [self("forms", cell, seed) for seed in (1, -0x7FFF_0000_1234_5678, 0x5A5A_5A5A_5A5A)]
 
-    def stack_overflow(self):
+    def stack_write(self, *words):
         self("nine")
-        return self.outcome("overflow", 1024), self.run(f"cat {PARAMETERS}/damaged") == "Y"
+        return self.outcome(*words), self.run(f"cat {PARAMETERS}/damaged") == "Y"
 
     def handing_on(self, address, shown_in):
         before = self.run(f"cat {shown_in}")
@@ -138,12 +138,13 @@ class Fixture:
         """By kind: a status, and whether a bystander was corrupted."""
         private = self.address("private")
         return {
-            "stack overflow": self.stack_overflow(),
+            "stack overflow": self.stack_write("overflow", 1024),
             "core heap": self.heap_write("put", self.bystander, DAMAGE),
             "core heap, by a helper": self.heap_write("fill", self.bystander, 64),
             "jump": self.heap_write("jump", jump, 0),
             "pointer to the core": self.handing_on(self.symbol(CORE_VARIABLE), CORE_FILE),
             "pointer to a neighbour": self.handing_on(self.symbol("balance", "bystander"), BALANCE),
+            "pointer to a return address": self.stack_write("hand_on_return"),
             "core to heap": self.core_write(private),
             "core to static": self.core_write(self.symbol("secret", "vendor_strict")),
         }

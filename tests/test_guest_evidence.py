@@ -115,7 +115,7 @@ def test_a_sound_bundle_passes_and_the_report_shows_it(stock, bundle, benchmarks
     assert groups == {"workload", "monitor", "kernel", "coverage", "witness", "faults"}
     entries = found["coverage"]["fat"]["modules"]["fat"]["entries"]
     assert "fat_write_begin" in entries["exercised"]
-    assert "fat_fallocate" in entries["idle"]
+    assert "fat_get_parent" in entries["idle"]
     assert len(ElementTree.parse(junit).findall(".//testcase")) == len(found["checks"])
 
     made = kofferdam("report", bundle, "--results", results, "-o", tmp_path / "report.html")

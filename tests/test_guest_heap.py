@@ -113,8 +113,8 @@ def test_on_the_stock_kernel_each_fault_corrupts_a_bystander(idle):
     assert DAMAGE in use_after_free(idle)
     assert write_to_a_neighbour(idle, "kmalloc") == (0, DAMAGE)
     assert write_to_a_neighbour(idle, "vmalloc", through_alias=True) == (0, DAMAGE)
-    faulty, *_ = heaps(idle)
-    area = faulty("kmalloc", 1 << 20)
+    faulty, _, outsider = heaps(idle)
+    area = outsider("kmalloc", 1 << 20)
     assert faulty.attempt("run_over", area, 1 << 20) == 0
     faulty("kvfree", area)
 
@@ -220,8 +220,8 @@ def test_objects_work_wherever_the_kernel_takes_them(keyed):
             == "12345678"
         )
         faulty("kvfree", "$(cat /sys/module/vendor_heap/parameters/result)")
-        for freer, way in ((outsider, "kvfree"), (neighbour, "kvfree"), (faulty, "free_later")):
-            freer(way, faulty("kmalloc", 64))
+        for freer in (outsider, neighbour):
+            freer("kvfree", faulty("kmalloc", 64))
         # More than any reserve holds.
         for kind, size in (
             ("atomic", 512),
@@ -232,7 +232,7 @@ def test_objects_work_wherever_the_kernel_takes_them(keyed):
             assert faulty(f"churn_{kind}", size, 400) == 0
 
 
-def test_a_charged_object_counts_against_its_cgroup(keyed):
+def test_a_charged_object_counts_against_its_cgroup_until_the_module_or_rcu_frees_it(keyed):
     keyed.use("plain")
     faulty, *_ = heaps(keyed)
     group = "/tmp/cgroup/heap"
@@ -246,8 +246,10 @@ def test_a_charged_object_counts_against_its_cgroup(keyed):
     snapshot = observe(keyed)
     assert {snapshot.mapping_at(at).key for at in made} == {faulty.report["key"]}
     assert int(keyed.run(charged)) > 2_400_000
-    together(keyed, *(faulty.line("kvfree", at) for at in made))
-    assert int(keyed.run(charged)) < 400_000
+    ways = ("kvfree", "free_later", "free_later", "kvfree")
+    together(keyed, *(faulty.line(ways[n % 4], at) for n, at in enumerate(made)))
+    # RCU frees its batches every few seconds.
+    assert any(int(keyed.run(charged)) < 400_000 for _ in range(10))
     keyed.run(f"rmdir {group}; umount /tmp/cgroup")
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from leaks import assert_no_leak, in_use
 from support import no_events, status
 
 from kofferdam import host
@@ -26,7 +27,6 @@ EXPECTED = {
     "bridged": "downloads intact, 1 handshake",
 }
 SECONDS = int(os.environ.get("SOAK_SECONDS", "600"))
-LOADS = 100
 # In seconds. A guest that makes fewer rounds has stalled, and has shown little.
 SLOWEST_ROUND = 75
 LEAST_SHARE = 0.9
@@ -82,6 +82,9 @@ def assert_shares(guest):
     idle = {name for name, heap in heaps.items() if heap["keyed_share"] is None}
     assert idle <= {"dummy", "nfnetlink"}
     assert [n for n in heaps.keys() - idle if heaps[n]["keyed_share"] < LEAST_SHARE] == []
+    # Per-CPU data and network devices cannot be keyed, and are much of what these allocate.
+    short = {n for n, heap in heaps.items() if (heap["overall_share"] or 0) < LEAST_SHARE}
+    assert short <= idle | {"bridge", "virtio_net"}
 
 
 @pytest.mark.guest
@@ -125,21 +128,8 @@ def test_a_soak_under_memory_pressure(machine):
         print(f"pages reclaimed, slab objects scanned, pages scanned for compaction: {reclaimed}")
         assert min(reclaimed) > 0
         assert not re.search("allocation failure|Out of memory", guest.run("dmesg"))
+        assert status(guest)["counters"]["violations"] == 0
         assert_shares(guest)
-
-
-def in_use(guest):
-    """In KiB: the pools, vmalloc's space, and the slabs that cannot be reclaimed."""
-    guest.run("sleep 6; echo 3 >/proc/sys/vm/drop_caches; sleep 1")
-    guest.run("for slab in /sys/kernel/slab/*; do echo 1 >$slab/shrink || true; done; sleep 1")
-    compartments = status(guest)["compartments"].values()
-    memory = dict(re.findall(r"(\w+): +(\d+)", guest.run("cat /proc/meminfo")))
-    ours = guest.run("awk '/^kofferdam-/ { sum += $2 } END { print sum + 0 }' /proc/slabinfo")
-    return {
-        "pools": sum(item["pool_bytes"] for item in compartments) // 1024,
-        "objects": int(ours),
-        **{name: int(memory[name]) for name in ("VmallocUsed", "SUnreclaim", "Percpu")},
-    }
 
 
 @pytest.mark.guest
@@ -163,9 +153,5 @@ def test_loading_working_and_unloading_leaks_nothing(stock, tmp_path):
             return in_use(guest)
 
         with no_events(guest):
-            before, after = rounds(5), rounds(LOADS)
-        print(before, after)
-        assert (before["objects"], after["objects"]) == (0, 0)
-        # Less than a page a round; the slack is for the stacks and slabs that each CPU keeps.
-        assert max(after[name] - before[name] for name in before) < 3 * LOADS
+            assert_no_leak(rounds)
         guest.run("kofferdam-ctl revert; ! grep kofferdam /proc/slabinfo /proc/modules")

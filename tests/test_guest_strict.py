@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 from kernel_features import TRACING
+from leaks import assert_no_leak, in_use
 from strict import DAMAGE, PARAMETERS, WRMSR, Fixture, make_machine, request
 from support import (
     KILLED,
@@ -69,6 +70,7 @@ def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
         ("vendor_strict", "instruction", "gate"),
         ("vendor_strict", "pointer", "vm_swappiness"),
         ("vendor_strict", "pointer", "balance"),
+        ("vendor_strict", "pointer", "stack"),
         ("core", "write", "private:allocated by private_object"),
         ("core", "write", "private:secret"),
     ]
@@ -187,6 +189,11 @@ def test_checked_stores_do_as_on_stock_and_take_no_step(booted):
 
 def test_a_grant_of_the_stack_leaves_return_addresses_closed(strict):
     assert strict.stopped("put_return")["source"].startswith("put_granted")
+
+
+def test_a_callers_variable_can_be_handed_on(strict):
+    with no_events(strict):
+        assert strict.stack_write("hand_on_local") == (0, True)
 
 
 def test_what_escapes_or_is_shared_can_be_written_and_the_rest_not_read(strict):
@@ -343,3 +350,16 @@ def test_a_revert_under_a_sleeper_and_a_second_apply(strict):
     strict.machine.start(strict.guest, Mode.ENFORCE)
     assert strict.heap_write("put", strict.bystander, DAMAGE) == (KILLED, False)
     strict.assert_crossings_work()
+
+
+@pytest.mark.soak
+def test_loading_working_and_unloading_leaks_no_stack_and_no_page(strict):
+    work = "; ".join(request(*words) for words in (("nest", 3), ("timer",), ("out", 1)))
+    one = f"{UNLOAD}; kofferdam-ctl load vendor_strict; kofferdam-ctl load bystander; {work}"
+
+    def rounds(count):
+        strict.run(f"for round in $(seq {count}); do {one}; done", timeout=900)
+        return in_use(strict) | {"stacks": STACK_SIZE // 1024 * strict.report["stacks"]}
+
+    with no_events(strict):
+        assert_no_leak(rounds)

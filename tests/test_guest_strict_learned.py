@@ -30,11 +30,15 @@ def test_a_learned_policy_holds_for_other_work(stock, tmp_path):
 
     machine = Machine.of(bundle("learned", learned))
     with boot_qemu(machine.kernel, machine.root()) as guest:
+        machine.start(guest, Mode.STOCK)
+        guest.run("modprobe loop")
+        expected = OTHER_WORK | {"files": guest.run("/workloads/files")}
+        assert expected["files"].startswith(OTHER_WORK["files"])
+        guest.run("rmmod vfat fat nf_tables nfnetlink")
         machine.start(guest, Mode.ENFORCE)
         guest.run("modprobe -a loop dummy virtio_net")
         assert {item["level"] for item in status(guest)["compartments"].values()} == {"strict"}
-        for workload, expected in OTHER_WORK.items():
-            assert guest.run(f"/workloads/{workload}").startswith(expected)
+        assert {name: guest.run(f"/workloads/{name}") for name in expected} == expected
         assert status(guest)["counters"]["violations"] == 0
         with no_events(guest):
             guest.run("rmmod vfat fat nf_tables nfnetlink; kofferdam-ctl status")

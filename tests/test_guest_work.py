@@ -50,6 +50,20 @@ def test_work_gives_the_stock_result(plain, guarded, workload):
     assert status(guarded)["counters"]["pkrs_writes"] > writes + 100
 
 
+def test_a_device_reaches_keyed_objects_by_dma(guarded):
+    """The driver copies the address to its heap, and the card answers into another object."""
+
+    def heap():
+        return status(guarded)["compartments"]["virtio_net"]["modules"]["virtio_net"]["heap"]
+
+    old, new, before = guarded.read("/sys/class/net/eth0/address"), "02:00:00:12:34:56", heap()
+    with no_events(guarded):
+        guarded.run(f"ip link set eth0 address {new}")
+    assert new in {card["main-mac"] for card in guarded.qmp("query-rx-filter")}
+    assert (heap()["keyed_bytes"] > before["keyed_bytes"], heap()["general"]) == (True, {})
+    guarded.run(f"ip link set eth0 address {old}")
+
+
 def test_work_in_parallel_under_full_preemption(preemptible, plain):
     guest = preemptible
     jobs = "for w in files files network dummy; do /workloads/$w >>/tmp/said 2>&1 & done; wait"
