@@ -20,6 +20,7 @@ extern const u8 kd_trap_kinds[];
 extern char kd_leave_raise[], kd_leave_raised[], kd_depart_raise[], kd_depart_raised[];
 extern char kd_wrap_raise[], kd_wrap_raised[], kd_enter_switch[], kd_resume_switch[];
 extern char kd_abuse_trap[];
+extern const u8 exc_nmi[];
 
 /* A routine that was caught with the core's rights goes on with strict ones, from where it can. */
 static void rewind(struct pt_regs *regs, const struct kd_stack *stack)
@@ -56,6 +57,20 @@ static void move_unfinished_frame(struct pt_regs *regs, const struct kd_stack *s
 		if (*each - start < size)
 			*each += moved - start;
 	regs->sp = moved;
+}
+
+/*
+ * The kernel returns from an NMI through a second copy of the CPU's frame, just above the first. A
+ * nested NMI overwrites that to repeat the handler; it is then made afresh from the first.
+ */
+static void redirect_nmi(const struct pt_regs *regs, ulong old_ip, ulong old_sp)
+{
+	struct pt_regs *second = (void *)(regs + 1) - offsetof(struct pt_regs, ip);
+
+	if ((regs->ip != old_ip || regs->sp != old_sp) && second->ip == old_ip) {
+		second->ip = regs->ip;
+		second->sp = regs->sp;
+	}
 }
 
 /* Anywhere else, it may have been pushed just after a write of PKRS, over what was there. */
@@ -104,10 +119,14 @@ const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct fr
 		copy_frame(copy, frame, stack);
 	copy->return_address = (ulong)kd_sites[site].call + BRANCH_SIZE;
 	if (!(trap->word & KD_STEPPING)) {
+		ulong ip = trap->regs->ip, sp = trap->regs->sp;
+
 		held = trap->word;
 		rewind(trap->regs, stack);
 		if (kind == KD_TRAP_UNMASKABLE)
 			move_unfinished_frame(trap->regs, stack);
+		if (kd_sites[site].original == exc_nmi)
+			redirect_nmi(trap->regs, ip, sp);
 	}
 	trap->pkrs = held;
 	if ((kind < KD_TRAP_DEBUG || kind > KD_TRAP_READER) && !is_genuine(trap->regs, stack))

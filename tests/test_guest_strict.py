@@ -327,8 +327,9 @@ def test_interrupts_preemption_and_migration(strict):
     move = "for round in $(seq 12); do taskset -p $((round % 2 + 1)) $!; sleep 0.1; done"
     with no_events(strict):
         strict.start(f"timeout 3 yes >/dev/null & {request('spin', 3000)} & {move} 2>&1; wait")
-        for _ in range(12):
-            time.sleep(0.2)
+        # Enough for some to land in the few instructions that follow a write of PKRS.
+        for _ in range(300):
+            time.sleep(0.01)
             strict.qmp("inject-nmi")
         strict.finish()
     assert strict.run(f"cat {PARAMETERS}/result") == "1"
