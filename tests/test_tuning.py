@@ -57,7 +57,7 @@ def test_objdump_sees_no_store_in_the_readers_of_a_stock_module(build, tmp_path)
     (tmp_path / "module.ko").write_bytes(gates.lifted.module.image)
     listing = host.run("objdump", "-d", "-Mintel", "--no-show-raw-insn", tmp_path / "module.ko")
     bodies = dict(re.findall(r"<([\w.]+)>:\n((?:.+\n)+)", listing))
-    store = re.compile(r"\t(?!cmp|test|nop|push|i?div|i?mul|bt )[a-z ]+ \w+ PTR (?!\[rsp)")
+    store = re.compile(r"\t(?!cmp|test|(cs )?nop|push|i?div|i?mul|bt )[a-z ]+ \w+ PTR (?!\[rsp)")
     readers = without_a_switch(gates)
     assert len(readers) >= 10
     assert [name for name in readers if store.search(bodies[name])] == []
