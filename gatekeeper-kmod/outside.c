@@ -64,7 +64,7 @@ bool kofferdam_patched;
 /* Before a livepatch is enabled, and after it is disabled. Needs kd_lock. */
 void kd_livepatches_review(void)
 {
-	bool found = false;
+	bool found = false, was = kofferdam_patched;
 
 	mutex_lock(&module_mutex);
 	kd_list_for_each(module, const union module, &modules, list)
@@ -73,6 +73,9 @@ void kd_livepatches_review(void)
 			 kd_is_others_livepatch(module);
 	mutex_unlock(&module_mutex);
 	kd_set(kofferdam_patched, found);
+	/* A task may have been preempted in a gate, just after its test. */
+	if (found && !was)
+		synchronize_rcu_tasks();
 }
 
 static const u8 *first_sequence(const struct kd_span *text)

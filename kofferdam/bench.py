@@ -25,9 +25,12 @@ from kofferdam.validation.qemu import boot_qemu
 from kofferdam.vm import Machine, Mode, Setting, violations_in
 from kofferdam.workloads import Needs
 
-# bench.sh makes one to warm up, a small one and a large one.
-WINDOWS = 3
 PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
+
+
+def _windows_in(rounds: int) -> int:
+    """bench.sh makes one to warm up, and then a small one and a large one in each round."""
+    return 1 + 2 * rounds
 
 
 @dataclass
@@ -49,31 +52,38 @@ class _Side:
             said = "; ".join(errors.getvalue().decode(errors="replace").splitlines())
             raise KofferdamError(f"a benchmark failed: {said}")
 
-    def counts(self, benchmarks: Sequence[Benchmark]) -> Iterator[Counts]:
-        """For each benchmark, the large window less the small one."""
+    def counts(self, benchmarks: Sequence[Benchmark], rounds: int) -> Iterator[Counts]:
+        """For each benchmark, the large window less the small one.
+
+        Background work only ever adds, so of each size the round with the least stands.
+        """
         bundle, files = self.machine.bundle, dict(self.machine.tree.paths)
         if self.mode is not Mode.STOCK:
             files |= {name: bundle.folder / "modules" / f"{name}.ko" for name in bundle.isolated}
             files[GATEKEEPER] = bundle.folder / f"{GATEKEEPER}.ko"
         symbols = Symbols(self.guest, load_kernel(self.machine.kernel), files)
-        windows = list(counting.windows(self.output))
-        if len(windows) != WINDOWS * len(benchmarks):
+        windows, each = list(counting.windows(self.output)), _windows_in(rounds)
+        if len(windows) != each * len(benchmarks):
             raise KofferdamError("the counts are out of step; a workload must not run `measure`")
-        for small, large in zip(windows[1::WINDOWS], windows[2::WINDOWS], strict=True):
-            counts = Counts.of(large, symbols)
-            counts.subtract(Counts.of(small, symbols))
-            yield counts
+        for first in range(0, len(windows), each):
+            counted = [Counts.of(window, symbols) for window in windows[first + 1 : first + each]]
+            small, large = (
+                min(counted[size::2], key=lambda counts: bench_model.cycles(counts.totals))
+                for size in (0, 1)
+            )
+            large.subtract(small)
+            yield large
 
 
 class _Progress(io.BytesIO):
     """Takes the lines of a pass, and says when each benchmark has begun."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, rounds: int) -> None:
         super().__init__()
-        self._total, self._begun = total, 0
+        self._total, self._each, self._begun = total, _windows_in(rounds), 0
 
     def flush(self) -> None:
-        for line in self.getvalue().split(b"\n")[:-1][::WINDOWS][self._begun :]:
+        for line in self.getvalue().split(b"\n")[:-1][:: self._each][self._begun :]:
             self._begun += 1
             progress.say(f"[{self._begun}/{self._total}] {json.loads(line)['benchmark']}")
 
@@ -104,7 +114,7 @@ def _row(machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts
 
 
 def count(
-    machine: Machine, benchmarks: Sequence[Benchmark], setting: Setting, *, profile: bool = True
+    machine: Machine, benchmarks: Sequence[Benchmark], setting: Setting, rounds: int
 ) -> dict[str, Any]:
     deadline = time.monotonic() + setting.timeout
     needs = Needs.of_all(item.needs for item in benchmarks)
@@ -118,22 +128,21 @@ def count(
             sides.append(
                 side := guests.enter_context(_booted(machine, mode, root, counter, setting))
             )
-            side.guest.start(f"set -e; {needs.load(machine)}; {side.command(1)}")
+            side.guest.start(f"set -e; {needs.load(machine)}; {side.command(rounds)}")
         stock, retrofit = sides
-        retrofit.finish(deadline, _Progress(len(benchmarks)))
+        retrofit.finish(deadline, _Progress(len(benchmarks), rounds))
         stock.finish(deadline, io.BytesIO())
-        rows = zip(benchmarks, stock.counts(benchmarks), retrofit.counts(benchmarks), strict=True)
+        rows = zip(benchmarks, *(side.counts(benchmarks, rounds) for side in sides), strict=True)
         document = results.heading("bench", machine.bundle) | {
             "method": "model",
             "prices": bench_model.PRICES,
             "assumptions": list(bench_model.ASSUMPTIONS),
             "benchmarks": [_row(machine, *row) for row in rows],
         }
-        if profile:
-            progress.say("Profiling the gates")
-            retrofit.guest.run("kofferdam-ctl apply --profile", deadline - time.monotonic())
-            retrofit.guest.start(retrofit.command(0))
-            retrofit.finish(deadline, io.BytesIO())
+        progress.say("Profiling the gates")
+        retrofit.guest.run("kofferdam-ctl apply --profile", deadline - time.monotonic())
+        retrofit.guest.start(retrofit.command(0))
+        retrofit.finish(deadline, io.BytesIO())
         events = retrofit.guest.events()
     if found := violations_in(events):
         raise KofferdamError(f"the bundle stopped a benchmark, so nothing is reported: {found[0]}")

@@ -23,7 +23,7 @@ ENTRY_GATE = "__kofferdam_entry_"
 ROWS_SHOWN = 10
 
 
-def cycles(totals: dict[str, float]) -> float:
+def cycles(totals: Mapping[str, float]) -> float:
     return sum(price * totals[name] for name, price in PRICES.items())
 
 

@@ -57,11 +57,13 @@ class Benchmark(NamedTuple):
         """What counted and timed results have in common. The strict level has no targets."""
         is_strict = any(module.get("strict") for module in bundle.manifest["modules"].values())
         target = None if is_strict else TARGETS.get(self.name, TARGETS.get(self.group))
+        # Noise can make a difference of two times negative.
+        is_sound = min(stock, retrofit) > 0
         return {
             "name": self.name,
             "title": self.title,
             "group": self.group,
-            "overhead_percent": round(100 * (retrofit - stock) / stock, 2) if stock > 0 else None,
+            "overhead_percent": round(100 * (retrofit - stock) / stock, 2) if is_sound else None,
             "target_percent": target,
         }
 
@@ -83,7 +85,7 @@ def _nginx(version: int, address: str) -> Benchmark:
     command = f"$client measure command 1 ab -q -k -c 10 -n $n 'http://{address}/page'"
     title = f"nginx: a 100 KiB page over IPv{version}"
     stages = ("vfat", "network", "nginx")
-    return Benchmark(f"nginx-ipv{version}", title, APPLICATIONS, command, (20, 80), stages)
+    return Benchmark(f"nginx-ipv{version}", title, APPLICATIONS, command, (20, 100), stages)
 
 
 def _fio(system: str) -> Benchmark:
@@ -105,7 +107,7 @@ BENCHMARKS = (
     _system("write", "write", 10000),
     _system("stat", "stat", 2000, '"$kit/plan"'),
     _system("open", "open and close", 2000, '"$kit/plan"'),
-    _system("fork", "fork and exit", 30),
+    _system("fork", "fork and exit", 40),
     _system("exec", "fork and exec", 20),
     _system("fault", "page fault", 2000),
     _system("pipe", "pipe, there and back", 1000),
@@ -154,15 +156,15 @@ def choose(
     own = scripts_by_name(scripts, {item.name for item in BENCHMARKS})
     known = [*BENCHMARKS, *map(own_benchmark, own, own.values())]
     patterns = [pattern for items in only for pattern in items.split(",")]
-    asked = set()
+    usual = {item for item in known if item.only_for in ("", *machine.bundle.isolated)}
+    asked = set() if patterns else usual
     for pattern in patterns:
-        found = {b for b in known if fnmatchcase(b.name, pattern) or b.group == pattern}
+        found = {b for b in known if fnmatchcase(b.name, pattern)}
+        found |= {item for item in usual if item.group == pattern}
         if not found:
             names = dict.fromkeys(name for item in known for name in (item.group, item.name))
             raise InputError(f"no benchmark {pattern}; --only takes {', '.join(names)}")
         asked |= found
-    if not patterns:
-        asked = {item for item in known if item.only_for in ("", *machine.bundle.isolated)}
     lacking = {item: item.needs.lacking(machine) for item in known if item in asked}
     chosen = [item for item, why in lacking.items() if not why]
     if not chosen:

@@ -65,6 +65,8 @@ def _document(bundle: Bundle, lines: Sequence[Any]) -> dict[str, Any]:
     for window in windows:
         passes = found.setdefault(str(window["benchmark"]), {side: [] for side in PASSES})
         passes[window["pass"]].append((int(window["count"]), int(window["nanoseconds"])))
+    if not found:
+        raise InputError(f"holds no times; {RUN_AGAIN}")
     states = (m["state"] for c in status["compartments"].values() for m in c["modules"].values())
     return results.heading("bench", bundle) | {
         "method": "time",

@@ -77,7 +77,7 @@ def validate(
     machine = Machine.of(bundle, kernel, modules)
     saved = output and results.file_for("validate", output)
     for file in filter(None, (saved, junit)):
-        results.check_destination(file, machine.bundle)
+        results.check_destination(file, machine.bundle, *scripts)
     chosen, skipped = workloads.choose(machine, scripts, suite=suite, has_cards=not bochs)
     setting = Setting(copies, qemu_arguments, timeout)
     options = validator.Options(setting, min_coverage, gates_only, attach, bochs)
@@ -102,6 +102,13 @@ def validate(
     "--only", multiple=True, metavar="LIST", help="Names, globs or groups, with commas between."
 )
 @click.option(
+    "--rounds",
+    type=click.IntRange(1, 100),
+    default=3,
+    metavar="N",
+    help="How often to count each; the least stands. 3 by default.",
+)
+@click.option(
     "--kit", type=PATH, metavar="DIR", help="Only write what runs them on a real machine."
 )
 @click.option("--times", type=PATH, metavar="FILE", help="Only read what that has printed.")
@@ -116,6 +123,7 @@ def bench(
     as_json: bool,
     output: Path | None,
     only: tuple[str, ...],
+    rounds: int,
     kit: Path | None,
     times: Path | None,
 ) -> None:
@@ -133,7 +141,7 @@ def bench(
         raise InputError("--times reads what the kit ran; give --only and --workload with --kit")
     opened = Bundle.open(bundle)
     if saved := output and results.file_for("bench", output):
-        results.check_destination(saved, opened)
+        results.check_destination(saved, opened, *scripts, *filter(None, [times]))
     if times:
         document = bench_times.read_times(opened, times)
     else:
@@ -143,7 +151,7 @@ def bench(
             bench_times.make_kit(opened, chosen, kit)
             progress.say(f"Wrote {kit}. There, as root: {kit.name}/run BUNDLE >times.jsonl")
             return
-        document = counter.count(machine, chosen, Setting(copies, qemu_arguments, timeout))
+        document = counter.count(machine, chosen, Setting(copies, qemu_arguments, timeout), rounds)
         document["skipped"] = skipped
     if saved:
         results.write(saved, results.encode(document))
@@ -173,8 +181,6 @@ def report(bundle: Path, places: tuple[Path, ...], output: Path) -> None:
     from kofferdam.bundle import Bundle
 
     opened = Bundle.open(bundle)
-    results.check_destination(output, opened)
-    if output.resolve() in (file.resolve() for place in places for file in results.files_in(place)):
-        raise InputError(f"{output}: this is an input; choose another -o")
+    results.check_destination(output, opened, *(f for p in places for f in results.files_in(p)))
     results.write(output, reporter.render(opened, results.read(places, opened)).encode())
     progress.say(f"Wrote {output}")

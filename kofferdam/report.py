@@ -70,6 +70,7 @@ def render(bundle: Bundle, results: Mapping[str, Mapping[str, Any]]) -> str:
         is_counted=profile != Profile(),
         map=report_map.draw(bundle.table, profile),
         gates=list(report_gates.gates(bundle, profile)),
+        validated=report_gates.validated(validation["coverage"] if validation else {}),
         risks=report_gates.riskiest(bundle, profile),
         rewrites=bundle.rewrites,
         invariants=_invariants(bundle, validation),

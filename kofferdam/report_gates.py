@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from kofferdam.bundle import Bundle
 from kofferdam.gate_profile import Profile
@@ -36,14 +36,26 @@ def gates(bundle: Bundle, profile: Profile) -> Iterator[Gate]:
     for module in bundle.table["modules"]:
         name = module["name"]
         for entry in module["entries"]:
-            key, switches = (name, entry["function"]), entry.get("switches", True)
-            kind, uses = ("switch", profile.entries) if switches else ("no switch", profile.runs)
-            yield Gate(name, "entry", key[1], kind, ", ".join(entry["ways"]), uses[key])
+            key = name, entry["function"]
+            kind = "switch" if entry.get("switches", True) else "no switch"
+            yield Gate(name, "entry", key[1], kind, ", ".join(entry["ways"]), profile.runs[key])
         for gate in module["exits"]:
             key, route = (name, gate["target"]), gate["route"].replace("_", " ")
             counts = profile.calls[key], profile.raises[key]
             is_denied = key[1] in denied.get(name, ())
             yield Gate(name, "exit", key[1], gate["kind"], route, *counts, is_denied)
+
+
+def validated(coverage: Mapping[str, Any]) -> dict[tuple[str, str, str], str]:
+    """By module, direction and name. Validation says nothing of the gates that are not here."""
+    return {
+        (module, direction, name): state
+        for compartment in coverage.values()
+        for module, kinds in compartment["modules"].items()
+        for kind, direction in (("entries", "entry"), ("exits", "exit"))
+        for state in ("exercised", "idle")
+        for name in kinds[kind][state]
+    }
 
 
 def riskiest(bundle: Bundle, profile: Profile) -> list[Risk]:

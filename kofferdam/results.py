@@ -18,6 +18,7 @@ from kofferdam.inputs import read_file
 FORMAT = 1
 KINDS = ("validate", "bench")
 SUFFIX = ".json"
+LARGEST = 1 << 64
 
 
 def heading(kind: str, bundle: Bundle) -> dict[str, Any]:
@@ -39,11 +40,13 @@ def file_for(kind: str, results: Path) -> Path:
     return results if is_file else results / f"{kind}{SUFFIX}"
 
 
-def check_destination(file: Path, bundle: Bundle) -> None:
+def check_destination(file: Path, bundle: Bundle, *inputs: Path) -> None:
     """Before the work, which can take minutes."""
     with reading(file):
         if file.is_dir():
             raise InputError("is a folder; name a file")
+        if file.resolve() in (path.resolve() for path in inputs):
+            raise InputError("this is an input; choose another place")
         if file.resolve().is_relative_to(bundle.folder.resolve()):
             raise InputError("lies in the bundle; choose another place")
         if file.exists() and not file.is_file():
@@ -63,9 +66,20 @@ def encode(document: dict[str, Any]) -> bytes:
     return json.dumps(document, indent=1).encode() + b"\n"
 
 
+def _bounded(number: float) -> float:
+    if abs(number) >= LARGEST:
+        raise InputError("holds a number that no run can give; run validate or bench again")
+    return number
+
+
 def parse(data: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(data, parse_constant=int)
+        document = json.loads(
+            data,
+            parse_constant=int,
+            parse_int=lambda text: _bounded(int(text)),
+            parse_float=lambda text: _bounded(float(text)),
+        )
     except ValueError as error:
         raise InputError("not JSON; give what validate or bench wrote with -o") from error
     if not isinstance(document, dict) or document.get("kind") not in KINDS:

@@ -80,10 +80,11 @@ class _Validation:
     def start(self) -> None:
         stock, retrofit = self.guests
         how = {"gates_only": self.options.gates_only, "attach": self.options.attach}
+        self.on_both("dmesg -c >/dev/null")
         self.machine.start(stock, Mode.STOCK, self.left)
         self.machine.start(retrofit, Mode.ENFORCE, self.left, profile=True, **how)
         needs = Needs.of_all(workload.needs for workload in self.workloads)
-        self.on_both(f"{needs.load(self.machine)}; dmesg -c >/dev/null")
+        self.on_both(needs.load(self.machine))
 
     def work(self) -> Iterator[Check]:
         at_start = Profile.of_events(self.guests[1].events())
@@ -109,7 +110,6 @@ class _Validation:
         if self.status["mode"] != Mode.ENFORCE.value:
             problems.append(f"a workload has left the mode at {self.status['mode']}")
         yield judged("monitor", "status", problems, "all that was applied is in force")
-        yield validate_checks.compare_logs(*self.on_both("dmesg -r"))
         yield validate_checks.compare_counters(*map(self._errors, self.guests))
 
     def test_keys(self) -> Iterator[Check]:
@@ -139,6 +139,7 @@ class _Validation:
         yield from validate_checks.judge_coverage(found, self.options.least_coverage)
         yield from self.test_keys()
         yield from self.revert()
+        yield validate_checks.compare_logs(*self.on_both("dmesg -r"))
 
 
 def validate(

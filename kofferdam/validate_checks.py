@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from kofferdam.gate_profile import Profile
@@ -21,6 +21,8 @@ TIMING = re.compile(
     r"hrtimer: interrupt took|clocksource:|perf: interrupt took|hogged CPU|RT throttling"
     r"|DL replenish lagged|callbacks suppressed"
 )
+# What loading the monitor and the faults makes the kernel say. Violations have their own check.
+OURS = re.compile(r"kofferdam|due to kernel taint|TAINT_LIVEPATCH")
 VARIES = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4,12}){4}\b|\btmp\.\w+|\w*\d\w*")
 COUNTERS = "cat /proc/net/snmp /proc/net/snmp6 /proc/vmstat; grep . /sys/class/net/*/statistics/*"
 # None of these depends on timing.
@@ -49,6 +51,14 @@ def judged(group: str, name: str, problems: Sequence[str], otherwise: str = "") 
     return Check(group, name, Verdict.FAILED, "\n".join([*problems[:LINES_SHOWN], *more]))
 
 
+def _differences(stock: str, retrofit: str) -> Iterator[str]:
+    """Line by line, since aligning long outputs can take hours."""
+    for pair in zip_longest(stock.split("\n"), retrofit.split("\n")):
+        if pair[0] != pair[1]:
+            sides = zip(("stock:    ", "retrofit: "), pair, strict=True)
+            yield from (side + line for side, line in sides if line is not None)
+
+
 def compare_results(name: str, stock: Result, retrofit: Result) -> Check:
     """Standard error is left out, as the place for what may differ."""
 
@@ -58,11 +68,10 @@ def compare_results(name: str, stock: Result, retrofit: Result) -> Check:
     if stock.status:
         return judged("workload", name, failure(stock, "it proves nothing: even on stock"))
     problems = failure(retrofit, "under the bundle") if retrofit.status else []
-    lines = stock.stdout.splitlines()
-    labels = {"- ": "stock:    ", "+ ": "retrofit: "}
-    changes = difflib.Differ().compare(lines, retrofit.stdout.splitlines())
-    problems += (labels[line[:2]] + line[2:] for line in changes if line[:2] in labels)
-    same = lines[0] if len(lines) == 1 else f"the same {len(lines)} lines of output"
+    if stock.stdout != retrofit.stdout:
+        problems += _differences(stock.stdout, retrofit.stdout)
+    *others, last = stock.stdout.splitlines() or ["no output"]
+    same = f"the same {len(others) + 1} lines of output, ending in: {last}" if others else last
     return judged("workload", name, problems, same)
 
 
@@ -72,7 +81,7 @@ def _messages(log: str) -> dict[str, tuple[int, str]]:
     return {
         VARIES.sub("#", line[2]): (int(line[1]) % 8, line[2])
         for line in lines
-        if not TIMING.search(line[2])
+        if not (TIMING.search(line[2]) or OURS.search(line[2]))
     }
 
 
@@ -111,18 +120,17 @@ def compare_counters(stock: Counter[str], retrofit: Counter[str]) -> Check:
     return judged("kernel", "counters", problems, f"{len(stock)} counts of errors agree")
 
 
+def _entries(module: Mapping[str, Any]) -> Iterator[Any]:
+    """Loading and unloading do not count."""
+    return (e for e in module["entries"] if {Way.INIT.value, Way.EXIT.value}.isdisjoint(e["ways"]))
+
+
 def _gates(module: Mapping[str, Any], profile: Profile) -> dict[str, dict[str, bool]]:
-    """Whether each gate was used. Loading and unloading do not count, nor do paravirt calls."""
-    name, at_ends = module["name"], {Way.INIT.value, Way.EXIT.value}
-    # A gate that changes no rights leaves nothing to tell it by.
-    entries = {
-        entry["function"]: (profile.entries if entry.get("switches", True) else profile.runs)
-        for entry in module["entries"]
-        if at_ends.isdisjoint(entry["ways"])
-    }
+    """Whether each entry ran, whoever called it, and each exit but paravirt calls was taken."""
+    name = module["name"]
     exits = (gate["target"] for gate in module["exits"] if gate["route"] != Route.PARAVIRT.value)
     return {
-        "entries": {function: used[name, function] > 0 for function, used in entries.items()},
+        "entries": {e["function"]: profile.runs[name, e["function"]] > 0 for e in _entries(module)},
         "exits": {target: profile.calls[name, target] > 0 for target in exits},
     }
 

@@ -9,12 +9,14 @@ from functools import cache
 from pathlib import Path
 
 import jsonschema
+import pytest
 
 from kofferdam import host
 from kofferdam.bundle import schema
 from kofferdam.inputs import load_kernel, load_module
 from kofferdam.validation import debian
 from kofferdam.validation.initramfs import SOURCES
+from kofferdam.validation.stock import kernel_list
 
 ISOLATED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net", "dummy")
 ISOLATED_FIXTURES = ("vendor_fault", "bystander", "vendor_privileged", "vendor_hidden")
@@ -27,6 +29,13 @@ REPOSITORY = Path(__file__).parent.parent
 BALANCE = "/sys/module/bystander/parameters/balance"
 # A plain int in the core's static data, and where its value shows.
 CORE_VARIABLE, CORE_FILE = "vm_swappiness", "/proc/sys/vm/swappiness"
+OLDEST, *_, NEWEST = kernel_list()
+
+
+def slow_but_on(name):
+    """CI has time for one kernel, and `make boots` takes the others."""
+    each = [pytest.param(k, marks=[pytest.mark.boots] * (k != name)) for k in kernel_list()]
+    return pytest.mark.parametrize("stock", each, indirect=True)
 
 
 def kofferdam(*arguments, **settings):

@@ -35,7 +35,7 @@ def test_vm_passes_files_output_and_status(bundle, tmp_path):
     [
         ([], (KILLED, "")),
         pytest.param(["--audit"], (0, "7\n"), marks=pytest.mark.boots),
-        (["--stock"], (0, "7\n")),
+        pytest.param(["--stock"], (0, "7\n"), marks=pytest.mark.boots),
     ],
 )
 def test_vm_modes(bundle, flags, expected):

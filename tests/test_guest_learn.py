@@ -1,11 +1,11 @@
 """A policy learned on one release and workload holds on another release, for other work."""
 
 import pytest
-from support import kofferdam, new_events, no_events
+from support import NEWEST, OLDEST, kofferdam, new_events, no_events
 
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation.qemu import boot_qemu
-from kofferdam.validation.stock import StockKernel, kernel_list
+from kofferdam.validation.stock import StockKernel
 from kofferdam.vm import Machine, Mode
 
 MODULES = ("fat", "vfat", "nf_tables", "nfnetlink")
@@ -23,7 +23,6 @@ UNTRAINED = {
         "test -d /sys/module/nft_quota",
     ),
 }
-OLDEST, *_, NEWEST = kernel_list()
 
 
 def bundle_for(stock, folder, isolate=(), policy=None):
@@ -36,13 +35,8 @@ def has_effect(guest, call):
     return guest.attempt(f"{loop}; {UNTRAINED[call][1]}").status == 0
 
 
-@pytest.mark.parametrize(
-    ("teacher", "pupil"),
-    [
-        pytest.param(OLDEST, NEWEST, marks=pytest.mark.guest),
-        pytest.param(NEWEST, OLDEST, marks=pytest.mark.boots),
-    ],
-)
+@pytest.mark.boots
+@pytest.mark.parametrize(("teacher", "pupil"), [(OLDEST, NEWEST), (NEWEST, OLDEST)])
 def test_a_learned_policy_holds_on_another_release(teacher, pupil, tmp_path):
     audited = bundle_for(StockKernel.fetch(teacher), tmp_path / "audited", MODULES)
     policy = tmp_path / "learned.toml"

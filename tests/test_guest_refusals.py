@@ -1,7 +1,7 @@
 """On the target, what cannot work is refused by name, with nothing changed."""
 
 import pytest
-from support import document, guest_root
+from support import OLDEST, document, guest_root, slow_but_on
 
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
@@ -65,6 +65,7 @@ def test_fred(bare):
         ({"options": "pti=on"}, "pti", "page-table isolation"),
     ],
 )
+@slow_but_on(OLDEST)
 def test_an_unfit_machine(stock, machine, settings, check, cause):
     with boot_qemu(machine.kernel, guest_root(stock, machine), **settings) as guest:
         assert_refused(guest, 3, check, cause)

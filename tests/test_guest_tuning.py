@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import KILLED, document, kofferdam, new_events, status
+from support import KILLED, OLDEST, document, kofferdam, new_events, slow_but_on, status
 
 from kofferdam.inputs import load_kernel
 from kofferdam.retrofit import make_bundle
@@ -23,6 +23,7 @@ def calling(entry):
     return f"measure command 1 dd if=/dev/zero of={PARAMETERS}/{entry} bs=1 count={CALLS}"
 
 
+@slow_but_on(OLDEST)
 def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     fixture = str(stock.fixture("vendor_busy"))
     make_bundle(stock.vmlinuz, stock.modules, [fixture], None, tmp_path / "plain")

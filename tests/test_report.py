@@ -100,6 +100,7 @@ def test_results_of_another_bundle_or_a_later_release_are_refused(bundle, tmp_pa
     sound = results.heading("bench", bundle) | {"method": "time", "machine": machine}
     for change, words in (
         ({"bundle": sound["bundle"] | {"policy": "0" * 32}}, "for another bundle"),
+        ({"skipped": 10**400}, "no run can give"),
         ({"format": 2}, "has format 2"),
         ({"benchmarks": [{"name": 1}]}, "damaged"),
     ):

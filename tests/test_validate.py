@@ -33,6 +33,8 @@ def machine(newest, machine_for):
     [
         (FINE, FINE._replace(stderr="took 2 s"), "passed", "the same 2 lines"),
         (FINE, Result(0, "one\nthree\n", ""), "failed", "retrofit: three"),
+        (FINE, Result(0, "one\ftwo\n", ""), "failed", "stock:    two"),
+        (Result(0, "a1\n" * 9999, ""), Result(0, "a2\n" * 9999, ""), "failed", "19986 more"),
         (FINE, FINE._replace(status=137), "failed", "status 137"),
         (Result(1, "", "no tool"), Result(1, "", "no tool"), "failed", "proves nothing"),
     ],
@@ -71,7 +73,7 @@ def test_counters_of_errors_must_agree():
 
 def test_loading_a_module_is_not_entering_it(machine):
     profile = Profile()
-    profile.entries.update({("bystander", "bystander_init"): 1, ("fat", "fat_write_begin"): 1})
+    profile.runs.update({("bystander", "bystander_init"): 1, ("fat", "fat_write_begin"): 1})
     found = coverage(machine.bundle.table, profile)
     assert found["fat"]["modules"]["fat"]["entries"]["exercised"] == ["fat_write_begin"]
     for least, passing in ((0, ["fat"]), (50, [])):
@@ -107,6 +109,7 @@ def test_what_a_guest_prints_stays_text():
         (("bench", "--only", "nul"), "no benchmark nul"),
         (("bench", "--kit", "."), "not empty"),
         (("bench", "--times", "files"), "not the times of a whole run"),
+        (("bench", "--times", "files", "-o", "files"), "this is an input"),
         (("report", "--results", "files", "-o", "page"), "not the results of"),
         (("report", "--results", ".", "-o", "page"), "holds no results"),
         (("report", "--results", "files", "-o", "files"), "this is an input"),

@@ -8,7 +8,7 @@
 # folder and in network namespaces of its own. These are joined by a veth pair, unless CARDS names
 # two unused network cards that are wired to each other.
 set -eu
-kit=$(cd "${0%/*}" && pwd)
+kit=$(cd "$(dirname "$0")" && pwd)
 for folder in "$kit"/programs/*; do PATH=$folder:$PATH; done
 PATH=$PATH:/usr/sbin:/sbin
 work= servers= applied= absent=
@@ -63,7 +63,7 @@ set_up_network() {
 serve() {
 	port=$1
 	shift
-	$server "$@" >"$work/$1.log" 2>&1 &
+	$server measure urgently "$@" >"$work/$1.log" 2>&1 &
 	servers="$servers $!"
 	for try in $(seq 100); do
 		! $server grep -q ":$(printf %04X "$port") 0*:0000 0A" /proc/net/tcp || return 0

@@ -101,7 +101,8 @@ class Guest:
     def finish(self, timeout: float = COMMAND_SECONDS) -> Result:
         stdout, stderr = io.BytesIO(), io.BytesIO()
         status = self.stream(stdout, stderr, timeout)
-        return Result(status, *(s.getvalue().decode(errors="replace") for s in (stdout, stderr)))
+        texts = (s.getvalue().decode(errors="backslashreplace") for s in (stdout, stderr))
+        return Result(status, *texts)
 
     def attempt(self, command: str, timeout: float = COMMAND_SECONDS) -> Result:
         self.start(command)

@@ -281,6 +281,12 @@ int main(int total, char **words)
 {
 	if (total == 2 && !strcmp(words[1], "nothing"))
 		return 0;
+	/* A server that runs as soon as it can takes the same turns with its client every time. */
+	if (total > 2 && !strcmp(words[1], "urgently")) {
+		if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ .sched_priority = 1 }))
+			warn("no real-time priority");
+		MUST(execvp(words[2], words + 2));
+	}
 	for (size_t i = 0; i < sizeof(operations) / sizeof(*operations); i++) {
 		if (total < 3 + operations[i].least_arguments ||
 		    strcmp(words[1], operations[i].name))
