@@ -137,9 +137,12 @@ class _Validation:
         yield from self.compare()
         found = validate_checks.coverage(self.table, self.profile)
         yield from validate_checks.judge_coverage(found, self.options.least_coverage)
+        # Committing a fault clears the log.
+        logs = self.on_both("dmesg -r")
         yield from self.test_keys()
         yield from self.revert()
-        yield validate_checks.compare_logs(*self.on_both("dmesg -r"))
+        rest = self.on_both("dmesg -r")
+        yield validate_checks.compare_logs(*map("\n".join, zip(logs, rest, strict=True)))
 
 
 def validate(

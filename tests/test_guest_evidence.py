@@ -25,7 +25,11 @@ format = 1
 function = "fat_setattr"
 returns = "-EPERM"
 """
-DROPS_THE_KEYS = "[ ! -e /proc/kofferdam ] || kofferdam-ctl apply --gates-only >&2"
+DROPS_THE_KEYS = """
+[ -e /proc/kofferdam ] || exit 0
+kofferdam-ctl apply --gates-only >&2
+echo '<3>a complaint' >/dev/kmsg
+"""
 
 
 def only_on(name):
@@ -120,6 +124,7 @@ def test_a_sound_bundle_passes_and_the_report_shows_it(stock, bundle, benchmarks
     device = ("--qemu-arg", "-device", "--qemu-arg", "virtio-rng-pci")
     result = kofferdam("validate", bundle, *extras, *device, "--junit", junit, "-o", results)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"kernel log: [1-9]\d* kinds of message on both", result.stdout)
     assert "workload own: the same 2 lines" in result.stdout
     found = document((results / "validate.json").read_text(), "validate")
     assert {check["verdict"] for check in found["checks"]} == {"passed"}
@@ -157,6 +162,7 @@ def test_a_bundle_that_is_broken_on_purpose_fails(stock, tmp_path):
     failed = failures(found)
     assert "under the bundle it ends with status" in failed["workload attributes"]
     assert "block of fat_setattr" in failed["monitor events"]
+    assert "only under the bundle: a complaint" in failed["kernel log"]
     assert "no workload entered it" in failed["coverage bystander"]
     assert "writing the core's data is not stopped" in failed["faults fat"]
     assert {"witness CPUs", "witness code", "witness data"} <= failed.keys()

@@ -25,8 +25,9 @@ FOLLOWS_PKRS_WRITE, LOADS_CR3 = 1, 2
 EXCEPTION_ENTRY = "asm_exc_"
 KERNEL_HALF = 1 << 63
 KERNEL, USER = "vmlinux", "user space"
-# The same addresses and the same work on every boot.
-KERNEL_OPTIONS = "nokaslr norandmaps"
+# The same addresses and the same work on every boot. Some kernels would write their static data
+# each time that a real-time server wakes, to limit its share.
+KERNEL_OPTIONS = "nokaslr norandmaps sysctl.kernel.sched_rt_runtime_us=-1"
 # With none, a card's interrupt would always land in the driver that has just kicked it.
 CARD_DELAY_INSTRUCTIONS = 5000
 
