@@ -19,7 +19,7 @@ from kofferdam.validation import faults, sequences
 from kofferdam.validation.faults import Door, Kind
 from kofferdam.validation.guest import Guest
 from kofferdam.validation.qemu import QemuGuest
-from kofferdam.validation.witness import Snapshot, observe
+from kofferdam.validation.witness import Snapshot, observe_settled
 
 # Numbers in the core's static data whose lowest bit may be wrong for a moment.
 HARMLESS = ("vm_swappiness", "randomize_va_space")
@@ -156,7 +156,7 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
 
 
 def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
-    snapshot = observe(guest)
+    snapshot = observe_settled(guest, Key.CODE)
     off = [f"CPU {cpu} has PKS off" for cpu, on in enumerate(snapshot.pks_enabled) if not on]
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
 

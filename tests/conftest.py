@@ -4,7 +4,7 @@ import gc
 from contextlib import ExitStack, suppress
 
 import pytest
-from support import ISOLATED, ISOLATED_FIXTURES, attach_symbols, guest_root
+from support import ISOLATED, ISOLATED_FIXTURES, NEWEST, OLDEST, attach_symbols, guest_root
 
 from kofferdam.errors import KofferdamError
 from kofferdam.inputs import ModuleTree, load_kernel
@@ -16,6 +16,12 @@ from kofferdam.vm import Machine, Mode
 
 gc.set_threshold(GC_THRESHOLD)
 
+# CI has time for these on one kernel, and `make boots` takes the other.
+IN_CI_ONLY_ON = {
+    **dict.fromkeys(("attach", "lifecycle", "neighbours"), NEWEST),
+    **dict.fromkeys(("privileged", "responses", "rules", "sequences"), OLDEST),
+}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -24,6 +30,8 @@ def pytest_collection_modifyitems(items):
         name = getattr(item, "callspec", None) and item.callspec.params.get("stock")
         if name and item.get_closest_marker("guest"):
             item.add_marker(pytest.mark.xdist_group(name))
+            if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_guest_"), name) != name:
+                item.add_marker(pytest.mark.boots)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,14 +4,14 @@ from support import fault_command
 
 from kofferdam.kallsyms.btf import Kind
 from kofferdam.sgt.keys import Key
-from kofferdam.validation.witness import observe
+from kofferdam.validation.witness import observe_settled
 
 TRACING = "cd /sys/kernel/tracing; echo >trace"
 USE_FAT = "/workloads/files >/dev/null"
 
 
 def assert_keys_in_force(guest):
-    snapshot = observe(guest)
+    snapshot = observe_settled(guest, Key.CODE)
     assert snapshot.pks_enabled == [True, True]
     code = snapshot.code_mappings()
     assert [mapping for mapping in code if mapping.key != Key.CODE] == []

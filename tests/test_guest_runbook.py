@@ -74,13 +74,8 @@ def follow(folder, guest, step):
     return on_workstation(folder, step.command)
 
 
-OLDEST, *NEWER = kernel_list()
-
-
-@pytest.mark.guest
-@pytest.mark.parametrize(
-    "release", [OLDEST, *(pytest.param(name, marks=pytest.mark.boots) for name in NEWER)]
-)
+@pytest.mark.boots
+@pytest.mark.parametrize("release", kernel_list())
 def test_the_runbook(release, tmp_path):
     stock = StockKernel.fetch(release)
     (tmp_path / "vmlinuz").symlink_to(stock.vmlinuz)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,7 @@ KEY_SHIFT = 59
 USER_ROOT_ENTRIES = 4
 CR4_LA57, CR4_PKS = 1 << 12, 1 << 24
 KERNEL_IMAGE = range(0xFFFFFFFF80000000, 0xFFFFFFFFC0000000)
+LOOKS = 3
 
 
 class Mapping(NamedTuple):
@@ -118,3 +120,13 @@ def observe(guest: QemuGuest) -> Snapshot:
         return Snapshot(tuple(cr4), mappings, code)
     finally:
         guest.qmp("cont")
+
+
+def observe_settled(guest: QemuGuest, key: int) -> Snapshot:
+    """Code loses its key just before it is unmapped, and the kernel frees init code at leisure."""
+    for _ in range(LOOKS - 1):
+        snapshot = observe(guest)
+        if {m for m in snapshot.mappings if m.key == key} == set(snapshot.code_mappings()):
+            return snapshot
+        time.sleep(0.5)
+    return observe(guest)
