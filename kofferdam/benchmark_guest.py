@@ -147,8 +147,10 @@ def strict_counts(stock: StockKernel, folder: Path) -> Iterator[Figure]:
     routines = strict_routines((learned / "kofferdam.ko").read_bytes())
     images = (learned / "modules" / f"{name}.ko" for name in machine.bundle.isolated)
     costs = [cost for image in images for cost in switching_costs(image.read_bytes(), routines)]
-    there, back = max(cost.there for cost in costs if not cost.copies), max(c.back for c in costs)
-    yield Figure("Strict: instructions of a gate, there", there, STRICT_GATE_LIMIT)
+    back = max(cost.back for cost in costs)
+    for title, allocates in (("a gate", False), ("an allocator's gate", True)):
+        there = max(c.there for c in costs if not c.copies and c.allocates == allocates)
+        yield Figure(f"Strict: instructions of {title}, there", there, STRICT_GATE_LIMIT)
     yield Figure("Strict: instructions of a gate, back", back, STRICT_GATE_LIMIT)
     yield Figure("Strict: there, with stack arguments", max(cost.there for cost in costs), None)
     yield Figure("Strict: PKRS writes of a gate, each way", max(cost.writes for cost in costs), 1)

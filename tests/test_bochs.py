@@ -169,7 +169,7 @@ def test_strict_gates(guest, machine, strict_machine):
         assert strict("spin", 100) == 1
     assert strict.heap_write("fill", strict.bystander, 64) == (KILLED, False)
     assert strict.core_write(strict.address("private")) == (KILLED, False)
-    assert strict.stack_overflow() == (KILLED, False)
+    assert strict.stack_write("overflow", 1024) == (KILLED, False)
     assert strict.stopped("recurse", 5000)["target"] == "stack:guard page"
     guest.run("rmmod vendor_strict; kofferdam-ctl revert", timeout=900)
     machine.start(guest, Mode.ENFORCE, timeout=900)

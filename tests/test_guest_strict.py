@@ -362,5 +362,7 @@ def test_loading_working_and_unloading_leaks_no_stack_and_no_page(strict):
         strict.run(f"for round in $(seq {count}); do {one}; done", timeout=900)
         return in_use(strict) | {"stacks": STACK_SIZE // 1024 * strict.report["stacks"]}
 
-    with no_events(strict):
+    with new_events(strict) as found:
         assert_no_leak(rounds)
+    # The timer shares a page with a private variable.
+    assert [event for event in found if "has bounced" not in event.get("message", "")] == []

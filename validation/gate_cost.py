@@ -12,6 +12,7 @@ SWITCHING_GATES = ("__kofferdam_entry_", "__kofferdam_switch_")
 # What strict gates go through in the gatekeeper.
 ROUTINES = ("kofferdam_enter", "kofferdam_leave", "kofferdam_depart", "kofferdam_resume")
 ASK = Address("kofferdam_ask", 0)
+ALLOCATE = Address("kofferdam_allocate", 0)
 PATCHED = Address("kofferdam_patched", 0)
 
 Routines = Mapping[str, list[Line]]
@@ -58,6 +59,7 @@ class Cost(NamedTuple):
     copies: int
     # Of PKRS, on the way that has more.
     writes: int
+    allocates: bool
 
 
 def switching_costs(image: bytes, routines: Routines | None = None) -> Iterator[Cost]:
@@ -82,4 +84,4 @@ def switching_costs(image: bytes, routines: Routines | None = None) -> Iterator[
             if callee != ASK and not any(PATCHED in line.addresses for line in path):
                 ways = path[:there], path[there:]
                 writes = max(sum(line.mnemonic == "wrmsr" for line in way) for way in ways)
-                yield Cost(there, len(path) - there, copies, writes)
+                yield Cost(there, len(path) - there, copies, writes, callee == ALLOCATE)
