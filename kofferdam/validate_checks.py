@@ -25,8 +25,8 @@ TIMING = re.compile(
 OURS = re.compile(r"kofferdam|due to kernel taint|TAINT_LIVEPATCH")
 VARIES = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4,12}){4}\b|\btmp\.\w+|\w*\d\w*")
 COUNTERS = "cat /proc/net/snmp /proc/net/snmp6 /proc/vmstat; grep . /sys/class/net/*/statistics/*"
-# None of these depends on timing.
-ERRORS = re.compile(r"In\w*Err(or)?s$|[rt]x_errors$|^oom_kill$")
+# None of these depends on timing. UDP's InErrors would, since it counts what a full socket drops.
+ERRORS = re.compile(r"^(?!Udp\w*InErrors).*In\w*Err(or)?s$|[rt]x_errors$|^oom_kill$")
 # In /proc/sys/kernel/tainted.
 BAD_TAINTS = {"machine check": 4, "bad page": 5, "oops": 7, "warning": 9, "soft lockup": 14}
 

@@ -61,12 +61,12 @@ def test_only_a_warning_of_a_new_kind_fails_the_log(line, verdict):
 
 
 def test_counters_of_errors_must_agree():
-    text = "Udp: InDatagrams InErrors\nUdp: {} {}\n/sys/class/net/eth0/statistics/rx_errors:0\n"
-    stock = read_counters(text.format(5, 0), 0)
+    text = "Udp: InErrors InCsumErrors\nUdp: {} {}\n/sys/class/net/eth0/statistics/rx_errors:0\n"
+    stock = read_counters(text.format(0, 0), 0)
     assert compare_counters(stock, read_counters(text.format(9, 0), 1 << 12)).verdict == "passed"
     check = compare_counters(stock, read_counters(text.format(5, 2), 1 << 9))
     assert [line.split(" is ")[0] for line in check.detail.splitlines()] == [
-        "UdpInErrors",
+        "UdpInCsumErrors",
         "taint: warning",
     ]
 
