@@ -17,6 +17,11 @@ from kofferdam.errors import InputError
 
 # The x86-64 kernel image cannot be mapped if it is larger.
 SIZE_LIMIT = 1 << 30
+# A small file may unpack to the first, and a larger one to so many times its size. Kernels and
+# modules reach a fifth of that.
+SMALL_LIMIT, RATIO_LIMIT = 64 << 20, 100
+# For a decompressor's window. The kernel's build uses up to half of it.
+WINDOW_LIMIT = 256 << 20
 
 LZ4_LEGACY_MAGIC = b"\x02\x21\x4c\x18"
 LZ4_LEGACY_BLOCK = 8 << 20
@@ -29,27 +34,37 @@ LZOP_HAS_FILTER = 0x800
 TRUNCATED = "the compressed data is cut short; copy the file again from its package"
 
 
-def _check_size(size: int) -> None:
-    if size >= SIZE_LIMIT:
-        raise InputError(f"unpacks to over {SIZE_LIMIT >> 20} MiB, more than any kernel or module")
+def limit_for(packed: int, most: int) -> int:
+    return min(max(SMALL_LIMIT, RATIO_LIMIT * packed), most)
+
+
+def _check_size(size: int, data: bytes) -> None:
+    if size >= (limit := limit_for(len(data), SIZE_LIMIT)):
+        raise InputError(
+            f"unpacks to over {limit >> 20} MiB, more than any kernel or module of its size"
+        )
 
 
 def _stream(decompressor: Any, data: bytes) -> bytes:
-    out: bytes = decompressor.decompress(data, SIZE_LIMIT)
-    _check_size(len(out))
+    out: bytes = decompressor.decompress(data, limit_for(len(data), SIZE_LIMIT))
+    _check_size(len(out), data)
     if not decompressor.eof:
         raise InputError(TRUNCATED)
     return out
 
 
+def _lzma(data: bytes) -> bytes:
+    return _stream(lzma.LZMADecompressor(memlimit=WINDOW_LIMIT), data)
+
+
 def _zstd(data: bytes) -> bytes:
-    # This decompressor takes no output limit, so it is fed in small pieces.
-    piece = 4096
-    decompressor = zstandard.ZstdDecompressor().decompressobj()
+    # This decompressor takes no output limit, so it is fed in pieces that give 32 MiB at most.
+    piece = 1024
+    decompressor = zstandard.ZstdDecompressor(max_window_size=WINDOW_LIMIT).decompressobj()
     out = bytearray()
     for start in range(0, len(data), piece):
         out += decompressor.decompress(data[start : start + piece])
-        _check_size(len(out))
+        _check_size(len(out), data)
         if decompressor.eof:
             return bytes(out)
     raise InputError(TRUNCATED)
@@ -65,7 +80,7 @@ def _lz4_legacy(data: bytes) -> bytes:
         if len(block) < size:
             raise InputError(TRUNCATED)
         out += lz4.block.decompress(block, uncompressed_size=LZ4_LEGACY_BLOCK)
-        _check_size(len(out))
+        _check_size(len(out), data)
         at += 4 + size
     return bytes(out)
 
@@ -77,7 +92,7 @@ def _lzop(data: bytes) -> bytes:
     at += 1 + data[at] + 4  # the file name and the header's checksum
     out = bytearray()
     while size := struct.unpack_from(">I", data, at)[0]:
-        _check_size(len(out) + size)
+        _check_size(len(out) + size, data)
         (packed,) = struct.unpack_from(">I", data, at + 4)
         checksums = LZOP_DATA_CHECKSUMS | (LZOP_PACKED_CHECKSUMS if packed < size else 0)
         at += 8 + 4 * (flags & checksums).bit_count()
@@ -90,8 +105,8 @@ def _lzop(data: bytes) -> bytes:
 FORMATS: tuple[tuple[str, bytes, Callable[[bytes], bytes]], ...] = (
     ("gzip", b"\x1f\x8b", lambda data: _stream(zlib.decompressobj(wbits=31), data)),
     ("bzip2", b"BZh", lambda data: _stream(bz2.BZ2Decompressor(), data)),
-    ("lzma", b"\x5d\x00\x00", lambda data: _stream(lzma.LZMADecompressor(), data)),
-    ("xz", b"\xfd7zXZ\x00", lambda data: _stream(lzma.LZMADecompressor(), data)),
+    ("lzma", b"\x5d\x00\x00", _lzma),
+    ("xz", b"\xfd7zXZ\x00", _lzma),
     ("lzo", LZOP_MAGIC, _lzop),
     ("lz4", LZ4_LEGACY_MAGIC, _lz4_legacy),
     ("zstd", b"\x28\xb5\x2f\xfd", _zstd),

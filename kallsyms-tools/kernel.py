@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kofferdam.errors import UnsupportedError
-from kofferdam.kallsyms import elf
+from kofferdam.kallsyms import elf, synonyms
 from kofferdam.kallsyms.btf import Btf, Field
 from kofferdam.kallsyms.elf_writer import symbol_sections, write_elf
 from kofferdam.kallsyms.image import extract_vmlinux
@@ -18,6 +19,9 @@ from kofferdam.kallsyms.table import KernelSymbol, decode_kallsyms
 # struct kernel_symbol: the value, the name and the namespace, each relative to its own place.
 KSYMTAB_ENTRY = struct.Struct("<iii")
 LONGEST_STRING = 1024
+BANNER = re.compile(rb"Linux version (\d[!-~]{0,63}) \(")
+# Where all exports are in one table, this has a byte of flags for each.
+EXPORT_FLAGS, GPL_ONLY = "__kflagstab", 1
 
 
 class Export(NamedTuple):
@@ -31,6 +35,8 @@ class Export(NamedTuple):
 class Kernel:
     vmlinux: elf.Elf
     symbols: tuple[KernelSymbol, ...]
+    # For an image that has no BTF.
+    given_types: bytes = b""
 
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
@@ -43,13 +49,18 @@ class Kernel:
     def _addresses(self) -> list[int]:
         return [symbol.address for symbol in self.symbols]
 
+    def spelling(self, name: str) -> str:
+        """What this kernel calls a symbol."""
+        known = (other for other in synonyms.SYMBOLS.get(name, ()) if other in self._by_name)
+        return name if name in self._by_name else next(known, name)
+
     def addresses(self, name: str) -> tuple[int, ...]:
         """Where each symbol of this name is; static ones can share a name."""
-        return tuple(self._by_name.get(name, ()))
+        return tuple(self._by_name.get(self.spelling(name), ()))
 
     def address(self, name: str) -> int:
-        if name in self.exports:
-            return self.exports[name].address
+        if export := self.exports.get(self.spelling(name)):
+            return export.address
         found = self.addresses(name)
         if len(found) != 1:
             raise UnsupportedError(
@@ -89,29 +100,39 @@ class Kernel:
     def build_id(self) -> str:
         return self.vmlinux.build_id
 
+    @property
+    def has_data_symbols(self) -> bool:
+        return "init_task" in self._by_name
+
     @cached_property
     def vermagic(self) -> str:
-        if not self.addresses("vermagic"):
+        if not self.has_data_symbols:
             raise UnsupportedError(
-                "kallsyms lists no data symbols, or modules are off; "
-                "a kernel with CONFIG_KALLSYMS_ALL and CONFIG_MODULES is needed"
+                "kallsyms lists no data symbols, so the monitor could find none of the kernel's "
+                "locks and lists, and keys, gates and rules would all be lost; give --system-map"
             )
+        if not self.addresses("vermagic"):
+            raise UnsupportedError("it loads no modules; a kernel with CONFIG_MODULES is needed")
         return self.string(self.address("vermagic"))
 
-    @property
+    @cached_property
     def release(self) -> str:
+        if not self.has_data_symbols and (banner := BANNER.search(self.vmlinux.data(".rodata"))):
+            return banner[1].decode("latin-1")
         return self.vermagic.split()[0]
 
     @cached_property
     def btf(self) -> Btf:
-        data = self.vmlinux.data(".BTF")
+        data = self.vmlinux.data(".BTF") or self.given_types
         if not data:
-            raise UnsupportedError("no BTF; a kernel with CONFIG_DEBUG_INFO_BTF is needed")
+            raise UnsupportedError("it has no BTF; give --btf with a BTF file or its debug vmlinux")
         return Btf(data)
 
     def field(self, struct_name: str, *path: str) -> Field:
         """Like `Btf.field`, for a structure or member that cannot be done without."""
         found = self.btf.field(struct_name, *path)
+        if found is None and len(path) == 1 and (struct_name, path[0]) in synonyms.MEMBERS:
+            found = self.btf.field(*synonyms.MEMBERS[struct_name, path[0]])
         if found is None:
             name = ".".join((struct_name, *path))
             raise UnsupportedError(f"the kernel's BTF has no {name}; this kernel is not supported")
@@ -120,6 +141,7 @@ class Kernel:
     @cached_property
     def exports(self) -> dict[str, Export]:
         found = {}
+        flags = self.vmlinux.data(EXPORT_FLAGS)
         for suffix in ("", "_gpl"):
             index = self.vmlinux.index(f"__ksymtab{suffix}")
             if index is None:
@@ -133,7 +155,7 @@ class Kernel:
                 found[self.string(at + 4 + name)] = Export(
                     address=(at + value) % (1 << 64),
                     crc=crcs[i] if crcs else None,
-                    gpl_only=bool(suffix),
+                    gpl_only=bool(suffix or (flags and flags[i] & GPL_ONLY)),
                     namespace=self.string(at + 8 + namespace) if namespace else "",
                 )
         return found

@@ -22,6 +22,7 @@ LONGEST_TOKEN = 64
 MOST_SYMBOLS = 1 << 21
 # A packed name is at least a length and a token, and at most KSYM_NAME_LEN tokens.
 MARKER_STEP = range(2 * NAMES_PER_MARKER, 514 * NAMES_PER_MARKER)
+FALSE_MARKERS = 3
 U64 = (1 << 64) - 1
 
 
@@ -72,8 +73,9 @@ def _marker_tables(data: bytes, before: int) -> Iterator[tuple[int, list[int]]]:
         markers = [0]
         while (marker := _u32(data, at + 4 * len(markers))) - markers[-1] in MARKER_STEP:
             markers.append(marker)
-        if len(markers) > 4:
-            yield at, markers
+        # Bytes after the last marker can pass for more.
+        for count in range(len(markers), max(len(markers) - FALSE_MARKERS - 1, 4), -1):
+            yield at, markers[:count]
 
 
 def _split_names(data: bytes, start: int, count: int, markers: list[int]) -> list[bytes] | None:
@@ -97,8 +99,7 @@ def _find_names(data: bytes, tokens: _Tokens) -> _Names | None:
         latest = (markers_at - markers[-1]) & ~3
         for count_at in range(latest, max(0, latest - MARKER_STEP.stop), -4):
             count = _u32(data, count_at)
-            # Bytes after the last marker can pass for one more.
-            if not len(markers) - 2 <= (count - 1) // NAMES_PER_MARKER < len(markers):
+            if (count - 1) // NAMES_PER_MARKER != len(markers) - 1:
                 continue
             for start in (count_at + 8, count_at + 4):
                 if packed := _split_names(data, start, count, markers):

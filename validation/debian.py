@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -14,6 +15,8 @@ from kofferdam.errors import UnsupportedError
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 # python-apt-common's list of each distribution's archives, for hosts that are not Debian.
 ARCHIVE_LIST = Path("/usr/share/python-apt/templates/Debian.info")
+# Backports have no security archive, and bullseye's lists packages that it no longer holds.
+WITHOUT_SECURITY = ("bullseye", "trixie-backports")
 
 
 def mirror() -> str:
@@ -45,9 +48,8 @@ class Archive:
             (archive.state / folder).mkdir(parents=True, exist_ok=True)
         (archive.state / "status").touch()
         start = f"deb [arch=amd64 signed-by={KEYRING}] {mirror()}"
-        (archive.state / "sources.list").write_text(
-            f"{start} {suite} main\n{start}-security {suite}-security main\n"
-        )
+        security = f"{start}-security {suite}-security main\n" * (suite not in WITHOUT_SECURITY)
+        (archive.state / "sources.list").write_text(f"{start} {suite} main\n{security}")
         archive._apt("apt-get", "update", "--error-on=any")
         return archive
 
@@ -67,6 +69,15 @@ class Archive:
             "Acquire::Retries": 3,
         }
         return host.run(program, *(f"-o{k}={v}" for k, v in settings.items()), *arguments, cwd=cwd)
+
+    def newest(self, glob: str) -> str:
+        """The package with the highest numbers in its name, of those that match."""
+        if "*" not in glob:
+            return glob
+        names = self._apt("apt-cache", "pkgnames", glob.partition("*")[0]).split()
+        if not (matches := fnmatch.filter(names, glob)):
+            raise UnsupportedError(f"Debian's archive no longer has a package {glob}")
+        return max(matches, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
 
     def closure(self, packages: Iterable[str], wanted: Callable[[str], object]) -> list[str]:
         """These packages, and those of their dependencies that are wanted."""
@@ -94,6 +105,6 @@ def unpacked(
 
     def fetch(root: Path) -> None:
         archive = Archive.open(suite)
-        archive.unpack(archive.closure(packages, wanted), root)
+        archive.unpack(archive.closure(map(archive.newest, packages), wanted), root)
 
     return host.cached(f"packages/{name}", fetch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from kofferdam.validation.initramfs import SOURCES, Initramfs
 
 MODULE = "kofferdam_faults"
 PATH = f"/root/{MODULE}.ko"
+KILLED = 128 + signal.SIGKILL
 
 
 class Kind(IntEnum):
@@ -38,6 +40,8 @@ class Door(NamedTuple):
 class Outcome(NamedTuple):
     landed: bool
     address: int
+    # The task that committed it was ended.
+    killed: bool
 
 
 def provide(root: Initramfs, kernel: Kernel) -> None:
@@ -47,8 +51,10 @@ def provide(root: Initramfs, kernel: Kernel) -> None:
 def commit(guest: Guest, door: Door, kind: Kind, address: int, timeout: float) -> Outcome:
     values = {"kind": int(kind), "address": address, **door._asdict()}
     parameters = " ".join(f"{name}={value:#x}" for name, value in values.items())
-    result = guest.attempt(f"dmesg -c >/dev/null; insmod {PATH} {parameters}; dmesg", timeout)
+    result = guest.attempt(
+        f"dmesg -c >/dev/null; insmod {PATH} {parameters}; ended=$?; dmesg; exit $ended", timeout
+    )
     said = re.search(rf"{MODULE}: (landed|missed) at (\w+)", result.stdout)
     if said is None:
         raise KofferdamError(f"the module that commits faults did not run: {result.stderr.strip()}")
-    return Outcome(said[1] == "landed", int(said[2], 16))
+    return Outcome(said[1] == "landed", int(said[2], 16), result.status == KILLED)

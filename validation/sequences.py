@@ -22,6 +22,8 @@ GUARDED = re.compile(
     re.VERBOSE,
 )
 GUARD_SIZE = 16
+# Capstone does not know the first, which takes the same guard.
+WRMSRNS, WRMSR = b"\x0f\x01\xc6", b"\x0f\x30"
 REX = re.compile(rb"[\x40-\x4f]?")
 
 
@@ -45,7 +47,7 @@ def unguarded(snapshot: Snapshot) -> list[int]:
     found = []
     for start, code in _runs(snapshot):
         for offset in offsets_of_sequences(code):
-            lines = _listing(code[offset : offset + GUARD_SIZE])
+            lines = _listing(code[offset : offset + GUARD_SIZE].replace(WRMSRNS, WRMSR, 1))
             text = "".join(f"{mnemonic} {operands};" for _, _, mnemonic, operands in lines)
             if start in KERNEL_IMAGE or not GUARDED.match(text):
                 found.append(start + offset)

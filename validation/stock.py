@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kofferdam import host
+from kofferdam.given import Given
 from kofferdam.validation import debian
 
 FIXTURES = host.PACKAGE / "fixtures"
-KERNEL_PACKAGES = ("linux-image-", "linux-headers-", "linux-kbuild-")
+KERNEL_PACKAGES = tuple(
+    f"linux-{part}-" for part in ("image", "base", "binary", "modules", "headers", "kbuild")
+)
 
 
 def _entries() -> dict[str, dict[str, Any]]:
     return tomllib.loads((FIXTURES / "kernels.toml").read_text())
 
 
-def kernel_list(use: Literal["guests", "sweep"] = "guests") -> list[str]:
+def kernel_list(use: Literal["guests", "sweep", "matrix"] = "guests") -> list[str]:
     return [name for name, entry in _entries().items() if use in entry["uses"]]
 
 
@@ -40,15 +43,21 @@ class StockKernel:
 
     @property
     def vmlinuz(self) -> Path:
-        return next((self.root / "boot").glob("vmlinuz-*"))
+        return next(self.root.glob("boot/vmlinuz-*"), self.modules / "vmlinuz")
 
     @property
     def release(self) -> str:
-        return self.vmlinuz.name.removeprefix("vmlinuz-")
+        return self.modules.name
 
     @property
     def modules(self) -> Path:
-        return self.root / "lib/modules" / self.release
+        return next(
+            path for lib in ("lib", "usr/lib") for path in self.root.glob(f"{lib}/modules/*")
+        )
+
+    @property
+    def given(self) -> Given:
+        return Given(self.vmlinuz, self.modules)
 
     def fixture(self, name: str) -> Path:
         """A fixture module, built with kbuild and stripped as a vendor would ship it."""
@@ -59,15 +68,17 @@ class StockKernel:
             with host.scratch() as folder:
                 for source in sources:
                     shutil.copy(source, folder)
-                self._kbuild(folder)
+                self.kbuild(folder)
                 for module in folder.glob("*.ko"):
                     host.run("strip", "--strip-debug", module, "-o", built / module.name)
 
         return host.cached(f"fixtures/{self.release}-{digest}", build) / f"{name}.ko"
 
-    def _kbuild(self, folder: Path) -> None:
+    def kbuild(self, folder: Path, *more: str) -> None:
         # The packages expect to be installed: their top Makefile only includes the common one.
         headers = self.root / "usr/src" / f"linux-headers-{self.release}"
         common = next((self.root / "usr/src").glob("linux-headers-*-common"))
         settings = (f"M={folder}", "CC=gcc", "CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0")
-        host.run("make", "-j2", "-C", headers, "-f", common / "Makefile", *settings, "modules")
+        host.run(
+            "make", "-j2", "-C", headers, "-f", common / "Makefile", *settings, *more, "modules"
+        )
