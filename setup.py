@@ -7,6 +7,7 @@ FOLDERS = {
     "kofferdam": "kofferdam",
     "kofferdam.kallsyms": "kallsyms-tools",
     "kofferdam.lifter": "lifter",
+    "kofferdam.ghidra_scripts": "ghidra-scripts",
     "kofferdam.sgt": "sgt-builder",
     "kofferdam.rewriter": "rewriter",
     "kofferdam.gatekeeper": "gatekeeper-kmod",
@@ -19,9 +20,9 @@ setup(
     package_dir=FOLDERS,
     include_package_data=False,
     package_data={
-        "": ["*.c", "*.h", "*.S", "*.lds", "*.sh", "*.toml"],
+        "": ["*.c", "*.h", "*.S", "*.java", "*.lds", "*.service", "*.sh", "*.toml"],
         "kofferdam": ["py.typed", "schemas/*.json", "page/*"],
-        "kofferdam.fixtures": ["Kbuild", "policies/*.toml"],
+        "kofferdam.fixtures": ["Kbuild", "*.config", "policies/*.toml"],
         "kofferdam.validation": ["bochsrc", "workloads/*"],
     },
 )

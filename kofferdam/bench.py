@@ -15,7 +15,6 @@ from kofferdam import bench_model, host, progress, results
 from kofferdam.bench_suite import Benchmark, write_kit
 from kofferdam.errors import KofferdamError
 from kofferdam.gate_profile import Profile
-from kofferdam.inputs import load_kernel
 from kofferdam.rewriter.monitor_abi import GATEKEEPER
 from kofferdam.validation import counting
 from kofferdam.validation.counting import Counts, Symbols
@@ -61,7 +60,7 @@ class _Side:
         if self.mode is not Mode.STOCK:
             files |= {name: bundle.folder / "modules" / f"{name}.ko" for name in bundle.isolated}
             files[GATEKEEPER] = bundle.folder / f"{GATEKEEPER}.ko"
-        symbols = Symbols(self.guest, load_kernel(self.machine.kernel), files)
+        symbols = Symbols(self.guest, self.machine.image.kernel, files)
         windows, each = list(counting.windows(self.output)), _windows_in(rounds)
         if len(windows) != each * len(benchmarks):
             raise KofferdamError("the counts are out of step; a workload must not run `measure`")

@@ -13,7 +13,7 @@ from kofferdam import host, results
 from kofferdam.bench_suite import BENCHMARKS, OWN, Benchmark, own_benchmark, write_kit
 from kofferdam.bundle import MANIFEST, Bundle
 from kofferdam.errors import InputError, reading
-from kofferdam.inputs import read_file
+from kofferdam.kernel_file import read_file
 
 FORMAT = 1
 PASSES = ("stock", "retrofit")

@@ -111,7 +111,7 @@ def _without_private_heaps(stock: StockKernel, machine: Machine, folder: Path) -
     )
     (folder / "general.toml").write_text("".join(("format = 1\n", *groups)))
     files = [str(machine.tree.paths[name]) for name in machine.bundle.isolated]
-    make_bundle(stock.vmlinuz, stock.modules, files, folder / "general.toml", folder / "general")
+    make_bundle(stock.given, files, folder / "general.toml", folder / "general")
     return folder / "general"
 
 
@@ -135,14 +135,14 @@ def guarded_counts(stock: StockKernel, machine: Machine, folder: Path) -> Iterat
 def strict_counts(stock: StockKernel, folder: Path) -> Iterator[Figure]:
     """For FAT and nf_tables, with a policy that is learned from the same operations."""
     audited, policy, learned = (folder / name for name in ("audited", "learned.toml", "learned"))
-    make_bundle(stock.vmlinuz, stock.modules, (), FIXTURES / "policies/strict.toml", audited)
+    make_bundle(stock.given, (), FIXTURES / "policies/strict.toml", audited)
     machine = Machine.of(audited)
     training = Training(read_members(machine.bundle))
     with _working(machine, Mode.AUDIT) as guest:
         guest.run("; ".join(item.command.format(100) for item in OPERATIONS) + "; sync", 600)
         training.read(guest.run("kofferdam-ctl events --json").encode())
     policy.write_text(derive(machine, training).text)
-    make_bundle(stock.vmlinuz, stock.modules, (), policy, learned)
+    make_bundle(stock.given, (), policy, learned)
 
     routines = strict_routines((learned / "kofferdam.ko").read_bytes())
     images = (learned / "modules" / f"{name}.ko" for name in machine.bundle.isolated)

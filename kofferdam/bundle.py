@@ -13,11 +13,14 @@ from typing import Any
 
 import jsonschema
 
-from kofferdam import __version__, host
+from kofferdam import __version__, host, locate
 from kofferdam.errors import InputError, reading
-from kofferdam.inputs import KernelFile, ModuleTree, Source, modules_folder, read_file
+from kofferdam.given import Given
+from kofferdam.inputs import ModuleTree, Source
+from kofferdam.kernel_file import KernelFile, read_file
 from kofferdam.pipeline import CTL, REWRITES
 from kofferdam.rewriter.monitor_abi import POLICY
+from kofferdam.rewriter.restore import lacks_ftrace_table
 from kofferdam.rulebook import Retrofit
 
 FORMAT = 1
@@ -29,8 +32,12 @@ def schema(name: str) -> Any:
     return json.loads((host.PACKAGE / "schemas" / f"{name}.json").read_text())
 
 
-def _sha256(data: bytes) -> str:
+def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def encode_manifest(manifest: object) -> bytes:
+    return json.dumps(manifest, indent=2).encode() + b"\n"
 
 
 def check_destination(folder: Path) -> None:
@@ -66,9 +73,21 @@ def _denied(result: Retrofit) -> dict[str, list[str]]:
     }
 
 
+def _recorded(given: Given, image: KernelFile, tree: ModuleTree) -> dict[str, object]:
+    files = {
+        "kernel": image.path,
+        "modules": tree.folder,
+        "btf": image.types,
+        "system_map": image.system_map,
+    }
+    found: dict[str, object] = {key: str(path.absolute()) for key, path in files.items() if path}
+    return found | ({"from": [str(p.absolute()) for p in given.sources]} if given.sources else {})
+
+
 def write_bundle(
     folder: Path,
     result: Retrofit,
+    given: Given,
     image: KernelFile,
     tree: ModuleTree,
     sources: Mapping[str, Source],
@@ -84,8 +103,8 @@ def write_bundle(
     manifest = {
         "format": FORMAT,
         "made_by": f"kofferdam {__version__}",
-        "kernel": image.build._asdict(),
-        "inputs": {"kernel": str(image.path.absolute()), "modules": str(tree.folder)},
+        "kernel": {"release": image.build.release, "build_id": image.build.build_id},
+        "inputs": _recorded(given, image, tree),
         "gatekeeper": result.built.gatekeeper_identity,
         "policy": {
             "identity": result.policy.identity,
@@ -100,16 +119,17 @@ def write_bundle(
             name: {
                 "isolated": name in isolated,
                 "strict": name in strict,
+                "attachable": not lacks_ftrace_table(module),
                 "build_id": module.elf.build_id,
                 "depends": list(module.depends),
                 "source": str(path),
-                "source_sha256": _sha256(module.image),
+                "source_sha256": sha256(module.image),
             }
             for name, (path, module) in sources.items()
         },
-        "files": {name: _sha256(data) for name, data in sorted(files.items())},
+        "files": {name: sha256(data) for name, data in sorted(files.items())},
     }
-    files[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
+    files[MANIFEST] = encode_manifest(manifest)
     check_destination(folder)
     with reading(folder), host.staged(folder.resolve()) as staging:
         (staging / "modules").mkdir()
@@ -143,7 +163,7 @@ class Bundle:
         manifest = _read_manifest(folder)
         for name, expected in manifest["files"].items():
             with reading(folder / name):
-                if _sha256((folder / name).read_bytes()) != expected:
+                if sha256((folder / name).read_bytes()) != expected:
                     raise InputError(
                         "damaged: its hash is not the manifest's; make the bundle again"
                     )
@@ -181,28 +201,42 @@ class Bundle:
         """By module, as listing.py describes them. None for a bundle that has no listing."""
         return self._document(REWRITES)["rewrites"] if REWRITES in self.manifest["files"] else None
 
-    def find_inputs(self, kernel_path: Path | None, folder: Path | None) -> tuple[Path, ModuleTree]:
+    def _as_recorded(self, given: Given) -> Given:
+        """Fill in what is still where it was. A package that is there is unpacked again."""
+        inputs = self.manifest["inputs"]
+
+        def kept(key: str) -> Path | None:
+            return Path(inputs[key]) if key in inputs and Path(inputs[key]).exists() else None
+
+        given = given._replace(
+            btf=given.btf or kept("btf"), system_map=given.system_map or kept("system_map")
+        )
+        if given.sources:
+            return given
+        sources = tuple(filter(Path.exists, map(Path, inputs.get("from", ()))))
+        if not (kernel := given.kernel or kept("kernel")) and not sources:
+            raise InputError(f"{inputs['kernel']}: the bundle's kernel has moved; give --kernel")
+        return given._replace(
+            kernel=kernel, modules=given.modules or kept("modules"), sources=sources
+        )
+
+    def find_inputs(self, given: Given) -> tuple[KernelFile, ModuleTree]:
         """The stock files that the bundle was made from, checked against the manifest."""
-        recorded = {key: Path(path) for key, path in self.manifest["inputs"].items()}
-        if kernel_path is None and not recorded["kernel"].exists():
-            raise InputError(f"{recorded['kernel']}: the bundle's kernel has moved; give --kernel")
-        kernel_path = kernel_path or recorded["kernel"]
-        if KernelFile(kernel_path).build.build_id != self.manifest["kernel"]["build_id"]:
+        given, build_id = self._as_recorded(given), self.manifest["kernel"]["build_id"]
+        image = locate.find_kernel(given, build_id)
+        if image.build.build_id != build_id:
             raise InputError(
-                f"{kernel_path}: not the build of {self.release} that the bundle is for"
+                f"{image.path}: not the build of {self.release} that the bundle is for"
             )
-        if folder is None:
-            moved = not recorded["modules"].is_dir()
-            folder = modules_folder(kernel_path, self.release) if moved else recorded["modules"]
-        tree = ModuleTree.scan(folder)
+        tree = locate.find_modules(given, image)
         for name, module in self.manifest["modules"].items():
             source = Path(module["source"])
-            if not source.is_relative_to(recorded["modules"]) and source.exists():
+            if not source.is_relative_to(self.manifest["inputs"]["modules"]) and source.exists():
                 tree.add(source)
             if name not in tree.paths:
                 raise InputError(f"{source}: has moved; put it in the --modules folder")
-            if _sha256(tree.load(name).module.image) != module["source_sha256"]:
+            if sha256(tree.load(name).module.image) != module["source_sha256"]:
                 raise InputError(
                     f"{tree.paths[name]}: not the {name} that the bundle was made from"
                 )
-        return kernel_path, tree
+        return image, tree

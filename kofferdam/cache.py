@@ -31,7 +31,7 @@ EVICTION_SHARE = 64
 SEAL_SIZE = hashlib.sha256().digest_size
 # Nothing else is ever removed, should the folder turn out to be somebody's own.
 ENTRY = re.compile(r"[a-z]+-[0-9a-f]{64}")
-SOURCE_SUFFIXES = (".py", ".c", ".h", ".S", ".lds", ".json")
+SOURCE_SUFFIXES = (".py", ".c", ".h", ".S", ".lds", ".json", ".sh", ".service")
 # Those whose version can change a result.
 LIBRARIES = ("angr", "capstone", "iced-x86", "lz4", "lzallright", "pyelftools", "zstandard")
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from kofferdam.cli_options import PATH, Command, guest_options, input_options
+from kofferdam.cli_options import PATH, guest_options, input_options
 from kofferdam.errors import InputError
+from kofferdam.given import Given
 
 LONG_RUN_SECONDS = 7200
 
 
-def _run_options(command: Command) -> Command:
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     scripts = click.option(
         "--workload",
         "scripts",
@@ -52,8 +54,7 @@ def _run_options(command: Command) -> Command:
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit's XML there.")
 def validate(
     bundle: Path,
-    kernel: Path | None,
-    modules: Path | None,
+    given: Given,
     scripts: tuple[Path, ...],
     timeout: float,
     copies: tuple[Path, ...],
@@ -74,7 +75,7 @@ def validate(
 
     if bochs and qemu_arguments:
         raise InputError("--bochs does not run QEMU, so it cannot go with --qemu-arg")
-    machine = Machine.of(bundle, kernel, modules)
+    machine = Machine.of(bundle, given)
     saved = output and results.file_for("validate", output)
     for file in filter(None, (saved, junit)):
         results.check_destination(file, machine.bundle, *scripts)
@@ -114,8 +115,7 @@ def validate(
 @click.option("--times", type=PATH, metavar="FILE", help="Only read what that has printed.")
 def bench(
     bundle: Path,
-    kernel: Path | None,
-    modules: Path | None,
+    given: Given,
     scripts: tuple[Path, ...],
     timeout: float,
     copies: tuple[Path, ...],
@@ -145,7 +145,7 @@ def bench(
     if times:
         document = bench_times.read_times(opened, times)
     else:
-        machine = Machine(opened, *opened.find_inputs(kernel, modules))
+        machine = Machine(opened, *opened.find_inputs(given))
         chosen, skipped = bench_suite.choose(machine, only, scripts)
         if kit:
             bench_times.make_kit(opened, chosen, kit)

@@ -59,7 +59,7 @@ def run_demo() -> None:
     stock = StockKernel.fetch(KERNEL)
     isolate = [*MODULES, str(stock.fixture("vendor_fault"))]
     with host.scratch() as folder:
-        make_bundle(stock.vmlinuz, stock.modules, isolate, None, folder / "bundle")
+        make_bundle(stock.given, isolate, None, folder / "bundle")
         machine = Machine.of(folder / "bundle")
         plain, guarded = _observe(machine, Mode.STOCK), _observe(machine, Mode.ENFORCE)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from ctypes.util import find_library
 from functools import partial
 from typing import NamedTuple
 
@@ -52,10 +53,12 @@ def _checks() -> Iterator[Check]:
             package,
             partial(_compiles, program, "-static", library),
         )
+    yield Check("libarchive", "retrofit", "libarchive-tools", partial(find_library, "archive"))
     yield Check("QEMU with PKS", "vm", "qemu-system-x86", _qemu_has_pks)
     yield Check("Debian's archive keys", "demo", "debian-archive-keyring", debian.KEYRING.exists)
     for needed_for, programs in (
         ("retrofit", {"as": "binutils", "ld": "binutils"}),
+        ("sign", {"openssl": "openssl"}),
         (
             "vm",
             {
@@ -88,7 +91,7 @@ def _passes(check: Check) -> bool:
 
 
 def report(*, as_json: bool) -> None:
-    order = ("retrofit", "vm", "demo")
+    order = ("retrofit", "sign", "vm", "demo")
     results = [(c, _passes(c)) for c in sorted(_checks(), key=lambda c: order.index(c.needed_for))]
     missing = sorted({check.package for check, ok in results if not ok})
     if as_json:

@@ -51,5 +51,7 @@ def reading(name: object) -> Iterator[None]:
         raise type(error)(f"{name}: {error}") from error
     except OSError as error:
         raise InputError(f"{name}: {error.strerror or error}") from error
+    except MemoryError as error:
+        raise InputError(f"{name}: there is not enough memory to read it") from error
     except (struct.error, LookupError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"{name}: damaged ({error}); copy it again from its package") from error

@@ -1,4 +1,4 @@
-"""Find and read what the user hands in: the kernel, its module tree, and the modules to isolate."""
+"""Read what the user hands in: the module tree, the modules to isolate, and the policy."""
 
 from __future__ import annotations
 
@@ -12,18 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from kofferdam import cache
+from kofferdam import cache, depmod
+from kofferdam.depmod import MODULE_FILE, module_name
 from kofferdam.errors import InputError, KofferdamError, reading
 from kofferdam.kallsyms import elf
-from kofferdam.kallsyms.compression import SIZE_LIMIT
-from kofferdam.kallsyms.kernel import Kernel, parse_kernel
+from kofferdam.kernel_file import read_file
 from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.module import Module, canonical, parse_module
 from kofferdam.sgt.policy import Policy, parse_policy, suggestion
-
-MODULE_FILE = re.compile(r"(.+)\.ko(\.(xz|zst|gz))?")
-# As depmod does by default, prefer these folders to the kernel's own modules.
-OVERRIDES = ("updates", "extra")
 
 
 class Source(NamedTuple):
@@ -39,52 +35,6 @@ class Facts(NamedTuple):
     imports: frozenset[str]
 
 
-def read_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        data = file.read(SIZE_LIMIT)
-    if len(data) == SIZE_LIMIT:
-        raise InputError(f"over {SIZE_LIMIT >> 20} MiB, more than any kernel or module")
-    if not data:
-        raise InputError("the file is empty")
-    return data
-
-
-class Build(NamedTuple):
-    release: str
-    build_id: str
-
-
-class KernelFile:
-    """An image that is parsed, which takes seconds, only if the cache has no answer."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with reading(path):
-            self._data = read_file(path)
-
-    @cached_property
-    def digest(self) -> str:
-        return cache.digest(self._data)
-
-    @cached_property
-    def kernel(self) -> Kernel:
-        with reading(self.path):
-            return parse_kernel(self._data)
-
-    @cached_property
-    def build(self) -> Build:
-        def read() -> Build:
-            kernel = self.kernel
-            with reading(self.path):
-                return Build(kernel.release, kernel.build_id)
-
-        return cache.stage("build", (self.digest,), read)
-
-
-def load_kernel(path: Path) -> Kernel:
-    return KernelFile(path).kernel
-
-
 def load_module(path: Path) -> Source:
     with reading(path):
         return Source(path.absolute(), parse_module(read_file(path)))
@@ -97,35 +47,6 @@ def load_policy(path: Path | None) -> Policy:
         return parse_policy(read_file(path))
 
 
-def running_kernel() -> Path:
-    release = os.uname().release
-    for path in (Path("/boot", f"vmlinuz-{release}"), Path("/lib/modules", release, "vmlinuz")):
-        if path.exists():
-            return path
-    raise InputError(
-        f"/boot/vmlinuz-{release}: the running kernel's image is not there; give --kernel"
-    )
-
-
-def modules_folder(kernel_path: Path, release: str) -> Path:
-    """The kernel's modules: beside its boot folder, as in an unpacked package, or installed."""
-    root = kernel_path.absolute().parent.parent
-    candidates = [
-        base / lib / release
-        for base in (root, Path("/"))
-        for lib in ("lib/modules", "usr/lib/modules")
-    ]
-    for folder in candidates:
-        if folder.is_dir():
-            return folder
-    raise InputError(f"/lib/modules/{release}: the kernel's modules are not there; give --modules")
-
-
-def _module_name(file_name: str) -> str | None:
-    match = MODULE_FILE.fullmatch(file_name)
-    return canonical(match[1]) if match else None
-
-
 @dataclass
 class ModuleTree:
     folder: Path
@@ -134,23 +55,16 @@ class ModuleTree:
     _loaded: dict[str, Source] = field(default_factory=dict)
 
     @classmethod
-    def scan(cls, folder: Path) -> ModuleTree:
+    def scan(cls, folder: Path, *others: Path) -> ModuleTree:
+        """`others` hold more modules of the same release, from other packages."""
         if not folder.is_dir():
             raise InputError(
                 f"{folder}: no such folder; --modules takes a lib/modules/RELEASE folder"
             )
-        folder = folder.absolute()
-        files = [Path(top, name) for top, _, names in os.walk(folder) for name in names]
-        files.sort(key=lambda path: (path.relative_to(folder).parts[0] not in OVERRIDES, path))
-        paths: dict[str, Path] = {}
-        for path in files:
-            if name := _module_name(path.name):
-                paths.setdefault(name, path)
-        listing = folder / "modules.builtin"
-        lines = listing.read_text(errors="replace").split() if listing.exists() else []
-        return cls(
-            folder, paths, frozenset(filter(None, (_module_name(Path(n).name) for n in lines)))
-        )
+        folders = [path.absolute() for path in (folder, *others)]
+        rows = (row for path in folders for row in depmod.rows(path / "modules.builtin"))
+        built_in = filter(None, (module_name(Path(row[0]).name) for row in rows))
+        return cls(folders[0], depmod.choose(folders), frozenset(built_in))
 
     def add(self, path: Path) -> str:
         """Use a file from elsewhere, in place of any module of the same name."""
@@ -220,13 +134,8 @@ class ModuleTree:
 
     def dependents(self, names: set[str]) -> list[str]:
         """Modules that need one of these."""
-        listing = self.folder / "modules.dep"
-        if listing.exists():
-            rows = (
-                line.replace(":", " ").split()
-                for line in listing.read_text(errors="replace").splitlines()
-            )
-            needs = ([_module_name(Path(word).name) or "" for word in row] for row in rows if row)
+        if rows := depmod.rows(self.folder / "modules.dep"):
+            needs = ([module_name(Path(word).name) or "" for word in row] for row in rows)
             return sorted({row[0] for row in needs if names & set(row[1:])} - names)
         return sorted({n for n, facts in self.facts.items() if names & {*facts.depends}} - names)
 

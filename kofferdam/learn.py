@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from kofferdam import host, pipeline, progress, vm
 from kofferdam.errors import InputError, KofferdamError, reading
-from kofferdam.inputs import KernelFile, load_policy, read_file
+from kofferdam.inputs import load_policy
+from kofferdam.kernel_file import read_file
 from kofferdam.learn_events import Training, read_members
 from kofferdam.learn_policy import Learned, Learner
 
@@ -84,7 +85,7 @@ def derive(machine: vm.Machine, training: Training, *, tight: bool = False) -> L
     path = machine.bundle.folder / POLICY
     policy = load_policy(path)
     sources = machine.tree.closure(homes)
-    job = pipeline.Job(KernelFile(machine.kernel), sources, set(homes), homes, policy.levels)
+    job = pipeline.Job(machine.image, sources, set(homes), homes, policy.levels)
     sgt = pipeline.gate_table(job, lambda _: None)
     with reading(path):
         return Learner(job, sgt, machine.tree, policy, training, tight).learn()

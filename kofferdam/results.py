@@ -13,7 +13,7 @@ import jsonschema
 from kofferdam import __version__, host
 from kofferdam.bundle import Bundle, schema
 from kofferdam.errors import InputError, reading
-from kofferdam.inputs import read_file
+from kofferdam.kernel_file import read_file
 
 FORMAT = 1
 KINDS = ("validate", "bench")

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kofferdam import bundle, inputs, pipeline, progress, rulebook
+from kofferdam import bundle, inputs, locate, pipeline, progress, rulebook
 from kofferdam.errors import InputError, reading, some
+from kofferdam.given import Given
 from kofferdam.sgt.grouping import with_routines
 from kofferdam.sgt.table import Compartment, GateKind
 from kofferdam.sgt.tuning import Tuning
@@ -30,8 +31,7 @@ def _warn_of_dependents(tree: inputs.ModuleTree, isolated: set[str]) -> None:
 
 
 def make_bundle(
-    kernel_path: Path | None,
-    modules: Path | None,
+    given: Given,
     isolate: Sequence[str],
     policy_path: Path | None,
     output: Path,
@@ -39,10 +39,8 @@ def make_bundle(
 ) -> rulebook.Retrofit:
     policy = inputs.load_policy(policy_path)
     bundle.check_destination(output)
-    kernel_path = kernel_path or inputs.running_kernel()
-    image = inputs.KernelFile(kernel_path)
-    release = image.build.release
-    tree = inputs.ModuleTree.scan(modules or inputs.modules_folder(kernel_path, release))
+    image = locate.find_kernel(given)
+    tree = locate.find_modules(given, image)
 
     isolated = inputs.select(tree, isolate)
     with reading(policy_path):
@@ -55,7 +53,7 @@ def make_bundle(
             "checks or blocks"
         )
     sources = tree.closure(isolated)
-    used = (kernel_path, tree.folder, *(source.path for source in sources.values()))
+    used = (image.path, *given.sources, tree.folder, *(source.path for source in sources.values()))
     if any(path.resolve().is_relative_to(output.resolve()) for path in used):
         raise InputError(f"{output}: holds some of the inputs; choose another -o")
     if output.resolve().is_relative_to(tree.folder.resolve()):
@@ -78,7 +76,7 @@ def make_bundle(
         step("Compiling the policy")
         result = book.compile(sgt, built, checks, conduct, openings.openings)
         _warn_of_dependents(tree, isolated)
-    bundle.write_bundle(output, result, image, tree, sources, policy.text)
+    bundle.write_bundle(output, result, given, image, tree, sources, policy.text)
     return result
 
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from kofferdam import progress
+from kofferdam.depmod import MODULE_FILE
 from kofferdam.errors import InputError, KofferdamError, printable, reading
-from kofferdam.inputs import MODULE_FILE, read_file
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.compression import decompress
 from kofferdam.kallsyms.kernel import parse_kernel
+from kofferdam.kernel_file import read_file
 from kofferdam.lifter.module import parse_module
 from kofferdam.lifter.sensitive import KINDS
 from kofferdam.lifter.survey import Survey, survey_kernel, survey_module

@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 from kofferdam import host, progress
 from kofferdam.errors import KofferdamError, printable, reading
-from kofferdam.inputs import ModuleTree, load_kernel, load_module
+from kofferdam.inputs import ModuleTree, load_module
+from kofferdam.kernel_file import load_kernel
 from kofferdam.lifter.code import Refusal
 from kofferdam.lifter.core import CoreCode
 from kofferdam.lifter.crossings import lift_module

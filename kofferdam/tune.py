@@ -11,7 +11,7 @@ from kofferdam import results
 from kofferdam.errors import InputError, reading
 from kofferdam.events import read_events
 from kofferdam.gate_profile import Profile
-from kofferdam.inputs import read_file
+from kofferdam.kernel_file import read_file
 from kofferdam.sgt import tuning
 from kofferdam.sgt.table import GateKind, Sgt
 from kofferdam.sgt.tuning import Tuning

@@ -18,7 +18,9 @@ from typing import Any, NamedTuple
 from kofferdam import progress
 from kofferdam.bundle import Bundle
 from kofferdam.errors import InputError, KofferdamError, reading
+from kofferdam.given import Given
 from kofferdam.inputs import ModuleTree
+from kofferdam.kernel_file import KernelFile
 from kofferdam.validation.guest import COMMAND_SECONDS, CONSOLE, Guest
 from kofferdam.validation.initramfs import Initramfs
 from kofferdam.validation.qemu import boot_qemu
@@ -58,13 +60,17 @@ class Machine:
     """A bundle, with the stock files that it was made from."""
 
     bundle: Bundle
-    kernel: Path
+    image: KernelFile
     tree: ModuleTree
 
     @classmethod
-    def of(cls, folder: Path, kernel: Path | None = None, modules: Path | None = None) -> Machine:
+    def of(cls, folder: Path, given: Given | None = None) -> Machine:
         bundle = Bundle.open(folder)
-        return cls(bundle, *bundle.find_inputs(kernel, modules))
+        return cls(bundle, *bundle.find_inputs(given or Given()))
+
+    @property
+    def kernel(self) -> Path:
+        return self.image.path
 
     @property
     def checked(self) -> list[str]:

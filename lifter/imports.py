@@ -30,6 +30,12 @@ class Providers:
     def module_of(self, name: str) -> Module | None:
         return self._exporters.get(name)
 
+    def crc_of(self, name: str) -> int | None:
+        if export := self.kernel.exports.get(name):
+            return export.crc
+        module = self.module_of(name)
+        return module.crcs.get(name) if module else None
+
     def core_function(self, name: str) -> int | None:
         export = self.kernel.exports.get(name)
         return export.address if export and export.address in self.kernel.text else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -71,25 +72,42 @@ class Module:
     def imports(self) -> dict[str, Symbol]:
         return {s.name: s for s in self.elf.symbols if s.section == elf.SHN_UNDEF and s.name}
 
-    @cached_property
-    def exports(self) -> dict[str, Target]:
-        found = {}
+    def _export_rows(self) -> Iterator[tuple[str, Target, str, int]]:
+        """Each name and target, with its table and its row there."""
         for index, section in enumerate(self.elf.sections):
             if section.name not in EXPORT_TABLES:
                 continue
             fields = self.references(index)
-            for at in range(0, section.size, EXPORT_ENTRY_SIZE):
+            for row, at in enumerate(range(0, section.size, EXPORT_ENTRY_SIZE)):
                 name = fields[at + 4]
                 if isinstance(name, Place):
                     strings = self.elf.sections[name.section].data
-                    found[elf.c_string(strings, name.offset)] = fields[at]
+                    yield elf.c_string(strings, name.offset), fields[at], section.name, row
+
+    @cached_property
+    def exports(self) -> dict[str, Target]:
+        return {name: target for name, target, _, _ in self._export_rows()}
+
+    @cached_property
+    def crcs(self) -> dict[str, int]:
+        """Of its exports. Some builds leave them to relocations, from symbols with those values."""
+        named = {s.name: s.value for s in self.elf.symbols if s.section == elf.SHN_ABS}
+        found = {}
+        for name, _, table, row in self._export_rows():
+            crc = self.elf.data(table.replace("sym", "crc"))[4 * row : 4 * row + 4]
+            if crc:
+                found[name] = named.get(f"__crc_{name}", int.from_bytes(crc, "little"))
         return found
 
     @cached_property
     def versions(self) -> dict[str, int]:
-        """The CRC that the module expects of each import."""
+        """The CRC that the module expects of each import. Long names need the second form."""
         entries = VERSION.iter_unpack(self.elf.data("__versions"))
-        return {elf.c_string(name, 0): crc for crc, name in entries}
+        names = self.elf.data("__version_ext_names").decode("latin-1").split("\0")
+        crcs = (crc for (crc,) in struct.iter_unpack("<I", self.elf.data("__version_ext_crcs")))
+        return {elf.c_string(name, 0): crc for crc, name in entries} | dict(
+            zip(names, crcs, strict=False)
+        )
 
     def target(self, relocation: Relocation, bias: int = 0) -> Target:
         symbol = self.elf.symbols[relocation.symbol]
@@ -138,5 +156,5 @@ def parse_module(data: bytes) -> Module:
     if not NAME.fullmatch(module.name):
         raise UnsupportedError(f"the module's name, {module.name!r}, is not letters, digits and _")
     # Read now what other modules will ask of this one, so that damage is laid at its own door.
-    _ = module.exports, module.versions
+    _ = module.exports, module.versions, module.crcs
     return module
