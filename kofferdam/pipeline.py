@@ -12,20 +12,24 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from kofferdam import cache, host
-from kofferdam.errors import InputError, reading
-from kofferdam.inputs import KernelFile, Source
+from kofferdam import cache, ghidra, host
+from kofferdam.errors import InputError, UnsupportedError, reading
+from kofferdam.inputs import Source
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.kernel_file import KernelFile
 from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
+from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter import listing, monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
 from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
 from kofferdam.rewriter.plan import plan_kernel
+from kofferdam.rewriter.restore import restore
 from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.keys import Level
+from kofferdam.sgt.strict import check_strict
 from kofferdam.sgt.table import ModuleGates, Sgt, describe
 from kofferdam.sgt.tuning import Tuning
 
@@ -68,6 +72,8 @@ def check_fit(providers: Providers, source: Source) -> None:
     problem = None
     if vermagic.split()[skip:] != kernel.vermagic.split()[skip:]:
         problem = "its version string differs"
+    if len(module.elf.data(THIS_MODULE)) != kernel.field("module").size:
+        problem = "its struct module has another size"
     for name, symbol in module.imports.items():
         if (
             name not in kernel.exports
@@ -76,7 +82,7 @@ def check_fit(providers: Providers, source: Source) -> None:
         ):
             problem = f"nothing exports {name}"
     for name, crc in module.versions.items():
-        if name in kernel.exports and kernel.exports[name].crc not in (None, crc):
+        if providers.crc_of(name) not in (None, crc):
             problem = f"the CRC of {name} differs"
     if problem:
         raise InputError(
@@ -123,7 +129,9 @@ class Job:
     def providers(self) -> Providers:
         kernel = self.image.kernel
         with reading(self.image.path):
-            _ = kernel.btf, kernel.vermagic, kernel.exports
+            _ = kernel.vermagic, kernel.btf, kernel.exports
+            if kernel.addresses("__cfi_kfree"):
+                raise UnsupportedError("it is built with kCFI, whose checks no gate would pass")
             return Providers(kernel, (source.module for source in self.sources.values()))
 
 
@@ -155,7 +163,11 @@ def _gate_table(job: Job, step: Step) -> Sgt:
         step(f"Lifting {name}")
         path, module = job.sources[name]
         with reading(path):
+            module = restore(providers.kernel, module, ghidra.analyse)
             lifted.append(lift_module(providers.kernel, module, providers.stack_slots))
+    if any(job.levels.values()):
+        with reading(job.image.path):
+            check_strict(providers.kernel)
     return build_sgt(providers, lifted, job.placed, job.levels, job.tuning)
 
 
@@ -201,7 +213,8 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
             monitor = build_monitor(kernel, plan, sgt, rewritten)
         verified.result()
     files[f"{monitor_abi.GATEKEEPER}.ko"] = monitor.gatekeeper
-    files[f"{monitor_abi.KPATCH}.ko"] = monitor.kpatch
+    if monitor.kpatch:
+        files[f"{monitor_abi.KPATCH}.ko"] = monitor.kpatch
     step(f"Building {CTL}")
     files[CTL] = ctl.result()
     files["sgt.json"] = json.dumps(describe(sgt), indent=1).encode() + b"\n"

@@ -35,6 +35,7 @@ class Cause(Enum):
     NO_ORC = "no-unwind-data"
     RESERVED = "reserved-name"
     KCFI = "kcfi"
+    DISPUTED = "recovery-disputed"
     LIVEPATCH = "livepatch"
     SEQUENCE = "unremovable-sequence"
 
@@ -176,6 +177,15 @@ class Code:
         """The instructions that hold an address."""
         return [insn for insn in self.instructions if insn.references]
 
+    @cached_property
+    def named_data(self) -> frozenset[Target]:
+        """Where an instruction, a pointer in data or a symbol says that something starts."""
+        module = self.module
+        found = {r.target for insn in self.referring for r in insn.references}
+        found.update(Place(symbol.section, symbol.value) for symbol in module.elf.symbols)
+        loaded = (i for i in module.elf.relocations if not module.elf.sections[i].is_code)
+        return frozenset(found.union(*(module.references(i).values() for i in loaded)))
+
     def is_boundary(self, place: Place) -> bool:
         at = bisect_left(self._places, place)
         return at < len(self._places) and self._places[at] == place
@@ -242,10 +252,15 @@ def _is_overridden(code: Code, body: list[Insn]) -> bool:
     return not any(isinstance(place, Place) and first <= place <= last for place in named)
 
 
-def decode_module(module: Module) -> Code:
+def decode_bare(module: Module) -> Code:
+    """With the functions that have symbols, whether or not they cover it."""
     sections = [i for i, section in enumerate(module.elf.sections) if section.is_code]
     instructions = tuple(insn for i in sections for insn in decode_section(module, i))
-    code = Code(module, instructions, _functions(module))
+    return Code(module, instructions, _functions(module))
+
+
+def decode_module(module: Module) -> Code:
+    code = decode_bare(module)
     for function in code.functions:
         if not code.is_boundary(function.place):
             raise code.refuse(Cause.MISALIGNED, function.place, "starts inside an instruction")

@@ -29,6 +29,7 @@ from kofferdam.lifter.module import EXPORT_TABLES, THIS_MODULE, Module, Place, T
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, module_frames
 from kofferdam.lifter.readers import Readers
 from kofferdam.lifter.stores import NamedStore, is_paravirt_call, named_stores
+from kofferdam.lifter.switches import switches
 
 RESERVED = re.compile(r"_*kofferdam_|\.(init\.text\.|text\.)?kofferdam")
 # BPF programs call these functions by name, through kallsyms.
@@ -93,22 +94,25 @@ class Lifted:
     entries: tuple[Entry, ...]
     exits: tuple[Exit, ...]
     stores: tuple[NamedStore, ...]
+    # It has jump tables, whose jumps have no gate.
+    has_switches: bool = False
 
 
 def module_btf(kernel: Kernel, module: Module) -> Btf | None:
     """A module's types, if it has any and they extend this very kernel's."""
     data = module.elf.data(".BTF")
     same_build = module.info.get("intree") == "Y" and module.info.get("vermagic") == kernel.vermagic
-    return _split_btf(data, kernel.btf) if data and same_build else None
+    # Types that were given apart may be numbered in another way.
+    return _split_btf(data, kernel.btf) if data and same_build and not kernel.given_types else None
 
 
-def _check_kind(module: Module) -> None:
+def check_kind(module: Module) -> None:
     if module.info.get("livepatch"):
         raise Refusal.of(Cause.LIVEPATCH, "a livepatch runs as part of the code that it patches")
     for name in (*(s.name for s in module.elf.sections), *(s.name for s in module.elf.symbols)):
         if RESERVED.match(name):
             raise Refusal.of(Cause.RESERVED, f"it has {name}, so it may be rewritten already")
-        if name.startswith("__cfi_"):
+        if name.startswith(("__cfi_", "__kcfi_typeid_", ".kcfi_traps", ".cfi_sites")):
             raise Refusal.of(Cause.KCFI, "it is built with kCFI")
 
 
@@ -122,6 +126,7 @@ class _Lifter:
         self.btf = module_btf(kernel, module)
         self.ftrace_sites = set(tables.code_places(kernel, module, tables.FTRACE_SITES))
         self.origins = dict(self._origins())
+        self.switches = switches(self.code)
         self.trampoline_sections = {
             index
             for index, section in enumerate(module.elf.sections)
@@ -154,6 +159,13 @@ class _Lifter:
             # A branch in an alternative may lead to the alternative's own end.
             if insn.place not in self.origins or target.section != insn.place.section:
                 raise self.code.refuse(Cause.MISALIGNED, insn.place, "branches to no instruction")
+        for place, switch in self.switches.items():
+            owners = [self.code.function_at(at) for at in (place, *switch.cases)]
+            families = {stack.family(owner) if owner else None for owner in owners}
+            if len(families) > 1 or None in families or not boundaries.issuperset(switch.cases):
+                raise self.code.refuse(
+                    Cause.COMPUTED_JUMP, place, "has a table that leads elsewhere"
+                )
 
     def _incoming(self, function: Function) -> int:
         read = self.stack.incoming(function)
@@ -202,7 +214,7 @@ class _Lifter:
 
     def exits(self) -> Iterator[Exit]:
         for insn in self.code.instructions:
-            if insn.op.flow_control in x86.INDIRECT:
+            if insn.op.flow_control in x86.INDIRECT and insn.place not in self.switches:
                 memory = insn.reference(Role.MEMORY)
                 if memory is None or not is_paravirt_call(insn):
                     raise self.code.refuse(Cause.RAW_INDIRECT, insn.place, "has no room for a gate")
@@ -232,13 +244,14 @@ class _Lifter:
 
     def _data_pointers(self) -> Iterator[tuple[Function, Way, Pointer]]:
         init = self.kernel.field("module", "init").offset
+        cases = {field for switch in self.switches.values() for field in switch.fields}
         for index, relocations in self.module.elf.relocations.items():
             section = self.module.elf.sections[index]
             if section.is_code or not section.is_loaded or section.name in tables.SIDE_TABLES:
                 continue
             for relocation in relocations:
                 target = self._own_code(self.module.target(relocation))
-                if target is None:
+                if target is None or (index, relocation.offset) in cases:
                     continue
                 function = self._function_starting(target)
                 exported = section.name in EXPORT_TABLES
@@ -313,7 +326,7 @@ def lift_module(
     kernel: Kernel, module: Module, import_slots: Callable[[str], int | None]
 ) -> Lifted:
     """`import_slots` gives the stack slots that an import takes, or None if that is unknown."""
-    _check_kind(module)
+    check_kind(module)
     lifter = _Lifter(kernel, module, import_slots)
     lifter.check_targets()
     return Lifted(
@@ -321,4 +334,5 @@ def lift_module(
         tuple(sorted(lifter.entries(), key=lambda entry: module.is_init(entry.function.place))),
         tuple(lifter.exits()),
         tuple(dict.fromkeys(named_stores(lifter.code))),
+        bool(lifter.switches),
     )

@@ -38,7 +38,7 @@ ABSOLUTE_SITES = (
     ("__parainstructions", "__parainstructions_end", ".parainstructions"),
 )
 TARGET = attrgetter("memory_displacement")
-RUNTIME_CONSTANTS = ("runtime_ptr_", "runtime_shift_")
+RUNTIME_CONSTANTS = ("runtime_ptr_", "runtime_shift_", "runtime_mask_")
 
 
 class KernelText:
@@ -79,12 +79,19 @@ class KernelText:
         return frozenset(self._named(*row) for row in rows)
 
     @cached_property
+    def counted_calls(self) -> frozenset[int]:
+        rows = self._rows("__call_sites", "__call_sites_end", tables.CALL_SITES)
+        return frozenset(self._named(*row) for row in rows)
+
+    @cached_property
     def exceptions(self) -> dict[Place, tables.Entry]:
         found = {}
+        # Some kernels name a function to handle the fault, where others have a number.
+        handler = self.kernel.btf.field("exception_table_entry", "handler")
+        offsets = (0, 4, handler.offset) if handler else (0, 4)
         for address, row in self._rows("__start___ex_table", "__stop___ex_table", "__ex_table"):
-            places = [Place(TEXT, self._named(address, row, at)) for at in (0, 4)]
-            fields: dict[int, Target] = {0: places[0], 4: places[1]}
-            found[places[0]] = tables.Entry(row, fields)
+            places = [Place(TEXT, self._named(address, row, at)) for at in offsets]
+            found[places[0]] = tables.Entry(row, dict(zip(offsets, places, strict=True)))
         return found
 
     @cached_property

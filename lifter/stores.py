@@ -26,7 +26,8 @@ def is_paravirt_call(insn: Insn) -> bool:
     memory = insn.reference(Role.MEMORY)
     return (
         insn.op.flow_control == FlowControl.INDIRECT_CALL
-        and insn.op.is_ip_rel_memory_operand
+        and insn.op.memory_base in (Register.RIP, Register.NONE)
+        and insn.op.memory_index == Register.NONE
         and memory is not None
         and isinstance(memory.target, Import)
         and memory.target.name == x86.PARAVIRT_TABLE

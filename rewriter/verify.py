@@ -31,6 +31,7 @@ DESCRIPTIVE = re.compile(
     r"|__(jump|ex|bug)_table|__mcount_loc|__patchable_function_entries"
     r"|_error_injection_whitelist|_kprobe_blacklist|\.kofferdam\.descriptor"
 )
+SWITCH = re.compile(r"qword ptr \[r\w+\*8\]")
 INDIRECT_THUNK = "__x86_indirect_thunk_"
 RETURN_THUNK = "__x86_return_thunk"
 FRAMED, FRAME_ENDS = -16, ("kofferdam_leave", "kofferdam_resume")
@@ -60,12 +61,28 @@ class _Verifier:
             a for a in listing.functions if a.base not in (*GATE_SECTIONS, TRAMPOLINES)
         }
 
+    def _is_switch(self, line: Line) -> bool:
+        """A jump by a constant table of the module's own code. pointers() finds no entry in it."""
+        if (
+            line.mnemonic != "jmp"
+            or not SWITCH.fullmatch(line.operands)
+            or self.claim.departures is not None
+        ):
+            return False
+        first = [a for field, a in self.listing.data_pointers() if (field,) == line.addresses]
+        return any(map(self.listing.is_code, first)) and line.addresses[0].base.startswith(
+            ".rodata"
+        )
+
     def branches(self) -> Iterator[tuple[Address, str]]:
         ftrace_sites = set(self.listing.table("__mcount_loc", 8))
         for line in self.original:
             target = line.branch
             if line.is_indirect:
-                if [a.base for a in line.addresses] != ["pv_ops"] or line.mnemonic != "call":
+                is_paravirt = [a.base for a in line.addresses] == [
+                    "pv_ops"
+                ] and line.mnemonic == "call"
+                if not (is_paravirt or self._is_switch(line)):
                     yield line.at, "an indirect branch has no gate"
             elif target is None:
                 continue

@@ -1,0 +1,47 @@
+"""Jump tables: `jmp *TABLE(,%reg,8)`, with a constant table that leads to the module's code."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from iced_x86 import FlowControl, Register
+
+from kofferdam.kallsyms import elf
+from kofferdam.kallsyms.btf import POINTER_SIZE
+from kofferdam.lifter.code import Code, Role
+from kofferdam.lifter.module import Place
+
+
+class Switch(NamedTuple):
+    table: Place
+    cases: tuple[Place, ...]
+
+    @property
+    def fields(self) -> list[Place]:
+        return [self.table.plus(POINTER_SIZE * row) for row in range(len(self.cases))]
+
+
+def switches(code: Code) -> dict[Place, Switch]:
+    """By their jumps. A table ends where its pointers do, or where other data is named."""
+    module, found = code.module, {}
+    for insn in code.referring:
+        op = insn.op
+        if op.flow_control != FlowControl.INDIRECT_BRANCH or op.memory_base != Register.NONE:
+            continue
+        memory = insn.reference(Role.MEMORY)
+        table = memory.target if memory and op.memory_index_scale == POINTER_SIZE else None
+        if (
+            not isinstance(table, Place)
+            or module.elf.sections[table.section].flags != elf.SHF_ALLOC
+        ):
+            continue
+        fields, cases = module.references(table.section), list[Place]()
+        while isinstance(case := fields.get(table.offset + POINTER_SIZE * len(cases)), Place):
+            if not module.is_code(case) or (
+                cases and table.plus(POINTER_SIZE * len(cases)) in code.named_data
+            ):
+                break
+            cases.append(case)
+        if cases:
+            found[insn.place] = Switch(table, tuple(cases))
+    return found
