@@ -31,6 +31,13 @@ static const struct command {
 	{ "revert", "[--timeout S]", "back to stock behaviour, without a reboot", command_revert,
 	  true, 0 },
 	{ "lock", "", "no apply, release or revert until reboot", command_lock, true, 0 },
+	{ "install", "[--audit] [--gates-only]", "apply this bundle at each boot of its kernel",
+	  command_install, true, 0 },
+	{ "uninstall", "", "apply no bundle at boot", command_uninstall, true, 0 },
+	{ "boot", "early|late|done", "what an installed bundle's hooks and units run", command_boot,
+	  true, 1 },
+	{ "collect", "-o ARCHIVE", "gather this machine's kernel and modules; needs no bundle",
+	  command_collect, false, 0 },
 };
 
 static enum status usage(FILE *stream, enum status status)
@@ -88,6 +95,10 @@ static enum status parse(const struct command *command, char **words, struct opt
 					     LONGEST_SECONDS));
 			continue;
 		}
+		if (!strcmp(*words, "-o") && strstr(command->usage, "-o ") && words[1]) {
+			options->output = *++words;
+			continue;
+		}
 		if (!strstr(command->usage, text("[%s]", *words)))
 			return misused(command, text("unexpected %s", *words));
 		options->json |= !strcmp(*words, "--json");
@@ -96,6 +107,8 @@ static enum status parse(const struct command *command, char **words, struct opt
 		options->follow |= !strcmp(*words, "--follow");
 		options->gates_only |= !strcmp(*words, "--gates-only");
 	}
+	if (strstr(command->usage, "-o ") && !options->output)
+		return misused(command, "-o is missing");
 	if (command->most_operands && !*words)
 		return misused(command, "a name is missing");
 	for (int i = 0; words[i]; i++)
@@ -120,7 +133,8 @@ static enum status run(const struct command *command, char **words)
 		return fail(FAILED, "only root can do this; run it with sudo");
 	if (!exists("/sys/module") || !exists("/proc/self"))
 		return fail(UNSUPPORTED, "/proc and /sys are needed; mount them");
-	if (command->changes_kernel)
+	/* modprobe can be asked for a module by the init of one that another of us is loading. */
+	if (command->changes_kernel && !(command->run == command_load && getenv("MODPROBE_MODULE")))
 		wait_for_turn();
 	return command->run(&options);
 }

@@ -4,6 +4,7 @@
 
 #include <jansson.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "abi.h"
 
@@ -12,6 +13,13 @@
 #define KPATCH "kofferdam_kpatch"
 #define POLICY "kofferdam_policy"
 #define LIVEPATCHES "/sys/kernel/livepatch"
+/* An installed bundle lies in a folder of its kernel's release here, with its options in a file. */
+#define INSTALLED "/usr/lib/kofferdam"
+#define BOOT_OPTIONS "boot-options"
+#define MODPROBE_RULES "/run/modprobe.d/kofferdam.conf"
+/* In a signed bundle: the certificate, and a signed file that is no module. */
+#define SIGNER "signer.der"
+#define SIGNED_PROBE "signed.probe"
 #define NANOSECONDS 1000000000UL
 #define DEFAULT_MILLISECONDS 30000
 #define POLL_MICROSECONDS 20000
@@ -40,6 +48,7 @@ enum status {
 struct options {
 	bool json, audit, profile, follow, gates_only;
 	unsigned int milliseconds;
+	const char *output;
 	char **operands;
 };
 
@@ -74,6 +83,19 @@ bool is_rewritten(const char *module);
 int insert_module(const char *path, const char *parameters);
 int remove_module(const char *module);
 
+/* ctl_files.c */
+int make_folders(const char *path);
+int remove_all(const char *path);
+FILE *begin_file(const char *path, unsigned int mode);
+int finish_file(FILE *file, const char *path, int error);
+int sync_folder_of(const char *path);
+int write_file(const char *path, const char *content, unsigned int mode);
+int copy_bytes(const char *from, FILE *to, unsigned long size);
+int copy_file(const char *from, const char *to, unsigned int mode);
+
+/* ctl_boot.c */
+enum status forget_failed_boot(void);
+
 /* ctl_monitor.c */
 int open_monitor(void);
 int ask_monitor(unsigned int command, void *data);
@@ -97,6 +119,9 @@ enum status insert(const struct bundle *bundle, const char *folder, const char *
 
 /* ctl_check.c, ctl_neighbours.c */
 enum status require_fit(struct bundle *bundle);
+enum status require_fit_at_boot(struct bundle *bundle);
+const char *other_kernel(const struct bundle *bundle);
+const char *untrusted(const struct bundle *bundle);
 const char *foreign_gatekeeper(const struct bundle *bundle);
 json_t *outside_modules(const struct bundle *bundle);
 json_t *neighbours_of(const struct bundle *bundle, json_t *notes);
@@ -132,3 +157,7 @@ enum status command_lock(const struct options *options);
 enum status command_load(const struct options *options);
 enum status command_status(const struct options *options);
 enum status command_events(const struct options *options);
+enum status command_install(const struct options *options);
+enum status command_uninstall(const struct options *options);
+enum status command_boot(const struct options *options);
+enum status command_collect(const struct options *options);

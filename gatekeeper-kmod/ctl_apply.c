@@ -124,7 +124,8 @@ enum status command_apply(const struct options *options)
 	hold_signals();
 	if (!had_gatekeeper)
 		status = insert(&bundle, ".", GATEKEEPER, "");
-	if (!status && !bundle.gates_only)
+	/* A kernel without livepatches reads its code through faults. */
+	if (!status && !bundle.gates_only && exists(LIVEPATCHES))
 		status = insert_kpatch(&bundle, options->milliseconds);
 	status = status ?: commit(&bundle, &before, options);
 	if (!status) {

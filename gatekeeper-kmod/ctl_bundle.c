@@ -93,13 +93,15 @@ const char *verify_file(const struct bundle *bundle, const char *name)
 
 const char *verify_bundle(const struct bundle *bundle)
 {
-	static const char *const needed[] = { GATEKEEPER ".ko", KPATCH ".ko", POLICY ".ko" };
+	static const char *const needed[] = { GATEKEEPER ".ko", POLICY ".ko" };
 	json_t *files = json_object_get(bundle->manifest, "files"), *value;
 	const char *name, *problem;
 
 	for (size_t i = 0; i < ARRAY_SIZE(needed); i++)
 		if (!json_object_get(files, needed[i]))
 			return text("manifest.json is damaged (it omits %s)" COPY_AGAIN, needed[i]);
+	if (exists("%s/" KPATCH ".ko", bundle->folder) && !json_object_get(files, KPATCH ".ko"))
+		return "manifest.json is damaged (it omits " KPATCH ".ko)" COPY_AGAIN;
 	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, value)
 		if (!json_object_get(files, text("modules/%s.ko", name)))
 			return text("manifest.json is damaged (it omits %s.ko)" COPY_AGAIN, name);
@@ -114,6 +116,8 @@ enum status insert(const struct bundle *bundle, const char *folder, const char *
 {
 	int error = insert_module(text("%s/%s/%s.ko", bundle->folder, folder, name), parameters);
 
+	if (error == EKEYREJECTED)
+		return fail(UNSUPPORTED, "%s did not load: %s", name, untrusted(bundle));
 	/* Something else may have loaded a dependency meanwhile; but init can say EEXIST too. */
 	if (error && !(error == EEXIST && is_loaded(name)))
 		return fail(FAILED, "%s did not load: %s" SEE_LOG, name, strerror(error));

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Would apply work here? Each check returns what is wrong, or NULL, and changes nothing. */
 #include <cpuid.h>
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/utsname.h>
@@ -30,7 +31,7 @@ static bool kernel_uses(const char *flag)
 	return found;
 }
 
-static const char *check_kernel(const struct bundle *bundle)
+const char *other_kernel(const struct bundle *bundle)
 {
 	const json_t *kernel = json_object_get(bundle->manifest, "kernel");
 	const char *running = build_id("/sys/kernel/notes");
@@ -61,11 +62,17 @@ static const char *check_fred(const struct bundle *bundle __attribute__((unused)
 		       : NULL;
 }
 
-static const char *check_pti(const struct bundle *bundle __attribute__((unused)))
+static const char *check_pti(const struct bundle *bundle)
 {
-	if (!kernel_uses("pti"))
-		return NULL;
-	return "page-table isolation is in use, which is not supported; no CPU with PKS needs it, so boot without pti=on, or use --gates-only";
+	const char *name;
+	json_t *module;
+
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
+		if (json_is_true(json_object_get(module, "strict")) && kernel_uses("pti"))
+			return text(
+				"%s is strict, which does not work with page-table isolation; no CPU with PKS needs that, so boot without pti=on, or use --gates-only",
+				name);
+	return NULL;
 }
 
 static const char *check_xen(const struct bundle *bundle __attribute__((unused)))
@@ -75,16 +82,30 @@ static const char *check_xen(const struct bundle *bundle __attribute__((unused))
 	return "this is a Xen PV guest, which is not supported; run it as PVH or HVM";
 }
 
-static const char *check_loading(const struct bundle *bundle __attribute__((unused)))
+const char *untrusted(const struct bundle *bundle)
+{
+	if (!json_object_get(bundle->manifest, "signature"))
+		return "this kernel loads only signed modules, and the bundle is unsigned; run kofferdam sign on it, with a key that is enrolled here (mokutil --import, and one reboot)";
+	return text(
+		"this kernel does not trust the key that signed the bundle; run mokutil --import %s/" SIGNER
+		", reboot, and choose Enroll MOK at the console; or sign it with a key that is enrolled",
+		bundle->folder);
+}
+
+static const char *check_loading(const struct bundle *bundle)
 {
 	const char *lockdown = first_line("/sys/kernel/security/lockdown");
 
 	if (!strcmp(first_line("/proc/sys/kernel/modules_disabled"), "1"))
 		return "kernel.modules_disabled is set, and stays so until a reboot";
-	if (!strcmp(first_line("/sys/module/module/parameters/sig_enforce"), "Y") ||
-	    (*lockdown && !strstr(lockdown, "[none]")))
-		return "this kernel loads only signed modules, and a bundle's are unsigned; boot without module.sig_enforce and lockdown";
-	return NULL;
+	if (strcmp(first_line("/sys/module/module/parameters/sig_enforce"), "Y") &&
+	    (!*lockdown || strstr(lockdown, "[none]")))
+		return NULL;
+	/* Only the kernel knows which keys it trusts. It looks at the signature before the content.
+	 */
+	return insert_module(text("%s/" SIGNED_PROBE, bundle->folder), "") == ENOEXEC
+		       ? NULL
+		       : untrusted(bundle);
 }
 
 static const char *check_livepatches(const struct bundle *bundle)
@@ -138,6 +159,11 @@ static const char *loaded_too_soon(const struct bundle *bundle, const char *name
 {
 	struct kd_status state = {};
 
+	if (json_is_false(json_object_get(record, "attachable")) && is_isolated(bundle, name) &&
+	    is_loaded(name) && !is_rewritten(name))
+		return text(
+			"the stock %s is loaded, and has no ftrace table to attach it by; unload it, apply, and use kofferdam-ctl load",
+			name);
 	if (!json_is_true(json_object_get(record, "strict")) || !is_loaded(name))
 		return NULL;
 	if (is_rewritten(name) &&
@@ -174,7 +200,7 @@ static const struct check {
 	} when;
 } checks[] = {
 	{ "bundle", verify_bundle, UNUSABLE, ALWAYS },
-	{ "kernel", check_kernel, UNSUPPORTED, ALWAYS },
+	{ "kernel", other_kernel, UNSUPPORTED, ALWAYS },
 	{ "pks", check_pks, UNSUPPORTED, WITH_KEYS },
 	{ "fred", check_fred, UNSUPPORTED, WITH_KEYS },
 	{ "pti", check_pti, UNSUPPORTED, WITH_KEYS },
@@ -187,7 +213,7 @@ static const struct check {
 };
 
 /* Run every check that can be run. Returns the status of the first that fails. */
-static enum status run_checks(struct bundle *bundle, json_t *results)
+static enum status run_checks(struct bundle *bundle, json_t *results, bool for_boot)
 {
 	const char *unreadable = open_bundle(bundle);
 	enum status status = FINE;
@@ -197,6 +223,10 @@ static enum status run_checks(struct bundle *bundle, json_t *results)
 		const char *problem;
 
 		if (checks[i].when == (bundle->gates_only ? WITH_KEYS : GATES_ONLY))
+			continue;
+		/* A reboot ends what is in the way now, and may be into another kernel. */
+		if (for_boot && checks[i].status != UNUSABLE &&
+		    (checks[i].status == FAILED || other_kernel(bundle)))
 			continue;
 		problem = unreadable ?: checks[i].run(bundle);
 		if (problem && !status)
@@ -209,16 +239,26 @@ static enum status run_checks(struct bundle *bundle, json_t *results)
 	return status;
 }
 
-enum status require_fit(struct bundle *bundle)
+static enum status require(struct bundle *bundle, bool for_boot)
 {
 	json_t *results = json_array(), *result;
-	enum status status = run_checks(bundle, results);
+	enum status status = run_checks(bundle, results, for_boot);
 	size_t i;
 
 	json_array_foreach(results, i, result)
 		if (*string_at(result, "problem"))
 			fail(status, "%s", string_at(result, "problem"));
 	return status;
+}
+
+enum status require_fit(struct bundle *bundle)
+{
+	return require(bundle, false);
+}
+
+enum status require_fit_at_boot(struct bundle *bundle)
+{
+	return require(bundle, true);
 }
 
 static json_t *modules_to_attach(const struct bundle *bundle)
@@ -255,7 +295,7 @@ enum status command_check(const struct options *options)
 {
 	struct bundle bundle = { .gates_only = options->gates_only };
 	json_t *results = json_array(), *notes = json_array(), *report;
-	enum status status = run_checks(&bundle, results);
+	enum status status = run_checks(&bundle, results, false);
 
 	if (bundle.gates_only && !options->gates_only)
 		add_text(notes, "this bundle isolates no module, so it is applied gates-only");

@@ -221,6 +221,10 @@ json_t *notes_of(const struct kd_status *state)
 	if (state->mode == KD_OFF && is_loaded(GATEKEEPER))
 		explain_idle(state, notes);
 	explain_kpatch(state, notes);
+	if (state->has_pti)
+		add_text(
+			notes,
+			"page-table isolation is on, so the entry code can be read, and its loads of CR3 have no guard; no CPU with PKS needs pti=on");
 	if (state->traced)
 		add_text(
 			notes,

@@ -22,6 +22,7 @@ static const char *const reasons[] = {
 	[KD_NO_TACTIC] =
 		"its instructions are too short to move, or of a kind that cannot be moved",
 	[KD_NO_SLOT] = "the monitor has no room left for moved instructions",
+	[KD_USER_TABLES] = "page-table isolation runs it where the monitor is not mapped",
 };
 
 /* What the module has been given since the keys went on, and by whom from the general heap. */
@@ -164,6 +165,7 @@ enum status command_status(const struct options *options)
 			   "on_sensitive", state.refuses_sensitive ? "refuse" : "report", "kpatch",
 			   WORD(kpatch_states, state.kpatch));
 	json_object_set_new(report, "profile", json_boolean(on && state.profile));
+	json_object_set_new(report, "entry_code_readable", json_boolean(state.has_pti));
 	json_object_set_new(report, "problems", problems_of(&state));
 	json_object_set_new(report, "notes", notes_of(&state));
 	json_object_set_new(report, "invariants", invariants_of(&state));

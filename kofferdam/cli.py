@@ -10,9 +10,10 @@ from pathlib import Path
 
 import click
 
-from kofferdam import __version__, cli_evidence
+from kofferdam import __version__, cli_deploy, cli_evidence
 from kofferdam.cli_options import PATH, guest_options, input_options
 from kofferdam.errors import InputError, KofferdamError, printable, reading
+from kofferdam.given import Given
 
 INTERRUPTED = 130
 
@@ -43,13 +44,16 @@ def doctor(as_json: bool) -> None:
 @cli.command()
 @click.argument("kernel", type=PATH)
 @click.option("--elf", type=PATH, metavar="FILE", help="Write a symbolised ELF file instead.")
-def symbols(kernel: Path, elf: Path | None) -> None:
-    """Print a kernel's symbols in System.map form."""
-    from kofferdam import host
-    from kofferdam.inputs import load_kernel
+@click.option(
+    "--system-map", type=PATH, metavar="FILE", help="Add what kallsyms leaves out from this."
+)
+def symbols(kernel: Path, elf: Path | None, system_map: Path | None) -> None:
+    """Print the symbols of a kernel, or of the one in a package or root, in System.map form."""
+    from kofferdam import host, locate
     from kofferdam.kallsyms.kernel import symbolised_elf
 
-    image = load_kernel(kernel)
+    given = Given(sources=(kernel,)) if locate.is_container(kernel) else Given(kernel)
+    image = locate.find_kernel(given._replace(system_map=system_map)).symbolised
     if elf is None:
         sys.stdout.write(
             "".join(f"{a:016x} {printable(f'{t} {n}')}\n" for a, t, n in image.symbols)
@@ -99,8 +103,7 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     "-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The folder to make."
 )
 def retrofit(
-    kernel: Path | None,
-    modules: Path | None,
+    given: Given,
     isolate: tuple[str, ...],
     policy: Path | None,
     profiles: tuple[Path, ...],
@@ -117,7 +120,7 @@ def retrofit(
         raise InputError("--regroup needs a --profile to go by")
     profile = tune.read_profile(profiles)
     tuning = tune.tuning_for(profile, regroup=regroup)
-    result = make_bundle(kernel, modules, isolate, policy, output, tuning)
+    result = make_bundle(given, isolate, policy, output, tuning)
     *lines, last = summary(result, output)
     for line in (*lines, *(tune.summary(result.sgt, profile) if profiles else ()), last):
         click.echo(printable(line))
@@ -137,8 +140,7 @@ def retrofit(
 @click.argument("command", nargs=-1, required=True)
 def vm(
     bundle: Path,
-    kernel: Path | None,
-    modules: Path | None,
+    given: Given,
     stock: bool,
     audit: bool,
     gates_only: bool,
@@ -152,11 +154,11 @@ def vm(
     """Boot a bundle's kernel in QEMU, load its modules, and run COMMAND there."""
     from kofferdam.vm import Machine, Mode, run_command
 
-    for option, given in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
-        if stock and given:
+    for option, is_on in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
+        if stock and is_on:
             raise InputError(f"--stock applies nothing, so it cannot go with {option}")
     mode = Mode.STOCK if stock else Mode.AUDIT if audit else Mode.ENFORCE
-    machine = Machine.of(bundle, kernel, modules)
+    machine = Machine.of(bundle, given)
     run = (machine, mode, command, copies, out, qemu_arguments, timeout)
     sys.exit(run_command(*run, gates_only=gates_only, attach=attach))
 
@@ -179,8 +181,7 @@ def vm(
 @click.argument("command", nargs=-1)
 def learn(
     bundle: Path,
-    kernel: Path | None,
-    modules: Path | None,
+    given: Given,
     events: tuple[Path, ...],
     tight: bool,
     timeout: float,
@@ -198,11 +199,14 @@ def learn(
     if events and (copies or qemu_arguments):
         raise InputError("--events boots no guest, so it cannot go with --copy or --qemu-arg")
     workload = learner.Workload(command, copies, qemu_arguments, timeout)
-    machine = Machine.of(bundle, kernel, modules)
+    machine = Machine.of(bundle, given)
     learner.learn(machine, events, workload, output, tight=tight)
 
 
-for _command in (cli_evidence.validate, cli_evidence.bench, cli_evidence.report):
+for _command in (
+    *(cli_evidence.validate, cli_evidence.bench, cli_evidence.report),
+    *(cli_deploy.sign, cli_deploy.ctl),
+):
     cli.add_command(_command)
 
 
