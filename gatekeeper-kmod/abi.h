@@ -101,6 +101,7 @@ enum kd_reason {
 	KD_KERNELS_SITE,
 	KD_NO_TACTIC,
 	KD_NO_SLOT,
+	KD_USER_TABLES,
 };
 
 /*
@@ -157,6 +158,8 @@ struct kd_status {
 	unsigned int refuses_sensitive;
 	/* Strict compartments are believed when a stack trace blames a tracer. */
 	unsigned int traced;
+	/* With page-table isolation, the pages of the entry code have no key. */
+	unsigned int has_pti;
 	char policy[KD_IDENTITY_SIZE];
 };
 

@@ -35,7 +35,7 @@ union insn {
 int insn_decode(union insn *insn, const void *code, int size, int mode);
 int insn_rip_relative(union insn *insn);
 bool insn_has_rep_prefix(union insn *insn);
-ulong *insn_get_modrm_reg_ptr(union insn *insn, struct pt_regs *regs);
+int insn_get_modrm_reg_off(union insn *insn, struct pt_regs *regs);
 void *insn_get_addr_ref(union insn *insn, struct pt_regs *regs);
 int fixup_exception(struct pt_regs *regs, int trap, ulong error, ulong address);
 
@@ -47,6 +47,13 @@ static bool decode(union insn *insn, const struct pt_regs *regs)
 
 	kofferdam_close(previous);
 	return !error;
+}
+
+static ulong *register_operand(union insn *insn, struct pt_regs *regs)
+{
+	int offset = insn_get_modrm_reg_off(insn, regs);
+
+	return offset < 0 ? NULL : (void *)regs + offset;
 }
 
 #define BYTES_AT(insn, field) ((u8)(insn).bytes[(field) + OFFSET__insn_field__nbytes])
@@ -143,7 +150,7 @@ ulong kd_access_size(const struct kd_violation *violation)
 	case OP_BTS:
 	case OP_BTR:
 	case OP_BTC:
-		if (!(bit = insn_get_modrm_reg_ptr(&insn, regs)))
+		if (!(bit = register_operand(&insn, regs)))
 			return 0;
 		address = (ulong)insn_get_addr_ref(&insn, regs) +
 			  ((long)(*bit << (64 - 8 * size)) >> (64 - 8 * size + 3) & -size);
@@ -245,7 +252,7 @@ void kd_access_drop(struct pt_regs *regs)
 	case OP_MOVZX_WORD:
 	case OP_MOVSX_BYTE:
 	case OP_MOVSX_WORD:
-		destination = insn_get_modrm_reg_ptr(&insn, regs);
+		destination = register_operand(&insn, regs);
 		if (destination && destination != &regs->sp)
 			*destination = 0;
 		break;

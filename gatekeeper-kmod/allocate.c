@@ -13,7 +13,12 @@ union vm_struct {
 	MEMBER(vm_struct, flags, ulong);
 };
 
+#if HAS__names_cachep
 extern union kmem_cache *names_cachep;
+#else
+/* No module then imports it, and so none takes scratch buffers from it. */
+static union kmem_cache *names_cachep;
+#endif
 
 const union vm_struct *find_vm_area(ulong address);
 
@@ -220,8 +225,11 @@ static ulong after(const struct request *request, ulong result)
 		count(request, result, cache->object_size);
 		break;
 	case KD_WAY_OBJECTS:
-		/* The array follows the count. */
-		for (u32 i = 0; i < (u32)result; i++)
+		/* The array follows the count. It gives all or none, and says so in an int or a
+		 * bool. */
+		for (u32 i = 0; i < request->size &&
+				(RESULT__kmem_cache_alloc_bulk == 1 ? (u8)result : (u32)result);
+		     i++)
 			count(request, ((ulong *)request->arguments[request->exit->size + 1])[i],
 			      cache->object_size);
 		break;

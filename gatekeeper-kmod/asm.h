@@ -14,6 +14,21 @@
 #endif
 .endm
 
+/* Call depth tracking has not counted this call, and its thunk needs %gs and changes the flags. */
+.macro return_plainly
+#if HAS__thunks_initialized
+	pushf
+	cmpb	$0, thunks_initialized(%rip)
+	je	.Luntracked\@
+	popf
+	ret
+	int3
+.Luntracked\@:
+	popf
+#endif
+	return
+.endm
+
 .macro function name
 	.balign	16, 0xcc
 	.type	\name, @function

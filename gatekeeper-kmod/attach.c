@@ -15,8 +15,6 @@ union find_symbol_arg {
 	MEMBER(find_symbol_arg, sym, const s32 *);
 };
 
-bool find_symbol(union find_symbol_arg *argument);
-
 extern u8 *const kd_attached_gates[];
 
 /* What each call was. The loader has rewritten indirect ones to suit the CPU. */
@@ -76,10 +74,10 @@ static void encode(u8 *bytes, const struct kd_sgt_call *call, const u8 *site, ul
 
 static bool leads_to(const struct kd_sgt_call *call, const u8 *site, ulong target)
 {
-	u8 bytes[LONGEST_CALL];
+	const u8 *reached = site + size_of(call) + *(s32 *)(site + call->opcode_size);
 
-	encode(bytes, call, site, target);
-	return !memcmp(site, bytes, size_of(call));
+	return !memcmp(site, call->opcode, call->opcode_size) &&
+	       (ulong)kd_past_thunk(reached) == target;
 }
 
 static bool has_call_within(const struct kd_sgt_module *row, const struct kd_loaded *loaded,
@@ -105,11 +103,20 @@ bool kd_attached_within(ulong start, ulong end)
 /* Needs module_mutex. A weak import that nothing exports is 0. */
 static ulong look_up(u32 name)
 {
+#if ARGUMENTS__find_symbol == 1
+	bool find_symbol(union find_symbol_arg * argument);
 	union find_symbol_arg argument = {};
+	const s32 *row;
 
 	argument.name = kd_sgt.pool + name;
 	argument.gplok = true;
-	return find_symbol(&argument) ? (ulong)argument.sym + *argument.sym : 0;
+	row = find_symbol(&argument) ? argument.sym : NULL;
+#else
+	const s32 *find_symbol(const char *, void *owner, void *crc, void *licence, bool gpl,
+			       bool warn);
+	const s32 *row = find_symbol(kd_sgt.pool + name, NULL, NULL, NULL, true, false);
+#endif
+	return row ? (ulong)row + *row : 0;
 }
 
 /* A task may linger in these gates from an earlier attach, but then nothing has moved. */

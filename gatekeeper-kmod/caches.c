@@ -40,7 +40,8 @@ union kmem_cache *kmem_cache_create_usercopy(const char *name, u32 size, u32 ali
 int kmem_cache_shrink(union kmem_cache *cache);
 void kmem_cache_destroy(union kmem_cache *cache);
 int slab_unmergeable(union kmem_cache *cache);
-void *allocate_slab(union kmem_cache *cache, u32 gfp, int node);
+/* The node is the last of its three or four arguments. */
+void *allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth);
 
 static const u16 sizes[] = { 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192 };
 static union kmem_cache *kmalloc_sets[KD_KEYS][ARRAY_SIZE(sizes)];
@@ -105,9 +106,10 @@ static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct s
 	return page ? kd_offer(page, order) : kd_offer(kd_pool_get(key, least, gfp), least);
 }
 
-void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int node)
+void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth)
 {
 	const struct served *row = find(cache);
+	int node = ARGUMENTS__allocate_slab == 3 ? third : fourth;
 	/* Given another node's page, the slab allocator would make a slab for each object. */
 	bool any_node = node == NO_NODE || nr_online_nodes == 1;
 	long *users = row && any_node ? kd_heap_enter() : NULL;
@@ -115,7 +117,7 @@ void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int node)
 	void *slab;
 
 	atomic_add(kd_offers->sleepers, 1);
-	slab = allocate_slab(cache, gfp, node);
+	slab = allocate_slab(cache, gfp, third, fourth);
 	kd_offer_end(offer);
 	kd_heap_leave(users);
 	atomic_add(kd_offers->sleepers, -1);

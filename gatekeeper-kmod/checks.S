@@ -56,7 +56,7 @@ global_function kofferdam_load_\name
 	jne	4f
 	if_strict_rights 4f
 2:	pop	%rax
-	return
+	return_plainly
 3:	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
 	jne	1b
 	trap	\guard
@@ -124,7 +124,7 @@ function \name
 	pop	%\register
 	.endr
 	cmp	$1, %al
-	return
+	return_plainly
 end \name
 .endm
 
@@ -149,7 +149,7 @@ global_function kofferdam_may_store
 	jz	1f
 	trap	KD_GUARD_STORE
 1:	pop	%rax
-	return
+	return_plainly
 end kofferdam_may_store
 
 /*

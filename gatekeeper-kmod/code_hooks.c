@@ -2,14 +2,7 @@
 /* Hooks for the parts of the kernel that make, inspect or hand over the code that we patch. */
 #include "monitor.h"
 
-union bpf_prog {
-	MEMBER(bpf_prog, jited_len, u32);
-	MEMBER(bpf_prog, bpf_func, const u8 *);
-	MEMBER(bpf_prog, aux, const char *);
-};
-
 void arch_static_call_transform(void *site, void *trampoline, void *function, bool tail);
-union bpf_prog *bpf_int_jit_compile(union bpf_prog *program);
 void machine_kexec(void *image);
 int swsusp_arch_suspend(void);
 int swsusp_arch_resume(void);
@@ -26,10 +19,21 @@ void kd_hook_arch_static_call_transform(void *site, void *trampoline, void *func
 }
 
 #if HAS__bpf_int_jit_compile
-union bpf_prog *kd_hook_bpf_int_jit_compile(union bpf_prog *program)
+union bpf_prog {
+	MEMBER(bpf_prog, jited_len, u32);
+	MEMBER(bpf_prog, bpf_func, const u8 *);
+	MEMBER(bpf_prog, aux, const char *);
+};
+
+/* It takes the program, in some kernels after the verifier's state. */
+union bpf_prog *bpf_int_jit_compile(void *first, void *second);
+
+union bpf_prog *kd_hook_bpf_int_jit_compile(void *first, void *second)
 {
+	union bpf_prog *program;
+
 	atomic_add(kd_sleepers, 1);
-	program = bpf_int_jit_compile(program);
+	program = bpf_int_jit_compile(first, second);
 	if (program->jited_len && in_module_area((ulong)program->bpf_func))
 		kd_mend_new_code(program->bpf_func, program->jited_len,
 				 *(u32 *)(program->aux + OFFSET__bpf_prog_aux__num_exentries));

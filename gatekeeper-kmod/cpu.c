@@ -10,6 +10,8 @@ extern const char *const x86_cap_flags[];
 extern char boot_cpu_data[];
 extern bool uniproc_patched;
 
+bool kd_has_pti;
+
 static ulong read_cr4(void)
 {
 	ulong cr4;
@@ -42,6 +44,11 @@ static bool kernel_has_feature(const char *name)
 	return false;
 }
 
+void kd_cpu_init(void)
+{
+	kd_has_pti = kernel_has_feature("pti");
+}
+
 /* Why protection cannot be switched on here, or NULL. */
 const char *kd_cpu_unfit(bool for_keys)
 {
@@ -58,8 +65,10 @@ const char *kd_cpu_unfit(bool for_keys)
 		return "this CPU has no PKS";
 	if (read_cr4() & CR4_FRED)
 		return "FRED is in use; boot with fred=off";
-	if (kernel_has_feature("pti"))
-		return "page-table isolation is in use; boot with pti=off if the CPU does not need it";
+	if (KD_STRICT && kd_has_pti)
+		return "strict gates do not work with page-table isolation; boot without pti=on";
+	if (KD_STRICT && kd_tracks_call_depth())
+		return "strict gates do not work with call depth tracking; boot without retbleed=stuff";
 	if (KD_STRICT && !(read_cr4() & CR4_FSGSBASE))
 		return "strict gates need FSGSBASE; boot without nofsgsbase";
 	if (read_cr4() & CR4_PKS)
@@ -116,9 +125,15 @@ static void check_cpu(void *data)
 		atomic_add(status->cpus_with_keys, 1);
 }
 
+/* Not every kernel takes NULL for this. */
+static bool is_any_cpu(int cpu __unused, void *data __unused)
+{
+	return true;
+}
+
 void kd_cpu_status(struct kd_status *status)
 {
-	on_each_cpu_cond_mask(NULL, check_cpu, status, true, __cpu_online_mask);
+	on_each_cpu_cond_mask(is_any_cpu, check_cpu, status, true, __cpu_online_mask);
 	kd_for_each_possible_cpu(number) {
 		struct kd_cpu *cpu = kd_cpu(number);
 

@@ -75,7 +75,7 @@ _Static_assert(offsetof(struct kd_cpu, spares) == KD_CPU_SPARES, "gates disagree
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++) \
 		if (__cpu_possible_mask[cpu / 64] >> cpu % 64 & 1)
 
-static inline ulong kd_cpu_page(u32 cpu)
+static inline __attribute__((always_inline)) ulong kd_cpu_page(u32 cpu)
 {
 	return __per_cpu_offset[cpu] + (ulong)gdt_page;
 }
@@ -93,6 +93,10 @@ static inline u32 kd_read_pkrs(void)
 	return low;
 }
 
+/* Page-table isolation is in use. */
+extern bool kd_has_pti;
+
+void kd_cpu_init(void);
 void kd_write_pkrs(u32 rights);
 const char *kd_cpu_unfit(bool for_keys);
 void kd_cpu_enable(void);

@@ -32,6 +32,9 @@ static ulong last_sequence, violations, dropped;
 
 static ulong last_delivered __core_writes, last_read __core_writes;
 static union irq_work work __core_writes;
+/* On a real-time kernel a signal takes a lock that sleeps, so this work runs in a thread. */
+static ulong last_signalled __core_writes;
+static union irq_work signals __core_writes;
 
 extern char init_pid_ns[];
 
@@ -71,6 +74,8 @@ static void publish(struct slot *slot, ulong sequence)
 {
 	store_release(slot->event.sequence, sequence);
 	irq_work_queue(&work);
+	if (KD_REAL_TIME)
+		irq_work_queue(&signals);
 }
 
 /* If a violation repeats a recent event, as a loop's would, add it to that one. */
@@ -163,7 +168,8 @@ static void record(const struct kd_violation *violation, ulong origin)
 	 * The task may hold any sleeping lock, so it runs on and dies on its way to user mode.
 	 * If it had interrupts on, it holds none of the spin locks that a signal needs.
 	 */
-	if (event->action == KD_KILLED && violation->regs && violation->regs->flags & X86_EFLAGS_IF)
+	if (event->action == KD_KILLED && !KD_REAL_TIME && violation->regs &&
+	    violation->regs->flags & X86_EFLAGS_IF)
 		send_sig(SIGKILL, current_task(), 1);
 	else if (event->action == KD_KILLED)
 		slot->doomed = current_task();
@@ -259,17 +265,23 @@ static void take_brief(void *copy, const struct slot *slot)
 			 event->caller, event->pid, actions[event->action]);
 }
 
+static void signal(const struct brief *brief)
+{
+	union task_struct *task;
+
+	if (!brief->doomed)
+		return;
+	__rcu_read_lock();
+	task = find_task_by_pid_ns(brief->pid, init_pid_ns);
+	if (task == brief->doomed)
+		send_sig(SIGKILL, task, 1);
+	__rcu_read_unlock();
+}
+
 static void deliver(const struct brief *brief)
 {
-	if (brief->doomed) {
-		union task_struct *task;
-
-		__rcu_read_lock();
-		task = find_task_by_pid_ns(brief->pid, init_pid_ns);
-		if (task == brief->doomed)
-			send_sig(SIGKILL, task, 1);
-		__rcu_read_unlock();
-	}
+	if (!KD_REAL_TIME)
+		signal(brief);
 	if (brief->is_notice)
 		_printk(KERN_NOTICE "%s\n", brief->line);
 	else if (__printk_ratelimit("kofferdam"))
@@ -293,20 +305,33 @@ static bool next_slot(ulong sequence, void (*take)(void *, const struct slot *),
 	}
 }
 
-/* In an interrupt, perhaps on two CPUs at once. */
-static void deliver_pending(union irq_work *unused __unused)
+/* Perhaps on two CPUs at once. */
+static void for_each_new(ulong *last, void (*act)(const struct brief *brief))
 {
-	ulong delivered = READ_ONCE(last_delivered), outer = kd_this_cpu->reporting;
+	ulong done = READ_ONCE(*last);
 	struct brief brief;
 
-	kd_this_cpu->reporting = context();
-	while (next_slot(delivered + 1, take_brief, &brief))
-		if (__atomic_compare_exchange_n(&last_delivered, &delivered, brief.sequence, false,
+	while (next_slot(done + 1, take_brief, &brief))
+		if (__atomic_compare_exchange_n(last, &done, brief.sequence, false,
 						__ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
-			deliver(&brief);
-			delivered = brief.sequence;
+			act(&brief);
+			done = brief.sequence;
 		}
+}
+
+/* In an interrupt. */
+static void deliver_pending(union irq_work *unused __unused)
+{
+	ulong outer = kd_this_cpu->reporting;
+
+	kd_this_cpu->reporting = context();
+	for_each_new(&last_delivered, deliver);
 	kd_this_cpu->reporting = outer;
+}
+
+static void signal_pending(union irq_work *unused __unused)
+{
+	for_each_new(&last_signalled, signal);
 }
 
 static void take_event(void *copy, const struct slot *slot)
@@ -333,11 +358,13 @@ void kd_events_status(struct kd_status *status)
 void kd_events_init(void)
 {
 	init_hard_irq_work(&work, deliver_pending);
+	signals.func = signal_pending;
 }
 
 void kd_events_exit(void)
 {
 	irq_work_sync(&work);
+	irq_work_sync(&signals);
 	/* The work counts as done just before its function's last instructions have run. */
 	synchronize_rcu();
 }

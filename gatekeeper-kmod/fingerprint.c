@@ -2,7 +2,7 @@
 /* Is a module in memory the one that was planned for? fingerprint.py describes its code. */
 #include "monitor.h"
 
-#define COUNT_BITS 6
+#define COUNT_BITS 5
 
 enum step {
 	FIXED,
@@ -11,9 +11,14 @@ enum step {
 	ANCHORED,
 	/* The end of a function, and its checksum; or with a count, the end of all. */
 	CHECK,
+	/* The distance of a call inside the module. */
+	CALLED,
+	/* Nops in front of a function, or its call thunk. */
+	PADDING,
 };
 
 #define NT_GNU_BUILD_ID 3
+#define OP_NOP_BYTE 0x90
 
 struct note {
 	u32 name_size, size, type;
@@ -69,9 +74,15 @@ static const u8 *compare(const union module *module, bool init, const u8 *steps)
 			return function;
 		if (step == FIXED) {
 			crc = crc32_le(crc, code, count);
-		} else if (step == ANCHORED) {
-			word = code + *(s32 *)code - (u8 *)_stext;
+		} else if (step == ANCHORED || step == CALLED) {
+			const u8 *end = code + sizeof(word), *target = end + *(s32 *)code;
+
+			word = kd_past_thunk(target) -
+			       (step == CALLED ? end : (u8 *)_stext + sizeof(word));
 			crc = crc32_le(crc, &word, sizeof(word));
+		} else if (step == PADDING) {
+			if (memchr_inv(code, OP_NOP_BYTE, count) && kd_past_thunk(code) == code)
+				return function;
 		} else if (step == CHECK) {
 			if (~crc != *(u32 *)steps && !kd_is_probed(function, code - function) &&
 			    !kd_patches_within(function, code, 0, 0))

@@ -6,24 +6,23 @@
 #include "monitor.h"
 
 #define STATE_FLAGS ((1UL << ENUM__pageflags____NR_PAGEFLAGS) - 1)
-#define MEMCG_DATA_KMEM 2
 #define FOLIO_ORDER_MASK 0xff
 
-union folio_batch {
-	MEMBER(folio_batch, nr, u8);
-	struct {
-		char before_folios[OFFSET__folio_batch__folios];
-		union page *folios[SIZE__folio_batch__folios / sizeof(void *)];
-	};
-};
+/* The bit of a page's owner that says it has been charged as kernel memory. */
+#if OPTIONAL_SIZE__page__memcg_data
+#define OWNER memcg_data
+#define CHARGED 2
+#elif OPTIONAL_SIZE__page__mem_cgroup
+#define OWNER mem_cgroup
+#define CHARGED ~0UL
+#endif
 
 void prep_compound_page(union page *page, u32 order);
 int __memcg_kmem_charge_page(union page *page, u32 gfp, int order);
 void __memcg_kmem_uncharge_page(union page *page, int order);
-void free_unref_page(union page *page, u32 order);
+/* Here and below, a kernel's function may take fewer arguments than it is given. */
+void free_unref_page(union page *page, u32 order, int flags);
 void __free_pages_ok(union page *page, u32 order, int flags);
-void free_unref_page_list(struct list_head *pages);
-void free_unref_folios(union folio_batch *batch);
 
 /* In the general heap, so that an offer costs no change of rights. */
 struct kd_offers *kd_offers;
@@ -39,31 +38,57 @@ bool kd_frames_are_sound(const union page *page __unused, u32 order __unused)
 	return true;
 }
 
-/* Make a block that has no reference left into single, unused pages. */
+/* On a real-time kernel this takes a lock that may sleep. */
+static void uncharge(union page *page __unused, u32 order __unused)
+{
+#if HAS____memcg_kmem_uncharge_page
+	if (page->OWNER & CHARGED)
+		__memcg_kmem_uncharge_page(page, order);
+#endif
+}
+
+static bool charge(union page *page __unused, u32 order __unused, u32 gfp __unused)
+{
+#if HAS____memcg_kmem_charge_page
+	return !(gfp & GFP__ACCOUNT) || !__memcg_kmem_charge_page(page, gfp, order);
+#else
+	return true;
+#endif
+}
+
+/* Make a block that has no reference and no charge left into single, unused pages. */
 void kd_frames_clean(union page *page, u32 order)
 {
-	if (page->memcg_data & MEMCG_DATA_KMEM)
-		__memcg_kmem_uncharge_page(page, order);
 	kd_for_each(each, page, page + (1 << order)) {
 		WRITE_ONCE(each->flags, each->flags & ~STATE_FLAGS);
 		kd_for_each(word, &each->flags + 1, (ulong *)&each->_mapcount)
 			WRITE_ONCE(*word, 0);
 		each->_mapcount = -1;
-		each->memcg_data = 0;
+#ifdef OWNER
+		each->OWNER = 0;
+#endif
 	}
+}
+
+/* A frozen block has no reference. */
+static union page *prepare(union page *page, u32 order, u32 gfp, bool is_frozen)
+{
+	memset((void *)page_address(page), 0, PAGE_SIZE << order);
+	if (order && gfp & GFP__COMP)
+		prep_compound_page(page, order);
+	if (charge(page, order, gfp)) {
+		store_release(page->_refcount, !is_frozen);
+		return page;
+	}
+	store_release(page->_refcount, 1);
+	__free_pages(page, order);
+	return NULL;
 }
 
 /* Make a pool's block what the page allocator would have returned. NULL if the charge fails. */
 union page *kd_frames_prepare(union page *page, u32 order, u32 gfp)
 {
-	memset((void *)page_address(page), 0, PAGE_SIZE << order);
-	if (order && gfp & GFP__COMP)
-		prep_compound_page(page, order);
-	store_release(page->_refcount, 1);
-	if (!(gfp & GFP__ACCOUNT) || !__memcg_kmem_charge_page(page, gfp, order))
-		return page;
-	__free_pages(page, order);
-	return NULL;
+	return prepare(page, order, gfp, false);
 }
 
 /* Tells an interrupt from the task that it has interrupted. */
@@ -119,36 +144,36 @@ static struct kd_offer *own_offer(void)
 }
 
 /* When it gets nothing for a larger order, the slab allocator asks again for its smallest. */
-static union page *accept(struct kd_offer *offer, u32 gfp, u32 order)
+static union page *accept(struct kd_offer *offer, u32 gfp, u32 order, bool is_frozen)
 {
 	if (order != offer->order)
 		return NULL;
-	return kd_frames_prepare(__atomic_exchange_n(&offer->page, NULL, __ATOMIC_RELAXED), order,
-				 gfp);
+	return prepare(__atomic_exchange_n(&offer->page, NULL, __ATOMIC_RELAXED), order, gfp,
+		       is_frozen);
 }
 
-/* Only the slab allocator's calls come to these two. They may sleep. */
-union page *KD_HOOK(alloc_pages)(u32 gfp, u32 order)
-{
-	struct kd_offer *offer = own_offer();
-	union page *page;
+/* Only the slab allocator's calls come to these. They may sleep. */
+#define PAGE_SOURCE(name, is_frozen)                                                   \
+	union page *name(u32 gfp, u32 order, int node, void *nodes, u32 how);          \
+	union page *kd_hook_##name(u32 gfp, u32 order, int node, void *nodes, u32 how) \
+	{                                                                              \
+		struct kd_offer *offer = own_offer();                                  \
+		union page *page;                                                      \
+		atomic_add(kd_offers->sleepers, 1);                                    \
+		page = offer ? accept(offer, gfp, order, is_frozen)                    \
+			     : name(gfp, order, node, nodes, how);                     \
+		atomic_add(kd_offers->sleepers, -1);                                   \
+		return page;                                                           \
+	}
 
-	atomic_add(kd_offers->sleepers, 1);
-	page = offer ? accept(offer, gfp, order) : alloc_pages(gfp, order);
-	atomic_add(kd_offers->sleepers, -1);
-	return page;
-}
-
-union page *KD_HOOK(__alloc_pages)(u32 gfp, u32 order, int node, void *nodes)
-{
-	struct kd_offer *offer = own_offer();
-	union page *page;
-
-	atomic_add(kd_offers->sleepers, 1);
-	page = offer ? accept(offer, gfp, order) : __alloc_pages(gfp, order, node, nodes);
-	atomic_add(kd_offers->sleepers, -1);
-	return page;
-}
+PAGE_SOURCE(alloc_pages, false)
+PAGE_SOURCE(__alloc_pages, false)
+#if HAS____alloc_frozen_pages
+PAGE_SOURCE(__alloc_frozen_pages, true)
+#endif
+#if HAS__alloc_frozen_pages
+PAGE_SOURCE(alloc_frozen_pages, true)
+#endif
 
 /* Every page that is freed goes through one of the following. */
 static bool is_keyed(const union page *page)
@@ -158,13 +183,37 @@ static bool is_keyed(const union page *page)
 
 static bool take_back(union page *page, u32 order)
 {
-	return is_keyed(page) && kd_pool_give(page, order);
+	if (!is_keyed(page))
+		return false;
+	uncharge(page, order);
+	return kd_pool_give(page, order);
 }
 
-void kd_hook_free_unref_page(union page *page, u32 order)
+#if ARGUMENTS__free_unref_page > 2
+/* With flags it can be given a run of single pages as one block, and only some may have a key. */
+static bool take_back_some(union page *page, u32 order, int flags)
 {
-	if (!take_back(page, order))
-		free_unref_page(page, order);
+	bool any = false;
+
+	if (!flags || !order || page->flags >> ENUM__pageflags__PG_head & 1)
+		return false;
+	kd_for_each(each, page, page + (1 << order))
+		any |= is_keyed(each);
+	kd_for_each(each, page, page + (any ? 1 << order : 0))
+		if (!take_back(each, 0))
+			free_unref_page(each, 0, flags);
+	return any;
+}
+#else
+#define take_back_some(page, order, flags) false
+#endif
+
+void kd_hook_free_unref_page(union page *page, u32 order, int flags)
+{
+	if (ARGUMENTS__free_unref_page == 1)
+		order = 0;
+	if (!take_back_some(page, order, flags) && !take_back(page, order))
+		free_unref_page(page, order, flags);
 }
 
 void kd_hook___free_pages_ok(union page *page, u32 order, int flags)
@@ -174,6 +223,8 @@ void kd_hook___free_pages_ok(union page *page, u32 order, int flags)
 }
 
 #if HAS__free_unref_page_list
+void free_unref_page_list(struct list_head *pages);
+
 void kd_hook_free_unref_page_list(struct list_head *pages)
 {
 	for (struct list_head *link = pages->next, *next; link != pages; link = next) {
@@ -183,13 +234,23 @@ void kd_hook_free_unref_page_list(struct list_head *pages)
 		if (!is_keyed(page))
 			continue;
 		list_del(link);
-		kd_hook_free_unref_page(page, 0);
+		kd_hook_free_unref_page(page, 0, 0);
 	}
 	free_unref_page_list(pages);
 }
 #endif
 
 #if HAS__free_unref_folios
+union folio_batch {
+	MEMBER(folio_batch, nr, u8);
+	struct {
+		char before_folios[OFFSET__folio_batch__folios];
+		union page *folios[SIZE__folio_batch__folios / sizeof(void *)];
+	};
+};
+
+void free_unref_folios(union folio_batch *batch);
+
 void kd_hook_free_unref_folios(union folio_batch *batch)
 {
 	u32 kept = 0;

@@ -56,12 +56,18 @@ bool kd_is_kernels_idt(const struct descriptor_table *table)
 	return !table->limit || base == idt_in_use || base == idt_table || base == kd_parked_idt;
 }
 
-/* Any context, and no %gs. Each CPU's table is mapped twice. */
-bool kd_is_kernels_gdt(const struct descriptor_table *table)
+/*
+ * Any context. Each CPU's table is mapped twice. One that is coming up loads the first, and has no
+ * %gs for a return thunk to count call depth with.
+ */
+__attribute__((function_return("keep"))) bool
+kd_is_kernels_gdt(const struct descriptor_table *table)
 {
 	kd_for_each_possible_cpu(cpu)
-		if ((ulong)table->base == kd_cpu_page(cpu) ||
-		    table->base == get_cpu_entry_area(cpu))
+		if ((ulong)table->base == kd_cpu_page(cpu))
+			return true;
+	kd_for_each_possible_cpu(cpu)
+		if (table->base == get_cpu_entry_area(cpu))
 			return true;
 	return !table->limit;
 }

@@ -48,6 +48,9 @@ void kd_hook_cr4_init(void)
 	kd_cpu_enable();
 }
 
+#if HAS__syscore_resume
+void syscore_resume(void);
+
 /* The boot CPU after a suspend, with interrupts off. The kernel restores CR4, but not PKRS. */
 void kd_hook_syscore_resume(void)
 {
@@ -55,6 +58,7 @@ void kd_hook_syscore_resume(void)
 	kd_patches_for_handover(true);
 	syscore_resume();
 }
+#endif
 
 int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 clear, int force_split,
 				     int flags, void *page_array)

@@ -143,10 +143,21 @@ union module {
 	MEMBER(module, state, u32);
 	MEMBER(module, list, struct list_head);
 	MEMBER(module, name, char[SIZE__module__name]);
+#if HAS__klp_enable_patch
 	MEMBER(module, klp, bool);
+#endif
 	MEMBER(module, kallsyms, union mod_kallsyms *);
 	MEMBER(module, target_list, struct list_head);
 };
+
+static inline bool is_livepatch(const union module *module __unused)
+{
+#if HAS__klp_enable_patch
+	return module->klp;
+#else
+	return false;
+#endif
+}
 
 union module_use {
 	MEMBER(module_use, target_list, struct list_head);
@@ -323,20 +334,39 @@ ulong _copy_to_user(void *to, const void *from, ulong size);
 void __mutex_init(union mutex *lock, const char *name, void *key);
 void mutex_lock(union mutex *lock);
 void mutex_unlock(union mutex *lock);
-void __rcu_read_lock(void);
-void __rcu_read_unlock(void);
 void synchronize_rcu(void);
-void synchronize_rcu_tasks(void);
 void msleep(u32 milliseconds);
 ulong msleep_interruptible(u32 milliseconds);
 u64 ktime_get_real_fast_ns(void);
+
+/* A kernel that never preempts needs none of these: any grace period then waits for all code. */
+#if HAS__preempt_schedule
+void __rcu_read_lock(void);
+void __rcu_read_unlock(void);
+void synchronize_rcu_tasks(void);
+#else
+#define __rcu_read_lock() barrier()
+#define __rcu_read_unlock() barrier()
+#define synchronize_rcu_tasks synchronize_rcu
+#endif
+
+static inline bool kd_tracks_call_depth(void)
+{
+#if HAS__thunks_initialized
+	extern const bool thunks_initialized;
+
+	return thunks_initialized;
+#else
+	return false;
+#endif
+}
 
 void *get_cpu_entry_area(int cpu);
 void cpus_read_lock(void);
 void cpus_read_unlock(void);
 int stop_machine_cpuslocked(int (*function)(void *), void *data, const ulong *cpus);
-void on_each_cpu_cond_mask(void *condition, void (*function)(void *), void *data, bool wait,
-			   const ulong *cpus);
+void on_each_cpu_cond_mask(bool (*condition)(int, void *), void (*function)(void *), void *data,
+			   bool wait, const ulong *cpus);
 void kick_all_cpus_sync(void);
 void cr4_update_irqsoff(ulong set, ulong clear);
 void *text_poke(void *address, const void *bytes, ulong size);
@@ -349,7 +379,11 @@ int register_module_notifier(union notifier_block *block);
 int unregister_module_notifier(union notifier_block *block);
 ulong module_kallsyms_lookup_name(const char *name);
 int kallsyms_lookup_size_offset(ulong address, ulong *size, ulong *offset);
+#if HAS__is_bpf_text_address
 bool is_bpf_text_address(ulong address);
+#else
+#define is_bpf_text_address(address) ((void)(address), false)
+#endif
 bool is_ftrace_trampoline(ulong address);
 int stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size);
 int jump_label_text_reserved(const void *first, const void *last);
@@ -375,4 +409,3 @@ void cr4_init(void);
 void ftrace_replace_code(int flags);
 int get_stack_info(ulong address, union task_struct *task, union stack_info *info, ulong *visited);
 void *remove_vm_area(const void *address);
-void syscore_resume(void);

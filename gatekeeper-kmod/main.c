@@ -31,6 +31,7 @@ int init_module(void)
 		return -EINVAL;
 	}
 	__mutex_init(&kd_lock, "kofferdam", NULL);
+	kd_cpu_init();
 	kd_pages_init();
 	kd_events_init();
 	error = kd_heap_init() ?: kd_modules_init();

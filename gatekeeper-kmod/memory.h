@@ -22,7 +22,11 @@ union page {
 	MEMBER(page, mapping, ulong);
 	MEMBER(page, _mapcount, int);
 	MEMBER(page, _refcount, int);
+#if OPTIONAL_SIZE__page__memcg_data
 	MEMBER(page, memcg_data, ulong);
+#elif OPTIONAL_SIZE__page__mem_cgroup
+	MEMBER(page, mem_cgroup, ulong);
+#endif
 	MEMBER(slab, slab_cache, union kmem_cache *);
 };
 
@@ -66,7 +70,10 @@ static inline const union page *head_page(const union page *page)
 {
 	ulong head = READ_ONCE(page->compound_head);
 
-	return head & 1 ? (void *)head - 1 : page;
+	if (!(head & 1))
+		return page;
+	/* Some kernels keep a mask there, whose upper half no address of a page has. */
+	return (void *)(head >> 32 == ~0u ? (ulong)page & head : head - 1);
 }
 
 static inline u32 get_order(ulong size)
@@ -88,16 +95,6 @@ static inline bool kd_is_kmalloc(const char *name)
 	return name && !strncmp(name, "kmalloc-", sizeof("kmalloc-") - 1);
 }
 
-#if HAS____alloc_pages_noprof
-#define __alloc_pages __alloc_pages_noprof
-#define alloc_pages alloc_pages_noprof
-#define kmem_cache_alloc kmem_cache_alloc_noprof
-#define kmalloc_large_node __kmalloc_large_node_noprof
-#define vzalloc vzalloc_noprof
-#endif
-
-union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes);
-union page *alloc_pages(u32 gfp, u32 order);
 void __free_pages(union page *page, u32 order);
 void *kmem_cache_alloc(union kmem_cache *cache, u32 gfp);
 void *kmalloc_large_node(ulong size, u32 gfp, int node);

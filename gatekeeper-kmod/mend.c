@@ -54,7 +54,7 @@ static struct context context_of(const u8 *sequence)
 
 	if (context.area == KD_OUTSIDE || context.area == KD_IN_ATTACHED) {
 		/* A livepatch may have relocations that are yet to be applied. */
-		if (!kd_module_of((ulong)sequence)->klp)
+		if (!is_livepatch(kd_module_of((ulong)sequence)))
 			context.start = kd_orc_boundary(sequence);
 	} else if (context.area != KD_TRAMPOLINE &&
 		   (context.area != KD_GENERATED || is_bpf(sequence)) &&
@@ -160,6 +160,8 @@ static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context
 	enum kd_reason reason = KD_NO_TACTIC;
 	struct kd_layout layout;
 
+	if (kd_has_pti && in_entry_text((ulong)sequence))
+		return KD_USER_TABLES;
 	if (!context->start)
 		return KD_UNKNOWN_CODE;
 	for (const u8 *code = context->start; code < sequence + size; code += layout.size) {

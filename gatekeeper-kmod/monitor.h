@@ -66,9 +66,7 @@ void kd_verw_in_entry_text(bool on);
 void kd_verw_in_module(const union module *module, bool on);
 void kd_verw_in_modules(bool on);
 
-/* hooks.c. The name of a hook, for a function whose own is a macro. */
-#define KD_PASTE(left, right) left##right
-#define KD_HOOK(function) KD_PASTE(kd_hook_, function)
+/* hooks.c */
 extern long kd_sleepers;
 void kd_hooks_drain(void);
 

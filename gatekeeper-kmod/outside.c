@@ -27,7 +27,7 @@ const char *kd_bypassed_hook(const union module *module)
 	static const char *const hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
 	const union mod_kallsyms *table = module->kallsyms;
 
-	if (!module->klp)
+	if (!is_livepatch(module))
 		return NULL;
 	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab)
 		kd_for_each(function, hooked, hooked + ARRAY_SIZE(hooked))
@@ -54,7 +54,7 @@ bool kd_livepatches_refuse(char *refusal)
 
 bool kd_is_others_livepatch(const union module *module)
 {
-	return module->klp && strcmp(module->name, KD_KPATCH_NAME);
+	return is_livepatch(module) && strcmp(module->name, KD_KPATCH_NAME);
 }
 
 /* While this is set, every entry gate switches: a replacement may write where the original did not.

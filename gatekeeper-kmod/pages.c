@@ -186,6 +186,26 @@ static void key_core_data(ulong start, ulong end)
 	sweep(start, end, EVERY_PAGE, KD_KEY_CORE);
 }
 
+/*
+ * With page-table isolation, each program's tables map the entry code too, by global large pages.
+ * It reads the operand of its VERW there, where no fault can be handled, so it keeps no key.
+ */
+static bool stays_readable(ulong address)
+{
+	return kd_has_pti && address >= ((ulong)__entry_text_start & -PMD_SIZE) &&
+	       (address & -PMD_SIZE) < (ulong)__entry_text_end;
+}
+
+static void key_text(void)
+{
+	for (ulong at = (ulong)_stext; at < (ulong)_etext; at += PMD_SIZE) {
+		ulong end = at + PMD_SIZE < (ulong)_etext ? at + PMD_SIZE : (ulong)_etext;
+
+		if (!stays_readable(at))
+			sweep(at, end, EVERY_PAGE, KD_KEY_CODE);
+	}
+}
+
 int kd_pages_key_kernel(void)
 {
 	kd_pages_lock();
@@ -195,7 +215,7 @@ int kd_pages_key_kernel(void)
 	key_exception_stacks(KD_KEY_SHARED);
 #define KEY_DATA(start, end) key_core_data((ulong)(start), (ulong)(end));
 	KD_CORE_DATA(KEY_DATA)
-	sweep((ulong)_stext, (ulong)_etext, EVERY_PAGE, KD_KEY_CODE);
+	key_text();
 	sweep(page_offset_base, page_offset_base + LOW_MEMORY, ONLY_CODE, 0);
 	sweep(PAGE_ALIGN(_end), MODULES_END, ONLY_CODE, 0);
 	kd_pages_unlock();
@@ -233,7 +253,8 @@ static ulong count_unkeyed_code(ulong address, ulong end)
 	for (; address < end; address = next) {
 		u64 entry = entry_at(address, &next);
 
-		if (entry && !(entry & PTE_NX) && key_of(entry) != KD_KEY_CODE)
+		if (entry && !(entry & PTE_NX) && key_of(entry) != KD_KEY_CODE &&
+		    !stays_readable(address))
 			pages += (next - address) / PAGE_SIZE;
 	}
 	return pages;

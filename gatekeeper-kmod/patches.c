@@ -68,6 +68,22 @@ void kd_patch_add(const struct kd_patch *patch)
 		store_release(patches_end, row + 1);
 }
 
+/* The function that a call reaches, if call depth tracking has sent it to a thunk. Reads code. */
+const u8 *kd_past_thunk(const u8 *target)
+{
+#if KD_CALL_THUNK_SIZE
+	extern const u8 skl_call_thunk_template[];
+	/* `sarq $5, %gs:COUNTER`; the distance to that, before the last byte, varies. */
+	const u32 opcode_size = KD_CALL_THUNK_SIZE - sizeof(s32) - 1;
+	u8 code[KD_CALL_THUNK_SIZE];
+
+	if (kd_tracks_call_depth() && !copy_from_kernel_nofault(code, target, sizeof(code)) &&
+	    !memcmp(code, skl_call_thunk_template, opcode_size))
+		return target + KD_CALL_THUNK_SIZE;
+#endif
+	return target;
+}
+
 /* Has a kprobe, armed or not, a copy of these bytes? An optimised one takes five. Any context. */
 bool kd_is_probed(const u8 *site, u32 size)
 {

@@ -72,11 +72,14 @@ bool kd_planned_prepare(void)
 	kd_for_each(site, kd_sites, kd_sites_end) {
 		kd_patch_init(&patch, site->call, BRANCH_SIZE, KD_PATCH_CALL);
 		if ((*site->call != OP_CALL && *site->call != OP_JMP) ||
-		    site->call + BRANCH_SIZE + *(s32 *)(site->call + 1) != site->original ||
+		    kd_past_thunk(site->call + BRANCH_SIZE + *(s32 *)(site->call + 1)) !=
+			    site->original ||
 		    !add(&patch, 1, site->replacement))
 			return false;
 	}
 	kd_for_each(row, kd_planned, kd_planned_end) {
+		if (row->when & KD_WHEN_WITHOUT_PTI && kd_has_pti)
+			continue;
 		kd_patch_init(&patch, (u8 *)_stext + row->site, row->size, row->when);
 		memcpy(patch.new, row->new, row->size);
 		if (!is_as_planned(row, patch.old)) {

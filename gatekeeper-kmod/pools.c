@@ -42,6 +42,7 @@ union completion {
 	BYTES(SIZE__completion);
 };
 
+union page *alloc_pages(u32 gfp, u32 order);
 union task_struct *kthread_create_on_node(int (*)(void *), void *data, int node, const char *, ...);
 int kthread_stop(union task_struct *task);
 bool kthread_should_stop(void);
@@ -203,7 +204,7 @@ static bool give_to_chunk(struct pool *pool, struct chunk *chunk, union page *pa
 	return pool->strayed || has_surplus(pool);
 }
 
-/* Take a block whose last reference has gone. False if it has no compartment's key. */
+/* Take a block with no reference or charge left. False if it has no compartment's key. */
 bool kd_pool_give(union page *page, u32 order)
 {
 	/* kd_retag_nothing() ends with an interrupt, so a key that is seen now has its pool. */

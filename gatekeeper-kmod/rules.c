@@ -57,7 +57,8 @@ static struct kd_hook *add_hook(struct update *update, const union module *modul
 	u32 *number = &rules->buckets[bucket_for(rules, key)];
 
 	if (!*number && !kd_hook_at(kd_rules, key) && !kd_can_hook(key, probed)) {
-		miss(update, module, function, "something else has patched its start");
+		miss(update, module, function,
+		     "ftrace does not know it, or something else has patched its start");
 		return NULL;
 	}
 	if (!*number)

@@ -295,6 +295,7 @@ static void describe_keys(struct kd_status *status)
 		status->cpus_with_keys = 0;
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
+	status->has_pti = kd_has_pti;
 	status->key_failures = READ_ONCE(kd_key_failures);
 }
 

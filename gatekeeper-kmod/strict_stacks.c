@@ -15,10 +15,6 @@
 #define VISITS_SHIFT 32
 #define MOST_VISITS 64
 
-#if HAS____vmalloc_node_noprof
-#define __vmalloc_node __vmalloc_node_noprof
-#endif
-
 union task_sections {
 	MEMBER(task_struct, pagefault_disabled, int);
 	MEMBER(task_struct, rcu_read_lock_nesting, int);

@@ -10,7 +10,11 @@ struct hlist_node {
 
 extern union ftrace_ops *ftrace_ops_list, ftrace_list_end;
 extern const struct hlist_node *kprobe_table[];
+#if HAS__klp_ftrace_handler
 extern char klp_ftrace_handler[];
+#else
+#define klp_ftrace_handler NULL
+#endif
 
 /* The core's rights must be able to set it from any hook. */
 bool kd_strict_traced __core_writes;

@@ -47,7 +47,19 @@ kd_slots:
 	.size	kd_slots, . - kd_slots
 
 /* The loader looks at the licence of the importer, and vendors' modules have any. */
-.macro export name, value, suffix
+.macro export name, value, gpl=0
+.if \gpl && !KD_EXPORT_FLAGS
+	export_row \name, \value, _gpl
+.else
+	export_row \name, \value
+.endif
+#if KD_EXPORT_FLAGS
+	.section __kflagstab, "a"
+	.byte	\gpl
+#endif
+.endm
+
+.macro export_row name, value, suffix
 	.section __ksymtab_strings, "a"
 1:	.asciz	"\name"
 2:	.byte	0
@@ -61,16 +73,20 @@ kd_slots:
 #endif
 .endm
 
-/* The loader bisects these, so keep each table sorted. */
+/* The loader bisects these, so keep them sorted. */
 	export	kofferdam_allocate, kofferdam_allocate
 	export	kofferdam_armed, kofferdam_armed
 	export	kofferdam_ask, kofferdam_ask
+	export	kofferdam_close, kofferdam_close, gpl=1
 	export	kofferdam_core, kofferdam_core
 	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET
 #if KD_STRICT
 	export	kofferdam_depart, kofferdam_depart
 	export	kofferdam_enter, kofferdam_enter
 	export	kofferdam_enter_slowly, kofferdam_enter_slowly
+#endif
+	export	kofferdam_kpatch_changed, kofferdam_kpatch_changed, gpl=1
+#if KD_STRICT
 	export	kofferdam_leave, kofferdam_leave
 #endif
 	.irp	name, cr0, cr2, cr3, cr4, gdt, idt, ldt, tr
@@ -81,6 +97,8 @@ kd_slots:
 	export	kofferdam_memcpy, kofferdam_memcpy
 	export	kofferdam_memset, kofferdam_memset
 #endif
+	export	kofferdam_offer_policy, kofferdam_offer_policy, gpl=1
+	export	kofferdam_open_code, kofferdam_open_code, gpl=1
 	export	kofferdam_patched, kofferdam_patched
 #if KD_STRICT
 	export	kofferdam_resume, kofferdam_resume
@@ -93,11 +111,6 @@ kd_slots:
 #endif
 	export	kofferdam_switch, kofferdam_switch
 	export	kofferdam_watched, kofferdam_watched
-
-	export	kofferdam_close, kofferdam_close, _gpl
-	export	kofferdam_kpatch_changed, kofferdam_kpatch_changed, _gpl
-	export	kofferdam_offer_policy, kofferdam_offer_policy, _gpl
-	export	kofferdam_open_code, kofferdam_open_code, _gpl
 
 	.section .modinfo, "a"
 	.asciz	"description=Hardware compartments for kernel modules"

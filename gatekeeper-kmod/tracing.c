@@ -11,6 +11,8 @@
 #define FTRACE_OPS_FL_SAVE_REGS (1 << 2)
 /* kernel.ftrace_enabled cannot be cleared while such an ops is registered. */
 #define FTRACE_OPS_FL_PERMANENT (1 << 16)
+/* A direct call's address lacks this bit if it is to be jumped to, and not called. */
+#define DIRECT_IS_CALLED (1UL << 63)
 
 union kprobe {
 	BYTES(SIZE__kprobe);
@@ -27,6 +29,7 @@ extern int ftrace_disabled;
 ulong ftrace_location(ulong address);
 ulong ftrace_find_rec_direct(ulong site);
 int ftrace_set_filter_ips(union ftrace_ops *ops, ulong *sites, u32 count, int remove, int reset);
+int ftrace_set_filter_ip(union ftrace_ops *ops, ulong site, int remove, int reset);
 void ftrace_free_filter(union ftrace_ops *ops);
 int register_ftrace_function(union ftrace_ops *ops);
 int unregister_ftrace_function(union ftrace_ops *ops);
@@ -49,6 +52,10 @@ static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *
 	/* While a site is being changed, it can lead to a caller that saves fewer registers. */
 	if (!regs || !regs->cs)
 		return;
+	if (regs->orig_ax && !(regs->orig_ax & DIRECT_IS_CALLED)) {
+		regs->ip = regs->orig_ax | DIRECT_IS_CALLED;
+		regs->orig_ax = 0;
+	}
 	regs->r10 = (u32)(site + BRANCH_SIZE) | regs->orig_ax << 32;
 	regs->orig_ax = (ulong)kd_from_ftrace;
 }
@@ -90,20 +97,29 @@ static void after_probe(union kprobe *probe __unused, struct pt_regs *regs __unu
 {
 }
 
-/* Where an ftrace site calls, or 0. */
+/* Where an ftrace site leads, or 0. */
 static ulong callee_of(ulong key)
 {
-	return *(u8 *)(key - BRANCH_SIZE) == OP_CALL ? key + ((s32 *)key)[-1] : 0;
+	u8 opcode = *(u8 *)(key - BRANCH_SIZE);
+
+	return opcode == OP_CALL || opcode == OP_JMP ? key + ((s32 *)key)[-1] : 0;
 }
 
 static bool is_ftraces(ulong callee, ulong site __unused)
 {
 #if HAS__ftrace_find_rec_direct
-	if (callee && callee == ftrace_find_rec_direct(site))
+	if (callee && callee == (ftrace_find_rec_direct(site) | DIRECT_IS_CALLED))
 		return true;
 #endif
 	return callee == (ulong)kd_from_site || callee == (ulong)ftrace_caller ||
 	       callee == (ulong)ftrace_regs_caller || is_ftrace_trampoline(callee);
+}
+
+/* Some kernels choose the second form on AMD's CPUs. */
+static bool is_nop(const void *site)
+{
+	return !memcmp(site, "\x0f\x1f\x44\0\0", BRANCH_SIZE) ||
+	       !memcmp(site, "\x66\x66\x66\x66\x90", BRANCH_SIZE);
 }
 
 /* ftrace shuts down for good if it is to change a site that holds what it does not expect. */
@@ -113,8 +129,7 @@ static bool is_overwritten(ulong site)
 
 	/* The lock also keeps a site that ftrace knows from being freed. */
 	mutex_lock(&ftrace_lock);
-	overwritten = ftrace_location(site) == site &&
-		      memcmp((void *)site, "\x0f\x1f\x44\0\0", BRANCH_SIZE) &&
+	overwritten = ftrace_location(site) == site && !is_nop((void *)site) &&
 		      !is_ftraces(callee_of(site + BRANCH_SIZE), site);
 	mutex_unlock(&ftrace_lock);
 	return overwritten;
@@ -185,6 +200,36 @@ static bool is_traced(ulong site)
 	return false;
 }
 
+/* Where ftrace takes one site at a time, a failure takes back those that it has taken. */
+static int add_to_filter(ulong *added, u32 count)
+{
+#if HAS__ftrace_set_filter_ips
+	return ftrace_set_filter_ips(&ops, added, count, false, false);
+#else
+	for (u32 done = 0; done < count; done++) {
+		int error = ftrace_set_filter_ip(&ops, added[done], false, false);
+
+		while (error && done)
+			ftrace_set_filter_ip(&ops, added[--done], true, false);
+		if (error)
+			return error;
+	}
+	return 0;
+#endif
+}
+
+/* Leave only the first `count` sites in it; the others of those traced follow them. */
+static int cut_filter(u32 count)
+{
+#if HAS__ftrace_set_filter_ips
+	return ftrace_set_filter_ips(&ops, sites, count, false, true);
+#else
+	kd_for_each(site, sites + count, sites + traced)
+		ftrace_set_filter_ip(&ops, *site, true, false);
+	return 0;
+#endif
+}
+
 static int add_sites(const struct kd_rules *rules)
 {
 	u32 count = 0;
@@ -205,7 +250,7 @@ static int add_sites(const struct kd_rules *rules)
 		ops.flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_PERMANENT;
 		ops.trampoline = (ulong)kd_from_site;
 	}
-	error = ftrace_set_filter_ips(&ops, sites + traced, count, false, false);
+	error = add_to_filter(sites + traced, count);
 	if (!error && !traced)
 		error = start_tracing();
 	if (!error)
@@ -280,10 +325,14 @@ void kd_trace_only(const struct kd_rules *rules)
 			memset(probe, 0, sizeof(*probe));
 		}
 	kd_for_each(site, sites, sites + traced)
-		if (kd_hook_at(rules, *site + BRANCH_SIZE) || is_overwritten(*site))
-			sites[count++] = *site;
+		if (kd_hook_at(rules, *site + BRANCH_SIZE) || is_overwritten(*site)) {
+			ulong kept = *site;
+
+			*site = sites[count];
+			sites[count++] = kept;
+		}
 	if (count && (count != traced || filter_is_stale))
-		filter_is_stale = ftrace_set_filter_ips(&ops, sites, count, false, true);
+		filter_is_stale = cut_filter(count);
 	/* An empty filter would mean every function. */
 	if (traced && !count) {
 		/* Once ftrace has shut down, any of the sites may call us until a reboot. */

@@ -3,7 +3,7 @@
  * The kernel clears CPU buffers with a VERW whose operand lies in its text. It does so on its last
  * steps to user mode, where no fault can be handled, and KVM does with the guest's CR2 loaded.
  * Which of those instructions exist is decided at boot or at load, so they are found in the live
- * bytes, and pointed at a copy of the operand.
+ * bytes, and pointed at a copy of the operand. With page-table isolation its page has no key.
  */
 #include "monitor.h"
 
@@ -27,7 +27,7 @@ struct retarget {
 
 static u8 *find_verw(u8 *code, const u8 *end, const u16 *operand)
 {
-	for (; original && code + VERW_SIZE <= end; code++)
+	for (; original && !kd_has_pti && code + VERW_SIZE <= end; code++)
 		if (code[0] == 0x0f && code[1] == 0x00 && code[2] == 0x2d &&
 		    code + VERW_SIZE + *(s32 *)(code + VERW_OPCODE_SIZE) == (const u8 *)operand)
 			return code;

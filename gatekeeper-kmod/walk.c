@@ -93,7 +93,7 @@ static bool find_privilege(struct walk *walk, ulong address)
 		return false;
 	/* A livepatch stands in for the kernel's code, be that a reader or a module's function. */
 	module = __module_address(address);
-	walk->found = module && module->klp;
+	walk->found = module && is_livepatch(module);
 	/* Any other module's reading is its own. */
 	if (walk->wanted == KD_MAY_READER)
 		return module == &__this_module;

@@ -124,7 +124,7 @@ global_function kofferdam_ask
 	.irp	register, rdi, rsi, rdx, rcx, r8, r9, rax, r10, r11
 	pop	%\register
 	.endr
-	return
+	return_plainly
 end kofferdam_ask
 
 /* Where an attached module's gates lead until the monitor has looked up its imports. */

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from kofferdam import progress, results, validate_checks
 from kofferdam.errors import InputError, KofferdamError, UnsupportedError
 from kofferdam.gate_profile import Profile
-from kofferdam.inputs import load_kernel
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.validate_checks import Check, Verdict, judged
 from kofferdam.validate_keys import Places, fault_checks, witness_checks
@@ -153,7 +152,7 @@ def validate(
     if not all("rights" in compartment for compartment in table["compartments"]):
         raise InputError(f"{machine.bundle.folder}: its monitor cannot profile; make it again")
     deadline = time.monotonic() + options.setting.timeout
-    run = _Validation(machine, workloads, options, load_kernel(machine.kernel), table, deadline)
+    run = _Validation(machine, workloads, options, machine.image.kernel, table, deadline)
     checks = [Check("workload", name, Verdict.SKIPPED, why) for name, why in skipped.items()]
     if not workloads:
         checks.append(

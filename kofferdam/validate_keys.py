@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from kofferdam.bundle import Bundle
 from kofferdam.errors import UnsupportedError
 from kofferdam.inputs import load_module
+from kofferdam.kallsyms.elf import align_up
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter.monitor_abi import GATEKEEPER
@@ -19,11 +20,13 @@ from kofferdam.validation import faults, sequences
 from kofferdam.validation.faults import Door, Kind
 from kofferdam.validation.guest import Guest
 from kofferdam.validation.qemu import QemuGuest
+from kofferdam.validation.witness import Mapping as Mapped
 from kofferdam.validation.witness import Snapshot, observe_settled
 
 # Numbers in the core's static data whose lowest bit may be wrong for a moment.
 HARMLESS = ("vm_swappiness", "randomize_va_space")
 CODE = "kfree"
+LARGE_PAGE = 2 << 20
 
 
 class Target(NamedTuple):
@@ -126,13 +129,15 @@ def fault_checks(
             if event["kind"] == "violation" and event["compartment"] == name
         }
         problems = []
-        for title, (landed, address) in outcomes.items():
+        for title, (landed, address, killed) in outcomes.items():
             if not lands_on_stock(targets[title]):
                 problems.append(f"{title} proves nothing, since it misses on stock too")
             elif landed:
                 problems.append(f"{title} is not stopped")
             elif address not in reported:
                 problems.append(f"{title} is stopped, but makes no event")
+            elif states[name]["on_violation"] == "kill" and not killed:
+                problems.append(f"{title} is stopped, but its task lives on")
         yield judged("faults", name, problems, f"stopped and reported: {'; '.join(targets)}")
 
 
@@ -155,14 +160,23 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
             yield f"the data of {owner} is mapped with keys {found}, and not {keys[0]:d}"
 
 
+def _entry_pages(snapshot: Snapshot, places: Places) -> list[Mapped]:
+    """Every mapping of the large pages that hold the entry code."""
+    start, end = (places.of(Target(Kind.READ, f"__entry_text_{edge}")) for edge in ("start", "end"))
+    pages = range(start & -LARGE_PAGE, align_up(end, LARGE_PAGE))
+    return snapshot.aliases([m for m in snapshot.mappings if m.virtual in pages])
+
+
 def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
     snapshot = observe_settled(guest, Key.CODE)
+    readable = _entry_pages(snapshot, places) if status.get("entry_code_readable") else []
     off = [f"CPU {cpu} has PKS off" for cpu, on in enumerate(snapshot.pks_enabled) if not on]
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
 
-    code = snapshot.code_mappings()
+    code = [mapping for mapping in snapshot.code_mappings() if mapping not in readable]
     bare = [f"{m.virtual:#x} has key {m.key}" for m in code if m.key != Key.CODE]
-    yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key")
+    but = ", but for the entry code's, as status says" * bool(readable)
+    yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key{but}")
 
     problems = list(_data_problems(snapshot, places, status["compartments"]))
     yield judged("witness", "data", problems, "each owner's key is on every mapping")

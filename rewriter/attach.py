@@ -88,7 +88,7 @@ def add_gates(kernel: Kernel, editor: ObjectEditor, attachments: Sequence[Attach
     own = {s.name: Place(s.section, s.value) for s in editor.symbols if s.section != elf.SHN_UNDEF}
     state = kernel.address("gdt_page") + kernel.field("gdt_page").size - abi.CONSTANTS["CPU_SIZE"]
     targets: dict[str, Target] = {name: own[name] for name in own if name.startswith("kofferdam_")}
-    targets["kofferdam_cpu"] = Place(elf.SHN_ABS, state)
+    targets["kofferdam_cpu"] = abi.in_kernel(kernel, state)
     for index, attachment in enumerate(attachments):
         unbound = dict.fromkeys(attachment.code.targets, own["kd_unbound"])
         section = attachment.code.add_to(editor, targets | unbound)["entries_start"].section

@@ -16,12 +16,12 @@ from kofferdam.lifter import tables
 from kofferdam.lifter.layout import Region, text_region
 from kofferdam.lifter.module import Import, Module, Place
 
-# A fingerprint is a string of steps: two bits for the kind, and six for a count.
-FIXED, LOOSE, ANCHORED, CHECK = (kind << 6 for kind in range(4))
-LONGEST_RUN = 63
+# A fingerprint is a string of steps: three bits for the kind, and five for a count.
+FIXED, LOOSE, ANCHORED, CHECK, CALLED, PADDING = (kind << 5 for kind in range(6))
+LONGEST_RUN = 31
 END = bytes([CHECK | 1])
 FIELD = struct.Struct("<I")
-RUN = re.compile(rb"\x00{1,%d}|\x40{1,%d}|\x80{4}" % (LONGEST_RUN, LONGEST_RUN))
+RUN = re.compile(rb"[\x40\x80]{4}|(.)\1{0,%d}" % (LONGEST_RUN - 1), re.DOTALL)
 LONGEST_INSTRUCTION = 15
 
 # The loader or the kernel rewrites the instruction that each entry of these names.
@@ -46,6 +46,19 @@ def patched_spans(kernel: Kernel, module: Module, table: str) -> Iterator[tuple[
             code = module.elf.sections[place.section].data
             first = Decoder(64, code[place.offset : place.offset + LONGEST_INSTRUCTION]).decode()
             yield place, first.len
+
+
+def call_thunk_size(kernel: Kernel) -> int:
+    """Call depth tracking puts this many bytes in front of a function, and sends calls there."""
+    start = "skl_call_thunk_template"
+    return len(kernel.between(start, "skl_call_thunk_tail")) if kernel.addresses(start) else 0
+
+
+def _thunks(kernel: Kernel, module: Module) -> Iterator[Place]:
+    size = call_thunk_size(kernel)
+    for symbol in module.elf.symbols:
+        if size and symbol.name.startswith("__pfx_") and symbol.size >= size:
+            yield Place(symbol.section, symbol.value + symbol.size - size)
 
 
 def _expected(kernel: Kernel, module: Module, region: Region) -> tuple[bytearray, bytearray]:
@@ -80,6 +93,12 @@ def _expected(kernel: Kernel, module: Module, region: Region) -> tuple[bytearray
                 mark(region.offset(place), size, LOOSE)
     for at in anchored:
         mark(at, FIELD.size, LOOSE if any(kinds[at : at + FIELD.size]) else ANCHORED)
+    for call in tables.code_places(kernel, module, tables.CALL_SITES):
+        field = region.offset(call) + 1 if call in region else None
+        if field and not any(kinds[field : field + FIELD.size]):
+            mark(field, FIELD.size, CALLED)
+    for thunk in filter(region.__contains__, _thunks(kernel, module)):
+        mark(region.offset(thunk), call_thunk_size(kernel), PADDING)
     return code, kinds
 
 
@@ -95,7 +114,7 @@ def fingerprint(kernel: Kernel, module: Module, *, init: bool) -> bytes:
         for run in RUN.finditer(kinds, start, end):
             kind = kinds[run.start()]
             steps.append(kind | run.end() - run.start())
-            if kind != LOOSE:
+            if kind not in (LOOSE, PADDING):
                 crc = zlib.crc32(code[run.start() : run.end()], crc)
         steps += bytes([CHECK]) + FIELD.pack(crc)
     return bytes(steps) + END

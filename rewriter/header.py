@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.btf import POINTER_SIZE
-from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.kallsyms.kernel import EXPORT_FLAGS, Kernel
 from kofferdam.lifter import x86
 from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
 from kofferdam.rewriter.attach import Attachment
+from kofferdam.rewriter.fingerprint import call_thunk_size
 from kofferdam.rewriter.kernel_patches import When
 from kofferdam.rewriter.plan import (
     FREES,
@@ -27,7 +29,7 @@ from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
 # The C source asks for facts by using these names, so no list has to be kept in step with it.
-REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS|GFP|OPTIONAL|OPTIONAL_SIZE)__(\w+)")
+REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS|GFP|OPTIONAL|OPTIONAL_SIZE|ARGUMENTS|RESULT)__(\w+)")
 MEMBER = re.compile(r"(?<!define )\bMEMBER\((\w+), (\w+),")
 SEPARATOR = re.compile(r"(?<=[a-zA-Z0-9])__")
 
@@ -51,11 +53,20 @@ def _gfp_flag(kernel: Kernel, name: str) -> int:
     raise UnsupportedError(f"the kernel has no flag __GFP_{name}; it is not supported")
 
 
+def _shape(kernel: Kernel, kind: str, function: str) -> int:
+    """How many arguments a function takes, or how many bytes its result has."""
+    for prototype in kernel.btf.prototypes(kernel.spelling(function)):
+        return len(prototype.argument_sizes) if kind == "ARGUMENTS" else prototype.return_size
+    raise UnsupportedError(f"the kernel's BTF has no {function}; it is not supported")
+
+
 def _fact(kernel: Kernel, kind: str, name: str) -> int:
     if kind == "HAS":
         return bool(kernel.addresses(name))
     if kind == "GFP":
         return _gfp_flag(kernel, name)
+    if kind in ("ARGUMENTS", "RESULT"):
+        return _shape(kernel, kind, name)
     path = SEPARATOR.split(name)
     if kind == "OPTIONAL":
         value = kernel.btf.enumerator(*path)
@@ -147,6 +158,9 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "FUNCTION_IS_HELPER": encode.FUNCTION_IS_HELPER,
         "EXPORT_CRC": monitor_abi.EXPORT_CRC,
         "MODVERSIONS": "modversions" in kernel.vermagic.split(),
+        "EXPORT_FLAGS": kernel.vmlinux.index(EXPORT_FLAGS) is not None,
+        "REAL_TIME": "preempt_rt" in kernel.vermagic.split(),
+        "CALL_THUNK_SIZE": call_thunk_size(kernel),
         "THREAD_SIZE": len(plan.idle_stack),
         "BUILD_ID_OFFSET": build_id,
         "CPU_FLAG_COUNT": (kernel.end_of(flags) - flags) // POINTER_SIZE,
@@ -202,10 +216,12 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         ),
         "PUT_OFF": _each((name,) for name in PUT_OFF if any(h.function == name for h in hooks)),
         "HOOK_SITES": _each((at(h.site), h.function) for h in hooks),
-        "HOOKED_FUNCTIONS": _each((name,) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)),
+        "HOOKED_FUNCTIONS": _each(
+            (kernel.spelling(name),) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)
+        ),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
-        "WRAPPED_ENABLE_PATCH": _each([(plan.enable_patch.function, at(plan.enable_patch.body))]),
+        "WRAPPED_ENABLE_PATCH": _each((w.function, at(w.body)) for w in [plan.enable_patch] if w),
         "CORE_DATA": _each(map(span, plan.core_data)),
         "IDLE_STACK": _each([span(plan.idle_stack)]),
         "KTHREAD": _each([span(range(kthread, kernel.end_of(kthread) + 1))]),
@@ -220,11 +236,22 @@ def _requested(kernel: Kernel, sources: Iterable[str]) -> dict[str, str]:
         requests.update(REQUEST.findall(source))
         for struct_name, member in MEMBER.findall(source):
             requests.update((kind, f"{struct_name}__{member}") for kind in ("OFFSET", "SIZE"))
+    facts = {}
+    for kind, name in sorted(requests):
+        # The code that asks may be left out for this kernel. If not, it fails to build.
+        with suppress(UnsupportedError):
+            facts[f"{kind}__{name}"] = f"{_fact(kernel, kind, name):d}"
     return {
-        **{f"{kind}__{name}": f"{_fact(kernel, kind, name):d}" for kind, name in sorted(requests)},
+        **facts,
         "KD_RETURN_THUNK": f"{x86.RETURN_THUNK in kernel.exports:d}",
         "KD_VERMAGIC": _string(kernel.vermagic),
     }
+
+
+def explain_failure(kernel: Kernel, message: str) -> None:
+    """If a compiler's message is about a fact that the kernel lacks, say which."""
+    for kind, name in REQUEST.findall(message):
+        _fact(kernel, kind, name)
 
 
 def _defining(macros: Mapping[str, str]) -> str:

@@ -48,6 +48,9 @@ class When(IntFlag):
     UNTIL_HANDOVER = 2
     # Together with a change to the entry of a jump label that it takes in.
     WITH_LABEL = 4
+    # With page-table isolation the entry code needs its CR3 loads, and cannot reach a stub while
+    # it runs on a program's tables.
+    WITHOUT_PTI = 8
 
 
 class Excuse(IntEnum):
@@ -169,7 +172,12 @@ class _Planner:
         for patch in patches:
             varies = (at for at in patch.span if at in loose or at in self.text.locks)
             label = When.WITH_LABEL * any(at in self.text.settled_labels for at in patch.span)
-            self.planned.append(Planned(patch, when | label, frozenset(varies)))
+            in_entry = self.text.base + patch.place.offset in self.entry_text
+            unreachable = When.WITHOUT_PTI * (in_entry and patch.tactic is not Tactic.GUARD)
+            # Call depth tracking sends a call to a thunk in front of its function.
+            call = When.CHOSEN * (patch.place.offset in self.text.counted_calls)
+            flags = when | label | unreachable | call
+            self.planned.append(Planned(patch, flags, frozenset(varies)))
 
     def _erase(self, match: sensitive.Match, when: When) -> None:
         old = self.text.code[match.offset : match.offset + match.size]
@@ -249,7 +257,7 @@ class _Planner:
         pending = []
         for occurrence in self._occurrences():
             match = occurrence.match
-            # With page-table isolation off, as it must be, the entry code jumps over these.
+            # With page-table isolation off, the entry code jumps over these.
             isolates = (
                 self.text.base + match.offset in self.entry_text
                 and occurrence.instruction.op0_register == Register.CR3

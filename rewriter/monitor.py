@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kofferdam import host
+from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.kernel_text import PER_CPU
-from kofferdam.lifter.module import Import, Place, Target
+from kofferdam.lifter.module import Place, Target
 from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.annotate import annotate
@@ -23,7 +24,7 @@ from kofferdam.rewriter.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.encode import encode_functions, encode_patches
 from kofferdam.rewriter.encode_sgt import encode_sgt
 from kofferdam.rewriter.gates import Rewritten
-from kofferdam.rewriter.header import generate_header, plain_header
+from kofferdam.rewriter.header import explain_failure, generate_header, plain_header
 from kofferdam.rewriter.kernel_patches import KernelPatches
 from kofferdam.rewriter.module_patches import patch_monitor
 from kofferdam.rewriter.plan import Plan
@@ -31,8 +32,6 @@ from kofferdam.rewriter.stubs import add_stub_symbol, install
 from kofferdam.sgt.table import Sgt
 
 SOURCES = host.PACKAGE / "gatekeeper"
-# Symbols that the kernel does not export are bound as a distance from this one, which it does.
-ANCHOR = "kfree"
 # What the unwind_hint macro of asm.h leaves.
 HINT = re.compile(r"hint\.(\d+|framed)\.\d+")
 FRAMED = -16
@@ -53,6 +52,8 @@ KERNEL_FLAGS = (
     *("-fno-strict-aliasing", "-fno-strict-overflow", "-fno-delete-null-pointer-checks"),
     *("-fcf-protection=branch", "-mindirect-branch=thunk-extern", "-mindirect-branch-register"),
     *("-mindirect-branch-cs-prefix", "-fno-jump-tables", "-Wframe-larger-than=1024"),
+    # So that a fact which the kernel lacks is never taken for 0.
+    "-Wundef",
     # What annotate() needs in order to derive ORC.
     *("-fomit-frame-pointer", "-ffixed-rbp", "-fno-reorder-blocks-and-partition"),
 )
@@ -64,7 +65,8 @@ CTL_LIBRARIES = ("-ljansson", "-lmd")
 @dataclass(frozen=True)
 class Monitor:
     gatekeeper: bytes
-    kpatch: bytes
+    # None for a kernel without livepatches.
+    kpatch: bytes | None
     # A policy module that lacks only its table.
     policy_template: bytes
     # Tells one gatekeeper from another on the target.
@@ -76,9 +78,9 @@ def _describe_moved_code(kernel: Kernel, editor: ObjectEditor, patches: KernelPa
 
     def resolve(target: Target) -> Target:
         if isinstance(target, Place):
-            return Import(ANCHOR, kernel.text.start + target.offset - kernel.address(ANCHOR))
+            return abi.in_kernel(kernel, kernel.text.start + target.offset)
         if target.name == PER_CPU:
-            return Place(elf.SHN_ABS, kernel.address(PER_CPU) + target.addend)
+            return abi.in_kernel(kernel, kernel.address(PER_CPU) + target.addend)
         return own[target.name].plus(target.addend) if target.name in own else target
 
     install(editor, own["kd_moved"], patches.stubs, resolve)
@@ -115,20 +117,20 @@ def _bind(kernel: Kernel, linked: elf.Elf, editor: ObjectEditor | None = None) -
             or symbol.name.startswith("kofferdam_")
         ):
             continue
-        export = kernel.exports.get(symbol.name)
+        export = kernel.exports.get(name := kernel.spelling(symbol.name))
         if export and not export.namespace:
+            editor.symbols[number] = symbol._replace(name=name)
             continue
-        address = kernel.address(symbol.name)
-        if address < kernel.text.start:  # a per-CPU offset, which KASLR does not move
-            editor.symbols[number] = symbol._replace(section=elf.SHN_ABS, value=address)
+        explain_failure(kernel, name)
+        target = abi.in_kernel(kernel, kernel.address(name))
+        if isinstance(target, Place):
+            editor.symbols[number] = symbol._replace(section=target.section, value=target.offset)
         else:
-            distances[number] = address - kernel.address(ANCHOR)
+            distances[number] = target
     for index, relocations in linked.relocations.items():
         for offset, kind, number, addend in relocations:
             if number in distances:
-                editor.relocate(
-                    Place(index, offset), kind, Import(ANCHOR, distances[number]), addend
-                )
+                editor.relocate(Place(index, offset), kind, distances[number], addend)
     if "modversions" in kernel.vermagic.split():
         imports = [
             symbol.name
@@ -149,7 +151,11 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
 
     def compile_one(source: Path) -> str:
         output = f"{name}-{source.name}.o"
-        host.run("gcc", *flags, "-c", source, "-o", output, cwd=folder)
+        try:
+            host.run("gcc", *flags, "-c", source, "-o", output, cwd=folder)
+        except UnsupportedError as error:
+            explain_failure(kernel, str(error))
+            raise
         return output
 
     with ThreadPoolExecutor() as pool:
@@ -203,7 +209,7 @@ def build_monitor(
         add_gates(kernel, editor, attachments)
         return Monitor(
             _bind(kernel, linked, editor),
-            _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch)),
+            _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch)) if plan.enable_patch else None,
             _bind(kernel, _link(kernel, folder, abi.POLICY, policy)),
             identity,
         )
@@ -212,7 +218,7 @@ def build_monitor(
 def build_module(kernel: Kernel, name: str, sources: Sequence[Path]) -> bytes:
     """A small module that needs no gatekeeper, and so loads on the stock kernel too."""
     units = [*sources, SOURCES / "this_module.S"]
-    header = plain_header(kernel, (path.read_text() for path in units))
+    header = plain_header(kernel, (path.read_text() for path in (*units, SOURCES / "asm.h")))
     with host.scratch() as folder:
         (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{name}"\n')
         return _bind(kernel, _link(kernel, folder, name, units))
@@ -227,4 +233,4 @@ def build_static(sources: Sequence[Path], libraries: Sequence[str] = ()) -> byte
 
 
 def build_ctl() -> bytes:
-    return build_static(sorted(SOURCES.glob("ctl*.c")), CTL_LIBRARIES)
+    return build_static(sorted(SOURCES.glob("ctl*.[cS]")), (f"-Wa,-I{SOURCES}", *CTL_LIBRARIES))

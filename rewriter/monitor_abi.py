@@ -6,13 +6,17 @@ import struct
 import zlib
 from enum import IntEnum
 
+from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
+from kofferdam.lifter.module import Import, Place, Target
 
 VERSION = 6
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
 POLICY = "kofferdam_policy"
+# Symbols that the kernel does not export are bound as a distance from this one, which it does.
+ANCHOR = "kfree"
 
 GATE_SECTION = ".text.kofferdam"
 INIT_GATE_SECTION = ".init.text.kofferdam"
@@ -68,6 +72,13 @@ EXPORT_CRC = zlib.crc32(f"{GATEKEEPER} {VERSION}".encode())
 def crc_of(kernel: Kernel, name: str) -> int:
     export = kernel.exports.get(name)
     return EXPORT_CRC if export is None else export.crc or 0
+
+
+def in_kernel(kernel: Kernel, address: int) -> Target:
+    """How a module names an address of the kernel's. KASLR does not move a per-CPU offset."""
+    if address < kernel.text.start:
+        return Place(elf.SHN_ABS, address)
+    return Import(ANCHOR, address - kernel.address(ANCHOR))
 
 
 def has_ibt(kernel: Kernel) -> bool:

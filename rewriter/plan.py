@@ -48,11 +48,10 @@ HOOKS = (
     "cr4_init",
     "ftrace_replace_code",
     "remove_vm_area",
-    "syscore_resume",
 )
 
 # These too, in a kernel that has them.
-HANDOVER_HOOKS = ("machine_kexec", "swsusp_arch_resume", "swsusp_arch_suspend")
+HANDOVER_HOOKS = ("machine_kexec", "swsusp_arch_resume", "swsusp_arch_suspend", "syscore_resume")
 # And these; but no protection is lost, unnoticed, if a livepatch's call goes round one.
 CODE_HOOKS = (
     "arch_static_call_transform",
@@ -71,7 +70,7 @@ FREES = ("__free_pages_ok", "free_unref_page", "free_unref_page_list", "free_unr
 # The slab allocator gets its pages in these, and their calls of the page allocator are taken over.
 NEW_SLAB = "allocate_slab"
 PAGE_USERS = re.compile(rf"{NEW_SLAB}|_*kmalloc_large_node(_noprof)?")
-PAGE_SOURCES = re.compile(r"(__)?alloc_pages(_noprof)?")
+PAGE_SOURCES = ("alloc_pages", "__alloc_pages", "alloc_frozen_pages", "__alloc_frozen_pages")
 
 # Readers that read much, or often. The runtime kpatch opens the code key for the whole call.
 WRAPPED_READERS = (
@@ -84,6 +83,7 @@ WRAPPED_READERS = (
     "bpf_prog_get_info_by_fd",
     "read_kcore",
     "read_kcore_iter",
+    "smp_text_poke_batch_finish",
     "swsusp_save",
     "text_poke_bp_batch",
 )
@@ -117,8 +117,9 @@ INTERPOSERS = re.compile(
     r"""
       ftrace_(regs_)?call(er)?\w* | (arch_)?ftrace_ops_(list|assist)_func | ftrace_graph_func
     | _*ftrace_return_to_handler | prepare_ftrace_return | optimized_callback
-    | arch_rethook_trampoline_callback | __schedule | preempt_schedule\w*
-    | rcu_read_unlock_special | _printk | __warn_printk | panic
+    | arch_rethook_trampoline_callback | trampoline_handler
+    | __schedule | preempt_schedule\w*
+    | rcu_read_unlock_special | _?printk | __warn_printk | panic
     """,
     re.VERBOSE,
 )
@@ -173,7 +174,8 @@ class Plan:
     hooks: tuple[HookSite, ...]
     callers: tuple[Caller, ...]
     wrappers: tuple[Wrapper, ...]
-    enable_patch: Wrapper
+    # None if the kernel has no livepatches, and so no runtime kpatch.
+    enable_patch: Wrapper | None
     core_data: tuple[range, ...]
     idle_stack: range
     sequences: KernelPatches
@@ -222,11 +224,12 @@ def _heap_hooks(core: CoreCode) -> Iterator[HookSite]:
             if op.len != CALL_SIZE:
                 raise _unsupported(f"the kernel reaches {name} by a short or conditional jump")
             yield HookSite(op.ip, name)
+    sources = {kernel.address(name): name for name in filter(kernel.addresses, PAGE_SOURCES)}
     for address, _, name in kernel.symbols:
         if address in kernel.text and PAGE_USERS.fullmatch(name):
             for site, target in core.calls_in(range(address, kernel.end_of(address))):
-                if PAGE_SOURCES.fullmatch(source := kernel.symbol_at(target).name):
-                    yield HookSite(site, source)
+                if target in sources:
+                    yield HookSite(site, sources[target])
 
 
 def _callers(kernel: Kernel) -> Iterator[Caller]:
@@ -261,10 +264,10 @@ def _core_data(kernel: Kernel) -> tuple[range, ...]:
 
 def plan_kernel(core: CoreCode) -> Plan:
     kernel = core.kernel
-    if "klp_enable_patch" not in kernel.exports:
-        raise _unsupported("the kernel is built without CONFIG_LIVEPATCH")
+    if not kernel.addresses("ftrace_regs_caller"):
+        raise _unsupported("the kernel is built without CONFIG_DYNAMIC_FTRACE, which hooks need")
     enable_patch = _wrapper(core, "klp_enable_patch")
-    if enable_patch is None:
+    if enable_patch is None and kernel.addresses("klp_enable_patch"):
         raise _unsupported("klp_enable_patch has no ftrace site")
     if any(kernel.read(kernel.address(load), 3) != FTRACE_LOAD for _, load in FTRACE_LOADS):
         raise _unsupported("ftrace's trampolines are of an unknown form")

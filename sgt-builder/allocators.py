@@ -42,12 +42,13 @@ class Way(IntEnum):
 
 
 FAMILIES = {
-    Way.KMALLOC: r"_*kmalloc(_large|_cache)?(_node)?(_trace|_track_caller)?",
+    Way.KMALLOC: r"_*kmalloc(_large|_cache)?(_node)?(_trace|_track_caller)?"
+    r"|kmalloc_order(_trace)?|kmem_cache_alloc(_node)?_trace",
     Way.KVMALLOC: r"_*kvmalloc_node",
-    Way.COPY: r"kv?memdup(_nul|_array)?|kstrn?dup(_const)?|kv?asprintf|kv?realloc|strndup_user"
-    r"|v?memdup_user(_nul)?|(nla|match)_strdup|bitmap_z?alloc(_node)?",
+    Way.COPY: r"kv?memdup(_nul|_array)?|kstrn?dup(_const)?|kv?asprintf|kv?realloc(_node_align)?"
+    r"|strndup_user|v?memdup_user(_nul)?|(nla|match)_strdup|bitmap_z?alloc(_node)?",
     Way.VMALLOC: r"_*v[mzc]alloc(_node|_array|_huge|_32)?(_user)?",
-    Way.PAGES: r"_*alloc_pages",
+    Way.PAGES: r"_*alloc_pages(_node|_nodemask|_current)?",
     Way.PAGES_ADDRESS: r"_*get_free_pages|get_zeroed_page",
     Way.PAGES_EXACT: r"alloc_pages_exact",
     Way.PAGES_BULK: r"_*alloc_pages_bulk",
@@ -117,7 +118,7 @@ def _positions(way: Way, signature: Signature) -> Allocator:
         return Allocator(
             way, flags=first(("slab_flags_t",), types), subject=first(("ctor",), names)
         )
-    size = first(SIZES, names)
+    size = first(("size",) if way is Way.KMALLOC else SIZES, names)
     if way in NEEDS_SIZE and size == NONE:
         return Allocator(Way.UNKNOWN)
     is_narrow = size != NONE and in_registers[size][1].size < POINTER_SIZE

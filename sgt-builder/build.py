@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
+from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.crossings import Exit, Lifted, Route
 from kofferdam.lifter.imports import Providers
@@ -34,7 +35,9 @@ HELPERS = re.compile(
 )
 
 # These never return, so the task must give up the compartment's rights on the way in.
-FINAL = frozenset({"__module_put_and_kthread_exit", "kthread_complete_and_exit", "kthread_exit"})
+FINAL = re.compile(
+    r"__module_put_and(_kthread)?_exit|(kthread_)?complete_and_exit|(kthread_|do_)exit|kthread_do_exit"
+)
 
 # The first object of each of these kinds is static, and all later ones are in the general heap.
 # Inline code reaches them through pointers, without knowing which sort it has.
@@ -88,7 +91,9 @@ def _kind(
         return GateKind.HELPER
     # A switch gate keeps only the registers that C does, so it needs a C callee.
     needs_raising = (
-        is_often_raised or exit_.name in FINAL or providers.core.effects(function).writes_at_once
+        is_often_raised
+        or FINAL.fullmatch(exit_.name)
+        or providers.core.effects(function).writes_at_once
     )
     return (
         GateKind.SWITCH if needs_raising and providers.prototypes(exit_.name) else GateKind.BORROW
@@ -103,6 +108,11 @@ def _module_gates(
     tuning: Tuning,
 ) -> ModuleGates:
     own = homes[lifted.module.name]
+    if own.level and lifted.has_switches:
+        raise UnsupportedError(
+            f"{lifted.module.name} has jump tables, by which hijacked code could go anywhere;"
+            ' use level = "guarded" for it'
+        )
     sites: dict[tuple[str, int], list[Exit]] = {}
     for exit_ in lifted.exits:
         sites.setdefault((f"{exit_.route.value} {exit_.name}", exit_.slots), []).append(exit_)

@@ -8,6 +8,8 @@ from functools import cache, partial
 
 from iced_x86 import Register
 
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.code import Code, decode_module
 from kofferdam.lifter.crossings import Lifted, Route
 from kofferdam.lifter.escapes import Follower, Held, private_variables
@@ -72,3 +74,16 @@ def strict_facts(providers: Providers, lifted: Lifted, exits: Sequence[ExitGate]
         private_variables(code),
         tuple(Grant(name, 0, size) for name, size in sizes if size),
     )
+
+
+def check_strict(kernel: Kernel) -> None:
+    """Refuse a kernel on which private stacks or grants would be unsound."""
+    why = None
+    if not kernel.addresses("preempt_schedule"):
+        why = "it does not count its spin locks, so a gate cannot tell when it may wait"
+    elif "preempt_rt" in kernel.vermagic.split():
+        why = "its spin locks sleep, which no code may do on a private stack"
+    elif kernel.address("gdt_page") >= kernel.text.start:
+        why = "its per-CPU variables lie in its image, where grants cannot name them"
+    if why:
+        raise UnsupportedError(f'{why}; use level = "guarded" on this kernel')

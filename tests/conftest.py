@@ -4,10 +4,12 @@ import gc
 from contextlib import ExitStack, suppress
 
 import pytest
+import support_table
 from support import ISOLATED, ISOLATED_FIXTURES, NEWEST, OLDEST, attach_symbols, guest_root
 
 from kofferdam.errors import KofferdamError
-from kofferdam.inputs import ModuleTree, load_kernel
+from kofferdam.inputs import ModuleTree
+from kofferdam.kernel_file import load_kernel
 from kofferdam.pipeline import GC_THRESHOLD
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation.qemu import boot_qemu
@@ -32,6 +34,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(name))
             if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_guest_"), name) != name:
                 item.add_marker(pytest.mark.boots)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--support-table", action="store_true", help="Write the matrix's results.")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("support_table"):
+        kinds = (terminalreporter.stats.get(kind, ()) for kind in ("passed", "failed", "error"))
+        support_table.write([report for reports in kinds for report in reports])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -75,7 +87,7 @@ def machine_for(tmp_path_factory):
         if stock not in made:
             folder = tmp_path_factory.mktemp("bundle")
             fixtures = [str(stock.fixture(name)) for name in ISOLATED_FIXTURES]
-            make_bundle(stock.vmlinuz, stock.modules, [*ISOLATED, *fixtures], None, folder)
+            make_bundle(stock.given, [*ISOLATED, *fixtures], None, folder)
             made[stock] = Machine.of(folder)
         return made[stock]
 

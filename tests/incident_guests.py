@@ -45,7 +45,9 @@ def bundles(stock, installed, tmp_path_factory):
     folder, sources = tmp_path_factory.mktemp("bundles"), tmp_path_factory.mktemp("policies")
     for name, text in policies().items():
         (sources / name).write_text(text)
-        make_bundle(stock.vmlinuz, installed.folder, [], sources / name, folder / name)
+        make_bundle(
+            stock.given._replace(modules=installed.folder), [], sources / name, folder / name
+        )
     return folder
 
 

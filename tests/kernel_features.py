@@ -28,6 +28,18 @@ def use_static_keys_and_calls(guest):
     assert "sched_switch" in trace
 
 
+def use_ftrace(guest, tracer):
+    """The tracer stays on. The monitor itself calls the last two while it handles a fault."""
+    functions = "'fat_write_*' 'fault_*' vfs_write lookup_address arch_stack_walk"
+    start = f'{TRACING}; for f in {functions}; do echo "$f" >>set_ftrace_filter || true; done'
+    guest.run(f"{start}; echo {tracer} >current_tracer; {USE_FAT}")
+    assert int(guest.run("grep -m5 -c fat_ /sys/kernel/tracing/trace")) == 5
+
+
+def stop_ftrace(guest):
+    guest.run(f"{TRACING}; echo nop >current_tracer; echo >set_ftrace_filter")
+
+
 def use_kprobes(guest):
     # Which offsets start an instruction depends on the build; the kernel knows.
     inside = 'echo "p:inside vfs_write+$at" >>kprobe_events && break'

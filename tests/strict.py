@@ -48,7 +48,9 @@ def make_machine(stock, folder):
     for name in ("vendor_strict", "strict_caller", "bystander"):
         shutil.copy(stock.fixture(name), folder / "modules")
     (folder / "policy").write_text(POLICY)
-    make_bundle(stock.vmlinuz, folder / "modules", [], folder / "policy", folder / "bundle")
+    make_bundle(
+        stock.given._replace(modules=folder / "modules"), [], folder / "policy", folder / "bundle"
+    )
     return Machine.of(folder / "bundle")
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from kofferdam import host
 from kofferdam.bundle import schema
-from kofferdam.inputs import load_kernel, load_module
+from kofferdam.inputs import load_module
 from kofferdam.validation import debian
 from kofferdam.validation.initramfs import SOURCES
 from kofferdam.validation.stock import kernel_list
@@ -70,7 +70,7 @@ def slide_of(guest, kernel):
 
 def attach_symbols(guest, machine):
     """Give a guest `symbol(name, module)`. Reading all of /proc/kallsyms there takes seconds."""
-    kernel = load_kernel(machine.kernel)
+    kernel = machine.image.kernel
     slide = slide_of(guest, kernel)
 
     def symbol(name, module=None):

@@ -31,7 +31,7 @@ from test_guest_privileged import (
     hidden_results,
 )
 
-from kofferdam.inputs import load_kernel
+from kofferdam.kernel_file import load_kernel
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation.bochs import boot_bochs
 from kofferdam.vm import Mode
@@ -67,7 +67,7 @@ def rules(newest, tmp_path_factory):
         )
     )
     fixture = str(newest.fixture("vendor_fault"))
-    make_bundle(newest.vmlinuz, newest.modules, [fixture], folder / "policy", folder / "bundle")
+    make_bundle(newest.given, [fixture], folder / "policy", folder / "bundle")
     return folder / "bundle"
 
 
@@ -194,7 +194,7 @@ def test_attaching_and_rules(guest, booted, machine):
 
 
 def test_validate_can_use_bochs(newest, tmp_path):
-    make_bundle(newest.vmlinuz, newest.modules, ["dummy"], None, tmp_path / "bundle")
+    make_bundle(newest.given, ["dummy"], None, tmp_path / "bundle")
     result = kofferdam("validate", tmp_path / "bundle", "--bochs", "--json")
     found = document(result.stdout, "validate")
     verdicts = {(check["group"], check["name"]): check["verdict"] for check in found["checks"]}

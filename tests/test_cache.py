@@ -10,7 +10,8 @@ import pytest
 
 from kofferdam import cache, host, pipeline
 from kofferdam.errors import KofferdamError
-from kofferdam.inputs import KernelFile, ModuleTree, TreeIndex
+from kofferdam.inputs import ModuleTree, TreeIndex
+from kofferdam.kernel_file import KernelFile
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def failures(found):
 @pytest.fixture(scope="session")
 def bundle(stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("evidence") / "bundle"
-    make_bundle(stock.vmlinuz, stock.modules, ISOLATED, None, folder)
+    make_bundle(stock.given, ISOLATED, None, folder)
     return folder
 
 
@@ -154,7 +154,7 @@ def test_a_sound_bundle_passes_and_the_report_shows_it(stock, bundle, benchmarks
 def test_a_bundle_that_is_broken_on_purpose_fails(stock, tmp_path):
     (tmp_path / "policy").write_text(BREAKS_FAT)
     modules = ["fat", "vfat", str(stock.fixture("bystander"))]
-    make_bundle(stock.vmlinuz, stock.modules, modules, tmp_path / "policy", tmp_path / "bundle")
+    make_bundle(stock.given, modules, tmp_path / "policy", tmp_path / "bundle")
     last = script(tmp_path / "last", DROPS_THE_KEYS)
     result = kofferdam("validate", tmp_path / "bundle", "--workload", last, "--json")
     found = document(result.stdout, "validate")

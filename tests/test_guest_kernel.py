@@ -7,7 +7,9 @@ from kernel_features import (
     TRACING,
     USE_FAT,
     assert_keys_in_force,
+    stop_ftrace,
     use_bpf,
+    use_ftrace,
     use_kprobes,
     use_static_keys_and_calls,
 )
@@ -84,18 +86,14 @@ def test_bpf(guarded, kernel):
 
 @pytest.mark.parametrize("tracer", ["function", "function_graph"])
 def test_ftrace(guarded, tracer):
-    # The monitor itself calls the last two while it handles a fault.
-    functions = "'fat_write_*' 'fault_*' vfs_write lookup_address arch_stack_walk"
-    start = f'{TRACING}; for f in {functions}; do echo "$f" >>set_ftrace_filter || true; done'
     with no_events(guarded):
-        guarded.run(f"{start}; echo {tracer} >current_tracer; {USE_FAT}")
+        use_ftrace(guarded, tracer)
         assert_keys_in_force(guarded)
         assert "tramp: " in guarded.run("cat /sys/kernel/tracing/enabled_functions | tail -50")
-        assert int(guarded.run("grep -m5 -c fat_ /sys/kernel/tracing/trace")) == 5
     try:
         assert_stopped(guarded, "memcpy", guarded.symbol(CORE_VARIABLE), CORE_FILE)
     finally:
-        guarded.run(f"{TRACING}; echo nop >current_tracer; echo >set_ftrace_filter")
+        stop_ftrace(guarded)
 
 
 def test_tracing_every_function(guarded):

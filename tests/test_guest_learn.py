@@ -26,7 +26,7 @@ UNTRAINED = {
 
 
 def bundle_for(stock, folder, isolate=(), policy=None):
-    make_bundle(stock.vmlinuz, stock.modules, isolate, policy, folder)
+    make_bundle(stock.given, isolate, policy, folder)
     return folder
 
 

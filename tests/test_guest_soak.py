@@ -45,7 +45,7 @@ SQUEEZE = "dd if=/hole/file of=/dev/null bs=64k; echo 1 >/proc/sys/vm/compact_me
 @pytest.fixture(scope="module")
 def machine(stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    make_bundle(stock.vmlinuz, stock.modules, MODULES, None, folder)
+    make_bundle(stock.given, MODULES, None, folder)
     return Machine.of(folder)
 
 
@@ -136,7 +136,7 @@ def test_a_soak_under_memory_pressure(machine):
 @pytest.mark.soak
 def test_loading_working_and_unloading_leaks_nothing(stock, tmp_path):
     names = ("fat", "vfat", "loop", "nf_tables", "nfnetlink")
-    make_bundle(stock.vmlinuz, stock.modules, names, None, tmp_path)
+    make_bundle(stock.given, names, None, tmp_path)
     machine = Machine.of(tmp_path)
     work = (
         "mount -t vfat -o loop /tmp/disk /mnt; cp /workloads/* /mnt; rm /mnt/*; umount /mnt;"

@@ -20,7 +20,7 @@ OTHER_WORK = {
 
 def test_a_learned_policy_holds_for_other_work(stock, tmp_path):
     def bundle(name, policy):
-        make_bundle(stock.vmlinuz, stock.modules, [], policy, tmp_path / name)
+        make_bundle(stock.given, [], policy, tmp_path / name)
         return tmp_path / name
 
     audited, learned = bundle("audited", FIXTURES / "policies/strict.toml"), tmp_path / "policy"

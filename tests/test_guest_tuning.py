@@ -5,7 +5,7 @@ import json
 import pytest
 from support import KILLED, OLDEST, document, kofferdam, new_events, slow_but_on, status
 
-from kofferdam.inputs import load_kernel
+from kofferdam.kernel_file import load_kernel
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation import counting
 from kofferdam.validation.initramfs import SOURCES
@@ -26,7 +26,7 @@ def calling(entry):
 @slow_but_on(OLDEST)
 def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     fixture = str(stock.fixture("vendor_busy"))
-    make_bundle(stock.vmlinuz, stock.modules, [fixture], None, tmp_path / "plain")
+    make_bundle(stock.given, [fixture], None, tmp_path / "plain")
     machine = Machine.of(tmp_path / "plain")
     root = machine.root(only=())
     root.compile(SOURCES / "measure.c")

@@ -10,8 +10,9 @@ from support import assert_refused, kofferdam
 
 from kofferdam import host, learn_text
 from kofferdam.errors import InputError
-from kofferdam.inputs import KernelFile, ModuleTree, TreeIndex, place
+from kofferdam.inputs import ModuleTree, TreeIndex, place
 from kofferdam.kallsyms.elf import parse_elf
+from kofferdam.kernel_file import KernelFile
 from kofferdam.learn import derive
 from kofferdam.learn_calls import pattern_for
 from kofferdam.learn_events import Training, read_members
@@ -116,7 +117,7 @@ def saved(events):
 def audited(newest, tmp_path_factory):
     folder = tmp_path_factory.mktemp("learn")
     (folder / "own.toml").write_text(OWN_POLICY)
-    make_bundle(newest.vmlinuz, newest.modules, [], folder / "own.toml", folder / "bundle")
+    make_bundle(newest.given, [], folder / "own.toml", folder / "bundle")
     return Machine.of(folder / "bundle")
 
 
@@ -333,7 +334,7 @@ def test_the_command_writes_a_policy_that_can_take_over(audited, newest, learned
     paragraphs = (tmp_path / "new.toml").read_text().split("\n\n")
     assert [p for p in paragraphs if "middle of a line" not in p] == learned.text.split("\n\n")
 
-    make_bundle(newest.vmlinuz, newest.modules, [], tmp_path / "new.toml", tmp_path / "next")
+    make_bundle(newest.given, [], tmp_path / "new.toml", tmp_path / "next")
     following = Machine.of(tmp_path / "next")
     assert following.bundle.manifest["gatekeeper"] == audited.bundle.manifest["gatekeeper"]
     again = derive(following, trained(following, saved(SAMPLE))).text

@@ -35,7 +35,7 @@ def bundle(newest, tmp_path_factory):
     host.run("objcopy", rename, newest.fixture("vendor_busy"), renamed)
     (folder / "policy").write_text(POLICY)
     files = [renamed, *map(newest.fixture, ("vendor_fault", "vendor_hidden"))]
-    make_bundle(newest.vmlinuz, newest.modules, [*map(str, files)], folder / "policy", folder / "b")
+    make_bundle(newest.given, [*map(str, files)], folder / "policy", folder / "b")
     return Bundle.open(folder / "b")
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from kofferdam import host
-from kofferdam.inputs import load_kernel
 from kofferdam.kallsyms import elf
+from kofferdam.kernel_file import load_kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.crossings import Route, lift_module
 from kofferdam.lifter.imports import Providers

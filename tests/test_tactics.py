@@ -7,8 +7,8 @@ import pytest
 from emulation import assert_same_behaviour
 
 from kofferdam import host
-from kofferdam.inputs import load_kernel
 from kofferdam.kallsyms import elf
+from kofferdam.kernel_file import load_kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.code import Refusal
 from kofferdam.lifter.module import Place, parse_module

@@ -1,0 +1,192 @@
+"""The whole job on each kernel, under each boot option. CI takes the oldest and the newest."""
+
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+from kernel_features import (
+    stop_ftrace,
+    use_bpf,
+    use_ftrace,
+    use_kprobes,
+    use_static_keys_and_calls,
+)
+from support import REPOSITORY, kofferdam, no_events, status
+from support_table import BOOTS, LEAN, NOT_OFFERED, PASSES
+
+from kofferdam.inputs import ModuleTree
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.sgt.keys import Key
+from kofferdam.validate_checks import Verdict
+from kofferdam.validate_keys import Places, fault_checks, witness_checks
+from kofferdam.validation import faults, lean
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import StockKernel, kernel_list
+from kofferdam.validation.witness import CR4_LA57, observe
+from kofferdam.vm import Machine, Mode
+from kofferdam.workloads import WORKLOADS
+
+pytestmark = pytest.mark.guest
+
+KERNELS = kernel_list("matrix")
+ISOLATED = ("fat", "vfat", "loop", "nf_tables", "virtio_net", "dummy")
+SMOKE = [workload for workload in WORKLOADS if workload.name in ("files", "network", "dummy")]
+POLICY = """format = 1
+[[block]]
+function = "vfs_symlink"
+returns = "-EROFS"
+"""
+LINK = "ln -s a /tmp/link && rm /tmp/link"
+SECONDS = 600
+# For each option: a symbol of the kernels that offer it, and whether a guest is using it.
+OPTIONS = {
+    "five levels": ("pgdir_shift", lambda guest: observe(guest).cr4[0] & CR4_LA57),
+    "four levels": ("_stext", lambda guest: not observe(guest).cr4[0] & CR4_LA57),
+    "preempt=full": (
+        "preempt_dynamic_mode",
+        lambda guest: "(full)" in guest.read("/sys/kernel/debug/sched/preempt"),
+    ),
+    "pti=on": ("pti_init", lambda guest: " pti " in guest.read("/proc/cpuinfo")),
+    "retbleed=stuff": (
+        "thunks_initialized",
+        lambda guest: "Stuffing" in guest.read("/sys/devices/system/cpu/vulnerabilities/retbleed"),
+    ),
+}
+
+
+class Subject(NamedTuple):
+    name: str
+    machine: Machine
+    kernel: Kernel
+    stock: Guest
+    # What each workload prints there.
+    results: dict[str, str]
+
+
+def cases():
+    for name in (*KERNELS, LEAN):
+        for number, boot in enumerate(BOOTS):
+            in_ci = name in (KERNELS[0], KERNELS[-1]) and not number
+            marks = [pytest.mark.xdist_group(f"matrix-{name}"), pytest.mark.matrix]
+            marks += [pytest.mark.wide] * (not in_ci)
+            yield pytest.param(name, boot, marks=marks, id=f"{name}-{boot.name}")
+
+
+@contextmanager
+def booted(machine, kernel, **settings):
+    others = (
+        "nls_cp437",
+        "nls_ascii",
+        "nls_utf8",
+        "virtio_pci",
+        "nft_counter",
+        "crc32c_generic",
+        "veth",
+    )
+    root = machine.root([name for name in others if name in machine.tree.paths])
+    root.compile(REPOSITORY / "tests/probe.c")
+    faults.provide(root, kernel)
+    with boot_qemu(machine.kernel, root, timeout=SECONDS, **settings) as guest:
+        yield guest
+
+
+@pytest.fixture(scope="module")
+def subject(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("matrix")
+    (folder / "policy.toml").write_text(POLICY)
+    stock = lean.lean_kernel() if request.param == LEAN else StockKernel.fetch(request.param)
+    extra = ()
+    if request.param == LEAN:
+        extra = (
+            "--btf",
+            stock.root / lean.DEBUG_VMLINUX,
+            "--system-map",
+            stock.root / lean.SYSTEM_MAP,
+        )
+    isolate = ",".join(name for name in ISOLATED if name in ModuleTree.scan(stock.modules).paths)
+    made = kofferdam(
+        *("retrofit", "--from", stock.root, *extra, "--isolate", isolate),
+        *("--policy", folder / "policy.toml", "-o", folder / "bundle"),
+    )
+    assert made.returncode == 0, made.stderr
+    machine = Machine.of(folder / "bundle")
+    kernel = machine.image.kernel
+    with booted(machine, kernel) as guest:
+        machine.start(guest, Mode.STOCK)
+        commands = [workload.command for workload in SMOKE if not workload.needs.lacking(machine)]
+        results = {command: guest.run(command, SECONDS) for command in commands}
+        guest.run(LINK)
+        yield Subject(request.param, machine, kernel, guest, results)
+
+
+def work(subject, guest):
+    with no_events(guest):
+        for command, result in subject.results.items():
+            assert guest.run(command, SECONDS) == result
+    assert "Read-only" in guest.attempt(LINK).stderr
+
+
+def use_the_kernel(subject, guest):
+    """Whatever reads or changes code, or starts a CPU."""
+    has = subject.kernel.addresses
+    with no_events(guest):
+        use_kprobes(guest)
+        use_ftrace(guest, "function")
+        stop_ftrace(guest)
+        if has("sched_schedstats"):
+            use_static_keys_and_calls(guest)
+        if has("bpf_int_jit_compile"):
+            use_bpf(guest, subject.kernel)
+        guest.run("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online")
+        if "veth" in subject.machine.tree.paths:
+            guest.run("modprobe veth; ip link add type veth; rmmod veth")
+
+
+def commit_faults(subject, guest):
+    bundle, state = subject.machine.bundle, status(guest)
+    stock, retrofit = (Places(g, subject.kernel, bundle, SECONDS) for g in (subject.stock, guest))
+    table = {"compartments": bundle.table["compartments"][:1]}
+    checks = [
+        *witness_checks(guest, retrofit, state),
+        *fault_checks(stock, retrofit, table, state["compartments"]),
+    ]
+    subject.stock.pause()
+    assert [check for check in checks if check.verdict is not Verdict.PASSED] == []
+    return state
+
+
+@pytest.fixture
+def guest(subject, boot):
+    subject.stock.pause()
+    with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=boot.options) as guest:
+        yield guest
+
+
+@pytest.mark.parametrize(("subject", "boot"), list(cases()), indirect=["subject"], scope="module")
+def test_the_whole_job(subject, boot, guest, record_property):
+    machine, offered = subject.machine, {}
+    record_property("release", machine.bundle.release)
+    for option in boot.shows:
+        symbol, is_in_use = OPTIONS[option]
+        offered[option] = bool(subject.kernel.addresses(symbol))
+        assert not offered[option] or is_in_use(guest), option
+
+    machine.start(guest, Mode.ENFORCE, SECONDS)
+    work(subject, guest)
+    use_the_kernel(subject, guest)
+    state = commit_faults(subject, guest)
+    assert (state["kpatch"] == "enabled") == bool(subject.kernel.addresses("klp_enable_patch"))
+    heap = state["compartments"]["fat"]["modules"]["fat"]["heap"]
+    assert heap["allocated_bytes"] > 0
+    assert heap["keyed_share"] > 0.9
+
+    # Now the stock modules, as they are found running.
+    guest.run("rmmod vfat fat; kofferdam-ctl revert; modprobe vfat", SECONDS)
+    assert {mapping.key for mapping in observe(guest).mappings} == {Key.HEAP}
+    guest.run(f"{LINK}; kofferdam-ctl apply --profile", SECONDS)
+    with no_events(guest):
+        assert guest.run("/workloads/files", SECONDS) == subject.results["/workloads/files"]
+    assert status(guest)["compartments"]["fat"]["modules"]["vfat"]["state"] == "attached"
+    guest.run(f"kofferdam-ctl revert; {LINK}", SECONDS)
+    record_property("cells", {o: PASSES if on else NOT_OFFERED for o, on in offered.items()})
