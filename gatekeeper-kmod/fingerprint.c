@@ -2,21 +2,6 @@
 /* Is a module in memory the one that was planned for? fingerprint.py describes its code. */
 #include "monitor.h"
 
-#define COUNT_BITS 5
-
-enum step {
-	FIXED,
-	LOOSE,
-	/* A distance, which counts as its target's offset from _stext. */
-	ANCHORED,
-	/* The end of a function, and its checksum; or with a count, the end of all. */
-	CHECK,
-	/* The distance of a call inside the module. */
-	CALLED,
-	/* Nops in front of a function, or its call thunk. */
-	PADDING,
-};
-
 #define NT_GNU_BUILD_ID 3
 #define OP_NOP_BYTE 0x90
 
@@ -66,24 +51,24 @@ static const u8 *compare(const union module *module, bool init, const u8 *steps)
 	u32 crc = ~0u, word;
 
 	for (;;) {
-		u32 step = *steps >> COUNT_BITS, count = *steps++ % (1 << COUNT_BITS);
+		u32 step = *steps >> KD_COUNT_BITS, count = *steps++ % (1 << KD_COUNT_BITS);
 
-		if (step == CHECK && count)
+		if (step == KD_STEP_CHECK && count)
 			return NULL;
 		if ((ulong)code + count > text.start + text.size)
 			return function;
-		if (step == FIXED) {
+		if (step == KD_STEP_FIXED) {
 			crc = crc32_le(crc, code, count);
-		} else if (step == ANCHORED || step == CALLED) {
+		} else if (step == KD_STEP_ANCHORED || step == KD_STEP_CALLED) {
 			const u8 *end = code + sizeof(word), *target = end + *(s32 *)code;
 
 			word = kd_past_thunk(target) -
-			       (step == CALLED ? end : (u8 *)_stext + sizeof(word));
+			       (step == KD_STEP_CALLED ? end : (u8 *)_stext + sizeof(word));
 			crc = crc32_le(crc, &word, sizeof(word));
-		} else if (step == PADDING) {
+		} else if (step == KD_STEP_PADDING) {
 			if (memchr_inv(code, OP_NOP_BYTE, count) && kd_past_thunk(code) == code)
 				return function;
-		} else if (step == CHECK) {
+		} else if (step == KD_STEP_CHECK) {
 			if (~crc != *(u32 *)steps && !kd_is_probed(function, code - function) &&
 			    !kd_patches_within(function, code, 0, 0))
 				return function;

@@ -322,6 +322,7 @@ int __printk_ratelimit(const char *function);
 void *memcpy(void *to, const void *from, ulong size);
 void *memset(void *to, int byte, ulong size);
 int memcmp(const void *a, const void *b, ulong size);
+ulong strnlen(const char *text, ulong most);
 void *memchr_inv(const void *start, int byte, ulong size);
 int strcmp(const char *a, const char *b);
 int strncmp(const char *a, const char *b, ulong size);

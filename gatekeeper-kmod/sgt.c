@@ -15,8 +15,8 @@ static const char *check_compartments(const struct kd_sgt *sgt)
 		    last = compartment->last_key;
 		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
 
-		if (key < KD_KEY_FIRST_COMPARTMENT || last >= KD_KEYS || used >> key ||
-		    last < open || open != key + kd_is_private_key(key) ||
+		if (key < KD_KEY_FIRST_COMPARTMENT || key > open || open > last ||
+		    last >= KD_KEYS || used >> key || open != key + kd_is_private_key(key) ||
 		    (key == open && open != last))
 			return "a compartment has no key of its own";
 		used |= 1u << last;
@@ -38,12 +38,27 @@ static const char *check_compartments(const struct kd_sgt *sgt)
 	return NULL;
 }
 
+static bool is_fingerprint(const struct kd_sgt *sgt, ulong at)
+{
+	while (at < (ulong)(sgt->pool_end - sgt->pool)) {
+		u8 step = sgt->pool[at++];
+
+		if (step >> KD_COUNT_BITS != KD_STEP_CHECK)
+			continue;
+		if (step % (1 << KD_COUNT_BITS))
+			return true;
+		at += sizeof(u32);
+	}
+	return false;
+}
+
 static bool is_sound_form(const struct kd_sgt *sgt, const struct kd_sgt_form *form)
 {
 	u32 next = 0;
 
 	if (!form->gates.count || !kd_rows_fit(form->gates, sgt->gates_end - sgt->gates) ||
-	    sgt->gates[form->gates.first].offset)
+	    sgt->gates[form->gates.first].offset || !is_fingerprint(sgt, form->fingerprint) ||
+	    !is_fingerprint(sgt, form->init_fingerprint))
 		return false;
 	kd_for_each_row(gate, sgt->gates, form->gates) {
 		if (gate->offset < next || gate->offset >= form->gates_size ||
@@ -59,6 +74,7 @@ static const char *check_modules(const struct kd_sgt *sgt)
 {
 	kd_for_each(module, sgt->modules, sgt->modules_end) {
 		if (module->name[KD_NAME_SIZE - 1] ||
+		    module->build_id.size > sizeof(module->build_id.bytes) ||
 		    module->compartment >= sgt->compartments_end - sgt->compartments ||
 		    !kd_rows_fit(module->exits, KD_EXITS) ||
 		    !kd_rows_fit(module->entries, KD_ENTRIES) ||
@@ -70,6 +86,36 @@ static const char *check_modules(const struct kd_sgt *sgt)
 		    !is_sound_form(sgt, &module->attached))
 			return "a module's gates are out of order";
 	}
+	return NULL;
+}
+
+static bool is_name(const struct kd_sgt *sgt, u32 name)
+{
+	ulong size = sgt->pool_end - sgt->pool;
+
+	return name < size && strnlen(sgt->pool + name, size - name) < size - name;
+}
+
+static const char *check_rows(const struct kd_sgt *sgt)
+{
+	kd_for_each(exit, sgt->exits, sgt->exits_end)
+		if (!is_name(sgt, exit->name) || exit->key >= KD_KEYS ||
+		    exit->module >= sgt->modules_end - sgt->modules ||
+		    (exit->way && exit->allocator + 1 > KD_ALLOCATORS))
+			return "an exit is out of range";
+	kd_for_each(entry, sgt->entries, sgt->entries_end)
+		if (!is_name(sgt, entry->name))
+			return "an entry is out of range";
+	kd_for_each(call, sgt->calls, sgt->calls_end)
+		if (call->exit >= sgt->exits_end - sgt->exits ||
+		    call->opcode_size > sizeof(call->opcode))
+			return "a call is out of range";
+	kd_for_each(grant, sgt->named_grants, sgt->named_grants_end)
+		if (!is_name(sgt, grant->name))
+			return "a grant is out of range";
+	kd_for_each(routine, sgt->routines, sgt->routines_end)
+		if (!is_name(sgt, routine->name) || routine->key >= KD_KEYS)
+			return "a function is out of range";
 	return NULL;
 }
 
@@ -97,6 +143,8 @@ const char *kd_sgt_load(const void *data, ulong size)
 
 	if (problem)
 		return problem;
+	if (at > data + size)
+		return "it is cut short";
 	kd_take_array(*sgt, compartments, at, count);
 	kd_take_array(*sgt, modules, at, count);
 	kd_take_array(*sgt, gates, at, count);
@@ -107,6 +155,7 @@ const char *kd_sgt_load(const void *data, ulong size)
 	kd_take_array(*sgt, named_grants, at, count);
 	kd_take_array(*sgt, routines, at, count);
 	sgt->pool = at;
+	sgt->pool_end = data + size;
 	if (at > data + size || sgt->modules_end - sgt->modules != KD_MODULES ||
 	    sgt->exits_end - sgt->exits != KD_EXITS ||
 	    sgt->entries_end - sgt->entries != KD_ENTRIES ||
@@ -114,7 +163,7 @@ const char *kd_sgt_load(const void *data, ulong size)
 	    sgt->routines_end - sgt->routines != KD_ROUTINES ||
 	    sgt->named_grants_end - sgt->named_grants != KD_NAMED_GRANTS)
 		return "its counts do not fit its size";
-	return check_compartments(sgt) ?: check_modules(sgt);
+	return check_compartments(sgt) ?: check_modules(sgt) ?: check_rows(sgt);
 }
 
 const struct kd_sgt_module *kd_sgt_find(const char *name)

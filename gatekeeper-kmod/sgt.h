@@ -36,6 +36,22 @@ struct kd_sgt_compartment {
 	u32 rights, opened, strict_index;
 };
 
+/* Each byte of a fingerprint is a step, above a count. */
+#define KD_COUNT_BITS 5
+
+enum kd_step {
+	KD_STEP_FIXED,
+	KD_STEP_LOOSE,
+	/* A distance, which counts as its target's offset from _stext. */
+	KD_STEP_ANCHORED,
+	/* The end of a function, and its checksum; or with a count, the end of all. */
+	KD_STEP_CHECK,
+	/* The distance of a call inside the module. */
+	KD_STEP_CALLED,
+	/* Nops in front of a function, or its call thunk. */
+	KD_STEP_PADDING,
+};
+
 /* A module as it is when rewritten, or when attached. */
 struct kd_sgt_form {
 	struct kd_rows gates;
@@ -126,7 +142,7 @@ struct kd_sgt {
 	const struct kd_sgt_call *calls, *calls_end;
 	const struct kd_sgt_named_grant *named_grants, *named_grants_end;
 	const struct kd_sgt_routine *routines, *routines_end;
-	const char *pool;
+	const char *pool, *pool_end;
 };
 
 extern struct kd_sgt kd_sgt;

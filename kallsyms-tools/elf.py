@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -32,6 +32,11 @@ R_NONE, R_64, R_PC32, R_PLT32, R_32, R_32S, R_PC64 = 0, 1, 2, 4, 10, 11, 24
 # The relocations that the module loader applies, and how many bytes each writes.
 RELOCATION_SIZES = {R_NONE: 0, R_64: 8, R_PC32: 4, R_PLT32: 4, R_32: 4, R_32S: 4, R_PC64: 8}
 PC_RELATIVE = frozenset({R_PC32, R_PLT32, R_PC64})
+
+# kallsyms takes an eighth of this.
+LONGEST_NAME = 4096
+# What alignment and .bss may add to a file, once it is laid out. A kernel's come to a third.
+MOST_PADDING = 256 << 20
 
 
 class Symbol(NamedTuple):
@@ -79,7 +84,7 @@ class Section:
 
 def c_string(data: bytes, offset: int) -> str:
     """Read a name. Latin-1 maps every byte to itself, so any name survives being written back."""
-    return data[offset : data.index(b"\0", offset)].decode("latin-1")
+    return data[offset : data.index(b"\0", offset, offset + LONGEST_NAME)].decode("latin-1")
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,18 @@ def _check_machine(data: bytes) -> None:
         raise InputError(f"built for {name}; only x86-64 is supported")
 
 
+def _check_sizes(headers: Sequence[tuple[int, ...]], file_size: int) -> None:
+    """Sections that overlap, or that are mostly padding, would let a small file fill the memory."""
+    stored = padding = 0
+    for _, type_, _, _, offset, size, _, _, align, _ in headers:
+        padding += align + size * (type_ == SHT_NOBITS)
+        stored += size * (type_ != SHT_NOBITS and offset + size <= file_size)
+    if stored > file_size or padding > MOST_PADDING:
+        raise InputError(
+            "its sections are far larger than the file; copy it again from its package"
+        )
+
+
 def parse_elf(data: bytes) -> Elf:
     truncated = InputError("truncated ELF file; copy it again from its package")
     if not data.startswith(MAGIC):
@@ -161,6 +178,7 @@ def parse_elf(data: bytes) -> Elf:
     if table + count * SECTION.size > len(data):
         raise truncated
     headers = list(SECTION.iter_unpack(data[table : table + count * SECTION.size]))
+    _check_sizes(headers, len(data))
     names_at, names_size = headers[names_index][4:6]
     names = data[names_at : names_at + names_size]
     sections = []

@@ -71,7 +71,9 @@ def _marker_tables(data: bytes, before: int) -> Iterator[tuple[int, list[int]]]:
         if at % 4:
             continue
         markers = [0]
-        while (marker := _u32(data, at + 4 * len(markers))) - markers[-1] in MARKER_STEP:
+        for place in range(at + 4, before, 4):
+            if (marker := _u32(data, place)) - markers[-1] not in MARKER_STEP:
+                break
             markers.append(marker)
         # Bytes after the last marker can pass for more.
         for count in range(len(markers), max(len(markers) - FALSE_MARKERS - 1, 4), -1):

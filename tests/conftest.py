@@ -38,6 +38,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_addoption(parser):
     parser.addoption("--support-table", action="store_true", help="Write the matrix's results.")
+    parser.addoption("--fuzz", type=int, default=1, help="Fuzz so many times as long.")
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -1,7 +1,9 @@
 """What several test files need."""
 
 import json
+import resource
 import shutil
+import struct
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ import jsonschema
 import pytest
 
 from kofferdam import host
-from kofferdam.bundle import schema
+from kofferdam.bundle import schema, sha256
 from kofferdam.inputs import load_module
 from kofferdam.validation import debian
 from kofferdam.validation.initramfs import SOURCES
@@ -30,6 +32,17 @@ BALANCE = "/sys/module/bystander/parameters/balance"
 # A plain int in the core's static data, and where its value shows.
 CORE_VARIABLE, CORE_FILE = "vm_swappiness", "/proc/sys/vm/swappiness"
 OLDEST, *_, NEWEST = kernel_list()
+MEMORY_CAP = 768 << 20
+# As the kernel's build runs them, but at their fastest levels.
+PACKERS = {
+    "gzip": ["gzip", "-n", "-1"],
+    "bzip2": ["bzip2", "-1"],
+    "lzma": ["xz", "--format=lzma", "-0"],
+    "xz": ["xz", "--check=crc32", "--x86", "--lzma2=preset=0"],
+    "lzo": ["lzop", "-1"],
+    "lz4": ["lz4", "-l", "-1"],
+    "zstd": ["zstd", "-1"],
+}
 
 
 def slow_but_on(name):
@@ -187,3 +200,49 @@ def assert_stopped(guest, fault, address, shown_in, number=7):
     assert event["caller"].endswith("[vendor_fault]")
     assert int(event["address"], 16) == address
     return event
+
+
+def key_pair(folder, name="owner"):
+    """A key and its certificate, as the docs make them."""
+    key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
+    host.run(
+        *("openssl", "req", "-new", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "3650"),
+        *("-subj", f"/CN={name}/", "-keyout", key, "-out", certificate),
+    )
+    return key, certificate
+
+
+def pack(name, data):
+    packed = subprocess.run(PACKERS[name], input=data, capture_output=True, check=True).stdout
+    return packed if name == "gzip" else packed + struct.pack("<I", len(data))
+
+
+def bomb(name, start=b""):
+    """It unpacks to more than the cap. Making that takes seconds, so it is kept."""
+
+    def make(folder):
+        (folder / "start").write_bytes(start)
+        line = f"{{ cat start; head -c {MEMORY_CAP} /dev/zero; }} | {' '.join(PACKERS[name])} >bomb"
+        host.run("sh", "-c", line, cwd=folder)
+
+    return (host.cached(f"bombs/{name}-{sha256(start)[:8]}", make) / "bomb").read_bytes()
+
+
+def capped(*arguments):
+    return kofferdam(
+        *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP,) * 2)
+    )
+
+
+def unified_image(kernel, initramfs):
+    """No more of a PE file than its sections."""
+    table, at = b"", 256
+    for name, data in ((b".linux", kernel), (b".initrd", initramfs)):
+        table += struct.pack("<8sI4xII16x", name, len(data), len(data), at)
+        at += len(data)
+    head = b"MZ".ljust(0x3C, b"\0") + struct.pack("<I4s2xH16x", 0x40, b"PE", 2) + table
+    return head.ljust(256, b"\0") + kernel + initramfs
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

@@ -4,28 +4,11 @@ import struct
 import subprocess
 
 import pytest
-from support import assert_refused, kofferdam
+from support import PACKERS, assert_refused, bomb, capped, kofferdam, pack
 
-from kofferdam.errors import InputError
 from kofferdam.kallsyms import compression
 from kofferdam.kallsyms.image import PAYLOAD, SECTOR, SETUP_SECTORS
 from kofferdam.kallsyms.kernel import parse_kernel
-
-# As the kernel's build runs them, but at their fastest levels.
-PACKERS = {
-    "gzip": ["gzip", "-n", "-1"],
-    "bzip2": ["bzip2", "-1"],
-    "lzma": ["xz", "--format=lzma", "-0"],
-    "xz": ["xz", "--check=crc32", "--x86", "--lzma2=preset=0"],
-    "lzo": ["lzop", "-1"],
-    "lz4": ["lz4", "-l", "-1"],
-    "zstd": ["zstd", "-1"],
-}
-
-
-def pack(name, data):
-    packed = subprocess.run(PACKERS[name], input=data, capture_output=True, check=True).stdout
-    return packed if name == "gzip" else packed + struct.pack("<I", len(data))
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +40,9 @@ def test_cut_compressed_data_is_refused(parts, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", PACKERS)
-def test_a_bomb_is_refused(name, monkeypatch):
-    monkeypatch.setattr(compression, "SIZE_LIMIT", 1 << 20)
-    with pytest.raises(InputError, match="unpacks to over"):
-        compression.decompress(pack(name, bytes(4 << 20)))
+def test_a_bomb_is_refused_under_a_memory_cap(name, tmp_path):
+    (tmp_path / "bomb").write_bytes(bomb(name))
+    assert_refused(capped("symbols", tmp_path / "bomb"), 2, tmp_path / "bomb", "unpacks to over")
 
 
 def test_exports_and_crcs_agree_with_the_vendors_list(stock, kernel):
@@ -114,5 +96,5 @@ def test_unusable_images(parts, tmp_path, make, cause):
 def test_other_files_are_not_kernels(newest, tmp_path):
     assert_refused(kofferdam("symbols", "/bin/sh"), 2, "no kallsyms")
     assert_refused(kofferdam("symbols", newest.fixture("bystander")), 2, "not a kernel")
-    assert_refused(kofferdam("symbols", tmp_path), 2, "directory")
+    assert_refused(kofferdam("symbols", tmp_path), 2, "has no kernel image")
     assert_refused(kofferdam("symbols", tmp_path / "absent"), 2, "No such file")

@@ -10,7 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, assert_refused, document, kofferdam
+from support import REPOSITORY, assert_refused, contents, document, kofferdam
 
 from kofferdam.bundle import Bundle
 from kofferdam.inputs import ModuleTree
@@ -24,10 +24,6 @@ ELEVEN = ",".join(
 
 RULES = 'on_violation = "quarantine"\ndeny_calls = ["setattr_prepare"]\n'
 BLOCK = '[[block]]\nfunction = "nf_tables_newset"\nreturns = "-EPERM"\n'
-
-
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 @pytest.fixture(scope="module")
