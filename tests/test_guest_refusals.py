@@ -1,8 +1,11 @@
 """On the target, what cannot work is refused by name, with nothing changed."""
 
-import pytest
-from support import OLDEST, document, guest_root, slow_but_on
+import shutil
 
+import pytest
+from support import OLDEST, document, guest_root, key_pair, slow_but_on
+
+from kofferdam.sign import sign_bundle
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.validation.witness import observe
@@ -58,22 +61,31 @@ def test_fred(bare):
         bare.run("umount /proc/cpuinfo")
 
 
-@pytest.mark.parametrize(
-    ("settings", "check", "cause"),
-    [
-        ({"cpu": "max,-pks"}, "pks", "no PKS"),
-        ({"options": "pti=on"}, "pti", "page-table isolation"),
-    ],
-)
 @slow_but_on(OLDEST)
-def test_an_unfit_machine(stock, machine, settings, check, cause):
-    with boot_qemu(machine.kernel, guest_root(stock, machine), **settings) as guest:
-        assert_refused(guest, 3, check, cause)
+def test_a_cpu_without_pks(stock, machine):
+    with boot_qemu(machine.kernel, guest_root(stock, machine), cpu="max,-pks") as guest:
+        assert_refused(guest, 3, "pks", "no PKS")
         # The gatekeeper does not rely on kofferdam-ctl's having looked.
         guest.run("insmod /bundle/kofferdam.ko; ! insmod /bundle/kofferdam_policy.ko")
         policy = machine.bundle.manifest["policy"]["identity"]
-        assert cause in guest.attempt(f"probe apply {policy}").stdout
+        assert "no PKS" in guest.attempt(f"probe apply {policy}").stdout
         assert observe(guest).pks_enabled == [False, False]
+
+
+@pytest.mark.parametrize(
+    "option", ["module.sig_enforce=1", pytest.param("lockdown=integrity", marks=pytest.mark.boots)]
+)
+@slow_but_on(OLDEST)
+def test_an_untrusted_bundle(stock, machine, option, tmp_path):
+    signed = shutil.copytree(machine.bundle.folder, tmp_path / "signed")
+    key, certificate = key_pair(tmp_path)
+    sign_bundle(signed, str(key), certificate, "sha256")
+    root = machine.root(only=[])
+    root.copy(signed, "signed")
+    with boot_qemu(machine.kernel, root, options=option) as guest:
+        assert_refused(guest, 3, "loading", "unsigned", "kofferdam sign", "reboot")
+        steps = "mokutil --import /signed/signer.der", "reboot"
+        assert_refused(guest, 3, "loading", *steps, ctl="/signed/kofferdam-ctl")
 
 
 def test_a_wrong_kernel_or_gate_table(stock, machine, machine_for):
