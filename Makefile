@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] validation/*.[ch] tests/*.c)
 
-.PHONY: setup browser demo test quick lint format bochs boots soak sweep benchmark lock clean
+.PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
+.PHONY: benchmark lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -17,17 +18,20 @@ $(VENV)/.installed: requirements.txt pyproject.toml setup.py
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings editable_mode=compat -e .
 	touch $@
 
-browser: setup  ## for the tests of the report
+test-tools: setup  ## a browser for the report, Java and Maven for Ghidra, and rpmbuild
 	@command -v chromium >/dev/null || sh tools/install-packages chromium
+	@command -v mvn >/dev/null && command -v javac >/dev/null || \
+		sh tools/install-packages maven default-jdk-headless
+	@sh tools/install-packages rpm
 
 demo: setup  ## retrofit a stock kernel, and show a stray write being stopped
 	@$(BIN)/kofferdam demo
 
-test: lint browser  ## all that CI runs
+test: lint test-tools  ## all that CI runs
 	$(PYTEST)
 
-quick: lint browser  ## the tests that boot nothing
-	$(PYTEST) -m 'not guest and not bochs and not boots'
+quick: lint test-tools  ## the tests that boot nothing
+	$(PYTEST) -m 'not guest and not bochs and not boots and not wide and not deployment'
 
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
@@ -37,6 +41,19 @@ boots: setup  ## five boots of each kernel under the witness, and the other slow
 
 soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred reloads, stress-ng
 	$(PYTEST) -m soak -rP
+
+matrix: setup  ## the whole job on each kernel and boot option; rewrites the support table
+	@sh tools/install-packages bc bison flex libelf-dev libssl-dev pahole
+	$(PYTEST) -m matrix --support-table
+
+deployment: test-tools  ## Secure Boot, install and Ansible on Debian systems; closed modules; a token
+	@sh tools/install-packages ansible-core clang-16 dmsetup e2fsprogs genext2fs \
+		libengine-pkcs11-openssl mmdebstrap openssh-client softhsm2 uidmap
+	$(PYTEST) -m deployment
+
+FUZZ ?= 30
+fuzz: setup  ## FUZZ times as many damaged inputs as `test` tries
+	$(BIN)/pytest --numprocesses 2 -m fuzz --fuzz $(FUZZ) -rP --show-capture stdout
 
 sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits
 	$(BIN)/python -m kofferdam.sweep

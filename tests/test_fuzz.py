@@ -38,7 +38,7 @@ from kofferdam.rewriter.verify import verify_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.validation.stock import StockKernel
 
-pytestmark = pytest.mark.xdist_group("fuzz")
+pytestmark = [pytest.mark.fuzz, pytest.mark.xdist_group("fuzz")]
 
 TEXT = 0xFFFFFFFF81000000
 POLICY = """format = 1

@@ -183,6 +183,7 @@ def test_a_bomb_in_an_archive(tmp_path):
     assert_refused(capped("symbols", path), 2, path, "unpacks to far more")
 
 
+@pytest.mark.fuzz
 def test_damaged_archives(tmp_path, request):
     put(tmp_path / "files/lib/modules/1/one.ko", b"one").with_name("two.ko").symlink_to("one.ko")
     host.run("bsdtar", "--format=newc", "-cf", "../cpio", "lib", cwd=tmp_path / "files")
