@@ -49,7 +49,9 @@ bool kd_is_kernels_idt(const struct descriptor_table *table)
 {
 	const void *base = table->base;
 
-#if HAS__bringup_idt_table
+	/* A CPU that is coming up would die at the guard, so this must not be left out by chance.
+	 */
+#if HAS__bringup_idt_table || HAS__early_setup_idt
 	if (base == bringup_idt_table)
 		base = idt_table;
 #endif

@@ -17,6 +17,7 @@ SYMBOLS = {
     "alloc_frozen_pages": ("alloc_frozen_pages_noprof",),
     "alloc_pages": ("alloc_pages_noprof", "alloc_pages_current"),
     "arch_rethook_trampoline": ("__kretprobe_trampoline", "kretprobe_trampoline"),
+    "bringup_idt_table": ("__pi_bringup_idt_table",),
     "free_unref_page": ("__free_frozen_pages", "free_frozen_pages"),
     "kmalloc_large_node": ("__kmalloc_large_node_noprof",),
     "kmem_cache_alloc": ("kmem_cache_alloc_noprof",),
