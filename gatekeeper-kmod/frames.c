@@ -181,12 +181,15 @@ static bool is_keyed(const union page *page)
 	return kd_key_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
 }
 
-static bool take_back(union page *page, u32 order)
+static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)
 {
-	if (!is_keyed(page))
-		return false;
 	uncharge(page, order);
 	return kd_pool_give(page, order);
+}
+
+static bool take_back(union page *page, u32 order)
+{
+	return is_keyed(page) && give_to_pool(page, order);
 }
 
 #if ARGUMENTS__free_unref_page > 2
