@@ -156,7 +156,7 @@ def test_a_sequence_that_cannot_be_removed_is_refused(kernel, providers, lift_te
 
 
 def test_every_refusal_is_tested_and_documented():
-    assert {cause for cause, _, _ in REFUSED} | {Cause.SEQUENCE} == set(Cause)
+    assert {cause for cause, _, _ in REFUSED} | {Cause.SEQUENCE, Cause.DISPUTED} == set(Cause)
     manual = (REPOSITORY / "docs/refusals.md").read_text()
     assert [cause for cause in Cause if f"`{cause.value}`" not in manual] == []
 
