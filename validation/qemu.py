@@ -81,6 +81,16 @@ def _arguments(folder: Path, cpu: str, agent: socket.socket, monitor: socket.soc
 
 
 @contextmanager
+def start_qemu(cpu: str, extra: Sequence[str]) -> Iterator[QemuGuest]:
+    """A guest that has only just been switched on. `extra` says what it boots."""
+    (agent, their_agent), (monitor, their_monitor) = socket.socketpair(), socket.socketpair()
+    with host.scratch() as folder, agent, monitor, monitor.makefile("rw") as replies:
+        command = [host.require(PROGRAM), *_arguments(folder, cpu, their_agent, their_monitor)]
+        with emulator(folder, [*command, *extra], sockets=(their_agent, their_monitor)):
+            yield QemuGuest(folder, agent, replies)
+
+
+@contextmanager
 def boot_qemu(
     kernel: Path,
     root: Initramfs,
@@ -90,18 +100,10 @@ def boot_qemu(
     extra: Sequence[str] = (),
     timeout: float = COMMAND_SECONDS,
 ) -> Iterator[QemuGuest]:
-    (agent, their_agent), (monitor, their_monitor) = socket.socketpair(), socket.socketpair()
-    with host.scratch() as folder, agent, monitor, monitor.makefile("rw") as replies:
+    with host.scratch() as folder:
         root.write(folder / "initramfs")
-        command = [
-            host.require(PROGRAM),
-            *_arguments(folder, cpu, their_agent, their_monitor),
-            *("-kernel", str(kernel.absolute()), "-initrd", str(folder / "initramfs")),
-            *("-append", f"{KERNEL_OPTIONS} {options}"),
-            *extra,
-        ]
-        with emulator(folder, command, sockets=(their_agent, their_monitor)):
-            guest = QemuGuest(folder, agent, replies)
+        files = ("-kernel", str(kernel.absolute()), "-initrd", str(folder / "initramfs"))
+        with start_qemu(cpu, (*files, "-append", f"{KERNEL_OPTIONS} {options}", *extra)) as guest:
             guest.wait_until_ready(timeout)
             guest.qmp("qmp_capabilities")
             yield guest

@@ -1,0 +1,65 @@
+- name: Read what is in force
+  ansible.builtin.command:
+    argv: ["{{ kofferdam_ctl }}", status, --json]
+  register: kofferdam_status
+  changed_when: false
+  failed_when: kofferdam_status.stdout == ''
+
+- name: Keep that
+  ansible.builtin.set_fact:
+    kofferdam_before: "{{ kofferdam_status.stdout | from_json }}"
+
+- name: Go through the modes
+  vars:
+    is_on: "{{ kofferdam_before.mode != 'off' }}"
+    is_done: >-
+      {{ kofferdam_before.mode in ['enforce', kofferdam_modes[-1]]
+         and kofferdam_before.policy == kofferdam_bundle.policy
+         and (kofferdam_before.gates_only == kofferdam_gates_only | bool
+              or not kofferdam_bundle.isolates)
+         and not kofferdam_before.problems }}
+  when: not is_done | bool
+  block:
+    - name: Find the bundle to go back to
+      ansible.builtin.shell: >-
+        for folder in {{ kofferdam_folder | quote }}/* /usr/lib/kofferdam/*; do
+        grep -qsF {{ kofferdam_before.policy | quote }} "$folder/manifest.json"
+        && realpath "$folder" && exit; done;
+        echo 'the bundle in force was applied from elsewhere; revert it first' >&2; exit 1
+      register: kofferdam_former
+      changed_when: false
+      when: is_on | bool
+
+    - name: Check
+      ansible.builtin.command:
+        argv: "{{ [kofferdam_ctl, 'check'] + kofferdam_flags }}"
+      changed_when: false
+
+    - name: Try it
+      block:
+        - name: Apply and watch
+          ansible.builtin.include_tasks: watch.yml
+          loop: "{{ kofferdam_modes }}"
+          loop_control:
+            loop_var: kofferdam_mode
+      rescue:
+        - name: Go back
+          ansible.builtin.include_tasks: undo.yml
+
+- name: Name it as the current one
+  ansible.builtin.file:
+    path: "{{ kofferdam_folder }}/current"
+    src: "{{ kofferdam_bundle.name }}"
+    state: link
+
+- name: Install it
+  vars:
+    flags: "{{ ([] if kofferdam_enforce | bool else ['--audit']) + kofferdam_flags }}"
+  ansible.builtin.shell: |
+    installed=/usr/lib/kofferdam/$(uname -r)
+    cmp -s {{ kofferdam_copy | quote }}/manifest.json "$installed/manifest.json" &&
+      [ "$(echo $(cat "$installed/boot-options"))" = {{ flags | join(' ') | quote }} ] && exit
+    {{ kofferdam_ctl | quote }} install {{ flags | join(' ') }}
+  register: kofferdam_installed
+  changed_when: kofferdam_installed.stdout != ''
+  when: kofferdam_install | bool

@@ -1,0 +1,273 @@
+"""Secure Boot, install, collect and the Ansible role, on a whole Debian system."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from debian_system import BIOS, EFI, SECONDS, SECURE_BOOT, System
+from support import (
+    CORE_FILE,
+    CORE_VARIABLE,
+    NEWEST,
+    OLDEST,
+    REPOSITORY,
+    document,
+    key_pair,
+    kofferdam,
+)
+
+from kofferdam import host
+from kofferdam.bundle import Bundle
+from kofferdam.retrofit import make_bundle
+from kofferdam.validation.stock import StockKernel
+
+pytestmark = [pytest.mark.guest, pytest.mark.deployment]
+
+# The first holds the root file system.
+ISOLATED = ("virtio_blk", "dummy")
+CTL = "/root/bundle/kofferdam-ctl"
+STATE = "cut -d' ' -f1 /proc/modules | sort; cat /proc/sys/kernel/tainted"
+FAULT = (
+    f"echo write $(grep -m1 ' {CORE_VARIABLE}$' /proc/kallsyms | cut -c-16) 7 >/proc/vendor_fault"
+)
+UNSIGNED_TAINT = 1 << 13
+
+
+@pytest.fixture(scope="module")
+def old():
+    return StockKernel.fetch(OLDEST)
+
+
+@pytest.fixture(scope="module")
+def new():
+    return StockKernel.fetch(NEWEST)
+
+
+def bundle_for(stock, folder):
+    make_bundle(stock.given, [*ISOLATED, str(stock.fixture("vendor_fault"))], None, folder)
+    return folder
+
+
+def state(guest, ctl=CTL):
+    """The mode, and what has become of each module that is loaded."""
+    found = document(guest.run(f"{ctl} status --json"), "status")
+    assert found["problems"] == []
+    modules = (item for c in found["compartments"].values() for item in c["modules"].items())
+    return found["mode"], {name: module["state"] for name, module in modules if module["loaded"]}
+
+
+def assert_protected(guest, ctl=CTL):
+    guest.run(f"{ctl} load vendor_fault")
+    before = guest.read(CORE_FILE)
+    assert guest.attempt(FAULT).status != 0
+    assert guest.read(CORE_FILE) == before != "7"
+
+
+def assert_not_applied(guest, why):
+    assert "kofferdam" not in guest.read("/proc/modules")
+    assert why in guest.run("dmesg | grep 'kofferdam: not applied'")
+
+
+@pytest.mark.parametrize("kernel_name", [OLDEST, NEWEST])
+def test_secure_boot(kernel_name, tmp_path):
+    stock = StockKernel.fetch(kernel_name)
+    system = System(tmp_path / "system", "initramfs-tools", SECURE_BOOT)
+    bundle = bundle_for(stock, tmp_path / "bundle")
+    system.put(bundle, "/root/unsigned")
+    key, certificate = key_pair(tmp_path)
+    assert kofferdam("sign", bundle, "--key", key, "--cert", certificate).returncode == 0
+    system.put(bundle, "/root/bundle")
+
+    with system.boot(stock) as guest:
+        assert guest.run("mokutil --sb-state") == "SecureBoot enabled"
+        assert "[integrity]" in guest.read("/sys/kernel/security/lockdown")
+        before = guest.run(STATE)
+        for name, cause in (("unsigned", "kofferdam sign"), ("bundle", "/root/bundle/signer.der")):
+            for command in ("apply", "install"):
+                result = guest.attempt(f"/root/{name}/kofferdam-ctl {command}")
+                assert (result.status, result.stdout) == (3, "")
+                assert all(word in result.stderr for word in (cause, "mokutil --import", "reboot"))
+        assert guest.run(STATE) == before
+        guest.run("printf 'secret\\nsecret\\n' | mokutil --import /root/bundle/signer.der")
+    system.confirm_enrolment(stock, "secret")
+
+    with system.boot(stock) as guest:
+        assert "[integrity]" in guest.read("/sys/kernel/security/lockdown")
+        assert guest.attempt("/root/unsigned/kofferdam-ctl apply").status == 3
+        before = guest.run(STATE)
+        guest.run(f"{CTL} check")
+        assert guest.run(STATE) == before
+        guest.run(f"{CTL} apply; {CTL} load dummy", SECONDS)
+        assert state(guest) == ("enforce", {"virtio_blk": "attached", "dummy": "rewritten"})
+        assert_protected(guest)
+        assert not int(guest.read("/proc/sys/kernel/tainted")) & UNSIGNED_TAINT
+        guest.run(f"{CTL} install", SECONDS)
+    with system.boot(stock) as guest:
+        assert state(guest) == ("enforce", {"virtio_blk": "rewritten"})
+
+
+@pytest.mark.parametrize(
+    ("generator", "firmware"),
+    [("initramfs-tools", EFI), ("dracut", EFI), ("initramfs-tools", BIOS)],
+)
+def test_living_with_it(generator, firmware, old, new, tmp_path):
+    system = System(tmp_path / "system", generator, firmware)
+    system.put(bundle_for(old, tmp_path / "bundle"), "/root/bundle")
+    files = "find /etc /usr/lib -iname '*kofferdam*'"
+    with system.boot(old) as guest:
+        guest.run(f"{CTL} install", SECONDS)
+        assert state(guest)[0] == "off"
+
+    # Only the firmware can remember that a boot failed in its initramfs.
+    early = firmware == EFI
+    on = ("enforce", {"virtio_blk": "rewritten" if early else "attached"})
+    with system.boot(old) as guest:
+        assert state(guest) == on
+        assert guest.run("systemctl is-system-running --wait") == "running"
+        guest.run("modprobe dummy numdummies=3; ip link show dummy2")
+        assert state(guest)[1]["dummy"] == "rewritten"
+        assert_protected(guest)
+        guest.run(f"rmmod dummy; {CTL} revert; modprobe dummy", SECONDS)
+    with system.boot(old, "kofferdam=off") as guest:
+        assert_not_applied(guest, "kofferdam=off")
+
+    with system.boot(new) as guest:
+        assert_not_applied(guest, f"run kofferdam retrofit for {new.release}")
+        assert guest.attempt("systemctl is-failed kofferdam").status == 0
+        # As after an update that has kept the release's name.
+        guest.run(f"cd /usr/lib/kofferdam; cp -r {old.release} {new.release}")
+        assert guest.attempt("systemctl restart kofferdam").status != 0
+        assert_not_applied(guest, f"the bundle is for {old.release}")
+        guest.run(f"rm -r /usr/lib/kofferdam/{new.release}")
+
+    crash = "systemd.run=/bin/true systemd.run_success_action=reboot-immediate"
+    system.fail_to_boot(old, "init=/bin/false" if early else crash)
+    with system.boot(old) as guest:
+        assert_not_applied(guest, "an earlier boot with it on did not finish")
+        assert guest.attempt("systemctl restart kofferdam").status != 0
+        guest.run(f"{CTL} install --audit", SECONDS)
+    with system.boot(old) as guest:
+        assert state(guest) == ("audit", on[1])
+        guest.run(f"{CTL} uninstall", SECONDS)
+        assert guest.run(files) == ""
+    with system.boot(old) as guest:
+        assert "kofferdam" not in guest.run("cat /proc/modules; dmesg; ls /run")
+
+
+def test_a_bundle_from_what_collect_gathers(new, tmp_path):
+    system = System(tmp_path / "system", "initramfs-tools", BIOS)
+    assert kofferdam("ctl", "-o", tmp_path / "ctl").returncode == 0
+    system.put(tmp_path / "ctl", "/root/ctl")
+    with system.boot(new) as guest:
+        assert guest.attempt("/root/ctl collect -o /proc/none/target.tar").status == 2
+        guest.run("/root/ctl collect -o /root/target.tar", SECONDS)
+    archive = system.get("/root/target.tar")
+    assert "virtio_blk" in host.run("tar", "-xOf", archive, "lsmod").split()
+
+    isolate = ",".join((*ISOLATED, str(new.fixture("vendor_fault"))))
+    made = kofferdam("retrofit", "--from", archive, "--isolate", isolate, "-o", tmp_path / "one")
+    assert made.returncode == 0, made.stderr
+    one, other = Bundle.open(tmp_path / "one"), Bundle.open(bundle_for(new, tmp_path / "other"))
+    assert one.manifest["files"] == other.manifest["files"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def fleet(old, new, tmp_path):
+    """Two hosts with different kernels, whose ssh ports are on this machine's loopback."""
+    host.run("ssh-keygen", "-N", "", "-t", "ed25519", "-f", tmp_path / "id")
+    guests, lines = {}, []
+    with ExitStack() as stack:
+        for name, stock in (("canary", old), ("second", new)):
+            system, port = System(tmp_path / name, "initramfs-tools", BIOS), free_port()
+            system.put(tmp_path / "id.pub", "/root/id.pub")
+            system.put(stock.fixture("vendor_fault"), "/root/vendor_fault.ko")
+            network = f"user,id=ssh,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"
+            extra = ("-netdev", network, "-device", "virtio-net-pci,netdev=ssh,romfile=")
+            guests[name] = stack.enter_context(system.boot(stock, extra=extra))
+            guests[name].run(
+                "ip address add 10.0.2.15/24 dev eth2; ip link set eth2 up; mkdir -p /run/sshd;"
+                "/usr/sbin/sshd -o AuthorizedKeysFile=/root/id.pub -o UsePAM=yes;"
+                "insmod /root/vendor_fault.ko"
+            )
+            lines.append(f"{name} ansible_host=127.0.0.1 ansible_port={port} ansible_user=root\n")
+        (tmp_path / "inventory").write_text("".join(lines))
+        yield guests
+
+
+def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
+    def roll_out(**settings):
+        settings = {
+            "kofferdam_bundles": str(tmp_path / "bundles"),
+            "kofferdam_events": str(tmp_path / "events"),
+            "kofferdam_watch_seconds": 1,
+            "ansible_become": False,
+            "ansible_python_interpreter": "/usr/bin/python3",
+            "ansible_pipelining": True,
+            "ansible_ssh_common_args": "-o UserKnownHostsFile=/dev/null",
+            **settings,
+        }
+        command = ["ansible-playbook", "-i", "inventory", "--private-key", "id", "-T", "120"]
+        command += ["-e", json.dumps(settings), REPOSITORY / "ansible/rollout.yml"]
+        env = {
+            "ANSIBLE_HOST_KEY_CHECKING": "no",
+            "ANSIBLE_HOME": str(tmp_path),
+            "LC_ALL": "C.UTF-8",
+        }
+        result = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=os.environ | env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        )
+        print(result.stdout)
+        return result.returncode, result.stdout
+
+    def is_untouched(name):
+        return fleet[name].attempt("test -e /opt/kofferdam").status != 0
+
+    current = "/opt/kofferdam/current/kofferdam-ctl"
+    bundle_for(old, tmp_path / "bundles/one")
+    failed, said = roll_out()
+    assert failed
+    assert f"0 bundles for {new.release}" in said
+    assert all(map(is_untouched, fleet))
+
+    bundle_for(new, tmp_path / "bundles/two")
+    failed, said = roll_out(kofferdam_workload=FAULT)
+    assert failed
+    assert "1 violations in audit mode" in said
+    assert fleet["canary"].run(f"cat {CORE_FILE}; echo 60 >{CORE_FILE}") == "7"
+    assert "kofferdam" not in fleet["canary"].read("/proc/modules")
+    assert CORE_VARIABLE in (tmp_path / "events/canary.jsonl").read_text()
+    assert is_untouched("second")
+
+    assert roll_out(kofferdam_install=True)[0] == 0
+    for guest in fleet.values():
+        assert state(guest, current)[0] == "enforce"
+        assert_protected(guest, current)
+        guest.run("test -e /usr/lib/kofferdam/$(uname -r)/manifest.json")
+    failed, said = roll_out(kofferdam_install=True)
+    assert (failed, said.count("changed=0")) == (0, 2)
+
+    # A new policy that fails its audit gives way to the one that was in force.
+    (tmp_path / "policy").write_text('format = 1\n[outside]\ntrusted = ["agent"]\n')
+    isolate = [*ISOLATED, str(old.fixture("vendor_fault"))]
+    before = json.loads(fleet["canary"].run(f"{current} status --json"))["policy"]
+    shutil.rmtree(tmp_path / "bundles/one")
+    make_bundle(old.given, isolate, tmp_path / "policy", tmp_path / "bundles/one")
+    assert "1 violations in audit mode" in roll_out(kofferdam_workload=FAULT)[1]
+    after = json.loads(fleet["canary"].run(f"{current} status --json"))
+    assert (after["mode"], after["policy"]) == ("enforce", before)
