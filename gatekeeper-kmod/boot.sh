@@ -9,6 +9,8 @@ read -r release </proc/sys/kernel/osrelease
 read -r options </proc/cmdline
 ctl=/usr/lib/kofferdam/$release/kofferdam-ctl
 
+# A crash kernel never finishes its boot, and would leave the mark of a failed one.
+[ ! -e /proc/vmcore ] || exit 0
 case " $options " in *" kofferdam=off "*)
 	[ "$1" != late ] || say "not applied, since the kernel was booted with kofferdam=off"
 	exit 0

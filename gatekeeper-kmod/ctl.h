@@ -16,7 +16,8 @@
 /* An installed bundle lies in a folder of its kernel's release here, with its options in a file. */
 #define INSTALLED "/usr/lib/kofferdam"
 #define BOOT_OPTIONS "boot-options"
-#define MODPROBE_RULES "/run/modprobe.d/kofferdam.conf"
+/* Of several rules the first counts, and an administrator's ban on a module must win. */
+#define MODPROBE_RULES "/run/modprobe.d/zz-kofferdam.conf"
 /* In a signed bundle: the certificate, and a signed file that is no module. */
 #define SIGNER "signer.der"
 #define SIGNED_PROBE "signed.probe"

@@ -28,6 +28,17 @@ static bool has_efi_variables(void)
 		errno == EBUSY);
 }
 
+static int clear_efi_mark(void)
+{
+	int file = open(EFI_MARK, O_RDONLY | O_CLOEXEC), flags = 0;
+
+	/* The kernel makes each variable that it does not know immutable. */
+	if (file >= 0)
+		ioctl(file, FS_IOC_SETFLAGS, &flags);
+	close(file);
+	return remove_all(EFI_MARK);
+}
+
 static bool set_efi_mark(void)
 {
 	/* Non-volatile, and to be seen at boot and afterwards; then its one byte. */
@@ -36,18 +47,16 @@ static bool set_efi_mark(void)
 	bool done = file >= 0 && write(file, value, sizeof(value)) == sizeof(value);
 
 	close(file);
+	/* An empty file can be left, as when the firmware is full. */
+	if (!done)
+		clear_efi_mark();
 	return done;
 }
 
 enum status forget_failed_boot(void)
 {
-	int file = open(EFI_MARK, O_RDONLY | O_CLOEXEC), flags = 0, error;
+	int error = clear_efi_mark() ?: remove_all(FILE_MARK) ?: sync_folder_of(FILE_MARK);
 
-	/* The kernel makes each variable that it does not know immutable. */
-	if (file >= 0)
-		ioctl(file, FS_IOC_SETFLAGS, &flags);
-	close(file);
-	error = remove_all(EFI_MARK) ?: remove_all(FILE_MARK) ?: sync_folder_of(FILE_MARK);
 	return error ? fail(FAILED, "the mark of a failed boot cannot be cleared: %s",
 			    strerror(error))
 		     : FINE;

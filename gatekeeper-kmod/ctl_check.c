@@ -225,8 +225,7 @@ static enum status run_checks(struct bundle *bundle, json_t *results, bool for_b
 		if (checks[i].when == (bundle->gates_only ? WITH_KEYS : GATES_ONLY))
 			continue;
 		/* A reboot ends what is in the way now, and may be into another kernel. */
-		if (for_boot && checks[i].status != UNUSABLE &&
-		    (checks[i].status == FAILED || other_kernel(bundle)))
+		if (for_boot && (checks[i].status == FAILED || checks[i].run == other_kernel))
 			continue;
 		problem = unreadable ?: checks[i].run(bundle);
 		if (problem && !status)

@@ -16,8 +16,8 @@
 #define DRACUT "/usr/lib/dracut/modules.d"
 #define DRACUT_MODULE DRACUT "/90kofferdam"
 
-extern const char boot_script[], apply_unit[], done_unit[], early_script[], initramfs_tools_hook[],
-	dracut_module[];
+extern const char boot_script[], apply_unit[], done_unit[], resumed_script[], early_script[],
+	initramfs_tools_hook[], dracut_module[];
 
 static const struct part {
 	/* It is installed if the second is there. */
@@ -32,6 +32,9 @@ static const struct part {
 	/* First, so that no boot is begun that could not be noted as done. */
 	{ UNITS "/multi-user.target.wants/kofferdam-booted.service", "/",
 	  "../kofferdam-booted.service", 0 },
+	{ UNITS "/system-update.target.wants/kofferdam-booted.service", "/",
+	  "../kofferdam-booted.service", 0 },
+	{ "/lib/systemd/system-sleep/kofferdam", "/", resumed_script, 0755 },
 	{ UNITS "/sysinit.target.wants/kofferdam.service", "/", "../kofferdam.service", 0 },
 	{ "/etc/initramfs-tools/hooks/kofferdam", INITRAMFS_TOOLS, initramfs_tools_hook, 0755 },
 	{ "/etc/initramfs-tools/scripts/init-top/kofferdam", INITRAMFS_TOOLS, early_script, 0755 },
@@ -109,6 +112,21 @@ static enum status make_initramfs(const char *release)
 		    *command, release);
 }
 
+/* Without EFI, the bundle comes only after the initramfs has loaded its drivers. */
+static void warn_of_early_modules(const struct bundle *bundle)
+{
+	const char *name;
+	json_t *module;
+
+	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
+		if (!exists("/sys/firmware/efi") && is_isolated(bundle, name) && is_loaded(name) &&
+		    (json_is_true(json_object_get(module, "strict")) ||
+		     json_is_false(json_object_get(module, "attachable"))))
+			fail(FINE,
+			     "%s cannot be attached, so if the initramfs loads it, the bundle will not be applied",
+			     name);
+}
+
 enum status command_install(const struct options *options)
 {
 	struct bundle bundle = { .gates_only = options->gates_only };
@@ -125,6 +143,7 @@ enum status command_install(const struct options *options)
 	if (!exists("/usr/lib/systemd/systemd") && !exists("/lib/systemd/systemd"))
 		return fail(UNSUPPORTED,
 			    "this machine has no systemd; have its init run kofferdam-ctl apply");
+	warn_of_early_modules(&bundle);
 	error = copy_bundle(&bundle, path, options);
 	for (size_t i = 0; !error && i < ARRAY_SIZE(parts); i++)
 		if (exists("%s", parts[i].needs) && (error = put_part(&parts[i])))

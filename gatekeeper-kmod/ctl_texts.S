@@ -11,6 +11,7 @@
 	embed	boot_script, boot.sh
 	embed	apply_unit, boot_apply.service
 	embed	done_unit, boot_done.service
+	embed	resumed_script, boot_resumed.sh
 	embed	early_script, boot_early.sh
 	embed	initramfs_tools_hook, boot_initramfs_tools.sh
 	embed	dracut_module, boot_dracut.sh

@@ -126,9 +126,9 @@ class System:
 
     def switch_on(self, stock, options="", extra=()):
         kernel, initramfs = (f"/boot/{name}-{stock.release}" for name in ("vmlinuz", "initrd.img"))
-        options = (
-            f"{KERNEL_OPTIONS} root=/dev/vda ro net.ifnames=0 systemd.show_status=no {options}"
-        )
+        options = f"{KERNEL_OPTIONS} root=/dev/vda ro net.ifnames=0 {options}"
+        # The emulator translates a library again for each address that it is given.
+        options += " norandmaps systemd.show_status=no"
         disk = ("-drive", f"if=none,id=root,format=raw,file={self.disk}")
         disk += ("-device", "virtio-blk-pci,drive=root,bootindex=1")
         if self.firmware != BIOS:
