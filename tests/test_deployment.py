@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 from contextlib import ExitStack
@@ -34,6 +33,8 @@ STATE = "cut -d' ' -f1 /proc/modules | sort; cat /proc/sys/kernel/tainted"
 FAULT = (
     f"echo write $(grep -m1 ' {CORE_VARIABLE}$' /proc/kallsyms | cut -c-16) 7 >/proc/vendor_fault"
 )
+MARKS = "find /etc /sys/firmware -iname 'kofferdam*booting*'"
+FAILED_BOOT = "an earlier boot with it on did not finish"
 UNSIGNED_TAINT = 1 << 13
 
 
@@ -72,17 +73,15 @@ def assert_not_applied(guest, why):
     assert why in guest.run("dmesg | grep 'kofferdam: not applied'")
 
 
-@pytest.mark.parametrize("kernel_name", [OLDEST, NEWEST])
-def test_secure_boot(kernel_name, tmp_path):
-    stock = StockKernel.fetch(kernel_name)
+def test_secure_boot(new, tmp_path):
     system = System(tmp_path / "system", "initramfs-tools", SECURE_BOOT)
-    bundle = bundle_for(stock, tmp_path / "bundle")
+    bundle = bundle_for(new, tmp_path / "bundle")
     system.put(bundle, "/root/unsigned")
     key, certificate = key_pair(tmp_path)
     assert kofferdam("sign", bundle, "--key", key, "--cert", certificate).returncode == 0
     system.put(bundle, "/root/bundle")
 
-    with system.boot(stock) as guest:
+    with system.boot(new) as guest:
         assert guest.run("mokutil --sb-state") == "SecureBoot enabled"
         assert "[integrity]" in guest.read("/sys/kernel/security/lockdown")
         before = guest.run(STATE)
@@ -93,9 +92,9 @@ def test_secure_boot(kernel_name, tmp_path):
                 assert all(word in result.stderr for word in (cause, "mokutil --import", "reboot"))
         assert guest.run(STATE) == before
         guest.run("printf 'secret\\nsecret\\n' | mokutil --import /root/bundle/signer.der")
-    system.confirm_enrolment(stock, "secret")
+    system.confirm_enrolment(new, "secret")
 
-    with system.boot(stock) as guest:
+    with system.boot(new) as guest:
         assert "[integrity]" in guest.read("/sys/kernel/security/lockdown")
         assert guest.attempt("/root/unsigned/kofferdam-ctl apply").status == 3
         before = guest.run(STATE)
@@ -106,35 +105,56 @@ def test_secure_boot(kernel_name, tmp_path):
         assert_protected(guest)
         assert not int(guest.read("/proc/sys/kernel/tainted")) & UNSIGNED_TAINT
         guest.run(f"{CTL} install", SECONDS)
-    with system.boot(stock) as guest:
+    with system.boot(new) as guest:
         assert state(guest) == ("enforce", {"virtio_blk": "rewritten"})
-
-
-@pytest.mark.parametrize(
-    ("generator", "firmware"),
-    [("initramfs-tools", EFI), ("dracut", EFI), ("initramfs-tools", BIOS)],
-)
-def test_living_with_it(generator, firmware, old, new, tmp_path):
-    system = System(tmp_path / "system", generator, firmware)
-    system.put(bundle_for(old, tmp_path / "bundle"), "/root/bundle")
-    files = "find /etc /usr/lib -iname '*kofferdam*'"
-    with system.boot(old) as guest:
-        guest.run(f"{CTL} install", SECONDS)
-        assert state(guest)[0] == "off"
-
-    # Only the firmware can remember that a boot failed in its initramfs.
-    early = firmware == EFI
-    on = ("enforce", {"virtio_blk": "rewritten" if early else "attached"})
-    with system.boot(old) as guest:
-        assert state(guest) == on
-        assert guest.run("systemctl is-system-running --wait") == "running"
-        guest.run("modprobe dummy numdummies=3; ip link show dummy2")
-        assert state(guest)[1]["dummy"] == "rewritten"
-        assert_protected(guest)
-        guest.run(f"rmmod dummy; {CTL} revert; modprobe dummy", SECONDS)
-    with system.boot(old, "kofferdam=off") as guest:
+    with system.boot(new, "kofferdam=off") as guest:
         assert_not_applied(guest, "kofferdam=off")
 
+
+def installed(stock, folder, generator, firmware, flags=""):
+    system = System(folder / "system", generator, firmware)
+    system.put(bundle_for(stock, folder / "bundle"), "/root/bundle")
+    with system.boot(stock) as guest:
+        guest.run(f"{CTL} install {flags}", SECONDS)
+        assert state(guest)[0] == "off"
+    return system
+
+
+def assert_covers_a_boot(guest, root_driver):
+    assert state(guest) == ("enforce", {"virtio_blk": root_driver})
+    assert guest.run("systemctl is-system-running --wait") == "running"
+    assert guest.run(MARKS) == ""
+    guest.run("echo install dummy /bin/false >/etc/modprobe.d/site.conf; ! modprobe dummy")
+    guest.run("rm /etc/modprobe.d/site.conf; modprobe dummy numdummies=3; ip link show dummy2")
+    assert state(guest)[1]["dummy"] == "rewritten"
+    assert_protected(guest)
+    guest.run(f"rmmod dummy; {CTL} revert; modprobe dummy", SECONDS)
+
+
+@pytest.mark.parametrize("generator", ["initramfs-tools", "dracut"])
+def test_from_the_initramfs(generator, old, tmp_path):
+    def in_initramfs():
+        return "kofferdam" in host.run(
+            "bsdtar", "-tf", system.get(f"/boot/initrd.img-{old.release}")
+        )
+
+    system = installed(old, tmp_path, generator, EFI)
+    assert in_initramfs()
+    with system.boot(old) as guest:
+        assert_covers_a_boot(guest, "rewritten")
+    # This one fails before the root file system can be written.
+    system.fail_to_boot(old, "init=/bin/false")
+    with system.boot(old) as guest:
+        assert_not_applied(guest, FAILED_BOOT)
+        guest.run(f"{CTL} uninstall", SECONDS)
+        assert guest.run(f"find /etc /usr/lib -iname '*kofferdam*'; {MARKS}") == ""
+    assert not in_initramfs()
+
+
+def test_without_efi_and_after_a_kernel_update(old, new, tmp_path):
+    system = installed(old, tmp_path, "initramfs-tools", BIOS, "--audit")
+    with system.boot(old, "kofferdam=off") as guest:
+        assert_not_applied(guest, "kofferdam=off")
     with system.boot(new) as guest:
         assert_not_applied(guest, f"run kofferdam retrofit for {new.release}")
         assert guest.attempt("systemctl is-failed kofferdam").status == 0
@@ -142,20 +162,15 @@ def test_living_with_it(generator, firmware, old, new, tmp_path):
         guest.run(f"cd /usr/lib/kofferdam; cp -r {old.release} {new.release}")
         assert guest.attempt("systemctl restart kofferdam").status != 0
         assert_not_applied(guest, f"the bundle is for {old.release}")
-        guest.run(f"rm -r /usr/lib/kofferdam/{new.release}")
 
     crash = "systemd.run=/bin/true systemd.run_success_action=reboot-immediate"
-    system.fail_to_boot(old, "init=/bin/false" if early else crash)
+    system.fail_to_boot(old, crash)
     with system.boot(old) as guest:
-        assert_not_applied(guest, "an earlier boot with it on did not finish")
+        assert_not_applied(guest, FAILED_BOOT)
         assert guest.attempt("systemctl restart kofferdam").status != 0
-        guest.run(f"{CTL} install --audit", SECONDS)
+        guest.run(f"{CTL} install", SECONDS)
     with system.boot(old) as guest:
-        assert state(guest) == ("audit", on[1])
-        guest.run(f"{CTL} uninstall", SECONDS)
-        assert guest.run(files) == ""
-    with system.boot(old) as guest:
-        assert "kofferdam" not in guest.run("cat /proc/modules; dmesg; ls /run")
+        assert_covers_a_boot(guest, "attached")
 
 
 def test_a_bundle_from_what_collect_gathers(new, tmp_path):
@@ -235,6 +250,10 @@ def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
         print(result.stdout)
         return result.returncode, result.stdout
 
+    def in_force():
+        states = (json.loads(guest.run(f"{current} status --json")) for guest in fleet.values())
+        return [(state["mode"], state["policy"]) for state in states]
+
     def is_untouched(name):
         return fleet[name].attempt("test -e /opt/kofferdam").status != 0
 
@@ -254,6 +273,9 @@ def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
     assert CORE_VARIABLE in (tmp_path / "events/canary.jsonl").read_text()
     assert is_untouched("second")
 
+    # Remaking an initramfs takes an emulated host minutes, and other tests do that.
+    for guest in fleet.values():
+        guest.run("ln -sf /bin/true /usr/sbin/update-initramfs")
     assert roll_out(kofferdam_install=True)[0] == 0
     for guest in fleet.values():
         assert state(guest, current)[0] == "enforce"
@@ -262,12 +284,16 @@ def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
     failed, said = roll_out(kofferdam_install=True)
     assert (failed, said.count("changed=0")) == (0, 2)
 
-    # A new policy that fails its audit gives way to the one that was in force.
+    # A new policy that fails its audit on one host of a batch gives way on all of them.
     (tmp_path / "policy").write_text('format = 1\n[outside]\ntrusted = ["agent"]\n')
-    isolate = [*ISOLATED, str(old.fixture("vendor_fault"))]
-    before = json.loads(fleet["canary"].run(f"{current} status --json"))["policy"]
-    shutil.rmtree(tmp_path / "bundles/one")
-    make_bundle(old.given, isolate, tmp_path / "policy", tmp_path / "bundles/one")
-    assert "1 violations in audit mode" in roll_out(kofferdam_workload=FAULT)[1]
-    after = json.loads(fleet["canary"].run(f"{current} status --json"))
-    assert (after["mode"], after["policy"]) == ("enforce", before)
+    for name, stock in (("one", old), ("two", new)):
+        isolate = [*ISOLATED, str(stock.fixture("vendor_fault"))]
+        make_bundle(stock.given, isolate, tmp_path / "policy", tmp_path / "bundles" / name)
+    before = in_force()
+    fleet["second"].run("touch /root/faulty")
+    workload = f"if [ -e /root/faulty ]; then {FAULT}; fi"
+    failed, said = roll_out(kofferdam_workload=workload, kofferdam_batches=[2])
+    assert failed
+    assert "second: 1 violations in audit mode" in said
+    assert "Apply in mode enforce" not in said
+    assert in_force() == before

@@ -8,6 +8,7 @@
 - name: Keep that
   ansible.builtin.set_fact:
     kofferdam_before: "{{ kofferdam_status.stdout | from_json }}"
+    kofferdam_batch: "{{ ansible_play_batch }}"
 
 - name: Go through the modes
   vars:
@@ -56,10 +57,10 @@
   vars:
     flags: "{{ ([] if kofferdam_enforce | bool else ['--audit']) + kofferdam_flags }}"
   ansible.builtin.shell: |
-    installed=/usr/lib/kofferdam/$(uname -r)
-    cmp -s {{ kofferdam_copy | quote }}/manifest.json "$installed/manifest.json" &&
-      [ "$(echo $(cat "$installed/boot-options"))" = {{ flags | join(' ') | quote }} ] && exit
-    {{ kofferdam_ctl | quote }} install {{ flags | join(' ') }}
+    stamp=/usr/lib/kofferdam/$(uname -r)/.ansible wanted={{ ([kofferdam_bundle.name] + flags) | join | quote }}
+    marks=$(ls /etc/kofferdam-booting /sys/firmware/efi/efivars/KofferdamBooting-* 2>/dev/null)
+    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && [ -z "$marks" ] && exit
+    {{ kofferdam_ctl | quote }} install {{ flags | join(' ') }} && echo "$wanted" >"$stamp"
   register: kofferdam_installed
   changed_when: kofferdam_installed.stdout != ''
   when: kofferdam_install | bool

@@ -1,30 +1,41 @@
+# No task here fails one host alone, since the others would go on without it.
 - name: Apply in mode {{ kofferdam_mode }}
   ansible.builtin.command:
     argv: "{{ [kofferdam_ctl, 'apply'] + ['--audit'] * (kofferdam_mode == 'audit') + kofferdam_flags }}"
+  register: kofferdam_applied
   changed_when: true
+  failed_when: false
+
+- name: Go on only if that has worked on every host
+  vars:
+    trouble: "{{ ['apply failed: ' ~ kofferdam_applied.stderr] if kofferdam_applied.rc else [] }}"
+  ansible.builtin.include_tasks: agree.yml
 
 - name: Run the workload
   ansible.builtin.shell: "{{ kofferdam_workload }}"
+  register: kofferdam_worked
   changed_when: true
+  failed_when: false
   when: kofferdam_workload != ''
 
 - name: Watch
-  ansible.builtin.pause:
-    seconds: "{{ kofferdam_watch_seconds }}"
+  ansible.builtin.wait_for:
+    timeout: "{{ kofferdam_watch_seconds }}"
 
 - name: Read the outcome
   ansible.builtin.command:
     argv: ["{{ kofferdam_ctl }}", status, --json]
   register: kofferdam_status
   changed_when: false
+  failed_when: kofferdam_status.stdout == ''
 
-- name: Require a clean one
+- name: Go on only if it is clean on every host
   vars:
     now: "{{ kofferdam_status.stdout | from_json }}"
     count: "{{ now.counters.violations - kofferdam_before.counters.violations }}"
-  ansible.builtin.assert:
-    that: [count | int == 0, not now.problems, now.mode == kofferdam_mode]
-    quiet: true
-    fail_msg: >-
-      {{ count }} violations in {{ kofferdam_mode }} mode; the mode is now {{ now.mode }},
-      and the problems are {{ now.problems }}
+    trouble: >-
+      {{ [count ~ ' violations in ' ~ kofferdam_mode ~ ' mode'] * (count | int != 0)
+         + ['the mode is now ' ~ now.mode] * (now.mode != kofferdam_mode)
+         + ['the workload failed'] * (kofferdam_worked.rc | default(0) != 0)
+         + now.problems }}
+  ansible.builtin.include_tasks: agree.yml
