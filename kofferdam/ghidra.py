@@ -30,9 +30,11 @@ def _launcher() -> tuple[list[str], Path]:
             raise UnsupportedError(f"{program} is not there; set {INSTALLED} to Ghidra's folder")
         return [str(program)], program
     if jar := os.environ.get(SINGLE_JAR):
+        if not Path(jar).is_file():
+            raise UnsupportedError(f"{jar} is not there; set {SINGLE_JAR} to Ghidra's jar")
         return [host.require("java"), "-cp", str(Path(jar).absolute()), "ghidra.JarRun"], Path(jar)
     raise UnsupportedError(
-        f"its local symbols are stripped, and recovering them needs Ghidra; set {INSTALLED}"
+        f"it has code with no symbol, and recovering its functions needs Ghidra; set {INSTALLED}"
     )
 
 

@@ -18,14 +18,13 @@ from kofferdam.inputs import Source
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.kernel_file import KernelFile
-from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter import listing, monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
 from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
 from kofferdam.rewriter.plan import plan_kernel
-from kofferdam.rewriter.restore import restore
+from kofferdam.rewriter.restore import lift_restored
 from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.keys import Level
@@ -163,8 +162,7 @@ def _gate_table(job: Job, step: Step) -> Sgt:
         step(f"Lifting {name}")
         path, module = job.sources[name]
         with reading(path):
-            module = restore(providers.kernel, module, ghidra.analyse)
-            lifted.append(lift_module(providers.kernel, module, providers.stack_slots))
+            lifted.append(lift_restored(providers, module, ghidra.analyse))
     if any(job.levels.values()):
         with reading(job.image.path):
             check_strict(providers.kernel)

@@ -79,7 +79,10 @@ class _Recovery:
             if own != target and not (place in self.at and own is None and target == place):
                 raise self.code.refuse(Cause.DISPUTED, place, "is another branch to Ghidra")
         for place, case in claims.cases:
-            if place in self.switches and case not in self.switches[place].cases:
+            # Without a table, it can only be a tail call whose target Ghidra has worked out.
+            if case not in (
+                self.switches[place].cases if place in self.switches else claims.functions
+            ):
                 raise self.code.refuse(Cause.DISPUTED, place, "has another jump table to Ghidra")
 
     def _is_own(self, place: Target) -> bool:

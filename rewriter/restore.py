@@ -8,8 +8,9 @@ from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
-from kofferdam.lifter.code import Cause, Code, Refusal, decode_bare, decode_module
-from kofferdam.lifter.crossings import KFUNC, check_kind
+from kofferdam.lifter.code import Cause, Code, Refusal, decode_bare
+from kofferdam.lifter.crossings import KFUNC, Lifted, check_kind, lift_module
+from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Module, parse_module
 from kofferdam.lifter.recovery import Claims, recover_functions, tracing_calls
 from kofferdam.rewriter.editor import ObjectEditor
@@ -19,16 +20,6 @@ PREFIX = b"\x90" * 16
 
 def lacks_ftrace_table(module: Module) -> bool:
     return x86.FENTRY in module.imports and not module.elf.data(tables.FTRACE_SITES)
-
-
-def _is_stripped(module: Module) -> bool:
-    if any(s.type == elf.STT_FUNC and s.bind == elf.STB_LOCAL for s in module.elf.symbols):
-        return False
-    try:
-        decode_module(module)
-    except Refusal as refusal:
-        return f"({Cause.UNOWNED.value})" in str(refusal)
-    return False
 
 
 def _symbols(kernel: Kernel, code: Code, claims: Claims) -> Iterator[elf.Symbol]:
@@ -48,16 +39,27 @@ def _symbols(kernel: Kernel, code: Code, claims: Claims) -> Iterator[elf.Symbol]
                 )
 
 
-def restore(kernel: Kernel, module: Module, analyse: Callable[[Module], Claims]) -> Module:
-    """No code moves, so what is planned for the result holds for the vendor's file too."""
-    check_kind(module)
-    is_stripped = _is_stripped(module)
-    if not (is_stripped or lacks_ftrace_table(module)):
+def _restore(kernel: Kernel, module: Module, analyse: Callable[[Module], Claims] | None) -> Module:
+    if not (analyse or lacks_ftrace_table(module)):
         return module
     code, editor = decode_bare(module), ObjectEditor(module.elf)
-    for symbol in _symbols(kernel, code, analyse(module)) if is_stripped else ():
+    for symbol in _symbols(kernel, code, analyse(module)) if analyse else ():
         editor.add_symbol(symbol)
     if lacks_ftrace_table(module):
         rows = ((bytes(POINTER_SIZE), [(0, elf.R_64, site)]) for site, _ in tracing_calls(code))
         editor.append_rows(tables.FTRACE_SITES, rows)
     return parse_module(editor.write())
+
+
+def lift_restored(
+    providers: Providers, module: Module, analyse: Callable[[Module], Claims]
+) -> Lifted:
+    """No code moves, so what is planned for the result holds for the vendor's file too."""
+    kernel = providers.kernel
+    check_kind(module)
+    try:
+        return lift_module(kernel, _restore(kernel, module, None), providers.stack_slots)
+    except Refusal as refusal:
+        if f"({Cause.UNOWNED.value})" not in str(refusal):
+            raise
+    return lift_module(kernel, _restore(kernel, module, analyse), providers.stack_slots)

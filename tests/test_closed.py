@@ -18,7 +18,7 @@ from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.recovery import Claims, recover_functions
 from kofferdam.retrofit import make_bundle
-from kofferdam.rewriter.restore import restore
+from kofferdam.rewriter.restore import lift_restored
 from kofferdam.validation import debian
 from kofferdam.validation.ghidra_jar import ghidra_jar
 from kofferdam.validation.qemu import boot_qemu
@@ -65,7 +65,7 @@ def assert_recovered(stock, path, folder):
     bare = load_module(stripped(path, folder)).module
     with pytest.raises(Refusal, match="code-outside-functions"):
         decode_module(bare)
-    restored = restore(kernel, bare, ghidra.analyse)
+    restored = lift_restored(providers, bare, ghidra.analyse).module
 
     true, found = (
         {named(m, f.place) for f in decode_module(m).functions} for m in (truth, restored)
@@ -148,6 +148,23 @@ def test_ghidras_claims_are_checked(newest, bare):
     for claim in ((call.place, Import("other")), (call.place.plus(1), call.branch_target)):
         with pytest.raises(Refusal, match="recovery-disputed"):
             recover_functions(kernel, code, Claims(frozenset(), [claim], ()))
+    with pytest.raises(Refusal, match="another jump table"):
+        recover_functions(kernel, code, Claims(frozenset(), (), [(call.place, call.place)]))
+
+
+def test_a_module_that_keeps_some_of_its_symbols(newest, tmp_path):
+    """As a closed object does once it is linked with its open glue."""
+    truth = ModuleTree.scan(newest.modules).load("dummy").module
+    (tmp_path / "dummy.ko").write_bytes(truth.image)
+    host.run("objcopy", "--strip-unneeded", "--keep-symbol=dummy_xmit", tmp_path / "dummy.ko")
+    partly, providers = (
+        load_module(tmp_path / "dummy.ko").module,
+        Providers(load_kernel(newest.vmlinuz), []),
+    )
+    with pytest.raises(Refusal, match="code-outside-functions"):
+        decode_module(partly)
+    restored = lift_restored(providers, partly, lambda _: Claims(frozenset(), (), ())).module
+    assert crossings(providers, restored) == crossings(providers, truth)
 
 
 @SLOW
