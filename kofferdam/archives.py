@@ -13,6 +13,7 @@ from typing import Any
 from kofferdam import roots
 from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.kallsyms.compression import SIZE_LIMIT, limit_for
+from kofferdam.kallsyms.elf import LONGEST_NAME
 
 # Above a vendor's debug package, which is the largest that there is.
 TOTAL_LIMIT, MOST_ENTRIES = 32 << 30, 500_000
@@ -91,6 +92,8 @@ class _Unpacker:
             raise InputError("unpacks to far more than any kernel's package of its size")
 
     def take(self, entry: Any) -> None:
+        if max(len(entry.pathname or ""), len(entry.linkpath or "")) >= LONGEST_NAME:
+            raise InputError(f"has a name of over {LONGEST_NAME - 1} bytes; {AGAIN}")
         path = _inside(entry.pathname)
         self.entries += 1
         self._spend(entry.size or 0)

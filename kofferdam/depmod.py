@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 from kofferdam import roots
@@ -34,10 +35,10 @@ def rows(listing: Path) -> list[list[str]]:
     return [words for line in lines if (words := line.partition("#")[0].split())]
 
 
-def _settings(root: Path | None) -> Iterator[list[str]]:
+def _settings(folders: Sequence[Path]) -> Iterator[list[str]]:
     files: dict[str, Path] = {}
-    for folder in CONFIGURATION if root else ():
-        for path in roots.matching(root or Path(), folder, "*.conf"):
+    for folder, root in product(CONFIGURATION, filter(None, map(roots.root_of, folders))):
+        for path in roots.matching(root, folder, "*.conf"):
             files.setdefault(path.name, path)
     for name in sorted(files):
         yield from rows(files[name])
@@ -50,10 +51,10 @@ def _applies(pattern: str, release: str) -> bool:
 
 
 class _Order:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *others: Path) -> None:
         self.search: list[str] = []
         self.overrides: dict[str, str] = {}
-        for keyword, *words in _settings(roots.root_of(folder)):
+        for keyword, *words in _settings((folder, *others)):
             if keyword == "search":
                 self.search += words
             elif keyword == "override" and len(words) == 3 and _applies(words[1], folder.name):
@@ -85,22 +86,20 @@ def _files(folder: Path) -> Iterator[Path]:
 def _target(path: Path, folder: Path) -> Path:
     """A link in weak-updates names its target from the root of the machine that it is on."""
     root = roots.root_of(folder)
-    if (
-        root
-        and path.is_symlink()
-        and (found := roots.within(root, path.relative_to(root))).exists()
-    ):
-        return found
-    return path
+    return roots.within(root, path.relative_to(root)) if root and path.is_symlink() else path
 
 
-def choose(folders: Sequence[Path]) -> dict[str, Path]:
-    """By name. The folders are taken as if they had been installed into the first."""
-    order, found = _Order(folders[0]), []
-    for number, folder in enumerate(folders):
+def choose(folders: Sequence[Path], weak: Sequence[Path] = ()) -> dict[str, Path]:
+    """By name, as if the folders had been installed into the first.
+
+    Those in `weak` lie in other releases' trees, and count as linked into its weak-updates.
+    """
+    order, found = _Order(*folders, *(folder.parent for folder in weak)), []
+    for number, folder in enumerate((*folders, *weak)):
+        inside = Path(WEAK if folder in weak else "")
         for path in _files(folder):
             if (name := module_name(path.name)) and (target := _target(path, folder)).is_file():
-                is_stale, *rank = order.rank(name, path.relative_to(folder))
+                is_stale, *rank = order.rank(name, inside / path.relative_to(folder))
                 # modules.dep knows nothing of the other folders.
                 found.append(((is_stale and not number, *rank, number, path), name, target))
     paths: dict[str, Path] = {}

@@ -55,7 +55,7 @@ class ModuleTree:
     _loaded: dict[str, Source] = field(default_factory=dict)
 
     @classmethod
-    def scan(cls, folder: Path, *others: Path) -> ModuleTree:
+    def scan(cls, folder: Path, *others: Path, weak: Sequence[Path] = ()) -> ModuleTree:
         """`others` hold more modules of the same release, from other packages."""
         if not folder.is_dir():
             raise InputError(
@@ -64,7 +64,7 @@ class ModuleTree:
         folders = [path.absolute() for path in (folder, *others)]
         rows = (row for path in folders for row in depmod.rows(path / "modules.builtin"))
         built_in = filter(None, (module_name(Path(row[0]).name) for row in rows))
-        return cls(folders[0], depmod.choose(folders), frozenset(built_in))
+        return cls(folders[0], depmod.choose(folders, weak), frozenset(built_in))
 
     def add(self, path: Path) -> str:
         """Use a file from elsewhere, in place of any module of the same name."""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kofferdam import archives, depmod, host, roots
+from kofferdam import archives, host, roots
 from kofferdam.errors import InputError, KofferdamError, reading, some
 from kofferdam.given import Given
 from kofferdam.inputs import ModuleTree
@@ -95,7 +95,7 @@ def _only_kernel(given: Given, tops: Sequence[Path], build_id: str | None) -> Pa
         return builds[build_id]
     if len(builds) > 1:
         images = some([str(image) for image in builds.values()])
-        raise InputError(f"{names}: has several kernels; give --kernel too, with one of {images}")
+        raise InputError(f"{names}: has several kernels; give one as the kernel: {images}")
     if not builds:
         raise unusable or InputError(
             f"{names}: has no kernel image; give its package with another --from, or --kernel"
@@ -166,7 +166,5 @@ def _weak_updates(given: Given, release: str) -> Iterator[Path]:
 
 
 def find_modules(given: Given, image: KernelFile) -> ModuleTree:
-    tree = ModuleTree.scan(*_folders(given, image))
-    for folder in _weak_updates(given, image.build.release):
-        tree.paths = depmod.choose([folder]) | tree.paths
-    return tree
+    weak = list(_weak_updates(given, image.build.release))
+    return ModuleTree.scan(*_folders(given, image), weak=weak)

@@ -40,8 +40,11 @@ def within(root: Path, name: str | Path) -> Path:
 
 def matching(root: Path, folder: str, glob: str) -> list[Path]:
     """What exists of the names in a folder that match."""
-    names = sorted(path.name for path in within(root, folder).glob(glob))
-    return [path for name in names if (path := within(root, f"{folder}/{name}")).exists()]
+    try:
+        names = sorted(path.name for path in within(root, folder).glob(glob))
+        return [path for name in names if (path := within(root, f"{folder}/{name}")).exists()]
+    except PermissionError:  # as /boot/efi often is, to all but root
+        return []
 
 
 def root_of(modules: Path) -> Path | None:

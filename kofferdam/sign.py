@@ -104,6 +104,8 @@ class _Signer:
 def sign_bundle(folder: Path, key: str, certificate: Path, digest: str) -> int:
     """All or nothing. Returns how many modules are signed."""
     bundle = Bundle.open(folder)
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise InputError(f"{folder}: is the working folder, and is replaced; sign it from outside")
     if not key.startswith(TOKEN):
         with reading(key):
             read_file(Path(key))

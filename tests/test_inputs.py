@@ -176,6 +176,11 @@ def test_an_archive_reaches_nothing_outside_its_folder(tmp_path):
     }
 
 
+def test_a_name_beyond_all_reason(tmp_path):
+    with pytest.raises(InputError, match="has a name of over"):
+        archives.unpack(io.BytesIO(tar(("a/" * 200_000, b""))), tmp_path)
+
+
 def test_a_bomb_in_an_archive(tmp_path):
     entry = tarfile.TarInfo("lib/modules/1/large.ko")
     entry.size = MEMORY_CAP
@@ -222,6 +227,25 @@ def test_the_file_is_the_one_that_depmod_chooses(oldest, paths, tmp_path, config
     # Once it has run, its word is what counts.
     (tmp_path / "etc/depmod.d/vendor.conf").write_text(f"search {folders[0]}\n")
     assert ModuleTree.scan(tree).paths["dummy"] == chosen
+
+
+@pytest.mark.parametrize("overrides", [False, True])
+def test_a_drivers_own_package(oldest, paths, tmp_path, overrides):
+    """It is built for another release, and replaces the kernel's module only if it says so."""
+    entries = [("lib/modules/other/extra/vendor/dummy.ko", b"theirs")]
+    entries += [("etc/depmod.d/vendor.conf", b"override dummy * weak-updates/vendor")] * overrides
+    given = Given(
+        sources=(fill(tmp_path / "root", oldest, paths), put(tmp_path / "kmod.tar", tar(*entries)))
+    )
+    chosen = locate.find_modules(given, locate.find_kernel(given)).paths["dummy"]
+    assert (chosen.read_bytes() == b"theirs") == overrides
+
+
+def test_a_link_never_leads_out_of_its_root(paths, tmp_path):
+    tree = tmp_path / "lib/modules/1"
+    tree.mkdir(parents=True)
+    (tree / "dummy.ko").symlink_to(paths["dummy"])
+    assert ModuleTree.scan(tree).paths == {}
 
 
 @pytest.fixture
@@ -271,7 +295,7 @@ def test_a_kernel_without_types_or_data_symbols(oldest, tmp_path):
 
     def retrofit(*options):
         return kofferdam(
-            "retrofit", "--from", stock.root, *options, "--isolate", "dummy", "-o", tmp_path / "b"
+            "retrofit", "--from", stock.root, *options, "--isolate", "loop", "-o", tmp_path / "b"
         )
 
     assert_refused(retrofit(), 3, "keys, gates and rules would all be lost", "--system-map")

@@ -70,6 +70,8 @@ def test_a_wrong_key_changes_nothing(bundle, owner, tmp_path):
     assert_refused(sign(bundle, key, key), 2, "not an X.509 certificate")
     assert_refused(sign(bundle, locked, certificate), 2, locked, PIN)
     assert_refused(sign(tmp_path, key, certificate), 2, "manifest.json")
+    inside = kofferdam("sign", ".", "--key", key, "--cert", certificate, cwd=bundle)
+    assert_refused(inside, 2, "the working folder")
     assert contents(bundle) == before
     assert sign(bundle, locked, certificate, **{PIN: "word"}).returncode == 0
 

@@ -79,6 +79,10 @@ class Archive:
             raise UnsupportedError(f"Debian's archive no longer has a package {glob}")
         return max(matches, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
 
+    def _has(self, package: str) -> bool:
+        """Backports keep an old kernel's image after its other packages have gone."""
+        return "Candidate: (none)" not in self._apt("apt-cache", "policy", package)
+
     def closure(self, packages: Iterable[str], wanted: Callable[[str], object]) -> list[str]:
         """These packages, and those of their dependencies that are wanted."""
         found: set[str] = set()
@@ -89,6 +93,7 @@ class Archive:
             needs = ",".join(re.findall(r"^(?:Pre-)?Depends: (.*)", records, re.MULTILINE))
             names = (re.split(r"[ :]", choices.strip())[0] for choices in needs.split(","))
             new = {name for name in names if name and wanted(name)} - found
+            new = set(filter(self._has, new))
         return sorted(found)
 
     def unpack(self, packages: Iterable[str], root: Path) -> None:
