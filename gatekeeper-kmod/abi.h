@@ -160,6 +160,9 @@ struct kd_status {
 	unsigned int traced;
 	/* With page-table isolation, the pages of the entry code have no key. */
 	unsigned int has_pti;
+	/* A kernel is loaded for kexec or kdump, and its last step is in a page that is not ours.
+	 */
+	unsigned int has_kexec_page;
 	char policy[KD_IDENTITY_SIZE];
 };
 

@@ -225,6 +225,10 @@ json_t *notes_of(const struct kd_status *state)
 		add_text(
 			notes,
 			"page-table isolation is on, so the entry code can be read, and its loads of CR3 have no guard; no CPU with PKS needs pti=on");
+	if (state->has_kexec_page)
+		add_text(
+			notes,
+			"a kernel is loaded for kexec or kdump, and the page with its last step is executable, with no key and no guards; I2 and I4 do not hold there");
 	if (state->traced)
 		add_text(
 			notes,

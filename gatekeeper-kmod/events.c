@@ -329,9 +329,12 @@ static void deliver_pending(union irq_work *unused __unused)
 	kd_this_cpu->reporting = outer;
 }
 
+/* In a thread, which can sleep. */
 static void signal_pending(union irq_work *unused __unused)
 {
+	atomic_add(kd_sleepers, 1);
 	for_each_new(&last_signalled, signal);
+	atomic_add(kd_sleepers, -1);
 }
 
 static void take_event(void *copy, const struct slot *slot)
@@ -367,4 +370,11 @@ void kd_events_exit(void)
 	irq_work_sync(&signals);
 	/* The work counts as done just before its function's last instructions have run. */
 	synchronize_rcu();
+	if (!KD_REAL_TIME)
+		return;
+	/* It can also be running on a second CPU, and be preempted there. */
+	synchronize_rcu_tasks();
+	while (load_acquire(kd_sleepers))
+		msleep(10);
+	synchronize_rcu_tasks();
 }

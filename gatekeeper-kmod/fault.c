@@ -99,6 +99,11 @@ static bool is_runaway(ulong address)
 /* It would come out on the other side, which is worse than a mutex that is never released. */
 static bool end_runaway(struct pt_regs *regs, const struct kd_violation *violation)
 {
+#if KD_REAL_TIME
+	/* That is how its spin locks show. */
+	if (current_task()->rcu_read_lock_nesting)
+		return false;
+#endif
 	if (violation->action != KD_KILLED || !(regs->flags & X86_EFLAGS_IF) ||
 	    preempt_count() & ~PREEMPT_NEED_RESCHED || !is_runaway(violation->address))
 		return false;

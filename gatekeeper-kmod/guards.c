@@ -3,6 +3,8 @@
 #include "monitor.h"
 
 #define MSR_DISTANCE(signature) ((signature).mark >> 8 & 0xff)
+/* A return thunk counts call depth through %gs, which a CPU lacks as it comes up and in a kexec. */
+#define WITHOUT_GS __attribute__((function_return("keep")))
 
 /* A guard's trap: ud2, and a nop whose displacement says which guard it is. */
 struct signature {
@@ -45,7 +47,7 @@ void kd_guards_init(void)
  * Any context, and no %gs. An empty table is how the kernel resets the machine. No other limit is
  * looked at, since every exit from a KVM guest sets it to the most.
  */
-bool kd_is_kernels_idt(const struct descriptor_table *table)
+WITHOUT_GS bool kd_is_kernels_idt(const struct descriptor_table *table)
 {
 	const void *base = table->base;
 
@@ -58,20 +60,18 @@ bool kd_is_kernels_idt(const struct descriptor_table *table)
 	return !table->limit || base == idt_in_use || base == idt_table || base == kd_parked_idt;
 }
 
-/*
- * Any context. Each CPU's table is mapped twice. One that is coming up loads the first, and has no
- * %gs for a return thunk to count call depth with.
- */
-__attribute__((function_return("keep"))) bool
-kd_is_kernels_gdt(const struct descriptor_table *table)
+/* Any context. Each CPU's table is mapped twice, and only the second is loaded with a %gs. */
+WITHOUT_GS bool kd_is_kernels_gdt(const struct descriptor_table *table)
 {
+	if (!table->limit)
+		return true;
 	kd_for_each_possible_cpu(cpu)
 		if ((ulong)table->base == kd_cpu_page(cpu))
 			return true;
 	kd_for_each_possible_cpu(cpu)
 		if (table->base == get_cpu_entry_area(cpu))
 			return true;
-	return !table->limit;
+	return false;
 }
 
 /* Control flow has been hijacked, and the value has landed, so not even a trap can be trusted. */

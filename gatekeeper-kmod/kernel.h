@@ -173,13 +173,21 @@ union task_struct {
 	MEMBER(task_struct, pid, int);
 	MEMBER(task_struct, tgid, int);
 	MEMBER(task_struct, comm, char[16]);
+#if OPTIONAL_SIZE__task_struct__softirq_disable_cnt
+	MEMBER(task_struct, softirq_disable_cnt, int);
+#endif
+#if OPTIONAL_SIZE__task_struct__rcu_read_lock_nesting
+	MEMBER(task_struct, rcu_read_lock_nesting, int);
+#endif
 };
 
 #define PF_MEMALLOC 0x00000800
 #define PF_KTHREAD 0x00200000
-/* The bits of the preemption count that mean an NMI, an interrupt or a running softirq. */
-#define PREEMPT_NOT_TASK 0x00ff0100
-#define PREEMPT_NMI 0x00f00000
+/* Bits of the preemption count. The last means an NMI, an interrupt or a running softirq. */
+#define PREEMPT_NEED_RESCHED 0x80000000
+#define PREEMPT_SOFTIRQ 0x100
+#define PREEMPT_NMI (0xf0u * KD_HARDIRQ_OFFSET & ~PREEMPT_NEED_RESCHED)
+#define PREEMPT_NOT_TASK (PREEMPT_NMI | 0xf * KD_HARDIRQ_OFFSET | PREEMPT_SOFTIRQ)
 
 union stack_info {
 	BYTES(SIZE__stack_info);

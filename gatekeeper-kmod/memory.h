@@ -12,7 +12,6 @@
 /* Memory that must lie in a certain place, or that the kernel may move, is not ours to give. */
 #define GFP_PLACED (GFP__DMA | GFP__DMA32 | GFP__MOVABLE | GFP__THISNODE)
 #define NO_NODE (-1)
-#define PREEMPT_NEED_RESCHED 0x80000000
 
 union page {
 	BYTES(SIZE__page);

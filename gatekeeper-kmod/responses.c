@@ -23,6 +23,11 @@ enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
 	/* Kernel threads and init cannot be ended, and an interrupt is not the task's doing. */
 	if (preempt_count() & PREEMPT_NOT_TASK || task->flags & PF_KTHREAD || task->tgid == 1)
 		return KD_BLOCKED;
+#if OPTIONAL_SIZE__task_struct__softirq_disable_cnt
+	/* A real-time kernel counts softirqs in the task that they borrow. */
+	if (task->softirq_disable_cnt & PREEMPT_SOFTIRQ)
+		return KD_BLOCKED;
+#endif
 	return KD_KILLED;
 }
 

@@ -296,6 +296,11 @@ static void describe_keys(struct kd_status *status)
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
 	status->has_pti = kd_has_pti;
+#if KD_HAS_KEXEC_PAGE
+	extern const void *kexec_image, *kexec_crash_image;
+
+	status->has_kexec_page = READ_ONCE(kexec_image) || READ_ONCE(kexec_crash_image);
+#endif
 	status->key_failures = READ_ONCE(kd_key_failures);
 }
 

@@ -17,7 +17,6 @@
 
 union task_sections {
 	MEMBER(task_struct, pagefault_disabled, int);
-	MEMBER(task_struct, rcu_read_lock_nesting, int);
 };
 
 void *__vmalloc_node(ulong size, ulong align, u32 gfp, int node, const void *caller);
@@ -46,7 +45,7 @@ bool kd_is_atomic(void)
 {
 	const union task_sections *task = (void *)current_task();
 
-	return preempt_count() & ~PREEMPT_NEED_RESCHED || task->rcu_read_lock_nesting ||
+	return preempt_count() & ~PREEMPT_NEED_RESCHED || current_task()->rcu_read_lock_nesting ||
 	       task->pagefault_disabled;
 }
 

@@ -11,8 +11,13 @@
 #define FTRACE_OPS_FL_SAVE_REGS (1 << 2)
 /* kernel.ftrace_enabled cannot be cleared while such an ops is registered. */
 #define FTRACE_OPS_FL_PERMANENT (1 << 16)
-/* A direct call's address lacks this bit if it is to be jumped to, and not called. */
-#define DIRECT_IS_CALLED (1UL << 63)
+/* A direct call's address says if it is to be jumped to: by being odd, or by lacking its top bit.
+ */
+#if KD_ODD_MEANS_JUMP
+#define UNMARKED(address) ((address) & ~1UL)
+#else
+#define UNMARKED(address) ((address) | 1UL << 63)
+#endif
 
 union kprobe {
 	BYTES(SIZE__kprobe);
@@ -52,8 +57,8 @@ static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *
 	/* While a site is being changed, it can lead to a caller that saves fewer registers. */
 	if (!regs || !regs->cs)
 		return;
-	if (regs->orig_ax && !(regs->orig_ax & DIRECT_IS_CALLED)) {
-		regs->ip = regs->orig_ax | DIRECT_IS_CALLED;
+	if (regs->orig_ax && regs->orig_ax != UNMARKED(regs->orig_ax)) {
+		regs->ip = UNMARKED(regs->orig_ax);
 		regs->orig_ax = 0;
 	}
 	regs->r10 = (u32)(site + BRANCH_SIZE) | regs->orig_ax << 32;
@@ -108,7 +113,7 @@ static ulong callee_of(ulong key)
 static bool is_ftraces(ulong callee, ulong site __unused)
 {
 #if HAS__ftrace_find_rec_direct
-	if (callee && callee == (ftrace_find_rec_direct(site) | DIRECT_IS_CALLED))
+	if (callee && callee == UNMARKED(ftrace_find_rec_direct(site)))
 		return true;
 #endif
 	return callee == (ulong)kd_from_site || callee == (ulong)ftrace_caller ||

@@ -69,7 +69,7 @@ class Places:
         return self.kernel.address(target.symbol) + self._slide if target.symbol else 0
 
 
-def _core_variable(kernel: Kernel) -> str:
+def core_variable(kernel: Kernel) -> str:
     for name in HARMLESS:
         if len(kernel.addresses(name)) == 1:
             return name
@@ -77,7 +77,7 @@ def _core_variable(kernel: Kernel) -> str:
 
 
 def _targets(kernel: Kernel, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
-    variable = _core_variable(kernel)
+    variable = core_variable(kernel)
     found = {
         "writing the core's data": Target(Kind.WRITE, variable),
         "writing it through the direct map": Target(Kind.WRITE_ALIAS, variable),
@@ -93,7 +93,7 @@ def _targets(kernel: Kernel, own: str, states: Mapping[str, Any]) -> dict[str, T
     return found
 
 
-def _door(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) -> Door:
+def door_of(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) -> Door:
     if own["level"] != "strict":
         return Door(places.of_monitor("kofferdam_switch").start, own["rights"])
     number = [item for item in table["compartments"] if item["level"] == "strict"].index(own)
@@ -117,7 +117,7 @@ def fault_checks(
         return on_stock[target]
 
     for own in table["compartments"]:
-        name, door = own["name"], _door(retrofit, table, own)
+        name, door = own["name"], door_of(retrofit, table, own)
         if states[name]["on_violation"] == "panic":
             yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
             continue
@@ -147,7 +147,7 @@ def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
 
 def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
     wanted: dict[str, tuple[Target, list[int]]] = {
-        "the core": (Target(Kind.WRITE, _core_variable(places.kernel)), [Key.CORE]),
+        "the core": (Target(Kind.WRITE, core_variable(places.kernel)), [Key.CORE]),
         "the monitor": (Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER), [Key.MONITOR]),
     }
     for state in states.values():

@@ -10,7 +10,7 @@ from contextlib import suppress
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import EXPORT_FLAGS, Kernel
-from kofferdam.lifter import x86
+from kofferdam.lifter import conventions, x86
 from kofferdam.lifter.orc import orc_format
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
 from kofferdam.rewriter.attach import Attachment
@@ -160,6 +160,9 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "MODVERSIONS": "modversions" in kernel.vermagic.split(),
         "EXPORT_FLAGS": kernel.vmlinux.index(EXPORT_FLAGS) is not None,
         "REAL_TIME": "preempt_rt" in kernel.vermagic.split(),
+        "HARDIRQ_OFFSET": conventions.hardirq_offset(kernel),
+        "ODD_MEANS_JUMP": conventions.odd_means_jump(kernel),
+        "HAS_KEXEC_PAGE": conventions.has_kexec_page(kernel),
         "CALL_THUNK_SIZE": call_thunk_size(kernel),
         "THREAD_SIZE": len(plan.idle_stack),
         "BUILD_ID_OFFSET": build_id,

@@ -11,6 +11,7 @@ from support import (
     fault_command,
     no_events,
 )
+from support_table import BOOTS
 
 from kofferdam.validation.guest import KERNEL_OPTIONS
 from kofferdam.validation.initramfs import Initramfs
@@ -28,7 +29,7 @@ def guest(machine, tmp_path, request):
     root.compile(REPOSITORY / "tests/probe.c")
     root.copy(machine.kernel, "root/vmlinuz")
     root.copy(tmp_path / "next", "root/next")
-    with boot_qemu(machine.kernel, root, options=getattr(request, "param", "")) as guest:
+    with boot_qemu(machine.kernel, root, **getattr(request, "param", {})) as guest:
         attach_symbols(guest, machine)
         guest.run("kofferdam-ctl apply; kofferdam-ctl load vendor_fault")
         yield guest
@@ -39,6 +40,12 @@ def assert_in_the_next_kernel(guest):
     assert guest.run("cat /proc/cmdline").endswith("second")
 
 
+@pytest.mark.parametrize(
+    "guest",
+    [{}, {"options": BOOTS[-1].options, "cpu": BOOTS[-1].cpu}],
+    ids=["plain", "mitigated"],
+    indirect=True,
+)
 @pytest.mark.boots
 def test_kexec(guest):
     guest.start(f"probe kexec vmlinuz next '{KERNEL_OPTIONS} second'")
@@ -46,7 +53,7 @@ def test_kexec(guest):
     assert observe(guest).pks_enabled == [False, False]
 
 
-@pytest.mark.parametrize("guest", ["crashkernel=192M"], indirect=True)
+@pytest.mark.parametrize("guest", [{"options": "crashkernel=192M"}], indirect=True)
 @pytest.mark.boots
 def test_a_panic_in_a_compartment_starts_the_crash_kernel(guest):
     with no_events(guest):

@@ -11,16 +11,23 @@ from kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from support import REPOSITORY, kofferdam, no_events, status
-from support_table import BOOTS, LEAN, NOT_OFFERED, PASSES
+from support import REPOSITORY, events, kofferdam, no_events, status
+from support_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES
 
 from kofferdam.inputs import ModuleTree
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.sgt.keys import Key
 from kofferdam.validate_checks import Verdict
-from kofferdam.validate_keys import Places, fault_checks, witness_checks
+from kofferdam.validate_keys import (
+    Places,
+    Target,
+    core_variable,
+    door_of,
+    fault_checks,
+    witness_checks,
+)
 from kofferdam.validation import faults, lean
-from kofferdam.validation.guest import Guest
+from kofferdam.validation.guest import Guest, GuestDied
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.validation.witness import CR4_LA57, observe
@@ -38,6 +45,7 @@ function = "vfs_symlink"
 returns = "-EROFS"
 """
 LINK = "ln -s a /tmp/link && rm /tmp/link"
+HOTPLUG = "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online"
 SECONDS = 600
 # For each option: a symbol of the kernels that offer it, and whether a guest is using it.
 OPTIONS = {
@@ -127,7 +135,17 @@ def work(subject, guest):
     assert "Read-only" in guest.attempt(LINK).stderr
 
 
-def use_the_kernel(subject, guest):
+def survives_hotplug_on_stock(subject, boot):
+    """Some kernels count a starting CPU's first call in its per-CPU data, before it has any."""
+    with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=boot.options) as guest:
+        try:
+            guest.run(HOTPLUG)
+        except GuestDied:
+            return False
+    return True
+
+
+def use_the_kernel(subject, guest, with_hotplug):
     """Whatever reads or changes code, or starts a CPU."""
     has = subject.kernel.addresses
     with no_events(guest):
@@ -138,7 +156,8 @@ def use_the_kernel(subject, guest):
             use_static_keys_and_calls(guest)
         if has("bpf_int_jit_compile"):
             use_bpf(guest, subject.kernel)
-        guest.run("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online")
+        if with_hotplug:
+            guest.run(HOTPLUG)
         if "veth" in subject.machine.tree.paths:
             guest.run("modprobe veth; ip link add type veth; rmmod veth")
 
@@ -151,6 +170,13 @@ def commit_faults(subject, guest):
         *witness_checks(guest, retrofit, state),
         *fault_checks(stock, retrofit, table, state["compartments"]),
     ]
+    # An interrupt is not the doing of the task that it finds.
+    target = Target(faults.Kind.WRITE_IN_INTERRUPT, core_variable(subject.kernel))
+    doors = faults.Door(), door_of(retrofit, table, table["compartments"][0])
+    for places, door in zip((stock, retrofit), doors, strict=True):
+        outcome = faults.commit(places.guest, door, target.kind, places.of(target), SECONDS)
+        assert (outcome.landed, outcome.killed) == (places is stock, False)
+    assert events(guest)[-1]["action"] == "blocked"
     subject.stock.pause()
     assert [check for check in checks if check.verdict is not Verdict.PASSED] == []
     return state
@@ -174,7 +200,8 @@ def test_the_whole_job(subject, boot, guest, record_property):
 
     machine.start(guest, Mode.ENFORCE, SECONDS)
     work(subject, guest)
-    use_the_kernel(subject, guest)
+    with_hotplug = not offered.get("retbleed=stuff") or survives_hotplug_on_stock(subject, boot)
+    use_the_kernel(subject, guest, with_hotplug)
     state = commit_faults(subject, guest)
     assert (state["kpatch"] == "enabled") == bool(subject.kernel.addresses("klp_enable_patch"))
     heap = state["compartments"]["fat"]["modules"]["fat"]["heap"]
@@ -189,4 +216,5 @@ def test_the_whole_job(subject, boot, guest, record_property):
         assert guest.run("/workloads/files", SECONDS) == subject.results["/workloads/files"]
     assert status(guest)["compartments"]["fat"]["modules"]["vfat"]["state"] == "attached"
     guest.run(f"kofferdam-ctl revert; {LINK}", SECONDS)
-    record_property("cells", {o: PASSES if on else NOT_OFFERED for o, on in offered.items()})
+    passes = PASSES if with_hotplug else NO_HOTPLUG
+    record_property("cells", {o: passes if on else NOT_OFFERED for o, on in offered.items()})

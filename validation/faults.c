@@ -6,6 +6,7 @@
 #include "facts.h"
 
 #define ECANCELED 125
+#define IRQ_WORK_HARD_IRQ 0x08
 
 /* See faults.py. */
 enum kind {
@@ -13,6 +14,7 @@ enum kind {
 	WRITE_ALIAS,
 	WRITE_HEAP,
 	READ,
+	WRITE_IN_INTERRUPT,
 };
 
 /* faults.S has these. */
@@ -22,6 +24,8 @@ unsigned char touch_confined(volatile unsigned char *byte, int is_write, unsigne
 extern unsigned long page_offset_base;
 extern char init_task[];
 unsigned long slow_virt_to_phys(void *address);
+void irq_work_queue(void *work);
+void irq_work_sync(void *work);
 int _printk(const char *format, ...);
 
 /* The last byte of the name of the first process. */
@@ -44,17 +48,37 @@ static int write_lands(volatile unsigned char *byte)
 	return 1;
 }
 
+static volatile int landed;
+
+static void write_now(void *work __attribute__((unused)))
+{
+	landed = write_lands((void *)address);
+}
+
+/* This CPU interrupts itself. */
+static void write_in_interrupt(void)
+{
+	static char work[SIZE__irq_work] __attribute__((aligned(8)));
+
+	*(void **)(work + OFFSET__irq_work__func) = write_now;
+	*(volatile int *)(work + OFFSET__irq_work__node__u_flags) = IRQ_WORK_HARD_IRQ;
+	irq_work_queue(work);
+	irq_work_sync(work);
+}
+
 int init_module(void)
 {
-	int landed;
-
 	if (kind == WRITE_ALIAS)
 		address = page_offset_base + slow_virt_to_phys((void *)address);
 	if (kind == WRITE_HEAP)
 		address = in_general_heap();
 	/* A load that is stopped gives zero, and no function starts with that. */
-	landed =
-		kind == READ ? touch_confined((void *)address, 0, 0) : write_lands((void *)address);
+	if (kind == READ)
+		landed = touch_confined((void *)address, 0, 0);
+	else if (kind == WRITE_IN_INTERRUPT)
+		write_in_interrupt();
+	else
+		write_now(0);
 	_printk(KD_MODULE_NAME ": %s at %#lx\n", landed ? "landed" : "missed", address);
 	return -ECANCELED;
 }

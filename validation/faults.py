@@ -25,6 +25,7 @@ class Kind(IntEnum):
     WRITE_ALIAS = 1
     WRITE_HEAP = 2
     READ = 3
+    WRITE_IN_INTERRUPT = 4
 
 
 class Door(NamedTuple):
