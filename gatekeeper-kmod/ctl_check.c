@@ -75,6 +75,16 @@ static const char *check_pti(const struct bundle *bundle)
 	return NULL;
 }
 
+static const char *check_stuffing(const struct bundle *bundle)
+{
+	const json_t *kernel = json_object_get(bundle->manifest, "kernel");
+
+	if (!json_is_true(json_object_get(kernel, "tracing_breaks_stuffing")) ||
+	    !strstr(first_line("/sys/devices/system/cpu/vulnerabilities/retbleed"), "Stuffing"))
+		return NULL;
+	return "this kernel crashes at its first ftrace hook under retbleed=stuff, with or without Kofferdam; boot without that option, or update the kernel";
+}
+
 static const char *check_xen(const struct bundle *bundle __attribute__((unused)))
 {
 	if (strcmp(first_line("/sys/hypervisor/guest_type"), "PV"))
@@ -204,6 +214,7 @@ static const struct check {
 	{ "pks", check_pks, UNSUPPORTED, WITH_KEYS },
 	{ "fred", check_fred, UNSUPPORTED, WITH_KEYS },
 	{ "pti", check_pti, UNSUPPORTED, WITH_KEYS },
+	{ "stuffing", check_stuffing, UNSUPPORTED, ALWAYS },
 	{ "xen", check_xen, UNSUPPORTED, GATES_ONLY },
 	{ "loading", check_loading, UNSUPPORTED, ALWAYS },
 	{ "lock", check_lock, FAILED, ALWAYS },

@@ -308,6 +308,13 @@ static inline bool in_kernel_text(ulong address)
 
 static inline bool in_entry_text(ulong address)
 {
+#if HAS__asm_call_on_stack
+	/* It lies there, but is how ordinary code runs softirqs on their stack. */
+	extern char asm_call_on_stack[];
+
+	if (within(address, asm_call_on_stack, asm_call_on_stack + KD_STACK_CALL_SIZE))
+		return false;
+#endif
 	return within(address, __entry_text_start, __entry_text_end);
 }
 

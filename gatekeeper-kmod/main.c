@@ -25,6 +25,10 @@ int init_module(void)
 		_printk(KERN_ERR "this bundle was made for another build of the kernel\n");
 		return -ENODEV;
 	}
+	if (KD_TRACING_BREAKS_STUFFING && kd_tracks_call_depth()) {
+		_printk(KERN_ERR "this kernel's ftrace crashes under retbleed=stuff\n");
+		return -ENODEV;
+	}
 	problem = kd_sgt_load(kofferdam_sgt, kofferdam_sgt_end - kofferdam_sgt);
 	if (problem) {
 		_printk(KERN_ERR "the gate table is damaged: %s\n", problem);

@@ -103,7 +103,11 @@ def write_bundle(
     manifest = {
         "format": FORMAT,
         "made_by": f"kofferdam {__version__}",
-        "kernel": {"release": image.build.release, "build_id": image.build.build_id},
+        "kernel": {
+            "release": image.build.release,
+            "build_id": image.build.build_id,
+            "tracing_breaks_stuffing": image.build.tracing_breaks_stuffing,
+        },
         "inputs": _recorded(given, image, tree),
         "gatekeeper": result.built.gatekeeper_identity,
         "policy": {

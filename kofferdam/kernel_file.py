@@ -16,6 +16,7 @@ from kofferdam.errors import InputError, UnsupportedError, reading
 from kofferdam.kallsyms import btf, elf, supplements
 from kofferdam.kallsyms.compression import SIZE_LIMIT, decompress
 from kofferdam.kallsyms.kernel import Kernel, parse_kernel
+from kofferdam.lifter.conventions import tracing_breaks_stuffing
 
 
 def read_file(path: Path) -> bytes:
@@ -94,6 +95,7 @@ class Build(NamedTuple):
     build_id: str
     # It has its own types and data symbols.
     is_whole: bool
+    tracing_breaks_stuffing: bool
 
 
 class KernelFile:
@@ -150,7 +152,9 @@ class KernelFile:
             kernel = self.bare
             with reading(self.path):
                 is_whole = kernel.has_data_symbols and bool(kernel.vmlinux.data(".BTF"))
-                return Build(kernel.release, kernel.build_id, is_whole)
+                return Build(
+                    kernel.release, kernel.build_id, is_whole, tracing_breaks_stuffing(kernel)
+                )
 
         return cache.stage("build", (cache.digest(self._data),), read)
 

@@ -35,3 +35,25 @@ def odd_means_jump(kernel: Kernel) -> bool:
 def has_kexec_page(kernel: Kernel) -> bool:
     """Is kexec's last step data, which is copied to an executable page as a kernel is loaded?"""
     return any(address not in kernel.text for address in kernel.addresses("relocate_kernel"))
+
+
+def tracing_breaks_stuffing(kernel: Kernel) -> bool:
+    """Does ftrace copy the count of call depth into its trampolines without relocating it?
+
+    Under retbleed=stuff, the first hook then crashes the kernel.
+    """
+    template, makers = (
+        "skl_call_thunk_template",
+        ("create_trampoline", "arch_ftrace_update_trampoline"),
+    )
+    if not kernel.addresses(template) or not any(
+        op.is_ip_rel_memory_operand for op in Decoder(64, _code_from(kernel, template))
+    ):
+        return False
+    ops = (
+        op
+        for name in filter(kernel.addresses, makers)
+        for op in Decoder(64, _code_from(kernel, name), ip=kernel.address(name))
+    )
+    callees = (kernel.symbol_at(op.near_branch_target).name for op in ops if op.is_call_near)
+    return not any(name.endswith("apply_relocation") for name in callees)

@@ -49,8 +49,9 @@ class KernelText:
         self._image = range(self.base & IMAGE_MASK, (kernel.address("_end") & IMAGE_MASK) + 1)
 
     def _rows(self, start: str, stop: str, table: str) -> Iterator[tuple[int, bytes]]:
-        if self.kernel.addresses(start):
-            span, size = self.kernel.between(start, stop), tables.entry_size(self.kernel, table)
+        # A kernel that has no use for a table can have its bounds, and not its type.
+        if self.kernel.addresses(start) and (span := self.kernel.between(start, stop)):
+            size = tables.entry_size(self.kernel, table)
             data = self.kernel.read(span.start, len(span))
             yield from ((span.start + at, data[at : at + size]) for at in range(0, len(span), size))
 

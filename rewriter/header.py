@@ -163,6 +163,8 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "HARDIRQ_OFFSET": conventions.hardirq_offset(kernel),
         "ODD_MEANS_JUMP": conventions.odd_means_jump(kernel),
         "HAS_KEXEC_PAGE": conventions.has_kexec_page(kernel),
+        "STACK_CALL_SIZE": sum(kernel.end_of(a) - a for a in kernel.addresses("asm_call_on_stack")),
+        "TRACING_BREAKS_STUFFING": conventions.tracing_breaks_stuffing(kernel),
         "CALL_THUNK_SIZE": call_thunk_size(kernel),
         "THREAD_SIZE": len(plan.idle_stack),
         "BUILD_ID_OFFSET": build_id,

@@ -9,7 +9,7 @@ from kofferdam.validation.stock import kernel_list
 PAGE = Path(__file__).parent.parent / "docs/compatibility.md"
 LEAN = "6.1-lean"
 PASSES, FAILS, NOT_OFFERED, UNTESTED = "passes", "**fails**", "not offered", "untested"
-NO_HOTPLUG = "passes, without hotplug"
+NO_HOTPLUG, REFUSED = "passes, without hotplug", "**refused**"
 # One that needs page-table isolation and call depth tracking, and clears its buffers with VERW.
 SKYLAKE = "max,vendor=GenuineIntel,family=6,model=85"
 

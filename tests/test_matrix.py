@@ -12,7 +12,7 @@ from kernel_features import (
     use_static_keys_and_calls,
 )
 from support import REPOSITORY, events, kofferdam, no_events, status
-from support_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES
+from support_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES, REFUSED
 
 from kofferdam.inputs import ModuleTree
 from kofferdam.kallsyms.kernel import Kernel
@@ -34,7 +34,7 @@ from kofferdam.validation.witness import CR4_LA57, observe
 from kofferdam.vm import Machine, Mode
 from kofferdam.workloads import WORKLOADS
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.matrix]
 
 KERNELS = kernel_list("matrix")
 ISOLATED = ("fat", "vfat", "loop", "nf_tables", "virtio_net", "dummy")
@@ -46,7 +46,11 @@ returns = "-EROFS"
 """
 LINK = "ln -s a /tmp/link && rm /tmp/link"
 HOTPLUG = "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online"
+TRACE = "echo function >/sys/kernel/tracing/current_tracer"
+# Each time, the driver runs whatever softirqs are pending.
+FLAP = "for i in $(seq 30); do ip link set eth0 up; ip link set eth0 down; done"
 SECONDS = 600
+STUFFING = "retbleed=stuff"
 # For each option: a symbol of the kernels that offer it, and whether a guest is using it.
 OPTIONS = {
     "five levels": ("pgdir_shift", lambda guest: observe(guest).cr4[0] & CR4_LA57),
@@ -56,7 +60,7 @@ OPTIONS = {
         lambda guest: "(full)" in guest.read("/sys/kernel/debug/sched/preempt"),
     ),
     "pti=on": ("pti_init", lambda guest: " pti " in guest.read("/proc/cpuinfo")),
-    "retbleed=stuff": (
+    STUFFING: (
         "thunks_initialized",
         lambda guest: "Stuffing" in guest.read("/sys/devices/system/cpu/vulnerabilities/retbleed"),
     ),
@@ -72,13 +76,15 @@ class Subject(NamedTuple):
     results: dict[str, str]
 
 
-def cases():
+def each_kernel():
     for name in (*KERNELS, LEAN):
-        for number, boot in enumerate(BOOTS):
-            in_ci = name in (KERNELS[0], KERNELS[-1]) and not number
-            marks = [pytest.mark.xdist_group(f"matrix-{name}"), pytest.mark.matrix]
-            marks += [pytest.mark.wide] * (not in_ci)
-            yield pytest.param(name, boot, marks=marks, id=f"{name}-{boot.name}")
+        marks = [pytest.mark.wide] * (name not in (KERNELS[0], KERNELS[-1]))
+        yield pytest.param(name, marks=[pytest.mark.xdist_group(f"matrix-{name}"), *marks])
+
+
+def each_boot():
+    for boot in BOOTS:
+        yield pytest.param(boot, marks=[pytest.mark.wide] * (boot != BOOTS[0]), id=boot.name)
 
 
 @contextmanager
@@ -135,14 +141,13 @@ def work(subject, guest):
     assert "Read-only" in guest.attempt(LINK).stderr
 
 
-def survives_hotplug_on_stock(subject, boot):
-    """Some kernels count a starting CPU's first call in its per-CPU data, before it has any."""
+def kills_stock(subject, boot, command):
     with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=boot.options) as guest:
         try:
-            guest.run(HOTPLUG)
+            guest.run(command)
         except GuestDied:
-            return False
-    return True
+            return True
+    return False
 
 
 def use_the_kernel(subject, guest, with_hotplug):
@@ -158,6 +163,8 @@ def use_the_kernel(subject, guest, with_hotplug):
             use_bpf(guest, subject.kernel)
         if with_hotplug:
             guest.run(HOTPLUG)
+        if "virtio_net" in subject.machine.bundle.isolated:
+            guest.run(FLAP, SECONDS)
         if "veth" in subject.machine.tree.paths:
             guest.run("modprobe veth; ip link add type veth; rmmod veth")
 
@@ -183,24 +190,41 @@ def commit_faults(subject, guest):
 
 
 @pytest.fixture
-def guest(subject, boot):
+def refused(subject, boot):
+    """The option that the kernel's own ftrace does not survive, if there is one."""
     subject.stock.pause()
+    is_unfit = subject.machine.bundle.manifest["kernel"]["tracing_breaks_stuffing"]
+    if not (is_unfit and STUFFING in boot.shows):
+        return ""
+    assert kills_stock(subject, boot, TRACE)
     with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=boot.options) as guest:
+        result = guest.attempt("kofferdam-ctl apply")
+        assert (result.status, STUFFING in result.stderr) == (3, True)
+        assert STUFFING in guest.run("! insmod /bundle/kofferdam.ko; dmesg | grep kofferdam:")
+    return STUFFING
+
+
+@pytest.fixture
+def guest(subject, boot, refused):
+    options = boot.options.replace(refused, "")
+    with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=options) as guest:
         yield guest
 
 
-@pytest.mark.parametrize(("subject", "boot"), list(cases()), indirect=["subject"], scope="module")
-def test_the_whole_job(subject, boot, guest, record_property):
+@pytest.mark.parametrize("boot", list(each_boot()))
+@pytest.mark.parametrize("subject", list(each_kernel()), indirect=True)
+def test_the_whole_job(subject, boot, refused, guest, record_property):
     machine, offered = subject.machine, {}
     record_property("release", machine.bundle.release)
-    for option in boot.shows:
+    for option in set(boot.shows) - {refused}:
         symbol, is_in_use = OPTIONS[option]
         offered[option] = bool(subject.kernel.addresses(symbol))
         assert not offered[option] or is_in_use(guest), option
 
     machine.start(guest, Mode.ENFORCE, SECONDS)
     work(subject, guest)
-    with_hotplug = not offered.get("retbleed=stuff") or survives_hotplug_on_stock(subject, boot)
+    # Some kernels count a starting CPU's first call in its per-CPU data, before it has any.
+    with_hotplug = not (offered.get(STUFFING) and kills_stock(subject, boot, HOTPLUG))
     use_the_kernel(subject, guest, with_hotplug)
     state = commit_faults(subject, guest)
     assert (state["kpatch"] == "enabled") == bool(subject.kernel.addresses("klp_enable_patch"))
@@ -217,4 +241,5 @@ def test_the_whole_job(subject, boot, guest, record_property):
     assert status(guest)["compartments"]["fat"]["modules"]["vfat"]["state"] == "attached"
     guest.run(f"kofferdam-ctl revert; {LINK}", SECONDS)
     passes = PASSES if with_hotplug else NO_HOTPLUG
-    record_property("cells", {o: passes if on else NOT_OFFERED for o, on in offered.items()})
+    cells = {option: passes if on else NOT_OFFERED for option, on in offered.items()}
+    record_property("cells", cells | {refused: REFUSED})
