@@ -10,7 +10,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kofferdam.errors import KofferdamError
+from elftools.common.exceptions import ELFError
+
+from kofferdam.errors import InputError, KofferdamError
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
 from kofferdam.rewriter.verify_readers import check_readers
 from kofferdam.rewriter.verify_sequences import (
@@ -185,7 +187,10 @@ class _Verifier:
 
 
 def find_problems(image: bytes, claim: Claim) -> list[str]:
-    verifier = _Verifier(image, claim)
+    try:
+        verifier = _Verifier(image, claim)
+    except ELFError as error:
+        raise InputError(f"damaged ({error}); copy it again from its package") from error
     checks = (
         verifier.branches,
         verifier.pointers,

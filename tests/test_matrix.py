@@ -38,6 +38,10 @@ pytestmark = [pytest.mark.guest, pytest.mark.matrix]
 
 KERNELS = kernel_list("matrix")
 ISOLATED = ("fat", "vfat", "loop", "nf_tables", "virtio_net", "dummy")
+NEEDED = (
+    *("nls_cp437", "nls_ascii", "nls_iso8859_1", "nls_utf8"),
+    *("virtio_pci", "nft_counter", "crc32c_generic", "veth"),
+)
 SMOKE = [workload for workload in WORKLOADS if workload.name in ("files", "network", "dummy")]
 POLICY = """format = 1
 [[block]]
@@ -46,7 +50,7 @@ returns = "-EROFS"
 """
 LINK = "ln -s a /tmp/link && rm /tmp/link"
 HOTPLUG = "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online"
-TRACE = "echo function >/sys/kernel/tracing/current_tracer"
+TRACE = "cd /sys/kernel/tracing; echo vfs_read >set_ftrace_filter; echo function >current_tracer"
 # Each time, the driver runs whatever softirqs are pending.
 FLAP = "for i in $(seq 30); do ip link set eth0 up; ip link set eth0 down; done"
 SECONDS = 600
@@ -89,19 +93,12 @@ def each_boot():
 
 @contextmanager
 def booted(machine, kernel, **settings):
-    others = (
-        "nls_cp437",
-        "nls_ascii",
-        "nls_utf8",
-        "virtio_pci",
-        "nft_counter",
-        "crc32c_generic",
-        "veth",
-    )
-    root = machine.root([name for name in others if name in machine.tree.paths])
+    root = machine.root([name for name in NEEDED if name in machine.tree.paths])
     root.compile(REPOSITORY / "tests/probe.c")
     faults.provide(root, kernel)
-    with boot_qemu(machine.kernel, root, timeout=SECONDS, **settings) as guest:
+    # Without ACPI a kernel finds no second CPU, which the witness would miss its keys on.
+    extra = () if kernel.addresses("acpi_boot_init") else ("-smp", "1")
+    with boot_qemu(machine.kernel, root, extra=extra, timeout=SECONDS, **settings) as guest:
         yield guest
 
 
@@ -161,7 +158,7 @@ def use_the_kernel(subject, guest, with_hotplug):
             use_static_keys_and_calls(guest)
         if has("bpf_int_jit_compile"):
             use_bpf(guest, subject.kernel)
-        if with_hotplug:
+        if with_hotplug and guest.run("nproc") != "1":
             guest.run(HOTPLUG)
         if "virtio_net" in subject.machine.bundle.isolated:
             guest.run(FLAP, SECONDS)
