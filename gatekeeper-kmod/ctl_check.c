@@ -172,7 +172,7 @@ static const char *loaded_too_soon(const struct bundle *bundle, const char *name
 	if (json_is_false(json_object_get(record, "attachable")) && is_isolated(bundle, name) &&
 	    is_loaded(name) && !is_rewritten(name))
 		return text(
-			"the stock %s is loaded, and has no ftrace table to attach it by; unload it, apply, and use kofferdam-ctl load",
+			"the stock %s is loaded, and is too stripped for ftrace to attach it; unload it, apply, and use kofferdam-ctl load",
 			name);
 	if (!json_is_true(json_object_get(record, "strict")) || !is_loaded(name))
 		return NULL;

@@ -85,7 +85,7 @@ public class ShowBundle extends GhidraScript {
     }
 
     /** NAME+OFFSET. A name that several symbols have says nothing of which is meant. */
-    private Address find(String place) {
+    private Address addressOf(String place) {
         int plus = place.lastIndexOf('+');
         String name = place.substring(0, plus);
         List<Symbol> symbols = new ArrayList<>();
@@ -97,7 +97,7 @@ public class ShowBundle extends GhidraScript {
     }
 
     private void mark(String place, String kind, String text) {
-        Address address = find(place);
+        Address address = addressOf(place);
         if (address == null) {
             missed++;
             return;

@@ -20,7 +20,6 @@ from kofferdam.inputs import ModuleTree, Source
 from kofferdam.kernel_file import KernelFile, read_file
 from kofferdam.pipeline import CTL, REWRITES
 from kofferdam.rewriter.monitor_abi import POLICY
-from kofferdam.rewriter.restore import lacks_ftrace_table
 from kofferdam.rulebook import Retrofit
 
 FORMAT = 1
@@ -100,6 +99,8 @@ def write_bundle(
     }
     isolated = {module.name for module in result.sgt.modules}
     strict = {module.name for module in result.sgt.modules if module.strict}
+    # ftrace takes no hook on a function that has no symbol, or is not in its table.
+    lifted = {module.name: module.lifted.module for module in result.sgt.modules}
     manifest = {
         "format": FORMAT,
         "made_by": f"kofferdam {__version__}",
@@ -123,7 +124,7 @@ def write_bundle(
             name: {
                 "isolated": name in isolated,
                 "strict": name in strict,
-                "attachable": not lacks_ftrace_table(module),
+                "attachable": lifted.get(name, module).image == module.image,
                 "build_id": module.elf.build_id,
                 "depends": list(module.depends),
                 "source": str(path),

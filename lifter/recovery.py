@@ -23,6 +23,7 @@ from kofferdam.lifter.switches import switches
 ENDS = frozenset(
     {FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN}
 )
+FILLERS = (Mnemonic.NOP, Mnemonic.INT3)
 AT_ENTRY = Frame(from_rsp=True, depth=RETURN_ADDRESS)
 # Tables whose entries lead from their first field to their second.
 DETOURS = (tables.JUMP_LABELS, "__ex_table")
@@ -80,10 +81,16 @@ class _Recovery:
                 raise self.code.refuse(Cause.DISPUTED, place, "is another branch to Ghidra")
         for place, case in claims.cases:
             # Without a table, it can only be a tail call whose target Ghidra has worked out.
-            if case not in (
-                self.switches[place].cases if place in self.switches else claims.functions
-            ):
+            known = self.switches[place].cases if place in self.switches else claims.functions
+            if case not in known and case not in self._defaults(place):
                 raise self.code.refuse(Cause.DISPUTED, place, "has another jump table to Ghidra")
+
+    def _defaults(self, place: Place) -> Iterator[Place]:
+        """Where the last branch before a table's jump leads. Ghidra counts that as a case."""
+        while (insn := self.before.get(place)) and self._falls(insn):
+            if (place := insn.place) in self.jumps:
+                yield from self.jumps[place]
+                return
 
     def _is_own(self, place: Target) -> bool:
         return (
@@ -162,6 +169,11 @@ class _Recovery:
         owner, shared = self.owners(starts)
         # What only jumps lead to, or nothing: a function that is only tail-called, or is unused.
         more = {p for p in claims.functions if p not in owner or self._is_padded(p)} | shared
+        more |= {
+            p for p in self.at.keys() - owner.keys() if self._is_padded(p) and self.frames.at(p)
+        }
+        # The padding in front of a function looks like one too.
+        more = {p for p in more if p in self.at and self.at[p].op.mnemonic not in FILLERS}
         if more := set(filter(self._can_start, more - starts)):
             owner, _ = self.owners(starts := starts | more)
         yield from self._runs(starts, owner)

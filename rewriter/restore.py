@@ -18,7 +18,7 @@ from kofferdam.rewriter.editor import ObjectEditor
 PREFIX = b"\x90" * 16
 
 
-def lacks_ftrace_table(module: Module) -> bool:
+def _lacks_ftrace_table(module: Module) -> bool:
     return x86.FENTRY in module.imports and not module.elf.data(tables.FTRACE_SITES)
 
 
@@ -40,12 +40,12 @@ def _symbols(kernel: Kernel, code: Code, claims: Claims) -> Iterator[elf.Symbol]
 
 
 def _restore(kernel: Kernel, module: Module, analyse: Callable[[Module], Claims] | None) -> Module:
-    if not (analyse or lacks_ftrace_table(module)):
+    if not (analyse or _lacks_ftrace_table(module)):
         return module
     code, editor = decode_bare(module), ObjectEditor(module.elf)
     for symbol in _symbols(kernel, code, analyse(module)) if analyse else ():
         editor.add_symbol(symbol)
-    if lacks_ftrace_table(module):
+    if _lacks_ftrace_table(module):
         rows = ((bytes(POINTER_SIZE), [(0, elf.R_64, site)]) for site, _ in tracing_calls(code))
         editor.append_rows(tables.FTRACE_SITES, rows)
     return parse_module(editor.write())

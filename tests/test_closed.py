@@ -201,6 +201,7 @@ WRITEBOOST = """
     cd /tmp; truncate -s 16M slow fast; losetup /dev/loop0 slow; losetup /dev/loop1 fast
     dmsetup --noudevsync create boosted --table '0 32768 writeboost /dev/loop0 /dev/loop1'
     dd if=/bin/busybox of=/dev/dm-0 bs=4096 count=200 oflag=direct 2>/dev/null
+    dmsetup --noudevsync suspend boosted; dmsetup --noudevsync resume boosted
     dmsetup --noudevsync message boosted 0 drop_caches; dmsetup --noudevsync remove boosted
     cmp -n 819200 slow /bin/busybox
 """
@@ -227,8 +228,10 @@ def test_closed_modules_work_in_compartments(tmp_path):
     with boot_qemu(machine.kernel, root) as guest:
         guest.run("modprobe loop; modprobe crc32c; modprobe vfat")
         expected = guest.run("/workloads/files")
-        assert "no ftrace table" in guest.attempt("kofferdam-ctl apply").stderr
+        assert "too stripped" in guest.attempt("kofferdam-ctl apply").stderr
         guest.run("rmmod vfat fat; kofferdam-ctl apply; kofferdam-ctl load fat; modprobe vfat")
+        assert "hooks on entries" in guest.attempt("! kofferdam-ctl status").stdout
+        guest.run("rmmod vfat; kofferdam-ctl load vfat")
         guest.run("kofferdam-ctl load dm_writeboost; kofferdam-ctl load vendor_switch")
         assert guest.run("/workloads/files") == expected
         guest.run(WRITEBOOST)
@@ -236,11 +239,12 @@ def test_closed_modules_work_in_compartments(tmp_path):
         assert guest.run(f"cd /sys/module/vendor_switch/parameters; {chosen}") == "-42"
         assert [event for event in guest.events() if event["kind"] == "violation"] == []
         modules = status(guest)["compartments"]["fat"]["modules"]
-        assert (modules["fat"]["state"], modules["vfat"]["state"]) == ("rewritten", "attached")
+        assert {module["state"] for module in modules.values()} == {"rewritten"}
 
     places = json.loads((tmp_path / "bundle/rewrites.json").read_text())["rewrites"]["fat"]
     image = (tmp_path / "bundle/modules/fat.ko").read_bytes()
     said = ghidra.run_script(image, "ShowBundle.java", str(tmp_path / "bundle"))
     marked, missed = map(int, re.search(r"(\d+) places marked, (\d+) not", said).groups())
     assert marked > sum(len(rewrite["places"]) for rewrite in places) * 0.9
+    print(f"{marked} marked, {missed} not")
     assert missed < marked * 0.1

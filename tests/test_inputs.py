@@ -284,7 +284,7 @@ def test_the_kernel_takes_that_module_too(weak, tmp_path):
     machine = Machine.of(tmp_path / "bundle")
     with boot_qemu(machine.kernel, machine.root()) as guest:
         machine.start(guest, Mode.ENFORCE)
-        guest.run("/workloads/dummy")
+        guest.run("ip link add one type dummy; ip link set one up")
 
 
 @pytest.mark.matrix
