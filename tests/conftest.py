@@ -71,6 +71,12 @@ def newest():
 
 
 @pytest.fixture(scope="session")
+def oldest():
+    """Its modules are not compressed, so looking through them is quick."""
+    return StockKernel.fetch(OLDEST)
+
+
+@pytest.fixture(scope="session")
 def kernel(stock):
     return load_kernel(stock.vmlinuz)
 

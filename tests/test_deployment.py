@@ -11,8 +11,6 @@ from debian_system import BIOS, EFI, SECONDS, SECURE_BOOT, System
 from support import (
     CORE_FILE,
     CORE_VARIABLE,
-    NEWEST,
-    OLDEST,
     REPOSITORY,
     document,
     key_pair,
@@ -22,7 +20,6 @@ from support import (
 from kofferdam import host
 from kofferdam.bundle import Bundle
 from kofferdam.retrofit import make_bundle
-from kofferdam.validation.stock import StockKernel
 
 pytestmark = [pytest.mark.guest, pytest.mark.deployment]
 
@@ -36,16 +33,6 @@ FAULT = (
 MARKS = "find /etc /sys/firmware -iname 'kofferdam*booting*'"
 FAILED_BOOT = "an earlier boot with it on did not finish"
 UNSIGNED_TAINT = 1 << 13
-
-
-@pytest.fixture(scope="module")
-def old():
-    return StockKernel.fetch(OLDEST)
-
-
-@pytest.fixture(scope="module")
-def new():
-    return StockKernel.fetch(NEWEST)
 
 
 def bundle_for(stock, folder):
@@ -73,15 +60,15 @@ def assert_not_applied(guest, why):
     assert why in guest.run("dmesg | grep 'kofferdam: not applied'")
 
 
-def test_secure_boot(new, tmp_path):
+def test_secure_boot(newest, tmp_path):
     system = System(tmp_path / "system", "initramfs-tools", SECURE_BOOT)
-    bundle = bundle_for(new, tmp_path / "bundle")
+    bundle = bundle_for(newest, tmp_path / "bundle")
     system.put(bundle, "/root/unsigned")
     key, certificate = key_pair(tmp_path)
     assert kofferdam("sign", bundle, "--key", key, "--cert", certificate).returncode == 0
     system.put(bundle, "/root/bundle")
 
-    with system.boot(new) as guest:
+    with system.boot(newest) as guest:
         assert guest.run("mokutil --sb-state") == "SecureBoot enabled"
         assert "[integrity]" in guest.read("/sys/kernel/security/lockdown")
         before = guest.run(STATE)
@@ -92,9 +79,9 @@ def test_secure_boot(new, tmp_path):
                 assert all(word in result.stderr for word in (cause, "mokutil --import", "reboot"))
         assert guest.run(STATE) == before
         guest.run("printf 'secret\\nsecret\\n' | mokutil --import /root/bundle/signer.der")
-    system.confirm_enrolment(new, "secret")
+    system.confirm_enrolment(newest, "secret")
 
-    with system.boot(new) as guest:
+    with system.boot(newest) as guest:
         assert "[integrity]" in guest.read("/sys/kernel/security/lockdown")
         assert guest.attempt("/root/unsigned/kofferdam-ctl apply").status == 3
         before = guest.run(STATE)
@@ -105,9 +92,9 @@ def test_secure_boot(new, tmp_path):
         assert_protected(guest)
         assert not int(guest.read("/proc/sys/kernel/tainted")) & UNSIGNED_TAINT
         guest.run(f"{CTL} install", SECONDS)
-    with system.boot(new) as guest:
+    with system.boot(newest) as guest:
         assert state(guest) == ("enforce", {"virtio_blk": "rewritten"})
-    with system.boot(new, "kofferdam=off") as guest:
+    with system.boot(newest, "kofferdam=off") as guest:
         assert_not_applied(guest, "kofferdam=off")
 
 
@@ -132,61 +119,61 @@ def assert_covers_a_boot(guest, root_driver):
 
 
 @pytest.mark.parametrize("generator", ["initramfs-tools", "dracut"])
-def test_from_the_initramfs(generator, old, tmp_path):
+def test_from_the_initramfs(generator, oldest, tmp_path):
     def in_initramfs():
         return "kofferdam" in host.run(
-            "bsdtar", "-tf", system.get(f"/boot/initrd.img-{old.release}")
+            "bsdtar", "-tf", system.get(f"/boot/initrd.img-{oldest.release}")
         )
 
-    system = installed(old, tmp_path, generator, EFI)
+    system = installed(oldest, tmp_path, generator, EFI)
     assert in_initramfs()
-    with system.boot(old) as guest:
+    with system.boot(oldest) as guest:
         assert_covers_a_boot(guest, "rewritten")
     # This one fails before the root file system can be written.
-    system.fail_to_boot(old, "init=/bin/false")
-    with system.boot(old) as guest:
+    system.fail_to_boot(oldest, "init=/bin/false")
+    with system.boot(oldest) as guest:
         assert_not_applied(guest, FAILED_BOOT)
         guest.run(f"{CTL} uninstall", SECONDS)
         assert guest.run(f"find /etc /usr/lib -iname '*kofferdam*'; {MARKS}") == ""
     assert not in_initramfs()
 
 
-def test_without_efi_and_after_a_kernel_update(old, new, tmp_path):
-    system = installed(old, tmp_path, "initramfs-tools", BIOS, "--audit")
-    with system.boot(old, "kofferdam=off") as guest:
+def test_without_efi_and_after_a_kernel_update(oldest, newest, tmp_path):
+    system = installed(oldest, tmp_path, "initramfs-tools", BIOS, "--audit")
+    with system.boot(oldest, "kofferdam=off") as guest:
         assert_not_applied(guest, "kofferdam=off")
-    with system.boot(new) as guest:
-        assert_not_applied(guest, f"run kofferdam retrofit for {new.release}")
+    with system.boot(newest) as guest:
+        assert_not_applied(guest, f"run kofferdam retrofit for {newest.release}")
         assert guest.attempt("systemctl is-failed kofferdam").status == 0
         # As after an update that has kept the release's name.
-        guest.run(f"cd /usr/lib/kofferdam; cp -r {old.release} {new.release}")
+        guest.run(f"cd /usr/lib/kofferdam; cp -r {oldest.release} {newest.release}")
         assert guest.attempt("systemctl restart kofferdam").status != 0
-        assert_not_applied(guest, f"the bundle is for {old.release}")
+        assert_not_applied(guest, f"the bundle is for {oldest.release}")
 
     crash = "systemd.run=/bin/true systemd.run_success_action=reboot-immediate"
-    system.fail_to_boot(old, crash)
-    with system.boot(old) as guest:
+    system.fail_to_boot(oldest, crash)
+    with system.boot(oldest) as guest:
         assert_not_applied(guest, FAILED_BOOT)
         assert guest.attempt("systemctl restart kofferdam").status != 0
         guest.run(f"{CTL} install", SECONDS)
-    with system.boot(old) as guest:
+    with system.boot(oldest) as guest:
         assert_covers_a_boot(guest, "attached")
 
 
-def test_a_bundle_from_what_collect_gathers(new, tmp_path):
+def test_a_bundle_from_what_collect_gathers(newest, tmp_path):
     system = System(tmp_path / "system", "initramfs-tools", BIOS)
     assert kofferdam("ctl", "-o", tmp_path / "ctl").returncode == 0
     system.put(tmp_path / "ctl", "/root/ctl")
-    with system.boot(new) as guest:
+    with system.boot(newest) as guest:
         assert guest.attempt("/root/ctl collect -o /proc/none/target.tar").status == 2
         guest.run("/root/ctl collect -o /root/target.tar", SECONDS)
     archive = system.get("/root/target.tar")
     assert "virtio_blk" in host.run("tar", "-xOf", archive, "lsmod").split()
 
-    isolate = ",".join((*ISOLATED, str(new.fixture("vendor_fault"))))
+    isolate = ",".join((*ISOLATED, str(newest.fixture("vendor_fault"))))
     made = kofferdam("retrofit", "--from", archive, "--isolate", isolate, "-o", tmp_path / "one")
     assert made.returncode == 0, made.stderr
-    one, other = Bundle.open(tmp_path / "one"), Bundle.open(bundle_for(new, tmp_path / "other"))
+    one, other = Bundle.open(tmp_path / "one"), Bundle.open(bundle_for(newest, tmp_path / "other"))
     assert one.manifest["files"] == other.manifest["files"]
 
 
@@ -196,12 +183,12 @@ def free_port():
 
 
 @pytest.fixture
-def fleet(old, new, tmp_path):
+def fleet(oldest, newest, tmp_path):
     """Two hosts with different kernels, whose ssh ports are on this machine's loopback."""
     host.run("ssh-keygen", "-N", "", "-t", "ed25519", "-f", tmp_path / "id")
     guests, lines = {}, []
     with ExitStack() as stack:
-        for name, stock in (("canary", old), ("second", new)):
+        for name, stock in (("canary", oldest), ("second", newest)):
             system, port = System(tmp_path / name, "initramfs-tools", BIOS), free_port()
             system.put(tmp_path / "id.pub", "/root/id.pub")
             system.put(stock.fixture("vendor_fault"), "/root/vendor_fault.ko")
@@ -218,7 +205,7 @@ def fleet(old, new, tmp_path):
         yield guests
 
 
-def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
+def test_ansible_rolls_bundles_out(fleet, oldest, newest, tmp_path):
     def roll_out(**settings):
         settings = {
             "kofferdam_bundles": str(tmp_path / "bundles"),
@@ -258,13 +245,13 @@ def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
         return fleet[name].attempt("test -e /opt/kofferdam").status != 0
 
     current = "/opt/kofferdam/current/kofferdam-ctl"
-    bundle_for(old, tmp_path / "bundles/one")
+    bundle_for(oldest, tmp_path / "bundles/one")
     failed, said = roll_out()
     assert failed
-    assert f"0 bundles for {new.release}" in said
+    assert f"0 bundles for {newest.release}" in said
     assert all(map(is_untouched, fleet))
 
-    bundle_for(new, tmp_path / "bundles/two")
+    bundle_for(newest, tmp_path / "bundles/two")
     failed, said = roll_out(kofferdam_workload=FAULT)
     assert failed
     assert "1 violations in audit mode" in said
@@ -286,7 +273,7 @@ def test_ansible_rolls_bundles_out(fleet, old, new, tmp_path):
 
     # A new policy that fails its audit on one host of a batch gives way on all of them.
     (tmp_path / "policy").write_text('format = 1\n[outside]\ntrusted = ["agent"]\n')
-    for name, stock in (("one", old), ("two", new)):
+    for name, stock in (("one", oldest), ("two", newest)):
         isolate = [*ISOLATED, str(stock.fixture("vendor_fault"))]
         make_bundle(stock.given, isolate, tmp_path / "policy", tmp_path / "bundles" / name)
     before = in_force()

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import pytest
 from fuzzing import chances, fuzz, mutate, mutate_document
-from support import OLDEST, REPOSITORY, pack, unified_image
+from support import REPOSITORY, pack, unified_image
 
 from kofferdam import host, report
 from kofferdam.bundle import Bundle
@@ -36,7 +36,6 @@ from kofferdam.rewriter.plan import plan_kernel
 from kofferdam.rewriter.policy_module import SECTION
 from kofferdam.rewriter.verify import verify_module
 from kofferdam.sgt.build import build_sgt
-from kofferdam.validation.stock import StockKernel
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.xdist_group("fuzz")]
 
@@ -68,11 +67,6 @@ trusted = ["agent"]
 def cases(request):
     """As many as CI has time for, times --fuzz."""
     return lambda count: range(count * request.config.getoption("fuzz"))
-
-
-@pytest.fixture(scope="module")
-def oldest():
-    return StockKernel.fetch(OLDEST)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 from fuzzing import fuzz, mutate
-from support import MEMORY_CAP, OLDEST, assert_refused, bomb, capped, kofferdam, pack
+from support import MEMORY_CAP, assert_refused, bomb, capped, kofferdam, pack
 
 from kofferdam import archives, host, locate
 from kofferdam.errors import InputError
@@ -17,7 +17,6 @@ from kofferdam.lifter.imports import Providers
 from kofferdam.pipeline import check_fit
 from kofferdam.validation import debian, lean
 from kofferdam.validation.qemu import boot_qemu
-from kofferdam.validation.stock import StockKernel
 from kofferdam.vm import Machine, Mode
 
 pytestmark = pytest.mark.xdist_group("inputs")
@@ -37,11 +36,6 @@ cp -a {root}/. %{{buildroot}}
 %files
 /*
 """
-
-
-@pytest.fixture(scope="module")
-def oldest():
-    return StockKernel.fetch(OLDEST)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,6 @@ from kofferdam.bundle import Bundle
 from kofferdam.inputs import ModuleTree
 from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.rewriter.editor import ObjectEditor
-from kofferdam.validation.stock import StockKernel, kernel_list
 
 ELEVEN = ",".join(
     f"nls_cp{page}" for page in (437, 737, 775, 850, 852, 855, 857, 860, 861, 862, 863)
@@ -24,12 +23,6 @@ ELEVEN = ",".join(
 
 RULES = 'on_violation = "quarantine"\ndeny_calls = ["setattr_prepare"]\n'
 BLOCK = '[[block]]\nfunction = "nf_tables_newset"\nreturns = "-EPERM"\n'
-
-
-@pytest.fixture(scope="module")
-def oldest():
-    """Its modules are not compressed, so looking through them is quick."""
-    return StockKernel.fetch(next(iter(kernel_list())))
 
 
 @pytest.fixture
