@@ -68,7 +68,7 @@ class _Order:
         named = (i for i, folder in enumerate(self.search) if path.is_relative_to(folder))
         overridden = name in self.overrides and path.is_relative_to(self.overrides[name])
         return (
-            str(path) not in self.chosen,
+            bool(self.chosen) and str(path) not in self.chosen,
             not overridden,
             next(named, rest),
             path.parts[0] == WEAK,
