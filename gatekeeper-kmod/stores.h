@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Carry out a store in place of the code that asked for it. Any context. */
+#pragma once
+
+#include "kernel.h"
+
+/* `form` is a KD_STORE_* with its KD_FORM_*. The last three are what the instruction changes. */
+struct kd_store {
+	ulong address, form, value, ax, flags;
+};
+
+/* One that has faulted. */
+struct kd_faulted {
+	struct kd_store store;
+	/* The register that gets the old value, if any. */
+	ulong *receiver;
+	u32 length;
+};
+
+static inline ulong kd_store_size(const struct kd_store *store)
+{
+	return 1 << store->form / KD_FORM_SIZE % 4;
+}
+
+/* stores.c */
+void kd_store_run(struct kd_store *store);
+
+/* stores_decode.c. The first needs readable code. */
+bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted);
+void kd_store_retire(struct pt_regs *regs, const struct kd_faulted *faulted);
