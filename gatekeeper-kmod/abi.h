@@ -139,6 +139,9 @@ struct kd_status {
 	unsigned long nmis;
 	unsigned long switches;
 	unsigned long stores;
+	/* Writes beside a sealed variable, and to a sealed table, that the monitor has carried out.
+	 */
+	unsigned long neighbour_writes, table_writes;
 	unsigned long violations;
 	unsigned long events;
 	/* Events that were overwritten before anyone had read them. */
@@ -163,7 +166,15 @@ struct kd_status {
 	/* A kernel is loaded for kexec or kdump, and its last step is in a page that is not ours.
 	 */
 	unsigned int has_kexec_page;
+	unsigned int seals_tables;
+	/* The kernel has inlined the function by which vmap would be given keys. */
+	unsigned int lacks_vmap_hook;
 	char policy[KD_IDENTITY_SIZE];
+};
+
+/* What the checker finds, and the unused part of the pool. Fails with ENOENT without keys. */
+struct kd_tables {
+	unsigned long checked, unkeyed, pool_bytes;
 };
 
 /* Ask for the isolated module with this index. */
@@ -225,7 +236,7 @@ struct kd_allocator {
 	char function[KD_TEXT_SIZE];
 };
 
-/* Ask for the trusted module with this index, or name the compartment to release. */
+/* Ask for the trusted module or sealed variable with this index, or name one to release. */
 struct kd_name {
 	unsigned int index;
 	char name[KD_NAME_SIZE];
@@ -315,3 +326,5 @@ struct kd_sequence {
 /* Uses only `refusal`. */
 #define KD_LOCK KD_IOCTL(11, struct kd_request)
 #define KD_GET_ALLOCATOR KD_IOCTL(12, struct kd_allocator)
+#define KD_GET_TABLES KD_IOCTL(13, struct kd_tables)
+#define KD_GET_SEAL KD_IOCTL(14, struct kd_name)

@@ -92,6 +92,10 @@ end kofferdam_load_\name
 
 /* Every address space shares the entry that maps the kernel's image, but for the firmware's. */
 .macro maps_kernel
+#if KD_SEALS_TABLES
+	call	test_root
+	jne	9f
+#endif
 	shl	$12, %rax
 	shr	$24, %rax
 	shl	$12, %rax
@@ -112,18 +116,18 @@ end kofferdam_load_\name
 9:
 .endm
 
-/* A C function's opinion of the descriptor at %rax. */
+/* A C function's opinion of the table that %rax names. */
 .macro table_test name, function
 function \name
-	.irp	register, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	.irp	register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
 	push	%\register
 	.endr
 	mov	%rax, %rdi
 	call	\function
-	.irp	register, r11, r10, r9, r8, rdi, rsi, rdx, rcx
+	cmp	$1, %al
+	.irp	register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
 	pop	%\register
 	.endr
-	cmp	$1, %al
 	return_plainly
 end \name
 .endm
@@ -131,6 +135,9 @@ end \name
 	.text
 	table_test test_gdt, kd_is_kernels_gdt
 	table_test test_idt, kd_is_kernels_idt
+#if KD_SEALS_TABLES
+	table_test test_root, kd_is_known_root
+#endif
 
 	checked_load cr0, KD_GUARD_CR0, "has_bit 16", "mov %rdi, %cr0", "mov %cr0, %rax"
 	checked_load cr2, KD_GUARD_CR0, "anything", "mov %rdi, %cr2", "mov %cr2, %rax"

@@ -32,6 +32,12 @@ static long dispatch_locked(u32 command, void *data)
 		return found(kd_get_rule(data));
 	case KD_GET_ALLOCATOR:
 		return found(kd_get_allocator(data));
+	case KD_GET_SEAL:
+		return found(kd_get_seal(data));
+	case KD_GET_TABLES:
+		if (kd_is_armed())
+			kd_tables_check(data);
+		return found(kd_is_armed());
 	default:
 		return found(kd_get_trusted(data));
 	}
@@ -57,7 +63,8 @@ static bool is_known(u32 command)
 	static const u32 commands[] = { KD_SET_MODE,	KD_GET_STATUS,	    KD_GET_EVENT,
 					KD_GET_MODULE,	KD_GET_SEQUENCE,    KD_GET_RULE,
 					KD_GET_TRUSTED, KD_GET_OBSERVATION, KD_RELEASE,
-					KD_LOCK,	KD_GET_ALLOCATOR };
+					KD_LOCK,	KD_GET_ALLOCATOR,   KD_GET_TABLES,
+					KD_GET_SEAL };
 
 	kd_for_each(known, commands, commands + ARRAY_SIZE(commands))
 		if (*known == command)

@@ -144,5 +144,7 @@ void kd_cpu_status(struct kd_status *status)
 		status->nmis += READ_ONCE(cpu->nmis);
 		status->switches += READ_ONCE(cpu->switches);
 		status->stores += READ_ONCE(cpu->stores);
+		status->neighbour_writes += READ_ONCE(cpu->neighbour_writes);
+		status->table_writes += READ_ONCE(cpu->table_writes);
 	}
 }

@@ -34,6 +34,7 @@
 #else
 #include "kernel.h"
 #include "abi.h"
+#include "paging.h"
 
 #define CR0_WP (1UL << 16)
 #define CR4_PKS (1UL << 24)
@@ -53,10 +54,13 @@ struct kd_cpu {
 	u64 nmis;
 	u64 switches;
 	u64 stores;
+	u64 neighbour_writes;
+	u64 table_writes;
 	/* See kd_is_reporting(). It is used without keys too, so apply leaves it alone. */
 	u64 reporting;
 	/* For each strict compartment, a private stack that is not in use, if this is negative. */
 	long spares[KD_MAX_COMPARTMENTS / 2];
+	struct kd_shelf shelves[KD_TABLE_ORDERS];
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");

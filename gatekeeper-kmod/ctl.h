@@ -105,6 +105,7 @@ enum status read_state(struct kd_status *state);
 json_t *modules_that_are(enum kd_presence presence);
 json_t *rules_in_use(void);
 json_t *trusted_in_use(void);
+json_t *seals_in_use(void);
 
 /* ctl_bundle.c. Functions that return a string return what is wrong, or NULL. */
 const char *open_bundle(struct bundle *bundle);
@@ -114,7 +115,7 @@ const char *string_at(const json_t *object, const char *key);
 json_t *bundle_module(const struct bundle *bundle, const char *name);
 json_t *bundle_policy(const struct bundle *bundle, const char *key);
 bool is_isolated(const struct bundle *bundle, const char *name);
-bool isolates_any(const struct bundle *bundle);
+bool needs_keys(const struct bundle *bundle);
 enum status insert(const struct bundle *bundle, const char *folder, const char *name,
 		   const char *parameters);
 
@@ -128,6 +129,10 @@ json_t *outside_modules(const struct bundle *bundle);
 json_t *neighbours_of(const struct bundle *bundle, json_t *notes);
 void print_neighbours(const json_t *neighbours);
 
+/* ctl_iommu.c */
+const char *iommu_state(void);
+void add_iommu_note(json_t *notes);
+
 /* ctl_kpatch.c */
 bool kpatch_is(const char *attribute);
 const char *livepatch_in_transition(void);
@@ -137,7 +142,7 @@ enum status remove_kpatch(unsigned int milliseconds);
 
 /* ctl_claims.c, ctl_status_text.c */
 bool uses_keys(const struct kd_status *state);
-json_t *problems_of(const struct kd_status *state);
+json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables);
 json_t *notes_of(const struct kd_status *state);
 json_t *invariants_of(const struct kd_status *state);
 json_t *lacks_of(const struct kd_status *state, const struct kd_module *module);

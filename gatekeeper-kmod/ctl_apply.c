@@ -90,7 +90,7 @@ static void print_in_force(const struct bundle *bundle, const struct options *op
 
 	puts(options->audit ? "Auditing: violations are logged and let through."
 			    : "Protection is on.");
-	if (!isolates_any(bundle))
+	if (!needs_keys(bundle))
 		puts("Gates-only: this bundle has only checks and blocks, and isolates no module.");
 	else if (bundle->gates_only)
 		puts("Gates-only: call rules, checks and blocks, with no memory keys.");

@@ -32,7 +32,7 @@ bool is_isolated(const struct bundle *bundle, const char *name)
 	return json_is_true(json_object_get(bundle_module(bundle, name), "isolated"));
 }
 
-bool isolates_any(const struct bundle *bundle)
+bool needs_keys(const struct bundle *bundle)
 {
 	const char *name;
 	json_t *module;
@@ -40,7 +40,7 @@ bool isolates_any(const struct bundle *bundle)
 	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
 		if (is_isolated(bundle, name))
 			return true;
-	return false;
+	return json_is_true(bundle_policy(bundle, "seals"));
 }
 
 const char *open_bundle(struct bundle *bundle)

@@ -149,7 +149,7 @@ const char *foreign_gatekeeper(const struct bundle *bundle)
 		return text(
 			"another bundle's gatekeeper stays until %s has returned through a gate; end that task and revert, or put these rules in a policy with that bundle's compartments",
 			FIELD(state.lingering_task));
-	return "this bundle puts other modules in compartments (or is from another release) than the one in force; revert first, with its rewritten modules unloaded";
+	return "this bundle puts other modules in compartments (or differs in [seal] page_tables, or is from another release) than the one in force; revert first, with its rewritten modules unloaded";
 }
 
 /* A rewritten module answers to the gatekeeper, which has compared it with the SGT. */
@@ -229,7 +229,7 @@ static enum status run_checks(struct bundle *bundle, json_t *results, bool for_b
 	const char *unreadable = open_bundle(bundle);
 	enum status status = FINE;
 
-	bundle->gates_only |= !unreadable && !isolates_any(bundle);
+	bundle->gates_only |= !unreadable && !needs_keys(bundle);
 	for (size_t i = 0; i < (unreadable ? 1 : ARRAY_SIZE(checks)); i++) {
 		const char *problem;
 
@@ -309,11 +309,14 @@ enum status command_check(const struct options *options)
 
 	if (bundle.gates_only && !options->gates_only)
 		add_text(notes, "this bundle isolates no module, so it is applied gates-only");
+	if (!bundle.gates_only)
+		add_iommu_note(notes);
 	report = json_pack("{s:i,s:b,s:b,s:o,s:o,s:o,s:o,s:o,s:o}", "format", FORMAT, "ok", !status,
 			   "gates_only", bundle.gates_only, "checks", results, "attach",
 			   modules_to_attach(&bundle), "outside_modules", outside_modules(&bundle),
 			   "livepatches", folders_of(LIVEPATCHES "/*/enabled"), "neighbours",
 			   neighbours_of(&bundle, notes), "notes", notes);
+	json_object_set_new(report, "iommu", json_string(iommu_state()));
 	if (options->json)
 		print_json(report);
 	else

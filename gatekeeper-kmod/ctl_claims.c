@@ -5,6 +5,8 @@
 #include "ctl.h"
 
 #define FINISH_OR_CLEAR "run apply to switch protection on, or revert to clear it"
+#define SEALED_TABLES \
+	"the monitor judges each write, but for those that clear, copy or write-protect entries in a few batches"
 
 /* What has a bearing on an invariant. */
 enum {
@@ -14,6 +16,8 @@ enum {
 	TRUSTED = 1 << 3,
 	ATTACHED = 1 << 4,
 	UNCONFINED = 1 << 5,
+	TABLES = 1 << 6,
+	SEALS = 1 << 7,
 };
 
 /* The most that this release gives. */
@@ -43,6 +47,8 @@ static const char *why_off(const struct kd_status *state, const struct invariant
 		return "protection is off";
 	if (state->mode == KD_AUDIT)
 		return "violations are only logged";
+	if (uses_keys(state) && item->traits & SEALS && !json_array_size(seals_in_use()))
+		return "the policy leaves no variable sealed";
 	if (uses_keys(state))
 		return state->cpus == state->cpus_with_keys ? NULL
 							    : "not every CPU enforces the keys";
@@ -70,6 +76,8 @@ static const char *why_partial(const struct kd_status *state, const struct invar
 				: "only checks and blocks hold; no module is isolated, and there are no keys";
 	else if (!uses_keys(state))
 		reason = "a revert leaves the taint flags";
+	if (item->traits & TABLES && state->seals_tables)
+		reason = SEALED_TABLES;
 	if (item->traits & TRUSTED)
 		reason = naming(reason, "trusted to read and patch code", trusted_in_use());
 	if (item->traits & ATTACHED)
@@ -143,7 +151,7 @@ static void add_missed(json_t *problems)
 }
 
 /* Ways in which less is in force than was applied. */
-json_t *problems_of(const struct kd_status *state)
+json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables)
 {
 	bool keys = uses_keys(state);
 	const struct {
@@ -155,6 +163,7 @@ json_t *problems_of(const struct kd_status *state)
 		  "of the monitor's patches to the kernel have been overwritten" },
 		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
 		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
+		{ tables->unkeyed, "page tables have no key; run apply again" },
 		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
 		{ state->unjudged_calls,
 		  "calls got past a rule on a function with no ftrace site, while another kprobe's handler was running" },
@@ -221,10 +230,16 @@ json_t *notes_of(const struct kd_status *state)
 	if (state->mode == KD_OFF && is_loaded(GATEKEEPER))
 		explain_idle(state, notes);
 	explain_kpatch(state, notes);
+	if (uses_keys(state))
+		add_iommu_note(notes);
 	if (state->has_pti)
 		add_text(
 			notes,
 			"page-table isolation is on, so the entry code can be read, and its loads of CR3 have no guard; no CPU with PKS needs pti=on");
+	if (state->lacks_vmap_hook)
+		add_text(
+			notes,
+			"in this kernel a mapping by vmap gets a key only for a compartment's own call and heap; I6 does not hold for others");
 	if (state->has_kexec_page)
 		add_text(
 			notes,

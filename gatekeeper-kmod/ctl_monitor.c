@@ -71,11 +71,21 @@ json_t *rules_in_use(void)
 	return rules;
 }
 
-json_t *trusted_in_use(void)
+static json_t *names_from(unsigned int command)
 {
 	json_t *names = json_array();
 
-	for (struct kd_name row = {}; !ask_monitor(KD_GET_TRUSTED, &row); row.index++)
+	for (struct kd_name row = {}; !ask_monitor(command, &row); row.index++)
 		json_array_append_new(names, JSON_FIELD(row.name));
 	return names;
+}
+
+json_t *trusted_in_use(void)
+{
+	return names_from(KD_GET_TRUSTED);
+}
+
+json_t *seals_in_use(void)
+{
+	return names_from(KD_GET_SEAL);
 }

@@ -140,14 +140,25 @@ static json_t *sequences_of(const struct kd_status *state)
 			 "patched", state->patched, "mended", state->mended, "listed", listed);
 }
 
+static json_t *tables_of(const struct kd_status *state, const struct kd_tables *tables)
+{
+	if (!tables->checked)
+		return json_null();
+	return json_pack("{s:b,s:I,s:I,s:I}", "sealed", state->seals_tables, "checked",
+			 tables->checked, "unkeyed", tables->unkeyed, "pool_bytes",
+			 tables->pool_bytes);
+}
+
 static json_t *counters_of(const struct kd_status *state)
 {
-	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
+	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
 			 state->violations, "events", state->events, "dropped_events",
 			 state->dropped, "pkrs_writes", state->pkrs_writes, "raises", state->raises,
 			 "single_steps", state->steps, "checked_stores", state->stores,
 			 "compartment_interrupts", state->interrupts, "compartment_nmis",
-			 state->nmis, "compartment_task_switches", state->switches);
+			 state->nmis, "compartment_task_switches", state->switches,
+			 "neighbour_writes", state->neighbour_writes, "table_writes",
+			 state->table_writes);
 }
 
 enum status command_status(const struct options *options)
@@ -155,10 +166,12 @@ enum status command_status(const struct options *options)
 	struct kd_status state;
 	enum status status = read_state(&state);
 	bool on = state.mode != KD_OFF;
+	struct kd_tables tables = {};
 	json_t *report;
 
 	if (status)
 		return status;
+	ask_monitor(KD_GET_TABLES, &tables);
 	report = json_pack("{s:i,s:s,s:b,s:b,s:s?,s:s,s:s}", "format", FORMAT, "mode",
 			   WORD(modes, state.mode), "gates_only", on && state.gates_only, "locked",
 			   state.locked, "policy", on && *state.policy ? FIELD(state.policy) : NULL,
@@ -166,12 +179,15 @@ enum status command_status(const struct options *options)
 			   WORD(kpatch_states, state.kpatch));
 	json_object_set_new(report, "profile", json_boolean(on && state.profile));
 	json_object_set_new(report, "entry_code_readable", json_boolean(state.has_pti));
-	json_object_set_new(report, "problems", problems_of(&state));
+	json_object_set_new(report, "problems", problems_of(&state, &tables));
 	json_object_set_new(report, "notes", notes_of(&state));
 	json_object_set_new(report, "invariants", invariants_of(&state));
 	json_object_set_new(report, "compartments", compartments_in_use(&state));
 	json_object_set_new(report, "rules", rules_in_use());
 	json_object_set_new(report, "trusted", trusted_in_use());
+	json_object_set_new(report, "sealed", seals_in_use());
+	json_object_set_new(report, "page_tables", tables_of(&state, &tables));
+	json_object_set_new(report, "iommu", json_string(iommu_state()));
 	json_object_set_new(report, "sequences", sequences_of(&state));
 	json_object_set_new(report, "counters", counters_of(&state));
 	if (options->json)

@@ -128,6 +128,15 @@ static void print_sequences(const json_t *sequences)
 		       string_at(item, "reason"));
 }
 
+static void print_tables(const json_t *tables)
+{
+	if (!json_is_null(tables))
+		printf("Page tables: %s; %lld checked, %lld with no key; pool: %lld KiB.\n",
+		       flag_at(tables, "sealed") ? "sealed" : "closed to compartments",
+		       number_at(tables, "checked"), number_at(tables, "unkeyed"),
+		       number_at(tables, "pool_bytes") / 1024);
+}
+
 void print_status(const json_t *report)
 {
 	const json_t *rules = json_object_get(report, "rules");
@@ -145,6 +154,8 @@ void print_status(const json_t *report)
 		printf("Policy: %s. Sensitive sequences in outside modules: %s.\n",
 		       string_at(report, "policy"), string_at(report, "on_sensitive"));
 	print_names("Trusted", json_object_get(report, "trusted"));
+	print_names("Sealed", json_object_get(report, "sealed"));
+	print_tables(json_object_get(report, "page_tables"));
 	print_each("PROBLEM: ", json_object_get(report, "problems"));
 	print_each("Note: ", json_object_get(report, "notes"));
 	puts("\nInvariants:");

@@ -110,7 +110,7 @@ end kd_trap_\kind\()_\@
 
 #define QUOTE(expression) #expression
 #define TRAP_SITE(call, handler, kind, number) trap_site QUOTE(call), QUOTE(handler), kind, number;
-#define HOOK_SITE(call, name) site QUOTE(call), name, kd_hook_##name;
+#define HOOK_SITE(call, function, hook) site QUOTE(call), QUOTE(function), kd_hook_##hook;
 	KD_TRAP_SITES(TRAP_SITE)
 	KD_HOOK_SITES(HOOK_SITE)
 
@@ -125,6 +125,14 @@ function kd_hook___switch_to_asm
 	je	__switch_to_asm
 	jmp	kd_switch_task
 end kd_hook___switch_to_asm
+
+/* It never returns, so it must be left no frame of ours. */
+function kd_hook_cpu_startup_entry
+	push	%rdi
+	call	kd_cpu_started
+	pop	%rdi
+	jmp	cpu_startup_entry
+end kd_hook_cpu_startup_entry
 
 /* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
 global_function kofferdam_switch

@@ -42,7 +42,7 @@ static bool is_excused(const struct kd_violation *violation, u64 word, enum kd_e
 {
 	ulong last = violation->address + (violation->size ?: 1) - 1;
 
-	return exit == KD_DIVERTED ||
+	return exit >= KD_DIVERTED ||
 	       (kd_is_granted(word, violation->address, violation->key) &&
 		kd_is_granted(word, last, violation->key)) ||
 	       (kd_is_believed(word) && is_kernels_own_write(violation->regs)) ||
@@ -165,6 +165,31 @@ bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 	return true;
 }
 
+/* No grant reaches a table. A compartment only has the kernel write one for it. */
+static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, u64 word)
+{
+	struct pt_regs *regs = violation->regs;
+	bool is_done = false;
+
+	violation->is_table = true;
+	if (kd_is_compartment(word)) {
+		enum kd_exit exit = kd_last_exit(regs, word);
+
+		if (exit == KD_BORROWED && !kd_is_strict(word))
+			return KD_RAISE;
+		if (exit != KD_DIVERTED && !(kd_is_believed(word) && is_kernels_own_write(regs))) {
+			snprintf(violation->place, KD_TEXT_SIZE, "page table+0x%lx",
+				 violation->address % PAGE_SIZE);
+			return refuse_access(violation, error);
+		}
+	}
+#if KD_SEALS_TABLES
+	if (!kd_table_write(violation, &is_done))
+		return refuse_access(violation, error);
+#endif
+	return is_done ? KD_RESUME : KD_STEP;
+}
+
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word)
 {
 	char place[KD_TEXT_SIZE];
@@ -187,6 +212,16 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	if (kd_is_strict(word) && !(violation.size = kd_access_size(&violation)) &&
 	    !kd_is_believed(word))
 		return refuse_access(&violation, error);
+	if (key == KD_KEY_TABLES && kd_is_table(address))
+		return judge_table(&violation, error, word);
+	if (key == KD_KEY_SEALED) {
+		if (!kd_is_compartment(word) && kd_seals_pass(regs, address))
+			return KD_RESUME;
+		if (kd_seals_refuse(&violation, word))
+			return refuse_access(&violation, error);
+		if ((key = violation.key) == KD_KEY_SEALED || !kd_is_compartment(word))
+			return KD_STEP;
+	}
 	if (key == KD_KEY_CODE) {
 		const struct kd_sgt_module *module = kd_module_at(kd_origin(regs->ip));
 

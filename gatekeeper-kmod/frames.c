@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Stand in for the page allocator: hand a pool's pages to the slab allocator, and take back every
- * page with a compartment's key, whoever frees it. All of this runs in any context.
+ * page table and every page with a compartment's key, whoever frees it. All of this runs in any
+ * context.
  */
 #include "monitor.h"
 
@@ -71,9 +72,8 @@ void kd_frames_clean(union page *page, u32 order)
 }
 
 /* A frozen block has no reference. */
-static union page *prepare(union page *page, u32 order, u32 gfp, bool is_frozen)
+static union page *issue(union page *page, u32 order, u32 gfp, bool is_frozen)
 {
-	memset((void *)page_address(page), 0, PAGE_SIZE << order);
 	if (order && gfp & GFP__COMP)
 		prep_compound_page(page, order);
 	if (charge(page, order, gfp)) {
@@ -85,10 +85,33 @@ static union page *prepare(union page *page, u32 order, u32 gfp, bool is_frozen)
 	return NULL;
 }
 
+static union page *prepare(union page *page, u32 order, u32 gfp, bool is_frozen)
+{
+	memset((void *)page_address(page), 0, PAGE_SIZE << order);
+	return issue(page, order, gfp, is_frozen);
+}
+
 /* Make a pool's block what the page allocator would have returned. NULL if the charge fails. */
 union page *kd_frames_prepare(union page *page, u32 order, u32 gfp)
 {
 	return prepare(page, order, gfp, false);
+}
+
+/* The same for one that is clear already. */
+union page *kd_frames_issue(union page *page, u32 order, u32 gfp)
+{
+	return issue(page, order, gfp, false);
+}
+
+/* Hand a page with no key and no reference to the kernel. */
+void kd_frames_release(union page *page)
+{
+	if (!kd_frames_are_sound(page, 0))
+		return;
+	memset((void *)page_address(page), 0, PAGE_SIZE);
+	page->lru.next = NULL;
+	store_release(page->_refcount, 1);
+	__free_pages(page, 0);
 }
 
 /* Tells an interrupt from the task that it has interrupted. */
@@ -178,13 +201,17 @@ PAGE_SOURCE(alloc_frozen_pages, true)
 /* Every page that is freed goes through one of the following. */
 static bool is_keyed(const union page *page)
 {
-	return kd_key_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
+	ulong next;
+	u64 entry = kd_walk(page_address(page), &next);
+
+	return entry & PTE_KEY_MASK &&
+	       (kd_key_of(entry) >= KD_KEY_FIRST_COMPARTMENT || kd_mark_of(entry));
 }
 
 static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)
 {
 	uncharge(page, order);
-	return kd_pool_give(page, order);
+	return kd_table_pool_give(page, order) || kd_pool_give(page, order);
 }
 
 static bool take_back(union page *page, u32 order)

@@ -3,8 +3,6 @@
 #include "monitor.h"
 
 #define MSR_DISTANCE(signature) ((signature).mark >> 8 & 0xff)
-/* A return thunk counts call depth through %gs, which a CPU lacks as it comes up and in a kexec. */
-#define WITHOUT_GS __attribute__((function_return("keep")))
 
 /* A guard's trap: ud2, and a nop whose displacement says which guard it is. */
 struct signature {
@@ -18,8 +16,7 @@ bool kd_enforcing;
 ulong kofferdam_boot_root;
 static const void *idt_in_use;
 
-extern char idt_table[], bringup_idt_table[], init_top_pgt[], cpu_tlbstate[];
-extern ulong phys_base;
+extern char idt_table[], bringup_idt_table[], cpu_tlbstate[];
 
 static const char registers[][20] = {
 	[KD_GUARD_PKRS] = "PKRS",

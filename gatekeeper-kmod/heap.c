@@ -139,6 +139,7 @@ void kd_heap_stop(void)
 void kd_heap_dissolve(void)
 {
 	kd_retag_nothing();
+	kd_table_pool_dissolve();
 	kd_pools_dissolve();
 	kd_caches_dissolve();
 	memset(followed, 0, sizeof(followed));

@@ -67,6 +67,8 @@ extern struct kd_offers {
 bool kd_frames_are_sound(const union page *page, u32 order);
 void kd_frames_clean(union page *page, u32 order);
 union page *kd_frames_prepare(union page *page, u32 order, u32 gfp);
+union page *kd_frames_issue(union page *page, u32 order, u32 gfp);
+void kd_frames_release(union page *page);
 struct kd_offer *kd_offer(union page *page, u32 order);
 void kd_offer_end(struct kd_offer *offer);
 
@@ -100,4 +102,6 @@ bool kd_retag_lazily(ulong address, u32 from, u32 to);
 void kd_retag_device(ulong start, ulong size, u32 key);
 bool kd_retag_pages(union page **pages, u32 count);
 void kd_retag_alias(ulong start, ulong size);
+bool kd_retag_tables(ulong start, u32 count);
+bool kd_retag_split(ulong address);
 void kd_retag_nothing(void);

@@ -46,6 +46,19 @@ void kd_hook_cr4_init(void)
 {
 	cr4_init();
 	kd_cpu_enable();
+	/* It can take no fault yet, and may write the neighbour of a sealed variable. */
+	kd_this_cpu->word = KD_RIGHTS_WRITER;
+	kd_write_pkrs(KD_RIGHTS_WRITER);
+}
+
+/* That CPU is about to go idle for the first time. */
+void kd_cpu_started(void)
+{
+	ulong flags = irq_save();
+
+	kd_write_pkrs(KD_RIGHTS_CORE);
+	kd_this_cpu->word = KD_RIGHTS_CORE;
+	irq_restore(flags);
 }
 
 #if HAS__syscore_resume

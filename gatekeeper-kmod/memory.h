@@ -42,7 +42,7 @@ union kmem_cache {
 	MEMBER(kmem_cache, list, struct list_head);
 };
 
-extern ulong vmalloc_base;
+extern ulong vmalloc_base, phys_base, max_pfn;
 extern union page *vmemmap_base;
 
 static inline bool in_direct_map(ulong address)
@@ -94,6 +94,7 @@ static inline bool kd_is_kmalloc(const char *name)
 	return name && !strncmp(name, "kmalloc-", sizeof("kmalloc-") - 1);
 }
 
+void flush_tlb_all(void);
 void __free_pages(union page *page, u32 order);
 void *kmem_cache_alloc(union kmem_cache *cache, u32 gfp);
 void *kmalloc_large_node(ulong size, u32 gfp, int node);

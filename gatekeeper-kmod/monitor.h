@@ -11,10 +11,12 @@
 #include "cpu.h"
 #include "heap.h"
 #include "loaded.h"
+#include "paging.h"
 #include "patches.h"
 #include "policy.h"
 #include "rights.h"
 #include "sgt.h"
+#include "stores.h"
 #include "strict.h"
 #include "trap.h"
 
@@ -53,12 +55,16 @@ void kd_wake_lingering(void);
 void kd_find_inside(struct kd_search *search);
 
 /* guards.c and checks.S */
+/* A return thunk counts call depth through %gs, which a CPU lacks as it comes up and in a kexec. */
+#define WITHOUT_GS __attribute__((function_return("keep")))
 extern bool kd_enforcing;
+extern ulong kofferdam_boot_root;
 void kd_guards_init(void);
 bool kd_guard_trap(struct pt_regs *regs, u32 rights);
 void kofferdam_load_idt(const struct descriptor_table *table);
 
 /* realmode.c */
+u64 *kd_realmode_root(void);
 void kd_realmode_hide(bool on);
 
 /* verw.c */
@@ -88,7 +94,10 @@ int kd_pages_unkey(void);
 ulong kd_pages_unkeyed_code(void);
 bool kd_pages_next_code(ulong *start, ulong *stop);
 void kd_pages_force(u8 *to, const u8 *bytes, u32 size);
+u64 kd_entry_at(ulong address);
 u32 kd_key_at(ulong address);
+ulong kd_direct_address(ulong address);
+u32 kd_keys_between(ulong first, ulong end);
 
 /* modules.c */
 int kd_modules_init(void);
@@ -107,6 +116,12 @@ bool kd_outside_refuses(const struct kd_policy *policy, char *refusal);
 
 /* checks.c */
 enum kd_access kd_access_of(const struct kd_test *test);
+
+/* seals.c */
+int kd_seals_follow(void);
+bool kd_seals_pass(struct pt_regs *regs, ulong address);
+bool kd_seals_refuse(struct kd_violation *violation, u64 word);
+bool kd_get_seal(struct kd_name *seal);
 
 /* responses.c */
 enum kd_action kd_response(const struct kd_rules *rules, u32 rights);
@@ -138,11 +153,14 @@ enum kd_exit {
 	 * an attached module's static call.
 	 */
 	KD_DIVERTED,
+	/* That too, and the fault is in the very function that it was sent to, as in set_pte(). */
+	KD_DIVERTED_LEAF,
 };
 enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
 const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
 bool kd_is_called_from(struct pt_regs *regs, u32 key);
+bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32 count);
 bool kd_is_housekeeping(struct pt_regs *regs);
 bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
@@ -187,6 +205,7 @@ struct kd_violation {
 	/* The rule that it broke, and that rule's counter. */
 	const struct kd_test *test;
 	ulong *hits;
+	bool is_table;
 	enum kd_access access;
 	enum kd_action action;
 };

@@ -5,8 +5,6 @@
  */
 #include "monitor.h"
 
-#define PMD_SIZE (1UL << 21)
-
 /* What a sweep does to a page. */
 enum rule {
 	/* Read-only and executable pages get the code key, and no others keep it. */
@@ -20,13 +18,11 @@ enum rule {
 static union mutex lock __core_writes;
 static bool keys_on;
 ulong kd_key_failures;
-static u32 top_shift;
-
-extern const u64 init_top_pgt[];
+u32 kd_top_shift;
 
 void kd_pages_init(void)
 {
-	top_shift = top_level_shift();
+	kd_top_shift = top_level_shift();
 	__mutex_init(&lock, "kofferdam pages", NULL);
 }
 
@@ -40,36 +36,47 @@ void kd_pages_unlock(void)
 	mutex_unlock(&lock);
 }
 
-/*
- * The entry that maps an address, or 0. `next` is the first address that may have another. Every
- * page that is freed comes here, and lookup_address() takes four times the instructions.
- */
-static inline u64 entry_at(ulong address, ulong *next)
+/* These four run in any context. */
+u64 kd_entry_at(ulong address)
 {
-	const u64 *table = init_top_pgt;
+	ulong next;
 
-	for (u32 shift = top_shift;; shift -= LEVEL_BITS) {
-		u64 entry = READ_ONCE(table[address >> shift & (LEVEL_ENTRIES - 1)]);
-
-		if (shift == PAGE_SHIFT || (entry & (PTE_PRESENT | PTE_LARGE)) != PTE_PRESENT) {
-			*next = (address | ((shift == PAGE_SHIFT ? PAGE_SIZE : PMD_SIZE) - 1)) + 1;
-			return entry & PTE_PRESENT ? entry : 0;
-		}
-		table = (u64 *)(page_offset_base + (entry & PTE_FRAME));
-	}
+	return kd_walk(address, &next);
 }
 
-static u32 key_of(u64 entry)
-{
-	return (entry & PTE_KEY_MASK) >> PTE_KEY_SHIFT;
-}
-
-/* Any context. */
 u32 kd_key_at(ulong address)
 {
 	ulong next;
 
-	return key_of(entry_at(address, &next));
+	return kd_key_of(kd_walk(address, &next));
+}
+
+/* The same byte in the direct map. The address is mapped. */
+ulong kd_direct_address(ulong address)
+{
+	ulong next;
+	u64 entry;
+
+	if (in_direct_map(address))
+		return address;
+	if (within(address, _stext, _end))
+		return page_offset_base + address - START_KERNEL_MAP + phys_base;
+	entry = kd_walk(address, &next);
+	if (kd_walk(address & -PMD_SIZE, &next) && next - (address & -PMD_SIZE) == PMD_SIZE)
+		return (ulong)kd_table_of(entry & -PMD_SIZE) + address % PMD_SIZE;
+	return (ulong)kd_table_of(entry) + address % PAGE_SIZE;
+}
+
+/* A bit for each key that the direct map has on this physical memory. */
+u32 kd_keys_between(ulong first, ulong end)
+{
+	u32 keys = 0;
+
+	if (end > max_pfn * PAGE_SIZE)
+		end = max_pfn * PAGE_SIZE;
+	for (ulong at = page_offset_base + first; first < end && at < page_offset_base + end;)
+		keys |= 1 << kd_key_of(kd_walk(at, &at));
+	return keys;
 }
 
 static u32 wanted_key(u64 entry, enum rule rule, u32 key)
@@ -78,16 +85,16 @@ static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 
 	switch (rule) {
 	case FOLLOW_CODE:
-		if (!is_code && key_of(entry) == KD_KEY_CODE)
+		if (!is_code && kd_key_of(entry) == KD_KEY_CODE)
 			return KD_KEY_HEAP;
-		return is_code ? KD_KEY_CODE : key_of(entry);
+		return is_code ? KD_KEY_CODE : kd_key_of(entry);
 	case ONLY_CODE:
-		return is_code ? KD_KEY_CODE : key_of(entry);
+		return is_code ? KD_KEY_CODE : kd_key_of(entry);
 	case WRITABLE_PAGES:
 		/* Each apply goes over all modules again, and the gatekeeper is one. */
-		if (key_of(entry) == KD_KEY_MONITOR)
+		if (kd_key_of(entry) == KD_KEY_MONITOR)
 			return KD_KEY_MONITOR;
-		return entry & PTE_WRITABLE ? key : key_of(entry);
+		return entry & PTE_WRITABLE ? key : kd_key_of(entry);
 	default:
 		return key;
 	}
@@ -96,9 +103,16 @@ static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 static void set_key(ulong start, ulong end, u32 key)
 {
 	u64 bits = (u64)key << PTE_KEY_SHIFT;
+	u32 previous;
+	int error;
 
-	if (start < end && change_page_attr_set_clr(&start, (end - start) / PAGE_SIZE, bits,
-						    PTE_KEY_MASK & ~bits, 0, 0, NULL))
+	if (start >= end)
+		return;
+	previous = kd_open_tables();
+	error = change_page_attr_set_clr(&start, (end - start) / PAGE_SIZE, bits,
+					 (PTE_KEY_MASK & ~bits) | KD_MARK_MASK, 0, 0, NULL);
+	kofferdam_close(previous);
+	if (error)
 		kd_set(kd_key_failures, kd_key_failures + 1);
 }
 
@@ -109,9 +123,9 @@ static void sweep(ulong start, ulong end, enum rule rule, u32 key)
 	u32 run_key = 0;
 
 	for (end = PAGE_ALIGN(end); address < end; address = next < end ? next : end) {
-		u64 entry = entry_at(address, &next);
+		u64 entry = kd_walk(address, &next);
 		u32 wanted = wanted_key(entry, rule, key);
-		bool change = entry && wanted != key_of(entry);
+		bool change = entry && wanted != kd_key_of(entry);
 
 		if (!change || wanted != run_key) {
 			set_key(run, address, run_key);
@@ -137,7 +151,7 @@ void kd_pages_release(ulong start)
 {
 	ulong end = start, next;
 
-	while (end < MODULES_END && entry_at(end, &next))
+	while (end < MODULES_END && kd_walk(end, &next))
 		end = next;
 	sweep(start, end, EVERY_PAGE, KD_KEY_HEAP);
 }
@@ -251,9 +265,9 @@ static ulong count_unkeyed_code(ulong address, ulong end)
 	ulong pages = 0, next;
 
 	for (; address < end; address = next) {
-		u64 entry = entry_at(address, &next);
+		u64 entry = kd_walk(address, &next);
 
-		if (entry && !(entry & PTE_NX) && key_of(entry) != KD_KEY_CODE &&
+		if (entry && !(entry & PTE_NX) && kd_key_of(entry) != KD_KEY_CODE &&
 		    !stays_readable(address))
 			pages += (next - address) / PAGE_SIZE;
 	}
@@ -282,7 +296,7 @@ bool kd_pages_next_code(ulong *start, ulong *stop)
 
 		if (address >= page_offset_base + LOW_MEMORY && address < (ulong)_stext)
 			address = (ulong)_stext;
-		entry = entry_at(address, &next);
+		entry = kd_walk(address, &next);
 		if (entry && !(entry & PTE_NX)) {
 			*start = *start ?: address;
 			*stop = next;
@@ -296,6 +310,8 @@ bool kd_pages_next_code(ulong *start, ulong *stop)
 /* Write to a read-only part of the image. Interrupts off, and all other CPUs stopped. */
 void kd_pages_force(u8 *to, const u8 *bytes, u32 size)
 {
+	u32 previous = kd_open_tables();
+
 	for (; size; size--, to++) {
 		u32 level;
 		u64 *entry = lookup_address((ulong)to, &level), was = *entry;
@@ -306,4 +322,5 @@ void kd_pages_force(u8 *to, const u8 *bytes, u32 size)
 		WRITE_ONCE(*entry, was);
 		asm volatile("invlpg %0" : : "m"(*to) : "memory");
 	}
+	kofferdam_close(previous);
 }

@@ -35,6 +35,13 @@ static bool is_sound_function(const struct kd_policy *policy, const struct kd_fu
 	return true;
 }
 
+static bool is_core_data(ulong offset, ulong size)
+{
+#define HOLDS(start, end) \
+	((ulong)((start) - _stext) <= offset && offset + size <= (ulong)((end) - _stext)) ||
+	return KD_CORE_DATA(HOLDS) false;
+}
+
 static const char *check_rows(const struct kd_policy *policy)
 {
 	if (COUNT(policy, tests) > KD_MAX_TESTS || COUNT(policy, functions) > KD_MAX_FUNCTIONS ||
@@ -57,6 +64,10 @@ static const char *check_rows(const struct kd_policy *policy)
 		if (permit->memory > KD_MEMORY_PACKET ||
 		    (permit->cache != KD_ANY_CACHE && permit->cache >= COUNT(policy, caches)))
 			return "a grant is out of range";
+	kd_for_each(seal, policy->seals, policy->seals_end)
+		if (seal->name[KD_NAME_SIZE - 1] || !is_core_data(seal->offset, seal->size) ||
+		    !kd_rows_fit(seal->writers, COUNT(policy, writers)))
+			return "a seal is out of range";
 	return NULL;
 }
 
@@ -106,6 +117,8 @@ static const char *parse(struct stored *store, const void *data, ulong size)
 	kd_take_array(*policy, caches, at, count);
 	kd_take_array(*policy, shared, at, count);
 	kd_take_array(*policy, unvetted, at, count);
+	kd_take_array(*policy, seals, at, count);
+	kd_take_array(*policy, writers, at, count);
 	if (at != (void *)header + size)
 		return "its counts do not fit its size";
 	if (!(problem = check_rows(policy)))

@@ -8,7 +8,7 @@ struct kd_policy_header {
 	struct kd_table_header table;
 	char gatekeeper[KD_IDENTITY_SIZE], identity[KD_IDENTITY_SIZE];
 	u64 refuses_sensitive;
-	u32 counts[12];
+	u32 counts[14];
 };
 
 enum kd_test_kind {
@@ -70,6 +70,17 @@ struct kd_permit {
 	u32 type_size, offset, size;
 };
 
+/* Both count from _stext. */
+struct kd_seal {
+	u32 offset, size;
+	struct kd_rows writers;
+	char name[KD_NAME_SIZE];
+};
+
+struct kd_writer {
+	u32 offset, size;
+};
+
 /* The arrays of numbers are sorted, and so are `denials`; `callable` for each compartment. */
 struct kd_policy {
 	const struct kd_policy_header *header;
@@ -85,6 +96,8 @@ struct kd_policy {
 	const struct kd_named *caches, *caches_end;
 	const u32 *shared, *shared_end;
 	const u32 *unvetted, *unvetted_end;
+	const struct kd_seal *seals, *seals_end;
+	const struct kd_writer *writers, *writers_end;
 	ulong hits[KD_MAX_TESTS];
 };
 

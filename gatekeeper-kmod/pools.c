@@ -252,17 +252,6 @@ bool kd_pool_hand_over(ulong address, u32 key)
 	return is_done;
 }
 
-/* Hand a page with no key and no reference to the kernel. */
-static void release_page(union page *page)
-{
-	if (!kd_frames_are_sound(page, 0))
-		return;
-	memset((void *)page_address(page), 0, PAGE_SIZE);
-	page->lru.next = NULL;
-	store_release(page->_refcount, 1);
-	__free_pages(page, 0);
-}
-
 /* The chunk is on no list, and none of it is in use. Taking a key off splits nothing. */
 static void release_chunk(ulong start, u32 order)
 {
@@ -366,7 +355,7 @@ static bool release_returned(u32 key, bool keyed)
 		unlock(pool, &held);
 	}
 	kd_for_each(page, batch, batch + count)
-		release_page(*page);
+		kd_frames_release(*page);
 	return count;
 }
 
@@ -384,7 +373,7 @@ static bool reclaim(u32 key, bool keyed)
 	unlock(pool, &held);
 	if (!page || !keyed) {
 		if (page)
-			release_page(page);
+			kd_frames_release(page);
 		return page;
 	}
 	has_key = kd_retag(page_address(page), PAGE_SIZE, key);
@@ -437,6 +426,7 @@ static int keep(void *unused __unused)
 	while (!READ_ONCE(stopping)) {
 		if (kd_strict_is_on())
 			kd_stacks_refill();
+		kd_tables_tend();
 		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
 			kd_for_each_key(key, compartment)
 				tend(key);
@@ -499,7 +489,7 @@ static void break_up(struct chunk *chunk)
 
 	for (u32 i = 1; i < count; i++)
 		if (unused >> i & 1)
-			release_page(first + i);
+			kd_frames_release(first + i);
 	memset(chunk, 0, PAGE_SIZE);
 	__free_pages(first, 0);
 }

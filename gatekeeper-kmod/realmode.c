@@ -21,7 +21,7 @@ static u64 tables[4][LEVEL_ENTRIES] __attribute__((aligned(PAGE_SIZE)));
 static u64 shared_entry;
 static ulong code_start, code_stop;
 
-static u64 *root_entry(void)
+u64 *kd_realmode_root(void)
 {
 	return (u64 *)(page_offset_base + real_mode_header->trampoline_pgd);
 }
@@ -60,8 +60,8 @@ static void hide(void)
 	for (u32 level = 1; level <= top; level++)
 		tables[level][0] = slow_virt_to_phys(tables[level - 1]) | TABLE_FLAGS;
 	code_start = start;
-	shared_entry = *root_entry();
-	WRITE_ONCE(*root_entry(), slow_virt_to_phys(tables[top]) | TABLE_FLAGS);
+	shared_entry = *kd_realmode_root();
+	WRITE_ONCE(*kd_realmode_root(), slow_virt_to_phys(tables[top]) | TABLE_FLAGS);
 	set_no_execute(PTE_NX, 0);
 }
 
@@ -75,7 +75,7 @@ void kd_realmode_hide(bool on)
 	} else if (code_start) {
 		/* The pages are small already, so this needs no memory and cannot fail. */
 		set_no_execute(0, PTE_NX);
-		WRITE_ONCE(*root_entry(), shared_entry);
+		WRITE_ONCE(*kd_realmode_root(), shared_entry);
 		code_start = 0;
 	}
 	kd_pages_unlock();

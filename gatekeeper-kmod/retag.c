@@ -24,7 +24,6 @@ union worker {
 };
 
 void *kthread_data(union task_struct *task);
-void flush_tlb_all(void);
 void flush_tlb_kernel_range(ulong start, ulong end);
 int __cond_resched(void);
 
@@ -50,18 +49,25 @@ bool kd_may_retag(u32 gfp)
 }
 
 /* Splitting a large page allocates, and the caller may be a file system or a block driver. */
-static bool change(ulong *start, u32 count, u32 key, bool split, union page **pages)
+static bool change_bits(ulong *start, u32 count, u64 set, u64 clear, bool split, union page **pages)
 {
 	union task_struct *task = current_task();
-	u32 had = task->flags & PF_MEMALLOC_NOIO;
-	u64 bits = (u64)key << PTE_KEY_SHIFT;
+	u32 had = task->flags & PF_MEMALLOC_NOIO, previous = kd_open_tables();
 	int error;
 
 	task->flags |= PF_MEMALLOC_NOIO;
-	error = change_page_attr_set_clr(start, count, bits, PTE_KEY_MASK & ~bits, split,
+	error = change_page_attr_set_clr(start, count, set, clear, split,
 					 pages ? CPA_PAGES_ARRAY : 0, pages);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
+	kofferdam_close(previous);
 	return !error;
+}
+
+static bool change(ulong *start, u32 count, u32 key, bool split, union page **pages)
+{
+	u64 bits = (u64)key << PTE_KEY_SHIFT;
+
+	return change_bits(start, count, bits, (PTE_KEY_MASK | KD_MARK_MASK) & ~bits, split, pages);
 }
 
 /*
@@ -73,17 +79,35 @@ bool kd_retag(ulong start, ulong size, u32 key)
 	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, key != KD_KEY_HEAP, NULL);
 }
 
+/* For pages that have no key. */
+bool kd_retag_tables(ulong start, u32 count)
+{
+	u64 bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | (u64)KD_POOLED << KD_MARK_SHIFT;
+
+	return change_bits(&start, count, bits, 0, true, NULL);
+}
+
+/* Only give the page an entry of its own. This one needs no owner. */
+bool kd_retag_split(ulong address)
+{
+	return change_bits(&address, 1, 0, 0, true, NULL);
+}
+
 /* Any context. No CPU is told, so the new key must allow all that the old one does. */
 bool kd_retag_lazily(ulong address, u32 from, u32 to)
 {
-	u32 level;
+	u32 level, previous;
 	u64 *entry = lookup_address(address, &level), was;
+	bool is_done;
 
 	if (!entry || level != ENUM__pg_level__PG_LEVEL_4K)
 		return false;
 	was = (READ_ONCE(*entry) & ~PTE_KEY_MASK) | (u64)from << PTE_KEY_SHIFT;
-	return __atomic_compare_exchange_n(entry, &was, was ^ (u64)(from ^ to) << PTE_KEY_SHIFT,
-					   false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+	previous = kd_open_tables();
+	is_done = __atomic_compare_exchange_n(entry, &was, was ^ (u64)(from ^ to) << PTE_KEY_SHIFT,
+					      false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+	kofferdam_close(previous);
+	return is_done;
 }
 
 /* The key goes with the mapping. */
@@ -98,7 +122,7 @@ bool kd_retag_pages(union page **pages, u32 count)
 	return change(NULL, count, KD_KEY_HEAP, false, pages);
 }
 
-/* Give a new mapping of pages the keys that the direct map has for them. */
+/* Give a new mapping of pages the keys that the direct map has for them, if aliases.c could not. */
 void kd_retag_alias(ulong start, ulong size)
 {
 	bool changed = false;
@@ -110,7 +134,7 @@ void kd_retag_alias(ulong start, ulong size)
 		if (!entry || level != ENUM__pg_level__PG_LEVEL_4K || !(*entry & PTE_PRESENT))
 			continue;
 		key = kd_key_at(page_offset_base + (*entry & PTE_FRAME));
-		if (key >= KD_KEY_FIRST_COMPARTMENT) {
+		if (key >= KD_KEY_FIRST_COMPARTMENT && !kd_key_of(*entry)) {
 			__atomic_fetch_or(entry, (u64)key << PTE_KEY_SHIFT, __ATOMIC_RELAXED);
 			changed = true;
 		}
@@ -121,8 +145,9 @@ void kd_retag_alias(ulong start, ulong size)
 
 static bool strip(u64 *entry)
 {
-	return READ_ONCE(*entry) & PTE_KEY_MASK &&
-	       __atomic_fetch_and(entry, ~PTE_KEY_MASK, __ATOMIC_RELAXED);
+	const u64 ours = PTE_KEY_MASK | KD_MARK_MASK;
+
+	return READ_ONCE(*entry) & ours && __atomic_fetch_and(entry, ~ours, __ATOMIC_RELAXED);
 }
 
 /* Interrupts off, which keeps the tables from being freed. Returns where to go on. */
@@ -150,7 +175,7 @@ static ulong strip_from(ulong address, bool *found)
 	}
 }
 
-/* Leave no key in the direct map or in vmalloc's space. This cannot fail. */
+/* Leave no key or mark in the direct map or in vmalloc's space. This cannot fail. */
 void kd_retag_nothing(void)
 {
 	/* A large page that is split meanwhile hands its key on to a table that has been passed. */
@@ -158,8 +183,10 @@ void kd_retag_nothing(void)
 		found = false;
 		for (ulong address = page_offset_base; address < (ulong)vmemmap_base;) {
 			ulong flags = irq_save();
+			u32 previous = kd_open_tables();
 
 			address = strip_from(address, &found);
+			kofferdam_close(previous);
 			irq_restore(flags);
 #if HAS____cond_resched
 			__cond_resched();

@@ -25,6 +25,32 @@ u32 kd_open(u32 rights)
 	return previous;
 }
 
+/* Add the sealed key to what is open. A compartment is first raised, as above, or gets nothing. */
+u32 kd_open_sealed(void)
+{
+	u32 previous;
+
+	if (!kd_is_armed())
+		return 0;
+	asm volatile("orl $0, %0" : "+m"(kd_this_cpu->word) : : "memory", "cc");
+	previous = kd_this_cpu->word;
+	if (kd_is_compartment(previous) || !(previous & KD_WRITE_DISABLE(KD_KEY_SEALED)))
+		return 0;
+	kd_switch_rights(previous & ~KD_WRITE_DISABLE(KD_KEY_SEALED));
+	return previous;
+}
+
+/* Interrupts off. This one takes them whatever the caller's rights are. */
+u32 kd_seize_sealed(void)
+{
+	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
+
+	if (!(previous & KD_WRITE_DISABLE(KD_KEY_SEALED)))
+		return 0;
+	kd_switch_rights(KD_RIGHTS_WRITER);
+	return previous;
+}
+
 /* Interrupts off. This one takes the monitor's rights whatever the caller's are. */
 u32 kd_seize_monitor(void)
 {

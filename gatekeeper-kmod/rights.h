@@ -8,6 +8,12 @@
 #define KD_ACCESS_DISABLE(key) (1u << 2 * (key))
 #define KD_WRITE_DISABLE(key) (2u << 2 * (key))
 
+/* The core's rights and the reader's, each with the sealed key. */
+#define KD_RIGHTS_WRITER (KD_RIGHTS_CORE & ~KD_WRITE_DISABLE(KD_KEY_SEALED))
+#define KD_RIGHTS_HANDLER (KD_RIGHTS_READER & ~KD_WRITE_DISABLE(KD_KEY_SEALED))
+/* To the CPU this is the first, since code cannot be accessed anyway. It may change keys. */
+#define KD_RIGHTS_RETAGGER (KD_RIGHTS_WRITER & ~KD_WRITE_DISABLE(KD_KEY_CODE))
+
 /* KD_RIGHTS_CORE while gates and wrappers may lower rights, and KD_DISARMED otherwise. */
 extern u32 kofferdam_core, kofferdam_armed;
 #define KD_DISARMED (~0u)
@@ -28,6 +34,8 @@ static inline bool kd_is_compartment(u32 rights)
  */
 u32 kd_open(u32 rights);
 u32 kd_seize_monitor(void);
+u32 kd_open_sealed(void);
+u32 kd_seize_sealed(void);
 
 /* Take any rights, from any. Does nothing while the monitor is disarmed. */
 static inline void kd_switch_rights(u32 rights)

@@ -200,5 +200,7 @@ const char *kd_key_name(u32 key)
 {
 	if (kd_key_owner(key))
 		return kd_key_owner(key)->name;
+	if (key == KD_KEY_SEALED)
+		return "sealed";
 	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";
 }

@@ -51,6 +51,13 @@ static int arm(u32 milliseconds, char *refusal)
 	return 0;
 }
 
+static void seal_tables(bool on __unused)
+{
+#if KD_SEALS_TABLES
+	kd_set(kd_tables_sealed, on);
+#endif
+}
+
 static int put_keys_on(void)
 {
 	if (!kd_pages_key_kernel()) {
@@ -60,6 +67,9 @@ static int put_keys_on(void)
 	if (kd_key_failures || !kd_policies_key() || kd_heap_start())
 		return -ENOMEM;
 	kd_heap_follow();
+	if (kd_table_pool_start() || kd_tables_adopt() || kd_seals_follow())
+		return -ENOMEM;
+	seal_tables(true);
 	return KD_STRICT ? kd_strict_start() : 0;
 }
 
@@ -73,6 +83,11 @@ static int disarm(void)
 
 	if (KD_STRICT)
 		kd_strict_stop();
+	seal_tables(false);
+	/* For whoever has been judged by the marks. */
+	if (KD_SEALS_TABLES)
+		synchronize_rcu_tasks();
+	kd_table_pool_stop();
 	kd_heap_stop();
 	if ((error = kd_pages_unkey()))
 		return error;
@@ -181,6 +196,14 @@ static int check_fit(bool keys, char *refusal)
 	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;
 }
 
+static int adopt_strays(void)
+{
+	struct kd_tables tables;
+
+	kd_tables_check(&tables);
+	return tables.unkeyed ? kd_tables_adopt() : 0;
+}
+
 /* Trusted modules are known by the rules, so those come before the keys. */
 static int go_forward(const struct kd_request *request, struct kd_policy *policy, char *refusal)
 {
@@ -211,7 +234,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	/* For a module that has only now been attached. */
 	kd_modules_key();
 	kd_heap_follow();
-	return 0;
+	return explain(kd_seals_follow() ?: adopt_strays(), refusal);
 }
 
 static int apply(const struct kd_request *request, struct kd_policy *policy, char *refusal)
@@ -239,8 +262,10 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		disarm();
 	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
 	kd_rules_set(before, was, false, unused);
-	if (kd_is_armed())
+	if (kd_is_armed()) {
 		kd_modules_key();
+		kd_seals_follow();
+	}
 	set_enforcing(kd_is_armed() && !kd_rules->audit);
 	return error;
 }
@@ -296,6 +321,8 @@ static void describe_keys(struct kd_status *status)
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
 	status->has_pti = kd_has_pti;
+	status->lacks_vmap_hook = !KD_HOOKS_VMAP;
+	status->seals_tables = KD_SEALS_TABLES;
 #if KD_HAS_KEXEC_PAGE
 	extern const void *kexec_image, *kexec_crash_image;
 

@@ -106,7 +106,7 @@ bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const stru
 	for (ulong at = address, room; at < address + size; at += room) {
 		u32 key = kd_key_at(at);
 
-		if ((key != KD_KEY_HEAP && key != KD_KEY_CORE) ||
+		if ((key != KD_KEY_HEAP && (key != KD_KEY_CORE || kd_is_table(at))) ||
 		    !(room = room_at(routine, word, regs, at, &place)))
 			return false;
 	}
@@ -318,9 +318,9 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 {
 	const struct kd_sgt_compartment *own = kd_compartment_of(row);
 
-	/* The core cannot write code or the monitor's data. Private memory it sometimes may. */
-	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(key)) ||
-	    KD_RIGHTS_OPEN & KD_WRITE_DISABLE(key) || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
+	/* The core cannot write code or the monitor's data. Private and sealed pages it may. */
+	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(key)) || key == KD_KEY_CODE ||
+	    key == KD_KEY_MONITOR || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
 	    kd_is_named_writer(own->rights, key))
 		return true;
 	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {

@@ -16,7 +16,7 @@ union unwind_state {
 
 extern const union kmem_cache *kmem_cache;
 extern char init_task[], init_net[], __per_cpu_end[];
-extern ulong max_pfn, *pcpu_unit_offsets;
+extern ulong *pcpu_unit_offsets;
 extern int pcpu_unit_size;
 
 void __unwind_start(union unwind_state *state, union task_struct *task, struct pt_regs *regs,

@@ -112,7 +112,8 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 	case KD_TRAP_DEBUG:
 		if (stepped && absorb_step(trap->regs))
 			return false;
-		kofferdam_open_code();
+		/* On these stacks no step can be taken, for code or for a sealed page. */
+		kd_open(KD_RIGHTS_HANDLER);
 		break;
 	case KD_TRAP_INVALID_OP:
 		kofferdam_open_code();
@@ -122,7 +123,7 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 		trap->pkrs = trap->word;
 		return false;
 	case KD_TRAP_READER:
-		kofferdam_open_code();
+		kd_open(KD_RIGHTS_HANDLER);
 		break;
 	case KD_TRAP_UNMASKABLE:
 		spare_debug_stack(trap);

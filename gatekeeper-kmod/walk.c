@@ -15,11 +15,12 @@ static const struct caller callers[] = { KD_CALLERS(CALLER) };
 
 struct walk {
 	bool (*step)(struct walk *walk, ulong address);
-	u32 wanted;
+	u32 wanted, frames;
 	bool found;
 	enum kd_exit exit;
 	const struct kd_sgt_gate *gate;
 	ulong address;
+	const struct kd_writer *writers;
 };
 
 /* Moved code counts as the place that it was moved from. */
@@ -27,6 +28,7 @@ static bool consume(void *cookie, ulong address)
 {
 	struct walk *walk = cookie;
 
+	walk->frames++;
 	return walk->step(walk, kd_origin(address));
 }
 
@@ -52,7 +54,7 @@ static bool find_exit(struct walk *walk, ulong address)
 		return false;
 	gate = walk->gate = kd_gate_at(module, address);
 	if (!gate || gate->kind == KD_GATE_ENTRY)
-		walk->exit = KD_DIVERTED;
+		walk->exit = walk->frames > 2 ? KD_DIVERTED : KD_DIVERTED_LEAF;
 	else if (gate->kind == KD_GATE_BORROW)
 		walk->exit = KD_BORROWED;
 	return false;
@@ -95,7 +97,7 @@ static bool find_privilege(struct walk *walk, ulong address)
 	module = __module_address(address);
 	walk->found = module && is_livepatch(module);
 	/* Any other module's reading is its own. */
-	if (walk->wanted == KD_MAY_READER)
+	if (walk->wanted != KD_MAY_INTERPOSER)
 		return module == &__this_module;
 	walk->found |= is_ftrace_trampoline(address) || is_bpf_text_address(address);
 	return !walk->found;
@@ -105,6 +107,29 @@ static bool find_privilege(struct walk *walk, ulong address)
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege)
 {
 	struct walk walk = { .step = find_privilege, .wanted = privilege };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_writer(struct walk *walk, ulong address)
+{
+	const union module *module;
+
+	kd_for_each(writer, walk->writers, walk->writers + walk->wanted)
+		walk->found |= address - (ulong)_stext - writer->offset < writer->size;
+	if (in_kernel_text(address))
+		return !walk->found && !in_entry_text(address);
+	/* Tracers and our own hooks come between. A livepatch may have replaced the writer. */
+	module = kd_module_at(address) ? NULL : __module_address(address);
+	walk->found = module && kd_is_others_livepatch(module);
+	return !walk->found && !kd_module_at(address) && (!module || module == &__this_module);
+}
+
+/* Is one of these the instruction's function, or a caller with no module in between? */
+bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32 count)
+{
+	struct walk walk = { .step = find_writer, .wanted = count, .writers = writers };
 
 	arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk.found;

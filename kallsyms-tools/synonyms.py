@@ -11,6 +11,7 @@ SYMBOLS = {
     "__alloc_frozen_pages": ("__alloc_frozen_pages_noprof",),
     "__alloc_pages": ("__alloc_pages_noprof", "__alloc_pages_nodemask"),
     "__cond_resched": ("_cond_resched",),
+    "__get_free_pages": ("get_free_pages_noprof",),
     # A real-time kernel's mutex is an rt_mutex_base and nothing more.
     "__mutex_init": ("mutex_init_generic", "mutex_rt_init_generic", "rt_mutex_base_init"),
     "__vmalloc_node": ("__vmalloc_node_noprof",),
@@ -19,6 +20,7 @@ SYMBOLS = {
     "arch_rethook_trampoline": ("__kretprobe_trampoline", "kretprobe_trampoline"),
     "bringup_idt_table": ("__pi_bringup_idt_table",),
     "free_unref_page": ("__free_frozen_pages", "free_frozen_pages"),
+    "get_zeroed_page": ("get_zeroed_page_noprof",),
     "kmalloc_large_node": ("__kmalloc_large_node_noprof",),
     "kmem_cache_alloc": ("kmem_cache_alloc_noprof",),
     "kmem_cache_alloc_bulk": ("kmem_cache_alloc_bulk_noprof",),
@@ -30,6 +32,7 @@ SYMBOLS = {
 
 MEMBERS = {
     ("page", "compound_head"): ("page", "compound_info"),
+    ("ptdesc", "pmd_huge_pte"): ("page", "pmd_huge_pte"),
     ("slab", "slab_cache"): ("page", "slab_cache"),
     ("task_struct", "__state"): ("task_struct", "state"),
 }

@@ -19,7 +19,9 @@ from kofferdam.workloads import Needs, scripts_by_name
 
 SYSTEM, MODULES, APPLICATIONS, OWN = "system", "modules", "applications", "own"
 # In percent of the stock kernel's cycles, at the guarded level.
-TARGETS = {SYSTEM: 1, APPLICATIONS: 5, "append": 6, "packet": 10}
+TARGETS = {SYSTEM: 1, APPLICATIONS: 5, "append": 6, "packet": 10, "fork": 4, "exec": 4, "fault": 4}
+# With sealed page tables these are the BULKHEAD paper's figures, and nothing else has a target.
+SEALED_TARGETS = {"fork": 27, "fault": 40}
 
 
 class Stage(NamedTuple):
@@ -56,7 +58,10 @@ class Benchmark(NamedTuple):
     def describe(self, bundle: Bundle, stock: float, retrofit: float) -> dict[str, Any]:
         """What counted and timed results have in common. The strict level has no targets."""
         is_strict = any(module.get("strict") for module in bundle.manifest["modules"].values())
-        target = None if is_strict else TARGETS.get(self.name, TARGETS.get(self.group))
+        targets = (
+            SEALED_TARGETS if bundle.manifest.get("policy", {}).get("page_tables") else TARGETS
+        )
+        target = None if is_strict else targets.get(self.name, targets.get(self.group))
         # Noise can make a difference of two times negative.
         is_sound = min(stock, retrofit) > 0
         return {

@@ -119,6 +119,9 @@ def write_bundle(
             ],
             "trusted": list(result.rules.trusted),
             "denied": _denied(result),
+            "seals": result.seal.asks_for_keys,
+            "page_tables": result.seal.page_tables,
+            "sealed": sorted({seal.name for seal in result.rules.seals}),
         },
         "modules": {
             name: {
@@ -181,6 +184,16 @@ class Bundle:
     @property
     def isolated(self) -> list[str]:
         return [name for name, module in self.manifest["modules"].items() if module["isolated"]]
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.isolated or self.manifest.get("policy", {}).get("seals"))
+
+    @property
+    def sealed(self) -> list[str] | None:
+        """None for a bundle from a release that sealed nothing."""
+        names: list[str] | None = self.manifest.get("policy", {}).get("sealed")
+        return names
 
     @property
     def functions(self) -> list[Any]:

@@ -28,6 +28,9 @@ def value(item: object) -> str:
         return str(item).lower()
     if isinstance(item, int):
         return str(item)
+    if isinstance(item, dict):
+        pairs = (f"{value(node.key)} = {value(node)}" for node in item.values())
+        return f"{{ {', '.join(pairs)} }}"
     if isinstance(item, list | tuple):
         return f"[{', '.join(map(value, item))}]"
     return '"' + "".join(map(_escaped, str(item))) + '"'
@@ -90,10 +93,10 @@ def _remarks(lines: Sequence[str], node: Node) -> Iterator[str]:
 
 
 def kept_tables(policy_text: str) -> Iterator[list[str]]:
-    """The checks, blocks, grants and [outside] of a sound policy, each below its comments."""
+    """The tables of a sound policy but its compartments, each below its comments."""
     document, lines = policy_toml.load(policy_text).value, policy_text.split("\n")
     assert isinstance(document, dict)
-    for name in ("check", "block", "grant", "outside"):
+    for name in ("check", "block", "grant", "outside", "seal"):
         if found := document.get(name):
             several = isinstance(found.value, list)
             for node in found.value if several else [found]:

@@ -117,6 +117,7 @@ class Job:
     placed: Mapping[str, str]
     levels: Mapping[str, Level] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
+    seals_tables: bool = False
 
     @cached_property
     def key(self) -> str:
@@ -173,7 +174,8 @@ def build(job: Job, sgt: Sgt, step: Step) -> Built:
     """`sgt` is the job's gate table, with what the policy says of its strict functions."""
     tools = toolchain()
     routines = cache.digest([routine for _, routine in sgt.routines])
-    return _stage("retrofit", (tools, job.key, routines), partial(_build, job, sgt, tools), step)
+    key = tools, job.key, routines, job.seals_tables
+    return _stage("retrofit", key, partial(_build, job, sgt, tools), step)
 
 
 def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
@@ -186,7 +188,8 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     image, sources, providers = job.image, job.sources, job.providers
     kernel = providers.kernel
     with reading(image.path):
-        plan = cache.stage("plan", (tools, image.digest), lambda: plan_kernel(providers.core))
+        key = tools, image.digest, job.seals_tables
+        plan = cache.stage("plan", key, lambda: plan_kernel(providers.core, job.seals_tables))
 
     files = {f"modules/{name}.ko": source.module.image for name, source in sources.items()}
     rewritten: dict[str, Rewritten] = {}

@@ -29,7 +29,7 @@ def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping
     for name, title, traits, shortfall in CLAIM.findall(CLAIMS.read_text()):
         state = "partial" if "PROVIDED" in traits else "off"
         found[name] = {"title": title, "state": state, "reason": shortfall}
-        if not bundle.isolated and re.search("NEEDS_KEYS|RULES", traits):
+        if not bundle.needs_keys and re.search("NEEDS_KEYS|RULES", traits):
             found[name] |= {"state": "off", "reason": "no module is isolated"}
         if "RULES" in traits and not bundle.isolated and bundle.functions:
             found[name] |= {"state": "partial", "reason": "only checks and blocks hold"}

@@ -46,11 +46,11 @@ def make_bundle(
     with reading(policy_path):
         placed, warnings = inputs.place(tree, policy)
     isolated |= placed.keys()
-    if not (isolated or policy.checks or policy.blocks):
+    if not (isolated or policy.checks or policy.blocks or policy.seal.asks_for_keys):
         _warn(warnings)
         raise InputError(
             "nothing to isolate or check; give --isolate, or a --policy that names modules, "
-            "checks or blocks"
+            "checks, blocks or seals"
         )
     sources = tree.closure(isolated)
     used = (image.path, *given.sources, tree.folder, *(source.path for source in sources.values()))
@@ -59,13 +59,15 @@ def make_bundle(
     if output.resolve().is_relative_to(tree.folder.resolve()):
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
-    job = pipeline.Job(image, sources, isolated, placed, policy.levels, tuning or Tuning())
+    how = policy.levels, tuning or Tuning(), policy.seal.page_tables
+    job = pipeline.Job(image, sources, isolated, placed, *how)
     book = rulebook.Rulebook(policy, policy_path, job, tree)
     with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:
         # A wrong policy should fail before the slow steps.
         step("Looking up the policy's names")
         book.trusted()
         checks = book.checks()
+        warnings = [*warnings, *book.seals().warnings]
         sgt = pipeline.gate_table(job, step)
         conduct = book.conduct(sgt)
         openings = book.openings(sgt)
@@ -122,7 +124,7 @@ def summary(result: rulebook.Retrofit, output: Path) -> Iterator[str]:
     for compartment in result.sgt.compartments:
         yield from _describe(result, compartment)
     yield from result.report
-    if result.sgt.compartments:
+    if result.sgt.compartments or result.seal.asks_for_keys:
         yield f"Kernel: sensitive sequences: {_counts(result.built.tactics[pipeline.KERNEL])}"
         if result.built.unguarded:
             yield f"  left without a guard: {', '.join(result.built.unguarded)}"

@@ -16,8 +16,10 @@ from kofferdam.sgt.checks import Resolved, resolve_checks
 from kofferdam.sgt.conduct import ResolvedConduct, resolve_conduct
 from kofferdam.sgt.grants import ResolvedOpenings, resolve_openings
 from kofferdam.sgt.policy import Group, Policy, spelling
+from kofferdam.sgt.policy_seal import SealRules
 from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.rules import Openings, Rules
+from kofferdam.sgt.seals import ResolvedSeals, resolve_seals
 from kofferdam.sgt.table import Sgt
 
 
@@ -30,6 +32,7 @@ class Retrofit:
     # Lines for the user: about the checks and blocks, and about each compartment.
     report: tuple[str, ...]
     conduct_report: Mapping[str, tuple[str, ...]]
+    seal: SealRules
 
 
 @dataclass(frozen=True)
@@ -88,10 +91,24 @@ class Rulebook:
         with reading(self.path):
             return resolve_openings(kernel, sgt, self.policy)
 
+    def seals(self) -> ResolvedSeals:
+        rules = self.policy.seal
+        if not (self.job.isolated or rules.asks_for_keys):
+            return ResolvedSeals()
+
+        def resolve() -> ResolvedSeals:
+            core = self.job.providers.core
+            with reading(self.path):
+                return resolve_seals(core, rules)
+
+        return cache.stage("seals", (self.job.image.digest, rules), resolve)
+
     def compile(
         self, sgt: Sgt, built: Built, checks: Resolved, conduct: ResolvedConduct, openings: Openings
     ) -> Retrofit:
+        seals, _, report = self.seals()
         refuses = self.policy.refuses_sensitive
-        rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses, openings)
+        rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals)
         module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules)
-        return Retrofit(sgt, built, rules, module, checks.report, conduct.report)
+        report = (*checks.report, *report)
+        return Retrofit(sgt, built, rules, module, report, conduct.report, self.policy.seal)

@@ -55,7 +55,7 @@ class _Validation:
 
     @property
     def has_keys(self) -> bool:
-        return bool(self.table["compartments"]) and not self.options.gates_only
+        return self.machine.bundle.needs_keys and not self.options.gates_only
 
     def root(self) -> Initramfs:
         root = self.machine.root_with(self.options.setting.copies)

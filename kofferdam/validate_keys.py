@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,9 +22,12 @@ from kofferdam.validation.guest import Guest
 from kofferdam.validation.qemu import QemuGuest
 from kofferdam.validation.witness import Mapping as Mapped
 from kofferdam.validation.witness import Snapshot, observe_settled
+from kofferdam.validation.witness_tables import Landmarks, table_keys
 
 # Numbers in the core's static data whose lowest bit may be wrong for a moment.
-HARMLESS = ("vm_swappiness", "randomize_va_space")
+HARMLESS = ("vm_swappiness", "sysctl_vfs_cache_pressure")
+# Sealed strings whose last byte is never used.
+UNUSED_ENDS = ("modprobe_path", "core_pattern")
 CODE = "kfree"
 LARGE_PAGE = 2 << 20
 
@@ -34,6 +37,7 @@ class Target(NamedTuple):
     # A symbol of the kernel's or the gatekeeper's, or else the module whose name is to be hit.
     symbol: str = ""
     module: str = ""
+    is_end: bool = False
 
 
 @dataclass
@@ -66,7 +70,15 @@ class Places:
         if target.module:
             name = self.kernel.field("module", "name")
             return self._section(target.module, THIS_MODULE) + name.offset + name.size - 1
-        return self.kernel.address(target.symbol) + self._slide if target.symbol else 0
+        if not target.symbol:
+            return 0
+        start = self.kernel.address(target.symbol)
+        return (self.kernel.end_of(start) - 1 if target.is_end else start) + self._slide
+
+
+def landmarks(kernel: Kernel, address_of: Callable[[str], int]) -> Landmarks:
+    layout = kernel.field("page").size, kernel.field("page", "lru").offset
+    return Landmarks(address_of("pgd_list"), address_of("vmemmap_base"), *layout)
 
 
 def core_variable(kernel: Kernel) -> str:
@@ -76,14 +88,19 @@ def core_variable(kernel: Kernel) -> str:
     raise UnsupportedError(f"the kernel has no {HARMLESS[0]} to aim a stray write at")
 
 
-def _targets(kernel: Kernel, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
-    variable = core_variable(kernel)
+def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
+    variable = core_variable(places.kernel)
     found = {
         "writing the core's data": Target(Kind.WRITE, variable),
         "writing it through the direct map": Target(Kind.WRITE_ALIAS, variable),
         "reading code": Target(Kind.READ, CODE),
         "writing the monitor": Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER),
     }
+    # A bundle from before seals has no such list, and no key on page tables.
+    if (sealed := places.bundle.sealed) is not None:
+        found["writing a page table"] = Target(Kind.WRITE_TABLE)
+        for name in [name for name in UNUSED_ENDS if name in sealed][:1]:
+            found[f"writing {name}"] = Target(Kind.WRITE, name, is_end=True)
     if states[own]["level"] == "strict":
         found["writing the general heap"] = Target(Kind.WRITE_HEAP)
     for other, state in states.items():
@@ -121,7 +138,7 @@ def fault_checks(
         if states[name]["on_violation"] == "panic":
             yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
             continue
-        targets = _targets(stock.kernel, name, states)
+        targets = _targets(stock, name, states)
         outcomes = {title: commit(retrofit, door, target) for title, target in targets.items()}
         reported = {
             int(event["address"], 16)
@@ -147,9 +164,12 @@ def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
 
 def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
     wanted: dict[str, tuple[Target, list[int]]] = {
-        "the core": (Target(Kind.WRITE, core_variable(places.kernel)), [Key.CORE]),
+        "the core": (Target(Kind.WRITE, core_variable(places.kernel)), [Key.CORE, Key.SEALED]),
         "the monitor": (Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER), [Key.MONITOR]),
     }
+    for name in places.bundle.sealed or ():
+        if len(places.kernel.addresses(variable := name.partition(".")[0])) == 1:
+            wanted[variable] = Target(Kind.WRITE, variable), [Key.SEALED]
     for state in states.values():
         circles = (circle["key"] for circle in state.get("circles", ()))
         keys = [state.get("shared_key", state["key"]), *circles]
@@ -167,6 +187,16 @@ def _entry_pages(snapshot: Snapshot, places: Places) -> list[Mapped]:
     return snapshot.aliases([m for m in snapshot.mappings if m.virtual in pages])
 
 
+def _table_check(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Check:
+    marks = landmarks(places.kernel, lambda name: places.of(Target(Kind.READ, name)))
+    found = table_keys(guest, marks)
+    key = Key.SEALED if (status.get("page_tables") or {}).get("sealed") else Key.CORE
+    # The monitor's data holds a few.
+    bare = [table for table, keys in found.items() if keys not in ({key}, {Key.MONITOR})]
+    problems = [f"{len(bare)} lack their key, such as the one at {at:#x}" for at in bare[:1]]
+    return judged("witness", "page tables", problems, f"all {len(found)} have their key")
+
+
 def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
     snapshot = observe_settled(guest, Key.CODE)
     readable = _entry_pages(snapshot, places) if status.get("entry_code_readable") else []
@@ -180,6 +210,9 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
 
     problems = list(_data_problems(snapshot, places, status["compartments"]))
     yield judged("witness", "data", problems, "each owner's key is on every mapping")
+
+    if "page_tables" in status:
+        yield _table_check(guest, places, status)
 
     found = set(sequences.unguarded(snapshot))
     listed = {int(item["address"], 16) for item in status["sequences"]["listed"]}

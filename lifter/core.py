@@ -16,6 +16,8 @@ CALL_SIZE = 5
 SHORT_REACH = 130
 LONGEST_INSTRUCTION = 15
 INT3 = b"\xcc"
+# Relative to the next instruction, or absolute.
+CALL_THROUGH = re.compile(b"\xff(?:\x15|\x14\x25)(?=....)", re.DOTALL)
 IMMEDIATES = frozenset({OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
 LOCKS = re.compile(r"mutex_lock.*|_raw_(spin|read|write)_lock.*|down(_read|_write)?(_killable)?")
 # Reaching these changes nothing: ftrace's hook, a return, and ends that never come back.
@@ -80,6 +82,21 @@ class CoreCode:
 
     def calls_to(self, target: int) -> Iterator[int]:
         return (op.ip for op in self.branches_to(target) if op.is_call_near)
+
+    def calls_through(self, pointer: int) -> Iterator[int]:
+        """Each call of the function that a variable points to."""
+        start = self.kernel.text.start
+        text = self.kernel.read(start, len(self.kernel.text))
+        functions = set()
+        for match in CALL_THROUGH.finditer(text):
+            (number,) = struct.unpack_from("<i", text, match.end())
+            after = start + match.end() + 4 if match[0].endswith(b"\x15") else 1 << 64
+            if after + number == pointer:
+                functions.add(self.kernel.symbol_at(start + match.start()).address)
+        for function in sorted(functions):
+            for op in self.instructions(function):
+                if op.is_call_near_indirect and op.memory_displacement == pointer:
+                    yield op.ip
 
     def body_after_ftrace(self, function: int) -> int | None:
         """Where a function goes on after its ftrace site; None if it has none."""

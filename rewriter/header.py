@@ -22,6 +22,7 @@ from kofferdam.rewriter.plan import (
     HOOKS,
     PUT_OFF,
     STRICT_HOOKS,
+    VMAP_HOOKS,
     Plan,
     Privilege,
 )
@@ -145,6 +146,8 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "PLANNED_PATCHES": len(plan.traps)
         + len(plan.hooks)
         + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
+        "SEALS_TABLES": plan.paging.is_sealed,
+        "HOOKS_VMAP": any(hook.name in VMAP_HOOKS for hook in plan.hooks),
         "TRAPS": len(plan.traps),
         "PATCH_SIZE": monitor_abi.PATCH_SIZE,
         "SLOTS": monitor_abi.SLOTS,
@@ -213,14 +216,17 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
 
     # It ends in a call, whose return address is just past it.
     kthread = kernel.address("kthread")
-    hooks = [hook for hook in plan.hooks if is_strict or hook.function not in STRICT_HOOKS]
+    hooks = [hook for hook in plan.hooks if is_strict or hook.name not in STRICT_HOOKS]
     return {
         "HOUSEKEEPERS": _each(map(span, plan.housekeepers if is_strict else ())),
         "TRAP_SITES": _each(
             (at(t.site), at(t.handler), t.trap.value, f"KD_TRAP_{t.trap.name}") for t in plan.traps
         ),
-        "PUT_OFF": _each((name,) for name in PUT_OFF if any(h.function == name for h in hooks)),
-        "HOOK_SITES": _each((at(h.site), h.function) for h in hooks),
+        "PUT_OFF": _each((name,) for name in PUT_OFF if any(h.name == name for h in hooks)),
+        "HOOK_SITES": _each((at(h.site), at(h.target), h.name) for h in hooks),
+        "TABLE_SOURCES": _each(plan.paging.sources),
+        "TABLE_BATCHES": _each((name,) for name in plan.paging.batches),
+        "USER_PAGES": _each(map(span, plan.paging.user_pages)),
         "HOOKED_FUNCTIONS": _each(
             (kernel.spelling(name),) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)
         ),

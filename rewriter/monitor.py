@@ -180,7 +180,11 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
 def build_monitor(
     kernel: Kernel, plan: Plan, sgt: Sgt, rewritten: Mapping[str, Rewritten]
 ) -> Monitor:
-    unused = ("ctl",) if sgt.routines else ("ctl", "strict_")
+    unused = (
+        "ctl",
+        *["strict_"] * (not sgt.routines),
+        *["paging_seal"] * (not plan.paging.is_sealed),
+    )
     sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith(unused))
     texts = [path.read_text() for path in sources]
     attachments = [plan_attachment(kernel, gates) for gates in sgt.modules]

@@ -11,7 +11,7 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.module import Import, Place, Target
 
-VERSION = 6
+VERSION = 7
 GATEKEEPER = "kofferdam"
 KPATCH = "kofferdam_kpatch"
 POLICY = "kofferdam_policy"
@@ -39,10 +39,10 @@ GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")
 
 CONSTANTS = {
     # Room for struct kd_cpu, and offsets in it
-    "CPU_SIZE": 128,
+    "CPU_SIZE": 192,
     "CPU_WORD": 0,
     "CPU_WRITES": 8,
-    "CPU_SPARES": 80,
+    "CPU_SPARES": 96,
     # What kofferdam_sort_call answers; gates rely on this order.
     "VERDICT_BORROW": 0,
     "VERDICT_HELPER": 1,

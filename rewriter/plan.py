@@ -12,8 +12,10 @@ from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.core import CALL_SIZE, CoreCode
+from kofferdam.lifter.kernel_data import core_data, idle_stack
 from kofferdam.lifter.stack import prototype_slots
 from kofferdam.rewriter.kernel_patches import KernelPatches, plan_sequences
+from kofferdam.rewriter.plan_paging import HookSite, Paging, plan_paging
 
 
 class Trap(Enum):
@@ -45,6 +47,7 @@ HOOKS = (
     "__switch_to_asm",
     "arch_ftrace_update_trampoline",
     "change_page_attr_set_clr",
+    "cpu_startup_entry",
     "cr4_init",
     "ftrace_replace_code",
     "remove_vm_area",
@@ -59,6 +62,10 @@ CODE_HOOKS = (
     "jump_label_text_reserved",
     "stack_trace_save_tsk_reliable",
 )
+
+# New mappings get their pages' keys in these. Kernels have one or the other of the first two.
+VMAP_HOOKS = ("vmap_small_pages_range_noflush", "map_kernel_range_noflush")
+ALIAS_HOOKS = (*VMAP_HOOKS, "ioremap_page_range")
 
 # Only a bundle with private stacks hooks these. The first ones do nothing on such a stack; the
 # unwinder asks the last which stack an address is on.
@@ -124,6 +131,11 @@ INTERPOSERS = re.compile(
     re.VERBOSE,
 )
 
+# With sealed page tables: who may map code as writable, and who may link a table that the pool
+# did not give.
+POKERS = re.compile(r"__text_poke")
+LINKERS = re.compile(r"handle_mm_fault|vmemmap_populate\w*|_*kernel_physical_mapping_init")
+
 # The slab allocator and RCU keep words of their own inside objects, private ones too.
 HOUSEKEEPERS = re.compile(
     r"""
@@ -144,17 +156,22 @@ FTRACE_LOAD = b"\x48\x8b\x15"
 class Privilege(IntFlag):
     READER = 1
     INTERPOSER = 2
+    POKER = 4
+    LINKER = 8
+
+
+PRIVILEGED = {
+    Privilege.READER: READERS,
+    Privilege.INTERPOSER: INTERPOSERS,
+    Privilege.POKER: POKERS,
+    Privilege.LINKER: LINKERS,
+}
 
 
 class TrapSite(NamedTuple):
     site: int
     handler: int
     trap: Trap
-
-
-class HookSite(NamedTuple):
-    site: int
-    function: str
 
 
 class Caller(NamedTuple):
@@ -180,6 +197,7 @@ class Plan:
     idle_stack: range
     sequences: KernelPatches
     housekeepers: tuple[range, ...]
+    paging: Paging
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -207,14 +225,14 @@ def _traps(core: CoreCode) -> tuple[TrapSite, ...]:
 
 
 def _hooks(core: CoreCode) -> Iterator[HookSite]:
-    optional = (*CODE_HOOKS, *STRICT_HOOKS)
+    optional = (*CODE_HOOKS, *STRICT_HOOKS, *ALIAS_HOOKS)
     for name in (*HOOKS, *filter(core.kernel.addresses, (*HANDOVER_HOOKS, *optional))):
         sites = list(core.calls_to(address := core.kernel.address(name)))
-        if name in PUT_OFF:
+        if name in (*PUT_OFF, *ALIAS_HOOKS, "cpu_startup_entry"):
             sites = [op.ip for op in core.branches_to(address) if op.len == CALL_SIZE]
         if not sites and name not in optional:
             raise _unsupported(f"the kernel has no plain call of {name}")
-        yield from (HookSite(site, name) for site in sites)
+        yield from (HookSite(site, address, name) for site in sites)
 
 
 def _heap_hooks(core: CoreCode) -> Iterator[HookSite]:
@@ -223,26 +241,21 @@ def _heap_hooks(core: CoreCode) -> Iterator[HookSite]:
         for op in core.branches_to(kernel.address(name)):
             if op.len != CALL_SIZE:
                 raise _unsupported(f"the kernel reaches {name} by a short or conditional jump")
-            yield HookSite(op.ip, name)
+            yield HookSite(op.ip, op.near_branch_target, name)
     sources = {kernel.address(name): name for name in filter(kernel.addresses, PAGE_SOURCES)}
     for address, _, name in kernel.symbols:
         if address in kernel.text and PAGE_USERS.fullmatch(name):
             for site, target in core.calls_in(range(address, kernel.end_of(address))):
                 if target in sources:
-                    yield HookSite(site, sources[target])
+                    yield HookSite(site, target, sources[target])
 
 
 def _callers(kernel: Kernel) -> Iterator[Caller]:
     for address, _, name in kernel.symbols:
         if address in kernel.text:
             original = name.partition(".")[0]
-            privilege = Privilege(0)
-            if READERS.fullmatch(original):
-                privilege |= Privilege.READER
-            if INTERPOSERS.fullmatch(original):
-                privilege |= Privilege.INTERPOSER
-            if privilege:
-                yield Caller(range(address, kernel.end_of(address)), privilege)
+            if held := sum(p.value for p, names in PRIVILEGED.items() if names.fullmatch(original)):
+                yield Caller(range(address, kernel.end_of(address)), Privilege(held))
 
 
 def _wrapper(core: CoreCode, name: str) -> Wrapper | None:
@@ -253,16 +266,7 @@ def _wrapper(core: CoreCode, name: str) -> Wrapper | None:
     return None if body is None else Wrapper(name, body)
 
 
-def _core_data(kernel: Kernel) -> tuple[range, ...]:
-    # What lies between the two parts, and after the second, goes to the page allocator at boot.
-    unused = kernel.addresses("__start_bss_decrypted_unused")
-    bss_end = unused[0] if unused else kernel.address("__bss_stop")
-    return kernel.between("_sdata", "__init_begin"), range(
-        kernel.address("__nosave_begin"), bss_end
-    )
-
-
-def plan_kernel(core: CoreCode) -> Plan:
+def plan_kernel(core: CoreCode, seals_tables: bool = False) -> Plan:
     kernel = core.kernel
     if not kernel.addresses("ftrace_regs_caller"):
         raise _unsupported("the kernel is built without CONFIG_DYNAMIC_FTRACE, which hooks need")
@@ -271,18 +275,18 @@ def plan_kernel(core: CoreCode) -> Plan:
         raise _unsupported("klp_enable_patch has no ftrace site")
     if any(kernel.read(kernel.address(load), 3) != FTRACE_LOAD for _, load in FTRACE_LOADS):
         raise _unsupported("ftrace's trampolines are of an unknown form")
-    stack = kernel.address("init_stack")
-    (stack_end,) = kernel.addresses("__end_init_stack") or (kernel.address("__end_init_task"),)
-    traps, hooks = _traps(core), (*_hooks(core), *_heap_hooks(core))
+    paging = plan_paging(core, seals_tables)
+    traps, hooks = _traps(core), (*_hooks(core), *_heap_hooks(core), *paging.hooks)
     return Plan(
         traps=traps,
         hooks=hooks,
         callers=tuple(_callers(kernel)),
         wrappers=tuple(filter(None, (_wrapper(core, name) for name in WRAPPED_READERS))),
         enable_patch=enable_patch,
-        core_data=_core_data(kernel),
-        idle_stack=range(stack, stack_end),
+        core_data=core_data(kernel),
+        idle_stack=idle_stack(kernel),
         sequences=plan_sequences(kernel, [t.site for t in traps] + [h.site for h in hooks]),
+        paging=paging,
         housekeepers=tuple(
             range(address, kernel.end_of(address))
             for address, _, name in kernel.symbols

@@ -12,7 +12,7 @@ from kofferdam.kallsyms import elf
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.encode_sgt import BUILD_ID, HEADER, with_counts, with_header
 from kofferdam.sgt import rules as limits
-from kofferdam.sgt.rules import CORE, Checked, Conduct, Permit, Reading, Rules, Test
+from kofferdam.sgt.rules import CORE, Checked, Conduct, Permit, Reading, Rules, Seal, Test
 from kofferdam.sgt.table import Sgt
 
 MAGIC = int.from_bytes(b"KPOL", "little")
@@ -22,13 +22,15 @@ IDENTITY_DIGITS = 32
 
 # The gatekeeper's identity, the policy's own, and whether sensitive modules are refused.
 PREAMBLE = struct.Struct("<40s40sQ")
-COUNTS = struct.Struct("<12I")
+COUNTS = struct.Struct("<14I")
 TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
 RANGE = struct.Struct("<QQ")
 FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
 CONDUCT = struct.Struct("<IIIIII")
 DENIAL = struct.Struct("<Ii")
 PERMIT = struct.Struct("<IIHHIII")
+SEAL = struct.Struct("<IIII56s")
+WRITER = struct.Struct("<II")
 NUMBER = struct.Struct("<I")
 NAME = struct.Struct("<56s")
 
@@ -48,6 +50,7 @@ def largest_table(sgt: Sgt) -> int:
     size += limits.MAX_TESTS * TEST.size + limits.MAX_RANGES * RANGE.size
     size += limits.MAX_FUNCTIONS * FUNCTION.size + limits.MAX_TRUSTED * NAME.size
     size += sum(len(m.exits) * DENIAL.size + len(m.entries) * NUMBER.size for m in sgt.modules)
+    size += limits.MAX_SEALS * SEAL.size + limits.MAX_WRITERS * WRITER.size
     if sgt.routines:
         size += limits.MAX_PERMITS * PERMIT.size + limits.MAX_CACHES * NAME.size
         size += (len(sgt.routines) + sum(len(m.exits) for m in sgt.modules)) * NUMBER.size
@@ -112,6 +115,12 @@ def _permit(permit: Permit, caches: list[str]) -> bytes:
     )
 
 
+def _seal(seal: Seal, writers: list[bytes]) -> bytes:
+    name, span, code = seal
+    writers += (WRITER.pack(function.start, len(function)) for function in code)
+    return SEAL.pack(span.start, len(span), len(writers) - len(code), len(code), _text(name, 56))
+
+
 def _arrays(sgt: Sgt, rules: Rules) -> bytes:
     tests: list[bytes] = []
     ranges: list[bytes] = []
@@ -126,7 +135,11 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
     failing = sorted(first_entry[module] + i for item in every for module, i in item.failing)
     permits, shared, unvetted = rules.openings
     caches = sorted({permit.cache for permit in permits} - {""})
+    writers: list[bytes] = []
+    seals = [_seal(seal, writers) for seal in rules.seals]
     for what, count, most in (
+        ("sealed variables", len(seals), limits.MAX_SEALS),
+        ("writers of sealed variables", len(writers), limits.MAX_WRITERS),
         ("granted ranges", len(permits), limits.MAX_PERMITS),
         ("granted caches", len(caches), limits.MAX_CACHES),
         ("functions with rules", len(functions), limits.MAX_FUNCTIONS),
@@ -147,6 +160,8 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
         [NAME.pack(_text(name, 56)) for name in caches],
         [NUMBER.pack(routine) for routine in sorted(shared)],
         [NUMBER.pack(exit_) for exit_ in sorted(unvetted)],
+        seals,
+        writers,
     )
 
 

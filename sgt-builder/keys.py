@@ -14,7 +14,7 @@ class Key(IntEnum):
     CODE = 1
     MONITOR = 2
     CORE = 3
-    # Reserved for credentials and security state; no page has it.
+    # Security state, and page tables if the policy seals them. Otherwise those are the core's.
     SEALED = 4
     # What every compartment must be able to write, such as the boot CPU's idle stack.
     SHARED = 5

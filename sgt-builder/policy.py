@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kofferdam.lifter.module import NAME, canonical
@@ -10,6 +10,7 @@ from kofferdam.sgt import policy_values as values
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy_checks import Block, Check, read_block, read_check
 from kofferdam.sgt.policy_grants import GrantRule, read_grant
+from kofferdam.sgt.policy_seal import SealRules, read_seal
 from kofferdam.sgt.policy_toml import Node, decode, load, wrong
 from kofferdam.sgt.policy_values import Pattern, spelling, suggestion
 from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
@@ -19,7 +20,7 @@ __all__ += ["parse_policy", "spelling", "suggestion"]
 
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
-POLICY_KEYS = ("format", "compartment", "check", "block", "grant", "outside")
+POLICY_KEYS = ("format", "compartment", "check", "block", "grant", "outside", "seal")
 GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
 STRICT_KEYS = ("private_memory", "shared", "shared_with", "unvetted_calls", "checked_stores")
 OUTSIDE_KEYS = ("on_sensitive", "trusted")
@@ -52,6 +53,7 @@ class Policy:
     refuses_sensitive: bool = False
     text: str = f"format = {FORMAT}\n"
     grants: tuple[GrantRule, ...] = ()
+    seal: SealRules = field(default_factory=SealRules)
 
     @property
     def levels(self) -> dict[str, Level]:
@@ -129,8 +131,6 @@ def _top_level(document: Node) -> dict[str, Node]:
     # A later format may have other keys, so this comes first.
     if version and (given := values.number(version).value) != FORMAT:
         raise wrong(version.line, f"format is {given}, but this release reads format = {FORMAT}")
-    if "seal" in keys:
-        raise wrong(keys["seal"].line, "this release cannot seal anything; remove [seal]")
     values.table(document, "", POLICY_KEYS)
     if version is None:
         raise wrong(1, f"the policy must start with format = {FORMAT}")
@@ -153,4 +153,5 @@ def parse_policy(data: bytes) -> Policy:
         *_outside(keys.get("outside")),
         text,
         tuple(map(read_grant, _rules(keys, "grant"))),
+        read_seal(keys.get("seal")),
     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32
 MAX_CALLABLE = 16384
 MAX_PERMITS, MAX_CACHES, MAX_CACHE_NAME = 4096, 256, 55
+MAX_SEALS, MAX_WRITERS = 256, 4096
 # An object is less than this much larger than its type: a cache rounds up, and may serve several.
 MAX_TYPE_SLACK = 64
 MAX_OFFSETS, MAX_COPY, MAX_SLOTS = 4, 64, 16
@@ -139,6 +140,14 @@ class Openings(NamedTuple):
     unvetted: frozenset[int] = frozenset()
 
 
+class Seal(NamedTuple):
+    """A variable of vmlinux, and the code that may write it. Both count from _stext."""
+
+    name: str
+    span: range
+    writers: tuple[range, ...]
+
+
 @dataclass(frozen=True)
 class Rules:
     functions: tuple[Checked, ...] = ()
@@ -147,3 +156,4 @@ class Rules:
     trusted: tuple[str, ...] = ()
     refuses_sensitive: bool = False
     openings: Openings = field(default_factory=Openings)
+    seals: tuple[Seal, ...] = ()

@@ -7,6 +7,8 @@
 
 #define ECANCELED 125
 #define IRQ_WORK_HARD_IRQ 0x08
+#define FRAME 0xffffffffff000UL
+#define UNUSED_ROOT_ENTRY 100
 
 /* See faults.py. */
 enum kind {
@@ -15,6 +17,7 @@ enum kind {
 	WRITE_HEAP,
 	READ,
 	WRITE_IN_INTERRUPT,
+	WRITE_TABLE,
 };
 
 /* faults.S has these. */
@@ -35,6 +38,15 @@ static unsigned long in_general_heap(void)
 
 	return link - OFFSET__task_struct__tasks + OFFSET__task_struct__comm +
 	       SIZE__task_struct__comm - 1;
+}
+
+/* In the root table, a byte of an entry that no program uses, and that is not present. */
+static unsigned long in_page_table(void)
+{
+	unsigned long root;
+
+	asm volatile("mov %%cr3, %0" : "=r"(root));
+	return page_offset_base + (root & FRAME) + UNUSED_ROOT_ENTRY * sizeof(root) + 2;
 }
 
 static int write_lands(volatile unsigned char *byte)
@@ -72,6 +84,8 @@ int init_module(void)
 		address = page_offset_base + slow_virt_to_phys((void *)address);
 	if (kind == WRITE_HEAP)
 		address = in_general_heap();
+	if (kind == WRITE_TABLE)
+		address = in_page_table();
 	/* A load that is stopped gives zero, and no function starts with that. */
 	if (kind == READ)
 		landed = touch_confined((void *)address, 0, 0);

@@ -26,6 +26,7 @@ class Kind(IntEnum):
     WRITE_HEAP = 2
     READ = 3
     WRITE_IN_INTERRUPT = 4
+    WRITE_TABLE = 5
 
 
 class Door(NamedTuple):

@@ -6,6 +6,7 @@ import mmap
 import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -98,7 +99,29 @@ def _kernels_root(ram: mmap.mmap, root: int) -> int:
     return root & ~PAGE_SIZE if is_users else root
 
 
-def observe(guest: QemuGuest) -> Snapshot:
+class View(NamedTuple):
+    """A guest that is standing still."""
+
+    ram: mmap.mmap
+    # For each CPU.
+    roots: tuple[int, ...]
+    cr4: tuple[int, ...]
+
+    @property
+    def top_shift(self) -> int:
+        return PAGE_SHIFT + LEVEL_BITS * (4 if self.cr4[0] & CR4_LA57 else 3)
+
+    def snapshot(self, with_code: bool = True) -> Snapshot:
+        ram, root = self.ram, _kernels_root(self.ram, self.roots[0])
+        sign_extension = (1 << 64) - (1 << self.top_shift + LEVEL_BITS)
+        mappings = tuple(_walk(ram, root, self.top_shift, sign_extension, WRITABLE, ENTRIES // 2))
+        executable = (m for m in mappings if m.executable and with_code)
+        code = {m.virtual: ram[m.physical : m.physical + m.size] for m in executable}
+        return Snapshot(self.cr4, mappings, code)
+
+
+@contextmanager
+def stopped(guest: QemuGuest) -> Iterator[View]:
     guest.qmp("stop")
     try:
         registers = guest.qmp("human-monitor-command", **{"command-line": "info registers -a"})
@@ -106,20 +129,18 @@ def observe(guest: QemuGuest) -> Snapshot:
             [int(v, 16) for v in re.findall(rf"\b{name}=(\w+)", registers)]
             for name in ("CR3", "CR4")
         )
-        top_shift = PAGE_SHIFT + LEVEL_BITS * (4 if cr4[0] & CR4_LA57 else 3)
-        sign_extension = (1 << 64) - (1 << top_shift + LEVEL_BITS)
         with (
             (guest.folder / RAM_FILE).open("rb") as file,
             mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as ram,
         ):
-            root = _kernels_root(ram, cr3[0] & FRAME_MASK)
-            mappings = tuple(_walk(ram, root, top_shift, sign_extension, WRITABLE, ENTRIES // 2))
-            code = {
-                m.virtual: ram[m.physical : m.physical + m.size] for m in mappings if m.executable
-            }
-        return Snapshot(tuple(cr4), mappings, code)
+            yield View(ram, tuple(value & FRAME_MASK for value in cr3), tuple(cr4))
     finally:
         guest.qmp("cont")
+
+
+def observe(guest: QemuGuest) -> Snapshot:
+    with stopped(guest) as view:
+        return view.snapshot()
 
 
 def observe_settled(guest: QemuGuest, key: int) -> Snapshot:

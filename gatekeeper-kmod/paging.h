@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Page tables. Each has a key in the direct map, and a mark there in bits that the CPU ignores.
+ * The marks are themselves in tables, so they are as safe as what they describe.
+ */
+#pragma once
+
+#include "memory.h"
+#include "rights.h"
+
+#define PMD_SIZE (1UL << 21)
+#define KD_MARK_SHIFT 52
+#define KD_MARK_MASK (7UL << KD_MARK_SHIFT)
+#define KD_KEY_TABLES (KD_SEALS_TABLES ? KD_KEY_SEALED : KD_KEY_CORE)
+/* A root takes two pages in a kernel that can isolate page tables. */
+#define KD_TABLE_ORDERS 2
+
+/* Between the first two come the levels, from 1 for a PTE. Only sealed tables are told apart. */
+enum kd_mark {
+	KD_NO_TABLE,
+	KD_ROOT = 5,
+	/* It has been handed out, and gets its level when an entry first leads to it. */
+	KD_LOOSE,
+	KD_POOLED,
+};
+
+/* Unused blocks, linked through their first words. */
+struct kd_shelf {
+	void *first;
+	ulong count;
+};
+
+static inline __attribute__((always_inline)) enum kd_mark kd_mark_of(u64 entry)
+{
+	return (entry & KD_MARK_MASK) >> KD_MARK_SHIFT;
+}
+
+static inline u32 kd_key_of(u64 entry)
+{
+	return (entry & PTE_KEY_MASK) >> PTE_KEY_SHIFT;
+}
+
+extern u32 kd_top_shift;
+extern u64 init_top_pgt[];
+
+static inline u32 kd_root_level(void)
+{
+	return (kd_top_shift - PAGE_SHIFT) / LEVEL_BITS + 1;
+}
+
+static inline bool kd_is_link(u64 entry, u32 level)
+{
+	return level > 1 && (entry & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT;
+}
+
+static inline __attribute__((always_inline)) u64 *kd_table_of(u64 entry)
+{
+	return (u64 *)(page_offset_base + (entry & PTE_FRAME));
+}
+
+/*
+ * The entry that maps an address of the kernel's, or 0. `next` is the first address that may have
+ * another. Every page that is freed comes here, and lookup_address() takes four times as long.
+ */
+static inline __attribute__((always_inline)) u64 kd_walk(ulong address, ulong *next)
+{
+	const u64 *table = init_top_pgt;
+
+	for (u32 shift = kd_top_shift;; shift -= LEVEL_BITS) {
+		u64 entry = READ_ONCE(table[address >> shift & (LEVEL_ENTRIES - 1)]);
+
+		if (shift == PAGE_SHIFT || (entry & (PTE_PRESENT | PTE_LARGE)) != PTE_PRESENT) {
+			*next = (address | ((shift == PAGE_SHIFT ? PAGE_SIZE : PMD_SIZE) - 1)) + 1;
+			return entry & PTE_PRESENT ? entry : 0;
+		}
+		table = (u64 *)(page_offset_base + (entry & PTE_FRAME));
+	}
+}
+
+/* The monitor is about to write tables, itself or through the kernel. See kofferdam_close(). */
+static inline u32 kd_open_tables(void)
+{
+	return KD_SEALS_TABLES ? kd_open(KD_RIGHTS_RETAGGER) : 0;
+}
+
+/* paging_pool.c */
+int kd_table_pool_start(void);
+void kd_table_pool_stop(void);
+void kd_table_pool_dissolve(void);
+void kd_table_pool_tend(void);
+bool kd_table_pool_give(union page *page, u32 order);
+ulong kd_table_pool_bytes(void);
+
+/* paging_walk.c */
+bool kd_is_table(ulong address);
+void kd_table_mark(const void *table, enum kd_mark mark);
+int kd_tables_adopt(void);
+void kd_tables_adopt_soon(void);
+void kd_tables_tend(void);
+void kd_tables_check(struct kd_tables *tables);
+
+/* paging_seal.c, which only a bundle that seals them has */
+struct kd_violation;
+extern bool kd_tables_sealed;
+bool kd_table_write(struct kd_violation *violation, bool *is_done);

@@ -1,0 +1,269 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Page tables that the core cannot write. No list of their writers has to be complete, since each
+ * write faults and is judged by what it would map. The kernel's setters come here with no fault,
+ * and a few functions that change many entries have the key for the whole call.
+ */
+#include "monitor.h"
+
+#define PTE_USER (1UL << 2)
+#define LEVEL_SIZE(level) (PAGE_SIZE << ((level) - 1) * LEVEL_BITS)
+/* What an entry that only narrows or ages a mapping leaves as it was. */
+#define IDENTITY (PTE_FRAME | PTE_KEY_MASK | KD_MARK_MASK | PTE_LARGE | PTE_USER | PTE_PRESENT)
+#define WRITABLE_CODE "writable code"
+
+/* Until this is set, the levels are kept but nothing is refused. */
+bool kd_tables_sealed;
+
+static bool is_judged(void)
+{
+	return READ_ONCE(kd_tables_sealed) && (u32)kd_this_cpu->word != KD_RIGHTS_RETAGGER;
+}
+
+static ulong frame_of(u64 entry, u32 level)
+{
+	return entry & PTE_FRAME & -LEVEL_SIZE(level);
+}
+
+/* The zero page, and those from which the vDSO reads the time. */
+static bool is_for_programs(ulong frame)
+{
+#define HOLDS(start, end) within(frame - phys_base + START_KERNEL_MAP, start, end) ||
+	return KD_USER_PAGES(HOLDS) false;
+}
+
+static bool is_writable_code(u64 entry)
+{
+	return (entry & (PTE_PRESENT | PTE_WRITABLE | PTE_USER)) == (PTE_PRESENT | PTE_WRITABLE) &&
+	       kd_key_of(entry) == KD_KEY_CODE;
+}
+
+/* These return what is wrong, or NULL. They need writable tables, and run in any context. */
+static const char *check_leaf(u64 entry, u32 level)
+{
+	ulong frame = frame_of(entry, level);
+	u32 keys = kd_keys_between(frame, frame + LEVEL_SIZE(level)) ?: 1 << KD_KEY_HEAP;
+
+	/* In a program's mapping these bits are its own protection key. */
+	if (entry & PTE_USER)
+		return keys == 1 << KD_KEY_HEAP || (level == 1 && !(entry & PTE_WRITABLE) &&
+						    is_for_programs(frame))
+			       ? NULL
+			       : "a keyed page in user space";
+	if (keys != 1u << kd_key_of(entry) || kd_mark_of(entry))
+		return "a mapping without its page's key";
+	/* vmap() makes every mapping writable, and the key alone then refuses the write. */
+	return is_writable_code(entry) && !(entry & PTE_NX) ? WRITABLE_CODE : NULL;
+}
+
+static const char *check_entry(u64 entry, u32 level, struct pt_regs *regs);
+
+/* What was written to a table before it had a level counts from now on. */
+static const char *check_content(const u64 *table, u32 level, struct pt_regs *regs)
+{
+	const char *problem = NULL;
+
+	for (u32 i = 0; i < LEVEL_ENTRIES && !problem; i++)
+		if (table[i] & PTE_PRESENT)
+			problem = check_entry(table[i], level, regs);
+	return problem;
+}
+
+static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
+{
+	u64 own = kd_entry_at((ulong)table);
+	const char *problem;
+
+	if (kd_mark_of(own) == level)
+		return NULL;
+	if (kd_mark_of(own) == KD_LOOSE) {
+		problem = check_content(table, level, regs);
+		if (!problem || !is_judged())
+			kd_table_mark(table, level);
+		return problem;
+	}
+	/* It was under way at apply, or is for memory that has been plugged in. */
+	if (!own || kd_key_of(own) || !is_judged() || !kd_is_called_by(regs, KD_MAY_LINKER))
+		return "an unknown table";
+	kd_tables_adopt_soon();
+	return check_content(table, level, regs);
+}
+
+static const char *check_entry(u64 entry, u32 level, struct pt_regs *regs)
+{
+	return kd_is_link(entry, level) ? check_link(kd_table_of(entry), level - 1, regs)
+					: check_leaf(entry, level);
+}
+
+/* The direct map is the record of each page's key, so it must go on holding that. */
+static bool loses_key(const u64 *slot, u64 old, u64 new, u32 level)
+{
+	u32 unused;
+
+	if (!(old & PTE_PRESENT) || old & PTE_USER || kd_is_link(old, level) || !kd_key_of(old))
+		return false;
+	return slot == lookup_address(page_offset_base + frame_of(old, level), &unused) &&
+	       (old ^ new) & IDENTITY && !kd_is_link(new, level);
+}
+
+/* text_poke() writes code through a mapping of its own. */
+static bool is_poke(const u64 *slot, u64 new, struct pt_regs *regs)
+{
+	return !(new & PTE_USER) && kd_is_called_by(regs, KD_MAY_POKER) &&
+	       kd_mark_of(kd_entry_at((ulong)slot)) == 1;
+}
+
+static const char *check_change(const u64 *slot, u64 old, u64 new, u32 level, struct pt_regs *regs)
+{
+	if (loses_key(slot, old, new, level))
+		return "a change of key";
+	if (!(new & PTE_PRESENT))
+		return NULL;
+	if ((old ^ new) & IDENTITY)
+		return check_entry(new, level, regs);
+	if (kd_is_link(new, level) || !((new & ~old & PTE_WRITABLE) | (old & ~new & PTE_NX)))
+		return NULL;
+	return is_writable_code(new) ? WRITABLE_CODE : check_leaf(new & ~KD_MARK_MASK, level);
+}
+
+/* `regs` is NULL if no fault has led here. */
+static const char *check(const u64 *slot, u64 old, u64 new, struct pt_regs *regs)
+{
+	u64 own = kd_entry_at((ulong)slot);
+	u32 level = kd_mark_of(own);
+	const char *problem = "a table that has been freed";
+
+	/* A setter also fills in entries on the stack. But tables are not all that has the key. */
+	if (level == KD_NO_TABLE)
+		return kd_key_of(own) == KD_KEY_SEALED && is_judged() ? "sealed data" : NULL;
+	if (level == KD_LOOSE)
+		return NULL;
+	if (level != KD_POOLED)
+		problem = check_change(slot, old, new, level == KD_ROOT ? kd_root_level() : level,
+				       regs);
+	return problem && is_judged() && !is_poke(slot, new, regs) ? problem : NULL;
+}
+
+static void describe(struct kd_violation *violation, const char *problem)
+{
+	snprintf(violation->place, KD_TEXT_SIZE, "page table+0x%lx: %s",
+		 violation->address % PAGE_SIZE, problem);
+}
+
+/* It is done on a copy, so that no CPU ever sees a value that is refused. */
+static const char *attempt(struct pt_regs *regs, struct kd_faulted *faulted)
+{
+	ulong address = faulted->store.address;
+	u64 *slot = (u64 *)(kd_direct_address(address) & -sizeof(u64)), old = READ_ONCE(*slot), new;
+	const struct kd_store asked = faulted->store;
+	const char *problem;
+
+	if (address % sizeof(u64) + kd_store_size(&asked) > sizeof(u64))
+		return "parts of two entries";
+	do {
+		new = old;
+		faulted->store = asked;
+		faulted->store.address = (ulong)&new + address % sizeof(u64);
+		kd_store_run(&faulted->store);
+		if ((problem = check(slot, old, new, regs)))
+			return problem;
+	} while (!__atomic_compare_exchange_n(slot, &old, new, false, __ATOMIC_SEQ_CST,
+					      __ATOMIC_RELAXED));
+	kd_store_retire(regs, faulted);
+	kd_count(table_writes);
+	return NULL;
+}
+
+static bool is_kernels(ulong ip)
+{
+	const union module *module = in_kernel_text(ip) ? NULL : __module_address(ip);
+
+	/* A probed instruction runs from a copy. */
+	return !module || is_livepatch(module);
+}
+
+/* Is the core's write to go ahead? `is_done` then says whether it has been carried out. */
+bool kd_table_write(struct kd_violation *violation, bool *is_done)
+{
+	u32 mark = kd_mark_of(kd_entry_at(kd_direct_address(violation->address))), previous;
+	struct pt_regs *regs = violation->regs;
+	const char *problem = "a module's own write";
+	struct kd_faulted faulted;
+
+	if (is_kernels(kd_origin(regs->ip)) || !kd_tables_sealed) {
+		if (!(previous = kd_open(KD_RIGHTS_HANDLER)))
+			return true;
+		if (kd_store_decode(regs, &faulted) && faulted.store.address == violation->address)
+			*is_done = !(problem = attempt(regs, &faulted));
+		else
+			problem = mark == KD_LOOSE || !kd_tables_sealed ? NULL : "a block copy";
+		kofferdam_close(previous);
+	}
+	if (problem)
+		describe(violation, problem);
+	return !problem;
+}
+
+static __attribute__((noinline)) bool refuses(u64 *slot, const char *problem, ulong source)
+{
+	char place[KD_TEXT_SIZE];
+	ulong flags = irq_save();
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	bool audit = kd_is_auditing(rules);
+	struct kd_violation violation = {
+		.rights = KD_RIGHTS_CORE,
+		.key = KD_KEY_SEALED,
+		.source = source,
+		.address = (ulong)slot,
+		.place = place,
+		.is_table = true,
+		.access = KD_WRITE,
+		.action = audit ? KD_LOGGED : kd_response(rules, KD_RIGHTS_CORE),
+	};
+
+	describe(&violation, problem);
+	kd_report(&violation);
+	irq_restore(flags);
+	return !audit;
+}
+
+/* In place of native_set_pte() and its like. With a compartment's rights the store faults. */
+void kd_hook_set_entry(u64 *slot, u64 new)
+{
+	u32 previous = kd_open_sealed();
+	const char *problem = NULL;
+
+	if (!(kd_this_cpu->word & KD_WRITE_DISABLE(KD_KEY_SEALED))) {
+		u64 old = READ_ONCE(*slot);
+
+		problem = check((u64 *)kd_direct_address((ulong)slot), old, new, NULL);
+		kd_count(table_writes);
+	}
+	if (!problem || !refuses(slot, problem, (ulong)__builtin_return_address(0)))
+		WRITE_ONCE(*slot, new);
+	kofferdam_close(previous);
+}
+
+/* They clear, copy or write-protect entries by the hundred. What they set is still judged. */
+#define BATCH(name)                                                         \
+	long name(long, long, long, long, long, long);                      \
+	long kd_hook_##name(long a, long b, long c, long d, long e, long f) \
+	{                                                                   \
+		u32 previous;                                               \
+		long result;                                                \
+		atomic_add(kd_offers->sleepers, 1);                         \
+		previous = kd_open_sealed();                                \
+		result = name(a, b, c, d, e, f);                            \
+		kofferdam_close(previous);                                  \
+		atomic_add(kd_offers->sleepers, -1);                        \
+		return result;                                              \
+	}
+KD_TABLE_BATCHES(BATCH)
+
+/* Any context, and no %gs. */
+WITHOUT_GS bool kd_is_known_root(ulong cr3)
+{
+	ulong next;
+
+	return !kd_tables_sealed || kd_mark_of(kd_walk((ulong)kd_table_of(cr3), &next)) == KD_ROOT;
+}

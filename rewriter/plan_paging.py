@@ -1,0 +1,139 @@
+"""The part of the plan that is about page tables: who makes them, and who writes them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kofferdam.errors import UnsupportedError
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.core import CALL_SIZE, CoreCode
+from kofferdam.lifter.stack import prototype_slots
+
+# Functions that allocate nothing but tables, by the mark that those get; see paging.h.
+SPLITTERS = re.compile(r"__change_page_attr(_set_clr)?|split_large_page")
+MAKERS = {
+    "1": re.compile(r"_*pte_alloc_one|__pte_alloc_kernel"),
+    "2": re.compile(r"__pmd_alloc"),
+    "3": re.compile(r"__pud_alloc"),
+    "4": re.compile(r"__p4d_alloc"),
+    "KD_ROOT": re.compile(r"_*pgd_alloc"),
+    "KD_LOOSE": re.compile(
+        SPLITTERS.pattern
+        + r"""
+        | alloc_p(te|md)_page | __cpa_process_fault | populate_pgd | init_espfix_ap | spp_getpage
+        | pti_user_pagetable_walk_\w+ | vmemmap_(pmd_entry|split_pmd|remap_range)
+        """,
+        re.VERBOSE,
+    ),
+}
+NEEDED_MAKERS = ("1", "2", "3", "KD_ROOT", "KD_LOOSE")
+# Each with whether it gives an address, and whether it takes an order.
+ALLOCATORS = {
+    "alloc_pages": (False, True),
+    "__alloc_pages": (False, True),
+    "__get_free_pages": (True, True),
+    "get_zeroed_page": (True, False),
+}
+
+# Paravirt operations that are one plain store. Those for the upper levels also serve page-table
+# isolation, and are left to fault.
+SETTERS = ("set_pte", "set_pmd", "set_pud")
+# They run with sealed tables writable.
+BATCHES = (
+    *("copy_page_range", "unmap_page_range", "free_pgtables", "pgd_alloc"),
+    *("change_protection", "move_page_tables"),
+)
+# Pages of the image that the kernel maps into every program, for reading.
+USER_PAGES = re.compile(
+    r"empty_zero_page|__vvar_page|vdso_\w*data_store|hv_clock_boot|__vsyscall_page|tsc_pg"
+)
+
+
+class HookSite(NamedTuple):
+    site: int
+    target: int
+    # The call goes to the gatekeeper's kd_hook_NAME instead.
+    name: str
+
+
+class Source(NamedTuple):
+    """The arguments of TABLE_SOURCE, in paging_pool.c."""
+
+    name: str
+    allocator: str
+    mark: str
+    splits: int
+    gives_address: int
+    takes_order: int
+
+
+@dataclass(frozen=True)
+class Paging:
+    is_sealed: bool
+    hooks: tuple[HookSite, ...]
+    sources: tuple[Source, ...]
+    batches: tuple[str, ...]
+    user_pages: tuple[range, ...]
+
+
+def _allocations(core: CoreCode) -> Iterator[tuple[HookSite, Source]]:
+    kernel = core.kernel
+    allocators = {kernel.address(name): name for name in filter(kernel.addresses, ALLOCATORS)}
+    any_maker = re.compile("|".join(maker.pattern for maker in MAKERS.values()), re.VERBOSE)
+    for address, _, symbol in kernel.symbols:
+        if address not in kernel.text or not any_maker.fullmatch(maker := symbol.partition(".")[0]):
+            continue
+        mark = next(mark for mark, pattern in MAKERS.items() if pattern.fullmatch(maker))
+        splits = int(bool(SPLITTERS.fullmatch(maker)))
+        for op in core.instructions(address):
+            if (allocator := allocators.get(op.near_branch_target)) and op.len == CALL_SIZE:
+                name = f"table_{mark.lower()}_{splits}_{allocator}"
+                source = Source(name, allocator, mark, splits, *map(int, ALLOCATORS[allocator]))
+                yield HookSite(op.ip, op.near_branch_target, name), source
+
+
+def _setters(core: CoreCode) -> Iterator[HookSite]:
+    """The kernel turns each into a direct call as it boots."""
+    kernel = core.kernel
+    for name in SETTERS if kernel.addresses("pv_ops") else ():
+        if field := kernel.btf.field("paravirt_patch_template", "mmu", name):
+            pointer = kernel.address("pv_ops") + field.offset
+            target = int.from_bytes(kernel.read(pointer, field.size), "little")
+            yield from (HookSite(at, target, "set_entry") for at in core.calls_through(pointer))
+
+
+def _batches(core: CoreCode) -> Iterator[HookSite]:
+    kernel = core.kernel
+    for name in BATCHES:
+        if len(kernel.addresses(name)) == 1 and prototype_slots(kernel.btf.prototypes(name)) == 0:
+            target = kernel.address(name)
+            branches = (op for op in core.branches_to(target) if op.len == CALL_SIZE)
+            yield from (HookSite(op.ip, target, name) for op in branches)
+
+
+def _user_pages(kernel: Kernel) -> Iterator[range]:
+    for address, _, name in kernel.symbols:
+        if USER_PAGES.fullmatch(name):
+            yield range(address, max(kernel.end_of(address), address + 1))
+
+
+def plan_paging(core: CoreCode, is_sealed: bool) -> Paging:
+    allocations = list(_allocations(core))
+    sources = tuple(sorted({source for _, source in allocations}))
+    for mark in NEEDED_MAKERS:
+        if all(source.mark != mark for source in sources):
+            maker = MAKERS[mark].pattern.partition("|")[0].removeprefix("_*").partition("(")[0]
+            raise UnsupportedError(
+                f"{maker} has no plain call of the page allocator; this kernel is not supported"
+            )
+    batches = list(_batches(core)) if is_sealed else []
+    return Paging(
+        is_sealed,
+        (*(site for site, _ in allocations), *batches, *(_setters(core) if is_sealed else ())),
+        sources,
+        tuple(sorted({site.name for site in batches})),
+        tuple(_user_pages(core.kernel)),
+    )

@@ -1,0 +1,45 @@
+"""Read a policy's [seal] table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kofferdam.sgt import policy_values as values
+from kofferdam.sgt.policy_toml import Node, wrong
+from kofferdam.sgt.policy_values import Pattern
+
+KEYS = ("page_tables", "symbols", "include", "exclude")
+EXAMPLE = 'symbols = { NAME = ["WRITER", ...] }'
+
+
+class SealRules(NamedTuple):
+    page_tables: bool = False
+    # Each variable, with its writers.
+    symbols: tuple[tuple[Pattern, tuple[Pattern, ...]], ...] = ()
+    # Of the known security state.
+    include: tuple[Pattern, ...] = ()
+    exclude: tuple[Pattern, ...] = ()
+
+    @property
+    def asks_for_keys(self) -> bool:
+        return bool(self.page_tables or self.symbols or self.include)
+
+
+def _flag(node: Node) -> bool:
+    if not isinstance(node.value, bool):
+        raise wrong(node.line, f"{node.key} takes true or false, without quotes")
+    return node.value
+
+
+def _symbol(node: Node) -> tuple[Pattern, tuple[Pattern, ...]]:
+    if isinstance(node.value, dict):
+        raise wrong(node.line, f"{node.key} takes a list of writers; quote a name that has a dot")
+    return Pattern(node.key.strip(), node.line), values.names(node)
+
+
+def read_seal(node: Node | None) -> SealRules:
+    keys = values.table(node, "[seal]", KEYS) if node else {}
+    symbols = values.table(keys["symbols"], EXAMPLE, None) if "symbols" in keys else {}
+    include, exclude = (values.names(keys[key]) if key in keys else () for key in KEYS[2:])
+    page_tables = "page_tables" in keys and _flag(keys["page_tables"])
+    return SealRules(page_tables, tuple(map(_symbol, symbols.values())), include, exclude)
