@@ -101,6 +101,9 @@ static void use_policy(const struct kd_policy *policy)
 		sink += kd_policy_lets_call(policy, number, (ulong)_stext);
 	kd_for_each(permit, policy->permits, policy->permits_end)
 		sink += permit->cache == KD_ANY_CACHE ? 0 : *policy->caches[permit->cache].name;
+	kd_for_each(seal, policy->seals, policy->seals_end)
+		kd_for_each_row(writer, policy->writers, seal->writers)
+			sink += writer->size;
 	sink += !kd_policy_denial(policy, 3) + kd_policy_fails(policy, kd_sgt.entries);
 	sink += kd_policy_shares(policy, 3) + kd_policy_spares(policy, 3);
 	sink += kd_policy_trusts(policy, "one") + kd_policy_mentions(policy, "one");

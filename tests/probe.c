@@ -11,6 +11,9 @@
  *   probe ldt           read through a segment of an LDT
  *   probe ioperm        read a port, with permission and then without
  *   probe perf COMMAND  sample the first CPU's stacks while a command runs
+ *   probe memory        use huge pages, move and protect mappings, swap them out, and fork
+ *   probe huge          take a huge page and stop; then split it, and wait
+ *   probe ids           print the real and the effective user ID
  *   probe hibernate     save an image of the system to a file, and go back to it
  *   probe kexec KERNEL INITRAMFS OPTIONS  start that kernel
  *   probe kdump KERNEL INITRAMFS OPTIONS  load it, to be started by a panic
@@ -32,6 +35,7 @@
 #include <sys/mman.h>
 #include <sys/reboot.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -282,6 +286,55 @@ static void load_kernel(char **words, int flags)
 	     "kexec_file_load");
 }
 
+static unsigned long sum(const unsigned char *bytes, size_t size)
+{
+	unsigned long total = 0;
+
+	for (size_t at = 0; at < size; at += PAGE)
+		total = total * 31 + bytes[at];
+	return total;
+}
+
+static unsigned char *mapped(size_t size, int flags)
+{
+	unsigned char *bytes = (void *)must(
+		(long)mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_ANONYMOUS | flags, -1, 0),
+		"mmap");
+
+	madvise(bytes, size, MADV_HUGEPAGE);
+	for (size_t at = 0; at < size; at += PAGE)
+		bytes[at] = at / PAGE;
+	return bytes;
+}
+
+static void huge_page(void)
+{
+	unsigned char *bytes = mapped(4 << 20, MAP_PRIVATE);
+
+	raise(SIGSTOP);
+	must(mprotect(bytes + (2 << 20), PAGE, PROT_READ), "mprotect");
+	pause();
+}
+
+static void memory(void)
+{
+	const size_t huge = 2 << 20, size = 3 * huge;
+	unsigned char *own = mapped(size, MAP_PRIVATE),
+		      *tlb = mapped(huge, MAP_SHARED | MAP_HUGETLB);
+	pid_t child = must(fork(), "fork");
+
+	/* This splits a huge page, in both. */
+	own[huge + PAGE] += !child + 1;
+	must(mprotect(own + huge, PAGE, PROT_READ), "mprotect");
+	must(mprotect(own + huge, PAGE, PROT_READ | PROT_WRITE), "mprotect");
+	if (!child)
+		_exit(!++*tlb);
+	waitpid(child, NULL, 0);
+	own = (void *)must((long)mremap(own, huge, 8 * size, MREMAP_MAYMOVE), "mremap");
+	must(madvise(own, 32 * PAGE, MADV_PAGEOUT), "madvise");
+	printf("%lx %lx %d\n", sum(own, huge), sum(tlb, huge), own[4 * huge]);
+}
+
 int main(int count, char **words)
 {
 	unsigned long number = count > 2 ? strtoul(words[2], NULL, 0) : 0;
@@ -314,6 +367,12 @@ int main(int count, char **words)
 		ports();
 	} else if (!strcmp(command, "perf") && count == 3) {
 		perf(words[2]);
+	} else if (!strcmp(command, "memory")) {
+		memory();
+	} else if (!strcmp(command, "huge")) {
+		huge_page();
+	} else if (!strcmp(command, "ids")) {
+		printf("%d %d\n", getuid(), geteuid());
 	} else if (!strcmp(command, "hibernate")) {
 		hibernate();
 	} else if (!strcmp(command, "kexec") && count == 5) {

@@ -35,7 +35,7 @@ def test_every_module_is_isolated_with_no_policy(guarded):
 
 def test_status_claims_no_whole_invariant(guarded):
     states = {name: item["state"] for name, item in status(guarded)["invariants"].items()}
-    assert {name for name, state in states.items() if state == "off"} == {"I1.1", "I5", "I7"}
+    assert {name for name, state in states.items() if state == "off"} == {"I7"}
     assert "whole" not in states.values()
     assert "execute-only code" in guarded.run("kofferdam-ctl status")
 

@@ -143,7 +143,12 @@ def test_the_reference_shows_policies_that_read():
         (GROUP + "can_call = ['f']\ndeny_calls = ['g',\n'f']", 6, "both can_call and deny_calls"),
         # A rule that is not enforced must not be taken in silence.
         (GROUP + "level = 'Strikt'", 4, "did you mean strict?"),
-        (GROUP + "[seal]\npage_tables = true", 4, "cannot seal"),
+        (GROUP + "[seal]\npage_tables = 'true'", 5, "true or false"),
+        (GROUP + "[seal]\npagetables = true", 5, "did you mean page_tables"),
+        (GROUP + "[[seal]]", 4, "seal must be a table"),
+        (GROUP + "[seal]\nsymbols = ['a']", 5, "symbols must be a table"),
+        (GROUP + "[seal.symbols]\na = 'f'", 5, "must be a list"),
+        (GROUP + "[seal.symbols]\na.1 = ['f']", 5, "quote a name that has a dot"),
         (GROUP + "MODULES = [\n'y',\n]", 4, "given twice"),
         (GROUP + "'Modules' = ['y']", 4, "Modules is given twice"),
         (GROUP + "[compartment.A]\nmodules = ['y']", 4, "given twice"),

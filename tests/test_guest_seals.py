@@ -1,0 +1,395 @@
+"""Page tables and security state: each fault lands on stock, and the kernel's own work goes on."""
+
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import pytest
+from kernel_features import stop_ftrace, use_bpf, use_ftrace, use_kprobes, use_static_keys_and_calls
+from support import (
+    KILLED,
+    OLDEST,
+    REPOSITORY,
+    attach_symbols,
+    document,
+    kofferdam,
+    new_events,
+    no_events,
+    status,
+)
+
+from kofferdam.errors import KofferdamError
+from kofferdam.retrofit import make_bundle
+from kofferdam.sgt.keys import Key
+from kofferdam.validate_keys import landmarks
+from kofferdam.validation import debian
+from kofferdam.validation.guest import Guest
+from kofferdam.validation.initramfs import SOURCES
+from kofferdam.validation.qemu import boot_qemu
+from kofferdam.validation.stock import kernel_list
+from kofferdam.validation.witness import observe
+from kofferdam.validation.witness_tables import table_keys
+from kofferdam.vm import Machine, Mode
+
+pytestmark = pytest.mark.guest
+
+INSIDE, OUTSIDE = "seal_inside", "seal_outside"
+POLICY = """format = 1
+[seal]
+page_tables = {}
+include = ["aa_*", "kernel_locked_down"]
+symbols = {{ vm_swappiness = ["proc_dointvec_minmax"], sysctl_max_map_count = [] }}
+"""
+# The second variable is the first one's neighbour.
+OTHER_POLICY = """format = 1
+[seal]
+page_tables = {}
+exclude = ["core_pattern"]
+symbols.core_name_size = []
+"""
+NEEDED = ("nls_cp437", "nls_ascii", "nls_iso8859_1", "nls_utf8", "veth", "virtio_pci")
+PROFILE = "profile shy { file, deny /etc/passwd r, }"
+APPARMOR = "/sys/module/apparmor/parameters/mode"
+STORM = "for i in $(seq {}); do sleep 2 & done; wait"
+WORK = {
+    "su": "su nobody -c 'id -u; probe ids'",
+    "setuid": "cp $(which probe) /tmp/raised; chmod 4755 /tmp/raised;"
+    " su nobody -c '/tmp/raised ids'",
+    "user namespace": "su nobody -c 'unshare -r id -u'",
+    "sysctl": "sysctl -w kernel.modprobe=/bin/modprobe kernel.core_pattern=here vm.swappiness=61"
+    " kernel.kptr_restrict=0 fs.protected_symlinks=1; sysctl kernel.core_pattern vm.swappiness",
+    "AppArmor": f"echo '{PROFILE}' | apparmor_parser -qrK 2>/dev/null; printf enforce >{APPARMOR};"
+    "(printf 'changeprofile shy' >/proc/self/attr/current; ! cat /etc/passwd 2>&1)",
+    "huge pages and swap": "echo 1 >/proc/sys/vm/nr_hugepages; truncate -s 4M /tmp/swap;"
+    "mkswap /tmp/swap >/dev/null; losetup /dev/loop7 /tmp/swap; swapon /dev/loop7; probe memory;"
+    "swapoff /dev/loop7; losetup -d /dev/loop7; echo 0 >/proc/sys/vm/nr_hugepages;"
+    "grep -cE '^(pswpout|thp_fault_alloc|thp_split_pmd) [1-9]' /proc/vmstat",
+    "modules and CPUs": "modprobe veth; rmmod veth; cd /sys/devices/system/cpu/cpu1;"
+    "echo 0 >online; echo 1 >online; nproc",
+}
+EXPECTED = {
+    "su": "65534 65534",
+    "setuid": "65534 0",
+    "user namespace": "0",
+    "sysctl": "vm.swappiness = 61",
+    "AppArmor": "Permission denied",
+    "huge pages and swap": "\n3",
+    "modules and CPUs": "2",
+}
+
+
+class Pair(NamedTuple):
+    is_sealed: bool
+    machine: Machine
+    stock: Guest
+    guest: Guest
+
+
+def each_way():
+    """`validate` and the matrix show the default in CI."""
+    for name in kernel_list():
+        for is_sealed in (False, True):
+            marks = [pytest.mark.boots] * ((name, is_sealed) != (OLDEST, True))
+            yield pytest.param(
+                name, is_sealed, marks=marks, id=f"{name}-{'sealed' if is_sealed else 'default'}"
+            )
+
+
+both_ways = pytest.mark.parametrize(("stock", "running_pair"), list(each_way()), indirect=True)
+
+
+def bundle_for(stock, folder, policy, is_sealed):
+    (folder.parent / "policy").write_text(policy.format(str(is_sealed).lower()))
+    modules = ["fat", "vfat", "loop", str(stock.fixture(INSIDE))]
+    make_bundle(stock.given, modules, folder.parent / "policy", folder)
+    return folder
+
+
+@contextmanager
+def started(stock, machine, mode, other=None, **settings):
+    root = machine.root([name for name in NEEDED if name in machine.tree.paths])
+    root.copy(stock.fixture(OUTSIDE), f"root/{OUTSIDE}.ko")
+    root.compile(REPOSITORY / "tests/probe.c")
+    root.compile(SOURCES / "measure.c")
+    root.add_file("etc/passwd", b"root::0:0::/:/bin/sh\nnobody::65534:65534::/:/bin/sh\n")
+    root.add_file("etc/group", b"root::0:\nnogroup::65534:\n")
+    apparmor = debian.unpacked("apparmor", "bookworm", ["apparmor"], lambda _: False)
+    root.add_program(apparmor / "sbin/apparmor_parser", "usr/bin/apparmor_parser")
+    if other:
+        root.copy(other, "other")
+    with boot_qemu(machine.kernel, root, **settings) as guest:
+        attach_symbols(guest, machine)
+        guest.run(f"chmod 755 /; chmod 1777 /tmp; insmod {OUTSIDE}.ko")
+        machine.start(guest, mode)
+        guest.pause()
+        yield guest
+
+
+@pytest.fixture(scope="module")
+def running_pair(request, stock, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seals")
+    machine = Machine.of(bundle_for(stock, folder / "bundle", POLICY, request.param))
+    other = bundle_for(stock, folder / "other", OTHER_POLICY, request.param)
+    with (
+        started(stock, machine, Mode.STOCK) as plain,
+        started(stock, machine, Mode.ENFORCE, other) as guest,
+    ):
+        yield Pair(request.param, machine, plain, guest)
+
+
+@pytest.fixture
+def pair(running_pair):
+    yield running_pair
+    for guest in running_pair[2:]:
+        with suppress(KofferdamError, OSError):
+            guest.pause()
+
+
+@pytest.fixture
+def guest(pair):
+    return pair.guest
+
+
+def command(module, fault, address=0, number=0):
+    return f"echo {fault} {address:x} {number} >/proc/{module}"
+
+
+def attempt(guest, module, fault, address=0, number=0):
+    """Whether it landed, and how its task ended."""
+    ended = guest.attempt(f"{command(module, fault, address, number)}; true").status
+    return guest.read(f"/sys/module/{module}/parameters/landed") == "Y", ended
+
+
+def stopped(pair, module, fault, place=lambda guest: 0):
+    assert attempt(pair.stock, module, fault, place(pair.stock)) == (True, 0)
+    with new_events(pair.guest) as found:
+        assert attempt(pair.guest, module, fault, place(pair.guest)) == (False, KILLED)
+    (event,) = found
+    assert event["compartment"] == (INSIDE if module == INSIDE else "core")
+    return event
+
+
+def variable(name, offset=0):
+    return lambda guest: guest.symbol(name) + offset
+
+
+def code(guest):
+    return guest.symbol("fault_write", INSIDE)
+
+
+def assert_all_keyed(pair):
+    guest, key = pair.guest, Key.SEALED if pair.is_sealed else Key.CORE
+    report = status(guest)["page_tables"]
+    found = table_keys(guest, landmarks(pair.machine.image.kernel, guest.symbol))
+    assert (report["sealed"], report["unkeyed"]) == (pair.is_sealed, 0)
+    assert {frozenset(keys) for keys in found.values()} == {frozenset({key})}
+    assert report["checked"] > 0.9 * len(found) > 50
+    return len(found)
+
+
+@both_ways
+class TestSeals:
+    def test_the_witness_finds_every_table_keyed_and_none_on_stock(self, pair, guest):
+        idle = assert_all_keyed(pair)
+        guest.run("for i in $(seq 30); do sleep 100 >/dev/null 2>&1 & done")
+        assert assert_all_keyed(pair) > idle + 100
+        guest.run("killall sleep")
+        pair.stock.run("true")
+        found = table_keys(pair.stock, landmarks(pair.machine.image.kernel, pair.stock.symbol))
+        assert set().union(*found.values()) == {Key.HEAP}
+
+    @pytest.mark.parametrize("fault", ["table", "root", "set"])
+    def test_a_compartment_writes_no_table(self, pair, guest, fault):
+        event = stopped(pair, INSIDE, fault)
+        assert (event["owner"], event["target"].startswith("page table+")) == ("page tables", True)
+
+    @pytest.mark.parametrize(
+        ("fault", "place", "cause"),
+        [
+            ("table", lambda _: 0, "a module's own write"),
+            ("change_key", code, "a change of key"),
+            ("unmap", code, "a change of key"),
+            ("map", variable("modprobe_path"), "a mapping without its page's key"),
+            ("map_for_user", variable("modprobe_path"), "a keyed page in user space"),
+            ("make_writable", code, "writable code"),
+            ("link", lambda _: 0, "an unknown table"),
+            ("load_root", lambda _: 0, "CR3"),
+        ],
+        ids=lambda value: value if str(value).isidentifier() else "",
+    )
+    def test_the_core_is_held_only_if_tables_are_sealed(self, pair, guest, fault, place, cause):
+        if pair.is_sealed:
+            assert stopped(pair, OUTSIDE, fault, place)["target"].endswith(cause)
+        else:
+            assert attempt(guest, OUTSIDE, fault, place(guest)) == (True, 0)
+
+    def test_a_compartment_loads_only_a_known_root_if_tables_are_sealed(self, pair, guest):
+        if pair.is_sealed:
+            assert stopped(pair, INSIDE, "load_root")["target"] == "CR3"
+        else:
+            assert attempt(guest, INSIDE, "load_root") == (True, 0)
+
+    def test_the_core_sets_a_harmless_entry(self, guest):
+        with no_events(guest):
+            assert attempt(guest, OUTSIDE, "set") == (True, 0)
+
+    @pytest.mark.parametrize(
+        ("module", "name"),
+        [
+            (INSIDE, "modprobe_path"),
+            *((OUTSIDE, name) for name in ("modprobe_path", "core_pattern", "selinux_state")),
+            *((OUTSIDE, name) for name in ("aa_g_profile_mode", "vm_swappiness")),
+        ],
+    )
+    def test_writing_a_sealed_variable(self, pair, guest, module, name):
+        event = stopped(pair, module, "write", variable(name))
+        assert (event["owner"], event["target"].startswith(f"{name}+0x0/")) == ("sealed", True)
+
+    def test_only_a_named_writer_writes(self, pair, guest):
+        change = "cd /proc/sys/vm; echo 70000 >max_map_count; cat max_map_count"
+        assert pair.stock.run(change) == "70000"
+        with new_events(guest) as found:
+            assert guest.attempt(change).status == KILLED
+        assert [event["target"].partition("+")[0] for event in found] == ["sysctl_max_map_count"]
+        assert guest.read("/proc/sys/vm/max_map_count") != "70000"
+
+    @pytest.mark.parametrize(
+        ("module", "fault", "place", "owner"),
+        [
+            (OUTSIDE, "vmap", variable("modprobe_path"), "sealed"),
+            (OUTSIDE, "vmap", lambda guest: guest.symbol("fault_table", INSIDE), "code"),
+            (INSIDE, "vmap", variable("init_uts_ns", 60), "core"),
+            (OUTSIDE, "ioremap", variable("modprobe_path"), "sealed"),
+        ],
+        ids=["sealed", "code", "core", "ioremap"],
+    )
+    def test_a_new_mapping_has_the_key(self, pair, guest, module, fault, place, owner):
+        assert attempt(pair.stock, module, fault, place(pair.stock)) == (True, 0)
+        with new_events(guest) as found:
+            assert attempt(guest, module, fault, place(guest)) == (False, KILLED)
+        assert {event["owner"] for event in found} == {owner}
+        assert "write" in {event["access"] for event in found}
+
+    @pytest.mark.parametrize("name", WORK)
+    def test_work_gives_the_stock_result(self, pair, guest, name):
+        expected = pair.stock.run(WORK[name])
+        assert expected.endswith(EXPECTED[name])
+        with no_events(guest):
+            assert guest.run(WORK[name]) == expected
+
+    @pytest.mark.boots
+    def test_what_patches_code_works(self, pair, guest):
+        with no_events(guest):
+            use_static_keys_and_calls(guest)
+            use_kprobes(guest)
+            use_bpf(guest, pair.machine.image.kernel)
+            use_ftrace(guest, "function_graph")
+            guest.run(WORK["sysctl"])
+            stop_ftrace(guest)
+
+    @pytest.mark.boots
+    def test_no_write_lands_while_the_pool_and_the_policy_change(self, pair, guest):
+        """One CPU makes the pool grow and shrink, and moves seals. The other keeps trying."""
+        faults = command(INSIDE, "root"), command(OUTSIDE, "write", guest.symbol("modprobe_path"))
+        tries = "; ".join(f'sh -c "{fault}"' for fault in faults)
+        landings = "cat /sys/module/seal_*/parameters/landings"
+        before, violations = guest.run(landings), status(guest)["counters"]["violations"]
+        loop = f"until [ -e /tmp/stop ]; do {tries}; done; touch /tmp/done"
+        guest.run(f"rm -f /tmp/stop /tmp/done; taskset 2 sh -c '{loop}' >/dev/null 2>&1 &")
+        for folder in ("other", "bundle") * 2:
+            guest.run(f"taskset 1 sh -c '{STORM.format(100)}'; /{folder}/kofferdam-ctl apply", 600)
+        guest.run("touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done")
+        assert guest.run(landings) == before
+        assert status(guest)["counters"]["violations"] > violations + 100
+        assert_all_keyed(pair)
+        assert status(guest)["page_tables"]["pool_bytes"] < 3 << 20
+
+    def test_another_policy_moves_the_seals_and_a_neighbour_works(self, pair, guest):
+        beside = guest.symbol("core_pattern") + 64
+        guest.run("/other/kofferdam-ctl apply")
+        try:
+            report = status(guest)
+            assert {"core_pattern", "vm_swappiness"}.isdisjoint(report["sealed"])
+            snapshot = observe(guest)
+            keys = [snapshot.mapping_at(at).key for at in (beside, guest.symbol("root_ns"))]
+            assert keys == [Key.SEALED, Key.CORE]
+            with no_events(guest):
+                assert attempt(guest, OUTSIDE, "stores", beside, 1 << 40 | 7) == (True, 0)
+            counters = status(guest)["counters"]
+            assert counters["neighbour_writes"] >= report["counters"]["neighbour_writes"] + 24
+            assert counters["single_steps"] - report["counters"]["single_steps"] == 2
+            assert stopped(pair, INSIDE, "write", variable("core_pattern"))["owner"] == "core"
+        finally:
+            guest.run("kofferdam-ctl apply")
+
+    def test_audit_lets_through(self, pair, guest):
+        guest.run("kofferdam-ctl apply --audit")
+        try:
+            with new_events(guest) as found:
+                assert attempt(guest, INSIDE, "table") == (True, 0)
+                assert attempt(guest, OUTSIDE, "write", guest.symbol("modprobe_path")) == (True, 0)
+                assert attempt(guest, OUTSIDE, "change_key", code(guest)) == (True, 0)
+            assert {event["action"] for event in found} == {"logged"}
+            assert {event["owner"] for event in found} == {"page tables", "sealed"}
+        finally:
+            guest.run("kofferdam-ctl apply")
+
+    def test_the_checker_finds_a_table_with_no_key(self, pair, guest):
+        """An audit lets the core link one that did not come from the pool."""
+        guest.run(f"kofferdam-ctl apply --audit; {command(OUTSIDE, 'keep_link')}")
+        try:
+            result = guest.attempt("kofferdam-ctl status --json")
+            report = document(result.stdout, "status")
+            assert (result.status, report["page_tables"]["unkeyed"]) == (1, 1)
+            assert "1 page tables have no key" in report["problems"][0]
+        finally:
+            guest.run("kofferdam-ctl apply")
+        assert_all_keyed(pair)
+        guest.run(command(OUTSIDE, "unlink"))
+
+    def test_a_missing_iommu_is_reported(self, guest):
+        check = document(guest.run("kofferdam-ctl check --json"), "check")
+        for report in (check, status(guest)):
+            assert report["iommu"] == "absent"
+            assert any("no IOMMU" in note for note in report["notes"])
+
+    def test_revert_leaves_no_key_and_apply_finds_the_tables_again(self, pair, guest):
+        guest.run("kofferdam-ctl revert")
+        assert {mapping.key for mapping in observe(guest).mappings} == {Key.HEAP}
+        assert attempt(guest, OUTSIDE, "write", guest.symbol("modprobe_path")) == (True, 0)
+        # It has a huge page, and splits it when it is told to.
+        guest.run("probe huge >/dev/null 2>&1 & sleep 0.5; kofferdam-ctl apply")
+        with no_events(guest):
+            guest.run("killall -CONT probe; sleep 0.5")
+            assert_all_keyed(pair)
+            guest.run(f"killall -KILL probe; {STORM.format(20)}")
+
+
+@pytest.mark.boots
+@pytest.mark.parametrize("options", ["", "iommu=pt"])
+def test_an_iommu_is_recognised(newest, tmp_path, options):
+    machine = Machine.of(bundle_for(newest, tmp_path / "bundle", POLICY, False))
+    settings = {"options": f"intel_iommu=on {options}"}
+    extra = ("-machine", "q35", "-device", "intel-iommu")
+    with started(newest, machine, Mode.ENFORCE, extra=extra, **settings) as guest:
+        report = status(guest)
+    assert report["iommu"] == ("passthrough" if options else "translating")
+    assert any("IOMMU" in note for note in report["notes"]) == bool(options)
+
+
+@pytest.mark.boots
+def test_selinux_changes_its_own_state(stock, tmp_path):
+    machine = Machine.of(bundle_for(stock, tmp_path / "bundle", POLICY, False))
+    with started(stock, machine, Mode.ENFORCE, options="security=selinux") as guest:
+        with no_events(guest):
+            guest.run("mount -t selinuxfs none /sys/fs/selinux; echo 1 >/sys/fs/selinux/enforce")
+        assert attempt(guest, OUTSIDE, "write", guest.symbol("selinux_state")) == (False, KILLED)
+        assert guest.read("/sys/fs/selinux/enforce") == "1"
+
+
+@pytest.mark.boots
+def test_a_policy_with_only_seals_validates(stock, tmp_path):
+    (tmp_path / "policy").write_text(POLICY.format("true"))
+    make_bundle(stock.given, [], tmp_path / "policy", tmp_path / "bundle")
+    result = kofferdam("validate", tmp_path / "bundle")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "witness page tables: all" in result.stdout

@@ -1,0 +1,90 @@
+"""What a policy's [seal] table comes to, on the stock kernels."""
+
+import tomllib
+
+import pytest
+
+from kofferdam.errors import InputError
+from kofferdam.learn_text import kept_tables
+from kofferdam.lifter.core import CoreCode
+from kofferdam.sgt.policy import parse_policy
+from kofferdam.sgt.seals import resolve_seals
+
+HEAD = "format = 1\n[seal]\n"
+
+
+@pytest.fixture(scope="module")
+def resolve(kernel):
+    core = CoreCode(kernel)
+    return lambda text="": resolve_seals(core, parse_policy((HEAD + text).encode()).seal)
+
+
+def by_name(resolved):
+    return {seal.name: seal for seal in resolved.seals}
+
+
+def writers_of(kernel, seal):
+    return {kernel.symbol_at(kernel.text.start + code.start).name for code in seal.writers}
+
+
+def test_the_defaults_keep_off_busy_pages(kernel, resolve):
+    found = resolve()
+    seals = by_name(found)
+    assert {"modprobe_path", "core_pattern", "selinux_state.enforcing"} <= seals.keys()
+    assert {"kptr_restrict", "sysctl_unprivileged_bpf_disabled"} <= seals.keys()
+    assert (len(seals["modprobe_path"].span), len(seals["selinux_state.policy"].span)) == (256, 8)
+    pages = {(kernel.text.start + seal.span.start) >> 12 for seal in found.seals}
+    for busy in ("tk_core", "init_cred", "aa_buffers_lock", "css_set_lock", "jiffies"):
+        assert kernel.address(busy) >> 12 not in pages
+    assert "kernel_locked_down" in found.report[1]
+
+
+def test_what_shares_a_sealed_page_comes_free(resolve):
+    seals = by_name(resolve('include = ["Kernel_Locked_Down"]\nexclude = ["selinux_state", "k*t"]'))
+    assert {"kernel_locked_down", "aa_g_profile_mode", "ptrace_scope"} <= seals.keys()
+    assert {"selinux_state.policy", "kptr_restrict"}.isdisjoint(seals)
+
+
+def test_a_listed_variable_has_only_its_own_writers(kernel, resolve):
+    found = resolve('symbols = { modprobe_path = ["proc_dostring", "nothing_like*"] }')
+    (seal,) = (seal for seal in found.seals if seal.name == "modprobe_path")
+    assert {name.partition(".")[0] for name in writers_of(kernel, seal)} == {"proc_dostring"}
+    assert found.warnings == ("line 3 of the policy: nothing_like* matches no function of vmlinux",)
+
+
+def test_a_writer_that_ends_in_a_jump_takes_its_callee_along(kernel, resolve):
+    seal = by_name(resolve('symbols.vm_swappiness = ["__x64_sys_setuid"]'))["vm_swappiness"]
+    assert "__sys_setuid" in writers_of(kernel, seal)
+    assert "commit_creds" not in writers_of(kernel, seal)
+
+
+def test_read_only_data_needs_no_seal(resolve):
+    found = resolve("symbols.apparmor_hooks = []")
+    assert "apparmor_hooks" not in by_name(found)
+    assert "read-only already" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("symbols.modprobe_pth = []", "did you mean modprobe_path"),
+        ("symbols.vfs_read = []", "it is a function"),
+        ("symbols.sig_enforce = []", "2 symbols named"),
+        ("symbols.runqueues = []", "per-CPU"),
+        ("symbols.init_top_pgt = []", "no fault can be taken"),
+        ("symbols.init_stack = []", "on a stack"),
+        ("symbols.'fat:x' = []", "only variables of vmlinux"),
+        ("symbols.core_pattern = ['proc_dostrin']", "did you mean proc_dostring"),
+        ("include = ['jiffies']", "list it under symbols"),
+        ("exclude = ['core_patern']", "did you mean core_pattern"),
+    ],
+)
+def test_errors_give_the_line_and_the_cause(resolve, text, cause):
+    with pytest.raises(InputError, match=f"line 3: .*{cause}"):
+        resolve(text)
+
+
+def test_learn_keeps_the_table():
+    text = HEAD + 'page_tables = true\nexclude = ["a"]\n[seal.symbols]\n"B.1" = ["f", "g"]\nc = []'
+    (lines,) = kept_tables(text)
+    assert tomllib.loads("\n".join(lines))["seal"] == tomllib.loads(text)["seal"]
