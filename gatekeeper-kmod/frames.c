@@ -72,8 +72,9 @@ void kd_frames_clean(union page *page, u32 order)
 }
 
 /* A frozen block has no reference. */
-static union page *issue(union page *page, u32 order, u32 gfp, bool is_frozen)
+static union page *prepare(union page *page, u32 order, u32 gfp, bool is_frozen)
 {
+	memset((void *)page_address(page), 0, PAGE_SIZE << order);
 	if (order && gfp & GFP__COMP)
 		prep_compound_page(page, order);
 	if (charge(page, order, gfp)) {
@@ -85,32 +86,32 @@ static union page *issue(union page *page, u32 order, u32 gfp, bool is_frozen)
 	return NULL;
 }
 
-static union page *prepare(union page *page, u32 order, u32 gfp, bool is_frozen)
-{
-	memset((void *)page_address(page), 0, PAGE_SIZE << order);
-	return issue(page, order, gfp, is_frozen);
-}
-
 /* Make a pool's block what the page allocator would have returned. NULL if the charge fails. */
 union page *kd_frames_prepare(union page *page, u32 order, u32 gfp)
 {
 	return prepare(page, order, gfp, false);
 }
 
-/* The same for one that is clear already. */
+/* The same for one that is clear, and has its reference. Anyone may have taken another. */
 union page *kd_frames_issue(union page *page, u32 order, u32 gfp)
 {
-	return issue(page, order, gfp, false);
+	if (order && gfp & GFP__COMP)
+		prep_compound_page(page, order);
+	if (charge(page, order, gfp))
+		return page;
+	__free_pages(page, order);
+	return NULL;
 }
 
-/* Hand a page with no key and no reference to the kernel. */
+/* Hand a page with no key to the kernel. If it has a reference, that is the caller's. */
 void kd_frames_release(union page *page)
 {
 	if (!kd_frames_are_sound(page, 0))
 		return;
 	memset((void *)page_address(page), 0, PAGE_SIZE);
 	page->lru.next = NULL;
-	store_release(page->_refcount, 1);
+	if (!READ_ONCE(page->_refcount))
+		store_release(page->_refcount, 1);
 	__free_pages(page, 0);
 }
 

@@ -182,6 +182,7 @@ union task_struct {
 };
 
 #define PF_MEMALLOC 0x00000800
+#define PF_MEMALLOC_NOIO 0x00080000
 #define PF_KTHREAD 0x00200000
 /* Bits of the preemption count. The last means an NMI, an interrupt or a running softirq. */
 #define PREEMPT_NEED_RESCHED 0x80000000

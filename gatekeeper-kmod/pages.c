@@ -109,8 +109,10 @@ static void set_key(ulong start, ulong end, u32 key)
 	if (start >= end)
 		return;
 	previous = kd_open_tables();
-	error = change_page_attr_set_clr(&start, (end - start) / PAGE_SIZE, bits,
+	error = change_page_attr_set_clr(&(ulong){ start }, (end - start) / PAGE_SIZE, bits,
 					 (PTE_KEY_MASK & ~bits) | KD_MARK_MASK, 0, 0, NULL);
+	if (KD_SEALS_TABLES)
+		kd_tables_settle(start, (end - start) / PAGE_SIZE);
 	kofferdam_close(previous);
 	if (error)
 		kd_set(kd_key_failures, kd_key_failures + 1);

@@ -103,3 +103,5 @@ void kd_tables_check(struct kd_tables *tables);
 struct kd_violation;
 extern bool kd_tables_sealed;
 bool kd_table_write(struct kd_violation *violation, bool *is_done);
+void kd_tables_settle(ulong start, ulong count);
+int kd_tables_await_strays(void);

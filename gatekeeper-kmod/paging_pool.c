@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * New page tables come from pages that have their key already, and return there. As in the page
- * allocator, each CPU keeps a few. The shelves are the core's data, and so cost it no switch.
+ * allocator, each CPU keeps a few. The shelves are the core's data, and so cost it no switch. A
+ * block on a shelf has a reference, or memory hotplug would take it for free and wait for ever.
  */
 #include "monitor.h"
 
 #define BATCH 8
 /* Blocks that are kept for callers who cannot wait, such as the splitting of a large page. */
-#define RESERVE 8
+#define RESERVE 12
+/* And of those, for the splits that the pool itself needs in order to grow. */
+#define LAST_RESERVE 4
 #define FIRST_CHUNK_ORDER 4
 #define LAST_CHUNK_ORDER 9
 /* A shelf keeps this many pages, or this share of all memory if that is more. */
@@ -119,7 +122,7 @@ static void *take(u32 order, enum kd_mark mark, ulong spared)
 	/* A revert sends an interrupt between switching this off and emptying the shelves. */
 	if (READ_ONCE(on)) {
 		if (!own->count) {
-			move(&common[order], own, spared ? BATCH >> order : 1, spared);
+			move(&common[order], own, spared == RESERVE ? BATCH >> order : 1, spared);
 			if (is_short(order))
 				kd_pools_wake();
 		}
@@ -143,6 +146,7 @@ static void shelve(void *block, u32 order)
 	struct kd_shelf *own = &kd_cpu(cpu_number())->shelves[order];
 
 	mark_block(block, order, KD_POOLED);
+	store_release(page_at((ulong)block)->_refcount, 1);
 	push(own, block);
 	if (own->count <= 2UL * BATCH >> order)
 		return;
@@ -186,11 +190,13 @@ static bool add_chunk(union page *page, u32 size, u32 order)
 			__free_pages(page, size);
 		return false;
 	}
-	store_release(page->_refcount, 0);
 	kd_frames_clean(page, size);
 	held = enter();
-	for (ulong at = 0; at < PAGE_SIZE << size; at += PAGE_SIZE << order)
+	for (ulong at = 0; at < PAGE_SIZE << size; at += PAGE_SIZE << order) {
+		if (at)
+			store_release(page_at(start + at)->_refcount, 1);
 		push(&fresh, (void *)start + at);
+	}
 	move(&fresh, &common[order], fresh.count, 0);
 	atomic_add(grown, 1 << size);
 	leave(held);
@@ -215,20 +221,26 @@ static bool grow(u32 order, u32 gfp)
 	return has_grown;
 }
 
-/* `splits`: the caller is changing a key or a permission, which cannot nest. */
+/*
+ * Only a program's table, which is charged to it, is worth growing the pool for on the spot. The
+ * kernel's own may be for whoever a change of keys is waiting for, so those wait for the keeper.
+ */
 static __attribute__((noinline)) void *take_slowly(u32 gfp, u32 order, enum kd_mark mark,
 						   bool splits)
 {
-	bool can_grow = !splits && kd_may_retag(gfp);
+	bool can_grow = gfp & GFP__ACCOUNT && kd_may_retag(gfp);
 	u32 patience = !can_grow && gfp & GFP__DIRECT_RECLAIM && kd_can_sleep();
+	/* The monitor's changes of keys set this flag. */
+	ulong spared =
+		order || (splits && current_task()->flags & PF_MEMALLOC_NOIO) ? 0 : LAST_RESERVE;
 	void *block = NULL;
 
 	while (!block && can_grow && grow(order, gfp))
 		block = take(order, mark, RESERVE);
-	block = block ?: take(order, mark, 0);
+	block = block ?: take(order, mark, spared);
 	for (patience *= KEEPER_MILLISECONDS; !block && patience && READ_ONCE(on); patience -= 10) {
 		msleep(10);
-		block = take(order, mark, 0);
+		block = take(order, mark, spared);
 	}
 	return block;
 }
@@ -238,30 +250,45 @@ static bool get(union page **page, u32 gfp, u32 order, enum kd_mark mark, bool s
 {
 	void *block;
 
-	if (!READ_ONCE(on) || order >= KD_TABLE_ORDERS)
+	if (order >= KD_TABLE_ORDERS)
 		return false;
 	block = take(order, mark, RESERVE) ?: take_slowly(gfp, order, mark, splits);
 	*page = block ? kd_frames_issue(page_at((ulong)block), order, gfp) : NULL;
 	if (block || !READ_ONCE(on))
 		return block;
-	kd_tables_adopt_soon();
+	if (!KD_SEALS_TABLES)
+		kd_tables_adopt_soon();
 	return KD_SEALS_TABLES;
 }
 
+/* The pool has come on while the kernel was finding this, so `apply` may have missed it. */
+static bool is_late(ulong result, bool is_address, u32 order, bool was_on)
+{
+	if (!result || was_on || !READ_ONCE(on))
+		return false;
+	__free_pages(is_address ? page_at(result) : (union page *)result, order);
+	return true;
+}
+
 /* One for each allocator that a maker of tables calls, and each kind of table. These may sleep. */
-#define TABLE_SOURCE(hook, source, mark, splits, gives_address, takes_order)               \
-	ulong source_of_##hook(u32 gfp, u32 order, int node, void *nodes) asm(#source);    \
-	ulong kd_hook_##hook(u32 gfp, u32 order, int node, void *nodes)                    \
-	{                                                                                  \
-		union page *page;                                                          \
-		ulong result;                                                              \
-		atomic_add(kd_offers->sleepers, 1);                                        \
-		if (get(&page, gfp, takes_order ? order : 0, mark, splits))                \
-			result = page && gives_address ? page_address(page) : (ulong)page; \
-		else                                                                       \
-			result = source_of_##hook(gfp, order, node, nodes);                \
-		atomic_add(kd_offers->sleepers, -1);                                       \
-		return result;                                                             \
+#define TABLE_SOURCE(hook, source, mark, splits, gives_address, takes_order)                       \
+	ulong source_of_##hook(u32 gfp, u32 order, int node, void *nodes) asm(#source);            \
+	ulong kd_hook_##hook(u32 gfp, u32 order, int node, void *nodes)                            \
+	{                                                                                          \
+		union page *page;                                                                  \
+		ulong result;                                                                      \
+		bool was_on;                                                                       \
+		order = takes_order ? order : 0;                                                   \
+		atomic_add(kd_offers->sleepers, 1);                                                \
+		do {                                                                               \
+			was_on = READ_ONCE(on);                                                    \
+			if (was_on && get(&page, gfp, order, mark, splits))                        \
+				result = page && gives_address ? page_address(page) : (ulong)page; \
+			else                                                                       \
+				result = source_of_##hook(gfp, order, node, nodes);                \
+		} while (is_late(result, gives_address, order, was_on));                           \
+		atomic_add(kd_offers->sleepers, -1);                                               \
+		return result;                                                                     \
 	}
 KD_TABLE_SOURCES(TABLE_SOURCE)
 
@@ -323,6 +350,8 @@ int kd_table_pool_start(void)
 	if (!refill())
 		return -ENOMEM;
 	kd_set(on, true);
+	/* For whoever has a table of the kernel's, and was preempted before linking it. */
+	synchronize_rcu_tasks();
 	return 0;
 }
 

@@ -10,6 +10,7 @@
 #define LEVEL_SIZE(level) (PAGE_SIZE << ((level) - 1) * LEVEL_BITS)
 /* What an entry that only narrows or ages a mapping leaves as it was. */
 #define IDENTITY (PTE_FRAME | PTE_KEY_MASK | KD_MARK_MASK | PTE_LARGE | PTE_USER | PTE_PRESENT)
+#define STRAY_ROUNDS 50
 #define WRITABLE_CODE "writable code"
 
 /* Until this is set, the levels are kept but nothing is refused. */
@@ -106,7 +107,7 @@ static bool loses_key(const u64 *slot, u64 old, u64 new, u32 level)
 	       (old ^ new) & IDENTITY && !kd_is_link(new, level);
 }
 
-/* text_poke() writes code through a mapping of its own. */
+/* text_poke() writes code through a mapping of its own, and thunks are added to a live page. */
 static bool is_poke(const u64 *slot, u64 new, struct pt_regs *regs)
 {
 	return !(new & PTE_USER) && kd_is_called_by(regs, KD_MAY_POKER) &&
@@ -259,6 +260,72 @@ void kd_hook_set_entry(u64 *slot, u64 new)
 		return result;                                              \
 	}
 KD_TABLE_BATCHES(BATCH)
+
+static void settle(ulong address)
+{
+	const u64 *table = init_top_pgt;
+
+	for (u32 level = kd_root_level(); level > 1; level--) {
+		u64 entry = READ_ONCE(table[address / LEVEL_SIZE(level) % LEVEL_ENTRIES]);
+
+		if (!kd_is_link(entry, level))
+			break;
+		table = kd_table_of(entry);
+		if (kd_mark_of(kd_entry_at((ulong)table)) == KD_LOOSE)
+			kd_table_mark(table, level - 1);
+	}
+}
+
+/*
+ * The monitor has changed these pages, and still has the tables open. In a kernel that has no
+ * setters to hook, it has not seen the links to the tables that it split off.
+ */
+void kd_tables_settle(ulong start, ulong count)
+{
+	for (ulong at = start; !KD_HOOKS_SETTERS && at < start + count * PAGE_SIZE;
+	     at += PAGE_SIZE) {
+		ulong direct = kd_direct_address(at);
+
+		settle(at);
+		settle(direct);
+		settle(direct - page_offset_base - phys_base + START_KERNEL_MAP);
+	}
+}
+
+/* A frame that is about to get a table from the kernel, since it called before the hook was in. */
+static bool is_unhooked_call(const struct kd_search *search __unused, ulong address)
+{
+	static ulong callee __core_writes;
+	bool found = false;
+
+#define IS_AFTER(site) address == (ulong)(site) + BRANCH_SIZE ||
+	if (!kd_in_monitor(callee))
+		found = KD_TABLE_SITES(IS_AFTER) false;
+	callee = address;
+	return found;
+}
+
+static int find_unhooked_calls(void *search)
+{
+	kd_find_any(search);
+	return 0;
+}
+
+/* Its table would be refused. Needs kd_lock. */
+int kd_tables_await_strays(void)
+{
+	struct kd_search search = { .is_at = is_unhooked_call };
+
+	for (u32 left = STRAY_ROUNDS; left; left--) {
+		cpus_read_lock();
+		stop_machine_cpuslocked(find_unhooked_calls, &search, NULL);
+		cpus_read_unlock();
+		if (!search.count)
+			return 0;
+		msleep(100);
+	}
+	return -ENOMEM;
+}
 
 /* Any context, and no %gs. */
 WITHOUT_GS bool kd_is_known_root(ulong cr3)

@@ -6,7 +6,6 @@
 #include "monitor.h"
 
 #define PF_WQ_WORKER 0x00000020
-#define PF_MEMALLOC_NOIO 0x00080000
 #define WQ_MEM_RECLAIM (1 << 3)
 #define CPA_PAGES_ARRAY 4
 #define LARGEST_LEAF_SHIFT 30
@@ -53,12 +52,15 @@ static bool change_bits(ulong *start, u32 count, u64 set, u64 clear, bool split,
 {
 	union task_struct *task = current_task();
 	u32 had = task->flags & PF_MEMALLOC_NOIO, previous = kd_open_tables();
+	ulong first = start ? *start : 0;
 	int error;
 
 	task->flags |= PF_MEMALLOC_NOIO;
 	error = change_page_attr_set_clr(start, count, set, clear, split,
 					 pages ? CPA_PAGES_ARRAY : 0, pages);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
+	if (KD_SEALS_TABLES && start)
+		kd_tables_settle(first, count);
 	kofferdam_close(previous);
 	return !error;
 }

@@ -67,7 +67,8 @@ static int put_keys_on(void)
 	if (kd_key_failures || !kd_policies_key() || kd_heap_start())
 		return -ENOMEM;
 	kd_heap_follow();
-	if (kd_table_pool_start() || kd_tables_adopt() || kd_seals_follow())
+	if ((KD_SEALS_TABLES && kd_tables_await_strays()) || kd_table_pool_start() ||
+	    kd_tables_adopt() || kd_seals_follow())
 		return -ENOMEM;
 	seal_tables(true);
 	return KD_STRICT ? kd_strict_start() : 0;

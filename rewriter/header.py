@@ -26,6 +26,7 @@ from kofferdam.rewriter.plan import (
     Plan,
     Privilege,
 )
+from kofferdam.rewriter.plan_paging import SETTER
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
@@ -147,6 +148,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         + len(plan.hooks)
         + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
         "SEALS_TABLES": plan.paging.is_sealed,
+        "HOOKS_SETTERS": any(hook.name == SETTER for hook in plan.hooks),
         "HOOKS_VMAP": any(hook.name in VMAP_HOOKS for hook in plan.hooks),
         "TRAPS": len(plan.traps),
         "PATCH_SIZE": monitor_abi.PATCH_SIZE,
@@ -217,6 +219,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     # It ends in a call, whose return address is just past it.
     kthread = kernel.address("kthread")
     hooks = [hook for hook in plan.hooks if is_strict or hook.name not in STRICT_HOOKS]
+    makers = {source.name for source in plan.paging.sources}
     return {
         "HOUSEKEEPERS": _each(map(span, plan.housekeepers if is_strict else ())),
         "TRAP_SITES": _each(
@@ -225,6 +228,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         "PUT_OFF": _each((name,) for name in PUT_OFF if any(h.name == name for h in hooks)),
         "HOOK_SITES": _each((at(h.site), at(h.target), h.name) for h in hooks),
         "TABLE_SOURCES": _each(plan.paging.sources),
+        "TABLE_SITES": _each((at(h.site),) for h in hooks if h.name in makers),
         "TABLE_BATCHES": _each((name,) for name in plan.paging.batches),
         "USER_PAGES": _each(map(span, plan.paging.user_pages)),
         "HOOKED_FUNCTIONS": _each(

@@ -133,8 +133,12 @@ INTERPOSERS = re.compile(
 
 # With sealed page tables: who may map code as writable, and who may link a table that the pool
 # did not give.
-POKERS = re.compile(r"__text_poke")
-LINKERS = re.compile(r"handle_mm_fault|vmemmap_populate\w*|_*kernel_physical_mapping_init")
+POKERS = re.compile(r"__text_poke|apply_retpolines|its_allocate_thunk")
+LINKERS = re.compile(
+    r"handle_mm_fault|vmemmap_populate\w*|_*kernel_physical_mapping_init|init_espfix_ap"
+)
+# If a load of CR3 were left out here, the next task would run in the last one's address space.
+SWITCHERS = re.compile(r"switch_mm_irqs_off")
 
 # The slab allocator and RCU keep words of their own inside objects, private ones too.
 HOUSEKEEPERS = re.compile(
@@ -158,6 +162,7 @@ class Privilege(IntFlag):
     INTERPOSER = 2
     POKER = 4
     LINKER = 8
+    SWITCHER = 16
 
 
 PRIVILEGED = {
@@ -165,6 +170,7 @@ PRIVILEGED = {
     Privilege.INTERPOSER: INTERPOSERS,
     Privilege.POKER: POKERS,
     Privilege.LINKER: LINKERS,
+    Privilege.SWITCHER: SWITCHERS,
 }
 
 

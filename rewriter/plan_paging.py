@@ -23,7 +23,7 @@ MAKERS = {
     "KD_LOOSE": re.compile(
         SPLITTERS.pattern
         + r"""
-        | alloc_p(te|md)_page | __cpa_process_fault | populate_pgd | init_espfix_ap | spp_getpage
+        | alloc_p(te|md)_page | __cpa_process_fault | populate_pgd | spp_getpage
         | pti_user_pagetable_walk_\w+ | vmemmap_(pmd_entry|split_pmd|remap_range)
         """,
         re.VERBOSE,
@@ -41,10 +41,11 @@ ALLOCATORS = {
 # Paravirt operations that are one plain store. Those for the upper levels also serve page-table
 # isolation, and are left to fault.
 SETTERS = ("set_pte", "set_pmd", "set_pud")
+SETTER = "set_entry"
 # They run with sealed tables writable.
 BATCHES = (
     *("copy_page_range", "unmap_page_range", "free_pgtables", "pgd_alloc"),
-    *("change_protection", "move_page_tables"),
+    *("change_protection", "move_page_tables", "efi_sync_low_kernel_mappings"),
 )
 # Pages of the image that the kernel maps into every program, for reading.
 USER_PAGES = re.compile(
@@ -102,7 +103,7 @@ def _setters(core: CoreCode) -> Iterator[HookSite]:
         if field := kernel.btf.field("paravirt_patch_template", "mmu", name):
             pointer = kernel.address("pv_ops") + field.offset
             target = int.from_bytes(kernel.read(pointer, field.size), "little")
-            yield from (HookSite(at, target, "set_entry") for at in core.calls_through(pointer))
+            yield from (HookSite(at, target, SETTER) for at in core.calls_through(pointer))
 
 
 def _batches(core: CoreCode) -> Iterator[HookSite]:

@@ -4,6 +4,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import pytest
+from debian_system import FIRMWARE, SUITE
 from kernel_features import stop_ftrace, use_bpf, use_ftrace, use_kprobes, use_static_keys_and_calls
 from support import (
     KILLED,
@@ -21,7 +22,7 @@ from kofferdam.errors import KofferdamError
 from kofferdam.retrofit import make_bundle
 from kofferdam.sgt.keys import Key
 from kofferdam.validate_keys import landmarks
-from kofferdam.validation import debian
+from kofferdam.validation import debian, lean
 from kofferdam.validation.guest import Guest
 from kofferdam.validation.initramfs import SOURCES
 from kofferdam.validation.qemu import boot_qemu
@@ -46,7 +47,7 @@ page_tables = {}
 exclude = ["core_pattern"]
 symbols.core_name_size = []
 """
-NEEDED = ("nls_cp437", "nls_ascii", "nls_iso8859_1", "nls_utf8", "veth", "virtio_pci")
+NEEDED = ("nls_cp437", "nls_ascii", "nls_iso8859_1", "nls_utf8", "veth", "virtio_pci", "efivarfs")
 PROFILE = "profile shy { file, deny /etc/passwd r, }"
 APPARMOR = "/sys/module/apparmor/parameters/mode"
 STORM = "for i in $(seq {}); do sleep 2 & done; wait"
@@ -393,3 +394,32 @@ def test_a_policy_with_only_seals_validates(stock, tmp_path):
     result = kofferdam("validate", tmp_path / "bundle")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "witness page tables: all" in result.stdout
+
+
+@pytest.mark.boots
+def test_firmware_is_called_under_sealed_tables(stock, tmp_path):
+    """Before each call the kernel copies entries into the firmware's tables."""
+    machine = Machine.of(bundle_for(stock, tmp_path / "bundle", POLICY, True))
+    firmware = debian.unpacked("firmware", SUITE, FIRMWARE, lambda _: False)
+    extra = ("-bios", str(firmware / "usr/share/ovmf/OVMF.fd"))
+    with started(stock, machine, Mode.ENFORCE, extra=extra) as guest, no_events(guest):
+        guest.run("modprobe -q efivarfs || true; mount -t efivarfs none /sys/firmware/efi/efivars")
+        assert "eng" in guest.run("cat /sys/firmware/efi/efivars/Lang-* | strings -n 3")
+        assert_all_keyed(Pair(True, machine, guest, guest))
+
+
+@pytest.mark.matrix
+@pytest.mark.wide
+def test_tables_are_sealed_in_a_kernel_with_no_paravirt_calls(tmp_path):
+    stock = lean.lean_kernel()
+    (tmp_path / "policy").write_text("format = 1\n[seal]\npage_tables = true")
+    extra = ("--btf", stock.root / lean.DEBUG_VMLINUX, "--system-map", stock.root / lean.SYSTEM_MAP)
+    options = ("--isolate", "vfat", "--policy", tmp_path / "policy", "-o", tmp_path / "bundle")
+    assert kofferdam("retrofit", "--from", stock.root, *extra, *options).returncode == 0
+    machine = Machine.of(tmp_path / "bundle")
+    with boot_qemu(machine.kernel, machine.root(()), extra=("-smp", "1")) as guest:
+        attach_symbols(guest, machine)
+        machine.start(guest, Mode.ENFORCE)
+        with no_events(guest):
+            guest.run(STORM.format(20))
+        assert_all_keyed(Pair(True, machine, guest, guest))
