@@ -148,7 +148,9 @@ class System:
             except BaseException:
                 print(guest.console()[-6000:])
                 raise
+            # ext4 warns if this catches a writer in the act.
             guest.run(
+                "echo 0 >/proc/sys/kernel/panic_on_warn;"
                 "echo u >/proc/sysrq-trigger; until grep -q 'vda / .* ro' /proc/mounts; do :; done"
             )
 
