@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The runtime kpatch: a livepatch that opens the code key around the kernel functions that must
- * read code. Without it they still work, at the cost of two traps for each access.
+ * read code, and sealed tables around one that sets many entries. Without it they still work, at
+ * the cost of two traps for each access.
  */
 #include "kernel.h"
 #include "rights.h"
@@ -37,17 +38,20 @@ asm(".section .modinfo, \"a\"\n"
 static union klp_patch patch __core_writes;
 
 /* The original is entered past its ftrace site, or the call would come back here. */
-#define WRAP_READER(name, body)                                                 \
+#define WRAP(name, body, open)                                                  \
 	long body_##name(long, long, long, long, long, long);                   \
 	asm(".set body_" #name ", " #body);                                     \
 	static long wrap_##name(long a, long b, long c, long d, long e, long f) \
 	{                                                                       \
-		u32 previous = kofferdam_open_code();                           \
+		u32 previous = open();                                          \
 		long result = body_##name(a, b, c, d, e, f);                    \
 		kofferdam_close(previous);                                      \
 		return result;                                                  \
 	}
+#define WRAP_READER(name, body) WRAP(name, body, kofferdam_open_code)
+#define WRAP_BATCH(name, body) WRAP(name, body, kofferdam_open_sealed)
 KD_WRAPPED_READERS(WRAP_READER)
+KD_WRAPPED_BATCH(WRAP_BATCH)
 
 #define DEFINE_BODY(name, body) asm(".set body_" #name ", " #body);
 KD_WRAPPED_ENABLE_PATCH(DEFINE_BODY)
@@ -65,13 +69,15 @@ static int wrap_klp_enable_patch(union klp_patch *other)
 
 #define DECLARE(name, body) extern char function_##name[] asm(#name);
 KD_WRAPPED_READERS(DECLARE)
+KD_WRAPPED_BATCH(DECLARE)
 KD_WRAPPED_ENABLE_PATCH(DECLARE)
 
 #define WRAPPER(name, body) { #name, function_##name, wrap_##name },
 static const struct wrapper {
 	const char *name;
 	void *original, *replacement;
-} wrappers[] = { KD_WRAPPED_READERS(WRAPPER) KD_WRAPPED_ENABLE_PATCH(WRAPPER) };
+} wrappers[] = { KD_WRAPPED_READERS(WRAPPER) KD_WRAPPED_BATCH(WRAPPER)
+			 KD_WRAPPED_ENABLE_PATCH(WRAPPER) };
 
 /* Each ends with an empty entry. */
 static union klp_func funcs[ARRAY_SIZE(wrappers) + 1] __core_writes;

@@ -231,7 +231,7 @@ static __attribute__((noinline)) bool refuses(u64 *slot, const char *problem, ul
 /* In place of native_set_pte() and its like. With a compartment's rights the store faults. */
 void kd_hook_set_entry(u64 *slot, u64 new)
 {
-	u32 previous = kd_open_sealed();
+	u32 previous = kofferdam_open_sealed();
 	const char *problem = NULL;
 
 	if (!(kd_this_cpu->word & KD_WRITE_DISABLE(KD_KEY_SEALED))) {
@@ -246,18 +246,18 @@ void kd_hook_set_entry(u64 *slot, u64 new)
 }
 
 /* They clear, copy or write-protect entries by the hundred. What they set is still judged. */
-#define BATCH(name)                                                         \
-	long name(long, long, long, long, long, long);                      \
-	long kd_hook_##name(long a, long b, long c, long d, long e, long f) \
-	{                                                                   \
-		u32 previous;                                               \
-		long result;                                                \
-		atomic_add(kd_offers->sleepers, 1);                         \
-		previous = kd_open_sealed();                                \
-		result = name(a, b, c, d, e, f);                            \
-		kofferdam_close(previous);                                  \
-		atomic_add(kd_offers->sleepers, -1);                        \
-		return result;                                              \
+#define BATCH(name)                                                                 \
+	long name(long, long, long, long, long, long, long);                        \
+	long kd_hook_##name(long a, long b, long c, long d, long e, long f, long g) \
+	{                                                                           \
+		u32 previous;                                                       \
+		long result;                                                        \
+		atomic_add(kd_offers->sleepers, 1);                                 \
+		previous = kofferdam_open_sealed();                                 \
+		result = name(a, b, c, d, e, f, g);                                 \
+		kofferdam_close(previous);                                          \
+		atomic_add(kd_offers->sleepers, -1);                                \
+		return result;                                                      \
 	}
 KD_TABLE_BATCHES(BATCH)
 

@@ -26,7 +26,7 @@ u32 kd_open(u32 rights)
 }
 
 /* Add the sealed key to what is open. A compartment is first raised, as above, or gets nothing. */
-u32 kd_open_sealed(void)
+u32 kofferdam_open_sealed(void)
 {
 	u32 previous;
 

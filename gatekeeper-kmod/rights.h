@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Changing rights from C. The last three are also what the runtime kpatch imports. */
+/* Changing rights from C. The last four are also what the runtime kpatch imports. */
 #pragma once
 
 #include "kernel.h"
@@ -34,7 +34,6 @@ static inline bool kd_is_compartment(u32 rights)
  */
 u32 kd_open(u32 rights);
 u32 kd_seize_monitor(void);
-u32 kd_open_sealed(void);
 u32 kd_seize_sealed(void);
 
 /* Take any rights, from any. Does nothing while the monitor is disarmed. */
@@ -44,6 +43,7 @@ static inline void kd_switch_rights(u32 rights)
 }
 
 u32 kofferdam_open_code(void);
+u32 kofferdam_open_sealed(void);
 void kofferdam_close(u32 previous);
 void kofferdam_kpatch_changed(enum kd_kpatch state);
 

@@ -99,6 +99,9 @@ kd_slots:
 #endif
 	export	kofferdam_offer_policy, kofferdam_offer_policy, gpl=1
 	export	kofferdam_open_code, kofferdam_open_code, gpl=1
+#if KD_SEALS_TABLES
+	export	kofferdam_open_sealed, kofferdam_open_sealed, gpl=1
+#endif
 	export	kofferdam_patched, kofferdam_patched
 #if KD_STRICT
 	export	kofferdam_resume, kofferdam_resume

@@ -26,7 +26,6 @@ from kofferdam.rewriter.plan import (
     Plan,
     Privilege,
 )
-from kofferdam.rewriter.plan_paging import SETTER
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
@@ -148,7 +147,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         + len(plan.hooks)
         + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
         "SEALS_TABLES": plan.paging.is_sealed,
-        "HOOKS_SETTERS": any(hook.name == SETTER for hook in plan.hooks),
+        "HOOKS_SETTERS": plan.paging.hooks_setters,
         "HOOKS_VMAP": any(hook.name in VMAP_HOOKS for hook in plan.hooks),
         "TRAPS": len(plan.traps),
         "PATCH_SIZE": monitor_abi.PATCH_SIZE,
@@ -236,6 +235,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         ),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
+        "WRAPPED_BATCH": _each((w.function, at(w.body)) for w in [plan.wrapped_batch] if w),
         "WRAPPED_ENABLE_PATCH": _each((w.function, at(w.body)) for w in [plan.enable_patch] if w),
         "CORE_DATA": _each(map(span, plan.core_data)),
         "IDLE_STACK": _each([span(plan.idle_stack)]),

@@ -15,7 +15,7 @@ from kofferdam.lifter.core import CALL_SIZE, CoreCode
 from kofferdam.lifter.kernel_data import core_data, idle_stack
 from kofferdam.lifter.stack import prototype_slots
 from kofferdam.rewriter.kernel_patches import KernelPatches, plan_sequences
-from kofferdam.rewriter.plan_paging import HookSite, Paging, plan_paging
+from kofferdam.rewriter.plan_paging import MAPS_MANY, HookSite, Paging, plan_paging
 
 
 class Trap(Enum):
@@ -204,6 +204,7 @@ class Plan:
     sequences: KernelPatches
     housekeepers: tuple[range, ...]
     paging: Paging
+    wrapped_batch: Wrapper | None
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -293,6 +294,7 @@ def plan_kernel(core: CoreCode, seals_tables: bool = False) -> Plan:
         idle_stack=idle_stack(kernel),
         sequences=plan_sequences(kernel, [t.site for t in traps] + [h.site for h in hooks]),
         paging=paging,
+        wrapped_batch=_wrapper(core, MAPS_MANY) if paging.hooks_setters else None,
         housekeepers=tuple(
             range(address, kernel.end_of(address))
             for address, _, name in kernel.symbols

@@ -44,9 +44,12 @@ SETTERS = ("set_pte", "set_pmd", "set_pud")
 SETTER = "set_entry"
 # They run with sealed tables writable.
 BATCHES = (
-    *("copy_page_range", "unmap_page_range", "free_pgtables", "pgd_alloc"),
+    *("copy_page_range", "unmap_vmas", "unmap_page_range", "free_pgtables", "pgd_alloc"),
     *("change_protection", "move_page_tables", "efi_sync_low_kernel_mappings"),
 )
+# This one too, if all that it sets is judged. It is called through a pointer, so the runtime kpatch
+# wraps it.
+MAPS_MANY = "filemap_map_pages"
 # Pages of the image that the kernel maps into every program, for reading.
 USER_PAGES = re.compile(
     r"empty_zero_page|__vvar_page|vdso_\w*data_store|hv_clock_boot|__vsyscall_page|tsc_pg"
@@ -79,6 +82,10 @@ class Paging:
     batches: tuple[str, ...]
     user_pages: tuple[range, ...]
 
+    @property
+    def hooks_setters(self) -> bool:
+        return any(hook.name == SETTER for hook in self.hooks)
+
 
 def _allocations(core: CoreCode) -> Iterator[tuple[HookSite, Source]]:
     kernel = core.kernel
@@ -109,7 +116,9 @@ def _setters(core: CoreCode) -> Iterator[HookSite]:
 def _batches(core: CoreCode) -> Iterator[HookSite]:
     kernel = core.kernel
     for name in BATCHES:
-        if len(kernel.addresses(name)) == 1 and prototype_slots(kernel.btf.prototypes(name)) == 0:
+        slots = prototype_slots(kernel.btf.prototypes(name))
+        # The hook passes on one stack argument.
+        if len(kernel.addresses(name)) == 1 and slots in (0, 1):
             target = kernel.address(name)
             branches = (op for op in core.branches_to(target) if op.len == CALL_SIZE)
             yield from (HookSite(op.ip, target, name) for op in branches)
