@@ -40,6 +40,8 @@ def _modules(training: Training, *compartments: str) -> list[str]:
 def _deed(training: Training, violation: Violation) -> str:
     _, access, target, owner, _, _ = violation
     own = _modules(training, violation.compartment)
+    if access == "write" and owner == "sealed" and not _modules(training, owner):
+        return f"wrote to {target}, which is sealed"
     if access == "write":
         return (
             f"wrote to {target}, which belongs to {'the ' * (not _modules(training, owner))}{owner}"

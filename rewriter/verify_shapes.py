@@ -22,7 +22,7 @@ IMPORTS = {
     Address("kofferdam_enter", 0): "monitor_enter",
     Address("kofferdam_enter_slowly", 0): "monitor_enter_slowly",
     Address("kofferdam_strict", 0): "STRICT_ARMED",
-    **{Address("kofferdam_cpu", 80 + 8 * index): f"SPARE{index}" for index in range(5)},
+    **{Address("kofferdam_cpu", 96 + 8 * index): f"SPARE{index}" for index in range(5)},
     Address("kofferdam_leave", 0): "monitor_leave",
     Address("kofferdam_depart", 0): "monitor_depart",
     Address("kofferdam_resume", 0): "monitor_resume",

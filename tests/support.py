@@ -121,6 +121,12 @@ def status(guest):
     return document(guest.run("kofferdam-ctl status --json"), "status")
 
 
+def pkrs_writes(guest):
+    """Less the two for each write beside a sealed variable, of which root's forks make a few."""
+    counters = status(guest)["counters"]
+    return counters["pkrs_writes"] - 2 * counters["neighbour_writes"]
+
+
 def events(guest):
     lines = guest.run("kofferdam-ctl events --json").splitlines()
     # An audit's observations, and the count of dropped events, have no number.

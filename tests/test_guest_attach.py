@@ -227,6 +227,7 @@ def test_tasks_that_are_inside_at_apply_and_at_revert(idle):
         assert idle.join(late) == 0
 
 
+@pytest.mark.boots
 def test_a_modules_thread_is_confined_and_does_not_hold_up_a_revert(idle):
     idle.use("plain")
     with idle.new_events() as found:

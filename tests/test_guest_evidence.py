@@ -151,6 +151,7 @@ def test_a_sound_bundle_passes_and_the_report_shows_it(stock, bundle, benchmarks
 
 
 @only_on(OLDEST)
+@pytest.mark.boots
 def test_a_bundle_that_is_broken_on_purpose_fails(stock, tmp_path):
     (tmp_path / "policy").write_text(BREAKS_FAT)
     modules = ["fat", "vfat", str(stock.fixture("bystander"))]

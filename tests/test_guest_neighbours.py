@@ -63,6 +63,7 @@ def neighbours(target, policy):
     return {(item["kind"], item["name"]) for item in report["neighbours"]}
 
 
+@pytest.mark.boots
 def test_a_livepatch_that_was_there_first(idle):
     with idle.livepatched("vendor_fix"):
         assert idle.table("store", PAST_THE_END) + idle.table("find", 7) == [
@@ -93,6 +94,7 @@ def test_a_livepatch_does_not_lift_a_block_in_vmlinux(idle):
         assert idle.run("cat /proc/version") == "patched by the vendor"
 
 
+@pytest.mark.boots
 def test_an_agent_that_was_there_first(idle):
     with idle.loaded("vendor_agent", HOOKS):
         assert_hooked(idle)

@@ -353,6 +353,7 @@ class TestSeals:
             assert report["iommu"] == "absent"
             assert any("no IOMMU" in note for note in report["notes"])
 
+    @pytest.mark.boots
     def test_revert_leaves_no_key_and_apply_finds_the_tables_again(self, pair, guest):
         guest.run("kofferdam-ctl revert")
         assert {mapping.key for mapping in observe(guest).mappings} == {Key.HEAP}

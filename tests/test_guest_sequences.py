@@ -117,8 +117,8 @@ def test_switching_tasks_takes_no_trap_and_no_pkrs_write(bare):
     before = counts()
     bare.run("taskset 1 sh -c 'dd if=/dev/zero bs=64k count=2000 | dd of=/dev/null bs=64k' 2>&1")
     switches, costs = (now - was for now, was in zip(counts(), before, strict=True))
-    # Asking for the counters has a cost of its own.
-    assert costs < 100 < 1000 < switches
+    # Asking for the counters has a cost of its own, and so has each fork.
+    assert costs < 300 < 1000 < switches
 
 
 def window_of_several(plan):

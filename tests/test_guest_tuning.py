@@ -3,7 +3,14 @@
 import json
 
 import pytest
-from support import KILLED, OLDEST, document, kofferdam, new_events, slow_but_on, status
+from support import (
+    KILLED,
+    document,
+    kofferdam,
+    new_events,
+    pkrs_writes,
+    status,
+)
 
 from kofferdam.kernel_file import load_kernel
 from kofferdam.retrofit import make_bundle
@@ -15,6 +22,8 @@ from kofferdam.vm import Machine, Mode
 pytestmark = pytest.mark.guest
 
 CALLS = 100
+# The emulator also counts those for the neighbours of sealed variables.
+FOR_FORKS = 80
 PARAMETERS = "/sys/module/vendor_busy/parameters"
 ENTRIES = ("only_reads", "writes", "ends_in_the_core", "comes_back")
 
@@ -23,7 +32,7 @@ def calling(entry):
     return f"measure command 1 dd if=/dev/zero of={PARAMETERS}/{entry} bs=1 count={CALLS}"
 
 
-@slow_but_on(OLDEST)
+@pytest.mark.boots
 def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     fixture = str(stock.fixture("vendor_busy"))
     make_bundle(stock.given, [fixture], None, tmp_path / "plain")
@@ -35,9 +44,9 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     with boot_qemu(machine.kernel, root, options=counting.KERNEL_OPTIONS, extra=extra) as guest:
         machine.start(guest, Mode.ENFORCE)
         symbols = counting.Symbols(guest, load_kernel(machine.kernel), {})
-        before = status(guest)["counters"]["pkrs_writes"]
+        before = pkrs_writes(guest)
         guest.run("; ".join(map(calling, ENTRIES)))
-        by_the_monitor = status(guest)["counters"]["pkrs_writes"] - before
+        by_the_monitor = pkrs_writes(guest) - before
         with new_events(guest) as found:
             assert guest.attempt(f"echo >{PARAMETERS}/reads_code").status == KILLED
         guest.run(f"insmod patch.ko; {calling('only_reads')}")
@@ -51,7 +60,8 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
 
     # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
     assert [round(each["pkrs_writes"] / CALLS) for each in totals] == [0, 2, 2, 4]
-    assert sum(each["pkrs_writes"] for each in totals) == pytest.approx(by_the_monitor, rel=0.05)
+    counted = sum(each["pkrs_writes"] for each in totals)
+    assert by_the_monitor * 0.95 < counted < by_the_monitor * 1.05 + FOR_FORKS
     assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
     # An entry that makes no switch still answers for itself. Under a livepatch it does switch.
     assert [(e["compartment"], e["access"]) for e in found] == [("vendor_busy", "read")]

@@ -3,6 +3,7 @@
 import tomllib
 
 import pytest
+from support import REPOSITORY
 
 from kofferdam.errors import InputError
 from kofferdam.learn_text import kept_tables
@@ -82,6 +83,12 @@ def test_read_only_data_needs_no_seal(resolve):
 def test_errors_give_the_line_and_the_cause(resolve, text, cause):
     with pytest.raises(InputError, match=f"line 3: .*{cause}"):
         resolve(text)
+
+
+def test_the_example_resolves(kernel):
+    policy = parse_policy((REPOSITORY / "fixtures/policies/seals.toml").read_bytes())
+    found = resolve_seals(CoreCode(kernel), policy.seal)
+    assert (found.warnings, found.report[0].endswith("page tables")) == ((), True)
 
 
 def test_learn_keeps_the_table():
