@@ -178,13 +178,16 @@ static void survey_stopped(struct survey *survey)
 	cpus_read_unlock();
 }
 
-/* The image has a mapping of its own, and the tables that the kernel booted with lie there. */
+/*
+ * The image has a mapping of its own. The tables that the kernel booted with lie there, and it
+ * covers free memory too: gaps, init code, and the rest of its last large page.
+ */
 static ulong image_address(const u64 *table)
 {
 	ulong address = (ulong)table - page_offset_base - phys_base + START_KERNEL_MAP;
+	const void *end = (void *)(((ulong)_end + PMD_SIZE - 1) & -PMD_SIZE);
 
-	return within(address, _stext, (void *)PAGE_ALIGN(_end)) && kd_entry_at(address) ? address
-											 : 0;
+	return within(address, _stext, end) && kd_entry_at(address) ? address : 0;
 }
 
 /* The monitor's data holds the tables of the real-mode trampoline. */

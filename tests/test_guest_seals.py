@@ -392,7 +392,8 @@ def test_selinux_changes_its_own_state(stock, tmp_path):
 def test_a_policy_with_only_seals_validates(stock, tmp_path):
     (tmp_path / "policy").write_text(POLICY.format("true"))
     make_bundle(stock.given, [], tmp_path / "policy", tmp_path / "bundle")
-    result = kofferdam("validate", tmp_path / "bundle")
+    (tmp_path / "work").write_text(f"#!/bin/sh\n{WORK['sysctl']}\n")
+    result = kofferdam("validate", tmp_path / "bundle", "--workload", tmp_path / "work")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "witness page tables: all" in result.stdout
 
@@ -424,3 +425,13 @@ def test_tables_are_sealed_in_a_kernel_with_no_paravirt_calls(tmp_path):
         with no_events(guest):
             guest.run(STORM.format(20))
         assert_all_keyed(Pair(True, machine, guest, guest))
+
+
+@pytest.mark.boots
+def test_hibernation_under_sealed_tables(stock, tmp_path):
+    machine = Machine.of(bundle_for(stock, tmp_path / "bundle", POLICY, True))
+    with started(stock, machine, Mode.ENFORCE) as guest:
+        with no_events(guest):
+            assert guest.run("probe hibernate") == "restored"
+        assert_all_keyed(Pair(True, machine, guest, guest))
+        assert attempt(guest, OUTSIDE, "table") == (False, KILLED)
