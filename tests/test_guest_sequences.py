@@ -111,14 +111,15 @@ def test_switching_tasks_takes_no_trap_and_no_pkrs_write(bare):
     def counts():
         counters = status(bare)["counters"]
         switches = int(bare.run("grep ^ctxt /proc/stat").split()[1])
-        return switches, counters["pkrs_writes"] + counters["single_steps"]
+        beside = counters["neighbour_writes"]
+        return switches, counters["pkrs_writes"] - 2 * beside + counters["single_steps"], beside
 
     bare.run("kofferdam-ctl apply")
     before = counts()
     bare.run("taskset 1 sh -c 'dd if=/dev/zero bs=64k count=2000 | dd of=/dev/null bs=64k' 2>&1")
-    switches, costs = (now - was for now, was in zip(counts(), before, strict=True))
-    # Asking for the counters has a cost of its own, and so has each fork.
-    assert costs < 300 < 1000 < switches
+    switches, costs, beside = (now - was for now, was in zip(counts(), before, strict=True))
+    # Asking for the counters has a cost of its own. Root's forks write beside a sealed variable.
+    assert max(costs, beside) < 100 < 1000 < switches
 
 
 def window_of_several(plan):

@@ -22,8 +22,6 @@ from kofferdam.vm import Machine, Mode
 pytestmark = pytest.mark.guest
 
 CALLS = 100
-# The emulator also counts those for the neighbours of sealed variables.
-FOR_FORKS = 80
 PARAMETERS = "/sys/module/vendor_busy/parameters"
 ENTRIES = ("only_reads", "writes", "ends_in_the_core", "comes_back")
 
@@ -60,8 +58,9 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
 
     # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
     assert [round(each["pkrs_writes"] / CALLS) for each in totals] == [0, 2, 2, 4]
-    counted = sum(each["pkrs_writes"] for each in totals)
-    assert by_the_monitor * 0.95 < counted < by_the_monitor * 1.05 + FOR_FORKS
+    # The first entry makes none, so its count is what the fork of each command adds.
+    counted = sum(each["pkrs_writes"] - totals[0]["pkrs_writes"] for each in totals)
+    assert counted == pytest.approx(by_the_monitor, rel=0.05)
     assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
     # An entry that makes no switch still answers for itself. Under a livepatch it does switch.
     assert [(e["compartment"], e["access"]) for e in found] == [("vendor_busy", "read")]

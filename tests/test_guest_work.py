@@ -104,7 +104,11 @@ def test_load_passes_parameters(guarded):
 
 def test_system_calls_outside_compartments_write_no_pkrs(guarded):
     calls = 100_000
-    before = status(guarded)["counters"]["pkrs_writes"]
+    before = status(guarded)["counters"]
     guarded.run(f"measure null {calls}")
-    # Asking for the status takes a few writes, as may a fork and a driver's timer.
-    assert status(guarded)["counters"]["pkrs_writes"] - before < calls / 200
+    after = status(guarded)["counters"]
+    writes, beside = (after[name] - before[name] for name in ("pkrs_writes", "neighbour_writes"))
+    # Asking for the status takes a few writes, as may a driver's timer. Root's forks write beside
+    # a sealed variable, at two writes each.
+    assert writes - 2 * beside < calls / 1000
+    assert beside < calls / 1000
