@@ -21,10 +21,12 @@ const char *iommu_state(void)
 
 void add_iommu_note(json_t *notes)
 {
-	if (!strcmp(iommu_state(), "absent"))
+	const char *state = iommu_state();
+
+	if (!strcmp(state, "absent"))
 		add_text(notes, "no IOMMU is in use, so " DMA_IS_OPEN
 				"; switch it on in the firmware, and boot with intel_iommu=on");
-	if (!strcmp(iommu_state(), "passthrough"))
+	if (!strcmp(state, "passthrough"))
 		add_text(notes, "the IOMMU lets some devices through, so " DMA_IS_OPEN
 				"; boot with iommu.passthrough=0, and without iommu=pt");
 }

@@ -67,16 +67,16 @@ def make_bundle(
         step("Looking up the policy's names")
         book.trusted()
         checks = book.checks()
-        warnings = [*warnings, *book.seals().warnings]
+        seals = book.seals()
         sgt = pipeline.gate_table(job, step)
         conduct = book.conduct(sgt)
         openings = book.openings(sgt)
-        _warn((*warnings, *checks.warnings, *conduct.warnings, *openings.warnings))
+        _warn((*warnings, *seals.warnings, *checks.warnings, *conduct.warnings, *openings.warnings))
         with reading(policy_path):
             sgt = with_routines(sgt, openings.routines)
         built = pipeline.build(job, sgt, step)
         step("Compiling the policy")
-        result = book.compile(sgt, built, checks, conduct, openings.openings)
+        result = book.compile(sgt, built, checks, conduct, openings.openings, seals)
         _warn_of_dependents(tree, isolated)
     bundle.write_bundle(output, result, given, image, tree, sources, policy.text)
     return result

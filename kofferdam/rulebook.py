@@ -104,9 +104,15 @@ class Rulebook:
         return cache.stage("seals", (self.job.image.digest, rules), resolve)
 
     def compile(
-        self, sgt: Sgt, built: Built, checks: Resolved, conduct: ResolvedConduct, openings: Openings
+        self,
+        sgt: Sgt,
+        built: Built,
+        checks: Resolved,
+        conduct: ResolvedConduct,
+        openings: Openings,
+        sealed: ResolvedSeals,
     ) -> Retrofit:
-        seals, _, report = self.seals()
+        seals, _, report = sealed
         refuses = self.policy.refuses_sensitive
         rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals)
         module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules)
