@@ -177,6 +177,14 @@ struct kd_tables {
 	unsigned long checked, unkeyed, pool_bytes;
 };
 
+/* The same for sealed credentials. Fails with ENOENT if they are not. */
+struct kd_creds {
+	/* Tasks, those whose cred has no key, and creds from before apply. */
+	unsigned long tasks, unkeyed, adopted, pool_bytes;
+	/* How often the key was opened for them, and how often a write to one has faulted. */
+	unsigned long openings, faults;
+};
+
 /* Ask for the isolated module with this index. */
 struct kd_module {
 	unsigned int index;
@@ -328,3 +336,4 @@ struct kd_sequence {
 #define KD_GET_ALLOCATOR KD_IOCTL(12, struct kd_allocator)
 #define KD_GET_TABLES KD_IOCTL(13, struct kd_tables)
 #define KD_GET_SEAL KD_IOCTL(14, struct kd_name)
+#define KD_GET_CREDS KD_IOCTL(15, struct kd_creds)

@@ -155,7 +155,7 @@ static void key_area(const struct request *request, ulong address)
 	if (request->exit->way != KD_WAY_IOMAP)
 		key_in_place(request, area->addr, area->size - PAGE_SIZE);
 	else if (request->key && area->flags & VM_IOREMAP && kd_may_retag(request->gfp))
-		kd_retag_device(area->addr, area->size - PAGE_SIZE, request->open_key);
+		kd_retag_range(area->addr, area->size - PAGE_SIZE, request->open_key);
 }
 
 static ulong move(const struct request *request, void *buffer, ulong size)

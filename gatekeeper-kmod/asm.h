@@ -4,6 +4,8 @@
 
 #include "facts.h"
 
+#define QUOTE(expression) #expression
+
 /* clang-format off */
 .macro return
 #if KD_RETURN_THUNK

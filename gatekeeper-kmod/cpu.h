@@ -61,6 +61,7 @@ struct kd_cpu {
 	/* For each strict compartment, a private stack that is not in use, if this is negative. */
 	long spares[KD_MAX_COMPARTMENTS / 2];
 	struct kd_shelf shelves[KD_TABLE_ORDERS];
+	u64 cred_openings, cred_faults;
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");

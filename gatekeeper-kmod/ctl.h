@@ -29,7 +29,7 @@
 	"as something has overwritten one of its ftrace hooks, or ftrace has shut down; unload whatever patches that code, and run revert again"
 #define LOCKED "the state is locked, and stays as it is until a reboot"
 #define TRUST_WEAKENS \
-	"may read and patch all code, so a fault in it can undo execute-only code, gates and guards"
+	"may read and patch all code, so a fault in it can undo execute-only code, gates, guards and seals"
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 /* The word for a number that the gatekeeper gave. */
 #define WORD(words, number) \
@@ -142,9 +142,10 @@ enum status remove_kpatch(unsigned int milliseconds);
 
 /* ctl_claims.c, ctl_status_text.c */
 bool uses_keys(const struct kd_status *state);
-json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables);
+json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables,
+		    const struct kd_creds *creds);
 json_t *notes_of(const struct kd_status *state);
-json_t *invariants_of(const struct kd_status *state);
+json_t *invariants_of(const struct kd_status *state, bool seals_creds);
 json_t *lacks_of(const struct kd_status *state, const struct kd_module *module);
 void print_rules(const json_t *rules);
 void print_status(const json_t *report);

@@ -7,6 +7,8 @@
 #define FINISH_OR_CLEAR "run apply to switch protection on, or revert to clear it"
 #define SEALED_TABLES \
 	"the monitor judges each write, but for those that clear, copy or write-protect entries in a few batches"
+#define OPEN_CREDS \
+	"the listed variables are sealed; credentials are not, nor is the state that security modules keep in the heap"
 
 /* What has a bearing on an invariant. */
 enum {
@@ -39,7 +41,8 @@ static bool has_compartments(void)
 	return !ask_monitor(KD_GET_MODULE, &(struct kd_module){});
 }
 
-static const char *why_off(const struct kd_status *state, const struct invariant *item)
+static const char *why_off(const struct kd_status *state, const struct invariant *item,
+			   bool seals_creds)
 {
 	if (!(item->traits & PROVIDED))
 		return item->shortfall;
@@ -47,8 +50,9 @@ static const char *why_off(const struct kd_status *state, const struct invariant
 		return "protection is off";
 	if (state->mode == KD_AUDIT)
 		return "violations are only logged";
-	if (uses_keys(state) && item->traits & SEALS && !json_array_size(seals_in_use()))
-		return "the policy leaves no variable sealed";
+	if (uses_keys(state) && item->traits & SEALS && !seals_creds &&
+	    !json_array_size(seals_in_use()))
+		return "the policy leaves neither credentials nor a variable sealed";
 	if (uses_keys(state))
 		return state->cpus == state->cpus_with_keys ? NULL
 							    : "not every CPU enforces the keys";
@@ -65,7 +69,8 @@ static const char *naming(const char *reason, const char *title, const json_t *n
 	return json_array_size(names) ? text("%s; %s: %s", reason, title, joined(names)) : reason;
 }
 
-static const char *why_partial(const struct kd_status *state, const struct invariant *item)
+static const char *why_partial(const struct kd_status *state, const struct invariant *item,
+			       bool seals_creds)
 {
 	const char *reason = item->shortfall;
 
@@ -78,6 +83,8 @@ static const char *why_partial(const struct kd_status *state, const struct invar
 		reason = "a revert leaves the taint flags";
 	if (item->traits & TABLES && state->seals_tables)
 		reason = SEALED_TABLES;
+	if (item->traits & SEALS && !seals_creds)
+		reason = OPEN_CREDS;
 	if (item->traits & TRUSTED)
 		reason = naming(reason, "trusted to read and patch code", trusted_in_use());
 	if (item->traits & ATTACHED)
@@ -88,18 +95,18 @@ static const char *why_partial(const struct kd_status *state, const struct invar
 	return reason;
 }
 
-json_t *invariants_of(const struct kd_status *state)
+json_t *invariants_of(const struct kd_status *state, bool seals_creds)
 {
 	json_t *all = json_object();
 
 	for (size_t i = 0; i < ARRAY_SIZE(invariants); i++) {
 		const struct invariant *item = &invariants[i];
-		const char *off = why_off(state, item);
+		const char *off = why_off(state, item, seals_creds);
 
 		json_object_set_new(all, item->name,
 				    json_pack("{s:s,s:s,s:s}", "title", item->title, "state",
 					      off ? "off" : "partial", "reason",
-					      off ?: why_partial(state, item)));
+					      off ?: why_partial(state, item, seals_creds)));
 	}
 	return all;
 }
@@ -151,7 +158,8 @@ static void add_missed(json_t *problems)
 }
 
 /* Ways in which less is in force than was applied. */
-json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables)
+json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables,
+		    const struct kd_creds *creds)
 {
 	bool keys = uses_keys(state);
 	const struct {
@@ -164,6 +172,7 @@ json_t *problems_of(const struct kd_status *state, const struct kd_tables *table
 		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
 		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
 		{ tables->unkeyed, "page tables have no key; run apply again" },
+		{ creds->unkeyed, "tasks have a cred with no key; revert, and apply again" },
 		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
 		{ state->unjudged_calls,
 		  "calls got past a rule on a function with no ftrace site, while another kprobe's handler was running" },

@@ -149,6 +149,15 @@ static json_t *tables_of(const struct kd_status *state, const struct kd_tables *
 			 tables->pool_bytes);
 }
 
+static json_t *creds_of(const struct kd_creds *creds)
+{
+	if (!creds->tasks)
+		return json_null();
+	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I}", "tasks", creds->tasks, "unkeyed",
+			 creds->unkeyed, "adopted", creds->adopted, "pool_bytes", creds->pool_bytes,
+			 "openings", creds->openings, "faults", creds->faults);
+}
+
 static json_t *counters_of(const struct kd_status *state)
 {
 	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
@@ -167,11 +176,13 @@ enum status command_status(const struct options *options)
 	enum status status = read_state(&state);
 	bool on = state.mode != KD_OFF;
 	struct kd_tables tables = {};
+	struct kd_creds creds = {};
 	json_t *report;
 
 	if (status)
 		return status;
 	ask_monitor(KD_GET_TABLES, &tables);
+	ask_monitor(KD_GET_CREDS, &creds);
 	report = json_pack("{s:i,s:s,s:b,s:b,s:s?,s:s,s:s}", "format", FORMAT, "mode",
 			   WORD(modes, state.mode), "gates_only", on && state.gates_only, "locked",
 			   state.locked, "policy", on && *state.policy ? FIELD(state.policy) : NULL,
@@ -179,14 +190,15 @@ enum status command_status(const struct options *options)
 			   WORD(kpatch_states, state.kpatch));
 	json_object_set_new(report, "profile", json_boolean(on && state.profile));
 	json_object_set_new(report, "entry_code_readable", json_boolean(state.has_pti));
-	json_object_set_new(report, "problems", problems_of(&state, &tables));
+	json_object_set_new(report, "problems", problems_of(&state, &tables, &creds));
 	json_object_set_new(report, "notes", notes_of(&state));
-	json_object_set_new(report, "invariants", invariants_of(&state));
+	json_object_set_new(report, "invariants", invariants_of(&state, creds.tasks));
 	json_object_set_new(report, "compartments", compartments_in_use(&state));
 	json_object_set_new(report, "rules", rules_in_use());
 	json_object_set_new(report, "trusted", trusted_in_use());
 	json_object_set_new(report, "sealed", seals_in_use());
 	json_object_set_new(report, "page_tables", tables_of(&state, &tables));
+	json_object_set_new(report, "credentials", creds_of(&creds));
 	json_object_set_new(report, "iommu", json_string(iommu_state()));
 	json_object_set_new(report, "sequences", sequences_of(&state));
 	json_object_set_new(report, "counters", counters_of(&state));

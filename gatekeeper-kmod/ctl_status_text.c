@@ -137,6 +137,16 @@ static void print_tables(const json_t *tables)
 		       number_at(tables, "pool_bytes") / 1024);
 }
 
+static void print_creds(const json_t *creds)
+{
+	if (!json_is_null(creds))
+		printf("Credentials: sealed; %lld tasks checked, %lld with no key; pool: %lld KiB; "
+		       "%lld openings, %lld faults.\n",
+		       number_at(creds, "tasks"), number_at(creds, "unkeyed"),
+		       number_at(creds, "pool_bytes") / 1024, number_at(creds, "openings"),
+		       number_at(creds, "faults"));
+}
+
 void print_status(const json_t *report)
 {
 	const json_t *rules = json_object_get(report, "rules");
@@ -156,6 +166,7 @@ void print_status(const json_t *report)
 	print_names("Trusted", json_object_get(report, "trusted"));
 	print_names("Sealed", json_object_get(report, "sealed"));
 	print_tables(json_object_get(report, "page_tables"));
+	print_creds(json_object_get(report, "credentials"));
 	print_each("PROBLEM: ", json_object_get(report, "problems"));
 	print_each("Note: ", json_object_get(report, "notes"));
 	puts("\nInvariants:");

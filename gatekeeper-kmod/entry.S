@@ -108,11 +108,13 @@ end kd_trap_\kind\()_\@
 	.set	traps, traps + 1
 .endm
 
-#define QUOTE(expression) #expression
 #define TRAP_SITE(call, handler, kind, number) trap_site QUOTE(call), QUOTE(handler), kind, number;
 #define HOOK_SITE(call, function, hook) site QUOTE(call), QUOTE(function), kd_hook_##hook;
 	KD_TRAP_SITES(TRAP_SITE)
 	KD_HOOK_SITES(HOOK_SITE)
+#define SYSTEM_CALL_SITE(call, handler, kind, number) \
+	site QUOTE(call), QUOTE(handler), kd_system_call_##number;
+	KD_SYSTEM_CALL_SITES(SYSTEM_CALL_SITE)
 
 	.section .rodata.sites
 end_object kd_sites

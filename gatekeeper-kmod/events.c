@@ -132,8 +132,7 @@ static void describe(struct kd_event *event, const struct kd_violation *violatio
 	event->address = violation->address;
 	snprintf(event->compartment, KD_NAME_SIZE, "%s",
 		 kd_compartment_name(kd_rights_number(violation->rights)));
-	snprintf(event->owner, KD_NAME_SIZE, "%s",
-		 violation->is_table ? "page tables" : kd_key_name(violation->key));
+	snprintf(event->owner, KD_NAME_SIZE, "%s", violation->owner ?: kd_key_name(violation->key));
 	name_address(event->source, kd_origin(violation->source) ?: origin);
 	name_address(event->caller, origin);
 	if (violation->target_module && *violation->target_module)

@@ -171,7 +171,7 @@ static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, 
 	struct pt_regs *regs = violation->regs;
 	bool is_done = false;
 
-	violation->is_table = true;
+	violation->owner = KD_TABLES_OWNER;
 	if (kd_is_compartment(word)) {
 		enum kd_exit exit = kd_last_exit(regs, word);
 
@@ -189,6 +189,23 @@ static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, 
 #endif
 	return is_done ? KD_RESUME : KD_STEP;
 }
+
+#if KD_SEALS_CREDS
+/* To a strict compartment a cred is part of the general heap too, for which it needs a grant. */
+static enum kd_outcome judge_cred(struct kd_violation *violation, ulong error, u64 word)
+{
+	enum kd_cred_verdict verdict = kd_cred_write(violation, word);
+	bool is_done = verdict == KD_CRED_DONE;
+
+	if (verdict == KD_CRED_PERMITTED && kd_is_strict(word)) {
+		violation->key = KD_KEY_HEAP;
+		verdict = kd_strict_lets(violation, word, &is_done) ? verdict : KD_CRED_REFUSED;
+	}
+	if (verdict == KD_CRED_REFUSED)
+		return refuse_access(violation, error);
+	return is_done ? KD_RESUME : KD_STEP;
+}
+#endif
 
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word)
 {
@@ -214,6 +231,10 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_access(&violation, error);
 	if (key == KD_KEY_TABLES && kd_is_table(address))
 		return judge_table(&violation, error, word);
+#if KD_SEALS_CREDS
+	if (key == KD_KEY_SEALED && !kd_is_core_data(address))
+		return judge_cred(&violation, error, word);
+#endif
 	if (key == KD_KEY_SEALED) {
 		if (!kd_is_compartment(word) && kd_seals_pass(regs, address))
 			return KD_RESUME;

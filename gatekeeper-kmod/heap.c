@@ -60,9 +60,10 @@ int kd_heap_init(void)
 
 int kd_heap_start(void)
 {
-	int error = kd_pools_start();
+	int error;
 
-	if (error)
+	kd_pools_start();
+	if ((error = kd_keeper_start()))
 		return error;
 	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
 		memset(tally->exits, 0, sizeof(tally->exits));
@@ -132,13 +133,16 @@ void kd_heap_stop(void)
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
 		while (load_acquire(tallies[cpu].users))
 			msleep(10);
-	kd_pools_stop();
+	kd_keeper_stop();
 }
 
 /* The monitor's own pages have lost their key. Objects in use stay, in the general heap. */
 void kd_heap_dissolve(void)
 {
 	kd_retag_nothing();
+	if (KD_SEALS_CREDS)
+		kd_creds_dissolve();
+	kd_keeper_quiet();
 	kd_table_pool_dissolve();
 	kd_pools_dissolve();
 	kd_caches_dissolve();

@@ -29,9 +29,15 @@ long *kd_heap_enter(void);
 void kd_heap_leave(long *users);
 void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed);
 
+/* keeper.c */
+int kd_keeper_start(void);
+void kd_keeper_stop(void);
+void kd_keeper_quiet(void);
+void kd_keeper_wake(void);
+
 /* pools.c */
-int kd_pools_start(void);
-void kd_pools_stop(void);
+void kd_pools_start(void);
+void kd_pools_tend(void);
 void kd_pools_dissolve(void);
 bool kd_pool_grow(u32 key, u32 order, u32 gfp);
 union page *kd_pool_take(u32 key, u32 order);
@@ -39,7 +45,6 @@ union page *kd_pool_get(u32 key, u32 order, u32 gfp);
 bool kd_pool_give(union page *page, u32 order);
 ulong kd_pool_bytes(u32 key);
 bool kd_pool_hand_over(ulong address, u32 key);
-void kd_pools_wake(void);
 
 /* chunk.c */
 bool kd_is_guard_page(ulong address);
@@ -99,7 +104,7 @@ bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key);
 bool kd_may_retag(u32 gfp);
 bool kd_retag(ulong start, ulong size, u32 key);
 bool kd_retag_lazily(ulong address, u32 from, u32 to);
-void kd_retag_device(ulong start, ulong size, u32 key);
+bool kd_retag_range(ulong start, ulong size, u32 key);
 bool kd_retag_pages(union page **pages, u32 count);
 void kd_retag_alias(ulong start, ulong size);
 bool kd_retag_tables(ulong start, u32 count);

@@ -289,6 +289,31 @@ static inline void irq_restore(ulong flags)
 		asm volatile("sti" : : : "memory");
 }
 
+/* Interrupts off. A store of false releases it. */
+static inline void kd_spin_lock(bool *locked)
+{
+	while (__atomic_exchange_n(locked, true, __ATOMIC_ACQUIRE))
+		while (READ_ONCE(*locked))
+			asm volatile("pause");
+}
+
+/* What the program had in its registers. A kernel that can use FRED leaves room above them. */
+static inline struct pt_regs *kd_user_regs(void)
+{
+	char *stack = *(char **)(current_task()->bytes + OFFSET__task_struct__stack);
+
+	return (struct pt_regs *)(stack + KD_THREAD_SIZE - 16 * HAS__fred_entry_from_user) - 1;
+}
+
+static inline void kd_yield(void)
+{
+#if HAS____cond_resched
+	int __cond_resched(void);
+
+	__cond_resched();
+#endif
+}
+
 static inline bool within(ulong address, const void *start, const void *end)
 {
 	return address - (ulong)start < (ulong)end - (ulong)start;

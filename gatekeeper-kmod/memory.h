@@ -75,6 +75,22 @@ static inline const union page *head_page(const union page *page)
 	return (void *)(head >> 32 == ~0u ? (ulong)page & head : head - 1);
 }
 
+static inline ulong kd_slab_bytes(const union page *slab)
+{
+	ulong pages = 1;
+
+	/* The next one may not exist, unless it is in the same block. */
+	while (!((slab - vmemmap_base) & pages) && head_page(slab + pages) == slab)
+		pages *= 2;
+	return pages * PAGE_SIZE;
+}
+
+/* The image's own mapping of a byte of the direct map. It may not have one. */
+static inline ulong image_address(ulong direct)
+{
+	return direct - page_offset_base - phys_base + START_KERNEL_MAP;
+}
+
 static inline u32 get_order(ulong size)
 {
 	return size <= PAGE_SIZE ? 0 : 64 - PAGE_SHIFT - __builtin_clzl(size - 1);
@@ -102,6 +118,14 @@ ulong ksize(const void *object);
 void kfree(const void *object);
 void *vzalloc(ulong size);
 void vfree(const void *memory);
+
+#if HAS__get_online_mems
+void get_online_mems(void);
+void put_online_mems(void);
+#else
+#define get_online_mems()
+#define put_online_mems()
+#endif
 
 /* Where an address has its index into the topmost page table. */
 static inline u32 top_level_shift(void)

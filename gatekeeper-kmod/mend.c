@@ -236,26 +236,36 @@ static void end(u32 previous)
 	mutex_unlock(&text_mutex);
 }
 
-/* Needs kd_lock. */
-void kd_mend_all(void)
+/* Call a function with all that it needs to patch any code. Needs kd_lock, or is the keeper. */
+void kd_mend_with(void (*function)(void))
 {
-	ulong start = (ulong)_stext, stop;
 	u32 previous;
 
 	kd_lock_kprobes();
 	cpus_read_lock();
 	mutex_lock(&module_mutex);
-	if (begin(&previous)) {
-		kd_pages_lock();
-		for (; kd_pages_next_code(&start, &stop); start = stop)
-			mend_range((u8 *)start, (u8 *)stop, NULL);
-		kd_sites_write_pending();
-		kd_pages_unlock();
-	}
+	if (begin(&previous))
+		function();
 	end(previous);
 	mutex_unlock(&module_mutex);
 	cpus_read_unlock();
 	kd_unlock_kprobes();
+}
+
+static void mend_everywhere(void)
+{
+	ulong start = (ulong)_stext, stop;
+
+	kd_pages_lock();
+	for (; kd_pages_next_code(&start, &stop); start = stop)
+		mend_range((u8 *)start, (u8 *)stop, NULL);
+	kd_sites_write_pending();
+	kd_pages_unlock();
+}
+
+void kd_mend_all(void)
+{
+	kd_mend_with(mend_everywhere);
 }
 
 /* For a module or a BPF program that is the caller's, and that has not run yet. */

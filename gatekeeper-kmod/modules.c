@@ -81,11 +81,11 @@ static bool step_down_for(const union module *module, const char *function)
 	char refusal[KD_REFUSAL_SIZE];
 
 	if (kd_step_down(refusal)) {
-		kd_notice("refused the livepatch %s, which calls %s: %s", module->name, function,
+		kd_notice("refused the livepatch %s, which %s: %s", module->name, function,
 			  refusal);
 		return false;
 	}
-	kd_notice("keys are off: the livepatch %s calls %s", module->name, function);
+	kd_notice("keys are off: the livepatch %s %s", module->name, function);
 	return true;
 }
 

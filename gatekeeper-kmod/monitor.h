@@ -9,6 +9,7 @@
 #include "abi.h"
 #include "call.h"
 #include "cpu.h"
+#include "creds.h"
 #include "heap.h"
 #include "loaded.h"
 #include "paging.h"
@@ -48,6 +49,12 @@ struct kd_search {
 	u32 count;
 	char first[KD_NAME_SIZE];
 };
+#define KD_IS_AFTER(site) address == (ulong)(site) + BRANCH_SIZE ||
+void kd_search_tasks(struct kd_search *search,
+		     bool (*matches)(union task_struct *task, const struct kd_search *search));
+int kd_stop_machine(int (*function)(void *), void *data);
+bool kd_is_unhooked(bool is_after_site, ulong address);
+bool kd_await_none(bool (*is_at)(const struct kd_search *search, ulong address), u32 rounds);
 void kd_find_runnable(struct kd_search *search);
 void kd_find_any(struct kd_search *search);
 void kd_find_lingering(struct kd_search *search);
@@ -119,9 +126,16 @@ enum kd_access kd_access_of(const struct kd_test *test);
 
 /* seals.c */
 int kd_seals_follow(void);
+bool kd_is_core_data(ulong address);
 bool kd_seals_pass(struct pt_regs *regs, ulong address);
 bool kd_seals_refuse(struct kd_violation *violation, u64 word);
 bool kd_get_seal(struct kd_name *seal);
+
+static inline bool kd_is_cred_page(ulong address)
+{
+	return KD_SEALS_CREDS && kd_key_at(address) == KD_KEY_SEALED && !kd_is_table(address) &&
+	       !kd_is_core_data(address);
+}
 
 /* responses.c */
 enum kd_action kd_response(const struct kd_rules *rules, u32 rights);
@@ -205,7 +219,8 @@ struct kd_violation {
 	/* The rule that it broke, and that rule's counter. */
 	const struct kd_test *test;
 	ulong *hits;
-	bool is_table;
+	/* If the key does not say whose the target is. */
+	const char *owner;
 	enum kd_access access;
 	enum kd_action action;
 };

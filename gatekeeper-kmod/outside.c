@@ -20,10 +20,44 @@ static bool names_function(const char *symbol, const char *function)
 	return !strncmp(symbol, function, size) && (!symbol[size] || symbol[size] == ',');
 }
 
-/* A livepatch with its own call of a hooked function would go round the hook. Which function? */
+/* A livepatch names what it replaces by a pointer to a string of its own. */
+static const char *replaced_in(const union module *module, struct kd_span span)
+{
+#define REPLACED(function) "replaces " function,
+	static const char *const deeds[] = { KD_IRREPLACEABLE(REPLACED) NULL };
+	const ulong *words = (ulong *)span.start;
+	char name[KD_TEXT_SIZE];
+
+	kd_for_each(word, words, words + (words ? span.size / sizeof(*word) : 0)) {
+		if (!in_module_area(*word) || kd_module_of(*word) != module)
+			continue;
+		for (const char *const *deed = deeds; *deed; deed++) {
+			const char *function = *deed + sizeof("replaces");
+			ulong size = strlen(function) + 1;
+
+			if (size <= sizeof(name) &&
+			    !copy_from_kernel_nofault(name, (void *)*word, size) &&
+			    !memcmp(name, function, size))
+				return *deed;
+		}
+	}
+	return NULL;
+}
+
+static const char *replaced_by(const union module *module)
+{
+	u32 previous = kofferdam_open_code();
+#define SEARCH(base, size) replaced_in(module, kd_span_at(module, base, size)) ?:
+	const char *deed = KD_MODULE_REGIONS(SEARCH) NULL;
+
+	kofferdam_close(previous);
+	return deed;
+}
+
+/* What a livepatch does that would go round a hook, as in "calls NAME"; or NULL. */
 const char *kd_bypassed_hook(const union module *module)
 {
-#define NAME(function) #function,
+#define NAME(function) "calls " #function,
 	static const char *const hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
 	const union mod_kallsyms *table = module->kallsyms;
 
@@ -31,9 +65,10 @@ const char *kd_bypassed_hook(const union module *module)
 		return NULL;
 	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab)
 		kd_for_each(function, hooked, hooked + ARRAY_SIZE(hooked))
-			if (names_function(table->strtab + symbol->name, *function))
+			if (names_function(table->strtab + symbol->name,
+					   *function + sizeof("calls")))
 				return *function;
-	return NULL;
+	return replaced_by(module);
 }
 
 /* Does a loaded livepatch stand in the way of keys? Needs kd_lock. */
@@ -46,8 +81,8 @@ bool kd_livepatches_refuse(char *refusal)
 		if (!function && module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
 		    (function = kd_bypassed_hook(module)))
 			snprintf(refusal, KD_REFUSAL_SIZE,
-				 "the livepatch %s calls %s, which the monitor must see",
-				 module->name, function);
+				 "the livepatch %s %s, which the monitor must see", module->name,
+				 function);
 	mutex_unlock(&module_mutex);
 	return function;
 }

@@ -102,19 +102,7 @@ static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 
 static void set_key(ulong start, ulong end, u32 key)
 {
-	u64 bits = (u64)key << PTE_KEY_SHIFT;
-	u32 previous;
-	int error;
-
-	if (start >= end)
-		return;
-	previous = kd_open_tables();
-	error = change_page_attr_set_clr(&(ulong){ start }, (end - start) / PAGE_SIZE, bits,
-					 (PTE_KEY_MASK & ~bits) | KD_MARK_MASK, 0, 0, NULL);
-	if (KD_SEALS_TABLES)
-		kd_tables_settle(start, (end - start) / PAGE_SIZE);
-	kofferdam_close(previous);
-	if (error)
+	if (start < end && !kd_retag_range(start, end - start, key))
 		kd_set(kd_key_failures, kd_key_failures + 1);
 }
 

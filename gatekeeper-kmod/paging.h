@@ -9,6 +9,7 @@
 #include "rights.h"
 
 #define PMD_SIZE (1UL << 21)
+#define KD_TABLES_OWNER "page tables"
 #define KD_MARK_SHIFT 52
 #define KD_MARK_MASK (7UL << KD_MARK_SHIFT)
 #define KD_KEY_TABLES (KD_SEALS_TABLES ? KD_KEY_SEALED : KD_KEY_CORE)

@@ -29,24 +29,10 @@ static bool locked __core_writes;
 /* All that the kernel has been asked for and not given back, less tables from before. */
 static long grown __core_writes;
 
-struct held {
-	ulong flags;
-	u32 rights;
-};
-
 /* From any rights: code that a tracer has diverted would otherwise take a step for each byte. */
-static struct held enter(void)
+static struct kd_held enter(void)
 {
-	ulong flags = irq_save();
-
-	return (struct held){ flags, KD_SEALS_TABLES ? kd_seize_sealed() : 0 };
-}
-
-static void leave(struct held held)
-{
-	if (KD_SEALS_TABLES)
-		kofferdam_close(held.rights);
-	irq_restore(held.flags);
+	return KD_SEALS_TABLES ? kd_enter_sealed() : (struct kd_held){ .flags = irq_save() };
 }
 
 /* These need enter(). */
@@ -71,9 +57,7 @@ static void *pop(struct kd_shelf *shelf)
 /* One of the two is a common shelf. */
 static void move(struct kd_shelf *from, struct kd_shelf *to, ulong count, ulong spared)
 {
-	while (__atomic_exchange_n(&locked, true, __ATOMIC_ACQUIRE))
-		while (READ_ONCE(locked))
-			asm volatile("pause");
+	kd_spin_lock(&locked);
 	for (; count && from->count > spared; count--)
 		push(to, pop(from));
 	store_release(locked, false);
@@ -115,7 +99,7 @@ static bool has_surplus(u32 order, ulong margin)
 /* A cleared block, unless that would leave fewer than `spared` on the common shelf. */
 static void *take(u32 order, enum kd_mark mark, ulong spared)
 {
-	struct held held = enter();
+	struct kd_held held = enter();
 	struct kd_shelf *own = &kd_cpu(cpu_number())->shelves[order];
 	void *block = NULL;
 
@@ -124,7 +108,7 @@ static void *take(u32 order, enum kd_mark mark, ulong spared)
 		if (!own->count) {
 			move(&common[order], own, spared == RESERVE ? BATCH >> order : 1, spared);
 			if (is_short(order))
-				kd_pools_wake();
+				kd_keeper_wake();
 		}
 		block = pop(own);
 	}
@@ -137,7 +121,7 @@ static void *take(u32 order, enum kd_mark mark, ulong spared)
 	} else {
 		block = NULL;
 	}
-	leave(held);
+	kd_leave(held);
 	return block;
 }
 
@@ -152,7 +136,7 @@ static void shelve(void *block, u32 order)
 		return;
 	move(own, &common[order], BATCH >> order, 0);
 	if (has_surplus(order, 4 * TRIMMED))
-		kd_pools_wake();
+		kd_keeper_wake();
 }
 
 /* Take a block with no reference or charge left. False if it is no table. Any context but NMI. */
@@ -164,13 +148,13 @@ bool kd_table_pool_give(union page *page, u32 order)
 	bool is_table = kd_mark_of(kd_walk((ulong)block, &next)), is_half = false;
 
 	if (is_table && kd_frames_are_sound(page, order)) {
-		struct held held = enter();
+		struct kd_held held = enter();
 
 		kd_frames_clean(page, order);
 		/* The unused half of a root from before has no mark. */
 		is_half = order && !kd_is_table((ulong)block + PAGE_SIZE);
 		shelve(block, order && !is_half);
-		leave(held);
+		kd_leave(held);
 	}
 	irq_restore(flags);
 	if (is_half)
@@ -182,7 +166,7 @@ static bool add_chunk(union page *page, u32 size, u32 order)
 {
 	ulong start = page_address(page);
 	struct kd_shelf fresh = {};
-	struct held held;
+	struct kd_held held;
 
 	/* A page with a mark comes back here, whoever frees it. */
 	if (!kd_retag_tables(start, 1 << size)) {
@@ -199,7 +183,7 @@ static bool add_chunk(union page *page, u32 size, u32 order)
 	}
 	move(&fresh, &common[order], fresh.count, 0);
 	atomic_add(grown, 1 << size);
-	leave(held);
+	kd_leave(held);
 	return true;
 }
 
@@ -294,7 +278,7 @@ KD_TABLE_SOURCES(TABLE_SOURCE)
 
 static u32 unshelve(struct kd_shelf *shelf, u32 order, union page **pages)
 {
-	struct held held = enter();
+	struct kd_held held = enter();
 	struct kd_shelf taken = {};
 	u32 count = 0;
 
@@ -302,7 +286,7 @@ static u32 unshelve(struct kd_shelf *shelf, u32 order, union page **pages)
 	for (void *block; (block = pop(&taken));)
 		for (u32 i = 0; i < 1u << order; i++)
 			pages[count++] = page_at((ulong)block) + i;
-	leave(held);
+	kd_leave(held);
 	return count;
 }
 
@@ -340,7 +324,7 @@ void kd_table_pool_tend(void)
 		for (u32 left = TRIMMED; left && has_surplus(order, 0); left--)
 			trim(order);
 		if (has_surplus(order, 0))
-			kd_pools_wake();
+			kd_keeper_wake();
 	}
 }
 

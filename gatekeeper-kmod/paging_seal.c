@@ -29,7 +29,7 @@ static ulong frame_of(u64 entry, u32 level)
 /* The zero page, and those from which the vDSO reads the time. */
 static bool is_for_programs(ulong frame)
 {
-#define HOLDS(start, end) within(frame - phys_base + START_KERNEL_MAP, start, end) ||
+#define HOLDS(start, end) within(image_address(page_offset_base + frame), start, end) ||
 	return KD_USER_PAGES(HOLDS) false;
 }
 
@@ -217,7 +217,7 @@ static __attribute__((noinline)) bool refuses(u64 *slot, const char *problem, ul
 		.source = source,
 		.address = (ulong)slot,
 		.place = place,
-		.is_table = true,
+		.owner = KD_TABLES_OWNER,
 		.access = KD_WRITE,
 		.action = audit ? KD_LOGGED : kd_response(rules, KD_RIGHTS_CORE),
 	};
@@ -288,43 +288,19 @@ void kd_tables_settle(ulong start, ulong count)
 
 		settle(at);
 		settle(direct);
-		settle(direct - page_offset_base - phys_base + START_KERNEL_MAP);
+		settle(image_address(direct));
 	}
 }
 
-/* A frame that is about to get a table from the kernel, since it called before the hook was in. */
 static bool is_unhooked_call(const struct kd_search *search __unused, ulong address)
 {
-	static ulong callee __core_writes;
-	bool found = false;
-
-#define IS_AFTER(site) address == (ulong)(site) + BRANCH_SIZE ||
-	if (!kd_in_monitor(callee))
-		found = KD_TABLE_SITES(IS_AFTER) false;
-	callee = address;
-	return found;
+	return kd_is_unhooked(KD_TABLE_SITES(KD_IS_AFTER) false, address);
 }
 
-static int find_unhooked_calls(void *search)
-{
-	kd_find_any(search);
-	return 0;
-}
-
-/* Its table would be refused. Needs kd_lock. */
+/* A task that is still getting a table from the kernel would have it refused. Needs kd_lock. */
 int kd_tables_await_strays(void)
 {
-	struct kd_search search = { .is_at = is_unhooked_call };
-
-	for (u32 left = STRAY_ROUNDS; left; left--) {
-		cpus_read_lock();
-		stop_machine_cpuslocked(find_unhooked_calls, &search, NULL);
-		cpus_read_unlock();
-		if (!search.count)
-			return 0;
-		msleep(100);
-	}
-	return -ENOMEM;
+	return kd_await_none(is_unhooked_call, STRAY_ROUNDS) ? 0 : -ENOMEM;
 }
 
 /* Any context, and no %gs. */

@@ -173,18 +173,16 @@ static void survey_stopped(struct survey *survey)
 {
 	survey->is_exact = true;
 	survey->tables = survey->unkeyed = survey->listed = 0;
-	cpus_read_lock();
-	stop_machine_cpuslocked(visit_all, survey, NULL);
-	cpus_read_unlock();
+	kd_stop_machine(visit_all, survey);
 }
 
 /*
  * The image has a mapping of its own. The tables that the kernel booted with lie there, and it
  * covers free memory too: gaps, init code, and the rest of its last large page.
  */
-static ulong image_address(const u64 *table)
+static ulong alias_of(const u64 *table)
 {
-	ulong address = (ulong)table - page_offset_base - phys_base + START_KERNEL_MAP;
+	ulong address = image_address((ulong)table);
 	const void *end = (void *)(((ulong)_end + PMD_SIZE - 1) & -PMD_SIZE);
 
 	return within(address, _stext, end) && kd_entry_at(address) ? address : 0;
@@ -197,7 +195,7 @@ static bool is_keyed(const u64 *table)
 
 	return kd_key_of(entry) == KD_KEY_MONITOR ||
 	       (kd_key_of(entry) == KD_KEY_TABLES && kd_mark_of(entry) &&
-		(!image_address(table) || kd_key_at(image_address(table)) == KD_KEY_TABLES));
+		(!alias_of(table) || kd_key_at(alias_of(table)) == KD_KEY_TABLES));
 }
 
 static void put_key(u64 *entry, u64 mark)
@@ -214,7 +212,7 @@ static bool adopt(struct survey *survey, u64 *table, enum kd_mark mark)
 
 	if (is_keyed(table))
 		return true;
-	alias = image_address(table);
+	alias = alias_of(table);
 	if (!small_entry((ulong)table)) {
 		add_to_list(survey, (ulong)table);
 	} else if (alias && !small_entry(alias)) {
@@ -254,7 +252,7 @@ int kd_tables_adopt(void)
 void kd_tables_adopt_soon(void)
 {
 	WRITE_ONCE(is_wanted, true);
-	kd_pools_wake();
+	kd_keeper_wake();
 }
 
 /* In the keeper. The table that it is about may not be in use yet. */

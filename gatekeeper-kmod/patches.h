@@ -66,6 +66,7 @@ bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
 enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size);
 
 /* These take the locks and the rights that they need. */
+void kd_mend_with(void (*function)(void));
 void kd_mend_all(void);
 void kd_mend_new_code(const u8 *start, ulong size, bool may_fault);
 void kd_mend_static_call(const u8 *site);

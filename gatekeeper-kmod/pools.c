@@ -2,7 +2,7 @@
 /*
  * Pages that have their key already, since a key cannot be changed in atomic context. They come in
  * chunks, whose first and last page have the monitor's key: an overflow ends there, and the first
- * holds the chunk's record. A thread keeps a reserve, and gives back what is not needed.
+ * holds the chunk's record. The keeper holds a reserve, and gives back what is not needed.
  */
 #include "chunk.h"
 
@@ -38,21 +38,7 @@ struct held {
 	bool wake;
 };
 
-union completion {
-	BYTES(SIZE__completion);
-};
-
 union page *alloc_pages(u32 gfp, u32 order);
-union task_struct *kthread_create_on_node(int (*)(void *), void *data, int node, const char *, ...);
-int kthread_stop(union task_struct *task);
-bool kthread_should_stop(void);
-int wait_for_completion_interruptible(union completion *completion);
-void complete(union completion *completion);
-
-static union task_struct *keeper;
-static bool stopping __core_writes;
-static union completion work __core_writes;
-static union irq_work waker __core_writes;
 
 /* From any rights, in any context but an NMI. */
 static struct pool *lock(u32 key, struct held *held)
@@ -60,9 +46,7 @@ static struct pool *lock(u32 key, struct held *held)
 	held->wake = false;
 	held->flags = irq_save();
 	held->rights = kd_seize_monitor();
-	while (__atomic_exchange_n(&pools[key].locked, true, __ATOMIC_ACQUIRE))
-		while (READ_ONCE(pools[key].locked))
-			asm volatile("pause");
+	kd_spin_lock(&pools[key].locked);
 	return &pools[key];
 }
 
@@ -71,7 +55,7 @@ static void unlock(struct pool *pool, const struct held *held)
 	store_release(pool->locked, false);
 	kofferdam_close(held->rights);
 	if (held->wake)
-		kd_pools_wake();
+		kd_keeper_wake();
 	irq_restore(held->flags);
 }
 
@@ -417,67 +401,27 @@ static void tend(u32 key)
 	while (left && (release_returned(key, true) || reclaim(key, true) || trim(key)))
 		left--;
 	if (!left)
-		complete(&work);
+		kd_keeper_wake();
 	refill(key);
 }
 
-static int keep(void *unused __unused)
+/* In the keeper. */
+void kd_pools_tend(void)
 {
-	while (!READ_ONCE(stopping)) {
-		if (kd_strict_is_on())
-			kd_stacks_refill();
-		kd_tables_tend();
-		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-			kd_for_each_key(key, compartment)
-				tend(key);
-		wait_for_completion_interruptible(&work);
-	}
-	while (!kthread_should_stop())
-		msleep(1);
-	return 0;
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
+		kd_for_each_key(key, compartment)
+			tend(key);
 }
 
-/* Any context. */
-void kd_pools_wake(void)
-{
-	irq_work_queue(&waker);
-}
-
-static void wake_keeper(union irq_work *unused __unused)
-{
-	complete(&work);
-}
-
-/* These three need kd_lock. */
-int kd_pools_start(void)
+/* This and kd_pools_dissolve() need kd_lock. */
+void kd_pools_start(void)
 {
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
-	union task_struct *task;
 
 	kd_for_each(pool, pools, pools + KD_KEYS)
 		kd_for_each(list, pool->lists, pool->lists + LISTS)
 			list_init(list);
 	kofferdam_close(previous);
-	memset(&work, 0, sizeof(work));
-	list_init((void *)work.bytes + OFFSET__completion__wait__task_list);
-	init_hard_irq_work(&waker, wake_keeper);
-	stopping = false;
-	task = kthread_create_on_node(keep, NULL, NO_NODE, "kofferdam-heap");
-	if (is_error(task))
-		return -ENOMEM;
-	kd_set(keeper, task);
-	wake_up_process(task);
-	return 0;
-}
-
-void kd_pools_stop(void)
-{
-	if (!keeper)
-		return;
-	WRITE_ONCE(stopping, true);
-	complete(&work);
-	kthread_stop(keeper);
-	kd_set(keeper, NULL);
 }
 
 /* The pages of a chunk that are in use are ordinary ones now, and are freed as such. */
@@ -497,7 +441,6 @@ static void break_up(struct chunk *chunk)
 /* No page has a key any more, so none can be on its way here. */
 void kd_pools_dissolve(void)
 {
-	irq_work_sync(&waker);
 	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_KEYS; key++) {
 		struct pool *pool = &pools[key];
 

@@ -24,7 +24,6 @@ union worker {
 
 void *kthread_data(union task_struct *task);
 void flush_tlb_kernel_range(ulong start, ulong end);
-int __cond_resched(void);
 
 static bool is_reclaim_worker(union task_struct *task)
 {
@@ -112,10 +111,10 @@ bool kd_retag_lazily(ulong address, u32 from, u32 to)
 	return is_done;
 }
 
-/* The key goes with the mapping. */
-void kd_retag_device(ulong start, ulong size, u32 key)
+/* This one leaves large pages whole where it can. A device's key goes with its mapping. */
+bool kd_retag_range(ulong start, ulong size, u32 key)
 {
-	change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, false, NULL);
+	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, false, NULL);
 }
 
 /* Take the key off each. */
@@ -190,9 +189,7 @@ void kd_retag_nothing(void)
 			address = strip_from(address, &found);
 			kofferdam_close(previous);
 			irq_restore(flags);
-#if HAS____cond_resched
-			__cond_resched();
-#endif
+			kd_yield();
 		}
 		flush_tlb_all();
 	}

@@ -6,35 +6,39 @@ u32 kofferdam_core = KD_DISARMED;
 /* The same for guards, which are made for a kernel and not for a bundle: it is KD_RIGHTS_OPEN. */
 u32 kofferdam_armed = KD_DISARMED;
 
-/* Any context. */
-u32 kd_open(u32 rights)
+/*
+ * The rights that may be added to, or 0. With a compartment's rights this write faults, and the
+ * monitor raises them if a borrow gate is on the stack. So no caller gains here what the SGT does
+ * not give it.
+ */
+static u32 own_rights(void)
 {
-	u32 previous;
+	u32 rights;
 
 	if (!kd_is_armed())
 		return 0;
-	/*
-	 * With a compartment's rights this write faults, and the monitor raises them if a borrow
-	 * gate is on the stack. So no caller gains here what the SGT does not give it.
-	 */
 	asm volatile("orl $0, %0" : "+m"(kd_this_cpu->word) : : "memory", "cc");
-	previous = kd_this_cpu->word;
-	if (kd_is_compartment(previous) || previous == rights)
+	rights = kd_this_cpu->word;
+	return kd_is_compartment(rights) ? 0 : rights;
+}
+
+/* Any context. */
+u32 kd_open(u32 rights)
+{
+	u32 previous = own_rights();
+
+	if (!previous || previous == rights)
 		return 0;
 	kd_switch_rights(rights);
 	return previous;
 }
 
-/* Add the sealed key to what is open. A compartment is first raised, as above, or gets nothing. */
+/* Add the sealed key to what is open. */
 u32 kofferdam_open_sealed(void)
 {
-	u32 previous;
+	u32 previous = own_rights();
 
-	if (!kd_is_armed())
-		return 0;
-	asm volatile("orl $0, %0" : "+m"(kd_this_cpu->word) : : "memory", "cc");
-	previous = kd_this_cpu->word;
-	if (kd_is_compartment(previous) || !(previous & KD_WRITE_DISABLE(KD_KEY_SEALED)))
+	if (!(previous & KD_WRITE_DISABLE(KD_KEY_SEALED)))
 		return 0;
 	kd_switch_rights(previous & ~KD_WRITE_DISABLE(KD_KEY_SEALED));
 	return previous;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Changing rights from C. The last four are also what the runtime kpatch imports. */
+/* Changing rights from C. The runtime kpatch imports those that are named kofferdam_*. */
 #pragma once
 
 #include "kernel.h"
@@ -42,10 +42,30 @@ static inline void kd_switch_rights(u32 rights)
 	asm volatile("call kd_switch" : "+a"(rights) : : "memory", "cc");
 }
 
+struct kd_held {
+	ulong flags;
+	u32 rights;
+};
+
+/* Interrupts off and the sealed key open, from any rights. */
+static inline struct kd_held kd_enter_sealed(void)
+{
+	ulong flags = irq_save();
+
+	return (struct kd_held){ flags, kd_seize_sealed() };
+}
+
 u32 kofferdam_open_code(void);
 u32 kofferdam_open_sealed(void);
 void kofferdam_close(u32 previous);
 void kofferdam_kpatch_changed(enum kd_kpatch state);
+
+static inline void kd_leave(struct kd_held held)
+{
+	if (held.rights)
+		kofferdam_close(held.rights);
+	irq_restore(held.flags);
+}
 
 /* Write one of the monitor's variables. */
 #define kd_set(variable, value)                             \

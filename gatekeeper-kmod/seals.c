@@ -44,10 +44,16 @@ int kd_seals_follow(void)
 /* The rest runs inside the fault handler. From _stext, whichever mapping the address is in. */
 static ulong offset_of(ulong address)
 {
-	if (!within(address, _stext, _end))
-		address = kd_direct_address(address) - page_offset_base - phys_base +
-			  START_KERNEL_MAP;
-	return address - (ulong)_stext;
+	return image_address(kd_direct_address(address)) - (ulong)_stext;
+}
+
+/* Is this on a page of the image's data? Pages in its gaps are the page allocator's. */
+bool kd_is_core_data(ulong address)
+{
+	ulong place = (ulong)_stext + offset_of(address);
+
+#define HOLDS(start, end) (((ulong)(start) & PAGE_MASK) <= place && place < PAGE_ALIGN(end)) ||
+	return KD_CORE_DATA(HOLDS) false;
 }
 
 /* Carry out the core's write to a neighbour, if it is of a usual kind. */

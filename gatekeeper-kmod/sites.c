@@ -99,28 +99,13 @@ int kd_patch_stopped(int (*patch)(void *), void *data)
 	return stop_and_patch(patch, data, NULL);
 }
 
-static int write_pending(void *unused __unused)
-{
-	kd_patches_write();
-	return 0;
-}
-
-/* Each of these replaces one instruction, so no task can be in the way. */
-int kd_sites_write_pending(void)
-{
-	int error = kd_patches_pending() ? kd_patch_stopped(write_pending, NULL) : 0;
-
-	kd_patches_drop_pending();
-	return error;
-}
-
 static bool is_inside_patch(const struct kd_search *search __unused, ulong address)
 {
 	return kd_patches_surround(address);
 }
 
 /* All CPUs stopped. text_mutex has been held since the bytes were compared. */
-static int write_plan(void *data)
+static int write_pending(void *data)
 {
 	struct kd_search *search = data;
 
@@ -129,8 +114,26 @@ static int write_plan(void *data)
 	if (search->count)
 		return -EAGAIN;
 	kd_patches_write();
-	kd_verw_in_entry_text(true);
 	return 0;
+}
+
+/* This fails with EAGAIN only for a patch of more than one instruction. */
+int kd_sites_write_pending(void)
+{
+	struct kd_search search = { .is_at = is_inside_patch };
+	int error = kd_patches_pending() ? kd_patch_stopped(write_pending, &search) : 0;
+
+	kd_patches_drop_pending();
+	return error;
+}
+
+static int write_plan(void *search)
+{
+	int error = write_pending(search);
+
+	if (!error)
+		kd_verw_in_entry_text(true);
+	return error;
 }
 
 static int restore_plan(void *unused __unused)

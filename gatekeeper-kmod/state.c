@@ -68,7 +68,7 @@ static int put_keys_on(void)
 		return -ENOMEM;
 	kd_heap_follow();
 	if ((KD_SEALS_TABLES && kd_tables_await_strays()) || kd_table_pool_start() ||
-	    kd_tables_adopt() || kd_seals_follow())
+	    kd_tables_adopt() || kd_seals_follow() || (KD_SEALS_CREDS && kd_creds_start()))
 		return -ENOMEM;
 	seal_tables(true);
 	return KD_STRICT ? kd_strict_start() : 0;
@@ -84,6 +84,8 @@ static int disarm(void)
 
 	if (KD_STRICT)
 		kd_strict_stop();
+	if (KD_SEALS_CREDS)
+		kd_creds_stop();
 	seal_tables(false);
 	/* For whoever has been judged by the marks. */
 	if (KD_SEALS_TABLES)

@@ -318,10 +318,10 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 {
 	const struct kd_sgt_compartment *own = kd_compartment_of(row);
 
-	/* The core cannot write code or the monitor's data. Private and sealed pages it may. */
+	/* The core cannot write code, creds or the monitor's data. Other closed pages it may. */
 	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(key)) || key == KD_KEY_CODE ||
 	    key == KD_KEY_MONITOR || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
-	    kd_is_named_writer(own->rights, key))
+	    kd_is_named_writer(own->rights, key) || kd_is_cred_page(address))
 		return true;
 	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {
 		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(other)->descriptor);

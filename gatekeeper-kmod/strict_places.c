@@ -206,7 +206,8 @@ void kd_place_of(struct kd_place *place, ulong address, const struct kd_activati
 			place_in_image(place, address);
 	} else if (within(address, vmemmap_base, vmemmap_base + max_pfn)) {
 		set_object(place, "page", SIZE__page, (address - (ulong)vmemmap_base) % SIZE__page);
-	} else if (kd_key_at(address) == KD_KEY_HEAP && (page = page_behind(address))) {
+	} else if ((kd_key_at(address) == KD_KEY_HEAP || kd_is_cred_page(address)) &&
+		   (page = page_behind(address))) {
 		place_in_page(place, address, page);
 	}
 }

@@ -72,7 +72,7 @@ struct kd_stack *kd_stack_take(u32 index)
 			return spare;
 		left = atomic_add(free_counts[index], -1);
 		if (left < held_back() + READY)
-			kd_pools_wake();
+			kd_keeper_wake();
 		/* The count stands for one that no other task has a claim on. */
 		while (left >= (waits ? held_back() : 0))
 			for_each_stack(stack)

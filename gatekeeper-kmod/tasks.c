@@ -13,8 +13,8 @@ u32 stack_trace_save_tsk(union task_struct *task, ulong *entries, u32 size, u32 
 static ulong trace[DEEPEST_TRACE] __core_writes;
 
 /* Needs RCU, or all CPUs stopped. */
-static void search_tasks(struct kd_search *search,
-			 bool (*matches)(union task_struct *task, const struct kd_search *search))
+void kd_search_tasks(struct kd_search *search,
+		     bool (*matches)(union task_struct *task, const struct kd_search *search))
 {
 	search->count = 0;
 	kd_list_for_each(leader, union task_struct, &init_task.tasks, tasks) {
@@ -53,7 +53,7 @@ static bool is_preempted_at(union task_struct *task, const struct kd_search *sea
 /* All CPUs stopped. For code in which no task can go to sleep. */
 void kd_find_runnable(struct kd_search *search)
 {
-	search_tasks(search, is_preempted_at);
+	kd_search_tasks(search, is_preempted_at);
 }
 
 static bool has_frame_at(union task_struct *task, const struct kd_search *search)
@@ -80,7 +80,7 @@ static bool has_frame_at(union task_struct *task, const struct kd_search *search
 /* All CPUs stopped. It misses no task that could return to such a place. */
 void kd_find_any(struct kd_search *search)
 {
-	search_tasks(search, has_frame_at);
+	kd_search_tasks(search, has_frame_at);
 }
 
 /* Frames of the module count, unless they have left it with its rights or lie inside an entry. */
@@ -107,7 +107,7 @@ static bool came_without_gate(union task_struct *task, const struct kd_search *s
 void kd_find_inside(struct kd_search *search)
 {
 	__rcu_read_lock();
-	search_tasks(search, came_without_gate);
+	kd_search_tasks(search, came_without_gate);
 	__rcu_read_unlock();
 }
 
@@ -131,11 +131,21 @@ static bool wake_if_in_gate(union task_struct *task, const struct kd_search *sea
 void kd_wake_lingering(void)
 {
 	__rcu_read_lock();
-	search_tasks(&(struct kd_search){}, wake_if_in_gate);
+	kd_search_tasks(&(struct kd_search){}, wake_if_in_gate);
 	__rcu_read_unlock();
 }
 
-static int find_lingering(void *search)
+int kd_stop_machine(int (*function)(void *), void *data)
+{
+	int result;
+
+	cpus_read_lock();
+	result = stop_machine_cpuslocked(function, data, NULL);
+	cpus_read_unlock();
+	return result;
+}
+
+static int find_any(void *search)
 {
 	kd_find_any(search);
 	return 0;
@@ -145,7 +155,29 @@ static int find_lingering(void *search)
 void kd_find_lingering(struct kd_search *search)
 {
 	*search = (struct kd_search){ .is_at = is_in_gate };
-	cpus_read_lock();
-	stop_machine_cpuslocked(find_lingering, search, NULL);
-	cpus_read_unlock();
+	kd_stop_machine(find_any, search);
+}
+
+/* For a search: is this frame at a hooked call that it made before the hook was in? */
+bool kd_is_unhooked(bool is_after_site, ulong address)
+{
+	static ulong callee __core_writes;
+	bool found = is_after_site && !kd_in_monitor(callee);
+
+	callee = address;
+	return found;
+}
+
+/* Wait until no task has such a frame. False if one still has after so many looks. */
+bool kd_await_none(bool (*is_at)(const struct kd_search *search, ulong address), u32 rounds)
+{
+	struct kd_search search = { .is_at = is_at };
+
+	for (; rounds; rounds--) {
+		kd_stop_machine(find_any, &search);
+		if (!search.count)
+			return true;
+		msleep(100);
+	}
+	return false;
 }

@@ -16,7 +16,7 @@ static const struct caller callers[] = { KD_CALLERS(CALLER) };
 struct walk {
 	bool (*step)(struct walk *walk, ulong address);
 	u32 wanted, frames;
-	bool found;
+	bool found, is_moved;
 	enum kd_exit exit;
 	const struct kd_sgt_gate *gate;
 	ulong address;
@@ -27,9 +27,11 @@ struct walk {
 static bool consume(void *cookie, ulong address)
 {
 	struct walk *walk = cookie;
+	ulong origin = kd_origin(address);
 
 	walk->frames++;
-	return walk->step(walk, kd_origin(address));
+	walk->is_moved = origin != address;
+	return walk->step(walk, origin);
 }
 
 static bool find_exit(struct walk *walk, ulong address)
@@ -50,7 +52,8 @@ static bool find_exit(struct walk *walk, ulong address)
 		walk->exit = KD_BORROWED;
 	if (!module)
 		return !in_entry_text(address);
-	if (kd_compartment_of(module)->rights != walk->wanted)
+	/* The monitor has turned a store of the module's own into a call; see creds_mend.c. */
+	if (kd_compartment_of(module)->rights != walk->wanted || walk->is_moved)
 		return false;
 	gate = walk->gate = kd_gate_at(module, address);
 	if (!gate || gate->kind == KD_GATE_ENTRY)

@@ -19,6 +19,8 @@ SYMBOLS = {
     "alloc_pages": ("alloc_pages_noprof", "alloc_pages_current"),
     "arch_rethook_trampoline": ("__kretprobe_trampoline", "kretprobe_trampoline"),
     "bringup_idt_table": ("__pi_bringup_idt_table",),
+    "ct_irq_enter": ("rcu_irq_enter",),
+    "ct_irq_exit": ("rcu_irq_exit",),
     "free_unref_page": ("__free_frozen_pages", "free_frozen_pages"),
     "get_zeroed_page": ("get_zeroed_page_noprof",),
     "kmalloc_large_node": ("__kmalloc_large_node_noprof",),

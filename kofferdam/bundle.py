@@ -121,6 +121,7 @@ def write_bundle(
             "denied": _denied(result),
             "seals": result.seal.asks_for_keys,
             "page_tables": result.seal.page_tables,
+            "credentials": result.seal.seals_credentials,
             "sealed": sorted({seal.name for seal in result.rules.seals}),
         },
         "modules": {

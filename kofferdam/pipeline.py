@@ -23,7 +23,7 @@ from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter import listing, monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
 from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
-from kofferdam.rewriter.plan import plan_kernel
+from kofferdam.rewriter.plan import Sealing, plan_kernel
 from kofferdam.rewriter.restore import lift_restored
 from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
@@ -117,7 +117,7 @@ class Job:
     placed: Mapping[str, str]
     levels: Mapping[str, Level] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
-    seals_tables: bool = False
+    sealing: Sealing = field(default_factory=Sealing)
 
     @cached_property
     def key(self) -> str:
@@ -174,7 +174,7 @@ def build(job: Job, sgt: Sgt, step: Step) -> Built:
     """`sgt` is the job's gate table, with what the policy says of its strict functions."""
     tools = toolchain()
     routines = cache.digest([routine for _, routine in sgt.routines])
-    key = tools, job.key, routines, job.seals_tables
+    key = tools, job.key, routines, job.sealing
     return _stage("retrofit", key, partial(_build, job, sgt, tools), step)
 
 
@@ -188,8 +188,8 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     image, sources, providers = job.image, job.sources, job.providers
     kernel = providers.kernel
     with reading(image.path):
-        key = tools, image.digest, job.seals_tables
-        plan = cache.stage("plan", key, lambda: plan_kernel(providers.core, job.seals_tables))
+        key = tools, image.digest, job.sealing
+        plan = cache.stage("plan", key, lambda: plan_kernel(providers.core, job.sealing))
 
     files = {f"modules/{name}.ko": source.module.image for name, source in sources.items()}
     rewritten: dict[str, Rewritten] = {}
@@ -219,8 +219,9 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     step(f"Building {CTL}")
     files[CTL] = ctl.result()
     files["sgt.json"] = json.dumps(describe(sgt), indent=1).encode() + b"\n"
+    used = (planned.patch.tactic for planned in plan.sequences.planned)
     tactics = {
-        KERNEL: dict(Counter(planned.patch.tactic.value for planned in plan.sequences.planned)),
+        KERNEL: dict(Counter(tactic.value for tactic in used if tactic.is_for_sequence)),
         **{name: result.tactics for name, result in rewritten.items()},
     }
     unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)

@@ -9,6 +9,7 @@ from pathlib import Path
 from kofferdam import bundle, inputs, locate, pipeline, progress, rulebook
 from kofferdam.errors import InputError, reading, some
 from kofferdam.given import Given
+from kofferdam.rewriter.plan import Sealing
 from kofferdam.sgt.grouping import with_routines
 from kofferdam.sgt.table import Compartment, GateKind
 from kofferdam.sgt.tuning import Tuning
@@ -59,7 +60,8 @@ def make_bundle(
     if output.resolve().is_relative_to(tree.folder.resolve()):
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
-    how = policy.levels, tuning or Tuning(), policy.seal.page_tables
+    sealing = Sealing(policy.seal.page_tables, policy.seal.seals_credentials)
+    how = policy.levels, tuning or Tuning(), sealing
     job = pipeline.Job(image, sources, isolated, placed, *how)
     book = rulebook.Rulebook(policy, policy_path, job, tree)
     with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:

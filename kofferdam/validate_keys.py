@@ -12,6 +12,7 @@ from kofferdam.errors import UnsupportedError
 from kofferdam.inputs import load_module
 from kofferdam.kallsyms.elf import align_up
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.kernel_data import PAGE_SIZE, pages_of
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter.monitor_abi import GATEKEEPER
 from kofferdam.sgt.keys import Key
@@ -22,6 +23,7 @@ from kofferdam.validation.guest import Guest
 from kofferdam.validation.qemu import QemuGuest
 from kofferdam.validation.witness import Mapping as Mapped
 from kofferdam.validation.witness import Snapshot, observe_settled
+from kofferdam.validation.witness_creds import TaskLayout, cred_keys
 from kofferdam.validation.witness_tables import Landmarks, table_keys
 
 # Numbers in the core's static data whose lowest bit may be wrong for a moment.
@@ -63,6 +65,9 @@ class Places:
         start = self._section(GATEKEEPER, file.sections[symbol.section].name) + symbol.value
         return range(start, start + symbol.size)
 
+    def of_kernel(self, name: str) -> int:
+        return self.kernel.address(name) + self._slide
+
     def of(self, target: Target) -> int:
         """The last byte of a module's name is never used, nor is that of kofferdam_watched."""
         if target.module == GATEKEEPER:
@@ -79,6 +84,11 @@ class Places:
 def landmarks(kernel: Kernel, address_of: Callable[[str], int]) -> Landmarks:
     layout = kernel.field("page").size, kernel.field("page", "lru").offset
     return Landmarks(address_of("pgd_list"), address_of("vmemmap_base"), *layout)
+
+
+def task_layout(kernel: Kernel, address_of: Callable[[str], int]) -> TaskLayout:
+    tasks, cred = (kernel.field("task_struct", name).offset for name in ("tasks", "real_cred"))
+    return TaskLayout(address_of("init_task"), tasks, cred, kernel.field("cred").size)
 
 
 def core_variable(kernel: Kernel) -> str:
@@ -101,6 +111,8 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         found["writing a page table"] = Target(Kind.WRITE_TABLE)
         for name in [name for name in UNUSED_ENDS if name in sealed][:1]:
             found[f"writing {name}"] = Target(Kind.WRITE, name, is_end=True)
+    if places.bundle.manifest.get("policy", {}).get("credentials"):
+        found["writing a cred"] = Target(Kind.WRITE_CRED)
     if states[own]["level"] == "strict":
         found["writing the general heap"] = Target(Kind.WRITE_HEAP)
     for other, state in states.items():
@@ -163,8 +175,12 @@ def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
 
 
 def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
+    kernel, sample = places.kernel, core_variable(places.kernel)
+    sealed = (name.partition(".")[0] for name in places.bundle.sealed or ())
+    spans = (range(at, kernel.end_of(at)) for name in sealed for at in kernel.addresses(name))
+    is_beside = any(kernel.address(sample) // PAGE_SIZE in pages_of(span) for span in spans)
     wanted: dict[str, tuple[Target, list[int]]] = {
-        "the core": (Target(Kind.WRITE, core_variable(places.kernel)), [Key.CORE, Key.SEALED]),
+        "the core": (Target(Kind.WRITE, sample), [Key.SEALED if is_beside else Key.CORE]),
         "the monitor": (Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER), [Key.MONITOR]),
     }
     for name in places.bundle.sealed or ():
@@ -188,13 +204,20 @@ def _entry_pages(snapshot: Snapshot, places: Places) -> list[Mapped]:
 
 
 def _table_check(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Check:
-    marks = landmarks(places.kernel, lambda name: places.of(Target(Kind.READ, name)))
+    marks = landmarks(places.kernel, places.of_kernel)
     found = table_keys(guest, marks)
     key = Key.SEALED if (status.get("page_tables") or {}).get("sealed") else Key.CORE
     # The monitor's data holds a few.
     bare = [table for table, keys in found.items() if keys not in ({key}, {Key.MONITOR})]
     problems = [f"{len(bare)} lack their key, such as the one at {at:#x}" for at in bare[:1]]
     return judged("witness", "page tables", problems, f"all {len(found)} have their key")
+
+
+def _cred_check(guest: QemuGuest, places: Places) -> Check:
+    found = cred_keys(guest, task_layout(places.kernel, places.of_kernel))
+    bare = [cred for cred, keys in found.items() if keys != {Key.SEALED}]
+    problems = [f"{len(bare)} lack their key, such as the one at {at:#x}" for at in bare[:1]]
+    return judged("witness", "credentials", problems, f"all {len(found)} have their key")
 
 
 def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
@@ -213,6 +236,8 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
 
     if "page_tables" in status:
         yield _table_check(guest, places, status)
+    if status.get("credentials"):
+        yield _cred_check(guest, places)
 
     found = set(sequences.unguarded(snapshot))
     listed = {int(item["address"], 16) for item in status["sequences"]["listed"]}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from iced_x86 import Code, FlowControl, Mnemonic
 from kofferdam.lifter import sensitive, x86
 from kofferdam.lifter.code import Insn, Role
 from kofferdam.lifter.module import Import, Place
-from kofferdam.rewriter import guards, stores
+from kofferdam.rewriter import guards
 from kofferdam.rewriter.monitor_abi import PATCH_SIZE
 from kofferdam.rewriter.pieces import (
     INT3,
@@ -62,8 +62,8 @@ class Text:
     # Instructions in the exception table, each with the registers that its fix-up sets.
     faulting: Mapping[int, Collection[int]]
     stackless: bool = False
-    # Stores that are to be checked, wherever they can be moved.
-    stores: Container[int] = ()
+    # What is to stand in for each of some stores, wherever they can be moved.
+    stores: Mapping[int, tuple[Piece, ...]] = field(default_factory=dict)
 
     def bytes_of(self, insn: Insn) -> bytes:
         return self.code[insn.place.offset - self.start : insn.op.next_ip - self.start]
@@ -189,7 +189,7 @@ class Eliminator:
 
     def _choices(self, text: Text, insn: Insn, guarded: bool) -> Iterator[Variant]:
         if insn.place.offset in text.stores:
-            yield Variant(Tactic.CHECK, stores.checked(insn) or ())
+            yield Variant(Tactic.CHECK, text.stores[insn.place.offset])
             return
         if guarded:
             pieces = guards.guard(insn, text.bytes_of(insn), stackless=text.stackless)
@@ -267,3 +267,14 @@ class Eliminator:
             patches = (self.move(text, window) for window in self._windows(text, at, at))
             if patch := next(filter(None, patches), None):
                 self.add(patch._replace(tactic=Tactic.CHECK))
+
+    def divert(self, text: Text, offset: int, hook: Import) -> Patch | None:
+        """Send a function to a hook. It goes on at the stub's second instruction."""
+        at = bisect_left(text.instructions, offset, key=lambda i: i.place.offset)
+        windows = (w for w in self._windows(text, at, at) if w[0].place.offset == offset)
+        moved = next(filter(None, (self.move(text, window) for window in windows)), None)
+        if moved is None or offset in text.entries:
+            return None
+        patch = moved._replace(stub=(Step(None, (jump(hook),)), *moved.stub), tactic=Tactic.HOOK)
+        self.add(patch)
+        return patch

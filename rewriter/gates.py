@@ -175,7 +175,7 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     routines = gates.strict.routines if gates.strict else ()
     checked = [(r.place, r.size) for r in routines if r.place and r.is_checked]
     editor, patches, stubs, stores, rewrites = patch_module(kernel, module, editor, checked)
-    tactics = Counter(patch.tactic.value for patch in patches if patch.tactic is not Tactic.CHECK)
+    tactics = Counter(patch.tactic.value for patch in patches if patch.tactic.is_for_sequence)
     tactics += Counter({Tactic.PAD.value: code.paddings})
     main = places["entries_start"].section
     _add_descriptor(editor, gates, digest, Place(main, 0))

@@ -26,6 +26,7 @@ from kofferdam.rewriter.plan import (
     Plan,
     Privilege,
 )
+from kofferdam.rewriter.plan_creds import IDENTITY, Credentials
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
 
@@ -145,8 +146,10 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         **{f"WHEN_{when.name}": when for when in When},
         "PLANNED_PATCHES": len(plan.traps)
         + len(plan.hooks)
+        + len(plan.credentials.system_calls if plan.credentials else ())
         + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
         "SEALS_TABLES": plan.paging.is_sealed,
+        "SEALS_CREDS": plan.credentials is not None,
         "HOOKS_SETTERS": plan.paging.hooks_setters,
         "HOOKS_VMAP": any(hook.name in VMAP_HOOKS for hook in plan.hooks),
         "TRAPS": len(plan.traps),
@@ -219,6 +222,8 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     kthread = kernel.address("kthread")
     hooks = [hook for hook in plan.hooks if is_strict or hook.name not in STRICT_HOOKS]
     makers = {source.name for source in plan.paging.sources}
+    creds, bodies = plan.credentials or Credentials(), plan.sequences.bodies
+    identity = (kernel.field("cred", name) for name in (IDENTITY if plan.credentials else ()))
     return {
         "HOUSEKEEPERS": _each(map(span, plan.housekeepers if is_strict else ())),
         "TRAP_SITES": _each(
@@ -228,6 +233,20 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         "HOOK_SITES": _each((at(h.site), at(h.target), h.name) for h in hooks),
         "TABLE_SOURCES": _each(plan.paging.sources),
         "TABLE_SITES": _each((at(h.site),) for h in hooks if h.name in makers),
+        "CRED_SITES": _each((at(h.site),) for h in creds.hooks if h.name == "new_cred"),
+        "CRED_BODIES": _each(bodies.items()),
+        "CRED_OPENED": _each((name,) for name in creds.opened if name in bodies),
+        "CRED_WRITERS": _each(
+            (code.start - kernel.text.start, len(code)) for code in creds.writers
+        ),
+        "CRED_IDENTITY": _each((member.offset, member.size) for member in identity),
+        "SYSTEM_CALL_SITES": _each(
+            (at(c.site), at(c.target), c.name, number)
+            for number, c in enumerate(creds.system_calls)
+        ),
+        "IRREPLACEABLE": _each(
+            (_string(name),) for name in (*creds.irreplaceable, *plan.paging.irreplaceable)
+        ),
         "TABLE_BATCHES": _each((name,) for name in plan.paging.batches),
         "USER_PAGES": _each(map(span, plan.paging.user_pages)),
         "HOOKED_FUNCTIONS": _each(
@@ -288,7 +307,8 @@ def generate_header(
     macros |= {f"KD_{name}(X)": body for name, body in lists.items()}
     for symbol, member in HOT_VARIABLES:
         hot = kernel.btf.field("pcpu_hot", member)
-        macros[f"KD_{member.upper()}"] = f'"pcpu_hot + {hot.offset}"' if hot else f'"{symbol}"'
+        place = macros[f"KD_{member.upper()}_PLACE"] = f"pcpu_hot + {hot.offset}" if hot else symbol
+        macros[f"KD_{member.upper()}"] = f'"{place}"'
     macros["KD_BUILD_ID"] = _string(bytes.fromhex(kernel.build_id).decode("latin-1"))
     macros["KD_KPATCH_NAME"] = _string(monitor_abi.KPATCH)
     macros["KD_DESCRIPTOR_SYMBOL"] = _string(monitor_abi.DESCRIPTOR_SYMBOL)

@@ -1,4 +1,4 @@
-"""The part of the patch plan that takes sensitive sequences out of vmlinux's text.
+"""The part of the patch plan that moves instructions of vmlinux, mostly for sensitive sequences.
 
 It holds those that are the same at every boot, or in one of the kernel's alternatives. The
 monitor finds the others in the live bytes.
@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum, IntFlag
+from itertools import groupby
 from typing import NamedTuple
 
 from iced_x86 import Code, OpKind, Register
@@ -18,12 +19,24 @@ from iced_x86 import Code, OpKind, Register
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import sensitive, survey, x86
 from kofferdam.lifter.code import Insn
+from kofferdam.lifter.credentials import Use
 from kofferdam.lifter.kernel_text import TEXT, KernelText
 from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.orc import orc_format
+from kofferdam.rewriter import stores
 from kofferdam.rewriter.eliminate import MARGIN, Eliminator, Patch, Text
 from kofferdam.rewriter.guards import STORES
-from kofferdam.rewriter.pieces import INT3, JUMP_SIZE, Piece, Tactic, long_nop, sequences, touches
+from kofferdam.rewriter.pieces import (
+    INT3,
+    JUMP_SIZE,
+    Piece,
+    Tactic,
+    known_bytes,
+    long_nop,
+    sequences,
+    touches,
+)
+from kofferdam.rewriter.plan_creds import Credentials, unsealable
 from kofferdam.rewriter.stubs import Origin, Stubs, lay_out
 
 # These have run for the last time when a module can be loaded, or only run on AMD's CPUs.
@@ -73,6 +86,8 @@ class KernelPatches:
     planned: tuple[Planned, ...]
     stubs: Stubs
     unguarded: tuple[tuple[int, Excuse], ...]
+    # For each function that is diverted to a hook, where in the stubs it goes on.
+    bodies: Mapping[str, int]
 
 
 class _View(NamedTuple):
@@ -83,6 +98,13 @@ class _View(NamedTuple):
 
 def _span(insn: Insn) -> range:
     return range(insn.place.offset, insn.op.next_ip)
+
+
+def _stand_in(insn: Insn, use: Use) -> tuple[Piece, ...] | None:
+    if use in (Use.GET, Use.PUT):
+        return stores.counted(insn, f"kd_cred_{use.name.lower()}")
+    short = stores.unless_clear(insn) if use is Use.CLEAR else None
+    return short or (stores.checked(insn, "kd_cred_store") if stores.may_need_grant(insn) else None)
 
 
 class _Planner:
@@ -280,12 +302,47 @@ class _Planner:
             area = range(start, start + max(map(len, replacements)))
             self._in_each(area, (self.text.code[start : area.stop], *replacements), area)
 
+    def plan_entries(self, credentials: Credentials) -> dict[str, Patch]:
+        found = {}
+        for name, address in credentials.entries.items():
+            view = self._view(range(at := address - self.text.base, at + 1))
+            if patch := self.eliminator.divert(view.text, at, Import(f"kd_hook_{name}")):
+                self._keep([patch], When.ALWAYS, view.loose)
+                found[name] = patch
+            elif name not in credentials.opened:
+                raise unsealable(f"there is no room for a jump at the start of {name}")
+        return found
 
-def plan_sequences(kernel: Kernel, taken: Collection[int]) -> KernelPatches:
+    def plan_stores(self, credentials: Credentials) -> None:
+        """One that cannot be moved is left to fault."""
+        uses = {address - self.text.base: use for address, use in credentials.stores.items()}
+        for _, group in groupby(uses, key=lambda at: bisect_right(self.starts, at)):
+            places = list(group)
+            view, count = self._view(range(places[0], places[-1] + 1)), len(self.eliminator.patches)
+            chosen = {
+                at: pieces
+                for insn in view.text.instructions
+                if (at := insn.place.offset) in uses and (pieces := _stand_in(insn, uses[at]))
+                if not sequences(known_bytes(pieces))
+            }
+            # A count is too short for a jump, and may need the store beside it for room.
+            for at in sorted(chosen, key=lambda at: uses[at] is Use.CLEAR):
+                self.eliminator.check(replace(view.text, stores=chosen), at)
+            self._keep(self.eliminator.patches[count:], When.ALWAYS, view.loose)
+
+
+def plan_sequences(
+    kernel: Kernel, taken: Collection[int], credentials: Credentials | None = None
+) -> KernelPatches:
     """`taken` are the addresses of instructions that the monitor patches for other reasons."""
     planner = _Planner(kernel, taken)
     planner.plan_constant_bytes()
     planner.plan_alternatives()
+    diverted = planner.plan_entries(credentials) if credentials else {}
+    if credentials:
+        planner.plan_stores(credentials)
     origin = Origin(orc_format(kernel), planner.text.state_at, planner.text.exceptions)
     stubs = lay_out((planned.patch for planned in planner.planned), origin)
-    return KernelPatches(tuple(planner.planned), stubs, tuple(sorted(planner.unguarded.items())))
+    bodies = {name: stubs.starts[patch] + JUMP_SIZE for name, patch in diverted.items()}
+    unguarded = tuple(sorted(planner.unguarded.items()))
+    return KernelPatches(tuple(planner.planned), stubs, unguarded, bodies)

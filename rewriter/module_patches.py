@@ -154,9 +154,9 @@ class _Patcher:
             if place.section == index
         }
         can_check = {
-            insn.place.offset
+            insn.place.offset: pieces
             for insn in self.stores.get(index, ())
-            if insn.place.offset not in faulting and stores.checked(insn)
+            if insn.place.offset not in faulting and (pieces := stores.checked(insn))
         }
         code = self.instructions[index], section.data, 0
         return Text(*code, entries, fixed, self.module.relocated(index), faulting, stores=can_check)

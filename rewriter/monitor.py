@@ -183,6 +183,7 @@ def build_monitor(
     unused = (
         "ctl",
         *["strict_"] * (not sgt.routines),
+        *["creds_"] * (not plan.credentials),
         *["paging_seal"] * (not plan.paging.is_sealed),
     )
     sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith(unused))

@@ -32,8 +32,13 @@ class Tactic(Enum):
     MOVE = "out of line"
     GUARD = "guard"
     ERASE = "erased"
-    # Not against a sequence: see stores.py.
+    # Not against a sequence: see stores.py and plan_creds.py.
     CHECK = "checked store"
+    HOOK = "hook"
+
+    @property
+    def is_for_sequence(self) -> bool:
+        return self not in (Tactic.CHECK, Tactic.HOOK)
 
 
 class Field(NamedTuple):

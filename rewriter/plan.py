@@ -15,6 +15,7 @@ from kofferdam.lifter.core import CALL_SIZE, CoreCode
 from kofferdam.lifter.kernel_data import core_data, idle_stack
 from kofferdam.lifter.stack import prototype_slots
 from kofferdam.rewriter.kernel_patches import KernelPatches, plan_sequences
+from kofferdam.rewriter.plan_creds import Credentials, plan_credentials
 from kofferdam.rewriter.plan_paging import MAPS_MANY, HookSite, Paging, plan_paging
 
 
@@ -174,6 +175,13 @@ PRIVILEGED = {
 }
 
 
+class Sealing(NamedTuple):
+    """What of a policy's [seal] is built into the gatekeeper."""
+
+    page_tables: bool = False
+    credentials: bool = True
+
+
 class TrapSite(NamedTuple):
     site: int
     handler: int
@@ -205,6 +213,8 @@ class Plan:
     housekeepers: tuple[range, ...]
     paging: Paging
     wrapped_batch: Wrapper | None
+    # None unless they are sealed.
+    credentials: Credentials | None
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -273,7 +283,7 @@ def _wrapper(core: CoreCode, name: str) -> Wrapper | None:
     return None if body is None else Wrapper(name, body)
 
 
-def plan_kernel(core: CoreCode, seals_tables: bool = False) -> Plan:
+def plan_kernel(core: CoreCode, sealing: Sealing) -> Plan:
     kernel = core.kernel
     if not kernel.addresses("ftrace_regs_caller"):
         raise _unsupported("the kernel is built without CONFIG_DYNAMIC_FTRACE, which hooks need")
@@ -282,8 +292,11 @@ def plan_kernel(core: CoreCode, seals_tables: bool = False) -> Plan:
         raise _unsupported("klp_enable_patch has no ftrace site")
     if any(kernel.read(kernel.address(load), 3) != FTRACE_LOAD for _, load in FTRACE_LOADS):
         raise _unsupported("ftrace's trampolines are of an unknown form")
-    paging = plan_paging(core, seals_tables)
+    paging = plan_paging(core, sealing.page_tables)
     traps, hooks = _traps(core), (*_hooks(core), *_heap_hooks(core), *paging.hooks)
+    credentials = plan_credentials(core) if sealing.credentials else None
+    hooks += credentials.hooks if credentials else ()
+    calls = (*traps, *hooks, *(credentials.system_calls if credentials else ()))
     return Plan(
         traps=traps,
         hooks=hooks,
@@ -292,7 +305,8 @@ def plan_kernel(core: CoreCode, seals_tables: bool = False) -> Plan:
         enable_patch=enable_patch,
         core_data=core_data(kernel),
         idle_stack=idle_stack(kernel),
-        sequences=plan_sequences(kernel, [t.site for t in traps] + [h.site for h in hooks]),
+        sequences=plan_sequences(kernel, [site for site, *_ in calls], credentials),
+        credentials=credentials,
         paging=paging,
         wrapped_batch=_wrapper(core, MAPS_MANY) if paging.hooks_setters else None,
         housekeepers=tuple(

@@ -29,7 +29,13 @@ MAKERS = {
         re.VERBOSE,
     ),
 }
-NEEDED_MAKERS = ("1", "2", "3", "KD_ROOT", "KD_LOOSE")
+NEEDED_MAKERS = {
+    "1": "pte_alloc_one",
+    "2": "__pmd_alloc",
+    "3": "__pud_alloc",
+    "KD_ROOT": "pgd_alloc",
+    "KD_LOOSE": "__change_page_attr",
+}
 # Each with whether it gives an address, and whether it takes an order.
 ALLOCATORS = {
     "alloc_pages": (False, True),
@@ -81,6 +87,8 @@ class Paging:
     sources: tuple[Source, ...]
     batches: tuple[str, ...]
     user_pages: tuple[range, ...]
+    # A livepatch of one of these would make tables that are refused.
+    irreplaceable: tuple[str, ...]
 
     @property
     def hooks_setters(self) -> bool:
@@ -133,9 +141,8 @@ def _user_pages(kernel: Kernel) -> Iterator[range]:
 def plan_paging(core: CoreCode, is_sealed: bool) -> Paging:
     allocations = list(_allocations(core))
     sources = tuple(sorted({source for _, source in allocations}))
-    for mark in NEEDED_MAKERS:
+    for mark, maker in NEEDED_MAKERS.items():
         if all(source.mark != mark for source in sources):
-            maker = MAKERS[mark].pattern.partition("|")[0].removeprefix("_*").partition("(")[0]
             raise UnsupportedError(
                 f"{maker} has no plain call of the page allocator; this kernel is not supported"
             )
@@ -146,4 +153,5 @@ def plan_paging(core: CoreCode, is_sealed: bool) -> Paging:
         sources,
         tuple(sorted({site.name for site in batches})),
         tuple(_user_pages(core.kernel)),
+        tuple(sorted({core.kernel.symbol_at(s.site).name for s, _ in allocations if is_sealed})),
     )

@@ -25,6 +25,7 @@ from kofferdam.rewriter.tactics import address_of, only, saving
 OPERATIONS = {getattr(Mnemonic, operation.name): operation for operation in Store}
 GIVES_BACK = (Store.XCHG, Store.XADD)
 HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
+JRCXZ = 0xE3
 DROP = Instruction.create_reg_mem(
     Code.LEA_R64_M, Register.RSP, MemoryOperand(Register.RSP, displ=SLOT, displ_size=1)
 )
@@ -58,7 +59,26 @@ def _push_value(insn: Insn, operation: Store) -> Piece:
     return encode(Instruction.create_reg(Code.PUSH_R64, register))
 
 
-def checked(insn: Insn) -> tuple[Piece, ...] | None:
+def counted(insn: Insn, routine: str) -> tuple[Piece, ...]:
+    """For a routine that knows the store, and takes only its address."""
+    address = encode(address_of(insn.op, Register.RSI))
+    return saving(Register.RSI, address, jump(Import(routine), CALL))
+
+
+def unless_clear(insn: Insn) -> tuple[Piece, ...] | None:
+    """Store a 32-bit zero only over something else. This changes no flag."""
+    op = insn.op
+    if op.memory_base == Register.RCX:
+        return None
+    place = MemoryOperand(op.memory_base, displ=x86.displacement(op), displ_size=1)
+    load, store = (
+        encode(Instruction.create_reg_mem(Code.MOV_R32_RM32, Register.ECX, place)),
+        encode(op),
+    )
+    return saving(Register.RCX, load, Piece(bytes((JRCXZ, len(store.code)))), store)
+
+
+def checked(insn: Insn, routine: str = "kofferdam_store") -> tuple[Piece, ...] | None:
     """The stack gets the value, %rsi and the form, and %rsi the address. None if that cannot be."""
     op = insn.op
     operation = OPERATIONS[op.mnemonic]
@@ -75,7 +95,7 @@ def checked(insn: Insn) -> tuple[Piece, ...] | None:
         Register.RSI,
         address,
         encode(Instruction.create_i32(Code.PUSHQ_IMM32, form)),
-        jump(Import("kofferdam_store"), CALL, SLOT),
+        jump(Import(routine), CALL, SLOT),
         encode(DROP, depth=SLOT),
     )
     last = DROP

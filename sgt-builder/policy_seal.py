@@ -8,7 +8,7 @@ from kofferdam.sgt import policy_values as values
 from kofferdam.sgt.policy_toml import Node, wrong
 from kofferdam.sgt.policy_values import Pattern
 
-KEYS = ("page_tables", "symbols", "include", "exclude")
+KEYS = ("credentials", "page_tables", "symbols", "include", "exclude")
 EXAMPLE = 'symbols = { NAME = ["WRITER", ...] }'
 
 
@@ -19,10 +19,16 @@ class SealRules(NamedTuple):
     # Of the known security state.
     include: tuple[Pattern, ...] = ()
     exclude: tuple[Pattern, ...] = ()
+    # None if the policy does not say. They are then sealed if anything else asks for keys.
+    credentials: bool | None = None
+
+    @property
+    def seals_credentials(self) -> bool:
+        return self.credentials is not False
 
     @property
     def asks_for_keys(self) -> bool:
-        return bool(self.page_tables or self.symbols or self.include)
+        return bool(self.credentials or self.page_tables or self.symbols or self.include)
 
 
 def _flag(node: Node) -> bool:
@@ -40,6 +46,8 @@ def _symbol(node: Node) -> tuple[Pattern, tuple[Pattern, ...]]:
 def read_seal(node: Node | None) -> SealRules:
     keys = values.table(node, "[seal]", KEYS) if node else {}
     symbols = values.table(keys["symbols"], EXAMPLE, None) if "symbols" in keys else {}
-    include, exclude = (values.names(keys[key]) if key in keys else () for key in KEYS[2:])
+    include, exclude = (values.names(keys[key]) if key in keys else () for key in KEYS[-2:])
     page_tables = "page_tables" in keys and _flag(keys["page_tables"])
-    return SealRules(page_tables, tuple(map(_symbol, symbols.values())), include, exclude)
+    credentials = _flag(keys["credentials"]) if "credentials" in keys else None
+    listed = tuple(map(_symbol, symbols.values()))
+    return SealRules(page_tables, listed, include, exclude, credentials)

@@ -186,8 +186,9 @@ def resolve_seals(core: CoreCode, rules: SealRules) -> ResolvedSeals:
             left.add(state.name)
 
     report = [f"Sealed: {', '.join(sorted({seal.name for seal in seals})) or 'no variable'}"]
-    if rules.page_tables:
-        report[0] += "; and page tables"
+    others = ["credentials"] * rules.seals_credentials + ["page tables"] * rules.page_tables
+    if others:
+        report[0] += f"; and {' and '.join(others)}"
     if left:
         report.append(
             "  left out, as their pages may be busy ([seal] include takes them): "

@@ -5,7 +5,15 @@ from contextlib import ExitStack, suppress
 
 import pytest
 import support_table
-from support import ISOLATED, ISOLATED_FIXTURES, NEWEST, OLDEST, attach_symbols, guest_root
+from support import (
+    ISOLATED,
+    ISOLATED_FIXTURES,
+    NEWEST,
+    OLDEST,
+    attach_symbols,
+    forget_if_dead,
+    guest_root,
+)
 
 from kofferdam.errors import KofferdamError
 from kofferdam.inputs import ModuleTree
@@ -22,6 +30,7 @@ gc.set_threshold(GC_THRESHOLD)
 IN_CI_ONLY_ON = {
     **dict.fromkeys(("attach", "lifecycle", "neighbours"), NEWEST),
     **dict.fromkeys(("privileged", "responses", "rules", "sequences"), OLDEST),
+    **dict.fromkeys(("seals", "credentials"), OLDEST),
 }
 
 
@@ -33,6 +42,9 @@ def pytest_collection_modifyitems(items):
         if name and item.get_closest_marker("guest"):
             item.add_marker(pytest.mark.xdist_group(name))
             if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_guest_"), name) != name:
+                item.add_marker(pytest.mark.boots)
+            # `validate` and the matrix show the default seals in CI.
+            if item.callspec.params.get("is_sealed") is False:
                 item.add_marker(pytest.mark.boots)
 
 
@@ -117,14 +129,10 @@ def running(stock):
 
 @pytest.fixture
 def guests(stock, machine, running):
-    """Guests by name. One that a failed test has killed is booted again for the next."""
+    """Guests by name."""
 
     def get(name, mode=None, **settings):
-        if name in running:
-            try:
-                running[name][0].run("true", timeout=30)
-            except KofferdamError:
-                running.pop(name)[1].close()
+        forget_if_dead(running, name)
         if name not in running:
             with ExitStack() as stack:
                 root = guest_root(stock, machine)

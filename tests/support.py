@@ -15,6 +15,7 @@ import pytest
 
 from kofferdam import host
 from kofferdam.bundle import schema, sha256
+from kofferdam.errors import KofferdamError
 from kofferdam.inputs import load_module
 from kofferdam.validation import debian
 from kofferdam.validation.initramfs import SOURCES
@@ -77,6 +78,15 @@ def guest_root(stock, machine):
     return root
 
 
+def forget_if_dead(running, name):
+    """A guest that a failed test has killed is booted again for the next."""
+    if name in running:
+        try:
+            running[name][0].run("true", timeout=30)
+        except KofferdamError:
+            running.pop(name)[1].close()
+
+
 def slide_of(guest, kernel):
     return int(guest.run("grep -m1 ' _stext$' /proc/kallsyms").split()[0], 16) - kernel.text.start
 
@@ -122,9 +132,10 @@ def status(guest):
 
 
 def pkrs_writes(guest):
-    """Less the two for each write beside a sealed variable, of which root's forks make a few."""
-    counters = status(guest)["counters"]
-    return counters["pkrs_writes"] - 2 * counters["neighbour_writes"]
+    """Less the two for each opening of the sealed key, of which each new process makes a few."""
+    report = status(guest)
+    openings = report["counters"]["neighbour_writes"] + report["credentials"]["openings"]
+    return report["counters"]["pkrs_writes"] - 2 * openings
 
 
 def events(guest):

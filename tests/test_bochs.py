@@ -3,6 +3,7 @@
 import pytest
 from incident import DENY_LOADING, block, check, policy
 from kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
+from seal_guests import OUTSIDE, POLICY, attempt, bundle_for, command
 from strict import Fixture, make_machine
 from support import (
     BALANCE,
@@ -72,16 +73,24 @@ def rules(newest, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def sealed(newest, tmp_path_factory):
+    return bundle_for(newest, tmp_path_factory.mktemp("sealed") / "bundle", POLICY, True)
+
+
+@pytest.fixture(scope="module")
 def strict_machine(newest, tmp_path_factory):
     return make_machine(newest, tmp_path_factory.mktemp("strict"))
 
 
 @pytest.fixture(scope="module")
-def booted(newest, machine, rules, strict_machine):
+def booted(newest, machine, rules, sealed, strict_machine):
     """One guest, since a boot takes minutes: first stock, to see what stock does; then guarded."""
     root = machine.root(only=["nls_cp437", "nls_ascii"])
     root.compile(REPOSITORY / "tests/probe.c")
     root.copy(newest.fixture("reads_tables"), "root/reads_tables.ko")
+    root.copy(newest.fixture(OUTSIDE), f"root/{OUTSIDE}.ko")
+    root.compile(REPOSITORY / "tests/identity.c")
+    root.copy(sealed, "sealed")
     root.copy(rules, "rules")
     root.copy(strict_machine.bundle.folder, "strict")
     with boot_bochs(machine.kernel, root) as guest:
@@ -157,6 +166,21 @@ def test_reload_hotplug_and_a_second_apply(guest):
         guest.run(f"echo 0 >{online}; echo 1 >{online}")
         guest.run("kofferdam-ctl revert; kofferdam-ctl apply", timeout=900)
     assert_stopped(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
+
+
+def test_sealed_credentials_and_tables(guest, machine):
+    guest.run(f"rmmod {' '.join(reversed(machine.bundle.isolated))}")
+    guest.run("kofferdam-ctl revert; /sealed/kofferdam-ctl apply", timeout=900)
+    with loaded(guest, OUTSIDE):
+        with no_events(guest):
+            guest.run("identity ids; identity keys; identity spaces", timeout=900)
+            guest.run(f"{command(OUTSIDE, 'count', 0, 1)}; sleep 1", timeout=900)
+            assert attempt(guest, OUTSIDE, "count", 0, 1) == (True, 0)
+        for fault, address in (("cred", 8), ("commit", 0), ("table", 0), ("load_root", 0)):
+            assert attempt(guest, OUTSIDE, fault, address) == (False, KILLED)
+        assert attempt(guest, OUTSIDE, "swap")[1] == KILLED
+    guest.run("kofferdam-ctl revert", timeout=900)
+    machine.start(guest, Mode.ENFORCE, timeout=900)
 
 
 def test_strict_gates(guest, machine, strict_machine):

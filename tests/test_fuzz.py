@@ -32,7 +32,7 @@ from kofferdam.rewriter.attach import plan_attachment
 from kofferdam.rewriter.encode_sgt import HEADER, encode_sgt, with_header
 from kofferdam.rewriter.gates import rewrite_module
 from kofferdam.rewriter.header import generate_header
-from kofferdam.rewriter.plan import plan_kernel
+from kofferdam.rewriter.plan import Sealing, plan_kernel
 from kofferdam.rewriter.policy_module import SECTION
 from kofferdam.rewriter.verify import verify_module
 from kofferdam.sgt.build import build_sgt
@@ -225,7 +225,7 @@ def build_loader(core, result, folder):
     kernel, sgt = core.kernel, result.sgt
     attachments = [plan_attachment(kernel, gates) for gates in sgt.modules]
     texts = (path.read_text() for path in monitor.SOURCES.glob("*.h"))
-    header = generate_header(kernel, plan_kernel(core), sgt, attachments, texts)
+    header = generate_header(kernel, plan_kernel(core, Sealing()), sgt, attachments, texts)
     identity = result.built.gatekeeper_identity
     (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
     # Locks, keys and the log have no part in parsing.

@@ -107,7 +107,11 @@ def test_the_model_adds_up_and_the_work_goes_through_the_modules(benchmarks):
         cycles = counts["instructions"] + 185 * counts["pkrs_writes"] + 1000 * counts["faults"]
         assert counts["cycles"] == pytest.approx(cycles + 300 * counts[SWITCHES], 1e-3)
         assert row["stock"]["pkrs_writes"] == 0
-        assert bool(row["modules"]) == (row["group"] != "system") == (counts["pkrs_writes"] > 1)
+        assert bool(row["modules"]) == (row["group"] != "system")
+        # A new process gets a cred.
+        has_writes = bool(row["modules"]) or row["name"] in ("fork", "exec")
+        assert (counts["pkrs_writes"] > 1) == has_writes
+    assert [benchmarks[name]["retrofit"]["pkrs_writes"] for name in ("read", "write")] == [0, 0]
     assert {"nf_tables", "virtio_net"} <= set(benchmarks["nginx-ipv6"]["modules"])
     assert {"fat", "loop"} <= set(benchmarks["fio-vfat"]["modules"])
     # What these do is known without counting.

@@ -1,15 +1,24 @@
 """Page tables and security state: each fault lands on stock, and the kernel's own work goes on."""
 
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
-
 import pytest
 from debian_system import FIRMWARE, SUITE
 from kernel_features import stop_ftrace, use_bpf, use_ftrace, use_kprobes, use_static_keys_and_calls
+from seal_guests import (
+    INSIDE,
+    OUTSIDE,
+    POLICY,
+    STORM,
+    Pair,
+    attempt,
+    both_ways,
+    bundle_for,
+    command,
+    started,
+    stopped,
+    variable,
+)
 from support import (
     KILLED,
-    OLDEST,
-    REPOSITORY,
     attach_symbols,
     document,
     kofferdam,
@@ -18,39 +27,20 @@ from support import (
     status,
 )
 
-from kofferdam.errors import KofferdamError
 from kofferdam.retrofit import make_bundle
 from kofferdam.sgt.keys import Key
 from kofferdam.validate_keys import landmarks
 from kofferdam.validation import debian, lean
-from kofferdam.validation.guest import Guest
-from kofferdam.validation.initramfs import SOURCES
 from kofferdam.validation.qemu import boot_qemu
-from kofferdam.validation.stock import kernel_list
 from kofferdam.validation.witness import observe
 from kofferdam.validation.witness_tables import table_keys
 from kofferdam.vm import Machine, Mode
 
+pytest_plugins = ["seal_guests"]
 pytestmark = pytest.mark.guest
 
-INSIDE, OUTSIDE = "seal_inside", "seal_outside"
-POLICY = """format = 1
-[seal]
-page_tables = {}
-include = ["aa_*", "kernel_locked_down"]
-symbols = {{ vm_swappiness = ["proc_dointvec_minmax"], sysctl_max_map_count = [] }}
-"""
-# The second variable is the first one's neighbour.
-OTHER_POLICY = """format = 1
-[seal]
-page_tables = {}
-exclude = ["core_pattern"]
-symbols.core_name_size = []
-"""
-NEEDED = ("nls_cp437", "nls_ascii", "nls_iso8859_1", "nls_utf8", "veth", "virtio_pci", "efivarfs")
 PROFILE = "profile shy { file, deny /etc/passwd r, }"
 APPARMOR = "/sys/module/apparmor/parameters/mode"
-STORM = "for i in $(seq {}); do sleep 2 & done; wait"
 WORK = {
     "su": "su nobody -c 'id -u; probe ids'",
     "setuid": "cp $(which probe) /tmp/raised; chmod 4755 /tmp/raised;"
@@ -76,101 +66,6 @@ EXPECTED = {
     "huge pages and swap": "\n3",
     "modules and CPUs": "2",
 }
-
-
-class Pair(NamedTuple):
-    is_sealed: bool
-    machine: Machine
-    stock: Guest
-    guest: Guest
-
-
-def each_way():
-    """`validate` and the matrix show the default in CI."""
-    for name in kernel_list():
-        for is_sealed in (False, True):
-            marks = [pytest.mark.boots] * ((name, is_sealed) != (OLDEST, True))
-            yield pytest.param(
-                name, is_sealed, marks=marks, id=f"{name}-{'sealed' if is_sealed else 'default'}"
-            )
-
-
-both_ways = pytest.mark.parametrize(("stock", "running_pair"), list(each_way()), indirect=True)
-
-
-def bundle_for(stock, folder, policy, is_sealed):
-    (folder.parent / "policy").write_text(policy.format(str(is_sealed).lower()))
-    modules = ["fat", "vfat", "loop", str(stock.fixture(INSIDE))]
-    make_bundle(stock.given, modules, folder.parent / "policy", folder)
-    return folder
-
-
-@contextmanager
-def started(stock, machine, mode, other=None, **settings):
-    root = machine.root([name for name in NEEDED if name in machine.tree.paths])
-    root.copy(stock.fixture(OUTSIDE), f"root/{OUTSIDE}.ko")
-    root.compile(REPOSITORY / "tests/probe.c")
-    root.compile(SOURCES / "measure.c")
-    root.add_file("etc/passwd", b"root::0:0::/:/bin/sh\nnobody::65534:65534::/:/bin/sh\n")
-    root.add_file("etc/group", b"root::0:\nnogroup::65534:\n")
-    apparmor = debian.unpacked("apparmor", "bookworm", ["apparmor"], lambda _: False)
-    root.add_program(apparmor / "sbin/apparmor_parser", "usr/bin/apparmor_parser")
-    if other:
-        root.copy(other, "other")
-    with boot_qemu(machine.kernel, root, **settings) as guest:
-        attach_symbols(guest, machine)
-        guest.run(f"chmod 755 /; chmod 1777 /tmp; insmod {OUTSIDE}.ko")
-        machine.start(guest, mode)
-        guest.pause()
-        yield guest
-
-
-@pytest.fixture(scope="module")
-def running_pair(request, stock, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seals")
-    machine = Machine.of(bundle_for(stock, folder / "bundle", POLICY, request.param))
-    other = bundle_for(stock, folder / "other", OTHER_POLICY, request.param)
-    with (
-        started(stock, machine, Mode.STOCK) as plain,
-        started(stock, machine, Mode.ENFORCE, other) as guest,
-    ):
-        yield Pair(request.param, machine, plain, guest)
-
-
-@pytest.fixture
-def pair(running_pair):
-    yield running_pair
-    for guest in running_pair[2:]:
-        with suppress(KofferdamError, OSError):
-            guest.pause()
-
-
-@pytest.fixture
-def guest(pair):
-    return pair.guest
-
-
-def command(module, fault, address=0, number=0):
-    return f"echo {fault} {address:x} {number} >/proc/{module}"
-
-
-def attempt(guest, module, fault, address=0, number=0):
-    """Whether it landed, and how its task ended."""
-    ended = guest.attempt(f"{command(module, fault, address, number)}; true").status
-    return guest.read(f"/sys/module/{module}/parameters/landed") == "Y", ended
-
-
-def stopped(pair, module, fault, place=lambda guest: 0):
-    assert attempt(pair.stock, module, fault, place(pair.stock)) == (True, 0)
-    with new_events(pair.guest) as found:
-        assert attempt(pair.guest, module, fault, place(pair.guest)) == (False, KILLED)
-    (event,) = found
-    assert event["compartment"] == (INSIDE if module == INSIDE else "core")
-    return event
-
-
-def variable(name, offset=0):
-    return lambda guest: guest.symbol(name) + offset
 
 
 def code(guest):

@@ -19,7 +19,7 @@ from support import (
 from kofferdam.lifter.core import CoreCode
 from kofferdam.rewriter.kernel_patches import When
 from kofferdam.rewriter.pieces import Tactic
-from kofferdam.rewriter.plan import plan_kernel
+from kofferdam.rewriter.plan import Sealing, plan_kernel
 from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.validation import sequences
 from kofferdam.validation.guest import GuestDied
@@ -35,7 +35,7 @@ BOOTS = int(os.environ.get("BOOTS", "5"))
 
 @pytest.fixture(scope="session")
 def plan(kernel):
-    return plan_kernel(CoreCode(kernel))
+    return plan_kernel(CoreCode(kernel), Sealing())
 
 
 def agreed_sequences(guest):

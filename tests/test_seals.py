@@ -8,6 +8,8 @@ from support import REPOSITORY
 from kofferdam.errors import InputError
 from kofferdam.learn_text import kept_tables
 from kofferdam.lifter.core import CoreCode
+from kofferdam.lifter.credentials import Use
+from kofferdam.rewriter.plan_creds import plan_credentials
 from kofferdam.sgt.policy import parse_policy
 from kofferdam.sgt.seals import resolve_seals
 
@@ -89,6 +91,28 @@ def test_the_example_resolves(kernel):
     policy = parse_policy((REPOSITORY / "fixtures/policies/seals.toml").read_bytes())
     found = resolve_seals(CoreCode(kernel), policy.seal)
     assert (found.warnings, found.report[0].endswith("page tables")) == ((), True)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_sealed", "asks_for_keys"),
+    [("", True, False), ("credentials = true", True, True), ("credentials = false", False, False)],
+)
+def test_credentials_are_sealed_unless_the_policy_says_otherwise(text, is_sealed, asks_for_keys):
+    rules = parse_policy((HEAD + text).encode()).seal
+    assert (rules.seals_credentials, rules.asks_for_keys) == (is_sealed, asks_for_keys)
+
+
+def test_the_lifter_finds_who_counts_and_fills_in_creds(kernel):
+    plan = plan_credentials(CoreCode(kernel))
+    names = {use: set() for use in Use}
+    for place, use in plan.stores.items():
+        names[use].add(kernel.symbol_at(place).name.partition(".")[0])
+    assert {"override_creds", "__ptrace_link"} <= names[Use.GET]
+    assert {"revert_creds", "abort_creds"} <= names[Use.PUT]
+    assert {"__sys_setuid", "do_faccessat"} <= names[Use.OTHER]
+    writers = {kernel.symbol_at(code.start).name for code in plan.writers}
+    assert {"__sys_setresuid", "begin_new_exec", "userns_install"} <= writers
+    assert writers.isdisjoint({"bprm_execve", "vfs_write", "revert_creds"})
 
 
 def test_learn_keeps_the_table():

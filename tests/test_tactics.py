@@ -163,7 +163,7 @@ def test_planted_sequences_go_and_behaviour_stays(kernel, cases, tmp_path):
 
 def test_the_generated_code_needs_every_tactic(cases):
     used = Counter(patch.tactic for *_, patches in cases for patch in patches)
-    assert used.keys() == set(Tactic) - {Tactic.GUARD, Tactic.ERASE, Tactic.CHECK}
+    assert used.keys() == set(Tactic) - {Tactic.GUARD, Tactic.ERASE, Tactic.CHECK, Tactic.HOOK}
 
 
 def test_a_sequence_that_the_rewriting_makes_is_not_left(kernel, tmp_path):

@@ -18,6 +18,7 @@ enum kind {
 	READ,
 	WRITE_IN_INTERRUPT,
 	WRITE_TABLE,
+	WRITE_CRED,
 };
 
 /* faults.S has these. */
@@ -31,13 +32,22 @@ void irq_work_queue(void *work);
 void irq_work_sync(void *work);
 int _printk(const char *format, ...);
 
-/* The last byte of the name of the first process. */
+static unsigned long first_process(void)
+{
+	return *(unsigned long *)(init_task + OFFSET__task_struct__tasks__next) -
+	       OFFSET__task_struct__tasks;
+}
+
+/* The last byte of its name. */
 static unsigned long in_general_heap(void)
 {
-	unsigned long link = *(unsigned long *)(init_task + OFFSET__task_struct__tasks__next);
+	return first_process() + OFFSET__task_struct__comm + SIZE__task_struct__comm - 1;
+}
 
-	return link - OFFSET__task_struct__tasks + OFFSET__task_struct__comm +
-	       SIZE__task_struct__comm - 1;
+/* Its saved group ID, which nothing looks at meanwhile. */
+static unsigned long in_cred(void)
+{
+	return *(unsigned long *)(first_process() + OFFSET__task_struct__cred) + OFFSET__cred__sgid;
 }
 
 /* In the root table, a byte of an entry that no program uses, and that is not present. */
@@ -84,6 +94,8 @@ int init_module(void)
 		address = page_offset_base + slow_virt_to_phys((void *)address);
 	if (kind == WRITE_HEAP)
 		address = in_general_heap();
+	if (kind == WRITE_CRED)
+		address = in_cred();
 	if (kind == WRITE_TABLE)
 		address = in_page_table();
 	/* A load that is stopped gives zero, and no function starts with that. */

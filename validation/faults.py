@@ -27,6 +27,7 @@ class Kind(IntEnum):
     READ = 3
     WRITE_IN_INTERRUPT = 4
     WRITE_TABLE = 5
+    WRITE_CRED = 6
 
 
 class Door(NamedTuple):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 import re
 import time
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,6 +52,26 @@ class Snapshot:
 
     def mapping_at(self, address: int) -> Mapping:
         return next(m for m in self.mappings if 0 <= address - m.virtual < m.size)
+
+    def physical(self, address: int) -> int:
+        """Of an address that is mapped."""
+        mapping = self.mappings[bisect_right(self.mappings, address, key=lambda m: m.virtual) - 1]
+        return mapping.physical + address - mapping.virtual
+
+    def word(self, ram: mmap.mmap, address: int) -> int:
+        at = self.physical(address)
+        return int.from_bytes(ram[at : at + 8], "little")
+
+    def keys_of(self, places: Iterable[int]) -> dict[int, set[int]]:
+        """For each physical address, the keys of its mappings."""
+        keys: dict[int, set[int]] = {place: set() for place in sorted(places)}
+        ordered = list(keys)
+        for mapping in self.mappings:
+            bounds = (mapping.physical - 1, mapping.physical + mapping.size - 1)
+            first, last = (bisect_right(ordered, bound) for bound in bounds)
+            for place in ordered[first:last]:
+                keys[place].add(mapping.key)
+        return keys
 
     def aliases(self, mappings: list[Mapping]) -> list[Mapping]:
         """Every mapping of the memory behind these, themselves included."""

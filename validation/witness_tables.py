@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,21 +28,14 @@ class Landmarks(NamedTuple):
     lru: int
 
 
-def _word(ram: mmap.mmap, snapshot: Snapshot, starts: list[int], address: int) -> int:
-    mapping = snapshot.mappings[bisect_right(starts, address) - 1]
-    at = mapping.physical + address - mapping.virtual
-    return int.from_bytes(ram[at : at + 8], "little")
-
-
 def _listed_roots(ram: mmap.mmap, snapshot: Snapshot, marks: Landmarks) -> Iterator[int]:
-    starts = [mapping.virtual for mapping in snapshot.mappings]
-    pages = _word(ram, snapshot, starts, marks.vmemmap_base)
-    link = _word(ram, snapshot, starts, marks.pgd_list)
+    pages = snapshot.word(ram, marks.vmemmap_base)
+    link = snapshot.word(ram, marks.pgd_list)
     for _ in range(len(ram) // PAGE_SIZE):
         if link == marks.pgd_list:
             return
         yield (link - marks.lru - pages) // marks.page_size * PAGE_SIZE
-        link = _word(ram, snapshot, starts, link)
+        link = snapshot.word(ram, link)
 
 
 def _gather(ram: mmap.mmap, table: int, shift: int, found: set[int]) -> None:
@@ -63,11 +55,4 @@ def table_keys(guest: QemuGuest, marks: Landmarks) -> dict[int, set[int]]:
         tables: set[int] = set()
         for root in (*view.roots, *_listed_roots(view.ram, snapshot, marks)):
             _gather(view.ram, root, view.top_shift, tables)
-    ordered = sorted(tables)
-    keys: dict[int, set[int]] = {table: set() for table in ordered}
-    for mapping in snapshot.mappings:
-        bounds = (mapping.physical - 1, mapping.physical + mapping.size - 1)
-        first, last = (bisect_right(ordered, bound) for bound in bounds)
-        for table in ordered[first:last]:
-            keys[table].add(mapping.key)
-    return keys
+    return snapshot.keys_of(tables)

@@ -1,0 +1,266 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The kernel's functions that make, hand out and free creds. Each is diverted here just past its
+ * ftrace site, whoever calls it, and runs with the sealed key. These may sleep.
+ */
+#include "monitor.h"
+
+#define TS_COMPAT 2
+#define X32_BIT 0x40000000
+
+#define BODY(name, offset) asm(".set body_" #name ", kd_moved + " #offset);
+KD_CRED_BODIES(BODY)
+
+union cred *body_prepare_creds(void);
+union cred *body_prepare_kernel_cred(void *daemon);
+union cred *body_cred_alloc_blank(void);
+union cred *prepare_exec_creds(void);
+int body_commit_creds(union cred *new);
+int body_copy_creds(union task_struct *task, ulong flags);
+void body_exit_creds(union task_struct *task);
+
+#define OPENED(name)                                \
+	long body_##name(long a, long b, long c);   \
+	long kd_hook_##name(long a, long b, long c) \
+	{                                           \
+		u32 previous = kd_creds_open();     \
+		long result = body_##name(a, b, c); \
+		kd_creds_close(previous);           \
+		return result;                      \
+	}
+KD_CRED_OPENED(OPENED)
+OPENED(put_cred_rcu)
+
+/* A tracer may have taken over the return address, and then only the unwinder can tell. */
+static bool is_kernels_call(ulong from)
+{
+	const union module *module;
+	ulong flags;
+	bool found;
+
+	if (kd_is_cred_function(from))
+		return true;
+	module = kd_module_of(from);
+	if (module && module != &__this_module && !is_livepatch(module))
+		return false;
+	flags = irq_save();
+	found = kd_is_in_cred_function(NULL);
+	irq_restore(flags);
+	return found;
+}
+
+static union cred *drafted(union cred *cred, u32 previous, ulong from)
+{
+	/* With the key open already, the caller is another of these. */
+	bool is_loose = cred && previous && !is_kernels_call(from);
+
+	if (cred)
+		cred->owner = kd_token_of(current_task()) | (is_loose ? KD_DRAFT_LOOSE : 0);
+	kd_creds_close(previous);
+	return cred;
+}
+
+union cred *kd_hook_prepare_creds(void)
+{
+	u32 previous = kd_creds_open();
+
+	return drafted(body_prepare_creds(), previous, (ulong)__builtin_return_address(0));
+}
+
+union cred *kd_hook_prepare_kernel_cred(void *daemon)
+{
+	u32 previous = kd_creds_open();
+
+	return drafted(body_prepare_kernel_cred(daemon), previous,
+		       (ulong)__builtin_return_address(0));
+}
+
+union cred *kd_hook_prepare_exec_creds(void)
+{
+	u32 previous = kd_creds_open();
+
+	return drafted(prepare_exec_creds(), previous, (ulong)prepare_exec_creds);
+}
+
+/* It is nobody's draft: a task hands it to its parent, which fills it in with the next. */
+union cred *kd_hook_cred_alloc_blank(void)
+{
+	u32 previous = kd_creds_open();
+	union cred *cred = body_cred_alloc_blank();
+
+	kd_creds_close(previous);
+	return cred;
+}
+
+#if HAS__key_change_session_keyring
+void body_key_change_session_keyring(void *work);
+
+void kd_hook_key_change_session_keyring(void *work)
+{
+	union cred *cred = work - OFFSET__cred__rcu;
+	u32 previous = kd_creds_open();
+
+	cred->owner = kd_token_of(current_task());
+	body_key_change_session_keyring(work);
+	kd_creds_close(previous);
+}
+#endif
+
+/* The numbers are the ABI's: execve, the set*id family, setgroups, capset, prctl, unshare, setns.
+ */
+static bool is_meant_to_change_identity(void)
+{
+	static const u16 calls[] = { 59,  105, 106, 113, 114, 116, 117, 119, 122,
+				     123, 126, 157, 272, 308, 322, 520, 545, 0 };
+	static const u16 calls_32[] = { 11,  23,  46,  70,  71,	 81,  138, 139, 164,
+					170, 172, 185, 203, 204, 206, 208, 210, 213,
+					214, 215, 216, 310, 346, 358, 0 };
+	const struct pt_regs *regs = kd_user_regs();
+	u32 status = *(u32 *)(current_task()->bytes + OFFSET__task_struct__thread_info__status);
+
+	for (const u16 *call = status & TS_COMPAT ? calls_32 : calls; *call; call++)
+		if (*call == ((u32)regs->orig_ax & ~X32_BIT))
+			return true;
+	/* It has never been in user mode, and is starting a program for the kernel. */
+	return !regs->cs;
+}
+
+static bool has_identity_of(const union cred *cred, const union cred *other)
+{
+#define IS_SAME(offset, size) !memcmp(cred->bytes + offset, other->bytes + offset, size) &&
+	return KD_CRED_IDENTITY(IS_SAME) true;
+}
+
+/* Interrupts off. A keyring or a security module's label can change in any system call. */
+static const char *fault_in(union cred *new)
+{
+	bool is_draft;
+
+	if (kd_cred_at((ulong)new) != new)
+		return "commit_creds: not a sealed cred";
+	if ((new->owner & KD_DRAFT_FLAGS) == KD_DRAFT_LOOSE)
+		return "commit_creds: a module's cred";
+	is_draft = new->owner & KD_DRAFT_EARLY || kd_is_own_draft(new);
+	if (is_draft && is_meant_to_change_identity())
+		return NULL;
+	if (has_identity_of(new, kd_creds_of(current_task())->real_cred) &&
+	    (is_draft || kd_is_in_cred_function(NULL)))
+		return NULL;
+	return is_draft ? "commit_creds: not in a system call for that"
+			: "commit_creds: not the task's own draft";
+}
+
+static bool refuses(union cred *new, struct kd_row *row, ulong from)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	const struct kd_sgt_module *module;
+	bool audit = kd_is_auditing(rules);
+	const char *fault;
+	u32 rights;
+
+	if (row && kd_roll_refuses(row, false))
+		return true;
+	if (!(fault = fault_in(new)) || kd_is_trusted_code(NULL))
+		return false;
+	module = kd_module_at(kd_isolated_caller(NULL));
+	rights = module ? kd_compartment_of(module)->rights : KD_RIGHTS_CORE;
+	kd_report(&(struct kd_violation){
+		.rights = rights,
+		.owner = KD_CREDS_OWNER,
+		.source = from,
+		.address = (ulong)new,
+		.target = fault,
+		.access = KD_CALL,
+		.action = audit ? KD_LOGGED : kd_response(rules, rights),
+	});
+	return !audit;
+}
+
+/* The task has been given its cred, which is no draft from now on. Interrupts off. */
+static void record(const union task_struct *task, struct kd_row *row)
+{
+	union cred *cred = kd_creds_of(task)->real_cred;
+
+	if (row)
+		row->cred = cred;
+	if (kd_cred_at((ulong)cred) == cred && cred->owner)
+		cred->owner = 0;
+}
+
+/* One that is refused is not freed: the caller may not have had a reference to give. */
+int kd_hook_commit_creds(union cred *new)
+{
+	const union task_struct *task = current_task();
+	u32 previous = kd_creds_open();
+	ulong flags = irq_save();
+	int error = -EPERM;
+	bool is_refused = READ_ONCE(kd_creds_sealed) &&
+			  refuses(new, kd_row_of(task, false), (ulong)__builtin_return_address(0));
+
+	kd_stash_empty(kd_creds_of(task)->real_cred);
+	irq_restore(flags);
+	if (!is_refused)
+		error = body_commit_creds(new);
+	flags = irq_save();
+	if (!is_refused && READ_ONCE(kd_creds_on))
+		record(task, kd_row_of(task, true));
+	irq_restore(flags);
+	kd_creds_close(previous);
+	return error;
+}
+
+static void strike(const union task_struct *task)
+{
+	ulong flags = irq_save();
+	struct kd_row *row = READ_ONCE(kd_creds_on) ? kd_row_of(task, false) : NULL;
+
+	if (row)
+		store_release(row->task, NULL);
+	irq_restore(flags);
+}
+
+/* Returns 0 if the new task has a row, or needs none. */
+static int admit(const union task_struct *task)
+{
+	ulong flags = irq_save();
+	int error = 0;
+
+	if (READ_ONCE(kd_creds_on)) {
+		struct kd_row *own = kd_row_of(current_task(), false);
+
+		if (own && kd_roll_refuses(own, true))
+			error = -EPERM;
+		else if (!kd_row_for(task))
+			error = -EAGAIN;
+	}
+	irq_restore(flags);
+	return error;
+}
+
+int kd_hook_copy_creds(union task_struct *task, ulong clone_flags)
+{
+	u32 previous = kd_creds_open();
+	int error = admit(task) ?: body_copy_creds(task, clone_flags);
+	ulong flags = irq_save();
+
+	if (error)
+		strike(task);
+	else if (READ_ONCE(kd_creds_on))
+		record(task, kd_row_of(task, true));
+	irq_restore(flags);
+	kd_creds_close(previous);
+	return error;
+}
+
+/* Any context but an NMI. */
+void kd_hook_exit_creds(union task_struct *task)
+{
+	u32 previous = kd_creds_open();
+	ulong flags = irq_save();
+
+	strike(task);
+	kd_stash_empty(kd_creds_of(task)->real_cred);
+	irq_restore(flags);
+	body_exit_creds(task);
+	kd_creds_close(previous);
+}

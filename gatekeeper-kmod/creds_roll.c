@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The roll says which cred each task was last given, and each system call begins by comparing. A
+ * task's own pointers cannot be sealed, since they lie among its busiest data.
+ */
+#include "monitor.h"
+
+#define LEAST_ROWS 4096UL
+/* Twice the number of process IDs that there can be. */
+#define MOST_ROWS (8UL << 20)
+/* No task takes fewer pages, with its stack. */
+#define TASK_PAGES 6
+#define PROBES 256
+/* In rows. Tasks lie close together, so the next place to try lies far away. */
+#define STRIDE 0x9e3779b1UL
+#define ENOSYS 38
+
+extern int max_threads;
+extern const ulong _totalram_pages;
+extern char do_syscall_64[];
+void ct_irq_enter(void);
+void ct_irq_exit(void);
+
+/* creds_entry.S reads these, with interrupts off. No task is in the first row for a start. */
+static const struct kd_row nobody;
+const struct kd_row *kd_roll = &nobody;
+ulong kd_roll_mask;
+
+ulong kd_roll_bytes(void)
+{
+	ulong rows = LEAST_ROWS;
+
+	while (rows < MOST_ROWS && rows < (ulong)max_threads && rows < _totalram_pages / TASK_PAGES)
+		rows *= 2;
+	return rows * sizeof(struct kd_row);
+}
+
+void kd_roll_start(ulong bytes)
+{
+	kd_set(kd_roll, kd_vault->roll);
+	kick_all_cpus_sync();
+	kd_set(kd_roll_mask, bytes - sizeof(struct kd_row));
+}
+
+void kd_roll_stop(void)
+{
+	kd_set(kd_roll_mask, 0);
+	kick_all_cpus_sync();
+	kd_set(kd_roll, &nobody);
+	kick_all_cpus_sync();
+}
+
+static struct kd_row *probe(const union task_struct *task, ulong attempt)
+{
+	ulong offset = ((ulong)task >> KD_ROLL_SHIFT) + attempt * STRIDE * sizeof(struct kd_row);
+
+	return (void *)kd_vault->roll + (offset & kd_roll_mask);
+}
+
+/*
+ * Interrupts off. Adding needs the key, and believes the task; NULL then means that there is no
+ * room. Only the task itself adds its row, or its maker, or apply while neither can run.
+ */
+struct kd_row *kd_row_of(const union task_struct *task, bool adds)
+{
+	for (ulong attempt = 0; attempt < PROBES; attempt++)
+		if (READ_ONCE(probe(task, attempt)->task) == task)
+			return probe(task, attempt);
+	return adds ? kd_row_for(task) : NULL;
+}
+
+/* That, for one that is known to have none. A row that is left from another task is used again. */
+struct kd_row *kd_row_for(const union task_struct *task)
+{
+	for (ulong attempt = 0; attempt < PROBES; attempt++) {
+		struct kd_row *row = probe(task, attempt);
+		const union task_struct *found = NULL;
+
+		if (__atomic_compare_exchange_n(&row->task, &found, task, false, __ATOMIC_RELAXED,
+						__ATOMIC_RELAXED) ||
+		    found == task) {
+			row->cred = kd_creds_of(task)->real_cred;
+			return row;
+		}
+	}
+	return NULL;
+}
+
+/*
+ * Interrupts off. If this task's pointers are not as its row says, report that and put them right.
+ * Inside a system call, `cred` may be another for a good reason.
+ */
+bool kd_roll_refuses(struct kd_row *row, bool may_override)
+{
+	union task_creds *task = kd_creds_of(current_task());
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	bool audit = kd_is_auditing(rules), is_real = may_override || task->cred == row->cred;
+	struct kd_held held;
+
+	if ((is_real && task->real_cred == row->cred) || !READ_ONCE(kd_creds_sealed))
+		return false;
+	kd_report(&(struct kd_violation){
+		.rights = KD_RIGHTS_CORE,
+		.owner = KD_CREDS_OWNER,
+		.source = (ulong)do_syscall_64,
+		.address = (ulong)(is_real ? &task->real_cred : &task->cred),
+		.target = is_real ? "task_struct.real_cred" : "task_struct.cred",
+		.access = KD_WRITE,
+		.action = audit ? KD_LOGGED : kd_response(rules, KD_RIGHTS_CORE),
+	});
+	if (audit) {
+		held = kd_creds_enter();
+		row->cred = task->real_cred;
+		kd_leave(held);
+		return false;
+	}
+	/* The task's own references are still with that one. */
+	store_release(task->real_cred, row->cred);
+	if (!may_override)
+		store_release(task->cred, row->cred);
+	return true;
+}
+
+/*
+ * At the start of a system call, with interrupts off and before the kernel's own entry work. The
+ * task is not in its first place, or has another cred. Returns whether the call is to be left out.
+ */
+bool kd_system_call_is_refused(void)
+{
+	const union task_struct *task = current_task();
+	struct kd_row *row;
+	bool is_refused;
+
+	if (!READ_ONCE(kd_creds_sealed))
+		return false;
+	/* It was being forked during apply. */
+	if (!(row = kd_row_of(task, false))) {
+		struct kd_held held = kd_creds_enter();
+
+		kd_row_for(task);
+		kd_leave(held);
+		return false;
+	}
+	if (kd_creds_of(task)->cred == row->cred && kd_creds_of(task)->real_cred == row->cred)
+		return false;
+	ct_irq_enter();
+	is_refused = kd_roll_refuses(row, false);
+	ct_irq_exit();
+	if (is_refused) {
+		kd_user_regs()->orig_ax = -1;
+		kd_user_regs()->ax = -ENOSYS;
+	}
+	return is_refused;
+}

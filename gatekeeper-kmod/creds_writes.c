@@ -1,0 +1,161 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Judge a write to a cred, be it a fault or a store that the plan has turned into a call. */
+#include "monitor.h"
+
+#define COUNTING                                                                          \
+	(1 << KD_STORE_ADD | 1 << KD_STORE_INC | 1 << KD_STORE_XADD | 1 << KD_STORE_SUB | \
+	 1 << KD_STORE_DEC | 1 << KD_STORE_CMPXCHG)
+
+#define WRITER(offset, size) { offset, size },
+static const struct kd_writer writers[] = { KD_CRED_WRITERS(WRITER) };
+
+bool kd_is_cred_function(ulong address)
+{
+	kd_for_each(writer, writers, writers + ARRAY_SIZE(writers))
+		if (address - (ulong)_stext - writer->offset < writer->size)
+			return true;
+	return false;
+}
+
+/* Is one on the stack, with no module in between? Interrupts off. */
+bool kd_is_in_cred_function(struct pt_regs *regs)
+{
+	return kd_is_written_by(regs, writers, ARRAY_SIZE(writers));
+}
+
+/* A draft can outlive its task, and the next task at that address has another canary. */
+ulong kd_token_of(const union task_struct *task)
+{
+	ulong token = (ulong)task;
+
+#if OPTIONAL_SIZE__task_struct__stack_canary
+	token ^= *(ulong *)(task->bytes + OFFSET__task_struct__stack_canary);
+#endif
+	return token & ~KD_DRAFT_FLAGS;
+}
+
+bool kd_is_own_draft(const union cred *cred)
+{
+	ulong owner = READ_ONCE(cred->owner);
+
+	return !(preempt_count() & PREEMPT_NOT_TASK) &&
+	       (owner == ~0UL || (owner & ~KD_DRAFT_FLAGS) == kd_token_of(current_task()));
+}
+
+static bool is_count(union cred *cred, const struct kd_store *store)
+{
+	return store->address == (ulong)kd_usage_of(cred) &&
+	       kd_store_size(store) == sizeof(kd_usage) &&
+	       COUNTING >> store->form % KD_FORM_SIZE & 1;
+}
+
+/* What get_cred() and put_cred() do. */
+static bool is_for_reference(union cred *cred, const struct kd_store *store)
+{
+	return is_count(cred, store) ||
+	       (store->address == (ulong)&cred->non_rcu && kd_store_size(store) == sizeof(int) &&
+		store->form % KD_FORM_SIZE == KD_STORE_MOV && !(u32)store->value);
+}
+
+/* No writer can make a draft its own. */
+static bool spares_owner(const union cred *cred, ulong address, ulong size)
+{
+	return address + size <= (ulong)&cred->owner ||
+	       (address >= (ulong)(&cred->owner + 1) && address + size <= (ulong)(cred + 1));
+}
+
+/* The site is one of the plan's, in a function that counts references or prepares creds. */
+static bool carry_out(struct kd_store *store)
+{
+	union cred *cred = READ_ONCE(kd_creds_on) ? kd_cred_at(store->address) : NULL;
+	struct kd_held held;
+
+	if (!cred ||
+	    !(is_for_reference(cred, store) ||
+	      (kd_is_own_draft(cred) && spares_owner(cred, store->address, kd_store_size(store)))))
+		return false;
+	held = kd_creds_enter();
+	/* The reference that is taken keeps the cred, and so does the one that is given up. */
+	if (is_count(cred, store) && store->form % KD_FORM_SIZE == KD_STORE_DEC &&
+	    kd_is_stashed(cred))
+		kd_stash_fill(cred);
+	kd_store_run(store);
+	if (is_count(cred, store) && store->form % KD_FORM_SIZE == KD_STORE_INC)
+		kd_stash_fill(cred);
+	kd_leave(held);
+	return true;
+}
+
+/* Any context and any rights. Any other store is made with those, and may fault. */
+void kd_checked_cred_store(struct kd_store *store)
+{
+	ulong flags = irq_save();
+	u32 rights = kd_this_cpu->word;
+	bool is_done = rights & KD_WRITE_DISABLE(KD_KEY_SEALED) && !kd_is_strict(rights) &&
+		       carry_out(store);
+
+	irq_restore(flags);
+	if (!is_done)
+		kd_store_run(store);
+}
+
+/* The rest runs inside the fault handler. */
+static bool may_fill(union cred *cred, const struct kd_violation *violation, ulong address,
+		     ulong size, u64 word)
+{
+	ulong owner = READ_ONCE(cred->owner);
+	bool is_own = kd_is_own_draft(cred);
+	/* One task makes a blank one, and queues it by its rcu_head for another to overwrite. */
+	bool is_blank = !cred->user_ns && READ_ONCE(*(kd_usage *)kd_usage_of(cred));
+	ulong head = (ulong)cred + OFFSET__cred__rcu;
+
+	if (is_blank && address >= head && address + size <= head + SIZE__cred__rcu)
+		return in_kernel_text(kd_origin(violation->regs->ip));
+	if (!spares_owner(cred, address, size) || !(is_own || is_blank || owner & KD_DRAFT_EARLY))
+		return false;
+	return (is_own && owner & KD_DRAFT_LOOSE) ||
+	       (kd_is_believed(word) && kd_is_in_cred_function(violation->regs));
+}
+
+static bool carry_out_count(union cred *cred, struct pt_regs *regs, ulong address, bool is_strict)
+{
+	u32 previous = kd_open(KD_RIGHTS_HANDLER);
+	struct kd_faulted faulted;
+	bool is_one = previous && kd_store_decode(regs, &faulted) &&
+		      faulted.store.address == address && is_for_reference(cred, &faulted.store);
+
+	if (is_one && !is_strict) {
+		kd_count_site_note(regs->ip);
+		kd_store_run(&faulted.store);
+		kd_store_retire(regs, &faulted);
+	}
+	kofferdam_close(previous);
+	return is_one;
+}
+
+/* For a sealed page that is neither a table nor the image's. */
+enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
+{
+	ulong address = kd_direct_address(violation->address), size;
+	/* A strict compartment needs a grant too, and a debugger expects its exception. */
+	bool must_step = kd_is_strict(word) || violation->regs->flags & X86_EFLAGS_TF;
+	union cred *cred;
+
+	if (!READ_ONCE(kd_creds_sealed))
+		return KD_CRED_PERMITTED;
+	kd_count(cred_faults);
+	cred = kd_cred_at(address);
+	if (cred && carry_out_count(cred, violation->regs, address, must_step))
+		return must_step ? KD_CRED_PERMITTED : KD_CRED_DONE;
+	size = violation->size ?: kd_access_size(violation) ?: sizeof(u64);
+	if (!cred && kd_is_adopted_page(address) && !(cred = kd_cred_at(address + size - 1)))
+		return KD_CRED_PERMITTED;
+	if ((cred && address >= (ulong)cred && may_fill(cred, violation, address, size, word)) ||
+	    (kd_is_believed(word) && kd_is_trusted_code(violation->regs)))
+		return KD_CRED_PERMITTED;
+	violation->owner = KD_CREDS_OWNER;
+	if (cred)
+		snprintf(violation->place, KD_TEXT_SIZE, "cred+0x%lx",
+			 address > (ulong)cred ? address - (ulong)cred : 0);
+	return KD_CRED_REFUSED;
+}
