@@ -130,7 +130,7 @@ long kd_stashes_tend(void);
 
 /* creds_mend.c */
 void kd_count_site_note(ulong address);
-void kd_count_sites_mend(void);
+long kd_count_sites_mend(void);
 
 /* creds_writes.c */
 struct kd_violation;
@@ -142,7 +142,7 @@ enum kd_cred_verdict {
 };
 ulong kd_token_of(const union task_struct *task);
 bool kd_is_own_draft(const union cred *cred);
-bool kd_is_cred_function(ulong address);
-bool kd_is_in_cred_function(struct pt_regs *regs);
+bool kd_is_cred_caller(ulong address);
+bool kd_is_under_cred_caller(void);
 enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word);
 #endif

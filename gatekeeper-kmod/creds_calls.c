@@ -38,13 +38,13 @@ static bool is_kernels_call(ulong from)
 	ulong flags;
 	bool found;
 
-	if (kd_is_cred_function(from))
+	if (kd_is_cred_caller(from))
 		return true;
 	module = kd_module_of(from);
 	if (module && module != &__this_module && !is_livepatch(module))
 		return false;
 	flags = irq_save();
-	found = kd_is_in_cred_function(NULL);
+	found = kd_is_under_cred_caller();
 	irq_restore(flags);
 	return found;
 }
@@ -121,7 +121,7 @@ static bool is_meant_to_change_identity(void)
 	for (const u16 *call = status & TS_COMPAT ? calls_32 : calls; *call; call++)
 		if (*call == ((u32)regs->orig_ax & ~X32_BIT))
 			return true;
-	/* It has never been in user mode, and is starting a program for the kernel. */
+	/* It has never been in user mode, like one that starts a program for the kernel. */
 	return !regs->cs;
 }
 
@@ -144,7 +144,7 @@ static const char *fault_in(union cred *new)
 	if (is_draft && is_meant_to_change_identity())
 		return NULL;
 	if (has_identity_of(new, kd_creds_of(current_task())->real_cred) &&
-	    (is_draft || kd_is_in_cred_function(NULL)))
+	    (is_draft || kd_is_under_cred_caller()))
 		return NULL;
 	return is_draft ? "commit_creds: not in a system call for that"
 			: "commit_creds: not the task's own draft";

@@ -14,8 +14,6 @@ struct kd_stash {
 	ulong word;
 } __attribute__((aligned(1 << KD_STASH_SHIFT))) kd_stashes[1 << KD_STASH_BITS] __core_writes;
 
-extern const volatile ulong jiffies;
-ulong __msecs_to_jiffies(u32 milliseconds);
 void __put_cred(union cred *cred);
 
 static bool any_in_use __core_writes;
@@ -96,14 +94,11 @@ void kd_stashes_empty(void)
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
 long kd_stashes_tend(void)
 {
-	static ulong due __core_writes;
-	long left = due - jiffies;
+	static struct kd_timer timer __core_writes;
 
-	if (due && left <= 0) {
+	if (kd_timer_ends(&timer))
 		kd_stashes_empty();
-		due = 0;
-	}
-	if (!due && READ_ONCE(any_in_use))
-		due = (jiffies + (left = __msecs_to_jiffies(MILLISECONDS))) ?: 1;
-	return due ? left : 0;
+	if (!timer.due && READ_ONCE(any_in_use))
+		kd_timer_start(&timer, MILLISECONDS);
+	return kd_timer_left(&timer);
 }

@@ -1,12 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * No plan knows where modules have inlined get_cred() and put_cred(). The first fault at such a
- * place shows it, and the keeper then turns it into the call that the plan makes in vmlinux.
+ * place shows it, and the mender then turns it into the call that the plan makes in vmlinux.
  */
 #include "monitor.h"
 
 /* In a noted address, which has this bit until it has been tried. */
 #define FRESH (1UL << 63)
+
+#define RETRY_MILLISECONDS 1000
+/* The rest is for what security needs. */
+#define MOST_SLOTS (KD_SLOTS / 2)
 
 #define REX 0x40
 #define REX_W 8
@@ -51,7 +55,7 @@ void kd_count_site_note(ulong address)
 	if (!in_module_area(address) || (READ_ONCE(*noted) | FRESH) == address)
 		return;
 	WRITE_ONCE(*noted, address);
-	kd_keeper_wake();
+	kd_mender_wake();
 }
 
 static long number_at(const u8 *bytes, u32 size)
@@ -200,6 +204,11 @@ static bool is_instruction(const u8 *site)
 	return code == site;
 }
 
+static bool is_starting(const union module *module)
+{
+	return module && module->state == ENUM__module_state__MODULE_STATE_COMING;
+}
+
 /* Make a patch pending. */
 static void mend(u8 *site)
 {
@@ -211,7 +220,7 @@ static void mend(u8 *site)
 
 	if (!kd_in_span(&text, (ulong)site - sizeof(ulong)) || module == &__this_module ||
 	    is_livepatch(module) || module->state != ENUM__module_state__MODULE_STATE_LIVE ||
-	    !is_instruction(site) || kd_slots_used >= KD_SLOTS / 2 || !plan(&detour, site, &text) ||
+	    !is_instruction(site) || kd_slots_used >= MOST_SLOTS || !plan(&detour, site, &text) ||
 	    kd_is_probed(site, detour.back - site) || kd_patches_within(site, detour.back, 0, 0) ||
 	    kd_attached_within((ulong)site, (ulong)detour.back))
 		return;
@@ -226,13 +235,14 @@ static void mend(u8 *site)
 		}
 }
 
-/* One that is left as it was keeps its place, so that its faults wake nobody. */
+/* One that is left for good keeps its place, so that its faults wake nobody. */
 static void settle(ulong *noted, ulong address)
 {
-	bool is_mended = kd_patches_within((u8 *)address, (u8 *)address + 1, 0, 0);
+	bool is_free = kd_patches_within((u8 *)address, (u8 *)address + 1, 0, 0) ||
+		       is_starting(kd_module_of(address));
 	struct kd_held held = kd_creds_enter();
 
-	__atomic_compare_exchange_n(noted, &address, is_mended ? 0 : address & ~FRESH, false,
+	__atomic_compare_exchange_n(noted, &address, is_free ? 0 : address & ~FRESH, false,
 				    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 	kd_leave(held);
 }
@@ -241,10 +251,12 @@ static void mend_noted(void)
 {
 	static ulong tried[ARRAY_SIZE(kd_vault->count_sites)];
 
+	if (kd_slots_used >= MOST_SLOTS)
+		kd_patches_collect();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
 		if ((tried[i] = READ_ONCE(kd_vault->count_sites[i])) & FRESH)
 			mend((u8 *)tried[i]);
-	/* If a task is in the way, the keeper tries again when it next wakes. */
+	/* A task is in the way. */
 	if (kd_sites_write_pending() == -EAGAIN)
 		return;
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
@@ -252,10 +264,23 @@ static void mend_noted(void)
 			settle(&kd_vault->count_sites[i], tried[i]);
 }
 
-/* In the keeper. */
-void kd_count_sites_mend(void)
+static bool is_any_fresh(void)
 {
 	kd_for_each(noted, kd_vault->count_sites, kd_vault->count_sites + (1 << KD_COUNT_SITE_BITS))
 		if (READ_ONCE(*noted) & FRESH)
-			return kd_mend_with(mend_noted);
+			return true;
+	return false;
+}
+
+/* In the mender. Returns in how many jiffies it is due again, or 0. */
+long kd_count_sites_mend(void)
+{
+	struct kd_timer retry = {};
+
+	if (!READ_ONCE(kd_creds_on) || !is_any_fresh())
+		return 0;
+	kd_mend_with(mend_noted);
+	if (is_any_fresh())
+		kd_timer_start(&retry, RETRY_MILLISECONDS);
+	return kd_timer_left(&retry);
 }

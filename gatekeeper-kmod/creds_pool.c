@@ -10,7 +10,7 @@
 #define RESERVE 16
 #define SURPLUS 1024
 #define LEAST_HAUL 128
-#define LARGEST_HAUL (1 << 17)
+#define LARGEST_HAUL (1 << 13)
 #define KEEPER_MILLISECONDS 1000
 
 union callback_head {
@@ -51,7 +51,7 @@ static void unlock(struct kd_held held)
 	kd_leave(held);
 }
 
-/* These two need the lock. */
+/* For the vault's lists, these two need the lock. */
 static void push(union cred **list, union cred *cred)
 {
 	cred->next = *list;
@@ -142,12 +142,14 @@ static void retire(const struct group *group)
 	unlock(held);
 }
 
-static bool keep(const struct group *group)
+/* What is not a whole slab goes on a list, or the cache would hand it out again. */
+static bool keep(const struct group *group, union cred **held)
 {
 	if (kd_is_adopted_page(group->start)) {
 		retire(group);
 	} else if (!is_whole(group)) {
-		give_back(group);
+		kd_for_each(cred, group->first, group->first + group->count)
+			push(held, *cred);
 	} else if (kd_retag(group->start, group->size, KD_KEY_SEALED)) {
 		add_spares(group->first, group->count, group->count);
 		return true;
@@ -181,23 +183,29 @@ static ulong allocate(union cred **creds, ulong wanted)
 static bool grow(void)
 {
 	long *users = kd_heap_enter();
+	union cred *held = NULL;
 	bool has_grown = false;
+	ulong wanted = LEAST_HAUL;
 	u32 previous;
 
 	if (!users)
 		return false;
 	/* The slab allocator writes free objects, beside creds from before too. */
 	previous = kd_creds_open();
-	for (ulong wanted = LEAST_HAUL; !has_grown && wanted <= LARGEST_HAUL; wanted *= 4) {
+	for (bool goes_on = true; goes_on; wanted *= wanted < LARGEST_HAUL ? 4 : 1) {
 		union cred **creds = vzalloc(wanted * sizeof(*creds));
 		ulong count = creds ? allocate(creds, wanted) : 0;
 
-		for (struct group group = { .first = creds }; next_group(&group, creds + count);)
-			has_grown |= keep(&group);
+		goes_on = count == wanted;
+		for (struct group group = { .first = creds }; next_group(&group, creds + count);) {
+			/* If a whole one cannot be keyed, nor can the next. */
+			goes_on &= !is_whole(&group) || kd_is_adopted_page(group.start);
+			has_grown |= keep(&group, &held);
+		}
 		vfree(creds);
-		if (count < wanted)
-			break;
 	}
+	for (union cred *cred; (cred = pop(&held));)
+		kmem_cache_free(cred_jar, cred);
 	kd_creds_close(previous);
 	kd_heap_leave(users);
 	return has_grown;

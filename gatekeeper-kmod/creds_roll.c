@@ -30,7 +30,7 @@ ulong kd_roll_bytes(void)
 {
 	ulong rows = LEAST_ROWS;
 
-	while (rows < MOST_ROWS && rows < (ulong)max_threads && rows < _totalram_pages / TASK_PAGES)
+	while (rows < MOST_ROWS && rows < 2UL * max_threads && rows < _totalram_pages / TASK_PAGES)
 		rows *= 2;
 	return rows * sizeof(struct kd_row);
 }

@@ -123,7 +123,6 @@ long kd_creds_tend(void)
 	if (!READ_ONCE(kd_creds_on))
 		return 0;
 	kd_cred_pool_tend();
-	kd_count_sites_mend();
 	return kd_stashes_tend();
 }
 

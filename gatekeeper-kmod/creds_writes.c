@@ -7,20 +7,27 @@
 	 1 << KD_STORE_DEC | 1 << KD_STORE_CMPXCHG)
 
 #define WRITER(offset, size) { offset, size },
-static const struct kd_writer writers[] = { KD_CRED_WRITERS(WRITER) };
+static const struct kd_writer makers[] = { KD_CRED_MAKERS(WRITER) };
+static const struct kd_writer writers[] = { KD_CRED_MAKERS(WRITER) KD_CRED_WRITERS(WRITER) };
 
-bool kd_is_cred_function(ulong address)
+#define CALLERS (writers + ARRAY_SIZE(makers))
+#define CALLER_COUNT (ARRAY_SIZE(writers) - ARRAY_SIZE(makers))
+
+bool kd_is_cred_caller(ulong address)
 {
-	kd_for_each(writer, writers, writers + ARRAY_SIZE(writers))
+	kd_for_each(writer, CALLERS, CALLERS + CALLER_COUNT)
 		if (address - (ulong)_stext - writer->offset < writer->size)
 			return true;
 	return false;
 }
 
-/* Is one on the stack, with no module in between? Interrupts off. */
-bool kd_is_in_cred_function(struct pt_regs *regs)
+/*
+ * Is one on the stack, with no module in between? A tracer puts the function that was called there
+ * too, which says nothing of its caller. Interrupts off.
+ */
+bool kd_is_under_cred_caller(void)
 {
-	return kd_is_written_by(regs, writers, ARRAY_SIZE(writers));
+	return kd_is_written_by(NULL, CALLERS, CALLER_COUNT);
 }
 
 /* A draft can outlive its task, and the next task at that address has another canary. */
@@ -114,7 +121,8 @@ static bool may_fill(union cred *cred, const struct kd_violation *violation, ulo
 	if (!spares_owner(cred, address, size) || !(is_own || is_blank || owner & KD_DRAFT_EARLY))
 		return false;
 	return (is_own && owner & KD_DRAFT_LOOSE) ||
-	       (kd_is_believed(word) && kd_is_in_cred_function(violation->regs));
+	       (kd_is_believed(word) &&
+		kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)));
 }
 
 static bool carry_out_count(union cred *cred, struct pt_regs *regs, ulong address, bool is_strict)

@@ -63,7 +63,7 @@ int kd_heap_start(void)
 	int error;
 
 	kd_pools_start();
-	if ((error = kd_keeper_start()))
+	if ((error = kd_threads_start()))
 		return error;
 	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
 		memset(tally->exits, 0, sizeof(tally->exits));
@@ -133,7 +133,7 @@ void kd_heap_stop(void)
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
 		while (load_acquire(tallies[cpu].users))
 			msleep(10);
-	kd_keeper_stop();
+	kd_threads_stop();
 }
 
 /* The monitor's own pages have lost their key. Objects in use stay, in the general heap. */
@@ -142,7 +142,7 @@ void kd_heap_dissolve(void)
 	kd_retag_nothing();
 	if (KD_SEALS_CREDS)
 		kd_creds_dissolve();
-	kd_keeper_quiet();
+	kd_threads_quiet();
 	kd_table_pool_dissolve();
 	kd_pools_dissolve();
 	kd_caches_dissolve();

@@ -30,10 +30,20 @@ void kd_heap_leave(long *users);
 void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed);
 
 /* keeper.c */
-int kd_keeper_start(void);
-void kd_keeper_stop(void);
-void kd_keeper_quiet(void);
+int kd_threads_start(void);
+void kd_threads_stop(void);
+void kd_threads_quiet(void);
 void kd_keeper_wake(void);
+void kd_mender_wake(void);
+
+/* For the work of those threads. It is not running while it is zero. */
+struct kd_timer {
+	ulong due;
+};
+
+void kd_timer_start(struct kd_timer *timer, u32 milliseconds);
+bool kd_timer_ends(struct kd_timer *timer);
+long kd_timer_left(const struct kd_timer *timer);
 
 /* pools.c */
 void kd_pools_start(void);

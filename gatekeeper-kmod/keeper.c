@@ -1,79 +1,135 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The thread that does for all pools what their users cannot: it changes keys, and so sleeps. */
+/*
+ * The threads that do what the monitor's callers cannot, since it sleeps. The keeper changes keys
+ * for all pools. Callers wait for it, so whatever needs the kernel's own locks is the mender's.
+ */
 #include "monitor.h"
 
 union completion {
 	BYTES(SIZE__completion);
 };
 
+struct thread {
+	union irq_work waker;
+	union completion work;
+	bool is_stopping;
+} __attribute__((aligned(sizeof(long))));
+
+extern const volatile ulong jiffies;
+ulong __msecs_to_jiffies(u32 milliseconds);
 union task_struct *kthread_create_on_node(int (*)(void *), void *data, int node, const char *, ...);
 int kthread_stop(union task_struct *task);
 bool kthread_should_stop(void);
 long wait_for_completion_interruptible_timeout(union completion *completion, ulong jiffies);
 void complete(union completion *completion);
 
-static union task_struct *keeper;
-static bool stopping __core_writes;
-static union completion work __core_writes;
-static union irq_work waker __core_writes;
+enum {
+	KEEPER,
+	MENDER
+};
 
-static int keep(void *unused __unused)
+static struct thread threads[KD_SEALS_CREDS ? 2 : 1] __core_writes;
+static union task_struct *tasks[ARRAY_SIZE(threads)];
+
+void kd_timer_start(struct kd_timer *timer, u32 milliseconds)
 {
-	while (!READ_ONCE(stopping)) {
-		long due;
+	timer->due = (jiffies + __msecs_to_jiffies(milliseconds)) ?: 1;
+}
 
-		if (kd_strict_is_on())
-			kd_stacks_refill();
-		kd_tables_tend();
-		kd_pools_tend();
-		due = KD_SEALS_CREDS ? kd_creds_tend() : 0;
-		wait_for_completion_interruptible_timeout(&work, due ?: __LONG_MAX__);
+bool kd_timer_ends(struct kd_timer *timer)
+{
+	bool has_ended = timer->due && (long)(timer->due - jiffies) <= 0;
+
+	if (has_ended)
+		timer->due = 0;
+	return has_ended;
+}
+
+/* In jiffies; 0 only if it is not running. */
+long kd_timer_left(const struct kd_timer *timer)
+{
+	long left = timer->due - jiffies;
+
+	return !timer->due ? 0 : left > 0 ? left : 1;
+}
+
+/* Returns in how many jiffies it is due again, or 0. */
+static long keep(void)
+{
+	if (kd_strict_is_on())
+		kd_stacks_refill();
+	kd_tables_tend();
+	kd_pools_tend();
+	return KD_SEALS_CREDS ? kd_creds_tend() : 0;
+}
+
+static int run(void *index)
+{
+	struct thread *thread = &threads[(ulong)index];
+
+	while (!READ_ONCE(thread->is_stopping)) {
+		long due = KD_SEALS_CREDS && index ? kd_count_sites_mend() : keep();
+
+		wait_for_completion_interruptible_timeout(&thread->work, due ?: __LONG_MAX__);
 	}
 	while (!kthread_should_stop())
 		msleep(1);
 	return 0;
 }
 
-/* Any context. */
+/* These two work in any context. */
 void kd_keeper_wake(void)
 {
-	irq_work_queue(&waker);
+	irq_work_queue(&threads[KEEPER].waker);
 }
 
-static void wake(union irq_work *unused __unused)
+void kd_mender_wake(void)
 {
-	complete(&work);
+	irq_work_queue(&threads[MENDER % ARRAY_SIZE(threads)].waker);
+}
+
+static void wake(union irq_work *waker)
+{
+	complete(&((struct thread *)waker)->work);
 }
 
 /* These three need kd_lock. */
-int kd_keeper_start(void)
+int kd_threads_start(void)
 {
-	union task_struct *task;
+	for (ulong i = 0; i < ARRAY_SIZE(threads); i++) {
+		union task_struct *task;
 
-	memset(&work, 0, sizeof(work));
-	list_init((void *)work.bytes + OFFSET__completion__wait__task_list);
-	init_hard_irq_work(&waker, wake);
-	stopping = false;
-	task = kthread_create_on_node(keep, NULL, NO_NODE, "kofferdam-heap");
-	if (is_error(task))
-		return -ENOMEM;
-	kd_set(keeper, task);
-	wake_up_process(task);
+		memset(&threads[i], 0, sizeof(*threads));
+		list_init((void *)threads[i].work.bytes + OFFSET__completion__wait__task_list);
+		init_hard_irq_work(&threads[i].waker, wake);
+		task = kthread_create_on_node(run, (void *)i, NO_NODE,
+					      i == KEEPER ? "kofferdam-heap" : "kofferdam-mend");
+		if (is_error(task)) {
+			kd_threads_stop();
+			return -ENOMEM;
+		}
+		kd_set(tasks[i], task);
+		wake_up_process(task);
+	}
 	return 0;
 }
 
-void kd_keeper_stop(void)
+/* The keeper goes last, since the mender may need it. */
+void kd_threads_stop(void)
 {
-	if (!keeper)
-		return;
-	WRITE_ONCE(stopping, true);
-	complete(&work);
-	kthread_stop(keeper);
-	kd_set(keeper, NULL);
+	for (u32 i = ARRAY_SIZE(threads); i--;) {
+		if (!tasks[i])
+			continue;
+		WRITE_ONCE(threads[i].is_stopping, true);
+		complete(&threads[i].work);
+		kthread_stop(tasks[i]);
+		kd_set(tasks[i], NULL);
+	}
 }
 
-/* Nothing wakes it any more. */
-void kd_keeper_quiet(void)
+/* Nothing wakes them any more. */
+void kd_threads_quiet(void)
 {
-	irq_work_sync(&waker);
+	kd_for_each(thread, threads, threads + ARRAY_SIZE(threads))
+		irq_work_sync(&thread->waker);
 }

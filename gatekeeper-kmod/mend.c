@@ -236,7 +236,7 @@ static void end(u32 previous)
 	mutex_unlock(&text_mutex);
 }
 
-/* Call a function with all that it needs to patch any code. Needs kd_lock, or is the keeper. */
+/* Call a function with all that it needs to patch any code. Needs kd_lock, or is the mender. */
 void kd_mend_with(void (*function)(void))
 {
 	u32 previous;

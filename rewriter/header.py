@@ -236,6 +236,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         "CRED_SITES": _each((at(h.site),) for h in creds.hooks if h.name == "new_cred"),
         "CRED_BODIES": _each(bodies.items()),
         "CRED_OPENED": _each((name,) for name in creds.opened if name in bodies),
+        "CRED_MAKERS": _each((code.start - kernel.text.start, len(code)) for code in creds.makers),
         "CRED_WRITERS": _each(
             (code.start - kernel.text.start, len(code)) for code in creds.writers
         ),

@@ -44,6 +44,8 @@ class Credentials:
     entries: Mapping[str, int] = field(default_factory=dict)
     opened: tuple[str, ...] = ()
     stores: Mapping[int, Use] = field(default_factory=dict)
+    # What may write a draft: the functions that hand one out or commit it, and all the others.
+    makers: tuple[range, ...] = ()
     writers: tuple[range, ...] = ()
     # A livepatch of one of these would go round the monitor.
     irreplaceable: tuple[str, ...] = ()
@@ -79,6 +81,10 @@ def _with_parts(kernel: Kernel, functions: Collection[int], names: Collection[st
     return {symbol.address for symbol in symbols if symbol.name.partition(".")[0] in wanted}
 
 
+def _extents(kernel: Kernel, functions: Collection[int]) -> tuple[range, ...]:
+    return tuple(range(address, kernel.end_of(address)) for address in sorted(functions))
+
+
 def _body(core: CoreCode, name: str) -> int | None:
     addresses = core.kernel.addresses(name)
     return core.body_after_ftrace(addresses[0]) if len(addresses) == 1 else None
@@ -86,6 +92,8 @@ def _body(core: CoreCode, name: str) -> int | None:
 
 def plan_credentials(core: CoreCode) -> Credentials:
     kernel = core.kernel
+    if kernel.btf.field("cred", "subscribers"):
+        raise unsealable("CONFIG_DEBUG_CREDENTIALS makes it write to those in use")
     entries = {}
     for name in (*DIVERTED, *filter(kernel.addresses, OPTIONAL)):
         if (body := _body(core, name)) is None:
@@ -98,6 +106,7 @@ def plan_credentials(core: CoreCode) -> Credentials:
 
     code = CredCode(core)
     hooked = _with_parts(kernel, (), (*entries, *opened, EXEC))
+    makers = _with_parts(kernel, (), (*ALLOCATORS, "commit_creds"))
     releasers = code.releasers()
     fillers = code.callers(*ALLOCATORS, "commit_creds")
     stores = dict.fromkeys(code.fillings(), Use.OTHER) | code.counts()
@@ -116,9 +125,7 @@ def plan_credentials(core: CoreCode) -> Credentials:
             for place, use in sorted(stores.items())
             if kernel.symbol_at(place).address not in hooked
         },
-        writers=tuple(
-            range(address, kernel.end_of(address))
-            for address in sorted(hooked | _with_parts(kernel, fillers, FILLERS))
-        ),
+        makers=_extents(kernel, makers),
+        writers=_extents(kernel, (hooked | _with_parts(kernel, fillers, FILLERS)) - makers),
         irreplaceable=tuple(sorted({*entries, *(kernel.symbol_at(f).name for f in releasers)})),
     )

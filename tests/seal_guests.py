@@ -84,6 +84,7 @@ def started(stock, machine, mode, other=None, **settings):
         root.copy(stock.fixture(name), f"root/{name}.ko")
     root.compile(REPOSITORY / "tests/identity.c")
     root.compile(REPOSITORY / "tests/probe.c")
+    root.compile(REPOSITORY / "tests/meddle.c")
     root.compile(SOURCES / "measure.c")
     root.add_file("etc/passwd", b"root::0:0::/:/bin/sh\nnobody::65534:65534::/:/bin/sh\n")
     root.add_file("etc/group", b"root::0:\nnogroup::65534:\n")

@@ -19,6 +19,7 @@ from support import BALANCE, KILLED, assert_lands, assert_stopped, new_events, n
 from test_guest_privileged import assert_lands as assert_instruction_lands
 from test_guest_privileged import assert_left_out
 
+from kofferdam.kallsyms.btf import Kind
 from kofferdam.sgt.keys import Key
 from kofferdam.validate_keys import task_layout
 from kofferdam.validation.witness_creds import cred_keys
@@ -46,6 +47,7 @@ WORK = {
     "keyrings": ("identity keys", "1 1"),
     "namespaces": ("identity spaces", "65534"),
     "a helper of the kernel's": (HELPER, "0"),
+    "a fork storm": (f"{STORM.format(100)}; echo $?", "0"),
     "overlay": (OVERLAY, "low\nhigh\n65534"),
 }
 
@@ -229,6 +231,16 @@ class TestCredentials:
             assert attempt(guest, OUTSIDE, "commit") == (False, KILLED)
         finally:
             guest.run("cd /sys/kernel/tracing; echo nop >current_tracer; echo >set_ftrace_filter")
+
+    @pytest.mark.boots
+    def test_nor_does_a_bpf_program(self, pair, guest):
+        (function,) = pair.machine.image.kernel.btf._named[Kind.FUNC, "prepare_creds"]
+        traced = f"meddle fexit {function}"
+        with no_events(guest):
+            guest.run(f"{traced} 'identity ids && {command(OUTSIDE, 'override')}'")
+        with new_events(guest) as found:
+            guest.attempt(f"{traced} '{command(OUTSIDE, 'commit')}'")
+        assert [event["target"] for event in found] == ["commit_creds: a module's cred"]
 
     @pytest.mark.boots
     def test_keys_come_off_for_a_livepatch_of_commit_creds(self, guest):
