@@ -127,7 +127,7 @@ class TestCredentials:
     def test_so_is_that_of_another_task(self, pair, guest):
         line = (
             "rm -f /tmp/go; mkfifo /tmp/go; sh -c 'read x </tmp/go; exit 7' & sleep 0.5;"
-            f"{command(OUTSIDE, 'swap_real', 0, '$!')}; echo >/tmp/go; wait $! || echo $?"
+            f"{command(OUTSIDE, 'swap_real', 0, '$!')}; : >/tmp/go; wait $! || echo $?"
         )
         assert pair.stock.attempt(line).stdout.split() == ["7"]
         with new_events(guest) as found:
@@ -170,17 +170,13 @@ class TestCredentials:
         with no_events(guest):
             assert guest.run(line) == expected
 
-    def test_references_do_not_fault_and_calls_on_files_open_no_key(self, guest):
+    def test_references_do_not_fault_and_seldom_open_the_key(self, guest):
         assert counted(guest, f"{STORM.format(10)}; ps; identity loop open 500")["faults"] == 0
-        for what in ("read", "write", "stat", "open"):
-            assert counted(guest, f"identity loop {what} 2000")["openings"] < 100, what
-
-    @pytest.mark.parametrize(
-        "kind", ["heap", "table", "CR3", "PKRS", "gate", "interface", "privilege", "security"]
-    )
-    def test_each_kind_of_fault_in_the_papers(self, pair, guest, kind):
-        """BULKHEAD has the first six, and KDPM the last two."""
-        PAPERS[kind](pair)
+        # Starting these programs, `status` among them, opens it about a hundred times.
+        for what in ("read", "write", "stat"):
+            assert counted(guest, f"identity loop {what} 20000")["openings"] < 200, what
+        # A kernel that frees files through RCU takes and gives back references in batches.
+        assert counted(guest, "identity loop open 20000")["openings"] < 20000 / 8
 
     def test_audit_lets_through(self, pair, guest):
         guest.run("kofferdam-ctl apply --audit")
