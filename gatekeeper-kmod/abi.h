@@ -142,6 +142,9 @@ struct kd_status {
 	/* Writes beside a sealed variable, and to a sealed table, that the monitor has carried out.
 	 */
 	unsigned long neighbour_writes, table_writes;
+	/* Keys that have been lent to tenants, and the writes that those made while they had none.
+	 */
+	unsigned long key_loans, parked_writes;
 	unsigned long violations;
 	unsigned long events;
 	/* Events that were overwritten before anyone had read them. */
@@ -190,9 +193,11 @@ struct kd_module {
 	unsigned int index;
 	unsigned int key;
 	unsigned int presence;
-	/* Its compartment's: its number, a bit for each other that may write it, and so on. */
+	/* Its compartment's: its number, those of the others that may write it, and so on. */
 	unsigned int number;
-	unsigned int writers;
+	unsigned int writers[32], writer_count;
+	/* It has no key of its own, and `key` is the one that it has just now. */
+	unsigned int is_tenant;
 	unsigned int private_heap;
 	unsigned long pool_bytes;
 	/* At the strict level: the key of what it shares, and whether the rest can be read. */

@@ -141,8 +141,10 @@ ulong kd_access_size(const struct kd_violation *violation)
 		/* Its source, if the compartment could write the destination itself. */
 		address =
 			violation->access == KD_READ &&
-					!(violation->rights >> 2 * kd_key_at(regs->di) & 3) &&
-					!(violation->rights >> 2 * kd_key_at(regs->di + size - 1) &
+					!(kd_pkrs_of(violation->rights) >> 2 * kd_key_at(regs->di) &
+					  3) &&
+					!(kd_pkrs_of(violation->rights) >>
+						  2 * kd_key_at(regs->di + size - 1) &
 					  3)
 				? regs->si
 				: regs->di;
@@ -183,7 +185,7 @@ static bool can_copy(const struct kd_violation *violation, ulong width, ulong si
 
 	return source >= page_offset_base && width != sizeof(u32) &&
 	       violation->address - source >= size &&
-	       !(violation->rights & KD_ACCESS_DISABLE(kd_key_at(source)));
+	       !(kd_pkrs_of(violation->rights) & KD_ACCESS_DISABLE(kd_key_at(source)));
 }
 
 /*

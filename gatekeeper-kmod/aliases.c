@@ -9,7 +9,7 @@ int ioremap_page_range(ulong start, ulong end, ulong physical, u64 protection);
 
 static u64 with_key(u64 protection, u32 key)
 {
-	return protection | (u64)key << PTE_KEY_SHIFT;
+	return protection | (u64)kd_mapped_key(key) << PTE_KEY_SHIFT;
 }
 
 /* A revert waits for this before it takes the keys off, so that none is written behind it. */

@@ -129,7 +129,7 @@ static ulong before(const struct request *request)
 static void count(const struct request *request, ulong address, ulong bytes)
 {
 	const struct kd_sgt_module *row = &kd_sgt.modules[request->exit->module];
-	bool is_keyed = request->key && kd_owns(kd_compartment_of(row), kd_key_at(address));
+	bool is_keyed = request->key && kd_owns(kd_compartment_of(row), kd_holder_at(address));
 
 	kd_heap_count(request->exit, bytes, is_keyed);
 	if (is_keyed && kd_has_strict_level(row) && in_direct_map(address))
@@ -154,7 +154,9 @@ static void key_area(const struct request *request, ulong address)
 	/* An area ends in an unmapped guard page. */
 	if (request->exit->way != KD_WAY_IOMAP)
 		key_in_place(request, area->addr, area->size - PAGE_SIZE);
-	else if (request->key && area->flags & VM_IOREMAP && kd_may_retag(request->gfp))
+	/* A device has no page frames by which to tell whose it is. */
+	else if (request->key && !kd_is_tenant(request->key) && area->flags & VM_IOREMAP &&
+		 kd_may_retag(request->gfp))
 		kd_retag_range(area->addr, area->size - PAGE_SIZE, request->open_key);
 }
 
@@ -318,7 +320,7 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 	const struct request request = {
 		.exit = exit,
 		.arguments = frame->arguments,
-		.key = READ_ONCE(kd_private_keys) >> key & 1 ? key : 0,
+		.key = READ_ONCE(kd_private_keys[key]) ? key : 0,
 		.open_key = is_private ? open_key : key,
 		.tag = caller ? caller->tag : 0,
 		.gfp = argument(frame, exit->flags, GFP_KERNEL),

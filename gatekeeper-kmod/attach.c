@@ -36,12 +36,22 @@ static ulong gates_of(const struct kd_sgt_module *row)
 	return (ulong)kd_attached_gates[row - kd_sgt.modules];
 }
 
+/* The last module whose gates begin at or before an address, or the first. They lie in order. */
+const struct kd_sgt_module *kd_gates_before(ulong address)
+{
+	const struct kd_sgt_module *row = kd_sgt.modules;
+
+	for (u32 count = KD_MODULES; count > 1; count -= count / 2)
+		if (gates_of(row + count / 2) <= address)
+			row += count / 2;
+	return row;
+}
+
 bool kd_is_attached_gate(ulong address)
 {
-	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (address - gates_of(row) < row->attached.gates_size)
-			return true;
-	return false;
+	const struct kd_sgt_module *row = kd_gates_before(address);
+
+	return KD_MODULES && address - gates_of(row) < row->attached.gates_size;
 }
 
 /* Any context. */

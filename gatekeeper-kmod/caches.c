@@ -6,13 +6,11 @@
 #include "monitor.h"
 
 #define PREFIX "kofferdam-"
-#define TABLE_BITS 10
 /* A cache is in one of this many rows, from the one that it hashes to. */
 #define WINDOW 8
-#define KEY_MASK (KD_KEYS - 1UL)
 #define ORDER_SHIFT 16
 /* The most that one revert destroys. */
-#define REAPED 256
+#define REAPED (1 << (KD_CACHE_BITS - 1))
 
 #if OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE >= 0
 #define SLAB_SKIP_KFENCE (1u << OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE)
@@ -44,26 +42,27 @@ int slab_unmergeable(union kmem_cache *cache);
 void *allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth);
 
 static const u16 sizes[] = { 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192 };
-static union kmem_cache *kmalloc_sets[KD_KEYS][ARRAY_SIZE(sizes)];
+static union kmem_cache *kmalloc_sets[KD_HOLDERS][ARRAY_SIZE(sizes)];
 
-/* `cache` has the key in its low bits, and is 0 in a free row. `module` is NULL for kmalloc's. */
+/* `cache` and `key` are 0 in a free row. `module` is NULL for kmalloc's. */
 static struct served {
 	ulong cache;
 	const struct kd_sgt_module *module;
 	/* Of a strict module's: the tag of the first function that took an object from it. */
 	u8 tag;
-} table[(1 << TABLE_BITS) + WINDOW];
+	u16 key;
+} table[(1 << KD_CACHE_BITS) + WINDOW];
 
 static struct served *window_of(const union kmem_cache *cache)
 {
-	return &table[hash_address((ulong)cache, TABLE_BITS)];
+	return &table[hash_address((ulong)cache, KD_CACHE_BITS)];
 }
 
 /* Any context. The cache need not be one. */
 static struct served *find(const union kmem_cache *cache)
 {
 	kd_for_each(row, window_of(cache), window_of(cache) + WINDOW)
-		if (cache && (READ_ONCE(row->cache) & ~KEY_MASK) == (ulong)cache)
+		if (cache && READ_ONCE(row->cache) == (ulong)cache)
 			return row;
 	return NULL;
 }
@@ -76,10 +75,11 @@ static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *
 	kd_for_each(row, window_of(cache), window_of(cache) + WINDOW) {
 		ulong none = 0;
 
-		if (__atomic_compare_exchange_n(&row->cache, &none, (ulong)cache | key, false,
+		if (__atomic_compare_exchange_n(&row->cache, &none, (ulong)cache, false,
 						__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
 			WRITE_ONCE(row->module, module);
 			WRITE_ONCE(row->tag, 0);
+			WRITE_ONCE(row->key, key);
 			break;
 		}
 	}
@@ -89,17 +89,18 @@ static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *
 static void drop(struct served *row)
 {
 	kd_set(row->module, NULL);
+	kd_set(row->key, 0);
 	kd_set(row->cache, 0);
 }
 
 /* Small slabs are used for kmalloc, to save memory, and for others in place of a new chunk. */
 static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct served *row, u32 gfp)
 {
-	u32 key = READ_ONCE(row->cache) & KEY_MASK, order = cache->oo >> ORDER_SHIFT;
+	u32 key = READ_ONCE(row->key), order = cache->oo >> ORDER_SHIFT;
 	u32 least = cache->min >> ORDER_SHIFT;
 	union page *page = NULL;
 
-	if (!(READ_ONCE(kd_private_keys) >> key & 1) || gfp & GFP__THISNODE)
+	if (!READ_ONCE(kd_private_keys[key]) || gfp & GFP__THISNODE)
 		return NULL;
 	if (READ_ONCE(row->module) && order > least && order <= KD_POOL_ORDER)
 		page = kd_pool_take(key, order);
@@ -333,8 +334,8 @@ bool kd_cache_is_of(const union kmem_cache *cache, u32 rights)
 {
 	const struct served *row = find(cache);
 
-	return row && kd_key_owner(READ_ONCE(row->cache) & KEY_MASK) ==
-			      &kd_sgt.compartments[kd_rights_number(rights)];
+	return row &&
+	       kd_key_owner(READ_ONCE(row->key)) == &kd_sgt.compartments[kd_rights_number(rights)];
 }
 
 /* A strict module takes an object of its own cache, which stays as widely shared as that is. */
@@ -342,12 +343,12 @@ void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartmen
 		   u8 tag)
 {
 	struct served *row = find(cache);
-	u32 had = row ? READ_ONCE(row->cache) & KEY_MASK : 0;
+	u32 had = row ? READ_ONCE(row->key) : 0;
 
 	if (!kd_owns(user, had))
 		return;
 	if (had < key && had <= user->open_key)
-		kd_set(row->cache, (ulong)cache | key);
+		kd_set(row->key, key);
 	if (tag && !READ_ONCE(row->tag))
 		kd_set(row->tag, tag);
 }
@@ -357,6 +358,6 @@ u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared)
 {
 	const struct served *row = find(cache);
 
-	*is_shared = row && !kd_is_private_key(READ_ONCE(row->cache) & KEY_MASK);
+	*is_shared = row && !kd_is_private_key(READ_ONCE(row->key));
 	return row ? READ_ONCE(row->tag) : 0;
 }

@@ -42,6 +42,7 @@ u32 kd_sort_call(ulong target)
 static bool may_call_through_pointer(const struct kd_rules *rules, const struct kd_sgt_module *from,
 				     const struct kd_sgt_module *to, ulong target)
 {
+	const struct kd_conduct *conduct = &rules->policy->conduct[from->compartment];
 	u32 rights = kd_compartment_of(from)->rights;
 	u32 into = to ? to->compartment : kd_core_number();
 
@@ -52,7 +53,7 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 		return (u32)kd_this_cpu->word == rights;
 	if (rules->counts)
 		kd_observe_pointer_call(from, into);
-	return rules->policy->conduct[from->compartment].reach >> into & 1 ||
+	return !conduct->is_restricted || kd_policy_lists(rules->policy, conduct->reach, into) ||
 	       kd_policy_lets_call(rules->policy, from->compartment, target);
 }
 

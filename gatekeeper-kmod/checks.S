@@ -175,7 +175,7 @@ global_function kd_write_pkrs
 	cmpq	$0, WORD
 	js	3f
 	cmp	$KD_RIGHTS_CORE, %eax
-	jne	2f
+	jne	4f
 	if_confined 2f
 3:
 #if KD_STRICT
@@ -184,6 +184,18 @@ global_function kd_write_pkrs
 	check_gs written
 #endif
 1:	return
+4:
+#if KD_TENANTS
+	/* A tenant's word only names its rights, and those may have changed since they were read. */
+	mov	WORD, %edi
+	test	$KD_IS_TENANT, %edi
+	jz	2f
+	shr	$KD_TENANT_SHIFT, %edi
+	mov	kofferdam_tenants(, %rdi, KD_TENANT_SIZE), %edi
+	cmp	%eax, %edi
+	je	3b
+	jmp	kd_write_pkrs
+#endif
 2:	abused	1b
 	look_again written
 end kd_write_pkrs

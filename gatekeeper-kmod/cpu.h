@@ -59,7 +59,7 @@ struct kd_cpu {
 	/* See kd_is_reporting(). It is used without keys too, so apply leaves it alone. */
 	u64 reporting;
 	/* For each strict compartment, a private stack that is not in use, if this is negative. */
-	long spares[KD_MAX_COMPARTMENTS / 2];
+	long spares[KD_MAX_STRICT];
 	struct kd_shelf shelves[KD_TABLE_ORDERS];
 	u64 cred_openings, cred_faults;
 };

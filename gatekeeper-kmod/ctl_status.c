@@ -30,13 +30,15 @@ static json_t *heap_of(const struct kd_module *module)
 {
 	json_t *general = json_object(), *apart = json_object();
 	json_int_t bytes = 0, keyed = 0, all = 0;
+	/* Modules are described in the order of their allocators. */
+	static struct kd_allocator row;
 
-	for (struct kd_allocator row = {}; !ask_monitor(KD_GET_ALLOCATOR, &row); row.index++) {
+	for (; !ask_monitor(KD_GET_ALLOCATOR, &row) &&
+	       !strcmp(FIELD(row.module), FIELD(module->name));
+	     row.index++) {
 		json_t *sums = row.is_apart ? apart : general;
 		json_int_t before = json_integer_value(json_object_get(sums, FIELD(row.function)));
 
-		if (strcmp(FIELD(row.module), FIELD(module->name)))
-			continue;
 		bytes += row.is_apart ? 0 : row.bytes;
 		all += row.bytes;
 		keyed += row.keyed;
@@ -51,15 +53,24 @@ static json_t *heap_of(const struct kd_module *module)
 			 "apart", apart);
 }
 
-static json_t *names_of(unsigned int compartments)
+static json_t *names_of(const unsigned int *numbers, unsigned int count)
 {
 	json_t *names = json_array();
 
-	for (struct kd_module row = {}; compartments && !ask_monitor(KD_GET_MODULE, &row);
-	     row.index++)
-		if (compartments >> row.number & 1 && !has_text(names, FIELD(row.compartment)))
-			add_text(names, "%s", FIELD(row.compartment));
+	for (struct kd_module row = {}; count && !ask_monitor(KD_GET_MODULE, &row); row.index++)
+		for (unsigned int i = 0; i < count; i++)
+			if (numbers[i] == row.number && !has_text(names, FIELD(row.compartment)))
+				add_text(names, "%s", FIELD(row.compartment));
 	return names;
+}
+
+static json_t *sharers_of(unsigned int bits)
+{
+	unsigned int numbers[8 * sizeof(bits)], count = 0;
+
+	for (; bits; bits &= bits - 1)
+		numbers[count++] = __builtin_ctz(bits);
+	return names_of(numbers, count);
 }
 
 static json_t *circles_of(const struct kd_module *row)
@@ -70,7 +81,7 @@ static json_t *circles_of(const struct kd_module *row)
 		if (row->sharers[key])
 			json_array_append_new(circles,
 					      json_pack("{s:i,s:o}", "key", key, "shared_with",
-							names_of(row->sharers[key])));
+							sharers_of(row->sharers[key])));
 	return circles;
 }
 
@@ -101,16 +112,18 @@ static json_t *compartments_in_use(const struct kd_status *state)
 		const char *name = FIELD(row.compartment);
 
 		if (!json_object_get(all, name))
-			json_object_set_new(all, name,
-					    json_pack("{s:i,s:s,s:s,s:b,s:b,s:s,s:I,s:o,s:{}}",
-						      "key", row.key, "level",
-						      row.open_key ? "strict" : "guarded",
-						      "on_violation", WORD(responses, row.response),
-						      "quarantined", row.quarantined, "restricted",
-						      row.restricted, "heap",
-						      row.private_heap ? "private" : "general",
-						      "pool_bytes", row.pool_bytes, "writable_by",
-						      names_of(row.writers), "modules"));
+			json_object_set_new(
+				all, name,
+				json_pack("{s:i,s:s,s:s,s:b,s:b,s:s,s:I,s:o,s:{}}", "key", row.key,
+					  "level", row.open_key ? "strict" : "guarded",
+					  "on_violation", WORD(responses, row.response),
+					  "quarantined", row.quarantined, "restricted",
+					  row.restricted, "heap",
+					  row.private_heap ? "private" : "general", "pool_bytes",
+					  row.pool_bytes, "writable_by",
+					  names_of(row.writers, row.writer_count), "modules"));
+		json_object_set_new(json_object_get(all, name), "borrows_keys",
+				    json_boolean(row.is_tenant));
 		if (row.open_key)
 			json_object_update_new(
 				json_object_get(all, name),
@@ -160,14 +173,15 @@ static json_t *creds_of(const struct kd_creds *creds)
 
 static json_t *counters_of(const struct kd_status *state)
 {
-	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
+	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
 			 state->violations, "events", state->events, "dropped_events",
 			 state->dropped, "pkrs_writes", state->pkrs_writes, "raises", state->raises,
 			 "single_steps", state->steps, "checked_stores", state->stores,
 			 "compartment_interrupts", state->interrupts, "compartment_nmis",
 			 state->nmis, "compartment_task_switches", state->switches,
 			 "neighbour_writes", state->neighbour_writes, "table_writes",
-			 state->table_writes);
+			 state->table_writes, "key_loans", state->key_loans, "parked_writes",
+			 state->parked_writes);
 }
 
 enum status command_status(const struct options *options)

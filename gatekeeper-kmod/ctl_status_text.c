@@ -66,9 +66,11 @@ static void print_compartments(json_t *compartments, bool gates_only)
 		puts("\nCompartments:");
 	json_object_foreach(compartments, name, item) {
 		printf("  %-20s %s, on violation: %s%s%s\n", name,
-		       gates_only ? "no key"
-				  : text("key %lld, %s", number_at(item, "key"),
-					 string_at(item, "level")),
+		       gates_only
+			       ? "no key"
+			       : text("%s %lld, %s",
+				      flag_at(item, "borrows_keys") ? "borrows keys; now" : "key",
+				      number_at(item, "key"), string_at(item, "level")),
 		       string_at(item, "on_violation"),
 		       flag_at(item, "restricted") ? ", limited by can_call" : "",
 		       flag_at(item, "quarantined") ? ", QUARANTINED" : "");

@@ -182,6 +182,10 @@ global_function kd_switch
 #endif
 1:	incq	CPU(KD_CPU_WRITES)
 	mov	%eax, WORD
+#if KD_TENANTS
+	test	$KD_IS_TENANT, %eax
+	jnz	7f
+#endif
 	wrmsr
 	cmp	$MSR_PKRS, %ecx
 	jne	6f
@@ -198,6 +202,30 @@ global_function kd_switch
 6:	abused	2b
 	look_again raised
 	look_again lowered
+#if KD_TENANTS
+	/* As in lower_tenant, in gates.S. */
+7:	shr	$KD_TENANT_SHIFT, %eax
+	cmpb	$0xff, kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
+	je	8f
+	incb	kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
+8:	mov	kofferdam_tenants(, %rax, KD_TENANT_SIZE), %eax
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	6b
+	mov	%eax, %ecx
+	mov	WORD, %eax
+	test	$KD_IS_TENANT, %eax
+	jz	6b
+	shr	$KD_TENANT_SHIFT, %eax
+	cmp	%ecx, kofferdam_tenants(, %rax, KD_TENANT_SIZE)
+	jne	8b
+	check_gs lent
+	mov	WORD, %eax
+	jmp	2b
+	look_again lent
+#endif
 end kd_switch
 
 /*

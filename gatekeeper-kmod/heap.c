@@ -10,7 +10,7 @@ struct tally {
 	} exits[KD_ALLOCATORS];
 } __attribute__((aligned(64)));
 
-u32 kd_private_keys;
+bool kd_private_keys[KD_HOLDERS];
 
 static struct tally *tallies;
 static bool on;
@@ -74,13 +74,10 @@ int kd_heap_start(void)
 /* The rules have changed. Needs the monitor's rights. */
 void kd_heap_review(void)
 {
-	u32 keys = 0;
-
-	for (u32 number = 0; kd_rules && number < kd_core_number(); number++)
-		if (kd_rules->policy->conduct[number].private_heap)
-			kd_for_each_key(key, &kd_sgt.compartments[number])
-				keys |= 1 << key;
-	WRITE_ONCE(kd_private_keys, keys);
+	for (u32 number = 0; number < kd_core_number(); number++)
+		kd_for_each_key(key, &kd_sgt.compartments[number])
+			WRITE_ONCE(kd_private_keys[key],
+				   kd_rules && kd_rules->policy->conduct[number].private_heap);
 }
 
 static bool uses(const struct kd_sgt_module *row, u32 ways)
@@ -101,7 +98,7 @@ void kd_heap_follow(void)
 		const struct kd_sgt_compartment *compartment = kd_compartment_of(row);
 		const union module *module = kd_loaded(row)->module;
 
-		if (!on || !module || !(kd_private_keys >> compartment->key & 1) ||
+		if (!on || !module || !kd_private_keys[compartment->key] ||
 		    followed[row - kd_sgt.modules])
 			continue;
 		kd_set(followed[row - kd_sgt.modules], true);
@@ -142,6 +139,8 @@ void kd_heap_dissolve(void)
 	kd_retag_nothing();
 	if (KD_SEALS_CREDS)
 		kd_creds_dissolve();
+	if (KD_TENANTS)
+		kd_holders_dissolve();
 	kd_threads_quiet();
 	kd_table_pool_dissolve();
 	kd_pools_dissolve();
@@ -157,9 +156,15 @@ void kd_heap_exit(void)
 
 bool kd_get_allocator(struct kd_allocator *allocator)
 {
-	kd_for_each(exit, kd_sgt.exits, kd_sgt.exits_end) {
+	/* They are asked for in order. */
+	static const struct kd_sgt_exit *last __core_writes;
+	bool follows = within((ulong)last, kd_sgt.exits, kd_sgt.exits_end) &&
+		       last->allocator < allocator->index;
+
+	kd_for_each(exit, follows ? last : kd_sgt.exits, kd_sgt.exits_end) {
 		if (!on || !exit->way || exit->allocator != allocator->index)
 			continue;
+		last = exit;
 		*allocator = (struct kd_allocator){ .index = allocator->index,
 						    .is_apart = exit->way >= KD_WAY_PER_CPU };
 		kd_for_each(tally, tallies, tallies + nr_cpu_ids) {

@@ -22,8 +22,8 @@ void kd_heap_stop(void);
 void kd_heap_dissolve(void);
 void kd_heap_exit(void);
 bool kd_get_allocator(struct kd_allocator *allocator);
-/* A bit for each key whose compartment is to have a private heap. */
-extern u32 kd_private_keys;
+/* For each key, whether its compartment is to have a private heap. */
+extern bool kd_private_keys[KD_HOLDERS];
 /* Any context. NULL if the heaps are off; otherwise they stay on until kd_heap_leave(). */
 long *kd_heap_enter(void);
 void kd_heap_leave(long *users);
@@ -120,3 +120,4 @@ void kd_retag_alias(ulong start, ulong size);
 bool kd_retag_tables(ulong start, u32 count);
 bool kd_retag_split(ulong address);
 void kd_retag_nothing(void);
+void kd_retag_park(u32 keys);

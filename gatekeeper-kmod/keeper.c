@@ -53,6 +53,11 @@ long kd_timer_left(const struct kd_timer *timer)
 	return !timer->due ? 0 : left > 0 ? left : 1;
 }
 
+static long sooner(long one, long other)
+{
+	return one && (!other || one < other) ? one : other;
+}
+
 /* Returns in how many jiffies it is due again, or 0. */
 static long keep(void)
 {
@@ -60,7 +65,7 @@ static long keep(void)
 		kd_stacks_refill();
 	kd_tables_tend();
 	kd_pools_tend();
-	return KD_SEALS_CREDS ? kd_creds_tend() : 0;
+	return sooner(KD_SEALS_CREDS ? kd_creds_tend() : 0, KD_TENANTS ? kd_tenants_tend() : 0);
 }
 
 static int run(void *index)

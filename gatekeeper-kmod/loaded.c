@@ -8,6 +8,20 @@
 
 struct kd_loaded kd_all_loaded[KD_MODULES + 1];
 
+/* Modules lie no lower than this, however large the image is. */
+#define MODULES_START 0xffffffffa0000000UL
+/* A few rows are searched faster than this is set up. */
+#define HAS_INDEX (KD_MODULES > 16)
+
+/* For each page of the modules' area, the last row that had code there. */
+static u16 rows_by_page[HAS_INDEX ? (MODULES_END - MODULES_START) / PAGE_SIZE : 1];
+
+static void add_to_index(const struct kd_sgt_module *row, const struct kd_span *span)
+{
+	for (ulong at = span->start; HAS_INDEX && at < span->start + span->size; at += PAGE_SIZE)
+		WRITE_ONCE(rows_by_page[(at - MODULES_START) / PAGE_SIZE], row - kd_sgt.modules);
+}
+
 static void publish(struct kd_span *span, const struct kd_span *value)
 {
 	WRITE_ONCE(span->start, value->start);
@@ -19,6 +33,8 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	struct kd_loaded *loaded = kd_loaded(row);
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
+	add_to_index(row, &new->text);
+	add_to_index(row, &new->init_text);
 	loaded->module = new->module;
 	WRITE_ONCE(loaded->form, new->form);
 	store_release(loaded->descriptor, new->descriptor);
@@ -47,18 +63,32 @@ void kd_loaded_clear(const struct kd_sgt_module *row)
 	kofferdam_close(previous);
 }
 
+static bool holds(const struct kd_sgt_module *row, ulong address)
+{
+	const struct kd_loaded *loaded = kd_loaded(row);
+
+	return kd_in_span(&loaded->text, address) || kd_in_span(&loaded->gates, address) ||
+	       kd_in_span(&loaded->init_text, address);
+}
+
 /* The isolated module whose code is at an address. An attached one's gates count as its code. */
 const struct kd_sgt_module *kd_module_at(ulong address)
 {
+	const struct kd_sgt_module *found;
+
 	if (!in_module_area(address))
 		return NULL;
-	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
-		const struct kd_loaded *loaded = kd_loaded(row);
-
-		if (kd_in_span(&loaded->text, address) || kd_in_span(&loaded->gates, address) ||
-		    kd_in_span(&loaded->init_text, address))
-			return row;
+	if (HAS_INDEX && address >= MODULES_START) {
+		found = kd_in_monitor(address)
+				? kd_gates_before(address)
+				: kd_sgt.modules +
+					  READ_ONCE(rows_by_page[(address - MODULES_START) /
+								 PAGE_SIZE]);
+		return holds(found, address) ? found : NULL;
 	}
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (holds(row, address))
+			return row;
 	return NULL;
 }
 
@@ -164,9 +194,9 @@ bool kd_is_named_writer(u32 rights, u32 key)
 	const struct kd_sgt_compartment *owner = kd_key_owner(key);
 
 	return rules && owner &&
-	       rules->policy->conduct[owner - kd_sgt.compartments].writers >>
-			       kd_rights_number(rights) &
-		       1;
+	       kd_policy_lists(rules->policy,
+			       rules->policy->conduct[owner - kd_sgt.compartments].writers,
+			       kd_rights_number(rights));
 }
 
 /* Interrupts off. */
@@ -185,6 +215,8 @@ bool kd_is_granted(u32 rights, ulong address, u32 key)
 	return kd_is_named_writer(rights, key);
 }
 
+_Static_assert(ARRAY_SIZE((struct kd_module){}.writers) == KD_MAX_NAMED_WRITERS, "abi.h disagrees");
+
 static u32 others_with(u32 key)
 {
 	u32 found = 0;
@@ -200,12 +232,14 @@ static void describe_conduct(struct kd_module *module, const struct kd_sgt_modul
 	const struct kd_policy *policy = kd_rules->policy;
 
 	module->response = policy->conduct[row->compartment].response;
-	module->restricted = policy->conduct[row->compartment].reach != KD_EVERYWHERE;
-	module->writers = policy->conduct[row->compartment].writers;
+	module->restricted = policy->conduct[row->compartment].is_restricted;
+	kd_for_each_row(writer, policy->listed, policy->conduct[row->compartment].writers)
+		module->writers[module->writer_count++] = *writer;
 	module->private_heap = kd_rules->keys && policy->conduct[row->compartment].private_heap;
 	kd_for_each_key(key, kd_compartment_of(row)) {
 		module->pool_bytes += kd_pool_bytes(key);
-		module->sharers[key] = others_with(key);
+		if (!kd_is_tenant(key))
+			module->sharers[key] = others_with(key);
 	}
 	if (kd_strict_is_on() && kd_has_strict_level(row)) {
 		module->open_key = kd_compartment_of(row)->open_key;
@@ -236,6 +270,10 @@ bool kd_get_module(struct kd_module *module)
 		.response = KD_KILL,
 		.entries = row->entries.count,
 	};
+	if (kd_is_tenant(module->key)) {
+		module->is_tenant = true;
+		module->key = kd_keyed ? kd_tenant_key(module->key) : KD_KEY_PARKED;
+	}
 	memcpy(module->name, row->name, KD_NAME_SIZE);
 	memcpy(module->compartment, kd_compartment_of(row)->name, KD_NAME_SIZE);
 	if (kd_rules)

@@ -103,4 +103,5 @@ int kd_detach_all(void);
 void kd_attached_status(struct kd_status *status);
 bool kd_attached_within(ulong start, ulong end);
 bool kd_attached_may_write(const struct kd_sgt_module *row, ulong address);
+const struct kd_sgt_module *kd_gates_before(ulong address);
 bool kd_is_attached_gate(ulong address);

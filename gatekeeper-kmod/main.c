@@ -35,6 +35,8 @@ int init_module(void)
 		return -EINVAL;
 	}
 	__mutex_init(&kd_lock, "kofferdam", NULL);
+	if (KD_TENANTS)
+		kd_tenants_init();
 	kd_cpu_init();
 	kd_pages_init();
 	kd_events_init();

@@ -19,6 +19,7 @@
 #include "sgt.h"
 #include "stores.h"
 #include "strict.h"
+#include "tenants.h"
 #include "trap.h"
 
 /* main.c. kd_lock orders changes of state against each other and against module loads. */
@@ -103,6 +104,7 @@ bool kd_pages_next_code(ulong *start, ulong *stop);
 void kd_pages_force(u8 *to, const u8 *bytes, u32 size);
 u64 kd_entry_at(ulong address);
 u32 kd_key_at(ulong address);
+u32 kd_holder_at(ulong address);
 ulong kd_direct_address(ulong address);
 u32 kd_keys_between(ulong first, ulong end);
 

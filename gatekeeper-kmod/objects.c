@@ -61,7 +61,7 @@ static ulong start_of(ulong address, u32 key)
 		return page_address(head_page(page_at(address)));
 	/* An area lies between unmapped pages. */
 	while (in_vmalloc_space(start) && address - start < LARGEST_LOAN) {
-		if (kd_key_at(start - PAGE_SIZE) != key)
+		if (kd_holder_at(start - PAGE_SIZE) != key)
 			return start;
 		start -= PAGE_SIZE;
 	}

@@ -6,16 +6,22 @@
 #include "monitor.h"
 
 #define SIGN (1UL << 63)
-#define PLACES (KD_MAX_COMPARTMENTS + 1)
+/* A module's calls are counted for so many compartments, the core among them. */
+#define PLACES (KD_COMPARTMENTS < 64 ? KD_COMPARTMENTS + 1 : 64)
 
 /* Each bound is kept so that it only grows, from 0. */
 struct bounds {
 	u64 least, most;
 };
 
+/* `place` is a compartment's number plus 1, or 0 while the row is free. */
+struct traffic {
+	ulong place, count;
+};
+
 static struct seen {
 	ulong calls[KD_EXITS + 1], raises[KD_EXITS + 1];
-	ulong pointer_calls[KD_MODULES + 1][PLACES], crossings[KD_MODULES + 1][PLACES];
+	struct traffic pointer_calls[KD_MODULES + 1][PLACES], crossings[KD_MODULES + 1][PLACES];
 	struct {
 		ulong count, gated;
 		struct bounds narrow[KD_REGISTER_ARGUMENTS], wide[KD_REGISTER_ARGUMENTS];
@@ -47,6 +53,27 @@ void kd_observe_exit(void)
 		kd_sightings_exit();
 }
 
+static void count_traffic(struct traffic *rows, u32 compartment)
+{
+	kd_for_each(row, rows, rows + PLACES) {
+		ulong found = READ_ONCE(row->place);
+
+		if ((!found &&
+		     __atomic_compare_exchange_n(&row->place, &found, compartment + 1, false,
+						 __ATOMIC_RELAXED, __ATOMIC_RELAXED)) ||
+		    found == compartment + 1) {
+			atomic_add(row->count, 1);
+			return;
+		}
+	}
+}
+
+static const char *describe_traffic(struct kd_observation *to, const struct traffic *row)
+{
+	to->count = load_acquire(row->count);
+	return kd_compartment_name(READ_ONCE(row->place) - 1);
+}
+
 /* These four run in any context. */
 void kd_observe_call(u32 exit)
 {
@@ -60,7 +87,7 @@ void kd_observe_raise(u32 exit)
 
 void kd_observe_pointer_call(const struct kd_sgt_module *module, u32 into)
 {
-	atomic_add(seen->pointer_calls[module - kd_sgt.modules][into], 1);
+	count_traffic(seen->pointer_calls[module - kd_sgt.modules], into);
 }
 
 static void raise_to(u64 *bound, u64 value)
@@ -112,8 +139,8 @@ void kd_observe_entry(const struct kd_hook *hook, const struct kd_call *call)
 	}
 	if (is_gated(hook, call, &caller)) {
 		atomic_add(row->gated, 1);
-		atomic_add(seen->crossings[hook->module - kd_sgt.modules][kd_rights_number(caller)],
-			   1);
+		count_traffic(seen->crossings[hook->module - kd_sgt.modules],
+			      kd_rights_number(caller));
 	}
 	/* Last, so that a row with a count has bounds. */
 	atomic_add(row->count, 1);
@@ -141,14 +168,12 @@ static const char *describe(struct kd_observation *to, const struct kd_sgt_modul
 	index -= module->exits.count;
 	if (index < PLACES) {
 		to->kind = KD_SEEN_POINTER_CALL;
-		to->count = READ_ONCE(seen->pointer_calls[module - kd_sgt.modules][index]);
-		return kd_compartment_name(index);
+		return describe_traffic(to, &seen->pointer_calls[module - kd_sgt.modules][index]);
 	}
 	index -= PLACES;
 	if (index < PLACES) {
 		to->kind = KD_SEEN_CROSSING;
-		to->count = READ_ONCE(seen->crossings[module - kd_sgt.modules][index]);
-		return kd_compartment_name(index);
+		return describe_traffic(to, &seen->crossings[module - kd_sgt.modules][index]);
 	}
 	index += module->entries.first - PLACES;
 	to->kind = KD_SEEN_ENTRY;

@@ -36,7 +36,7 @@ void kd_pages_unlock(void)
 	mutex_unlock(&lock);
 }
 
-/* These four run in any context. */
+/* These five run in any context. */
 u64 kd_entry_at(ulong address)
 {
 	ulong next;
@@ -49,6 +49,13 @@ u32 kd_key_at(ulong address)
 	ulong next;
 
 	return kd_key_of(kd_walk(address, &next));
+}
+
+u32 kd_holder_at(ulong address)
+{
+	ulong next;
+
+	return kd_holder_of(kd_walk(address, &next));
 }
 
 /* The same byte in the direct map. The address is mapped. */
@@ -75,26 +82,25 @@ u32 kd_keys_between(ulong first, ulong end)
 	if (end > max_pfn * PAGE_SIZE)
 		end = max_pfn * PAGE_SIZE;
 	for (ulong at = page_offset_base + first; first < end && at < page_offset_base + end;)
-		keys |= 1 << kd_key_of(kd_walk(at, &at));
+		keys |= 1 << kd_mapped_key(kd_key_of(kd_walk(at, &at)));
 	return keys;
 }
 
 static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 {
 	bool is_code = !(entry & (PTE_NX | PTE_WRITABLE));
+	u32 held = kd_holder_of(entry);
 
 	switch (rule) {
 	case FOLLOW_CODE:
-		if (!is_code && kd_key_of(entry) == KD_KEY_CODE)
+		if (!is_code && held == KD_KEY_CODE)
 			return KD_KEY_HEAP;
-		return is_code ? KD_KEY_CODE : kd_key_of(entry);
+		return is_code ? KD_KEY_CODE : held;
 	case ONLY_CODE:
-		return is_code ? KD_KEY_CODE : kd_key_of(entry);
+		return is_code ? KD_KEY_CODE : held;
 	case WRITABLE_PAGES:
 		/* Each apply goes over all modules again, and the gatekeeper is one. */
-		if (kd_key_of(entry) == KD_KEY_MONITOR)
-			return KD_KEY_MONITOR;
-		return entry & PTE_WRITABLE ? key : kd_key_of(entry);
+		return entry & PTE_WRITABLE && held != KD_KEY_MONITOR ? key : held;
 	default:
 		return key;
 	}
@@ -115,7 +121,7 @@ static void sweep(ulong start, ulong end, enum rule rule, u32 key)
 	for (end = PAGE_ALIGN(end); address < end; address = next < end ? next : end) {
 		u64 entry = kd_walk(address, &next);
 		u32 wanted = wanted_key(entry, rule, key);
-		bool change = entry && wanted != kd_key_of(entry);
+		bool change = entry && wanted != kd_holder_of(entry);
 
 		if (!change || wanted != run_key) {
 			set_key(run, address, run_key);

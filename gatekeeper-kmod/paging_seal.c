@@ -51,7 +51,7 @@ static const char *check_leaf(u64 entry, u32 level)
 						    is_for_programs(frame))
 			       ? NULL
 			       : "a keyed page in user space";
-	if (keys != 1u << kd_key_of(entry) || kd_mark_of(entry))
+	if (keys != 1u << kd_mapped_key(kd_key_of(entry)) || kd_mark_of(entry))
 		return "a mapping without its page's key";
 	/* vmap() makes every mapping writable, and the key alone then refuses the write. */
 	return is_writable_code(entry) && !(entry & PTE_NX) ? WRITABLE_CODE : NULL;

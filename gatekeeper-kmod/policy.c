@@ -52,7 +52,10 @@ static const char *check_rows(const struct kd_policy *policy)
 			return "a rule is out of range";
 	kd_for_each(conduct, policy->conduct, policy->conduct_end)
 		if (conduct->response > KD_PANIC ||
-		    !kd_rows_fit(conduct->callable, COUNT(policy, callable)))
+		    !kd_rows_fit(conduct->reach, COUNT(policy, listed)) ||
+		    !kd_rows_fit(conduct->callable, COUNT(policy, listed)) ||
+		    !kd_rows_fit(conduct->writers, COUNT(policy, listed)) ||
+		    conduct->writers.count > KD_MAX_NAMED_WRITERS)
 			return "a compartment's row is out of range";
 	kd_for_each(trusted, policy->trusted, policy->trusted_end)
 		if (trusted->name[KD_NAME_SIZE - 1])
@@ -111,7 +114,7 @@ static const char *parse(struct stored *store, const void *data, ulong size)
 	kd_take_array(*policy, conduct, at, count);
 	kd_take_array(*policy, denials, at, count);
 	kd_take_array(*policy, failing, at, count);
-	kd_take_array(*policy, callable, at, count);
+	kd_take_array(*policy, listed, at, count);
 	kd_take_array(*policy, trusted, at, count);
 	kd_take_array(*policy, permits, at, count);
 	kd_take_array(*policy, caches, at, count);
@@ -204,13 +207,17 @@ bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *
 	return bisect(policy->failing, COUNT(policy, failing), 1, entry - kd_sgt.entries);
 }
 
+bool kd_policy_lists(const struct kd_policy *policy, struct kd_rows list, u32 number)
+{
+	return bisect(policy->listed + list.first, list.count, 1, number);
+}
+
 /* May a compartment call this function of vmlinux, though it may not call all of the core? */
 bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong target)
 {
-	struct kd_rows rows = policy->conduct[compartment].callable;
-
 	return in_kernel_text(target) &&
-	       bisect(policy->callable + rows.first, rows.count, 1, target - (ulong)_stext);
+	       kd_policy_lists(policy, policy->conduct[compartment].callable,
+			       target - (ulong)_stext);
 }
 
 bool kd_policy_shares(const struct kd_policy *policy, u32 routine)

@@ -40,16 +40,14 @@ struct kd_function {
 	u8 probed, slots, copy_position, copy_size;
 };
 
-#define KD_EVERYWHERE (~0u)
-
 /*
- * One for each compartment. `reach` has a bit for each that it may call through a pointer, and
- * `writers` for each that may write it.
+ * One for each compartment, with rows of `listed`. If it is restricted, it may call these
+ * compartments and these functions through a pointer; and `writers` may write it.
  */
 struct kd_conduct {
-	u32 response, reach;
-	struct kd_rows callable;
-	u32 writers, private_heap;
+	u32 response, is_restricted;
+	struct kd_rows reach, callable, writers;
+	u32 private_heap;
 };
 
 struct kd_denial {
@@ -81,7 +79,7 @@ struct kd_writer {
 	u32 offset, size;
 };
 
-/* The arrays of numbers are sorted, and so are `denials`; `callable` for each compartment. */
+/* The arrays of numbers are sorted, and so are `denials`; `listed` within each list. */
 struct kd_policy {
 	const struct kd_policy_header *header;
 	const struct kd_test *tests, *tests_end;
@@ -90,7 +88,7 @@ struct kd_policy {
 	const struct kd_conduct *conduct, *conduct_end;
 	const struct kd_denial *denials, *denials_end;
 	const u32 *failing, *failing_end;
-	const u32 *callable, *callable_end;
+	const u32 *listed, *listed_end;
 	const struct kd_named *trusted, *trusted_end;
 	const struct kd_permit *permits, *permits_end;
 	const struct kd_named *caches, *caches_end;
@@ -160,6 +158,7 @@ void kd_policies_exit(void);
 struct kd_policy *kd_policy_named(const char *identity);
 const struct kd_denial *kd_policy_denial(const struct kd_policy *policy, u32 exit);
 bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *entry);
+bool kd_policy_lists(const struct kd_policy *policy, struct kd_rows list, u32 number);
 bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong target);
 bool kd_policy_shares(const struct kd_policy *policy, u32 routine);
 bool kd_policy_spares(const struct kd_policy *policy, u32 exit);

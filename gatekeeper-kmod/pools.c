@@ -20,7 +20,7 @@ enum {
 };
 
 static struct pool {
-	bool locked;
+	bool locked, wants_keeper;
 	ulong pages, free;
 	/* A bit for each order that a caller has gone without. */
 	u32 missed;
@@ -29,7 +29,7 @@ static struct pool {
 	union page *returned;
 	/* Likewise, those that had been handed over. They await the pool's key. */
 	union page *strayed;
-} pools[KD_KEYS];
+} pools[KD_HOLDERS];
 
 struct held {
 	ulong flags;
@@ -52,6 +52,7 @@ static struct pool *lock(u32 key, struct held *held)
 
 static void unlock(struct pool *pool, const struct held *held)
 {
+	pool->wants_keeper |= held->wake;
 	store_release(pool->locked, false);
 	kofferdam_close(held->rights);
 	if (held->wake)
@@ -193,7 +194,7 @@ bool kd_pool_give(union page *page, u32 order)
 {
 	/* kd_retag_nothing() ends with an interrupt, so a key that is seen now has its pool. */
 	ulong flags = irq_save(), address = page_address(page);
-	u32 key = kd_key_at(address);
+	u32 key = kd_holder_at(address);
 	struct chunk *chunk = kd_chunk_of(address);
 	struct held held;
 	struct pool *pool;
@@ -397,19 +398,26 @@ static void refill(u32 key)
 static void tend(u32 key)
 {
 	u32 left = BATCH;
+	struct held held;
+	struct pool *pool = lock(key, &held);
 
+	pool->wants_keeper = false;
+	unlock(pool, &held);
 	while (left && (release_returned(key, true) || reclaim(key, true) || trim(key)))
 		left--;
-	if (!left)
-		kd_keeper_wake();
+	if (!left) {
+		lock(key, &held);
+		held.wake = true;
+		unlock(pool, &held);
+	}
 	refill(key);
 }
 
 /* In the keeper. */
 void kd_pools_tend(void)
 {
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-		kd_for_each_key(key, compartment)
+	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HOLDERS; key++)
+		if (READ_ONCE(pools[key].wants_keeper))
 			tend(key);
 }
 
@@ -418,7 +426,7 @@ void kd_pools_start(void)
 {
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
-	kd_for_each(pool, pools, pools + KD_KEYS)
+	kd_for_each(pool, pools, pools + KD_HOLDERS)
 		kd_for_each(list, pool->lists, pool->lists + LISTS)
 			list_init(list);
 	kofferdam_close(previous);
@@ -441,7 +449,7 @@ static void break_up(struct chunk *chunk)
 /* No page has a key any more, so none can be on its way here. */
 void kd_pools_dissolve(void)
 {
-	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_KEYS; key++) {
+	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HOLDERS; key++) {
 		struct pool *pool = &pools[key];
 
 		while (release_returned(key, false) || reclaim(key, false))

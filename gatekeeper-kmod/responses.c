@@ -2,8 +2,7 @@
 /* What follows a violation, and which compartments are in quarantine. */
 #include "monitor.h"
 
-/* A bit for each compartment. */
-static u32 quarantined;
+static bool quarantined[KD_COMPARTMENTS + 1];
 
 /* Interrupts off. `rules` may be NULL. */
 enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
@@ -31,23 +30,21 @@ enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
 	return KD_KILLED;
 }
 
-/* Any context, with the monitor's rights. It waits for nothing: each later entry sees the bit. */
+/* Any context, with the monitor's rights. It waits for nothing: each later entry sees it. */
 void kd_quarantine(u32 rights)
 {
-	__atomic_fetch_or(&quarantined, 1u << kd_rights_number(rights), __ATOMIC_SEQ_CST);
+	__atomic_store_n(&quarantined[kd_rights_number(rights)], true, __ATOMIC_SEQ_CST);
 }
 
 bool kd_is_quarantined(u32 compartment)
 {
-	return READ_ONCE(quarantined) >> compartment & 1;
+	return READ_ONCE(quarantined[compartment]);
 }
 
 static void release(u32 compartment)
 {
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
-
-	__atomic_fetch_and(&quarantined, ~(1u << compartment), __ATOMIC_SEQ_CST);
-	kofferdam_close(previous);
+	if (kd_is_quarantined(compartment))
+		kd_set(quarantined[compartment], false);
 }
 
 /* A quarantine lasts only while the rules in force ask for one. Needs kd_lock. */

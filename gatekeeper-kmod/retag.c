@@ -66,8 +66,10 @@ static bool change_bits(ulong *start, u32 count, u64 set, u64 clear, bool split,
 
 static bool change(ulong *start, u32 count, u32 key, bool split, union page **pages)
 {
-	u64 bits = (u64)key << PTE_KEY_SHIFT;
+	u64 bits = (u64)kd_mapped_key(key) << PTE_KEY_SHIFT;
 
+	if (kd_is_tenant(key) && !kd_holders_record(*start, count * PAGE_SIZE, key))
+		return false;
 	return change_bits(start, count, bits, (PTE_KEY_MASK | KD_MARK_MASK) & ~bits, split, pages);
 }
 
@@ -134,7 +136,7 @@ void kd_retag_alias(ulong start, ulong size)
 
 		if (!entry || level != ENUM__pg_level__PG_LEVEL_4K || !(*entry & PTE_PRESENT))
 			continue;
-		key = kd_key_at(page_offset_base + (*entry & PTE_FRAME));
+		key = kd_mapped_key(kd_key_at(page_offset_base + (*entry & PTE_FRAME)));
 		if (key >= KD_KEY_FIRST_COMPARTMENT && !kd_key_of(*entry)) {
 			__atomic_fetch_or(entry, (u64)key << PTE_KEY_SHIFT, __ATOMIC_RELAXED);
 			changed = true;
@@ -144,15 +146,25 @@ void kd_retag_alias(ulong start, ulong size)
 		flush_tlb_kernel_range(start, start + size);
 }
 
-static bool strip(u64 *entry)
+/* With no keys given, take any key and mark off. Otherwise park it if it has one of them. */
+static bool strip(u64 *entry, u32 keys)
 {
 	const u64 ours = PTE_KEY_MASK | KD_MARK_MASK;
+	u64 was = READ_ONCE(*entry);
 
-	return READ_ONCE(*entry) & ours && __atomic_fetch_and(entry, ~ours, __ATOMIC_RELAXED);
+	_Static_assert(KD_KEY_PARKED == KD_KEYS - 1, "it is set by setting all bits");
+	if (!keys)
+		return was & ours && __atomic_fetch_and(entry, ~ours, __ATOMIC_RELAXED);
+	/* Its owner may be unmapping it, or taking the key off. */
+	while (keys >> kd_key_of(was) & 1)
+		if (__atomic_compare_exchange_n(entry, &was, was | PTE_KEY_MASK, false,
+						__ATOMIC_RELAXED, __ATOMIC_RELAXED))
+			return true;
+	return false;
 }
 
 /* Interrupts off, which keeps the tables from being freed. Returns where to go on. */
-static ulong strip_from(ulong address, bool *found)
+static ulong strip_from(ulong address, u32 keys, bool *found)
 {
 	ulong entry;
 
@@ -164,33 +176,51 @@ static ulong strip_from(ulong address, bool *found)
 
 		if (shift == PAGE_SHIFT) {
 			kd_for_each(each, table, table + LEVEL_ENTRIES)
-				*found |= strip(each);
+				*found |= strip(each, keys);
 			return (address | (LEVEL_ENTRIES * PAGE_SIZE - 1)) + 1;
 		}
 		entry = READ_ONCE(*slot);
 		is_leaf = shift <= LARGEST_LEAF_SHIFT && entry & PTE_LARGE;
 		if (is_leaf)
-			*found |= strip(slot);
+			*found |= strip(slot, keys);
 		if (is_leaf || !(entry & PTE_PRESENT))
 			return (address | ((1UL << shift) - 1)) + 1;
 	}
+}
+
+static bool strip_between(ulong address, ulong end, u32 keys)
+{
+	bool found = false;
+
+	while (address && address < end) {
+		ulong flags = irq_save();
+		u32 previous = kd_open_tables();
+
+		address = strip_from(address, keys, &found);
+		kofferdam_close(previous);
+		irq_restore(flags);
+		kd_yield();
+	}
+	return found;
 }
 
 /* Leave no key or mark in the direct map or in vmalloc's space. This cannot fail. */
 void kd_retag_nothing(void)
 {
 	/* A large page that is split meanwhile hands its key on to a table that has been passed. */
-	for (bool found = true; found;) {
-		found = false;
-		for (ulong address = page_offset_base; address < (ulong)vmemmap_base;) {
-			ulong flags = irq_save();
-			u32 previous = kd_open_tables();
+	for (bool found = true; found; flush_tlb_all())
+		found = strip_between(page_offset_base, (ulong)vmemmap_base, 0);
+}
 
-			address = strip_from(address, &found);
-			kofferdam_close(previous);
-			irq_restore(flags);
-			kd_yield();
-		}
-		flush_tlb_all();
+/* Leave none of these lent keys on any page, in any CPU's TLB. Nothing hands them out any more. */
+void kd_retag_park(u32 keys)
+{
+	for (bool found = true; found;) {
+		/* The kernel may have read an entry that it is about to write back. */
+		if (load_acquire(kd_sleepers))
+			synchronize_rcu();
+		found = strip_between(page_offset_base, (ulong)vmemmap_base, keys);
+		found |= strip_between((ulong)_stext, MODULES_END, keys);
 	}
+	flush_tlb_all();
 }

@@ -5,8 +5,9 @@
 #include "kernel.h"
 #include "abi.h"
 
-#define KD_ACCESS_DISABLE(key) (1u << 2 * (key))
-#define KD_WRITE_DISABLE(key) (2u << 2 * (key))
+/* A tenant's number has no bits in PKRS. */
+#define KD_ACCESS_DISABLE(key) ((key) < KD_KEYS ? 1u << 2 * (key) : 0)
+#define KD_WRITE_DISABLE(key) (2 * KD_ACCESS_DISABLE(key))
 
 /* The core's rights and the reader's, each with the sealed key. */
 #define KD_RIGHTS_WRITER (KD_RIGHTS_CORE & ~KD_WRITE_DISABLE(KD_KEY_SEALED))

@@ -153,8 +153,7 @@ static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module 
 		return rules;
 	/* Without keys a gate does not sort its target unless it is watched. */
 	if (exit->is_indirect)
-		return !rules->keys ||
-		       rules->policy->conduct[row->compartment].reach != KD_EVERYWHERE;
+		return !rules->keys || rules->policy->conduct[row->compartment].is_restricted;
 	return kd_policy_denial(rules->policy, exit - kd_sgt.exits);
 }
 

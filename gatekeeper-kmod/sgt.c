@@ -6,6 +6,16 @@
 
 struct kd_sgt kd_sgt;
 
+/* Tenants come last, and in order. */
+static bool is_sound_tenant(const struct kd_sgt_compartment *tenant, bool has_predecessor)
+{
+	u32 key = tenant->key, word = KD_RIGHTS_OPEN | KD_WRITE_DISABLE(KD_KEY_CORE) | KD_IS_TENANT;
+
+	return key < KD_HOLDERS && tenant->open_key == key && tenant->last_key == key &&
+	       (!has_predecessor || tenant[-1].key < key) && !tenant->opened &&
+	       tenant->rights == (word | key << KD_TENANT_SHIFT) && !tenant->name[KD_NAME_SIZE - 1];
+}
+
 static const char *check_compartments(const struct kd_sgt *sgt)
 {
 	u32 used = 0, strict = 0, circles = 0, opened = 0;
@@ -15,9 +25,15 @@ static const char *check_compartments(const struct kd_sgt *sgt)
 		    last = compartment->last_key;
 		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
 
+		if (kd_is_tenant(key)) {
+			if (!is_sound_tenant(compartment, compartment > sgt->compartments))
+				return "a tenant has no number of its own";
+			used = ~0u;
+			continue;
+		}
 		if (key < KD_KEY_FIRST_COMPARTMENT || key > open || open > last ||
-		    last >= KD_KEYS || used >> key || open != key + kd_is_private_key(key) ||
-		    (key == open && open != last))
+		    last >= KD_KEY_FIRST_LENT || used >> key ||
+		    open != key + kd_is_private_key(key) || (key == open && open != last))
 			return "a compartment has no key of its own";
 		used |= 1u << last;
 		for (u32 other = KD_KEY_FIRST_COMPARTMENT; other < KD_KEYS; other++)
@@ -99,7 +115,7 @@ static bool is_name(const struct kd_sgt *sgt, u32 name)
 static const char *check_rows(const struct kd_sgt *sgt)
 {
 	kd_for_each(exit, sgt->exits, sgt->exits_end)
-		if (!is_name(sgt, exit->name) || exit->key >= KD_KEYS ||
+		if (!is_name(sgt, exit->name) || exit->key >= KD_HOLDERS ||
 		    exit->module >= sgt->modules_end - sgt->modules ||
 		    (exit->way && exit->allocator + 1 > KD_ALLOCATORS))
 			return "an exit is out of range";
@@ -157,6 +173,7 @@ const char *kd_sgt_load(const void *data, ulong size)
 	sgt->pool = at;
 	sgt->pool_end = data + size;
 	if (at > data + size || sgt->modules_end - sgt->modules != KD_MODULES ||
+	    sgt->compartments_end - sgt->compartments != KD_COMPARTMENTS ||
 	    sgt->exits_end - sgt->exits != KD_EXITS ||
 	    sgt->entries_end - sgt->entries != KD_ENTRIES ||
 	    sgt->calls_end - sgt->calls != KD_CALLS ||
@@ -176,11 +193,12 @@ const struct kd_sgt_module *kd_sgt_find(const char *name)
 
 u32 kd_rights_number(u32 rights)
 {
-	u32 number = 0;
-
-	while (number < kd_core_number() && kd_sgt.compartments[number].rights != rights)
-		number++;
-	return number;
+	if (kd_tenant_of(rights))
+		return kofferdam_tenants[kd_tenant_of(rights)].compartment;
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
+		if (compartment->rights == rights)
+			return compartment - kd_sgt.compartments;
+	return kd_core_number();
 }
 
 const char *kd_compartment_name(u32 number)
@@ -190,7 +208,9 @@ const char *kd_compartment_name(u32 number)
 
 const struct kd_sgt_compartment *kd_key_owner(u32 key)
 {
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
+	if (kd_is_tenant(key))
+		return &kd_sgt.compartments[kofferdam_tenants[key].compartment];
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
 		if (kd_owns(compartment, key))
 			return compartment;
 	return NULL;

@@ -39,6 +39,8 @@ static int arm(u32 milliseconds, char *refusal)
 
 	if (error)
 		return explain(error, refusal);
+	if (KD_TENANTS)
+		kd_tenants_reset();
 	kd_keyed = true;
 	kd_key_failures = 0;
 	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
@@ -60,6 +62,8 @@ static void seal_tables(bool on __unused)
 
 static int put_keys_on(void)
 {
+	if (KD_TENANTS && kd_holders_start())
+		return -ENOMEM;
 	if (!kd_pages_key_kernel()) {
 		kd_modules_key();
 		kd_pages_key_monitor();
@@ -323,6 +327,8 @@ static void describe_keys(struct kd_status *status)
 		status->cpus_with_keys = 0;
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
+	if (KD_TENANTS)
+		kd_tenants_status(status);
 	status->has_pti = kd_has_pti;
 	status->lacks_vmap_hook = !KD_HOOKS_VMAP;
 	status->seals_tables = KD_SEALS_TABLES;

@@ -103,7 +103,7 @@ static inline bool kd_has_strict_level(const struct kd_sgt_module *row)
 
 static inline bool kd_is_private_key(u32 key)
 {
-	return KD_STRICT && (KD_RIGHTS_CORE ^ KD_RIGHTS_OPEN) >> 2 * key & 3;
+	return KD_STRICT && (KD_RIGHTS_CORE ^ KD_RIGHTS_OPEN) & 3 * KD_ACCESS_DISABLE(key);
 }
 
 /* strict_state.c */

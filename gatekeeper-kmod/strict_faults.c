@@ -267,7 +267,7 @@ bool kd_strict_admits(struct kd_violation *violation)
 		return true;
 	if (!routine)
 		return false;
-	if (!(violation->rights & KD_WRITE_DISABLE(routine->key)))
+	if (!(kd_pkrs_of(violation->rights) & KD_WRITE_DISABLE(routine->key)))
 		return true;
 	name_owner(violation, routine);
 	if (kd_is_auditing(kd_rules))

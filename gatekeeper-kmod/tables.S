@@ -113,6 +113,9 @@ kd_slots:
 	export	kofferdam_strict, kofferdam_strict
 #endif
 	export	kofferdam_switch, kofferdam_switch
+#if KD_TENANTS
+	export	kofferdam_tenants, kofferdam_tenants
+#endif
 	export	kofferdam_watched, kofferdam_watched
 
 	.section .modinfo, "a"

@@ -62,22 +62,41 @@ static bool absorb_step(const struct pt_regs *regs)
 	return !(dr6 & DR6_BREAKPOINTS);
 }
 
+static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entry)
+{
+	u32 key = kd_key_of(entry), holder = kd_holder_of(entry);
+	bool is_own = kd_is_tenant(holder) && holder == kd_tenant_of(trap->word);
+
+	if (is_own && kd_tenant_gets_page(holder, address, key))
+		return KD_RESUME;
+	if (kd_is_plain_raise(trap->regs, key, trap->word))
+		return KD_RAISE;
+	if (!is_own)
+		return kd_judge_fault(trap->regs, trap->error, address, holder, trap->word);
+	return kd_access_repeat(&(struct kd_violation){ .regs = trap->regs,
+							.rights = trap->word,
+							.key = key,
+							.address = address },
+				PAGE_SIZE - address % PAGE_SIZE)
+		       ? KD_RESUME
+		       : KD_STEP;
+}
+
 /* `held` is PKRS at the fault. It is wider than the word if this is a step's second key. */
 static void key_fault(struct kd_trap *trap, u32 held)
 {
 	ulong address;
 	u32 key, needed;
+	u64 entry;
 
 	asm volatile("mov %%cr2, %0" : "=r"(address));
-	key = kd_key_at(address);
+	key = kd_key_of(entry = kd_entry_at(address));
 	needed = KD_ACCESS_DISABLE(key) | (trap->error & PF_WRITE ? KD_WRITE_DISABLE(key) : 0);
 	/* Another CPU has just taken the key off the page; the access will now succeed. */
 	if (!(held & needed))
 		return;
 
-	switch (kd_is_plain_raise(trap->regs, key, trap->word)
-			? KD_RAISE
-			: kd_judge_fault(trap->regs, trap->error, address, key, trap->word)) {
+	switch (judge(trap, address, entry)) {
 	case KD_RAISE:
 		trap->word = KD_RIGHTS_CORE;
 		trap->pkrs = KD_RIGHTS_CORE;
@@ -175,5 +194,5 @@ void kd_trap_leave(const struct kd_trap *trap)
 		return;
 	kd_this_cpu->word = trap->word;
 	if (trap->pkrs != KD_RIGHTS_CORE)
-		kd_write_pkrs(trap->pkrs);
+		kd_write_pkrs(kd_pkrs_of(trap->pkrs));
 }

@@ -90,7 +90,8 @@ def _counts(tactics: Mapping[str, int]) -> str:
 
 def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[str]:
     keys = f"strict; keys {compartment.key} and" if compartment.level else "key"
-    yield f"Compartment {compartment.name} ({keys} {compartment.open_key})"
+    held = "borrows a key" if compartment.is_tenant else f"{keys} {compartment.open_key}"
+    yield f"Compartment {compartment.name} ({held})"
     for module in result.sgt.modules:
         if module.compartment == compartment:
             kinds = Counter(gate.kind for gate in module.exits)
@@ -125,6 +126,9 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
 def summary(result: rulebook.Retrofit, output: Path) -> Iterator[str]:
     for compartment in result.sgt.compartments:
         yield from _describe(result, compartment)
+    if lent := result.sgt.lent_keys:
+        tenants = len(result.sgt.tenants)
+        yield f"Keys {lent[0]} to {lent[-1]} are lent to the busiest of {tenants} compartments"
     yield from result.report
     if result.sgt.compartments or result.seal.asks_for_keys:
         yield f"Kernel: sensitive sequences: {_counts(result.built.tactics[pipeline.KERNEL])}"

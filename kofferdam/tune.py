@@ -50,7 +50,8 @@ def read_profile(places: Sequence[Path]) -> Profile:
 
 def tuning_for(profile: Profile, *, regroup: bool) -> Tuning:
     joined = tuning.neighbours(profile.crossings) if regroup else ()
-    return Tuning(tuning.often_raised(profile.calls, profile.raises), joined)
+    switched = tuning.often_raised(profile.calls, profile.raises)
+    return Tuning(switched, joined, tuning.often_entered(profile.crossings))
 
 
 def summary(sgt: Sgt, profile: Profile) -> Iterator[str]:

@@ -191,8 +191,9 @@ def encode_sgt(
 ) -> bytes:
     keys = {name: m.compartment.key for m in sgt.modules for name in m.lifted.module.exports}
     arrays = _Arrays(kernel, keys, dict(_tags(sgt)))
+    homes = {compartment.name: number for number, compartment in enumerate(sgt.compartments)}
     modules = [
-        arrays.module(gates, sgt.compartments.index(gates.compartment), rewritten[gates.name], plan)
+        arrays.module(gates, homes[gates.compartment.name], rewritten[gates.name], plan)
         for gates, plan in zip(sgt.modules, attachments, strict=True)
     ]
     compartments = [

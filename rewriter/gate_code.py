@@ -138,6 +138,7 @@ class GateCode:
         constants = {
             "OWN": self.gates.compartment.rights,
             "CORE": self.gates.compartment.core_rights,
+            "TENANT": self.gates.compartment.key * self.gates.compartment.is_tenant,
             "CODE_IS_CLOSED": CORE_RIGHTS ^ READER_RIGHTS,
             "INDEX": self.gates.compartment.strict_index,
             "IBT": abi.has_ibt(self.kernel),

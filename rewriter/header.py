@@ -28,7 +28,7 @@ from kofferdam.rewriter.plan import (
 )
 from kofferdam.rewriter.plan_creds import IDENTITY, Credentials
 from kofferdam.sgt import allocators, keys, rules
-from kofferdam.sgt.table import FORMAT, MAX_MODULES, GateKind, Sgt
+from kofferdam.sgt.table import FORMAT, GateKind, Sgt
 
 # The C source asks for facts by using these names, so no list has to be kept in step with it.
 REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS|GFP|OPTIONAL|OPTIONAL_SIZE|ARGUMENTS|RESULT)__(\w+)")
@@ -141,7 +141,10 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "POLICY_MAGIC": policy_module.MAGIC,
         "POLICY_FORMAT": policy_module.FORMAT,
         **{name: getattr(rules, name) for name in LIMITS},
-        "MAX_COMPARTMENTS": len(keys.COMPARTMENT_KEYS),
+        "MAX_STRICT": len(keys.COMPARTMENT_KEYS) // 2,
+        "KEY_PARKED": keys.PARKED_KEY,
+        "IS_TENANT": keys.IS_TENANT,
+        "TENANT_SHIFT": keys.TENANT_SHIFT,
         "SGT_FORMAT": FORMAT,
         **{f"WHEN_{when.name}": when for when in When},
         "PLANNED_PATCHES": len(plan.traps)
@@ -159,7 +162,6 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "SLOT_ROWS": monitor_abi.SLOT_ROWS,
         "ORC_CALL_FLAGS": orc_format(kernel).call_flags,
         "ORC_FRAMED_FLAGS": orc_format(kernel).framed_flags,
-        "MAX_MODULES": MAX_MODULES,
         "DIGEST_SIZE": monitor_abi.DIGEST_SIZE,
         "BUCKET_SHIFT": encode.BUCKET_SHIFT,
         "FUNCTION_IS_HELPER": encode.FUNCTION_IS_HELPER,
@@ -185,6 +187,13 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
     exits = sum(len(module.exits) for module in sgt.modules)
     return {
         "MODULES": len(sgt.modules),
+        "COMPARTMENTS": len(sgt.compartments),
+        "TENANTS": len(sgt.tenants),
+        "HOLDERS": max([keys.KEY_COUNT, *(tenant.key + 1 for tenant in sgt.tenants)]),
+        "KEY_FIRST_LENT": sgt.lent_keys.start if sgt.tenants else keys.KEY_COUNT,
+        "RIGHTS_PARKED": keys.compartment_rights(keys.Key.HEAP) | sgt.closed,
+        # Each compartment has a dozen caches, and half of the rows stay free.
+        "CACHE_BITS": max(32 * len(sgt.compartments), 1023).bit_length(),
         "STRICT": sum(bool(compartment.level) for compartment in sgt.compartments),
         "ROUTINES": len(sgt.routines),
         "RIGHTS_CORE": keys.CORE_RIGHTS | sgt.closed,

@@ -183,6 +183,7 @@ def build_monitor(
     unused = (
         "ctl",
         *["strict_"] * (not sgt.routines),
+        *["tenants"] * (not sgt.tenants),
         *["creds_"] * (not plan.credentials),
         *["paging_seal"] * (not plan.paging.is_sealed),
     )

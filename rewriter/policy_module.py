@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -26,7 +27,7 @@ COUNTS = struct.Struct("<14I")
 TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
 RANGE = struct.Struct("<QQ")
 FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
-CONDUCT = struct.Struct("<IIIIII")
+CONDUCT = struct.Struct("<9I")
 DENIAL = struct.Struct("<Ii")
 PERMIT = struct.Struct("<IIHHIII")
 SEAL = struct.Struct("<IIII56s")
@@ -35,7 +36,7 @@ NUMBER = struct.Struct("<I")
 NAME = struct.Struct("<56s")
 
 BLOCK, ARGUMENT, RESULT = range(3)
-EVERYWHERE, ANY_CACHE = 0xFFFFFFFF, 0xFFFF
+ANY_CACHE = 0xFFFF
 WORD = 1 << 64
 
 
@@ -43,6 +44,10 @@ WORD = 1 << 64
 class PolicyModule:
     image: bytes
     identity: str
+
+
+def _most_listed(sgt: Sgt) -> int:
+    return limits.MAX_CALLABLE + 2 * limits.MAX_NAMED_WRITERS * len(sgt.compartments)
 
 
 def largest_table(sgt: Sgt) -> int:
@@ -54,7 +59,7 @@ def largest_table(sgt: Sgt) -> int:
     if sgt.routines:
         size += limits.MAX_PERMITS * PERMIT.size + limits.MAX_CACHES * NAME.size
         size += (len(sgt.routines) + sum(len(m.exits) for m in sgt.modules)) * NUMBER.size
-    return elf.align_up(size + limits.MAX_CALLABLE * NUMBER.size, 8)
+    return elf.align_up(size + _most_listed(sgt) * NUMBER.size, 8)
 
 
 def _text(text: str, room: int) -> bytes:
@@ -93,17 +98,18 @@ def _function(function: Checked, tests: list[bytes], ranges: list[bytes]) -> byt
     )
 
 
-def _conduct(sgt: Sgt, conduct: Conduct, callable_: list[bytes]) -> bytes:
-    """In `reach`, a compartment's bit is its index, and the core's is the one after the last."""
-    names = [*(compartment.name for compartment in sgt.compartments), CORE]
-    reach = EVERYWHERE
-    if conduct.reach is not None:
-        reach = sum(1 << names.index(name) for name in conduct.reach)
-    callable_ += map(NUMBER.pack, sorted(conduct.callable))
-    first = len(callable_) - len(conduct.callable)
-    writers = sum(1 << names.index(name) for name in conduct.writers)
+def _conduct(numbers: Mapping[str, int], conduct: Conduct, listed: list[bytes]) -> bytes:
+    def rows(values: Collection[int]) -> tuple[int, int]:
+        listed.extend(map(NUMBER.pack, sorted(values)))
+        return len(listed) - len(values), len(values)
+
     return CONDUCT.pack(
-        conduct.response, reach, first, len(conduct.callable), writers, conduct.private_heap
+        conduct.response,
+        conduct.reach is not None,
+        *rows([numbers[name] for name in conduct.reach or ()]),
+        *rows(conduct.callable),
+        *rows([numbers[name] for name in conduct.writers]),
+        conduct.private_heap,
     )
 
 
@@ -124,10 +130,12 @@ def _seal(seal: Seal, writers: list[bytes]) -> bytes:
 def _arrays(sgt: Sgt, rules: Rules) -> bytes:
     tests: list[bytes] = []
     ranges: list[bytes] = []
-    callable_: list[bytes] = []
+    listed: list[bytes] = []
     functions = [_function(function, tests, ranges) for function in rules.functions]
     every = [rules.conduct.get(compartment.name, Conduct()) for compartment in sgt.compartments]
-    conduct = [_conduct(sgt, item, callable_) for item in every]
+    # The core's number is the one after the last.
+    numbers = {name: at for at, name in enumerate([*(c.name for c in sgt.compartments), CORE])}
+    conduct = [_conduct(numbers, item, listed) for item in every]
     first_exit = {module.name: module.first_exit for module in sgt.modules}
     starts = accumulate((len(module.entries) for module in sgt.modules), initial=0)
     first_entry = dict(zip(first_exit, starts, strict=False))
@@ -145,7 +153,7 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
         ("functions with rules", len(functions), limits.MAX_FUNCTIONS),
         ("rules", len(tests), limits.MAX_TESTS),
         ("ranges", len(ranges), limits.MAX_RANGES),
-        ("functions in can_call", len(callable_), limits.MAX_CALLABLE),
+        ("names in can_call and writable_by", len(listed), _most_listed(sgt)),
         ("trusted modules", len(rules.trusted), limits.MAX_TRUSTED),
     ):
         if count > most:
@@ -154,7 +162,7 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
         *(tests, ranges, functions, conduct),
         [DENIAL.pack(*row) for row in denied],
         [NUMBER.pack(entry) for entry in failing],
-        callable_,
+        listed,
         [NAME.pack(_text(name, 56)) for name in rules.trusted],
         [_permit(permit, caches) for permit in permits],
         [NAME.pack(_text(name, 56)) for name in caches],

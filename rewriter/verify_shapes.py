@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 
 from kofferdam.rewriter.verify_listing import NUMBER, Address, Line
-from kofferdam.sgt.keys import CORE_RIGHTS
+from kofferdam.sgt.keys import CORE_RIGHTS, IS_TENANT, TENANT_SHIFT
 
 WIDTH = re.compile(r"[dq]word ptr ")
 IMPORTS = {
@@ -38,6 +38,11 @@ LOWER = (
     "mov eax, OWN;inc WRITES;mov WORD, eax;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
     "cmp ecx, 0x6e1;jne abused;cmp WORD, eax;jne abused;"
 )
+LOWER_TENANT = (
+    "inc WRITES;mov WORD, OWN;cmp byte ptr USES, 0xff;je on;inc byte ptr USES;"
+    "mov eax, LENT;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
+    "cmp ecx, 0x6e1;jne abused;cmp WORD, OWN;jne abused;cmp LENT, eax;jne back;"
+)
 RAISE = (
     "cmp WORD, OWN;jne on;mov ecx, 0x6e1;mov eax, CORE;xor edx, edx;wrmsr;"
     "cmp ecx, 0x6e1;jne abused;cmp eax, CORE;jne abused;cmp WORD, OWN;jne abused;"
@@ -57,6 +62,7 @@ SUPPORT = {
     "leave": f"mov r10, rax;mov r11, rdx;{RAISE}mov rdx, r11;pop rax;cmp eax, CORE;jne on;"
     f"mov rax, r10;{RETURN}call monitor_switch;mov rax, r10;{RETURN}{ABUSED}",
 }
+FOR_TENANTS = {name: shape.replace(LOWER, LOWER_TENANT) for name, shape in SUPPORT.items()}
 BESIDE_STRICT = {
     "enter": "mov eax, OWN;jmp monitor_switch;",
     "resume": f"push rax;mov eax, OWN;call monitor_switch;pop rax;{RETURN}",
@@ -150,7 +156,11 @@ class Shapes:
         departures: Mapping[int, int] | None,
     ) -> None:
         self._shapes = GATES if departures is None else STRICT_GATES
-        self._support = SUPPORT if core == CORE_RIGHTS else BESIDE_STRICT
+        self._support = FOR_TENANTS if own & IS_TENANT else SUPPORT
+        if core != CORE_RIGHTS:
+            self._support = BESIDE_STRICT
+        row = Address("kofferdam_tenants", 8 * (own >> TENANT_SHIFT))
+        self._imports = IMPORTS | {row: "LENT", row._replace(offset=row.offset + 4): "USES"}
         # As they are found in the gates.
         self.departures: dict[int, int] = {}
         self.readers: set[Address] = set()
@@ -191,7 +201,7 @@ class Shapes:
             return f"{line.mnemonic} {self._branch(line.branch, line, body)}"
         operands = [self._rights.get(o, o) for o in WIDTH.sub("", line.operands).split(", ") if o]
         for address in line.addresses:
-            name = IMPORTS.get(address)
+            name = self._imports.get(address)
             if address.base == "kofferdam_watched":
                 operands = ["WATCHED" if o == "byte ptr [rip]" else o for o in operands]
             elif name is None and line.mnemonic == "lea":
@@ -199,7 +209,9 @@ class Shapes:
             elif name is None:
                 operands[-1] = self._bound(address)
             else:
-                operand = "[rip]" if name.endswith(("ARMED", "PATCHED")) else "gs:[rip]"
+                operand = (
+                    "[rip]" if name.endswith(("ARMED", "PATCHED", "LENT", "USES")) else "gs:[rip]"
+                )
                 named = {operand: name, f"byte ptr {operand}": f"byte ptr {name}"}
                 operands = [named.get(o, o) for o in operands]
         return f"{line.mnemonic} {', '.join(operands)}".strip()

@@ -152,16 +152,15 @@ def build_sgt(
     kernel = providers.kernel
     lifted = sorted(lifted, key=lambda item: item.module.name)
     compartments = group_modules(
-        providers, [item.module for item in lifted], placed, levels or {}, tuning.joined
+        providers, [item.module for item in lifted], placed, levels or {}, tuning
     )
     homes = {name: compartment for compartment in compartments for name in compartment.modules}
-    modules: tuple[ModuleGates, ...] = ()
+    modules: list[ModuleGates] = []
     for item in lifted:
-        modules += (
-            _module_gates(providers, homes, item, sum(len(m.exits) for m in modules), tuning),
-        )
+        first_exit = modules[-1].first_exit + len(modules[-1].exits) if modules else 0
+        modules.append(_module_gates(providers, homes, item, first_exit, tuning))
 
     helpers = _listed_helpers(tuple(kernel.exports))
     helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}
     addresses = frozenset(filter(None, map(providers.core_function, helpers)))
-    return Sgt(compartments, modules, tuple(_default_grants(kernel)), addresses)
+    return Sgt(compartments, tuple(modules), tuple(_default_grants(kernel)), addresses)

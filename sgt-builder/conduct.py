@@ -23,7 +23,7 @@ from kofferdam.sgt.refusal import (
     refusal_value,
     why_vital,
 )
-from kofferdam.sgt.rules import CORE, MAX_CALLABLE, Conduct, Response
+from kofferdam.sgt.rules import CORE, MAX_CALLABLE, MAX_NAMED_WRITERS, Conduct, Response
 from kofferdam.sgt.table import Sgt
 
 __all__ = ["ResolvedConduct", "deniable", "refusal_value", "resolve_conduct"]
@@ -234,6 +234,9 @@ class _Resolver:
                 self._warn(line, f"compartment {name} has no module")
             else:
                 writers.add(name)
+        if len(writers) > MAX_NAMED_WRITERS:
+            line = self.group.writable_by[0].line
+            raise wrong(line, f"writable_by takes {MAX_NAMED_WRITERS} compartments; group some")
         if writers:
             self.report.append(f"may be written by: {some(sorted(writers))}")
         return frozenset(writers)

@@ -1,18 +1,21 @@
-"""Decide which modules share a compartment, and give each compartment its key."""
+"""Decide which modules share a compartment, and which compartments have keys of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Module, Place
-from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening
+from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening, tenant_keys
 from kofferdam.sgt.policy import RESERVED_NAMES
 from kofferdam.sgt.table import MAX_MODULES, Compartment, ModuleGates, Routine, Sgt
-from kofferdam.sgt.tuning import Neighbour
+from kofferdam.sgt.tuning import Tuning
+
+# Of the keys that tenants borrow: the least that will do, and how many a profile leaves them.
+LEAST_LENT, SPARED_LENT = 2, 4
 
 
 def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
@@ -45,7 +48,7 @@ def group_modules(
     modules: Sequence[Module],
     placed: Mapping[str, str],
     levels: Mapping[str, Level],
-    joined: Sequence[Neighbour] = (),
+    tuning: Tuning,
 ) -> tuple[Compartment, ...]:
     """`placed` gives the compartment that the policy chose for a module; that choice is final."""
     if len(modules) > MAX_MODULES:
@@ -75,47 +78,64 @@ def group_modules(
     for user, provider, symbol in _ties(providers, modules):
         join(user, provider, f"{user} shares memory with {provider} through {symbol}")
     # Speed is no reason to change a compartment that the policy has made.
-    for pair in joined:
+    for pair in tuning.joined:
         if all(name in home and home[name] not in chosen for name in pair[:2]):
             join(pair.module, pair.compartment, str(pair))
 
     names = sorted(set(home.values()))
-    if len(names) > len(COMPARTMENT_KEYS):
-        # Joining this many of the smallest groups is enough.
-        by_size = sorted(names, key=lambda group: sum(sizes[m] for m in home if home[m] == group))
-        smallest = by_size[: len(names) - len(COMPARTMENT_KEYS) + 1]
-        example = ", ".join(f'"{name}"' for name in sorted(home) if home[name] in smallest)
-        raise UnsupportedError(
-            f"{len(names)} compartments need more than the {len(COMPARTMENT_KEYS)} keys there are; "
-            "isolate fewer modules, or group some in a --policy file: under format = 1, "
-            f"add [compartment.NAME] with modules = [{example}]"
-        )
+    members: dict[str, list[str]] = {name: [] for name in names}
+    for name in sorted(home):
+        members[home[name]].append(name)
+    entered = dict(tuning.entered)
     return with_keys(
         [
             Compartment(
                 name,
                 0,
-                tuple(sorted(module for module, group in home.items() if group == name)),
+                tuple(members[name]),
                 tuple(reason for user, reason in reasons if home[user] == name),
                 levels.get(name, Level.GUARDED),
+                entered=sum(entered.get(module, 0) for module in members[name]),
             )
             for name in names
         ]
     )
 
 
-def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
-    counts = [c.last_key - c.key + 1 for c in compartments]
-    if sum(counts) > len(COMPARTMENT_KEYS):
-        has_circles = any(c.circles for c in compartments)
+def _count(compartments: Iterable[Compartment]) -> int:
+    return sum(c.last_key - c.key + 1 for c in compartments)
+
+
+def _owners(compartments: Sequence[Compartment]) -> set[str]:
+    """Those that keep keys of their own. If not all can, the others become tenants."""
+    if _count(compartments) <= len(COMPARTMENT_KEYS):
+        return {c.name for c in compartments}
+    sharers = {name for c in compartments for names in c.circles for name in names}
+    fixed = [c for c in compartments if c.level or c.name in sharers]
+    # One key is for parking.
+    left = len(COMPARTMENT_KEYS) - _count(fixed) - 1
+    if left < LEAST_LENT:
         raise UnsupportedError(
             "a strict compartment takes two keys, "
-            + "and one more for each set of compartments in its shared_with, " * has_circles
-            + f"so these need {sum(counts)} of the {len(COMPARTMENT_KEYS)} there are; "
-            "make fewer strict, or group some modules"
+            + "and one more for each set of compartments in its shared_with, " * bool(sharers)
+            + f"so these need {min(_count(compartments), _count(fixed) + LEAST_LENT + 1)} of the "
+            f"{len(COMPARTMENT_KEYS)} there are; make fewer strict, or group some modules"
         )
-    firsts = accumulate(counts, initial=COMPARTMENT_KEYS.start)
-    keyed = [c._replace(key=key) for c, key in zip(compartments, firsts, strict=False)]
+    busy = sorted(
+        (c for c in compartments if c.entered and c not in fixed), key=lambda c: -c.entered
+    )
+    return {c.name for c in (*fixed, *busy[: max(left - SPARED_LENT, 0)])}
+
+
+def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
+    """Those with keys of their own come first."""
+    compartments = sorted(compartments, key=lambda c: c.name)
+    names = _owners(compartments)
+    owners = [c for c in compartments if c.name in names]
+    firsts = accumulate((_count([c]) for c in owners), initial=COMPARTMENT_KEYS.start)
+    keyed = [c._replace(key=key) for c, key in zip(owners, firsts, strict=False)]
+    tenants = (c for c in compartments if c.name not in names)
+    keyed += (c._replace(key=key) for c, key in zip(tenants, tenant_keys(), strict=False))
     strict = [c for c in keyed if c.level]
     circles = [(c.key_for(names), (c.name, *names)) for c in strict for names in c.circles]
     return tuple(
@@ -136,6 +156,8 @@ def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
         circles = {routine.sharers for gates, routine in rows if gates.compartment == own}
         return own._replace(circles=tuple(sorted(circles - {()})))
 
+    if not rows:
+        return sgt
     keyed = {c.name: c for c in with_keys([*map(with_circles, sgt.compartments)])}
 
     def updated(module: ModuleGates) -> ModuleGates:

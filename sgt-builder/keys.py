@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from itertools import count
 
 KEY_COUNT = 16
 ACCESS_DISABLE, WRITE_DISABLE = 1, 2
@@ -21,6 +22,11 @@ class Key(IntEnum):
 
 
 COMPARTMENT_KEYS = range(len(Key), KEY_COUNT)
+# With more compartments than that, the last key is for memory that no compartment may write just
+# now. Those before it that are nobody's own are lent out.
+PARKED_KEY = COMPARTMENT_KEYS[-1]
+# Bytes by which an instruction's constant could become a sensitive sequence.
+OPENERS = frozenset(b"\x0f\x62\xc4")
 
 
 class Level(IntEnum):
@@ -65,3 +71,17 @@ def strict_rights(key: int, closed: int) -> int:
 def compartment_rights(key: int) -> int:
     others = sum(_deny(other) for other in COMPARTMENT_KEYS if other != key)
     return CORE_RIGHTS | _deny(Key.CORE) | others
+
+
+# No rights deny access to this key, so the bit marks a rights word that is not itself for PKRS.
+IS_TENANT = _deny(Key.SHARED, ACCESS_DISABLE)
+TENANT_SHIFT = 16
+
+
+def tenant_keys() -> Iterator[int]:
+    """A tenant has no key of its own. Each is known by one of these numbers in place of one."""
+    return (key for key in count(KEY_COUNT) if OPENERS.isdisjoint(key.to_bytes(2, "little")))
+
+
+def tenant_word(key: int) -> int:
+    return CORE_RIGHTS | _deny(Key.CORE) | IS_TENANT | key << TENANT_SHIFT

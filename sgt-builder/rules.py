@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 # What the monitor has room for.
 MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32
-MAX_CALLABLE = 16384
+MAX_CALLABLE, MAX_NAMED_WRITERS = 16384, 32
 MAX_PERMITS, MAX_CACHES, MAX_CACHE_NAME = 4096, 256, 55
 MAX_SEALS, MAX_WRITERS = 256, 4096
 # An object is less than this much larger than its type: a cache rounds up, and may serve several.

@@ -17,14 +17,16 @@ from kofferdam.sgt.allocators import Allocator
 from kofferdam.sgt.keys import (
     COMPARTMENT_KEYS,
     CORE_RIGHTS,
+    KEY_COUNT,
+    PARKED_KEY,
     Level,
     compartment_rights,
     strict_rights,
+    tenant_word,
 )
 
 FORMAT = 1
-# The monitor keeps a row for each, and searches them one by one.
-MAX_MODULES = 256
+MAX_MODULES = 8192
 # Stands for the code of a strict module that is in no function, and for its static data.
 REST = "*"
 
@@ -57,6 +59,13 @@ class Compartment(NamedTuple):
     circles: tuple[tuple[str, ...], ...] = ()
     # For the keys of its own circles, and of those that it is in.
     opened: int = 0
+    # How often a profile saw it entered.
+    entered: int = 0
+
+    @property
+    def is_tenant(self) -> bool:
+        """It borrows a key while it is busy, and `key` is only its number."""
+        return self.key >= KEY_COUNT
 
     @property
     def open_key(self) -> int:
@@ -72,6 +81,8 @@ class Compartment(NamedTuple):
 
     @property
     def rights(self) -> int:
+        if self.is_tenant:
+            return tenant_word(self.key)
         if self.level:
             return strict_rights(self.key, self.closed) & ~self.opened
         return (compartment_rights(self.key) | self.closed) & ~self.opened
@@ -173,7 +184,10 @@ class Sgt:
     def __post_init__(self) -> None:
         keys = [key for c in self.compartments for key in range(c.key, c.last_key + 1)]
         _require(len(set(keys)) == len(keys), "two compartments have one key")
-        _require(set(keys) <= set(COMPARTMENT_KEYS), "a compartment has a reserved key")
+        _require(
+            all(key >= COMPARTMENT_KEYS.start for key in keys), "a compartment has a reserved key"
+        )
+        _require(bool(self.lent_keys) == bool(self.tenants), "tenants have no key to borrow")
         placed = Counter(name for c in self.compartments for name in c.modules)
         _require(placed == Counter(m.name for m in self.modules), "a module is not placed once")
         for module in self.modules:
@@ -187,6 +201,15 @@ class Sgt:
     @property
     def closed(self) -> int:
         return self.compartments[0].closed if self.compartments else 0
+
+    @property
+    def tenants(self) -> list[Compartment]:
+        return [compartment for compartment in self.compartments if compartment.is_tenant]
+
+    @property
+    def lent_keys(self) -> range:
+        owned = (c.last_key + 1 for c in self.compartments if not c.is_tenant)
+        return range(max(owned, default=COMPARTMENT_KEYS.start), PARKED_KEY if self.tenants else 0)
 
     @cached_property
     def routines(self) -> list[tuple[ModuleGates, Routine]]:
@@ -211,7 +234,8 @@ def describe(sgt: Sgt) -> dict[str, object]:
         "compartments": [
             {
                 "name": c.name,
-                "key": c.key,
+                "key": min(c.key, PARKED_KEY),
+                "borrows_keys": c.is_tenant,
                 "rights": c.rights,
                 "level": "strict" if c.level else "guarded",
                 "modules": list(c.modules),

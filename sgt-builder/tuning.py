@@ -33,6 +33,8 @@ class Tuning(NamedTuple):
     # Modules, each with an import that is to get a switch gate in place of a borrow gate.
     switched: tuple[tuple[str, str], ...] = ()
     joined: tuple[Neighbour, ...] = ()
+    # How often each busy module was entered. If keys are short, the busiest keep their own.
+    entered: tuple[tuple[str, int], ...] = ()
 
 
 def often_raised(calls: Counts, raises: Counts) -> tuple[tuple[str, str], ...]:
@@ -40,10 +42,19 @@ def often_raised(calls: Counts, raises: Counts) -> tuple[tuple[str, str], ...]:
     return tuple(gate for gate in busy if raises[gate] >= RAISED_SHARE * calls[gate])
 
 
-def neighbours(crossings: Counts) -> tuple[Neighbour, ...]:
+def _totals(counts: Counts) -> Counter[str]:
     totals: Counter[str] = Counter()
-    for (module, _), count in crossings.items():
+    for (module, _), count in counts.items():
         totals[module] += count
+    return totals
+
+
+def often_entered(crossings: Counts) -> tuple[tuple[str, int], ...]:
+    return tuple(row for row in sorted(_totals(crossings).items()) if row[1] >= LEAST_USES)
+
+
+def neighbours(crossings: Counts) -> tuple[Neighbour, ...]:
+    totals = _totals(crossings)
     return tuple(
         Neighbour(module, caller, round(100 * count / totals[module]))
         for (module, caller), count in sorted(crossings.items())

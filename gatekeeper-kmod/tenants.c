@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Lend keys to tenants. A tenant's pages start with the parking key, which no compartment may
+ * write, and the monitor carries out its own writes to them. After a few it is lent a free key, and
+ * each page gets that as it faults. Both only add rights, so they need no other CPU and are safe in
+ * any context. Taking a key back needs them all, so the keeper does that, ahead of need.
+ */
+#include "monitor.h"
+
+/* A module's init makes a few writes, and is not worth a key. */
+#define WRITES_FOR_A_KEY 16
+#define PERIOD_MILLISECONDS 40
+/* A key goes from a tenant that is in use only to one that writes so many times as often. */
+#define ADVANTAGE 16
+#define MOST_USES 0xff
+
+struct kd_tenant kofferdam_tenants[KD_HOLDERS] __core_writes;
+
+/* Who has each key, until its last page has lost it. */
+static u16 residents[KD_KEY_PARKED] __core_writes;
+/* Writes that have been carried out since the keeper last looked. */
+static u32 demands[KD_HOLDERS] __core_writes;
+static bool is_wanted __core_writes;
+static ulong loans __core_writes, parked_writes __core_writes;
+
+#define for_each_lent_key(key) for (u32 key = KD_KEY_FIRST_LENT; key < KD_KEY_PARKED; key++)
+
+/* While nothing has a key. */
+void kd_tenants_reset(void)
+{
+	kd_for_each(tenant, kofferdam_tenants, kofferdam_tenants + KD_HOLDERS)
+		WRITE_ONCE(tenant->pkrs, KD_RIGHTS_PARKED);
+	memset(residents, 0, sizeof(residents));
+	memset(demands, 0, sizeof(demands));
+	loans = parked_writes = is_wanted = 0;
+}
+
+void kd_tenants_init(void)
+{
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
+		kofferdam_tenants[compartment->key].compartment = compartment - kd_sgt.compartments;
+	kd_tenants_reset();
+}
+
+/* The one that it has been lent, or the parking key. */
+u32 kd_tenant_key(u32 tenant)
+{
+	u32 lent = READ_ONCE(kofferdam_tenants[tenant].pkrs) ^ KD_RIGHTS_PARKED;
+
+	return lent ? __builtin_ctz(lent) / 2 : KD_KEY_PARKED;
+}
+
+static bool has_free_key(void)
+{
+	for_each_lent_key(key) if (!READ_ONCE(residents[key])) return true;
+	return false;
+}
+
+static void lend(u32 tenant)
+{
+	for_each_lent_key(key)
+	{
+		u32 parked = KD_RIGHTS_PARKED;
+		u16 nobody = 0;
+
+		if (!__atomic_compare_exchange_n(&residents[key], &nobody, tenant, false,
+						 __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+			continue;
+		WRITE_ONCE(kofferdam_tenants[tenant].uses, 1);
+		/* Another CPU may have lent it one meanwhile. */
+		if (__atomic_compare_exchange_n(&kofferdam_tenants[tenant].pkrs, &parked,
+						parked & ~KD_WRITE_DISABLE(key), false,
+						__ATOMIC_RELEASE, __ATOMIC_RELAXED))
+			atomic_add(loans, 1);
+		else
+			store_release(residents[key], 0);
+		break;
+	}
+	if (!has_free_key() && !__atomic_exchange_n(&is_wanted, true, __ATOMIC_RELAXED))
+		kd_keeper_wake();
+}
+
+/*
+ * A tenant has faulted on a page of its own, which has this key. Returns whether the write will now
+ * succeed; the fault's handler looks its PKRS up again on the way out. Interrupts off.
+ */
+bool kd_tenant_gets_page(u32 tenant, ulong address, u32 key)
+{
+	u32 lent;
+
+	if (kd_tenant_key(tenant) == KD_KEY_PARKED &&
+	    atomic_add(demands[tenant], 1) >= WRITES_FOR_A_KEY)
+		lend(tenant);
+	lent = kd_tenant_key(tenant);
+	if (lent != KD_KEY_PARKED && (key == lent || kd_retag_lazily(address, key, lent)))
+		return true;
+	atomic_add(parked_writes, 1);
+	return false;
+}
+
+/* The rest is the keeper's. Returns a bit for each key that is to be taken back. */
+static u32 choose(void)
+{
+	u32 idle = 0, least = MOST_USES, weakest = 0, demand = 0;
+
+	for_each_lent_key(key)
+	{
+		u32 tenant = READ_ONCE(residents[key]),
+		    uses = READ_ONCE(kofferdam_tenants[tenant].uses);
+
+		/* It is free, or is being lent just now. */
+		if (!tenant || kd_tenant_key(tenant) != key)
+			continue;
+		idle |= !uses << key;
+		if (uses < least) {
+			least = uses;
+			weakest = 1 << key;
+		}
+	}
+	for (u32 tenant = KD_KEYS; tenant < KD_HOLDERS; tenant++)
+		if (kd_tenant_key(tenant) == KD_KEY_PARKED && READ_ONCE(demands[tenant]) > demand)
+			demand = READ_ONCE(demands[tenant]);
+	return idle ?: demand > ADVANTAGE * least ? weakest : 0;
+}
+
+static void take_back(u32 keys)
+{
+	for_each_lent_key(key) if (keys >> key & 1)
+		WRITE_ONCE(kofferdam_tenants[residents[key]].pkrs, KD_RIGHTS_PARKED);
+	/* Each CPU looks its PKRS up after an interrupt, and no fault gives a page these keys now.
+	 */
+	kick_all_cpus_sync();
+	kd_retag_park(keys);
+	for_each_lent_key(key) if (keys >> key & 1) store_release(residents[key], 0);
+}
+
+static void begin_period(void)
+{
+	for (u32 tenant = KD_KEYS; tenant < KD_HOLDERS; tenant++) {
+		WRITE_ONCE(kofferdam_tenants[tenant].uses, 0);
+		WRITE_ONCE(demands[tenant], 0);
+	}
+}
+
+/* It watches for a period to see who is idle. Returns in how many jiffies it is due again, or 0. */
+long kd_tenants_tend(void)
+{
+	static struct kd_timer period __core_writes;
+	u32 keys;
+
+	if (kd_timer_ends(&period)) {
+		WRITE_ONCE(is_wanted, false);
+		if ((keys = choose()))
+			take_back(keys);
+	}
+	if (!period.due && READ_ONCE(is_wanted)) {
+		begin_period();
+		kd_timer_start(&period, PERIOD_MILLISECONDS);
+	}
+	return kd_timer_left(&period);
+}
+
+void kd_tenants_status(struct kd_status *status)
+{
+	status->key_loans = READ_ONCE(loans);
+	status->parked_writes = READ_ONCE(parked_writes);
+}

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Which tenant each page frame is of. A record counts only while the page has a tenant's key. */
+#include "monitor.h"
+
+#define LEAF_FRAMES (PAGE_SIZE / sizeof(u16))
+
+extern const ulong max_possible_pfn;
+
+/* All of it has the core's key. */
+static u16 **leaves;
+static ulong leaf_count;
+
+static void *keyed_memory(ulong size)
+{
+	void *memory = vzalloc(size);
+
+	if (!memory || kd_retag((ulong)memory, size, KD_KEY_CORE))
+		return memory;
+	if (kd_retag((ulong)memory, size, KD_KEY_HEAP))
+		vfree(memory);
+	return NULL;
+}
+
+/* These two need kd_lock. No page has a tenant's key. */
+int kd_holders_start(void)
+{
+	ulong count = (max_possible_pfn > max_pfn ? max_possible_pfn : max_pfn) / LEAF_FRAMES + 1;
+
+	kd_set(leaves, keyed_memory(count * sizeof(*leaves)));
+	kd_set(leaf_count, leaves ? count : 0);
+	return leaves ? 0 : -ENOMEM;
+}
+
+void kd_holders_dissolve(void)
+{
+	ulong count = leaf_count;
+
+	leaf_count = 0;
+	kd_for_each(leaf, leaves, leaves + count)
+		vfree(*leaf);
+	vfree(leaves);
+	leaves = NULL;
+}
+
+/* The caller may be a file system or a block driver. */
+static bool add_leaf(u16 **slot)
+{
+	union task_struct *task = current_task();
+	u32 had = task->flags & PF_MEMALLOC_NOIO;
+	u16 *leaf, *none = NULL;
+
+	task->flags |= PF_MEMALLOC_NOIO;
+	leaf = keyed_memory(PAGE_SIZE);
+	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
+	if (leaf &&
+	    !__atomic_compare_exchange_n(slot, &none, leaf, false, __ATOMIC_RELEASE,
+					 __ATOMIC_RELAXED) &&
+	    kd_retag((ulong)leaf, PAGE_SIZE, KD_KEY_HEAP))
+		vfree(leaf);
+	return leaf;
+}
+
+/* Before the pages get the key. They are mapped, and the caller's. Sleeps. */
+bool kd_holders_record(ulong start, ulong size, u32 tenant)
+{
+	for (ulong at = start; at < start + size; at += PAGE_SIZE) {
+		ulong frame = (kd_direct_address(at) - page_offset_base) / PAGE_SIZE;
+		u16 **slot = &leaves[frame / LEAF_FRAMES];
+
+		if (frame / LEAF_FRAMES >= leaf_count || (!load_acquire(*slot) && !add_leaf(slot)))
+			return false;
+		WRITE_ONCE((*slot)[frame % LEAF_FRAMES], tenant);
+	}
+	return true;
+}
+
+/* Any context. 0 if it has none. */
+u32 kd_holder_of_frame(ulong frame)
+{
+	const u16 *leaf = frame / LEAF_FRAMES < load_acquire(leaf_count)
+				  ? load_acquire(leaves[frame / LEAF_FRAMES])
+				  : NULL;
+
+	return leaf ? READ_ONCE(leaf[frame % LEAF_FRAMES]) : 0;
+}
