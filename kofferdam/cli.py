@@ -83,7 +83,7 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     "--isolate",
     multiple=True,
     metavar="LIST",
-    help="Names, globs, module files or @FILE, with commas between.",
+    help="Names, globs, module files, @FILE or all, with commas between.",
 )
 @click.option(
     "--policy", type=PATH, metavar="FILE", help="Compartments, call rules, checks and blocks."

@@ -46,6 +46,12 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     help="Fail unless this share of each compartment's gates is used.",
 )
 @click.option(
+    "--min-entered",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Pass if this many compartments are entered, and test only those. By default all must be.",
+)
+@click.option(
     "--suite", is_flag=True, help="Also run stress-ng's file, network and memory classes."
 )
 @click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
@@ -62,6 +68,7 @@ def validate(
     as_json: bool,
     output: Path | None,
     min_coverage: float,
+    min_entered: int | None,
     suite: bool,
     gates_only: bool,
     attach: bool,
@@ -81,7 +88,7 @@ def validate(
         results.check_destination(file, machine.bundle, *scripts)
     chosen, skipped = workloads.choose(machine, scripts, suite=suite, has_cards=not bochs)
     setting = Setting(copies, qemu_arguments, timeout)
-    options = validator.Options(setting, min_coverage, gates_only, attach, bochs)
+    options = validator.Options(setting, min_coverage, gates_only, attach, bochs, min_entered)
     document, consoles = validator.validate(machine, chosen, skipped, options)
     if saved:
         results.write(saved, results.encode(document))

@@ -21,6 +21,8 @@ from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.module import Module, canonical, parse_module
 from kofferdam.sgt.policy import Policy, parse_policy, suggestion
 
+ALL = "all"
+
 
 class Source(NamedTuple):
     path: Path
@@ -209,18 +211,22 @@ def _listed_names(path: Path) -> Iterator[str]:
     return (row[0] for row in rows if row and row[:2] != ["Module", "Size"] and row[0][0] != "#")
 
 
+def _items(isolate: Iterable[str]) -> list[str]:
+    return [item.strip() for text in isolate for item in text.split(",") if item.strip()]
+
+
+def wants_all(isolate: Iterable[str]) -> bool:
+    return ALL in map(str.lower, _items(isolate))
+
+
 def select(tree: ModuleTree, isolate: Iterable[str]) -> set[str]:
-    """The modules that --isolate lists mean."""
-    items = [item.strip() for text in isolate for item in text.split(",") if item.strip()]
+    """The modules that --isolate lists name."""
+    items = [item for item in _items(isolate) if item.lower() != ALL]
     files = [
         item for item in items if item[0] != "@" and ("/" in item or MODULE_FILE.fullmatch(item))
     ]
     names = {tree.add(Path(item)) for item in files}
     for item in items:
-        if item == "all":
-            raise InputError(
-                "--isolate all is reserved; name the modules, or give @FILE with lsmod's output"
-            )
         if item not in files:
             for pattern in _listed_names(Path(item[1:])) if item[0] == "@" else [item]:
                 matches = tree.match(pattern)

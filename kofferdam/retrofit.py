@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kofferdam import bundle, inputs, locate, pipeline, progress, rulebook
+from kofferdam import bundle, inputs, locate, pipeline, progress, rulebook, screen
 from kofferdam.errors import InputError, reading, some
 from kofferdam.given import Given
+from kofferdam.kernel_file import KernelFile
+from kofferdam.lifter.module import canonical
 from kofferdam.rewriter.plan import Sealing
 from kofferdam.sgt.grouping import with_routines
 from kofferdam.sgt.table import Compartment, GateKind
@@ -31,6 +33,13 @@ def _warn_of_dependents(tree: inputs.ModuleTree, isolated: set[str]) -> None:
         )
 
 
+def _the_rest(image: KernelFile, tree: inputs.ModuleTree, named: set[str]) -> set[str]:
+    """What `--isolate all` adds. A module that is asked for by name is still refused if need be."""
+    obstacles = screen.obstacles(image, tree)
+    _warn(f"{name} stays outside: {obstacles[name]}" for name in sorted(obstacles.keys() - named))
+    return tree.paths.keys() - obstacles.keys() - named
+
+
 def make_bundle(
     given: Given,
     isolate: Sequence[str],
@@ -47,6 +56,10 @@ def make_bundle(
     with reading(policy_path):
         placed, warnings = inputs.place(tree, policy)
     isolated |= placed.keys()
+    if inputs.wants_all(isolate):
+        isolated |= _the_rest(
+            image, tree, {*isolated, *(canonical(p.text) for p in policy.trusted)}
+        )
     if not (isolated or policy.checks or policy.blocks or policy.seal.asks_for_keys):
         _warn(warnings)
         raise InputError(

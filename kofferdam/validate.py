@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class Options(NamedTuple):
     gates_only: bool = False
     attach: bool = False
     bochs: bool = False
+    least_entered: int | None = None
 
 
 @dataclass
@@ -111,7 +112,7 @@ class _Validation:
         yield judged("monitor", "status", problems, "all that was applied is in force")
         yield validate_checks.compare_counters(*map(self._errors, self.guests))
 
-    def test_keys(self) -> Iterator[Check]:
+    def test_keys(self, names: Collection[str]) -> Iterator[Check]:
         if not self.has_keys:
             for group in ("witness", "faults"):
                 yield Check(group, "all", Verdict.SKIPPED, "there are no keys")
@@ -124,7 +125,7 @@ class _Validation:
             yield from witness_checks(retrofit.guest, retrofit, self.status)
         else:
             yield Check("witness", "all", Verdict.SKIPPED, "it needs QEMU")
-        yield from fault_checks(stock, retrofit, self.table, self.status["compartments"])
+        yield from fault_checks(stock, retrofit, self.table, self.status["compartments"], names)
 
     def revert(self) -> Iterator[Check]:
         result = self.guests[1].attempt("kofferdam-ctl revert", self.left)
@@ -135,10 +136,11 @@ class _Validation:
         yield from self.work()
         yield from self.compare()
         found = validate_checks.coverage(self.table, self.profile)
-        yield from validate_checks.judge_coverage(found, self.options.least_coverage)
+        least = self.options.least_entered
+        yield from validate_checks.judge_coverage(found, self.options.least_coverage, least)
         # Committing a fault clears the log.
         logs = self.on_both("dmesg -r")
-        yield from self.test_keys()
+        yield from self.test_keys([n for n in found if least is None or found[n]["entered"]])
         yield from self.revert()
         rest = self.on_both("dmesg -r")
         yield validate_checks.compare_logs(*map("\n".join, zip(logs, rest, strict=True)))

@@ -161,10 +161,19 @@ def coverage(table: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
     return found
 
 
-def judge_coverage(found: Mapping[str, Any], least: float) -> Iterator[Check]:
+def judge_coverage(
+    found: Mapping[str, Any], least: float, least_entered: int | None = None
+) -> Iterator[Check]:
+    """With `least_entered`, the other compartments may go unentered."""
+
     def share(gates: Mapping[str, list[str]]) -> str:
         return f"{len(gates['exercised'])} of {len(gates['exercised']) + len(gates['idle'])}"
 
+    if least_entered is not None:
+        total, found = len(found), {name: item for name, item in found.items() if item["entered"]}
+        said = f"{len(found)} of {total} were entered"
+        problems = [f"{said}, and {least_entered} must be"] * (len(found) < least_entered)
+        yield judged("coverage", "compartments", problems, f"{said}; nothing is shown of the rest")
     for name, item in found.items():
         lines = [
             f"{module}: {share(kinds['entries'])} entries and {share(kinds['exits'])} exits"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.kernel_data import PAGE_SIZE, pages_of
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter.monitor_abi import GATEKEEPER
-from kofferdam.sgt.keys import Key
+from kofferdam.sgt.keys import COMPARTMENT_KEYS, PARKED_KEY, Key
 from kofferdam.validate_checks import Check, Verdict, judged
 from kofferdam.validation import faults, sequences
 from kofferdam.validation.faults import Door, Kind
@@ -32,6 +32,8 @@ HARMLESS = ("vm_swappiness", "sysctl_vfs_cache_pressure")
 UNUSED_ENDS = ("modprobe_path", "core_pattern")
 CODE = "kfree"
 LARGE_PAGE = 2 << 20
+# Where compartments outnumber keys, each aims at so many others.
+FEW = 2
 
 
 class Target(NamedTuple):
@@ -115,9 +117,14 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         found["writing a cred"] = Target(Kind.WRITE_CRED)
     if states[own]["level"] == "strict":
         found["writing the general heap"] = Target(Kind.WRITE_HEAP)
-    for other, state in states.items():
+    victims = [other for other in states if states[other]["modules"] or other == own]
+    at = victims.index(own)
+    for other in (victims[at + 1 :] + victims[:at])[
+        : FEW if len(states) > len(COMPARTMENT_KEYS) else None
+    ]:
+        state = states[other]
         sharers = (name for circle in state.get("circles", ()) for name in circle["shared_with"])
-        if own not in (other, *state["writable_by"], *sharers):
+        if own not in (*state["writable_by"], *sharers):
             found[f"writing {other}"] = Target(Kind.WRITE, module=next(iter(state["modules"])))
     return found
 
@@ -131,7 +138,11 @@ def door_of(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) ->
 
 
 def fault_checks(
-    stock: Places, retrofit: Places, table: Mapping[str, Any], states: Mapping[str, Any]
+    stock: Places,
+    retrofit: Places,
+    table: Mapping[str, Any],
+    states: Mapping[str, Any],
+    names: Collection[str],
 ) -> Iterator[Check]:
     """Each fault must land on stock, and be stopped and reported under the bundle."""
     on_stock: dict[Target, bool] = {}
@@ -145,7 +156,7 @@ def fault_checks(
             on_stock[target] = target.module == GATEKEEPER or commit(stock, Door(), target).landed
         return on_stock[target]
 
-    for own in table["compartments"]:
+    for own in (item for item in table["compartments"] if item["name"] in names):
         name, door = own["name"], door_of(retrofit, table, own)
         if states[name]["on_violation"] == "panic":
             yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
@@ -186,7 +197,7 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
     for name in places.bundle.sealed or ():
         if len(places.kernel.addresses(variable := name.partition(".")[0])) == 1:
             wanted[variable] = Target(Kind.WRITE, variable), [Key.SEALED]
-    for state in states.values():
+    for state in (state for state in states.values() if not state.get("borrows_keys")):
         circles = (circle["key"] for circle in state.get("circles", ()))
         keys = [state.get("shared_key", state["key"]), *circles]
         wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in state["modules"]}
@@ -194,6 +205,17 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
         found = _keys_at(snapshot, places.of(target))
         if len(found) > 1 or found[0] not in keys:
             yield f"the data of {owner} is mapped with keys {found}, and not {keys[0]:d}"
+
+
+def _loan_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
+    """Keys have changed hands since `status` was asked, so it is only that none has two holders."""
+    owned = (state for state in states.values() if not state.get("borrows_keys"))
+    holders = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
+    for name, state in states.items():
+        for module in state["modules"] if state.get("borrows_keys") else ():
+            for key in _keys_at(snapshot, places.of(Target(Kind.WRITE, module=module))):
+                if key != PARKED_KEY and holders.setdefault(key, name) != name:
+                    yield f"the data of {module} has key {key}, and so has that of {holders[key]}"
 
 
 def _entry_pages(snapshot: Snapshot, places: Places) -> list[Mapped]:
@@ -231,7 +253,11 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
     but = ", but for the entry code's, as status says" * bool(readable)
     yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key{but}")
 
-    problems = list(_data_problems(snapshot, places, status["compartments"]))
+    states = status["compartments"]
+    problems = [
+        *_data_problems(snapshot, places, states),
+        *_loan_problems(snapshot, places, states),
+    ]
     yield judged("witness", "data", problems, "each owner's key is on every mapping")
 
     if "page_tables" in status:

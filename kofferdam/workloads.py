@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 import shlex
 from collections.abc import Collection, Iterable, Sequence
@@ -93,6 +94,8 @@ WORKLOADS = (
         ("xfs", "overlay"),
     ),
     Workload("bridged", Needs(("bridge", "veth", "wireguard"), ("ip", "wg"))),
+    Workload("charsets", FAT, ("nls_*",)),
+    Workload("traffic", Needs(("veth",), ("ip", "tc")), ("sch_*", "tcp_*")),
 )
 
 
@@ -127,10 +130,13 @@ def scripts_by_name(scripts: Sequence[Path], taken: Collection[str]) -> dict[str
 
 
 def _is_for(workload: Workload, machine: Machine) -> bool:
-    subjects = machine.tree.paths.keys() & (workload.subjects or workload.needs.modules)
-    return not {*machine.bundle.isolated, *machine.checked}.isdisjoint(
-        machine.tree.closure(subjects)
-    )
+    patterns = workload.subjects or workload.needs.modules
+    subjects = {
+        name for pattern in patterns for name in fnmatch.filter(machine.tree.paths, pattern)
+    }
+    # A glob stands for many modules, which may be loaded or not. What they need does not count.
+    used = subjects | machine.tree.closure(subjects & {*patterns}).keys()
+    return not used.isdisjoint((*machine.bundle.isolated, *machine.checked))
 
 
 def choose(

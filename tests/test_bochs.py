@@ -1,6 +1,7 @@
 """A short form of the work and fault tests, on a CPU that enforces IBT."""
 
 import pytest
+import tenants
 from incident import DENY_LOADING, block, check, policy
 from kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
 from seal_guests import OUTSIDE, POLICY, attempt, bundle_for, command
@@ -224,3 +225,13 @@ def test_validate_can_use_bochs(newest, tmp_path):
     verdicts = {(check["group"], check["name"]): check["verdict"] for check in found["checks"]}
     assert (result.returncode, found["emulator"]) == (0, "bochs"), result.stdout
     assert verdicts["workload", "dummy"] == verdicts["faults", "dummy"] == "passed"
+
+
+def test_keys_change_hands_under_pcids(newest, tmp_path):
+    machine = tenants.make_machine(newest, tmp_path / "bundle")
+    with boot_bochs(machine.kernel, machine.root(())) as guest:
+        attach_symbols(guest, machine)
+        assert " pcid " in guest.run("grep -m1 ^flags /proc/cpuinfo")
+        machine.start(guest, Mode.ENFORCE, 900)
+        tenants.assert_one_key_keeps_two_apart(guest, tenants.ROUTES[:2])
+        tenants.assert_no_write_is_lost(guest, count=100, rounds=4)

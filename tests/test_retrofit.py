@@ -175,15 +175,19 @@ def test_an_lsmod_listing_and_dependents_outside(retrofit, tmp_path):
     }
 
 
-def test_too_many_compartments_and_the_way_out(retrofit, tmp_path):
-    isolate = f"{ELEVEN},fat,vfat"
-    refusal = retrofit("--isolate", isolate)
-    assert_refused(refusal, 3, "12 compartments", "10 keys", "[compartment.NAME]")
-    assert list(tmp_path.iterdir()) == []
-    advice = re.search(r"modules = \[.*", refusal.stderr)[0]
-    (tmp_path / "policy").write_text(f'format = 1\n[compartment.x]\n{advice[:-1]}, "zz*"]\n')
-    result = retrofit("--isolate", isolate, "--policy", tmp_path / "policy")
-    assert (result.returncode, result.stdout.count("Compartment ")) == (0, 10)
+def test_all_takes_each_module_that_can_be_isolated(oldest, tmp_path):
+    paths = ModuleTree.scan(oldest.modules).paths
+    (tree := tmp_path / "modules").mkdir()
+    # The first is refused, and the second lacks fat.
+    for name in ("irqbypass", "kvm", "vfat", *ELEVEN.split(",")):
+        shutil.copy(paths[name], tree)
+    (tree / "damaged.ko").write_bytes(b"no module")
+    (tmp_path / "policy").write_text('format = 1\n[compartment.x]\nmodules = ["zz*"]\n')
+    options = ("--kernel", oldest.vmlinuz, "--modules", tree, "--policy", tmp_path / "policy")
+    result = kofferdam("retrofit", *options, "--isolate", "all", "-o", tmp_path / "bundle")
+    assert (result.returncode, result.stdout.count("(borrows a key)")) == (0, 12), result.stderr
+    assert "Keys 6 to 14 are lent to the busiest of 12 compartments" in result.stdout
+    assert re.findall(r"(\w+) stays outside", result.stderr) == ["damaged", "kvm", "vfat"]
     assert "line 3 of the policy: zz* matches no module" in result.stderr
 
 
@@ -191,7 +195,6 @@ def test_too_many_compartments_and_the_way_out(retrofit, tmp_path):
     ("isolate", "status", "cause"),
     [
         ("", 2, "nothing to isolate"),
-        ("all", 2, "reserved"),
         ("vfta", 2, "did you mean vfat?"),
         ("ext4", 2, "built into this kernel"),
         ("zz*", 2, "matches zz*"),

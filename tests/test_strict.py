@@ -20,6 +20,7 @@ from kofferdam.sgt.keys import KEY_COUNT, Key, Level
 from kofferdam.sgt.policy import parse_policy
 from kofferdam.sgt.rules import WHOLE, Memory
 from kofferdam.sgt.table import GateKind
+from kofferdam.sgt.tuning import Tuning
 
 NAMES = ("fat", "vfat", "dummy")
 PLACED = {"fat": "storage", "vfat": "storage"}
@@ -65,7 +66,7 @@ def test_a_strict_compartment_takes_two_keys(providers, tree):
     names = sorted(tree.match("nls_*"))[:6]
     modules = [tree.load(name).module for name in names]
     with pytest.raises(UnsupportedError, match="need 11 of the 10"):
-        group_modules(providers, modules, {}, dict.fromkeys(names[:5], Level.STRICT))
+        group_modules(providers, modules, {}, dict.fromkeys(names[:5], Level.STRICT), Tuning())
 
 
 def test_each_set_of_sharers_has_one_key(kernel, tree, providers):

@@ -10,7 +10,8 @@ from kofferdam.inputs import ModuleTree, load_module
 from kofferdam.lifter.code import Cause
 from kofferdam.lifter.survey import survey_module
 from kofferdam.rewriter.verify_listing import WINDOW, Listing
-from kofferdam.sweep import Outcome, Scan, Sweep, scan_tree, sweep
+from kofferdam.screen import Outcome
+from kofferdam.sweep import Scan, Sweep, scan_tree, sweep
 
 SEED = 1
 HOLDERS, OTHERS = 3, 16
