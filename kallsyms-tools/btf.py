@@ -158,8 +158,21 @@ class Btf:
         return self._types[number - self._first_id]
 
     def _resolve(self, number: int) -> _Type:
+        return self._type(self.resolved(number))
+
+    def resolved(self, number: int) -> int:
+        """The type behind any typedefs and qualifiers."""
         found = self._type(number)
-        return self._resolve(found.size_or_type) if found.kind in ALIASES else found
+        return self.resolved(found.size_or_type) if found.kind in ALIASES else number
+
+    def function_types(self, function: str) -> list[int]:
+        """One for each function of this name."""
+        return [self._type(n).size_or_type for n in self._named.get((Kind.FUNC, function), ())]
+
+    def parts(self, function_type: int) -> list[int]:
+        """Its result's type, and those of its arguments."""
+        found = self._resolve(function_type)
+        return [found.size_or_type, *(t for _, t in struct.iter_unpack("<II", found.trailer))]
 
     def _struct(self, name: str) -> int | None:
         numbers = self._named.get((Kind.STRUCT, name))

@@ -15,6 +15,7 @@ from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind, Register, Reg
 
 from kofferdam.lifter import x86
 from kofferdam.lifter.core import CoreCode
+from kofferdam.lifter.typeflow import TypeFlow
 
 # Each returns a cred for its caller to fill in.
 PREPARERS = ("prepare_creds", "prepare_kernel_cred")
@@ -99,11 +100,16 @@ class CredCode:
                         yield from ((op.ip, Use.CLEAR), (other.ip, self._use(other)))
 
     def counts(self) -> dict[int, Use]:
-        found = dict(self._gets())
+        found, flow = dict(self._gets()), TypeFlow(self.kernel)
         counters = (address for name in COUNTERS for address in self.kernel.addresses(name))
         for function in {*self.callers(RELEASE), *self.releasers(), *counters}:
-            body = self.core.instructions(function)
-            found.update((op.ip, self._use(op)) for op in body if self._counts(op))
+            body = list(self.core.instructions(function))
+            states = flow.states(body)
+            for op in filter(self._counts, body):
+                # fput() also counts at the start of a structure, and frees a cred.
+                place = flow.place(op, states[op.ip])
+                if place is None or place.type in (0, self.kernel.field("cred").type):
+                    found[op.ip] = self._use(op)
         return found
 
     def _fillings(self, function: int) -> Iterator[int]:

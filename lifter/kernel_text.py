@@ -117,6 +117,12 @@ class KernelText:
         return frozenset(self._named(*row) for row in rows)
 
     @cached_property
+    def labels(self) -> dict[int, int]:
+        """The address of each jump label, with that of its target."""
+        rows = self._rows(*JUMP_LABELS)
+        return {self.base + self._named(*r): self.base + self._named(*r, 4) for r in rows}
+
+    @cached_property
     def settled_labels(self) -> dict[int, int]:
         """The jump labels whose key cannot change after boot, with their targets."""
         frozen = self.kernel.between("__start_ro_after_init", "__end_ro_after_init")
