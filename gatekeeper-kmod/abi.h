@@ -5,6 +5,7 @@
 #define KD_PROC_NAME "kofferdam"
 #define KD_NAME_SIZE 56
 #define KD_TEXT_SIZE 128
+#define KD_CALL_NAME_SIZE 32
 #define KD_REFUSAL_SIZE 256
 #define KD_STACK_SIZE 1024
 /* 32 hex digits, and room for their end. */
@@ -44,6 +45,14 @@ enum kd_access {
 	KD_ENTRY,
 	/* A strict compartment would give the callee in `subject` a pointer to the target. */
 	KD_POINTER,
+	/*
+	 * The program in `owner`, in the system call in `subject`: has entered a function outside
+	 * its view; or while hardened has come to one, or was to return, by no way that the code
+	 * has.
+	 */
+	KD_UNREACHABLE,
+	KD_STRAY_CALL,
+	KD_STRAY_RETURN,
 };
 
 enum kd_action {
@@ -172,6 +181,8 @@ struct kd_status {
 	unsigned int seals_tables;
 	/* The kernel has inlined the function by which vmap would be given keys. */
 	unsigned int lacks_vmap_hook;
+	/* For views. Functions with no ftrace site are in neither count. */
+	unsigned int checked_functions, unchecked_functions, checked_returns;
 	char policy[KD_IDENTITY_SIZE];
 };
 
@@ -219,6 +230,8 @@ struct kd_module {
 	unsigned int unhooked_entries;
 	/* and static calls, which have no gate. */
 	unsigned int ungated_calls;
+	/* It is some functions of vmlinux, and counts as attached. */
+	unsigned int is_built_in;
 	char name[KD_NAME_SIZE];
 	char compartment[KD_NAME_SIZE];
 	/* The first of the tasks inside. */
@@ -253,6 +266,32 @@ struct kd_allocator {
 struct kd_name {
 	unsigned int index;
 	char name[KD_NAME_SIZE];
+};
+
+/* Ask for the confined program with this index. */
+struct kd_program_state {
+	unsigned int index, response, tasks;
+	/* Those that its profile has. */
+	unsigned int system_calls;
+	char name[KD_NAME_SIZE];
+};
+
+enum kd_sight_kind {
+	/* The program has entered the function `name` in a system call. */
+	KD_SIGHT_REACH,
+	/* The module `name` has called the kernel for it. */
+	KD_SIGHT_MODULE,
+	/* How often any task has entered the function. */
+	KD_SIGHT_CALLS,
+	/* There was no room for some of the first two. */
+	KD_SIGHT_FULL,
+};
+
+/* Ask for the first thing that an audit has seen of programs, from `index` on. */
+struct kd_sight {
+	unsigned int index, kind;
+	unsigned long count;
+	char program[KD_NAME_SIZE], call[KD_CALL_NAME_SIZE], name[KD_TEXT_SIZE];
 };
 
 enum kd_seen {
@@ -342,3 +381,5 @@ struct kd_sequence {
 #define KD_GET_TABLES KD_IOCTL(13, struct kd_tables)
 #define KD_GET_SEAL KD_IOCTL(14, struct kd_name)
 #define KD_GET_CREDS KD_IOCTL(15, struct kd_creds)
+#define KD_GET_PROGRAM KD_IOCTL(16, struct kd_program_state)
+#define KD_GET_SIGHT KD_IOCTL(17, struct kd_sight)

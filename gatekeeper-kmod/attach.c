@@ -133,10 +133,13 @@ static ulong look_up(u32 name)
 static void bind_imports(const struct kd_sgt_module *row)
 {
 	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
-		granted[grant - kd_sgt.named_grants] = look_up(grant->name);
+		granted[grant - kd_sgt.named_grants] =
+			row->is_built_in ? (ulong)_stext : look_up(grant->name);
 	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
-		ulong target = imports[exit - kd_sgt.exits] =
-			*exit->fields ? look_up(exit->name) : 0;
+		ulong target = imports[exit - kd_sgt.exits] = !*exit->fields ? 0
+							      : row->is_built_in
+								      ? (ulong)_stext + exit->callee
+								      : look_up(exit->name);
 
 		for (u32 i = 0; target && i < ARRAY_SIZE(exit->fields) && exit->fields[i]; i++) {
 			s32 *field = (s32 *)(gates_of(row) + exit->fields[i]);
@@ -236,7 +239,8 @@ static int attempt(struct attaching *attaching, bool has_run, char *refusal)
 	int error = -EBUSY;
 
 	lock_code();
-	if (!kd_code_differs(attaching->loaded.module, &row->attached, !has_run, refusal)) {
+	if (row->is_built_in ||
+	    !kd_code_differs(attaching->loaded.module, &row->attached, !has_run, refusal)) {
 		bind_imports(row);
 		if (choose_calls(row, &attaching->loaded, refusal))
 			error = has_run ? kd_patch_stopped(write_if_clear, attaching)
@@ -261,6 +265,8 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 	u32 previous = kd_open(KD_RIGHTS_MONITOR), waited = 0, pause = 10;
 	int error = -EBUSY;
 
+	if (row->is_built_in)
+		attaching.loaded.text = (struct kd_span){ (ulong)_stext, _etext - _stext };
 	if (!has_run)
 		attaching.loaded.init_text = kd_init_text_of(module);
 	if (kd_has_strict_level(row))
@@ -268,7 +274,7 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 			refusal, KD_REFUSAL_SIZE,
 			"%s is strict, so its stock file cannot be attached; use kofferdam-ctl load",
 			row->name);
-	else if (!kd_has_build_id(module, &row->build_id))
+	else if (!row->is_built_in && !kd_has_build_id(module, &row->build_id))
 		snprintf(refusal, KD_REFUSAL_SIZE,
 			 "%s is not the build that the bundle was made for; retrofit again",
 			 row->name);
@@ -287,6 +293,16 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 			attaching.search.first, row->name);
 	kofferdam_close(previous);
 	return error;
+}
+
+u32 kd_ungated_calls(const struct kd_sgt_module *row)
+{
+	u32 count = row->ungated_calls;
+
+	/* In a module these are alternatives that the loader has not chosen. */
+	kd_for_each_row(call, kd_sgt.calls, row->calls)
+		count += row->is_built_in && !saved[call - kd_sgt.calls].chosen;
+	return count;
 }
 
 /* Needs text_mutex, and readable code. */

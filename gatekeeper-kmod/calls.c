@@ -2,10 +2,6 @@
 /* Judge a call that leaves a compartment. Runs with the compartment's rights, in any context. */
 #include "monitor.h"
 
-/* For each bucket of the kernel's text, its first row; each row is a function's offset in it. */
-extern const u32 kd_function_buckets[];
-extern const u16 kd_functions[];
-
 static u32 sort_core_call(ulong offset)
 {
 	const u32 *bucket = &kd_function_buckets[offset >> KD_BUCKET_SHIFT];

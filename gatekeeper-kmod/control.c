@@ -40,6 +40,10 @@ static long dispatch_locked(u32 command, void *data)
 		return found(kd_is_armed());
 	case KD_GET_CREDS:
 		return found(KD_SEALS_CREDS && kd_creds_check(data));
+	case KD_GET_PROGRAM:
+		return found(KD_VIEWS && kd_get_program(data));
+	case KD_GET_SIGHT:
+		return found(KD_VIEWS && kd_get_sight(data));
 	default:
 		return found(kd_get_trusted(data));
 	}
@@ -66,7 +70,8 @@ static bool is_known(u32 command)
 					KD_GET_MODULE,	KD_GET_SEQUENCE,    KD_GET_RULE,
 					KD_GET_TRUSTED, KD_GET_OBSERVATION, KD_RELEASE,
 					KD_LOCK,	KD_GET_ALLOCATOR,   KD_GET_TABLES,
-					KD_GET_SEAL,	KD_GET_CREDS };
+					KD_GET_SEAL,	KD_GET_CREDS,	    KD_GET_PROGRAM,
+					KD_GET_SIGHT };
 
 	kd_for_each(known, commands, commands + ARRAY_SIZE(commands))
 		if (*known == command)

@@ -103,6 +103,7 @@ int ask_monitor(unsigned int command, void *data);
 enum status no_answer(int error);
 enum status read_state(struct kd_status *state);
 json_t *modules_that_are(enum kd_presence presence);
+const char *response_word(enum kd_response response);
 json_t *rules_in_use(void);
 json_t *trusted_in_use(void);
 json_t *seals_in_use(void);
@@ -149,6 +150,11 @@ json_t *invariants_of(const struct kd_status *state, bool seals_creds);
 json_t *lacks_of(const struct kd_status *state, const struct kd_module *module);
 void print_rules(const json_t *rules);
 void print_status(const json_t *report);
+
+/* ctl_views.c */
+json_t *programs_in_use(void);
+json_t *views_of(const struct kd_status *state);
+void print_profile(int monitor);
 
 /* ctl_event_lines.c */
 void print_event(const struct kd_event *event, bool json);

@@ -91,7 +91,9 @@ static void print_in_force(const struct bundle *bundle, const struct options *op
 	puts(options->audit ? "Auditing: violations are logged and let through."
 			    : "Protection is on.");
 	if (!needs_keys(bundle))
-		puts("Gates-only: this bundle has only checks and blocks, and isolates no module.");
+		puts(json_object_size(programs_in_use())
+			     ? "Gates-only: this bundle confines programs, and isolates no module."
+			     : "Gates-only: this bundle has only checks and blocks, and isolates no module.");
 	else if (bundle->gates_only)
 		puts("Gates-only: call rules, checks and blocks, with no memory keys.");
 	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++)

@@ -40,7 +40,8 @@ bool needs_keys(const struct bundle *bundle)
 	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
 		if (is_isolated(bundle, name))
 			return true;
-	return json_is_true(bundle_policy(bundle, "seals"));
+	return json_is_true(bundle_policy(bundle, "seals")) ||
+	       json_array_size(bundle_policy(bundle, "built_in"));
 }
 
 const char *open_bundle(struct bundle *bundle)

@@ -12,7 +12,7 @@
 
 /* What has a bearing on an invariant. */
 enum {
-	PROVIDED = 1 << 0,
+	VIEWS = 1 << 0,
 	NEEDS_KEYS = 1 << 1,
 	RULES = 1 << 2,
 	TRUSTED = 1 << 3,
@@ -44,12 +44,14 @@ static bool has_compartments(void)
 static const char *why_off(const struct kd_status *state, const struct invariant *item,
 			   bool seals_creds)
 {
-	if (!(item->traits & PROVIDED))
-		return item->shortfall;
+	if (item->traits & VIEWS && !json_object_size(programs_in_use()))
+		return "programs are not confined";
 	if (state->mode == KD_OFF)
 		return "protection is off";
 	if (state->mode == KD_AUDIT)
 		return "violations are only logged";
+	if (item->traits & VIEWS)
+		return NULL;
 	if (uses_keys(state) && item->traits & SEALS && !seals_creds &&
 	    !json_array_size(seals_in_use()))
 		return "the policy leaves neither credentials nor a variable sealed";
@@ -57,8 +59,9 @@ static const char *why_off(const struct kd_status *state, const struct invariant
 		return state->cpus == state->cpus_with_keys ? NULL
 							    : "not every CPU enforces the keys";
 	if (item->traits & NEEDS_KEYS)
-		return has_compartments() ? "gates-only: there are no keys"
-					  : "only checks and blocks are applied";
+		return has_compartments()		     ? "gates-only: there are no keys"
+		       : json_object_size(programs_in_use()) ? "no module is isolated"
+							     : "only checks and blocks are applied";
 	if (item->traits & RULES && !has_compartments() && !json_array_size(rules_in_use()))
 		return "no module is isolated, and the policy has no check or block";
 	return NULL;
@@ -79,7 +82,7 @@ static const char *why_partial(const struct kd_status *state, const struct invar
 			has_compartments()
 				? "call rules, checks and blocks hold, but there are no keys, so a hijacked module can undo them"
 				: "only checks and blocks hold; no module is isolated, and there are no keys";
-	else if (!uses_keys(state))
+	else if (!uses_keys(state) && !(item->traits & VIEWS))
 		reason = "a revert leaves the taint flags";
 	if (item->traits & TABLES && state->seals_tables)
 		reason = SEALED_TABLES;
@@ -116,7 +119,12 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 {
 	json_t *lacks = json_array();
 
-	if (uses_keys(state)) {
+	if (module->is_built_in) {
+		add_text(
+			lacks,
+			"its variables share pages with the core's, and so have the core's key; each write to one is a fault");
+		add_text(lacks, "what it allocated before apply stays in the general heap");
+	} else if (uses_keys(state)) {
 		add_text(lacks, "the privileged instructions that it means to use have no guard");
 		add_text(lacks, "its hidden sequences are mended only at run time");
 		add_text(
@@ -124,7 +132,10 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 			"what it allocated before it was attached, and its buffers for file names, stay in the general heap");
 	}
 	if (module->ungated_calls)
-		add_text(lacks, "%u of its calls are static calls, which have no gate",
+		add_text(lacks,
+			 module->is_built_in
+				 ? "%u of its calls are static, short or patched, and have no gate"
+				 : "%u of its calls are static calls, which have no gate",
 			 module->ungated_calls);
 	if (module->unhooked_entries)
 		add_text(
@@ -233,12 +244,17 @@ static void explain_kpatch(const struct kd_status *state, json_t *notes)
 
 json_t *notes_of(const struct kd_status *state)
 {
-	json_t *notes = json_array(), *trusted = trusted_in_use(), *name;
+	json_t *notes = json_array(), *trusted = trusted_in_use(), *programs = programs_in_use(),
+	       *name;
+	const char *key;
 	size_t i;
 
 	if (state->mode == KD_OFF && is_loaded(GATEKEEPER))
 		explain_idle(state, notes);
 	explain_kpatch(state, notes);
+	json_object_foreach(programs, key, name)
+		if (!json_integer_value(json_object_get(name, "tasks")))
+			add_text(notes, "no task belongs to the program %s", key);
 	if (uses_keys(state))
 		add_iommu_note(notes);
 	if (state->has_pti)

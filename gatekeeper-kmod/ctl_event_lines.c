@@ -8,11 +8,19 @@
 #include "ctl.h"
 
 static const char *const accesses[] = {
-	[KD_READ] = "read",	    [KD_WRITE] = "write",
-	[KD_CALL] = "call",	    [KD_INSTRUCTION] = "instruction",
-	[KD_ARGUMENT] = "argument", [KD_RETURN] = "return",
-	[KD_BLOCK] = "block",	    [KD_UNREADABLE] = "unreadable",
-	[KD_ENTRY] = "entry",	    [KD_POINTER] = "pointer",
+	[KD_READ] = "read",
+	[KD_WRITE] = "write",
+	[KD_CALL] = "call",
+	[KD_INSTRUCTION] = "instruction",
+	[KD_ARGUMENT] = "argument",
+	[KD_RETURN] = "return",
+	[KD_BLOCK] = "block",
+	[KD_UNREADABLE] = "unreadable",
+	[KD_ENTRY] = "entry",
+	[KD_POINTER] = "pointer",
+	[KD_UNREACHABLE] = "unreachable",
+	[KD_STRAY_CALL] = "stray_call",
+	[KD_STRAY_RETURN] = "stray_return",
 };
 static const char *const actions[] = { "logged", "blocked", "killed", "quarantined", "panicked" };
 static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed",
@@ -29,6 +37,11 @@ static bool is_from_rule(const struct kd_event *event)
 {
 	return event->access == KD_ARGUMENT || event->access == KD_RETURN ||
 	       event->access == KD_BLOCK || event->access == KD_UNREADABLE;
+}
+
+static bool is_from_view(const struct kd_event *event)
+{
+	return event->access >= KD_UNREACHABLE && event->access <= KD_STRAY_RETURN;
 }
 
 static json_t *time_of(const struct kd_event *event)
@@ -80,6 +93,11 @@ static json_t *describe(const struct kd_event *event)
 						 json_sprintf("%ld", (long)event->address)));
 	if (event->access == KD_POINTER)
 		SET_TEXT("subject", subject);
+	if (is_from_view(event)) {
+		SET_TEXT("program", owner);
+		SET_TEXT("system_call", subject);
+		json_object_set_new(line, "owner", json_string("code"));
+	}
 	json_object_set_new(line, "stack", stack_of(event));
 	return line;
 }
@@ -95,6 +113,12 @@ static void print_deed(const struct kd_event *event, const json_t *line)
 		       target);
 	else if (event->access == KD_POINTER)
 		printf("call of %s with a pointer to %s", subject, target);
+	else if (is_from_view(event))
+		printf("%s %s",
+		       event->access == KD_UNREACHABLE	? "call of the unreachable"
+		       : event->access == KD_STRAY_CALL ? "stray call of"
+							: "stray return to",
+		       target);
 	else if (is_from_rule(event))
 		printf("%s = %s in a call of %s", subject, string_at(line, "value"), target);
 	else
@@ -104,6 +128,9 @@ static void print_deed(const struct kd_event *event, const json_t *line)
 		       target);
 	if (is_from_rule(event))
 		printf(" (policy line %u)", event->line);
+	else if (is_from_view(event))
+		printf(" (program %s, in %s)", string_at(line, "program"),
+		       string_at(line, "system_call"));
 	else if (*event->owner)
 		printf(" (%s)", string_at(line, "owner"));
 }

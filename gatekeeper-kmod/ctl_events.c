@@ -130,12 +130,14 @@ enum status command_events(const struct options *options)
 	if (options->follow)
 		follow(&reader, observations);
 	print_due(&reader, -1UL);
-	if (options->json)
+	if (options->json) {
 		print_observations(reader.monitor, observations, true);
-	else if ((count = count_observations(reader.monitor)))
+		print_profile(reader.monitor);
+	} else if ((count = count_observations(reader.monitor))) {
 		fail(FINE,
 		     "an audit or a profile has also made %lu observations; --json gives them, for kofferdam learn",
 		     count);
+	}
 	if (stop_signal)
 		raise(stop_signal);
 	return FINE;

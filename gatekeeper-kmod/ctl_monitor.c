@@ -89,3 +89,10 @@ json_t *seals_in_use(void)
 {
 	return names_from(KD_GET_SEAL);
 }
+
+const char *response_word(enum kd_response response)
+{
+	static const char *const words[] = { "log", "kill", "quarantine", "panic" };
+
+	return WORD(words, response);
+}

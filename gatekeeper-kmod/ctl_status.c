@@ -6,7 +6,6 @@
 
 static const char *const modes[] = { "off", "audit", "enforce" };
 static const char *const kpatch_states[] = { "absent", "enabled", "replaced" };
-static const char *const responses[] = { "log", "kill", "quarantine", "panic" };
 static const char *const presences[] = { "absent", "rewritten", "attached", "unconfined" };
 
 static const char *const areas[] = { "kernel",	  "isolated",	"monitor", "outside",
@@ -116,7 +115,7 @@ static json_t *compartments_in_use(const struct kd_status *state)
 				all, name,
 				json_pack("{s:i,s:s,s:s,s:b,s:b,s:s,s:I,s:o,s:{}}", "key", row.key,
 					  "level", row.open_key ? "strict" : "guarded",
-					  "on_violation", WORD(responses, row.response),
+					  "on_violation", response_word(row.response),
 					  "quarantined", row.quarantined, "restricted",
 					  row.restricted, "heap",
 					  row.private_heap ? "private" : "general", "pool_bytes",
@@ -213,6 +212,7 @@ enum status command_status(const struct options *options)
 	json_object_set_new(report, "sealed", seals_in_use());
 	json_object_set_new(report, "page_tables", tables_of(&state, &tables));
 	json_object_set_new(report, "credentials", creds_of(&creds));
+	json_object_set_new(report, "views", views_of(&state));
 	json_object_set_new(report, "iommu", json_string(iommu_state()));
 	json_object_set_new(report, "sequences", sequences_of(&state));
 	json_object_set_new(report, "counters", counters_of(&state));

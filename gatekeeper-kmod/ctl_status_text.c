@@ -149,6 +149,22 @@ static void print_creds(const json_t *creds)
 		       number_at(creds, "faults"));
 }
 
+static void print_views(const json_t *views)
+{
+	const char *name;
+	json_t *item;
+
+	if (json_is_null(views))
+		return;
+	printf("\nViews: %lld functions and %lld returns are checked; %lld functions are left out.\n",
+	       number_at(views, "checked_functions"), number_at(views, "checked_returns"),
+	       number_at(views, "unchecked_functions"));
+	json_object_foreach(json_object_get(views, "programs"), name, item)
+		printf("  %-20s %lld tasks; %lld system calls profiled; on violation: %s\n", name,
+		       number_at(item, "tasks"), number_at(item, "profiled_calls"),
+		       string_at(item, "on_violation"));
+}
+
 void print_status(const json_t *report)
 {
 	const json_t *rules = json_object_get(report, "rules");
@@ -181,6 +197,7 @@ void print_status(const json_t *report)
 	if (json_array_size(rules))
 		puts("\nRules:");
 	print_rules(rules);
+	print_views(json_object_get(report, "views"));
 	print_sequences(json_object_get(report, "sequences"));
 	puts("\nCounters:");
 	json_object_foreach(json_object_get(report, "counters"), name, item)

@@ -246,6 +246,9 @@ static void take_brief(void *copy, const struct slot *slot)
 		[KD_UNREADABLE] = "unreadable argument",
 		[KD_ENTRY] = "entry",
 		[KD_POINTER] = "handing on",
+		[KD_UNREACHABLE] = "call out of view",
+		[KD_STRAY_CALL] = "stray call",
+		[KD_STRAY_RETURN] = "stray return",
 	};
 	static const char actions[][12] = { "logged", "blocked", "killed", "quarantined",
 					    "panicked" };

@@ -104,7 +104,7 @@ void kd_heap_follow(void)
 		kd_set(followed[row - kd_sgt.modules], true);
 		if (uses(row, kmalloc))
 			kd_caches_create(compartment);
-		if (uses(row, 1 << KD_WAY_NEW_CACHE))
+		if (uses(row, 1 << KD_WAY_NEW_CACHE) && !row->is_built_in)
 			kd_caches_adopt(row);
 		/* Its first allocation may be atomic. */
 		kd_for_each_key(key, compartment)

@@ -427,6 +427,9 @@ bool is_bpf_text_address(ulong address);
 #define is_bpf_text_address(address) ((void)(address), false)
 #endif
 bool is_ftrace_trampoline(ulong address);
+int register_ftrace_function(union ftrace_ops *ops);
+void ftrace_free_filter(union ftrace_ops *ops);
+int ftrace_set_filter_ips(union ftrace_ops *ops, ulong *sites, u32 count, int remove, int reset);
 int stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size);
 int jump_label_text_reserved(const void *first, const void *last);
 union module *__module_address(ulong address);

@@ -33,7 +33,8 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	struct kd_loaded *loaded = kd_loaded(row);
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
-	add_to_index(row, &new->text);
+	if (!row->is_built_in)
+		add_to_index(row, &new->text);
 	add_to_index(row, &new->init_text);
 	loaded->module = new->module;
 	WRITE_ONCE(loaded->form, new->form);
@@ -71,13 +72,24 @@ static bool holds(const struct kd_sgt_module *row, ulong address)
 	       kd_in_span(&loaded->init_text, address);
 }
 
+static const struct kd_sgt_module *built_in_at(ulong address)
+{
+	/* For each function of vmlinux, the number of its row from 1, or 0. */
+	extern const u16 kd_homes[];
+	u32 number = kd_homes[kd_function_at(address)];
+
+	return number && load_acquire(kd_all_loaded[number - 1].text.size)
+		       ? &kd_sgt.modules[number - 1]
+		       : NULL;
+}
+
 /* The isolated module whose code is at an address. An attached one's gates count as its code. */
 const struct kd_sgt_module *kd_module_at(ulong address)
 {
 	const struct kd_sgt_module *found;
 
 	if (!in_module_area(address))
-		return NULL;
+		return KD_BUILT_IN && in_kernel_text(address) ? built_in_at(address) : NULL;
 	if (HAS_INDEX && address >= MODULES_START) {
 		found = kd_in_monitor(address)
 				? kd_gates_before(address)
@@ -286,7 +298,8 @@ bool kd_get_module(struct kd_module *module)
 		kd_find_inside(&search);
 	module->tasks_inside = search.count;
 	memcpy(module->task_inside, search.first, KD_NAME_SIZE);
-	module->ungated_calls = row->ungated_calls;
+	module->ungated_calls = kd_ungated_calls(row);
+	module->is_built_in = row->is_built_in;
 	kd_for_each_row(entry, kd_sgt.entries, row->entries)
 		module->unhooked_entries += entry->site == KD_NO_SITE;
 	return true;

@@ -41,6 +41,7 @@ static inline const struct kd_span *kd_first_span(const struct kd_descriptor *de
 struct kd_loaded {
 	/* KD_ABSENT, KD_REWRITTEN or KD_ATTACHED */
 	u32 presence;
+	/* For built-in code, the gatekeeper. */
 	const union module *module;
 	const struct kd_sgt_form *form;
 	const struct kd_descriptor *descriptor;
@@ -100,6 +101,7 @@ bool kd_code_differs(const union module *module, const struct kd_sgt_form *form,
 int kd_attach(const struct kd_sgt_module *row, const union module *module, bool has_run,
 	      u32 milliseconds, char *refusal);
 int kd_detach_all(void);
+u32 kd_ungated_calls(const struct kd_sgt_module *row);
 void kd_attached_status(struct kd_status *status);
 bool kd_attached_within(ulong start, ulong end);
 bool kd_attached_may_write(const struct kd_sgt_module *row, ulong address);

@@ -57,6 +57,8 @@ void cleanup_module(void)
 	kd_observe_exit();
 	kd_heap_exit();
 	kd_policies_exit();
+	if (KD_VIEWS)
+		kd_profile_exit();
 	if (KD_STRICT)
 		kd_stacks_exit();
 }

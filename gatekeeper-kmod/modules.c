@@ -62,12 +62,13 @@ void kd_modules_key(void)
 	mutex_unlock(&module_mutex);
 }
 
-/* Attach each stock module of the SGT that is running. Needs kd_lock. */
+/* Attach built-in code, and each stock module of the SGT that is running. Needs kd_lock. */
 int kd_modules_attach(u32 milliseconds, char *refusal)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
-		const union module *module =
-			kd_loaded(row)->module ? NULL : kd_find_live(row->name);
+		const union module *module = kd_loaded(row)->module ? NULL
+					     : row->is_built_in	    ? &__this_module
+								    : kd_find_live(row->name);
 		int error = module ? kd_attach(row, module, true, milliseconds, refusal) : 0;
 
 		if (error)

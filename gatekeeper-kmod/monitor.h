@@ -21,6 +21,7 @@
 #include "strict.h"
 #include "tenants.h"
 #include "trap.h"
+#include "views.h"
 
 /* main.c. kd_lock orders changes of state against each other and against module loads. */
 extern union mutex kd_lock;
@@ -46,6 +47,7 @@ int kd_patch_stopped(int (*patch)(void *), void *data);
 struct kd_search {
 	bool (*is_at)(const struct kd_search *search, ulong address);
 	const struct kd_sgt_module *module;
+	u32 tag;
 	/* How many tasks were found, and the name of the first. */
 	u32 count;
 	char first[KD_NAME_SIZE];
@@ -140,6 +142,7 @@ static inline bool kd_is_cred_page(ulong address)
 }
 
 /* responses.c */
+enum kd_action kd_action_for(enum kd_response response);
 enum kd_action kd_response(const struct kd_rules *rules, u32 rights);
 void kd_quarantine(u32 rights);
 bool kd_is_quarantined(u32 compartment);

@@ -2,8 +2,6 @@
 /* Take a policy from its module, check it, and look things up in it. */
 #include "monitor.h"
 
-#define COUNT(policy, array) ((ulong)((policy)->array##_end - (policy)->array))
-
 /* The one in force, and the one on offer or last in force. */
 static struct stored {
 	struct kd_policy policy;
@@ -18,7 +16,8 @@ static bool is_sound_test(const struct kd_policy *policy, const struct kd_functi
 	return test->kind <= KD_TEST_RESULT && test->depth <= KD_MAX_OFFSETS &&
 	       test->position < KD_REGISTER_ARGUMENTS + function->slots && test->size &&
 	       test->size <= sizeof(u64) && test->shift + test->bits <= 8 * test->size &&
-	       !test->subject[KD_NAME_SIZE - 1] && kd_rows_fit(test->ranges, COUNT(policy, ranges));
+	       !test->subject[KD_NAME_SIZE - 1] &&
+	       kd_rows_fit(test->ranges, KD_COUNT(policy, ranges));
 }
 
 static bool is_sound_function(const struct kd_policy *policy, const struct kd_function *function)
@@ -27,7 +26,7 @@ static bool is_sound_function(const struct kd_policy *policy, const struct kd_fu
 	    function->build_id.size > sizeof(function->build_id.bytes) ||
 	    function->slots > KD_MAX_SLOTS || function->copy_size > KD_MAX_COPY ||
 	    function->copy_position >= KD_REGISTER_ARGUMENTS + function->slots ||
-	    !kd_rows_fit(function->tests, COUNT(policy, tests)))
+	    !kd_rows_fit(function->tests, KD_COUNT(policy, tests)))
 		return false;
 	kd_for_each_row(test, policy->tests, function->tests)
 		if (!is_sound_test(policy, function, test))
@@ -44,17 +43,18 @@ static bool is_core_data(ulong offset, ulong size)
 
 static const char *check_rows(const struct kd_policy *policy)
 {
-	if (COUNT(policy, tests) > KD_MAX_TESTS || COUNT(policy, functions) > KD_MAX_FUNCTIONS ||
-	    COUNT(policy, conduct) != kd_core_number())
+	if (KD_COUNT(policy, tests) > KD_MAX_TESTS ||
+	    KD_COUNT(policy, functions) > KD_MAX_FUNCTIONS ||
+	    KD_COUNT(policy, conduct) != kd_core_number())
 		return "its counts are out of range";
 	kd_for_each(function, policy->functions, policy->functions_end)
 		if (!is_sound_function(policy, function))
 			return "a rule is out of range";
 	kd_for_each(conduct, policy->conduct, policy->conduct_end)
 		if (conduct->response > KD_PANIC ||
-		    !kd_rows_fit(conduct->reach, COUNT(policy, listed)) ||
-		    !kd_rows_fit(conduct->callable, COUNT(policy, listed)) ||
-		    !kd_rows_fit(conduct->writers, COUNT(policy, listed)) ||
+		    !kd_rows_fit(conduct->reach, KD_COUNT(policy, listed)) ||
+		    !kd_rows_fit(conduct->callable, KD_COUNT(policy, listed)) ||
+		    !kd_rows_fit(conduct->writers, KD_COUNT(policy, listed)) ||
 		    conduct->writers.count > KD_MAX_NAMED_WRITERS)
 			return "a compartment's row is out of range";
 	kd_for_each(trusted, policy->trusted, policy->trusted_end)
@@ -65,13 +65,15 @@ static const char *check_rows(const struct kd_policy *policy)
 			return "a name has no end";
 	kd_for_each(permit, policy->permits, policy->permits_end)
 		if (permit->memory > KD_MEMORY_PACKET ||
-		    (permit->cache != KD_ANY_CACHE && permit->cache >= COUNT(policy, caches)))
+		    (permit->cache != KD_ANY_CACHE && permit->cache >= KD_COUNT(policy, caches)))
 			return "a grant is out of range";
 	kd_for_each(seal, policy->seals, policy->seals_end)
 		if (seal->name[KD_NAME_SIZE - 1] || !is_core_data(seal->offset, seal->size) ||
-		    !kd_rows_fit(seal->writers, COUNT(policy, writers)))
+		    !kd_rows_fit(seal->writers, KD_COUNT(policy, writers)))
 			return "a seal is out of range";
-	return NULL;
+	if (!KD_COUNT(policy, programs))
+		return NULL;
+	return KD_VIEWS ? kd_views_check(policy) : "this gatekeeper has no views";
 }
 
 static bool protect(const struct stored *store)
@@ -108,6 +110,11 @@ static const char *parse(struct stored *store, const void *data, ulong size)
 		return problem;
 	if (memcmp(header->gatekeeper, KD_IDENTITY, sizeof(KD_IDENTITY)))
 		return "it was made for another gatekeeper";
+	kd_take_array(*policy, programs, at, count);
+	kd_take_array(*policy, bitmaps, at, count);
+	kd_take_array(*policy, nodes, at, count);
+	kd_take_array(*policy, system_calls, at, count);
+	kd_take_array(*policy, modules, at, count);
 	kd_take_array(*policy, tests, at, count);
 	kd_take_array(*policy, ranges, at, count);
 	kd_take_array(*policy, functions, at, count);
@@ -198,13 +205,13 @@ static const u32 *bisect(const u32 *rows, ulong count, u32 words, u32 wanted)
 
 const struct kd_denial *kd_policy_denial(const struct kd_policy *policy, u32 exit)
 {
-	return (const void *)bisect(&policy->denials->exit, COUNT(policy, denials), 2, exit);
+	return (const void *)bisect(&policy->denials->exit, KD_COUNT(policy, denials), 2, exit);
 }
 
 /* Does this entry return an error while its compartment is in quarantine? */
 bool kd_policy_fails(const struct kd_policy *policy, const struct kd_sgt_entry *entry)
 {
-	return bisect(policy->failing, COUNT(policy, failing), 1, entry - kd_sgt.entries);
+	return bisect(policy->failing, KD_COUNT(policy, failing), 1, entry - kd_sgt.entries);
 }
 
 bool kd_policy_lists(const struct kd_policy *policy, struct kd_rows list, u32 number)
@@ -222,13 +229,13 @@ bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong 
 
 bool kd_policy_shares(const struct kd_policy *policy, u32 routine)
 {
-	return bisect(policy->shared, COUNT(policy, shared), 1, routine);
+	return bisect(policy->shared, KD_COUNT(policy, shared), 1, routine);
 }
 
 /* Are the pointers that go through this exit left unvetted? */
 bool kd_policy_spares(const struct kd_policy *policy, u32 exit)
 {
-	return bisect(policy->unvetted, COUNT(policy, unvetted), 1, exit);
+	return bisect(policy->unvetted, KD_COUNT(policy, unvetted), 1, exit);
 }
 
 bool kd_policy_trusts(const struct kd_policy *policy, const char *module)
@@ -250,7 +257,7 @@ bool kd_policy_mentions(const struct kd_policy *policy, const char *module)
 /* Needs kd_lock. */
 bool kd_get_trusted(struct kd_name *trusted)
 {
-	if (!kd_rules || trusted->index >= COUNT(kd_rules->policy, trusted))
+	if (!kd_rules || trusted->index >= KD_COUNT(kd_rules->policy, trusted))
 		return false;
 	memcpy(trusted->name, kd_rules->policy->trusted[trusted->index].name, KD_NAME_SIZE);
 	return true;

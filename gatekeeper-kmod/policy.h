@@ -3,12 +3,15 @@
 #pragma once
 
 #include "sgt.h"
+#include "views.h"
+
+#define KD_COUNT(policy, array) ((ulong)((policy)->array##_end - (policy)->array))
 
 struct kd_policy_header {
 	struct kd_table_header table;
 	char gatekeeper[KD_IDENTITY_SIZE], identity[KD_IDENTITY_SIZE];
 	u64 refuses_sensitive;
-	u32 counts[14];
+	u32 counts[20];
 };
 
 enum kd_test_kind {
@@ -82,6 +85,11 @@ struct kd_writer {
 /* The arrays of numbers are sorted, and so are `denials`; `listed` within each list. */
 struct kd_policy {
 	const struct kd_policy_header *header;
+	const struct kd_program *programs, *programs_end;
+	const struct kd_bitmap *bitmaps, *bitmaps_end;
+	const struct kd_node *nodes, *nodes_end;
+	const struct kd_system_call *system_calls, *system_calls_end;
+	const struct kd_named *modules, *modules_end;
 	const struct kd_test *tests, *tests_end;
 	const struct kd_range *ranges, *ranges_end;
 	const struct kd_function *functions, *functions_end;
@@ -175,7 +183,14 @@ void kd_rules_clear(void);
 void kd_rules_status(struct kd_status *status);
 bool kd_get_rule(struct kd_rule *rule);
 
-/* tracing.c. These need kd_lock, and the first four readable code. */
+/* tracing.c. These need kd_lock, and those that look at a site need readable code. */
+void kd_ops_init(union ftrace_ops *ops,
+		 void (*callback)(ulong, ulong, union ftrace_ops *, struct pt_regs *),
+		 const void *trampoline);
+int kd_ops_register(union ftrace_ops *ops);
+bool kd_ops_unregister(union ftrace_ops *ops);
+bool kd_site_is_overwritten(ulong site);
+bool kd_site_leads_to(ulong key, const void *trampoline);
 bool kd_can_hook(ulong key, bool probed);
 bool kd_is_hooked(const struct kd_hook *hook);
 int kd_trace_more(const struct kd_rules *old, const struct kd_rules *new, char *refusal);

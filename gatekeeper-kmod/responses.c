@@ -4,20 +4,20 @@
 
 static bool quarantined[KD_COMPARTMENTS + 1];
 
-/* Interrupts off. `rules` may be NULL. */
-enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
+/* Interrupts off. */
+enum kd_action kd_action_for(enum kd_response response)
 {
 	const union task_struct *task = current_task();
-	u32 number = kd_rights_number(rights);
-	bool has_choice = rules && !rules->audit && number != kd_core_number();
 
-	switch (has_choice ? rules->policy->conduct[number].response : KD_KILL) {
+	switch (response) {
 	case KD_LOG:
 		return KD_BLOCKED;
 	case KD_QUARANTINE:
 		return KD_QUARANTINED;
 	case KD_PANIC:
 		return KD_PANICKED;
+	case KD_KILL:
+		break;
 	}
 	/* Kernel threads and init cannot be ended, and an interrupt is not the task's doing. */
 	if (preempt_count() & PREEMPT_NOT_TASK || task->flags & PF_KTHREAD || task->tgid == 1)
@@ -28,6 +28,15 @@ enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
 		return KD_BLOCKED;
 #endif
 	return KD_KILLED;
+}
+
+/* Interrupts off. `rules` may be NULL. */
+enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
+{
+	u32 number = kd_rights_number(rights);
+	bool has_choice = rules && !rules->audit && number != kd_core_number();
+
+	return kd_action_for(has_choice ? rules->policy->conduct[number].response : KD_KILL);
 }
 
 /* Any context, with the monitor's rights. It waits for nothing: each later entry sees it. */

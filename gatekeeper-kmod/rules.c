@@ -47,7 +47,7 @@ static void miss(struct update *update, const union module *module, const char *
 		return;
 	update->error = -EBUSY;
 	snprintf(update->refusal, KD_REFUSAL_SIZE, "%s in %s cannot be hooked: %s", function,
-		 module ? module->name : "vmlinux", why);
+		 module && module != &__this_module ? module->name : "vmlinux", why);
 }
 
 static struct kd_hook *add_hook(struct update *update, const union module *module,

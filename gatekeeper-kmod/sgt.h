@@ -67,7 +67,9 @@ struct kd_sgt_module {
 	u32 compartment;
 	struct kd_sgt_form rewritten, attached;
 	struct kd_rows exits, entries, calls, named_grants, routines;
-	u32 ungated_calls, uses_inodes;
+	u32 ungated_calls;
+	/* Built-in code is only ever attached. Its places and its grants count from _stext. */
+	u16 uses_inodes, is_built_in;
 };
 
 /* From this offset in the module's gates to the next gate's, the code is of this kind. */
@@ -100,7 +102,11 @@ struct kd_sgt_exit {
 	u8 way, size, flags, subject;
 	/* If strict: a bit for each pointer to vet, and where the gate has the core's rights. */
 	u8 pointers;
-	u32 departed;
+	union {
+		u32 departed;
+		/* For built-in code, the callee's place. */
+		u32 callee;
+	};
 };
 
 /* In the order of their places. `site` is the ftrace site's offset in the function. */

@@ -135,6 +135,8 @@ static void count_patches(struct kd_status *status, bool of_modules)
 	kd_patches_status(status);
 	if (of_modules)
 		kd_attached_status(status);
+	if (KD_VIEWS && of_modules)
+		kd_returns_status(status);
 	mutex_unlock(&text_mutex);
 	kofferdam_close(previous);
 }
@@ -172,6 +174,12 @@ static int unpin(char *refusal)
 	return 0;
 }
 
+static void settle_views(void)
+{
+	if (KD_VIEWS)
+		kd_views_settle();
+}
+
 static int switch_off(char *refusal)
 {
 	int error = can_restore(true) ? 0 : -EBUSY;
@@ -184,6 +192,7 @@ static int switch_off(char *refusal)
 	if (error)
 		return explain(error, refusal);
 	kd_rules_clear();
+	settle_views();
 	stepped_down = false;
 	return unpin(refusal);
 }
@@ -227,6 +236,8 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		kd_mend_all();
 	if (keys && !audit && kd_outside_refuses(policy, refusal))
 		return -EBUSY;
+	if (KD_VIEWS && (error = kd_views_prepare(policy, audit, refusal)))
+		return error;
 	if (audit)
 		set_enforcing(false);
 	if ((error = kd_rules_set(policy, manner, true, refusal)))
@@ -258,6 +269,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		return refuse(-ENODEV, refusal, "the gatekeeper is being unloaded");
 	kd_set(pinned, true);
 	if (!(error = go_forward(request, policy, refusal))) {
+		settle_views();
 		kd_set(stepped_down, false);
 		return 0;
 	}
@@ -269,6 +281,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		disarm();
 	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
 	kd_rules_set(before, was, false, unused);
+	settle_views();
 	if (kd_is_armed()) {
 		kd_modules_key();
 		kd_seals_follow();
@@ -361,7 +374,9 @@ void kd_status(struct kd_status *status)
 		if (kd_rules->keys && !kd_keyed)
 			status->cpus = 1;
 		kd_rules_status(status);
-	} else if (kd_gates_were_used) {
+		if (KD_VIEWS)
+			kd_views_status(status);
+	} else if (kd_gates_were_used || kd_stuck_sites()) {
 		kd_find_lingering(&search);
 		status->stuck_hooks = kd_stuck_sites();
 		status->lingering = search.count;

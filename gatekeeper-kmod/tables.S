@@ -16,6 +16,18 @@ object kd_functions
 	.incbin	"functions.bin"
 end kd_functions
 
+#if KD_BUILT_IN
+object kd_homes
+	.incbin	"homes.bin"
+end kd_homes
+#endif
+
+#if KD_VIEWS
+object kd_returns
+	.incbin	"returns.bin"
+end kd_returns
+#endif
+
 object kd_planned
 	.incbin	"planned.bin"
 end_object kd_planned

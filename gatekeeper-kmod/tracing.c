@@ -33,10 +33,7 @@ extern int ftrace_disabled;
 
 ulong ftrace_location(ulong address);
 ulong ftrace_find_rec_direct(ulong site);
-int ftrace_set_filter_ips(union ftrace_ops *ops, ulong *sites, u32 count, int remove, int reset);
 int ftrace_set_filter_ip(union ftrace_ops *ops, ulong site, int remove, int reset);
-void ftrace_free_filter(union ftrace_ops *ops);
-int register_ftrace_function(union ftrace_ops *ops);
 int unregister_ftrace_function(union ftrace_ops *ops);
 int register_kprobe(union kprobe *probe);
 void unregister_kprobe(union kprobe *probe);
@@ -116,6 +113,10 @@ static bool is_ftraces(ulong callee, ulong site __unused)
 	if (callee && callee == UNMARKED(ftrace_find_rec_direct(site)))
 		return true;
 #endif
+#if KD_VIEWS
+	if (callee == (ulong)kd_view_from_site)
+		return true;
+#endif
 	return callee == (ulong)kd_from_site || callee == (ulong)ftrace_caller ||
 	       callee == (ulong)ftrace_regs_caller || is_ftrace_trampoline(callee);
 }
@@ -128,7 +129,7 @@ static bool is_nop(const void *site)
 }
 
 /* ftrace shuts down for good if it is to change a site that holds what it does not expect. */
-static bool is_overwritten(ulong site)
+bool kd_site_is_overwritten(ulong site)
 {
 	bool overwritten;
 
@@ -148,35 +149,50 @@ bool kd_can_hook(ulong key, bool probed)
 	if (probed)
 		return !kd_patches_within((u8 *)key, (u8 *)key + BRANCH_SIZE, 0, 0) &&
 		       !kd_attached_within(key, key + BRANCH_SIZE);
-	return ftrace_location(site) == site && !is_overwritten(site);
+	return ftrace_location(site) == site && !kd_site_is_overwritten(site);
 }
 
-/* As the code is now. */
-bool kd_is_hooked(const struct kd_hook *hook)
+/* These two go by the code as it is now. */
+bool kd_site_leads_to(ulong key, const void *trampoline)
 {
 	ulong callee;
 
-	if (kd_hook_is_probed(hook))
-		return *(u8 *)hook->key == OP_INT3;
 	mutex_lock(&ftrace_lock);
-	callee = callee_of(hook->key);
+	callee = callee_of(key);
 	mutex_unlock(&ftrace_lock);
-	return callee == (ulong)kd_from_site ||
+	return callee == (ulong)trampoline ||
 	       (callee == (ulong)ftrace_regs_caller && !READ_ONCE(ftrace_disabled));
 }
 
-/* All CPUs stopped, so only an NMI can be walking the list; at worst it ends early, once. */
-static int move_to_end(void *unused __unused)
+bool kd_is_hooked(const struct kd_hook *hook)
 {
-	union ftrace_ops **link = &ftrace_ops_list;
+	return kd_hook_is_probed(hook) ? *(u8 *)hook->key == OP_INT3
+				       : kd_site_leads_to(hook->key, kd_from_site);
+}
 
-	while (*link != &ops)
+/* A site that no other ops has calls the trampoline, if there is one, and not the callback. */
+void kd_ops_init(union ftrace_ops *own,
+		 void (*callback)(ulong, ulong, union ftrace_ops *, struct pt_regs *),
+		 const void *trampoline)
+{
+	memset(own, 0, sizeof(*own));
+	own->func = callback;
+	own->flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_PERMANENT;
+	own->trampoline = (ulong)trampoline;
+}
+
+/* All CPUs stopped, so only an NMI can be walking the list; at worst it ends early, once. */
+static int move_to_end(void *data)
+{
+	union ftrace_ops **link = &ftrace_ops_list, *own = data;
+
+	while (*link != own)
 		link = &(*link)->next;
-	store_release(*link, ops.next);
+	store_release(*link, own->next);
 	while (*link != &ftrace_list_end)
 		link = &(*link)->next;
-	store_release(ops.next, &ftrace_list_end);
-	store_release(*link, &ops);
+	store_release(own->next, &ftrace_list_end);
+	store_release(*link, own);
 	return 0;
 }
 
@@ -184,17 +200,26 @@ static int move_to_end(void *unused __unused)
  * Only one direct call can be asked for, and the last callback wins. ftrace adds to the head of
  * its list, so from the end ours is never overruled, and can pass on what another has asked for.
  */
-static int start_tracing(void)
+int kd_ops_register(union ftrace_ops *own)
 {
-	int error = register_ftrace_function(&ops);
+	int error = register_ftrace_function(own);
 
 	mutex_lock(&ftrace_lock);
 	cpus_read_lock();
-	if (!error && ops.next != &ftrace_list_end)
-		stop_machine_cpuslocked(move_to_end, NULL, NULL);
+	if (!error && own->next != &ftrace_list_end)
+		stop_machine_cpuslocked(move_to_end, own, NULL);
 	cpus_read_unlock();
 	mutex_unlock(&ftrace_lock);
 	return error;
+}
+
+/* Once ftrace has shut down, this fails, and any of the sites may call us until a reboot. */
+bool kd_ops_unregister(union ftrace_ops *own)
+{
+	if (unregister_ftrace_function(own) || READ_ONCE(ftrace_disabled))
+		return false;
+	ftrace_free_filter(own);
+	return true;
 }
 
 static bool is_traced(ulong site)
@@ -249,15 +274,11 @@ static int add_sites(const struct kd_rules *rules)
 	}
 	if (!count)
 		return 0;
-	if (!traced) {
-		memset(&ops, 0, sizeof(ops));
-		ops.func = on_shared_site;
-		ops.flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_PERMANENT;
-		ops.trampoline = (ulong)kd_from_site;
-	}
+	if (!traced)
+		kd_ops_init(&ops, on_shared_site, kd_from_site);
 	error = add_to_filter(sites + traced, count);
 	if (!error && !traced)
-		error = start_tracing();
+		error = kd_ops_register(&ops);
 	if (!error)
 		traced += count;
 	else if (!traced)
@@ -330,7 +351,7 @@ void kd_trace_only(const struct kd_rules *rules)
 			memset(probe, 0, sizeof(*probe));
 		}
 	kd_for_each(site, sites, sites + traced)
-		if (kd_hook_at(rules, *site + BRANCH_SIZE) || is_overwritten(*site)) {
+		if (kd_hook_at(rules, *site + BRANCH_SIZE) || kd_site_is_overwritten(*site)) {
 			ulong kept = *site;
 
 			*site = sites[count];
@@ -340,10 +361,8 @@ void kd_trace_only(const struct kd_rules *rules)
 		filter_is_stale = cut_filter(count);
 	/* An empty filter would mean every function. */
 	if (traced && !count) {
-		/* Once ftrace has shut down, any of the sites may call us until a reboot. */
-		if (unregister_ftrace_function(&ops) || READ_ONCE(ftrace_disabled))
+		if (!kd_ops_unregister(&ops))
 			return;
-		ftrace_free_filter(&ops);
 		filter_is_stale = false;
 	}
 	traced = count;
@@ -352,7 +371,7 @@ void kd_trace_only(const struct kd_rules *rules)
 /* With no rules in force: sites that may still lead to the gatekeeper. */
 u32 kd_stuck_sites(void)
 {
-	return traced;
+	return traced + (KD_VIEWS ? kd_views_stuck() : 0);
 }
 
 /* kprobes steps over a probe that is hit while the CPU is in the handler of another. */

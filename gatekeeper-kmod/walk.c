@@ -53,7 +53,8 @@ static bool find_exit(struct walk *walk, ulong address)
 	if (!module)
 		return !in_entry_text(address);
 	/* The monitor has turned a store of the module's own into a call; see creds_mend.c. */
-	if (kd_compartment_of(module)->rights != walk->wanted || walk->is_moved)
+	if (kd_compartment_of(module)->rights != walk->wanted ||
+	    (walk->is_moved && !module->is_built_in))
 		return false;
 	gate = walk->gate = kd_gate_at(module, address);
 	if (!gate || gate->kind == KD_GATE_ENTRY)

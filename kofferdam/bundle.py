@@ -23,7 +23,7 @@ from kofferdam.rewriter.monitor_abi import POLICY
 from kofferdam.rulebook import Retrofit
 
 FORMAT = 1
-MANIFEST, SGT = "manifest.json", "sgt.json"
+MANIFEST, SGT, VIEWS = "manifest.json", "sgt.json", "views.json"
 MAKE_AGAIN = "remove the folder, and make the bundle again"
 
 
@@ -97,7 +97,9 @@ def write_bundle(
         f"{POLICY}.ko": result.policy.image,
         "policy.toml": policy.encode(),
     }
-    isolated = {module.name for module in result.sgt.modules}
+    if result.exposure:
+        files[VIEWS] = json.dumps(result.exposure, indent=1).encode() + b"\n"
+    isolated = {module.name for module in result.sgt.files}
     strict = {module.name for module in result.sgt.modules if module.strict}
     # ftrace takes no hook on a function that has no symbol, or is not in its table.
     lifted = {module.name: module.lifted.module for module in result.sgt.modules}
@@ -120,6 +122,7 @@ def write_bundle(
             "trusted": list(result.rules.trusted),
             "denied": _denied(result),
             "seals": result.seal.asks_for_keys,
+            "built_in": [module.name for module in result.sgt.modules if module.built_in],
             "page_tables": result.seal.page_tables,
             "credentials": result.seal.seals_credentials,
             "sealed": sorted({seal.name for seal in result.rules.seals}),
@@ -188,7 +191,8 @@ class Bundle:
 
     @property
     def needs_keys(self) -> bool:
-        return bool(self.isolated or self.manifest.get("policy", {}).get("seals"))
+        policy = self.manifest.get("policy", {})
+        return bool(self.isolated or policy.get("seals") or policy.get("built_in"))
 
     @property
     def sealed(self) -> list[str] | None:
@@ -219,6 +223,15 @@ class Bundle:
     def rewrites(self) -> Any:
         """By module, as listing.py describes them. None for a bundle that has no listing."""
         return self._document(REWRITES)["rewrites"] if REWRITES in self.manifest["files"] else None
+
+    @cached_property
+    def views(self) -> Any:
+        """As views_exposure.py describes them. None if no program is confined."""
+        return self._document(VIEWS) if VIEWS in self.manifest["files"] else None
+
+    @property
+    def programs(self) -> list[str]:
+        return list(self.views["programs"]) if self.views else []
 
     def _as_recorded(self, given: Given) -> Given:
         """Fill in what is still where it was. A package that is there is unpacked again."""

@@ -173,7 +173,9 @@ def vm(
     metavar="FILE",
     help="Saved output of kofferdam-ctl events --json, after apply --audit. Repeatable.",
 )
-@click.option("--tight", is_flag=True, help="Deny every call that was never made and can fail.")
+@click.option(
+    "--tight", is_flag=True, help="Deny all unmade calls that can fail, and check all functions."
+)
 @guest_options(600)
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="POLICY", help="The file to write."

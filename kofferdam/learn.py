@@ -52,10 +52,10 @@ def _read_saved(training: Training, paths: Sequence[Path]) -> None:
             # A quiet machine's events are an empty file.
             if not path.is_file() or path.stat().st_size:
                 training.read(read_file(path))
-    if not training.active:
+    if training.is_empty:
         raise InputError(
             f"{', '.join(map(str, paths))}: no observations; run `kofferdam-ctl apply --audit`, "
-            "use the modules, and save `kofferdam-ctl events --json` before any revert"
+            "use the modules and programs, and save `kofferdam-ctl events --json` before any revert"
         )
 
 
@@ -74,7 +74,7 @@ def _run(training: Training, machine: vm.Machine, workload: Workload) -> None:
         events = guest.run("/bundle/kofferdam-ctl events --json")
     with reading("the guest's events"):
         training.read(events.encode())
-    if not training.active:
+    if training.is_empty:
         raise KofferdamError(
             "the guest has no observations; the workload must not revert the bundle"
         )
@@ -84,8 +84,11 @@ def derive(machine: vm.Machine, training: Training, *, tight: bool = False) -> L
     homes = {name: member.compartment for name, member in training.members.items()}
     path = machine.bundle.folder / POLICY
     policy = load_policy(path)
+    homes = {name: home for name, home in homes.items() if name in machine.bundle.isolated}
     sources = machine.tree.closure(homes)
-    job = pipeline.Job(machine.image, sources, set(homes), homes, policy.levels)
+    job = pipeline.Job(
+        machine.image, sources, set(homes), homes, policy.levels, built_in=policy.built_in
+    )
     sgt = pipeline.gate_table(job, lambda _: None)
     with reading(path):
         return Learner(job, sgt, machine.tree, policy, training, tight).learn()
@@ -95,7 +98,7 @@ def learn(
     machine: vm.Machine, events: Sequence[Path], workload: Workload, output: Path, *, tight: bool
 ) -> None:
     """Learn from the events if there are any, and else from the workload."""
-    training = Training(read_members(machine.bundle))
+    training = Training(read_members(machine.bundle), machine.bundle.programs)
     _check_destination(output, machine, events)
     if events:
         _read_saved(training, events)

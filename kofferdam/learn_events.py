@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,10 +86,10 @@ def read_members(bundle: Bundle) -> dict[str, Member]:
             )
             for module in table["modules"]
         }
-    if not members:
+    if not (members or bundle.views):
         raise InputError(
-            f"{bundle.folder}: isolates no module, so there is nothing to learn about; "
-            "make one with --isolate"
+            f"{bundle.folder}: isolates no module and confines no program, so there is nothing "
+            "to learn about; make one with --isolate, or with a [program.NAME]"
         )
     return members
 
@@ -99,6 +99,7 @@ class Training:
     """All that was seen. The monitor's counts are totals, so a repeated line adds nothing."""
 
     members: Mapping[str, Member]
+    programs: Collection[str] = ()
     # By module: the imports that it called, and the compartments that it called through a pointer.
     calls: set[tuple[str, str]] = field(default_factory=set)
     pointer_calls: set[tuple[str, str]] = field(default_factory=set)
@@ -111,6 +112,11 @@ class Training:
     sharers: set[tuple[str, str, str]] = field(default_factory=set)
     # How often each function's own stores faulted.
     stores: dict[tuple[str, str], int] = field(default_factory=dict)
+    # By program: the functions of each system call, and the modules that called the kernel.
+    reached: dict[str, dict[str, set[str]]] = field(default_factory=lambda: defaultdict(dict))
+    callers: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    function_calls: Counter[str] = field(default_factory=Counter)
+    profile_is_full: bool = False
     # These two are keyed by what tells one event from another, since saved files may overlap.
     _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
     _dropped: dict[str, int] = field(default_factory=dict)
@@ -120,6 +126,10 @@ class Training:
     def active(self) -> set[str]:
         """The modules that were seen to run."""
         return {module for module, _ in (*self.calls, *self.pointer_calls, *self.visits)}
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.active or self.function_calls)
 
     @property
     def violations(self) -> Counter[Violation]:
@@ -143,6 +153,8 @@ class Training:
     def _add(self, event: Mapping[str, Any]) -> None:
         if event["kind"] == "observation":
             self._observe(event)
+        elif event["kind"] == "profile":
+            self._profile(event)
         elif event["kind"] == "dropped":
             self._dropped[event["time"]] = max(self._dropped.get(event["time"], 0), event["count"])
         elif event["kind"] == "violation":
@@ -150,6 +162,18 @@ class Training:
             violation = Violation._make((*texts, event.get("line", 0)))
             key = violation, event["sequence"], event["time"]
             self._violations[key] = max(self._violations.get(key, 0), event["count"])
+
+    def _profile(self, event: Mapping[str, Any]) -> None:
+        self.function_calls |= Counter(event["calls"])
+        self.profile_is_full |= not event["whole"]
+        for name, seen in event["programs"].items():
+            if name not in self.programs:
+                raise _foreign(f"has no program {name}")
+            self.callers[name].update(seen.get("modules", ()))
+            for call, functions in seen.get("reached", {}).items():
+                # What is not a system call of this kernel is known only by its number.
+                if not call.isdigit():
+                    self.reached[name].setdefault(call, set()).update(functions)
 
     def _observe(self, event: Mapping[str, Any]) -> None:
         module, compartment = event["module"], event["compartment"]

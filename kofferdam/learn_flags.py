@@ -21,6 +21,11 @@ RULE_HITS = {
     "unreadable": "had a pointer that a check could not read",
     "block": "was called in spite of a block",
 }
+VIEW_HITS = {
+    "unreachable": "entered the unreachable",
+    "stray_call": "came by no known call to",
+    "stray_return": "was sent by a changed return address to",
+}
 
 
 class Flag(NamedTuple):
@@ -63,6 +68,11 @@ def _flag(training: Training, violation: Violation, count: int) -> Flag:
             f"{target} {RULE_HITS[access]} (line {line} of the bundle's policy; {times}). "
             "The rule is kept, so enforce mode will refuse such calls."
         )
+    if access in VIEW_HITS:
+        return Flag(
+            f"a confined program {VIEW_HITS[access]} {target} ({times}). "
+            "What it entered is in its views now; find out why it did."
+        )
     if access == "entry":
         return Flag(f"{compartment} was in quarantine, and {target} was refused ({times}).")
     message = f"{compartment} {_deed(training, violation)} ({times}). Enforce mode will stop this."
@@ -91,6 +101,8 @@ def gap_flags(training: Training) -> Iterator[Flag]:
             "the events end in the middle of a line, so calls that were made may be missing, "
             "and be denied here. Save them again."
         )
+    if training.profile_is_full:
+        yield Flag("the monitor had no room for all that the programs did; audit fewer at a time.")
     if training.dropped:
         yield Flag(
             f"the monitor dropped {text.counted(training.dropped, 'event')}, "

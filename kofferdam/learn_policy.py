@@ -14,6 +14,7 @@ from kofferdam.learn_checks import Adviser, Evidence, Suggestion
 from kofferdam.learn_events import Training
 from kofferdam.learn_flags import Flag, gap_flags, violation_flags
 from kofferdam.learn_strict import StrictLearner
+from kofferdam.learn_views import view_flags, view_paragraphs, view_summary
 from kofferdam.sgt.checks_reading import locate
 from kofferdam.sgt.functions import Finder
 from kofferdam.sgt.grants import compartment_named
@@ -92,17 +93,23 @@ class Learner:
         return next(groups, Group(compartment.name, ()))
 
     def _calls(self, compartment: Compartment) -> Calls | None:
-        if self.training.active.isdisjoint(compartment.modules):
+        if (
+            self.training.active.isdisjoint(compartment.modules)
+            or self._group(compartment).functions
+        ):
             return None
         modules = [module for module in self.sgt.modules if module.compartment == compartment]
         denied = _texts(self._group(compartment).deny_calls)
         return choose_calls(self.job.providers, modules, self.training, denied, self.tight)
 
+    def _files(self, compartment: Compartment) -> list[str]:
+        return [module.name for module in self.sgt.files if module.name in compartment.modules]
+
     def _modules(self, compartment: Compartment) -> list[str]:
         """The policy's globs are kept, since another release may have other modules for them."""
         patterns = _texts(self._group(compartment).modules)
         matched = {name for pattern in patterns for name in self.tree.match(pattern)}
-        return patterns + [name for name in compartment.modules if name not in matched]
+        return patterns + [name for name in self._files(compartment) if name not in matched]
 
     def _strict(self, compartment: Compartment) -> StrictLearner:
         kernel = self.job.image.kernel
@@ -131,10 +138,15 @@ class Learner:
     def _compartment(self, compartment: Compartment, calls: Calls | None) -> Iterator[str]:
         group = self._group(compartment)
         yield f"[compartment.{compartment.name}]"
-        for name in compartment.modules:
+        for name in self._files(compartment):
             if not self.tree.paths[name].is_relative_to(self.tree.folder):
                 yield from text.comment(f"{name} is from elsewhere; give its file to --isolate.")
-        yield from text.pair("modules", self._modules(compartment))
+        for key, names in (
+            ("modules", self._modules(compartment)),
+            ("functions", _texts(group.functions)),
+            ("objects", _texts(group.objects)),
+        ):
+            yield from text.pair(key, names) if names else ()
         if group.level:
             yield from self._strict_keys(compartment, group)
         if group.on_violation is not Response.KILL:
@@ -168,7 +180,7 @@ class Learner:
                 reading = locate(function, check).reading
                 checked.add((function.label, None if reading.offsets else reading.position))
         found: list[Suggestion] = []
-        for module in self.sgt.modules:
+        for module in self.sgt.files:
             visits = [(f, v) for (m, f), v in self.training.visits.items() if m == module.name]
             adviser = Adviser(kernel, finder, module.lifted.module) if visits else None
             for entry, visit in visits:
@@ -179,7 +191,8 @@ class Learner:
     def learn(self) -> Learned:
         calls = {compartment: self._calls(compartment) for compartment in self.sgt.compartments}
         flags = [*gap_flags(self.training), *violation_flags(self.training)]
-        summary = []
+        flags += view_flags(self.policy.views, self.training)
+        summary = list(view_summary(self.policy.views, self.training))
         for compartment, found in calls.items():
             if found:
                 flags += _power_flags(compartment.name, found)
@@ -211,6 +224,7 @@ class Learner:
             *text.kept_tables(self.policy.text),
             *grants,
             *map(_check_paragraph, shown),
+            *view_paragraphs(self.policy.views, self.training, tight=self.tight),
         ]
         return Learned(
             "\n\n".join(map("\n".join, paragraphs)) + "\n",

@@ -18,19 +18,23 @@ from kofferdam.inputs import Source
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.kernel_file import KernelFile
+from kofferdam.lifter.callgraph import CallGraph, build_graph
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter import listing, monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
-from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor
+from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor, called_names
 from kofferdam.rewriter.plan import Sealing, plan_kernel
 from kofferdam.rewriter.restore import lift_restored
 from kofferdam.rewriter.verify import Claim, verify_module
 from kofferdam.sgt.build import build_sgt
+from kofferdam.sgt.built_in import lift_groups
 from kofferdam.sgt.keys import Level
+from kofferdam.sgt.policy import Group
 from kofferdam.sgt.strict import check_strict
 from kofferdam.sgt.table import ModuleGates, Sgt, describe
 from kofferdam.sgt.tuning import Tuning
+from kofferdam.sgt.views import MonitorCalls
 
 T = TypeVar("T")
 Step = Callable[[str], None]
@@ -60,6 +64,7 @@ class Built:
     unguarded: tuple[str, ...]
     # For each module, how many stores are checked, and how many were to be.
     stores: Mapping[str, tuple[int, int]]
+    monitor_calls: MonitorCalls
 
 
 def check_fit(providers: Providers, source: Source) -> None:
@@ -118,12 +123,27 @@ class Job:
     levels: Mapping[str, Level] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
     sealing: Sealing = field(default_factory=Sealing)
+    has_views: bool = False
+    built_in: tuple[Group, ...] = ()
 
     @cached_property
     def key(self) -> str:
         modules = [(name, cache.digest(s.module.image)) for name, s in self.sources.items()]
         placed = sorted(self.placed.items()), sorted(self.levels.items())
-        return cache.digest(self.image.digest, modules, sorted(self.isolated), placed, self.tuning)
+        parts = [
+            (g.name, [[p.text for p in ps] for ps in (g.functions, g.objects)])
+            for g in self.built_in
+        ]
+        return cache.digest(
+            self.image.digest, modules, sorted(self.isolated), placed, parts, self.tuning
+        )
+
+    @cached_property
+    def graph(self) -> CallGraph:
+        with reading(self.image.path):
+            return cache.stage(
+                "graph", (self.image.digest,), lambda: build_graph(self.image.kernel)
+            )
 
     @cached_property
     def providers(self) -> Providers:
@@ -167,14 +187,21 @@ def _gate_table(job: Job, step: Step) -> Sgt:
     if any(job.levels.values()):
         with reading(job.image.path):
             check_strict(providers.kernel)
-    return build_sgt(providers, lifted, job.placed, job.levels, job.tuning)
+    placed = dict(job.placed)
+    if job.built_in:
+        graph = job.graph
+        with reading("the policy"):
+            parts = list(lift_groups(providers.core, graph, job.built_in, called_names()))
+        placed |= {part.module.name: g.name for part, g in zip(parts, job.built_in, strict=True)}
+        lifted += parts
+    return build_sgt(providers, lifted, placed, job.levels, job.tuning)
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:
     """`sgt` is the job's gate table, with what the policy says of its strict functions."""
     tools = toolchain()
     routines = cache.digest([routine for _, routine in sgt.routines])
-    key = tools, job.key, routines, job.sealing
+    key = tools, job.key, routines, job.sealing, job.has_views
     return _stage("retrofit", key, partial(_build, job, sgt, tools), step)
 
 
@@ -193,7 +220,7 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
 
     files = {f"modules/{name}.ko": source.module.image for name, source in sources.items()}
     rewritten: dict[str, Rewritten] = {}
-    for gates in sgt.modules:
+    for gates in sgt.files:
         step(f"Rewriting {gates.name}")
         with reading(sources[gates.name].path):
             rewritten[gates.name] = rewrite_module(kernel, gates)
@@ -202,7 +229,7 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     step("Verifying, and building the gatekeeper and the runtime kpatch")
 
     def verify() -> None:
-        for gates in sgt.modules:
+        for gates in sgt.files:
             with reading(sources[gates.name].path):
                 result = rewritten[gates.name]
                 verify_module(result.image, claim_for(kernel, gates, result))
@@ -211,7 +238,7 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     with ThreadPoolExecutor(1) as beside:
         verified = beside.submit(verify)
         with reading(image.path):
-            monitor = build_monitor(kernel, plan, sgt, rewritten)
+            monitor = build_monitor(kernel, plan, sgt, rewritten, job.has_views)
         verified.result()
     files[f"{monitor_abi.GATEKEEPER}.ko"] = monitor.gatekeeper
     if monitor.kpatch:
@@ -234,7 +261,9 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     rows = {name: [rewrite._asdict() for rewrite in each] for name, each in rewrites.items()}
     files[REWRITES] = json.dumps({"format": REWRITES_FORMAT, "rewrites": rows}).encode() + b"\n"
     stores = {name: result.stores for name, result in rewritten.items()}
-    return Built(monitor.identity, monitor.policy_template, files, tactics, unguarded, stores)
+    return Built(
+        monitor.identity, monitor.policy_template, files, tactics, unguarded, stores, monitor.calls
+    )
 
 
 def _place(kernel: Kernel, address: int) -> str:

@@ -27,8 +27,9 @@ def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping
         return dict(validation["status"]["invariants"])
     found = {}
     for name, title, traits, shortfall in CLAIM.findall(CLAIMS.read_text()):
-        state = "partial" if "PROVIDED" in traits else "off"
-        found[name] = {"title": title, "state": state, "reason": shortfall}
+        found[name] = {"title": title, "state": "partial", "reason": shortfall}
+        if "VIEWS" in traits and not bundle.programs:
+            found[name] |= {"state": "off", "reason": "programs are not confined"}
         if not bundle.needs_keys and re.search("NEEDS_KEYS|RULES", traits):
             found[name] |= {"state": "off", "reason": "no module is isolated"}
         if "RULES" in traits and not bundle.isolated and bundle.functions:

@@ -60,11 +60,13 @@ def make_bundle(
         isolated |= _the_rest(
             image, tree, {*isolated, *(canonical(p.text) for p in policy.trusted)}
         )
-    if not (isolated or policy.checks or policy.blocks or policy.seal.asks_for_keys):
+    has_views = bool(policy.views.programs)
+    has_rules = policy.checks or policy.blocks or policy.seal.asks_for_keys or has_views
+    if not (isolated or policy.built_in or has_rules):
         _warn(warnings)
         raise InputError(
             "nothing to isolate or check; give --isolate, or a --policy that names modules, "
-            "checks, blocks or seals"
+            "checks, blocks, seals or programs"
         )
     sources = tree.closure(isolated)
     used = (image.path, *given.sources, tree.folder, *(source.path for source in sources.values()))
@@ -74,13 +76,14 @@ def make_bundle(
         raise InputError(f"{output}: lies among the input modules; choose another -o")
 
     sealing = Sealing(policy.seal.page_tables, policy.seal.seals_credentials)
-    how = policy.levels, tuning or Tuning(), sealing
+    how = policy.levels, tuning or Tuning(), sealing, has_views, policy.built_in
     job = pipeline.Job(image, sources, isolated, placed, *how)
     book = rulebook.Rulebook(policy, policy_path, job, tree)
     with progress.steps(pipeline.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:
         # A wrong policy should fail before the slow steps.
         step("Looking up the policy's names")
         book.trusted()
+        book.check_programs()
         checks = book.checks()
         seals = book.seals()
         sgt = pipeline.gate_table(job, step)
@@ -91,7 +94,9 @@ def make_bundle(
             sgt = with_routines(sgt, openings.routines)
         built = pipeline.build(job, sgt, step)
         step("Compiling the policy")
-        result = book.compile(sgt, built, checks, conduct, openings.openings, seals)
+        views = book.views(built)
+        _warn(views.warnings if views else ())
+        result = book.compile(sgt, built, checks, conduct, openings.openings, seals, views)
         _warn_of_dependents(tree, isolated)
     bundle.write_bundle(output, result, given, image, tree, sources, policy.text)
     return result
@@ -116,6 +121,12 @@ def _describe(result: rulebook.Retrofit, compartment: Compartment) -> Iterator[s
             if free := sum(not module.switches_for(entry) for entry in module.entries):
                 entries += f" ({free} with no switch)"
             yield f"  {module.name}: {entries}; exit gates: {', '.join(exits)}"
+            if module.built_in:
+                yield (
+                    f"    {len(module.built_in.functions)} functions; may write "
+                    f"{len(module.grants)} variables, which keep the core's key"
+                )
+                continue
             if written := sorted({grant.symbol for grant in module.grants}):
                 yield f"    may write what it names: {', '.join(written)}"
             if general := sorted({name for name, _, _ in module.general_heap()}):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kofferdam import cache
 from kofferdam.errors import reading
 from kofferdam.inputs import ModuleTree, TreeIndex
-from kofferdam.lifter.module import NAME, canonical
+from kofferdam.lifter.module import NAME, Module, canonical
 from kofferdam.pipeline import Built, Job
 from kofferdam.rewriter.policy_module import PolicyModule, build_policy
 from kofferdam.sgt.checks import Resolved, resolve_checks
@@ -21,6 +22,8 @@ from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.rules import Openings, Rules
 from kofferdam.sgt.seals import ResolvedSeals, resolve_seals
 from kofferdam.sgt.table import Sgt
+from kofferdam.sgt.views import Views, check_views, lay_out, resolve_views
+from kofferdam.sgt.views_exposure import exposure, exposure_lines
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Retrofit:
     report: tuple[str, ...]
     conduct_report: Mapping[str, tuple[str, ...]]
     seal: SealRules
+    # What views leave open to each program, if there are any.
+    exposure: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Rulebook:
 
     def seals(self) -> ResolvedSeals:
         rules = self.policy.seal
-        if not (self.job.isolated or rules.asks_for_keys):
+        if not (self.job.isolated or self.job.built_in or rules.asks_for_keys):
             return ResolvedSeals()
 
         def resolve() -> ResolvedSeals:
@@ -103,6 +108,31 @@ class Rulebook:
 
         return cache.stage("seals", (self.job.image.digest, rules), resolve)
 
+    def check_programs(self) -> None:
+        programs = self.policy.views.programs
+        if programs and self.policy.levels:
+            with reading(self.path):
+                raise wrong(
+                    programs[0].line,
+                    "programs cannot be confined beside a strict compartment, which runs on "
+                    "stacks of its own; make it guarded, or leave the programs out",
+                )
+        if programs:
+            with reading(self.job.image.path):
+                check_views(self.job.image.kernel)
+
+    def views(self, built: Built) -> Views | None:
+        if not self.job.has_views:
+            return None
+        image, calls = self.job.image, built.monitor_calls
+
+        def find_module(name: str) -> Module | None:
+            return self.tree.load(name).module if name in self.tree.paths else None
+
+        layout = lay_out(image.kernel, self.job.graph, calls)
+        with reading(self.path):
+            return resolve_views(image.kernel, layout, self.policy.views, find_module)
+
     def compile(
         self,
         sgt: Sgt,
@@ -111,10 +141,14 @@ class Rulebook:
         conduct: ResolvedConduct,
         openings: Openings,
         sealed: ResolvedSeals,
+        views: Views | None,
     ) -> Retrofit:
         seals, _, report = sealed
         refuses = self.policy.refuses_sensitive
         rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals)
-        module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules)
-        report = (*checks.report, *report)
-        return Retrofit(sgt, built, rules, module, report, conduct.report, self.policy.seal)
+        module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules, views)
+        exposed = exposure(views) if views else None
+        report = (*checks.report, *report, *(exposure_lines(exposed) if exposed else ()))
+        return Retrofit(
+            sgt, built, rules, module, report, conduct.report, self.policy.seal, exposed
+        )

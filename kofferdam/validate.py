@@ -59,7 +59,8 @@ class _Validation:
         return self.machine.bundle.needs_keys and not self.options.gates_only
 
     def root(self) -> Initramfs:
-        root = self.machine.root_with(self.options.setting.copies)
+        modules = [name for workload in self.workloads for name in workload.needs.modules]
+        root = self.machine.root_with(self.options.setting.copies, modules)
         for workload in self.workloads:
             workload.provide(root)
         if self.has_keys:

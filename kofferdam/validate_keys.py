@@ -12,6 +12,7 @@ from kofferdam.errors import UnsupportedError
 from kofferdam.inputs import load_module
 from kofferdam.kallsyms.elf import align_up
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import built_in
 from kofferdam.lifter.kernel_data import PAGE_SIZE, pages_of
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter.monitor_abi import GATEKEEPER
@@ -100,6 +101,11 @@ def core_variable(kernel: Kernel) -> str:
     raise UnsupportedError(f"the kernel has no {HARMLESS[0]} to aim a stray write at")
 
 
+def _files(state: Mapping[str, Any]) -> list[str]:
+    """Built-in code has no static data with its key."""
+    return [name for name in state["modules"] if not name.startswith(built_in.PREFIX)]
+
+
 def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
     variable = core_variable(places.kernel)
     found = {
@@ -117,7 +123,7 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         found["writing a cred"] = Target(Kind.WRITE_CRED)
     if states[own]["level"] == "strict":
         found["writing the general heap"] = Target(Kind.WRITE_HEAP)
-    victims = [other for other in states if states[other]["modules"] or other == own]
+    victims = [other for other in states if _files(states[other]) or other == own]
     at = victims.index(own)
     for other in (victims[at + 1 :] + victims[:at])[
         : FEW if len(states) > len(COMPARTMENT_KEYS) else None
@@ -125,7 +131,7 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         state = states[other]
         sharers = (name for circle in state.get("circles", ()) for name in circle["shared_with"])
         if own not in (*state["writable_by"], *sharers):
-            found[f"writing {other}"] = Target(Kind.WRITE, module=next(iter(state["modules"])))
+            found[f"writing {other}"] = Target(Kind.WRITE, module=_files(state)[0])
     return found
 
 
@@ -200,7 +206,7 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
     for state in (state for state in states.values() if not state.get("borrows_keys")):
         circles = (circle["key"] for circle in state.get("circles", ()))
         keys = [state.get("shared_key", state["key"]), *circles]
-        wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in state["modules"]}
+        wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in _files(state)}
     for owner, (target, keys) in wanted.items():
         found = _keys_at(snapshot, places.of(target))
         if len(found) > 1 or found[0] not in keys:
@@ -212,7 +218,7 @@ def _loan_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
     owned = (state for state in states.values() if not state.get("borrows_keys"))
     holders = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
     for name, state in states.items():
-        for module in state["modules"] if state.get("borrows_keys") else ():
+        for module in _files(state) if state.get("borrows_keys") else ():
             for key in _keys_at(snapshot, places.of(Target(Kind.WRITE, module=module))):
                 if key != PARKED_KEY and holders.setdefault(key, name) != name:
                     yield f"the data of {module} has key {key}, and so has that of {holders[key]}"

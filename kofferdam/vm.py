@@ -85,10 +85,12 @@ class Machine:
                 )
         return names
 
-    def root(self, only: Sequence[str] | None = None) -> Initramfs:
+    def root(self, only: Sequence[str] | None = None, also: Sequence[str] = ()) -> Initramfs:
         """A root with the bundle in /bundle, and stock modules: the usual ones, or `only` these."""
         paths = self.tree.paths
-        needed = self.tree.closure([*self.bundle.isolated, *self.checked, *(only or ())])
+        needed = self.tree.closure(
+            [*self.bundle.isolated, *self.checked, *(only or ()), *(paths.keys() & also)]
+        )
         usual = (path for path in paths.values() if not HARDWARE.search(path.as_posix()))
         root = Initramfs()
         root.add_modules(
@@ -98,9 +100,9 @@ class Machine:
         root.copy(self.bundle.folder, "bundle")
         return root
 
-    def root_with(self, copies: Sequence[Path]) -> Initramfs:
-        """The usual root, with these files and folders in /root."""
-        root = self.root()
+    def root_with(self, copies: Sequence[Path], modules: Sequence[str] = ()) -> Initramfs:
+        """The usual root, with these files and folders in /root, and these modules."""
+        root = self.root(also=modules)
         names = [(path.resolve() if path.name == ".." else path.absolute()).name for path in copies]
         for path, name in zip(copies, names, strict=True):
             if names.count(name) > 1:

@@ -62,6 +62,8 @@ class Workload(NamedTuple):
     arguments: tuple[str, ...] = ()
     # One of Debian's, which is fetched.
     program: str = ""
+    # It is also for any built-in code that has this entry.
+    entry: str = ""
 
     @property
     def _path(self) -> str:
@@ -95,6 +97,7 @@ WORKLOADS = (
     ),
     Workload("bridged", Needs(("bridge", "veth", "wireguard"), ("ip", "wg"))),
     Workload("charsets", FAT, ("nls_*",)),
+    Workload("ipv6", Needs(("veth",), ("ip",)), ("ipv6",), entry="ipv6_rcv"),
     Workload("traffic", Needs(("veth",), ("ip", "tc")), ("sch_*", "tcp_*")),
 )
 
@@ -130,6 +133,9 @@ def scripts_by_name(scripts: Sequence[Path], taken: Collection[str]) -> dict[str
 
 
 def _is_for(workload: Workload, machine: Machine) -> bool:
+    entries = (entry for module in machine.bundle.table["modules"] for entry in module["entries"])
+    if any(entry["function"] == workload.entry for entry in entries):
+        return True
     patterns = workload.subjects or workload.needs.modules
     subjects = {
         name for pattern in patterns for name in fnmatch.filter(machine.tree.paths, pattern)

@@ -23,6 +23,7 @@ from kofferdam.lifter.kernel_text import KernelText
 from kofferdam.lifter.typeflow import ENDS, Pointer, State, TypeFlow
 
 SYSTEM_CALL = re.compile(r"__x64_sys_(\w+)")
+MOST_SYSTEM_CALLS = 511
 CALL_TABLES = ("sys_call_table", "ia32_sys_call_table", "x32_sys_call_table")
 # The switches that have taken those tables' place.
 DISPATCHERS = ("x64_sys_call", "ia32_sys_call", "x32_sys_call")
@@ -35,6 +36,10 @@ LISTS = (
 RELATIVE_POINTERS = (".pci_fixup",)
 # The kernel patches in calls of these, whatever the type, and of what its alternatives name.
 PATCHED_IN = re.compile(r"__static_call_return0|__raw_callee_save_\w+")
+# The entry code leads to these, by ways that do not show.
+ENTERED = ("ret_from_fork", "__x64_sys_ni_syscall")
+# The calls of ftrace's callbacks, which it patches.
+TRACER_CALLS = ("ftrace_call", "ftrace_regs_call", "ftrace_graph_call")
 ALTERNATIVES = ".altinstr_replacement"
 THUNKS = ("__x86_indirect", x86.STATIC_CALL, x86.FENTRY, x86.RETURN_THUNK)
 
@@ -109,7 +114,7 @@ def _data_pointers(kernel: Kernel) -> Iterator[int]:
             yield from memoryview(data).cast("Q")
 
 
-def _named_by(op: Instruction) -> int:
+def named_by(op: Instruction) -> int:
     """An address that it takes, or 0."""
     if op.op1_kind in IMMEDIATES:
         return op.immediate(1)
@@ -145,7 +150,9 @@ class _Builder:
         table = self.flow.types.structure("paravirt_patch_template")
         if not (table and self.paravirt and op.memory_base in (Register.NONE, Register.RIP)):
             return None
-        return self.flow.types.load(table._replace(offset=op.memory_displacement - self.paravirt[0]))
+        return self.flow.types.load(
+            table._replace(offset=op.memory_displacement - self.paravirt[0])
+        )
 
     def _through_pointer(self, op: Instruction, state: State) -> int | None:
         """None for a paravirt call of assembly code."""
@@ -176,7 +183,7 @@ class _Builder:
         indirect, after_site = [], 0
         for op in body:
             if op.flow_control == FlowControl.NEXT:
-                self.taken.add(_named_by(op))
+                self.taken.add(named_by(op))
                 target = self.labels.get(op.ip, 0)
             else:
                 target = op.near_branch_target
@@ -188,6 +195,7 @@ class _Builder:
             elif not thunk and target in self.kernel.text:
                 (calls if op.is_call_near else jumps).add(bisect_right(self.starts, target) - 1)
         jumps.discard(number)
+        calls |= {self.any} if self.kernel.symbol_at(start).name in TRACER_CALLS else set()
         states = self._states(body, jumps) if indirect else {}
         for op in indirect:
             if (node := self._through_pointer(op, states.get(op.ip, {}))) is not None:
@@ -219,7 +227,7 @@ class _Builder:
         found = {
             number: (names[at][0], self.numbers[at])
             for number, at in enumerate(table)
-            if at in names and table.count(at) == 1
+            if at in names and table.count(at) == 1 and number < MOST_SYSTEM_CALLS
         }
         if not found:
             raise UnsupportedError("it has no table of system calls, so no program can be confined")
@@ -232,7 +240,7 @@ class _Builder:
         for section in kernel.vmlinux.sections:
             if section.is_code and section.address not in kernel.text:
                 code = list(Decoder(64, section.data, ip=section.address))
-                self.taken.update(map(_named_by, code))
+                self.taken.update(map(named_by, code))
                 if section.name == ALTERNATIVES:
                     patched_in.update(op.near_branch_target for op in code)
         entry = kernel.between("__entry_text_start", "__entry_text_end")
@@ -243,7 +251,10 @@ class _Builder:
             self._system_calls(),
             self.numbered(at for name in DISPATCHERS for at in kernel.addresses(name)),
             self.numbered(
-                (*filter(entry.__contains__, self.starts), *kernel.addresses("ret_from_fork"))
+                (
+                    *filter(entry.__contains__, self.starts),
+                    *(a for n in ENTERED for a in kernel.addresses(n)),
+                )
             ),
             self.numbered(patched_in),
             (sum(self.sites), len(self.sites)),

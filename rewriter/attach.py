@@ -13,12 +13,15 @@ from typing import NamedTuple
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
+from kofferdam.lifter.core import CALL_SIZE
 from kofferdam.lifter.crossings import Route
 from kofferdam.lifter.module import Place, Target
 from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.fingerprint import patched_spans
 from kofferdam.rewriter.gate_code import GateCode
+from kofferdam.rewriter.pieces import REL32
+from kofferdam.rewriter.plan import Plan
 from kofferdam.sgt.table import ModuleGates
 
 # The kernel rewrites a static call's site whenever the call changes, so no gate can stay there.
@@ -69,7 +72,23 @@ def _calls(kernel: Kernel, code: GateCode) -> Iterator[Call | None]:
                 yield Call(place, opcode, number, offsets[label], optional)
 
 
-def plan_attachment(kernel: Kernel, gates: ModuleGates) -> Attachment:
+def _built_in_calls(kernel: Kernel, code: GateCode, plan: Plan) -> Iterator[Call | None]:
+    """Any direct call may be one that the kernel has replaced, as it does for some CPUs."""
+    base = kernel.text.start
+    spans = [(item.patch.place.offset, len(item.patch.old)) for item in plan.sequences.planned]
+    spans += ((hook.site - base, CALL_SIZE) for hook in plan.hooks)
+    taken, offsets = {start + at for start, size in spans for at in range(size)}, code.offsets
+    for label, number, gate in code.exits:
+        for site in gate.sites:
+            start, field = site.instruction.offset, site.field.offset
+            opcode, is_direct = kernel.read(base + start, field - start), gate.route is Route.DIRECT
+            fits = len(opcode) <= LONGEST_OPCODE and taken.isdisjoint(range(start, field + REL32))
+            yield (
+                Call(site.instruction, opcode, number, offsets[label], is_direct) if fits else None
+            )
+
+
+def plan_attachment(kernel: Kernel, gates: ModuleGates, plan: Plan) -> Attachment:
     # A strict module is never attached: a hook at its ftrace site comes too late to change stacks.
     code = GateCode(kernel, gates, (), () if gates.strict else ROUTES)
     numbers = {f"{label}_target": number for label, number, _ in code.exits}
@@ -77,7 +96,8 @@ def plan_attachment(kernel: Kernel, gates: ModuleGates) -> Attachment:
     for relocation in code.file.relocations_of(code.file.index(abi.GATE_SECTION) or 0):
         if (name := code.file.symbols[relocation.symbol].name) in numbers:
             fields.setdefault(numbers[name], []).append(relocation.offset)
-    found = list(_calls(kernel, code))
+    found = list(_built_in_calls(kernel, code, plan) if gates.built_in else _calls(kernel, code))
+    found += [None] * (gates.built_in.ungated if gates.built_in else 0)
     static = sum(len(gate.sites) for gate in gates.exits if gate.route is Route.STATIC_CALL)
     calls = tuple(dict.fromkeys(filter(None, found)))
     return Attachment(code, calls, fields, static + found.count(None))

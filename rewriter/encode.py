@@ -18,15 +18,27 @@ BUCKET_SHIFT = 10
 FUNCTION_IS_HELPER = 0x8000
 
 
+def _starts(kernel: Kernel) -> list[int]:
+    named = (s for s in kernel.symbols if not s.name.startswith(PREFIX_SYMBOLS))
+    return sorted({symbol.address for symbol in named if symbol.address in kernel.text})
+
+
+def encode_homes(kernel: Kernel, sgt: Sgt) -> bytes:
+    """For each function, the number from 1 of the built-in code that has it."""
+    homes = {
+        kernel.text.start + function.place.offset: number
+        for number, module in enumerate(sgt.modules, 1)
+        for function in (module.built_in.functions if module.built_in else ())
+    }
+    return b"".join(homes.get(start, 0).to_bytes(2, "little") for start in _starts(kernel))
+
+
 def encode_functions(kernel: Kernel, sgt: Sgt) -> tuple[bytes, bytes]:
     """Where vmlinux's functions start: for each bucket of text its first row, and the rows."""
     text = kernel.text
-    starts = sorted(
-        {a for a, _, name in kernel.symbols if a in text and not name.startswith(PREFIX_SYMBOLS)}
-    )
     counts = [0] * ((len(text) >> BUCKET_SHIFT) + 2)
     rows = []
-    for address in starts:
+    for address in _starts(kernel):
         bucket, offset = divmod(address - text.start, 1 << BUCKET_SHIFT)
         counts[bucket + 1] += 1
         rows.append(offset | (FUNCTION_IS_HELPER if address in sgt.helpers else 0))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.crossings import Route
 from kofferdam.lifter.layout import text_region
 from kofferdam.lifter.module import Module, Place, parse_module
@@ -25,7 +26,7 @@ MAGIC = int.from_bytes(b"KSGT", "little")
 HEADER = struct.Struct("<IIII")
 COMPARTMENT = struct.Struct("<56sIIIIII")
 BUILD_ID = struct.Struct("<32p")
-MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s12I")
+MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s11IHH")
 FORM = struct.Struct("<IIIII")
 GATE = struct.Struct("<III")
 GRANT = struct.Struct("<II")
@@ -37,6 +38,8 @@ ROUTINE = struct.Struct("<IIIHHI")
 
 # An object's tag has seven bits. Functions beyond these allocate no private memory.
 MAX_TAG = 127
+# A fingerprint that ends at once.
+NO_CODE = bytes([3 << 5 | 1])
 IN_INIT = 1 << 31
 NO_SITE, NO_PLACE = 0xFFFF, 0xFFFFFFFF
 
@@ -76,7 +79,10 @@ class _Arrays:
         return self.pooled(text.encode("latin-1") + b"\0")
 
     def form(self, module: Module, rows: Sequence[GateRow], size: int) -> bytes:
-        prints = (fingerprint(self.kernel, module, init=init) for init in (False, True))
+        prints = (
+            NO_CODE if isinstance(module, BuiltIn) else fingerprint(self.kernel, module, init=init)
+            for init in (False, True)
+        )
         place = _extend(self.gates, [GATE.pack(*row) for row in rows])
         return FORM.pack(*place, size, *map(self.pooled, prints))
 
@@ -102,16 +108,23 @@ class _Arrays:
         is_private = (tag or routine.name == REST) and not (routine.escapes or routine.sharers)
         return tag, own.key if is_private else own.key_for(routine.sharers)
 
-    def module(self, gates: ModuleGates, home: int, result: Rewritten, plan: Attachment) -> bytes:
+    def module(
+        self, gates: ModuleGates, home: int, result: Rewritten | None, plan: Attachment
+    ) -> bytes:
+        """Built-in code is not rewritten."""
         module = gates.lifted.module
         text, init = text_region(module), text_region(module, init=True)
 
         def offset(place: Place) -> int:
+            if not result:
+                return place.offset
             return text.offset(place) if place in text else IN_INIT | init.offset(place)
 
         def first_stub(place: Place | None) -> int:
             later = (
-                at for origin, at in result.stubs if place and place in text and origin >= place
+                at
+                for origin, at in (result.stubs if result else ())
+                if place and place in text and origin >= place
             )
             return next(later, NO_PLACE)
 
@@ -123,7 +136,7 @@ class _Arrays:
                 *(*plan.fields.get(number, ()), 0, 0)[:2],
                 *self._allocator(gate),
                 gate.pointers,
-                result.departures.get(number, 0),
+                result.departures.get(number, 0) if result else _callee(gate),
             )
             for number, gate in enumerate(gates.exits, gates.first_exit)
         ]
@@ -152,13 +165,16 @@ class _Arrays:
             for routine in ((*gates.strict.routines, gates.strict.rest) if gates.strict else ())
         ]
         self.modules += 1
+        attached = self.form(module, plan.code.rows, len(plan.code.file.data(GATE_SECTION)))
         return MODULE.pack(
             gates.name.encode(),
-            result.digest,
+            result.digest if result else b"",
             BUILD_ID.pack(bytes.fromhex(module.elf.build_id)),
             home,
-            self.form(parse_module(result.image), result.rows, result.gates_size),
-            self.form(module, plan.code.rows, len(plan.code.file.data(GATE_SECTION))),
+            self.form(parse_module(result.image), result.rows, result.gates_size)
+            if result
+            else attached,
+            attached,
             *_extend(self.exits, exits),
             *_extend(self.entries, entries),
             *_extend(self.calls, calls),
@@ -166,7 +182,13 @@ class _Arrays:
             *_extend(self.routines, routines),
             plan.ungated,
             gates.uses_inodes,
+            not result,
         )
+
+
+def _callee(gate: ExitGate) -> int:
+    target = gate.sites[0].target
+    return target.offset if isinstance(target, Place) else 0
 
 
 def _extend(array: list[bytes], rows: Sequence[bytes]) -> tuple[int, int]:
@@ -193,7 +215,7 @@ def encode_sgt(
     arrays = _Arrays(kernel, keys, dict(_tags(sgt)))
     homes = {compartment.name: number for number, compartment in enumerate(sgt.compartments)}
     modules = [
-        arrays.module(gates, homes[gates.compartment.name], rewritten[gates.name], plan)
+        arrays.module(gates, homes[gates.compartment.name], rewritten.get(gates.name), plan)
         for gates, plan in zip(sgt.modules, attachments, strict=True)
     ]
     compartments = [

@@ -29,6 +29,7 @@ from kofferdam.rewriter.plan import (
 from kofferdam.rewriter.plan_creds import IDENTITY, Credentials
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, GateKind, Sgt
+from kofferdam.sgt.views import Trait
 
 # The C source asks for facts by using these names, so no list has to be kept in step with it.
 REQUEST = re.compile(r"\b(OFFSET|SIZE|ENUM|HAS|GFP|OPTIONAL|OPTIONAL_SIZE|ARGUMENTS|RESULT)__(\w+)")
@@ -141,6 +142,9 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "POLICY_MAGIC": policy_module.MAGIC,
         "POLICY_FORMAT": policy_module.FORMAT,
         **{name: getattr(rules, name) for name in LIMITS},
+        **{f"NODE_{trait.name}": trait for trait in Trait},
+        "SYSTEM_CALLS": rules.SYSTEM_CALLS,
+        "NO_USER": rules.NO_USER,
         "MAX_STRICT": len(keys.COMPARTMENT_KEYS) // 2,
         "KEY_PARKED": keys.PARKED_KEY,
         "IS_TENANT": keys.IS_TENANT,
@@ -206,7 +210,6 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
         "CALLS": sum(len(attachment.calls) for attachment in attachments),
         "NAMED_GRANTS": sum(len(module.grants) for module in sgt.modules),
         "HOOK_BITS": (2 * (entries + rules.MAX_FUNCTIONS)).bit_length(),
-        "POLICY_BYTES": policy_module.largest_table(sgt),
     }
 
 
@@ -308,10 +311,27 @@ def plain_header(kernel: Kernel, sources: Iterable[str]) -> str:
 
 
 def generate_header(
-    kernel: Kernel, plan: Plan, sgt: Sgt, attachments: Sequence[Attachment], sources: Iterable[str]
+    kernel: Kernel,
+    plan: Plan,
+    sgt: Sgt,
+    attachments: Sequence[Attachment],
+    sources: Iterable[str],
+    files: Mapping[str, bytes],
 ) -> str:
+    """`files` are those that tables.S takes in."""
     macros = _requested(kernel, sources)
-    numbers = _numbers(kernel, plan) | _sizes(sgt, attachments)
+    returns = files.get("returns.bin", b"")
+    numbers = (
+        _numbers(kernel, plan)
+        | _sizes(sgt, attachments)
+        | {
+            "FUNCTIONS": len(files["functions.bin"]) // 2,
+            "BUILT_IN": "homes.bin" in files,
+            "RETURNS": len(returns) // 4,
+            "VIEWS": bool(returns),
+            "POLICY_BYTES": policy_module.largest_table(sgt, bool(returns)),
+        }
+    )
     macros |= {f"KD_{name}": f"{int(value):#x}" for name, value in numbers.items()}
     lists = _lists(kernel, plan, bool(sgt.routines))
     macros |= {f"KD_{name}(X)": body for name, body in lists.items()}

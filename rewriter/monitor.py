@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from iced_x86 import Decoder
+
 from kofferdam import host
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf
@@ -21,20 +23,24 @@ from kofferdam.rewriter import monitor_abi as abi
 from kofferdam.rewriter.annotate import annotate
 from kofferdam.rewriter.attach import add_gates, plan_attachment
 from kofferdam.rewriter.editor import ObjectEditor, relative_row
-from kofferdam.rewriter.encode import encode_functions, encode_patches
+from kofferdam.rewriter.encode import encode_functions, encode_homes, encode_patches
 from kofferdam.rewriter.encode_sgt import encode_sgt
+from kofferdam.rewriter.encode_views import encode_returns
 from kofferdam.rewriter.gates import Rewritten
 from kofferdam.rewriter.header import explain_failure, generate_header, plain_header
 from kofferdam.rewriter.kernel_patches import KernelPatches
 from kofferdam.rewriter.module_patches import patch_monitor
+from kofferdam.rewriter.pieces import REL32
 from kofferdam.rewriter.plan import Plan
 from kofferdam.rewriter.stubs import add_stub_symbol, install
 from kofferdam.sgt.table import Sgt
+from kofferdam.sgt.views import MonitorCalls
 
 SOURCES = host.PACKAGE / "gatekeeper"
 # What the unwind_hint macro of asm.h leaves.
 HINT = re.compile(r"hint\.(\d+|framed)\.\d+")
 FRAMED = -16
+CALL = re.compile(r"(\w+)\(|\b(?:call|j\w+)\t(\w+)")
 
 COMMON_FLAGS = (
     "-std=gnu11",
@@ -71,6 +77,7 @@ class Monitor:
     policy_template: bytes
     # Tells one gatekeeper from another on the target.
     identity: str
+    calls: MonitorCalls
 
 
 def _describe_moved_code(kernel: Kernel, editor: ObjectEditor, patches: KernelPatches) -> None:
@@ -144,6 +151,26 @@ def _bind(kernel: Kernel, linked: elf.Elf, editor: ObjectEditor | None = None) -
     return patch_monitor(kernel, editor.write(dropped_symbols=frozenset({*distances, *hints})))
 
 
+def called_names() -> set[str]:
+    """More than the functions that the monitor calls, but known before it is built."""
+    sources = (path for path in SOURCES.glob("*.[chS]") if not path.name.startswith("ctl"))
+    found = (CALL.findall(path.read_text()) for path in sources)
+    return {name for pairs in found for pair in pairs for name in pair}
+
+
+def _calls_of(kernel: Kernel, linked: elf.Elf) -> MonitorCalls:
+    index = linked.index(".text") or 0
+    fields = {row.offset: row for row in linked.relocations[index]}
+    found: dict[bool, set[int]] = {True: set(), False: set()}
+    for op in filter(x86.is_direct_branch, Decoder(64, linked.sections[index].data)):
+        if op.len > REL32 and (row := fields.get(op.next_ip - REL32)):
+            name = kernel.spelling(linked.symbols[row.symbol].name)
+            # Those counted from _stext are what a patched call led to, which the graph has.
+            if linked.symbols[row.symbol].section == elf.SHN_UNDEF and name != "_stext":
+                found[op.is_call_near].update(kernel.addresses(name))
+    return MonitorCalls(frozenset(found[True] | found[False]), frozenset(found[False]))
+
+
 def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
     flags = [*KERNEL_FLAGS, "-I.", f"-I{SOURCES}", f'-DKD_MODULE_NAME="{name}"']
     if x86.RETURN_THUNK in kernel.exports:
@@ -178,25 +205,34 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
 
 
 def build_monitor(
-    kernel: Kernel, plan: Plan, sgt: Sgt, rewritten: Mapping[str, Rewritten]
+    kernel: Kernel,
+    plan: Plan,
+    sgt: Sgt,
+    rewritten: Mapping[str, Rewritten],
+    has_views: bool = False,
 ) -> Monitor:
     unused = (
         "ctl",
         *["strict_"] * (not sgt.routines),
         *["tenants"] * (not sgt.tenants),
+        *["views_", "views.c"] * (not has_views),
         *["creds_"] * (not plan.credentials),
         *["paging_seal"] * (not plan.paging.is_sealed),
     )
     sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith(unused))
     texts = [path.read_text() for path in sources]
-    attachments = [plan_attachment(kernel, gates) for gates in sgt.modules]
+    attachments = [plan_attachment(kernel, gates, plan) for gates in sgt.modules]
     files = {
         "sgt.bin": encode_sgt(kernel, sgt, rewritten, attachments),
         "moved.bin": bytes(plan.sequences.stubs.code),
     }
     files["buckets.bin"], files["functions.bin"] = encode_functions(kernel, sgt)
     files["planned.bin"], files["excuses.bin"] = encode_patches(plan.sequences)
-    header = generate_header(kernel, plan, sgt, attachments, texts)
+    if len(sgt.files) < len(sgt.modules):
+        files["homes.bin"] = encode_homes(kernel, sgt)
+    if has_views:
+        files["returns.bin"] = encode_returns(kernel)
+    header = generate_header(kernel, plan, sgt, attachments, texts, files)
     inputs = (header + "".join(texts)).encode() + b"".join(files.values())
     identity = hashlib.sha256(inputs).hexdigest()[:32]
 
@@ -218,6 +254,7 @@ def build_monitor(
             _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch)) if plan.enable_patch else None,
             _bind(kernel, _link(kernel, folder, abi.POLICY, policy)),
             identity,
+            _calls_of(kernel, linked),
         )
 
 

@@ -6,15 +6,18 @@ import hashlib
 import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import accumulate
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.encode_sgt import BUILD_ID, HEADER, with_counts, with_header
+from kofferdam.rewriter.encode_views import MOST_BYTES, view_arrays
 from kofferdam.sgt import rules as limits
 from kofferdam.sgt.rules import CORE, Checked, Conduct, Permit, Reading, Rules, Seal, Test
 from kofferdam.sgt.table import Sgt
+from kofferdam.sgt.views import Views
 
 MAGIC = int.from_bytes(b"KPOL", "little")
 FORMAT = 1
@@ -23,7 +26,7 @@ IDENTITY_DIGITS = 32
 
 # The gatekeeper's identity, the policy's own, and whether sensitive modules are refused.
 PREAMBLE = struct.Struct("<40s40sQ")
-COUNTS = struct.Struct("<14I")
+COUNTS = struct.Struct("<20I")
 TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
 RANGE = struct.Struct("<QQ")
 FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
@@ -50,12 +53,13 @@ def _most_listed(sgt: Sgt) -> int:
     return limits.MAX_CALLABLE + 2 * limits.MAX_NAMED_WRITERS * len(sgt.compartments)
 
 
-def largest_table(sgt: Sgt) -> int:
+def largest_table(sgt: Sgt, has_views: bool) -> int:
     size = HEADER.size + PREAMBLE.size + COUNTS.size + len(sgt.compartments) * CONDUCT.size
     size += limits.MAX_TESTS * TEST.size + limits.MAX_RANGES * RANGE.size
     size += limits.MAX_FUNCTIONS * FUNCTION.size + limits.MAX_TRUSTED * NAME.size
     size += sum(len(m.exits) * DENIAL.size + len(m.entries) * NUMBER.size for m in sgt.modules)
     size += limits.MAX_SEALS * SEAL.size + limits.MAX_WRITERS * WRITER.size
+    size += MOST_BYTES * has_views
     if sgt.routines:
         size += limits.MAX_PERMITS * PERMIT.size + limits.MAX_CACHES * NAME.size
         size += (len(sgt.routines) + sum(len(m.exits) for m in sgt.modules)) * NUMBER.size
@@ -98,11 +102,13 @@ def _function(function: Checked, tests: list[bytes], ranges: list[bytes]) -> byt
     )
 
 
-def _conduct(numbers: Mapping[str, int], conduct: Conduct, listed: list[bytes]) -> bytes:
-    def rows(values: Collection[int]) -> tuple[int, int]:
-        listed.extend(map(NUMBER.pack, sorted(values)))
-        return len(listed) - len(values), len(values)
+def _add_list(listed: list[bytes], values: Collection[int]) -> tuple[int, int]:
+    listed.extend(map(NUMBER.pack, sorted(values)))
+    return len(listed) - len(values), len(values)
 
+
+def _conduct(numbers: Mapping[str, int], conduct: Conduct, listed: list[bytes]) -> bytes:
+    rows = partial(_add_list, listed)
     return CONDUCT.pack(
         conduct.response,
         conduct.reach is not None,
@@ -127,7 +133,7 @@ def _seal(seal: Seal, writers: list[bytes]) -> bytes:
     return SEAL.pack(span.start, len(span), len(writers) - len(code), len(code), _text(name, 56))
 
 
-def _arrays(sgt: Sgt, rules: Rules) -> bytes:
+def _arrays(sgt: Sgt, rules: Rules, views: Views | None) -> bytes:
     tests: list[bytes] = []
     ranges: list[bytes] = []
     listed: list[bytes] = []
@@ -159,6 +165,7 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
         if count > most:
             raise UnsupportedError(f"the policy has {count} {what}; the monitor takes {most}")
     return with_counts(
+        *view_arrays(views, cache(partial(_add_list, listed))),
         *(tests, ranges, functions, conduct),
         [DENIAL.pack(*row) for row in denied],
         [NUMBER.pack(entry) for entry in failing],
@@ -170,11 +177,17 @@ def _arrays(sgt: Sgt, rules: Rules) -> bytes:
         [NUMBER.pack(exit_) for exit_ in sorted(unvetted)],
         seals,
         writers,
+        # So that the counts end at a multiple of eight bytes.
+        [],
     )
 
 
-def build_policy(template: bytes, gatekeeper: str, sgt: Sgt, rules: Rules) -> PolicyModule:
-    arrays = _arrays(sgt, rules)
+def build_policy(
+    template: bytes, gatekeeper: str, sgt: Sgt, rules: Rules, views: Views | None = None
+) -> PolicyModule:
+    arrays = _arrays(sgt, rules, views)
+    if len(arrays) > largest_table(sgt, bool(views)):
+        raise UnsupportedError(f"the policy's views take more than {MOST_BYTES >> 20} MiB")
     digest = hashlib.sha256(f"{gatekeeper}{rules.refuses_sensitive}".encode() + arrays)
     identity = digest.hexdigest()[:IDENTITY_DIGITS]
     preamble = PREAMBLE.pack(gatekeeper.encode(), identity.encode(), rules.refuses_sensitive)

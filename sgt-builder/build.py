@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.crossings import Exit, Lifted, Route
 from kofferdam.lifter.imports import Providers
 from kofferdam.sgt.allocators import allocator_of
@@ -128,7 +129,8 @@ def _module_gates(
             gate = gate._replace(kind=_kind(providers, homes, own, first, is_often_raised))
         gates.append(strict_gate(providers, gate) if own.level else gate)
 
-    grants = set()
+    objects = lifted.module.objects if isinstance(lifted.module, BuiltIn) else ()
+    grants = {Grant(name, span.start, len(span)) for name, span in objects}
     for symbol, offset, size in lifted.stores:
         provider = providers.module_of(symbol)
         whole = providers.writable_size(symbol)

@@ -13,6 +13,7 @@ from kofferdam.sgt.policy_grants import GrantRule, read_grant
 from kofferdam.sgt.policy_seal import SealRules, read_seal
 from kofferdam.sgt.policy_toml import Node, decode, load, wrong
 from kofferdam.sgt.policy_values import Pattern, spelling, suggestion
+from kofferdam.sgt.policy_views import ViewRules, read_views
 from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
 
 __all__ = ["FORMAT", "RESERVED_NAMES", "Block", "Check", "Group", "Pattern", "Policy"]
@@ -20,8 +21,19 @@ __all__ += ["parse_policy", "spelling", "suggestion"]
 
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
-POLICY_KEYS = ("format", "compartment", "check", "block", "grant", "outside", "seal")
+POLICY_KEYS = (
+    "format",
+    "compartment",
+    "check",
+    "block",
+    "grant",
+    "outside",
+    "seal",
+    "program",
+    "views",
+)
 GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
+BUILT_IN_KEYS = ("functions", "objects")
 STRICT_KEYS = ("private_memory", "shared", "shared_with", "unvetted_calls", "checked_stores")
 OUTSIDE_KEYS = ("on_sensitive", "trusted")
 RESPONSES = {response.name.lower(): response for response in Response}
@@ -42,6 +54,9 @@ class Group(NamedTuple):
     checked_stores: tuple[Pattern, ...] = ()
     # Other compartments, each with the names of what it may write.
     shared_with: tuple[tuple[Pattern, tuple[Pattern, ...]], ...] = ()
+    # Of vmlinux.
+    functions: tuple[Pattern, ...] = ()
+    objects: tuple[Pattern, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,11 @@ class Policy:
     text: str = f"format = {FORMAT}\n"
     grants: tuple[GrantRule, ...] = ()
     seal: SealRules = field(default_factory=SealRules)
+    views: ViewRules = field(default_factory=ViewRules)
+
+    @property
+    def built_in(self) -> tuple[Group, ...]:
+        return tuple(group for group in self.groups if group.functions)
 
     @property
     def levels(self) -> dict[str, Level]:
@@ -89,6 +109,26 @@ def _sharers(node: Node) -> tuple[tuple[Pattern, tuple[Pattern, ...]], ...]:
     return tuple((Pattern(item.key.strip(), item.line), values.names(item)) for item in lists)
 
 
+def _built_in(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
+    functions, objects = (values.names(keys[key]) if key in keys else () for key in BUILT_IN_KEYS)
+    if objects and not functions:
+        raise wrong(keys["objects"].line, 'objects needs functions = ["NAME", ...]')
+    lacking = {
+        "can_call": None,
+        "deny_calls": None,
+        "level": "strict",
+        "on_violation": "quarantine",
+    }
+    for key, word in lacking.items() if functions else ():
+        if key in keys and word in (None, str(keys[key].value).strip().lower()):
+            raise wrong(
+                keys[key].line,
+                f"a compartment with functions of vmlinux cannot have {word or key}; "
+                "a [[check]] or a [[block]] can name any of them",
+            )
+    return functions, objects
+
+
 def _group(node: Node) -> Group:
     name = node.key
     if name.lower() in GROUP_KEYS and not isinstance(node.value, dict):
@@ -99,9 +139,12 @@ def _group(node: Node) -> Group:
             f"{name!r} cannot name a compartment; use up to 55 letters, digits, "
             f"- and _, and none of {', '.join(RESERVED_NAMES)}",
         )
-    keys = values.table(node, f"[compartment.{name}]", (*GROUP_KEYS, *STRICT_KEYS))
+    keys = values.table(node, f"[compartment.{name}]", (*GROUP_KEYS, *BUILT_IN_KEYS, *STRICT_KEYS))
+    functions, objects = _built_in(keys)
     modules = keys.get("modules", node)
-    if not (isinstance(modules.value, list) and modules.value):
+    if not (functions and modules is node) and not (
+        isinstance(modules.value, list) and modules.value
+    ):
         raise wrong(modules.line, f'compartment {name} needs modules = ["NAME", ...]')
     response = values.choice(keys["on_violation"], RESPONSES) if "on_violation" in keys else "kill"
     writers, shared, unvetted, checked = (
@@ -114,7 +157,9 @@ def _group(node: Node) -> Group:
         raise wrong(keys["heap"].line, "a strict compartment cannot write the general heap")
     conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
     sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
-    return Group(name, values.names(modules), *conduct, level, shared, unvetted, checked, sharers)
+    members = () if modules is node else values.names(modules)
+    strict = (level, shared, unvetted, checked, sharers)
+    return Group(name, members, *conduct, *strict, functions, objects)
 
 
 def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:
@@ -154,4 +199,5 @@ def parse_policy(data: bytes) -> Policy:
         text,
         tuple(map(read_grant, _rules(keys, "grant"))),
         read_seal(keys.get("seal")),
+        read_views(keys.get("program"), keys.get("views")),
     )

@@ -50,7 +50,9 @@ def _program(node: Node) -> ProgramRules:
     if name.lower() in KEYS and not isinstance(node.value, dict):
         raise wrong(node.line, f"{name} belongs to a named program; write [program.NAME]")
     if not NAME.fullmatch(canonical(name)):
-        raise wrong(node.line, f"{name!r} cannot name a program; use up to 55 letters, digits, -, _")
+        raise wrong(
+            node.line, f"{name!r} cannot name a program; use up to 55 letters, digits, -, _"
+        )
     keys = values.table(node, f"[program.{name}]", KEYS)
     if keys.keys().isdisjoint(SELECTORS):
         raise wrong(node.line, f"program {name} needs an executable, a cgroup or a user")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from kofferdam.lifter.callgraph import MOST_SYSTEM_CALLS
+
 # What the monitor has room for.
 MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32
 MAX_CALLABLE, MAX_NAMED_WRITERS = 16384, 32
@@ -15,6 +17,11 @@ MAX_SEALS, MAX_WRITERS = 256, 4096
 # An object is less than this much larger than its type: a cache rounds up, and may serve several.
 MAX_TYPE_SLACK = 64
 MAX_OFFSETS, MAX_COPY, MAX_SLOTS = 4, 64, 16
+MAX_PROGRAMS, MAX_PATH = 16, 256
+NO_USER = (1 << 32) - 1
+# The last view is for what a task does in the kernel outside any system call.
+OUTSIDE_CALLS = MOST_SYSTEM_CALLS
+SYSTEM_CALLS = OUTSIDE_CALLS + 1
 REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 CORE = "core"
 

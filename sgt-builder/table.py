@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kofferdam.errors import KofferdamError
+from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route
 from kofferdam.lifter.escapes import Variable
 from kofferdam.lifter.module import Place
@@ -109,7 +110,7 @@ class ExitGate(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """Bytes outside a compartment that it may write."""
+    """Bytes outside a compartment that it may write. For built-in code they count from _stext."""
 
     symbol: str
     offset: int
@@ -157,6 +158,10 @@ class ModuleGates:
         return self.lifted.module.name
 
     @property
+    def built_in(self) -> BuiltIn | None:
+        return self.lifted.module if isinstance(self.lifted.module, BuiltIn) else None
+
+    @property
     def entries(self) -> tuple[Entry, ...]:
         return self.lifted.entries
 
@@ -201,6 +206,11 @@ class Sgt:
     @property
     def closed(self) -> int:
         return self.compartments[0].closed if self.compartments else 0
+
+    @property
+    def files(self) -> list[ModuleGates]:
+        """The modules that are no parts of vmlinux."""
+        return [module for module in self.modules if not module.built_in]
 
     @property
     def tenants(self) -> list[Compartment]:

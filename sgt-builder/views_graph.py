@@ -68,8 +68,8 @@ def edges(graph: CallGraph) -> Edges:
 
     chains = {node: closed(node) for node in onward}
     targets = []
-    for function in graph.functions:
-        after = after_jumps(graph, function.calls)
+    for caller in graph.functions:
+        after = after_jumps(graph, caller.calls)
         direct = (node for node in after if node < graph.any and graph.functions[node].body)
         targets.append(frozenset(direct).union(*(chains[n] for n in after if n >= graph.any)))
     return Edges(targets, [frozenset(each) for each in labels])

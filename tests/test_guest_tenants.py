@@ -71,7 +71,11 @@ class TestFewKeys:
     @pytest.mark.boots
     def test_attached_modules_too(self, guest):
         names = " ".join(FIXTURES)
-        guest.run(f"kofferdam-ctl revert; rmmod {names}; modprobe -a {names}; kofferdam-ctl apply")
+        guest.run(f"kofferdam-ctl revert; rmmod {names}; kofferdam-ctl apply")
+        guest.run(f"for n in {names}; do insmod $(find /lib/modules -name $n.ko); done")
+        assert (
+            status(guest)["compartments"]["tenant_a"]["modules"]["tenant_a"]["state"] == "attached"
+        )
         tenants.assert_one_key_keeps_two_apart(guest)
 
 

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * What an audit sees of programs. It is in the general heap, so that it costs no change of rights;
+ * nothing is decided by it here.
+ */
+#include "monitor.h"
+
+#define REACH_BITS 19
+#define REACHES (1 << REACH_BITS)
+#define LONGEST_SEARCH 64
+#define MODULES 1024
+#define FUNCTION_BITS 23
+
+static struct profile {
+	/* A set. Each has a program's tag, a system call and a function, from the top bit down. */
+	u64 reaches[REACHES];
+	struct {
+		/* The tag is set first, and `is_whole` last. */
+		u32 tag, is_whole;
+		char name[KD_NAME_SIZE];
+	} modules[MODULES];
+	/* By all tasks. */
+	ulong calls[KD_FUNCTIONS];
+	bool is_full;
+} *profile;
+
+_Static_assert(KD_FUNCTIONS <= 1 << FUNCTION_BITS && KD_SYSTEM_CALLS == 1 << (32 - FUNCTION_BITS),
+	       "a reach does not fit");
+
+/* Needs kd_lock. */
+int kd_profile_init(void)
+{
+	if (!profile)
+		kd_set(profile, vzalloc(sizeof(*profile)));
+	return profile ? 0 : -ENOMEM;
+}
+
+void kd_profile_exit(void)
+{
+	vfree(profile);
+}
+
+/* These three run in any context. An audit of a policy with no programs has no profile. */
+void kd_profile_count(u32 function)
+{
+	if (profile)
+		atomic_add(profile->calls[function], 1);
+}
+
+void kd_profile_reach(const struct kd_program *program, u32 call, u32 function)
+{
+	u64 reach = (u64)program->tag << 32 | call << FUNCTION_BITS | function;
+
+	for (ulong i = 0, first = hash_address(reach, REACH_BITS); i < LONGEST_SEARCH; i++) {
+		u64 *row = &profile->reaches[(first + i) % REACHES], found = READ_ONCE(*row);
+
+		if ((!found && __atomic_compare_exchange_n(row, &found, reach, false,
+							   __ATOMIC_RELAXED, __ATOMIC_RELAXED)) ||
+		    found == reach)
+			return;
+	}
+	WRITE_ONCE(profile->is_full, true);
+}
+
+void kd_profile_module(const struct kd_program *program, const char *name)
+{
+	kd_for_each(row, profile->modules, profile->modules + MODULES) {
+		u32 tag = READ_ONCE(row->tag);
+
+		if (!tag && __atomic_compare_exchange_n(&row->tag, &tag, program->tag, false,
+							__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+			memcpy(row->name, name, strnlen(name, KD_NAME_SIZE - 1));
+			store_release(row->is_whole, true);
+			return;
+		}
+		if (tag == program->tag && !strncmp(row->name, name, KD_NAME_SIZE))
+			return;
+	}
+	WRITE_ONCE(profile->is_full, true);
+}
+
+static bool name_program(struct kd_sight *sight, const struct kd_policy *policy, u32 tag)
+{
+	const struct kd_program *program = kd_program_tagged(policy, tag);
+
+	if (program)
+		memcpy(sight->program, program->name, KD_NAME_SIZE);
+	return program;
+}
+
+static bool name_function(struct kd_sight *sight, const struct kd_policy *policy, u32 function)
+{
+	if (function < KD_FUNCTIONS)
+		snprintf(sight->name, KD_TEXT_SIZE, "%ps", _stext + policy->nodes[function].site);
+	return function < KD_FUNCTIONS;
+}
+
+static bool describe(struct kd_sight *sight, const struct kd_policy *policy, u32 index)
+{
+	if (index < REACHES) {
+		u64 reach = READ_ONCE(profile->reaches[index]);
+
+		if (!reach || !name_program(sight, policy, reach >> 32))
+			return false;
+		sight->kind = KD_SIGHT_REACH;
+		memcpy(sight->call, policy->system_calls[(u32)reach >> FUNCTION_BITS].name,
+		       KD_CALL_NAME_SIZE);
+		return name_function(sight, policy, reach % (1 << FUNCTION_BITS));
+	}
+	if ((index -= REACHES) < MODULES) {
+		if (!load_acquire(profile->modules[index].is_whole))
+			return false;
+		sight->kind = KD_SIGHT_MODULE;
+		memcpy(sight->name, profile->modules[index].name, KD_NAME_SIZE);
+		return name_program(sight, policy, profile->modules[index].tag);
+	}
+	if ((index -= MODULES) == KD_FUNCTIONS) {
+		sight->kind = KD_SIGHT_FULL;
+		return READ_ONCE(profile->is_full);
+	}
+	sight->kind = KD_SIGHT_CALLS;
+	sight->count = READ_ONCE(profile->calls[index]);
+	return sight->count && name_function(sight, policy, index);
+}
+
+/* Needs kd_lock. */
+bool kd_get_sight(struct kd_sight *sight)
+{
+	if (!profile || !kd_rules || !KD_COUNT(kd_rules->policy, programs))
+		return false;
+	for (; sight->index <= REACHES + MODULES + KD_FUNCTIONS; sight->index++)
+		if (describe(sight, kd_rules->policy, sight->index))
+			return true;
+	return false;
+}
