@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] validation/*.[ch] tests/*.c)
 
 .PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
-.PHONY: benchmark lock clean
+.PHONY: benchmark scale lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -60,6 +60,9 @@ sweep: setup  ## rewrite and verify every module of the stock kernels, against t
 
 benchmark: setup  ## counts and times, against their targets
 	$(BIN)/python -m kofferdam.benchmark
+
+scale: setup  ## the time and memory of retrofit with 16, 160 and 1,000 modules
+	$(BIN)/python -m kofferdam.benchmark_scale
 
 lint: setup
 	$(BIN)/ruff check

@@ -49,7 +49,7 @@ modules = ["xfs"]
 POLICIES = {"a new compartment, attached": CONFINE, "changed rules": TIGHTEN, "xfs": LARGEST}
 
 
-def _timed(*command: str | Path, cache: Path) -> tuple[float, float]:
+def timed(*command: str | Path, cache: Path) -> tuple[float, float]:
     """The seconds and peak MiB of a command in a process of its own."""
     start = time.monotonic()
     process = subprocess.Popen(
@@ -66,22 +66,22 @@ def _timed(*command: str | Path, cache: Path) -> tuple[float, float]:
 
 def times(stock: StockKernel, folder: Path, bundle: Path) -> Iterator[Figure]:
     """The commands, starting from an empty cache. They leave a bundle behind."""
-    timed = partial(_timed, cache=folder / "cache")
-    yield Figure("symbols: seconds", timed(*KOFFERDAM, "symbols", stock.vmlinuz)[0], 2)
+    run = partial(timed, cache=folder / "cache")
+    yield Figure("symbols: seconds", run(*KOFFERDAM, "symbols", stock.vmlinuz)[0], 2)
 
     # Without symbols, which would slow objdump down.
     text = folder / "text"
-    timed(*KOFFERDAM, "symbols", stock.vmlinuz, "--elf", text)
+    run(*KOFFERDAM, "symbols", stock.vmlinuz, "--elf", text)
     host.run("objcopy", "--strip-all", "--only-section=.text", text)
-    scan, _ = timed(*KOFFERDAM, "scan", stock.vmlinuz)
-    objdump, _ = timed(host.require("objdump"), "-d", text)
+    scan, _ = run(*KOFFERDAM, "scan", stock.vmlinuz)
+    objdump, _ = run(host.require("objdump"), "-d", text)
     yield Figure("scan: seconds", scan, None)
     yield Figure("objdump -d: seconds", objdump, None)
     yield Figure("scan, as a share of objdump -d", scan / objdump, 0.5)
 
     isolate = f"{MODULES},{stock.fixture('vendor_fault')}"
     retrofit = partial(
-        timed, *KOFFERDAM, "retrofit", "--kernel", stock.vmlinuz, "--isolate", isolate, "-o", bundle
+        run, *KOFFERDAM, "retrofit", "--kernel", stock.vmlinuz, "--isolate", isolate, "-o", bundle
     )
     seconds, memory = retrofit()
     yield Figure("retrofit, the first: seconds", seconds, 30)
@@ -96,7 +96,7 @@ def response_times(stock: StockKernel, folder: Path) -> Iterator[Figure]:
         policy = folder / f"policy{number}.toml"
         policy.write_text(text)
         options = ("--kernel", stock.vmlinuz, "--policy", policy, "-o", folder / f"rules{number}")
-        built.append(_timed(*KOFFERDAM, "retrofit", *options, cache=folder / "cache")[0])
+        built.append(timed(*KOFFERDAM, "retrofit", *options, cache=folder / "cache")[0])
     machine = Machine.of(folder / "rules0")
     root = machine.root()
     for number in range(len(POLICIES)):

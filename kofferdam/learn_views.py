@@ -11,17 +11,16 @@ from kofferdam.learn_flags import Flag
 from kofferdam.sgt.policy_views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import NO_USER, Response
 
-# A check costs every task a tenth of an average call. So at most this share of calls gets one.
-CHECKED_SHARE = 0.02
+# A check adds about a tenth to an average call, for every task. So at most this share of calls gets one.
+CHECKED_SHARE = 0.005
 
 
 def busiest(calls: Mapping[str, int]) -> list[str]:
     """The fewest functions that leave only that share of the calls. None of them gives a power."""
     left, found = sum(calls.values()) * (1 - CHECKED_SHARE), []
     for name, count in sorted(calls.items(), key=lambda item: (-item[1], item[0])):
-        if left > 0 and not power_of(name):
-            found.append(name)
-            left -= count
+        found += [name] if left > 0 and not power_of(name) else []
+        left -= count
     return sorted(found)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import tenants
+import views
 from incident import DENY_LOADING, block, check, policy
 from kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
 from seal_guests import OUTSIDE, POLICY, attempt, bundle_for, command
@@ -235,3 +236,22 @@ def test_keys_change_hands_under_pcids(newest, tmp_path):
         machine.start(guest, Mode.ENFORCE, 900)
         tenants.assert_one_key_keeps_two_apart(guest, tenants.ROUTES[:2])
         tenants.assert_no_write_is_lost(guest, count=100, rounds=4)
+
+
+def test_views_and_built_in_code(newest, tmp_path):
+    text = (REPOSITORY / "fixtures/policies/ipv6.toml").read_text()
+    text += f'[program.root]\nuser = 0\ncgroup = "/box"\nmodules = ["{views.FIXTURE}"]\n'
+    machine = views.make_machine(newest, tmp_path / "bundle", text)
+    with boot_bochs(machine.kernel, machine.root([views.FIXTURE])) as guest:
+        guest.run(f"insmod $(find /lib/modules -name {views.FIXTURE}.ko)")
+        guest.run("mkdir /cgroup; mount -t cgroup2 none /cgroup; mkdir /cgroup/box")
+        machine.start(guest, Mode.ENFORCE, 1800)
+
+        def confined(line):
+            return guest.attempt(f"sh -c 'echo $$ >/cgroup/box/cgroup.procs; {line}'", 900).status
+
+        with no_events(guest):
+            assert confined("ip link set lo up && ping6 -c 1 ::1") == 0
+        for fault in ("commit", "skip"):
+            assert confined(f"read x <{views.FILES}/{fault}") == KILLED
+        assert views.landed(guest) == 0

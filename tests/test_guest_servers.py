@@ -8,6 +8,7 @@ from support import KILLED, document, kofferdam, new_events, no_events
 from views import FILES, FIXTURE, deeds, landed
 
 from kofferdam.bench_suite import BENCHMARKS, write_kit
+from kofferdam.validation.programs import LOADER
 from kofferdam.vm import Mode
 from kofferdam.workloads import Needs
 
@@ -16,7 +17,7 @@ pytestmark = [pytest.mark.guest, pytest.mark.boots]
 SERVERS = {"nginx": "nginx", "redis": "redis-server"}
 PROGRAMS = "/root/kit/programs"
 POLICY = "format = 1\n" + "".join(
-    f'[program.{name}]\nexecutable = "{PROGRAMS}/{file}/lib/ld-linux-x86-64.so.2"\n'
+    f'[program.{name}]\nexecutable = "{PROGRAMS}/{file}/lib/{LOADER}"\n'
     for name, file in SERVERS.items()
 )
 SUITE = [item for item in BENCHMARKS if not item.only_for]
@@ -66,7 +67,9 @@ def root_with(machine, kit):
 @pytest.fixture(scope="module")
 def machine(stock, kit):
     """The audit has the other benchmarks too, as a real one has the rest of its machine's work."""
-    first = views.make_machine(stock, kit.with_name(f"first-{len(stock.release)}"), POLICY)
+    first = views.make_machine(
+        stock, kit.with_name(f"for-{stock.root.name.replace('.', '-')}"), POLICY
+    )
     events, learned = kit.with_name("events"), kit.with_name("learned.toml")
     with views.booted(first, root_with(first, kit)) as guest:
         first.start(guest, Mode.AUDIT)
@@ -92,7 +95,9 @@ def test_another_load_runs_with_no_violation(guest):
 @pytest.mark.parametrize("name", SERVERS)
 def test_commit_creds_in_read_is_stopped(guest, name):
     """The program's loader reads what it is told to preload."""
-    line = f"LD_PRELOAD={FILES}/commit {PROGRAMS}/{SERVERS[name]}/{SERVERS[name]} -v"
+    folder = f"{PROGRAMS}/{SERVERS[name]}/lib"
+    options = f"--library-path {folder} --preload {FILES}/commit"
+    line = f"{folder}/{LOADER} {options} {folder}/{SERVERS[name]} -v"
     before = landed(guest)
     with new_events(guest) as found:
         assert guest.attempt(line).status == KILLED

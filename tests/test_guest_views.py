@@ -129,7 +129,7 @@ def test_with_keys_and_at_sites_that_a_tracer_shares(guest):
 
 def test_the_faults_land_after_a_revert(guest):
     guest.run("rmmod loop; kofferdam-ctl revert", 300)
-    assert guest.run("cat /tracing/enabled_functions; grep kofferdam /proc/modules; true") == ""
+    assert guest.run("cat /tracing/enabled_functions; grep kofferdam /proc/modules || true") == ""
     before = landed(guest)
     assert [commit_fault(guest, fault) for fault in FAULTS] == [0] * len(FAULTS)
     assert landed(guest) == before + len(FAULTS)

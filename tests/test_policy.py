@@ -78,7 +78,7 @@ def test_the_defaults():
     policy = parse_policy((REPOSITORY / "fixtures/grouping.toml").read_bytes())
     assert [group.name for group in policy.groups] == ["storage", "netfilter"]
     assert {group[2:] for group in policy.groups} == {
-        (Response.KILL, None, (), (), True, Level.GUARDED, (), (), (), ())
+        (Response.KILL, None, (), (), True, Level.GUARDED, (), (), (), (), (), ())
     }
     assert (policy.trusted, policy.refuses_sensitive) == ((), False)
 
@@ -152,6 +152,17 @@ def test_the_reference_shows_policies_that_read():
         (GROUP + "MODULES = [\n'y',\n]", 4, "given twice"),
         (GROUP + "'Modules' = ['y']", 4, "Modules is given twice"),
         (GROUP + "[compartment.A]\nmodules = ['y']", 4, "given twice"),
+        (GROUP + "objects = ['v']", 4, "objects needs functions"),
+        (GROUP + "functions = ['f']\nlevel = 'Strict'", 5, "cannot have strict"),
+        (GROUP + "functions = ['f']\ndeny_calls = ['g']", 5, "cannot have deny_calls"),
+        (GROUP + "[program.p]\nmodules = []", 4, "needs an executable, a cgroup or a user"),
+        (GROUP + "[program]\nuser = 1", 5, r"\[program.NAME\]"),
+        (GROUP + "[program.p]\nexecutable = 'nginx'", 5, 'starts with "/"'),
+        (GROUP + "[program.p]\ncgroup = '/sys/fs/cgroup/a'", 5, "without /sys/fs/cgroup"),
+        (GROUP + "[program.p]\nuser = 'root'", 5, "whole numbers"),
+        (GROUP + "[program.p]\nuser = 1\non_violation = 'quarantine'", 6, "kill, log, panic"),
+        (GROUP + "[program.p]\nuser = 1\nreached = ['f']", 6, "must be a table"),
+        (GROUP + "[views]\nunchecked = ['f']", 4, "needs a"),
         (SECOND + "allow = [1]", 6, "needs argument"),
         (SECOND + "argument = 1", 6, "needs allow"),
         (SECOND + "argument = 0\nmask = 1", 8, "from 1 to"),

@@ -1,0 +1,26 @@
+"""The call graph must have every call that really happens."""
+
+import pytest
+import views
+from support import events
+
+from kofferdam.validation import programs
+from kofferdam.vm import Mode
+
+pytestmark = [pytest.mark.guest, pytest.mark.soak]
+
+CLASSES = "filesystem network memory os scheduler"
+
+
+def test_stress_ng_runs_hardened_with_no_violation(stock, tmp_path):
+    """With an empty profile every function is judged, and in an audit none is refused."""
+    modules = sorted({path.name.partition(".")[0] for path in stock.modules.rglob("*.ko*")})
+    policy = f'format = 1\n[program.all]\ncgroup = "/"\nmodules = {modules}\nreached.read = []\n'
+    machine = views.make_machine(stock, tmp_path / "bundle", policy)
+    root = machine.root()
+    root.copy(programs.program("stress-ng"), "opt/stress-ng")
+    with views.booted(machine, root) as guest:
+        machine.start(guest, Mode.AUDIT)
+        print(guest.run(f"/workloads/stress-ng none {CLASSES} | tail -n 1", 3600))
+        found = {(e["access"], e["source"], e["target"], e["system_call"]) for e in events(guest)}
+    assert found == set()
