@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Questions about who called the code that faulted. They run inside the fault handler. No walk
- * passes an interrupt's entry: what was interrupted has no say in what the handler may do.
+ * passes an interrupt's entry: what was interrupted has no say in what the handler may do. Nor do a
+ * compartment's callers lend it their privileges, though its code be part of vmlinux.
  */
 #include "monitor.h"
 
@@ -89,14 +90,14 @@ static bool find_privilege(struct walk *walk, ulong address)
 {
 	const union module *module;
 
+	if (kd_module_at(address))
+		return false;
 	if (in_kernel_text(address)) {
 		kd_for_each(caller, callers, callers + ARRAY_SIZE(callers))
 			if (within(address, caller->start, caller->end))
 				walk->found |= (caller->privilege & walk->wanted) != 0;
 		return !walk->found && !in_entry_text(address);
 	}
-	if (kd_module_at(address))
-		return false;
 	/* A livepatch stands in for the kernel's code, be that a reader or a module's function. */
 	module = __module_address(address);
 	walk->found = module && is_livepatch(module);
@@ -122,12 +123,14 @@ static bool find_writer(struct walk *walk, ulong address)
 
 	kd_for_each(writer, walk->writers, walk->writers + walk->wanted)
 		walk->found |= address - (ulong)_stext - writer->offset < writer->size;
+	if (kd_module_at(address))
+		return false;
 	if (in_kernel_text(address))
 		return !walk->found && !in_entry_text(address);
 	/* Tracers and our own hooks come between. A livepatch may have replaced the writer. */
-	module = kd_module_at(address) ? NULL : __module_address(address);
+	module = __module_address(address);
 	walk->found = module && kd_is_others_livepatch(module);
-	return !walk->found && !kd_module_at(address) && (!module || module == &__this_module);
+	return !walk->found && (!module || module == &__this_module);
 }
 
 /* Is one of these the instruction's function, or a caller with no module in between? */
@@ -162,10 +165,12 @@ bool kd_is_housekeeping(struct pt_regs *regs)
 
 static bool find_trusted(struct walk *walk, ulong address)
 {
+	if (kd_module_at(address))
+		return false;
 	if (in_kernel_text(address))
 		return !in_entry_text(address);
-	walk->found = !kd_module_at(address) && kd_is_trusted(__module_address(address));
-	return !walk->found && !kd_module_at(address) && kd_in_monitor(address);
+	walk->found = kd_is_trusted(__module_address(address));
+	return !walk->found && kd_in_monitor(address);
 }
 
 /* Is the innermost module on the stack one that the policy trusts? */

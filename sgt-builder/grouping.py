@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from kofferdam.errors import InputError, UnsupportedError
+from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Module, Place
 from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening, tenant_keys
@@ -20,7 +21,7 @@ LEAST_LENT, SPARED_LENT = 2, 4
 
 def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
     """Can using this export hand writable memory across? Without a prototype, it can."""
-    place = provider.exports[name]
+    place = None if isinstance(provider, BuiltIn) else provider.exports[name]
     if isinstance(place, Place) and not provider.is_code(place):
         return providers.writable_size(name) > 0
     prototypes = providers.prototypes(name)
@@ -30,10 +31,12 @@ def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
 def _ties(providers: Providers, modules: Sequence[Module]) -> Iterator[tuple[str, str, str]]:
     """Each pair of modules that share writable memory, with one export that shows it."""
     names = {module.name for module in modules}
+    parts = [module for module in modules if isinstance(module, BuiltIn)]
+    built_in = {f.name: part for part in parts for f in part.functions}
     for module in modules:
         tied = {module.name}
         for name in sorted(module.imports):
-            provider = providers.module_of(name)
+            provider = providers.module_of(name) or built_in.get(name)
             if (
                 provider
                 and provider.name in names - tied

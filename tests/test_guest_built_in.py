@@ -15,6 +15,7 @@ from support import (
     status,
 )
 
+from kofferdam.kallsyms.btf import Kind
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.vm import Machine, Mode
@@ -31,9 +32,8 @@ OBJECT, OBJECT_FILE = "poweroff_cmd", "/proc/sys/kernel/poweroff_cmd"
 def machine(stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built_in")
     (folder / "policy").write_text(f'{POLICY.read_text()}objects = ["{OBJECT}"]\n')
-    make_bundle(
-        stock.given, [str(stock.fixture("bystander"))], folder / "policy", folder / "bundle"
-    )
+    modules = [str(stock.fixture("bystander")), "ip6_tunnel"]
+    make_bundle(stock.given, modules, folder / "policy", folder / "bundle")
     return Machine.of(folder / "bundle")
 
 
@@ -41,6 +41,7 @@ def machine(stock, tmp_path_factory):
 def guest(stock, machine):
     root = machine.root(["veth"])
     root.copy(stock.fixture("misleads_ipv6"), "root/misleads_ipv6.ko")
+    root.compile(REPOSITORY / "tests/meddle.c")
     Needs(tools=("ip",)).provide(root)
     with boot_qemu(machine.kernel, root) as started:
         attach_symbols(started, machine)
@@ -68,6 +69,25 @@ def test_its_stray_writes_are_stopped(guest):
         deeds = {(e["compartment"], e["owner"], e["source"].partition("+")[0]) for e in found}
         assert deeds == {("ipv6", owner, "fl6_update_dst")}
     assert (guest.read(f"{PARAMETERS}/victim"), guest.read(BALANCE)) == ("intact", balance)
+
+
+def test_a_traced_caller_lends_it_nothing(guest, machine):
+    (function,) = machine.image.kernel.btf._named[Kind.FUNC, "ksys_write"]
+    with new_events(guest) as found:
+        guest.attempt(f"meddle fexit {function} 'echo 0 >{PARAMETERS}/aim'")
+    assert ({e["compartment"] for e in found}, guest.read(f"{PARAMETERS}/victim")) == (
+        {"ipv6"},
+        "intact",
+    )
+
+
+def test_a_module_that_shares_its_memory_joins_it(guest):
+    assert "ip6_tunnel" in status(guest)["compartments"]["ipv6"]["modules"]
+    with no_events(guest):
+        guest.run("modprobe ip6_tunnel; ip -6 tunnel add far mode ip6ip6 local ::1 remote fd09::1")
+        guest.run("ip link set far up; ip address add fd08::1/64 dev far nodad")
+        guest.attempt("ping6 -c 1 -W 1 fd08::2")
+        guest.run("ip link delete far")
 
 
 def test_it_may_write_its_objects(guest):
