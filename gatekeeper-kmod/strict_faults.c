@@ -319,9 +319,10 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 	const struct kd_sgt_compartment *own = kd_compartment_of(row);
 
 	/* The core cannot write code, creds or the monitor's data. Other closed pages it may. */
-	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(key)) || key == KD_KEY_CODE ||
-	    key == KD_KEY_MONITOR || kd_is_granted(KD_RIGHTS_CORE, address, key) ||
-	    kd_is_named_writer(own->rights, key) || kd_is_cred_page(address))
+	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(kd_mapped_key(key))) ||
+	    key == KD_KEY_CODE || key == KD_KEY_MONITOR ||
+	    kd_is_granted(KD_RIGHTS_CORE, address, key) || kd_is_named_writer(own->rights, key) ||
+	    kd_is_cred_page(address))
 		return true;
 	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {
 		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(other)->descriptor);
@@ -348,7 +349,7 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 
 		if (!(exit->pointers >> i & 1) || address < page_offset_base)
 			continue;
-		key = kd_key_at(address);
+		key = kd_holder_at(address);
 		private |= (key == kd_compartment_of(row)->key) << i;
 		is_way_back = address - (ulong)activation + KD_THREAD_SIZE < 2 * KD_THREAD_SIZE &&
 			      kd_is_activation(activation) && kd_is_way_back(address, activation);

@@ -112,7 +112,7 @@ static u32 choose(void)
 		if (!tenant || kd_tenant_key(tenant) != key)
 			continue;
 		idle |= !uses << key;
-		if (uses < least) {
+		if (uses <= least) {
 			least = uses;
 			weakest = 1 << key;
 		}

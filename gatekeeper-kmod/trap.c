@@ -62,6 +62,24 @@ static bool absorb_step(const struct pt_regs *regs)
 	return !(dr6 & DR6_BREAKPOINTS);
 }
 
+/* The step has the core's rights, so a store that runs over is judged by the page that follows. */
+static enum kd_outcome write_parked(const struct kd_trap *trap, ulong address, u32 key)
+{
+	struct kd_violation write = {
+		.regs = trap->regs, .rights = trap->word, .key = key, .address = address
+	};
+	ulong room = PAGE_SIZE - address % PAGE_SIZE;
+
+	if (room < sizeof(long) && kd_access_size(&write) > room) {
+		u32 next = kd_holder_at(address + room);
+
+		if (next != KD_KEY_HEAP && next != kd_tenant_of(trap->word))
+			return kd_judge_fault(trap->regs, trap->error, address + room, next,
+					      trap->word);
+	}
+	return kd_access_repeat(&write, room) ? KD_RESUME : KD_STEP;
+}
+
 static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entry)
 {
 	u32 key = kd_key_of(entry), holder = kd_holder_of(entry);
@@ -73,13 +91,7 @@ static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entr
 		return KD_RAISE;
 	if (!is_own)
 		return kd_judge_fault(trap->regs, trap->error, address, holder, trap->word);
-	return kd_access_repeat(&(struct kd_violation){ .regs = trap->regs,
-							.rights = trap->word,
-							.key = key,
-							.address = address },
-				PAGE_SIZE - address % PAGE_SIZE)
-		       ? KD_RESUME
-		       : KD_STEP;
+	return write_parked(trap, address, key);
 }
 
 /* `held` is PKRS at the fault. It is wider than the word if this is a step's second key. */
