@@ -118,14 +118,19 @@ static bool is_stand_in(ulong address)
 			: is_ftrace_trampoline(address) || is_bpf_text_address(address));
 }
 
+/* Such a function is called only by name, and only by the kernel. */
+static bool is_withheld(const struct visit *visit)
+{
+	return visit->policy->nodes[visit->function].traits & KD_NODE_GRAVE && !is_reached(visit);
+}
+
 /* It imports the function, or has been given a pointer to it. */
 static bool module_may_call(const struct visit *visit, bool has_pointers)
 {
 	const struct kd_node *callee = &visit->policy->nodes[visit->function];
 
-	return (!(callee->traits & KD_NODE_GRAVE) || is_reached(visit)) &&
-	       ((has_pointers && callee->labels.count) ||
-		is_among(visit, visit->program->callable));
+	return !is_withheld(visit) && ((has_pointers && callee->labels.count) ||
+				       is_among(visit, visit->program->callable));
 }
 
 static bool kernel_may_call(const struct visit *visit, ulong from)
@@ -136,6 +141,8 @@ static bool kernel_may_call(const struct visit *visit, ulong from)
 
 	if (callee->traits & KD_NODE_PATCHED_IN || is_among(visit, caller->targets))
 		return true;
+	if (is_withheld(visit))
+		return false;
 	kd_for_each_row(label, policy->listed, callee->labels)
 		if (kd_policy_lists(policy, caller->targets, *label))
 			return true;

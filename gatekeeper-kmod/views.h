@@ -103,6 +103,7 @@ void kd_views_status(struct kd_status *status);
 
 /* views_returns.c. These need kd_lock, and readable code. */
 void kd_returns_follow(bool (*is_wanted)(u32 function), bool may_add);
+bool kd_has_patched_return(u32 function, u32 *next);
 u32 kd_returns_patched(void);
 void kd_returns_status(struct kd_status *status);
 

@@ -113,15 +113,19 @@ int kd_views_prepare(const struct kd_policy *policy, bool audit, char *refusal)
 	return error ? -EBUSY : 0;
 }
 
-/* A site that something has overwritten stays, or ftrace would shut down over it. */
+/*
+ * A site that something has overwritten stays, or ftrace would shut down over it. So does that of a
+ * function with a return that could not be given back, as its entry is what clears stale frames.
+ */
 static void unhook_the_rest(void)
 {
-	u32 count = 0;
+	u32 count = 0, next = 0;
 
 	for (u32 function = 0; function < KD_FUNCTIONS; function++) {
 		ulong site = (ulong)_stext + hooked[function];
 
-		if (hooked[function] && !is_in_force(function) && !kd_site_is_overwritten(site))
+		if (hooked[function] && !is_in_force(function) && !kd_site_is_overwritten(site) &&
+		    !kd_has_patched_return(function, &next))
 			batch[count++] = site;
 		kd_yield();
 	}
@@ -145,7 +149,6 @@ void kd_views_settle(void)
 	if (hooked_count) {
 		kd_returns_follow(kd_view_is_checked, false);
 		unhook_the_rest();
-		kd_set(kd_view_epoch, kd_view_epoch + 1);
 		kd_returns_follow(kd_view_is_checked, true);
 	}
 	for (u32 function = 0; function < KD_FUNCTIONS; function++)

@@ -142,12 +142,24 @@ void kd_returns_follow(bool (*is_wanted)(u32 function), bool may_add)
 	mutex_lock(&text_mutex);
 	previous = kd_open(KD_RIGHTS_MONITOR);
 	any = choose(is_wanted, may_add);
+	/* One of these functions may have been entered unseen, where another has left its frame. */
+	if (any && may_add)
+		WRITE_ONCE(kd_view_epoch, kd_view_epoch + 1);
 	kofferdam_close(previous);
 	for (u32 next = 0; any && next < KD_RETURNS;)
 		any = !kd_patch_stopped(write_changes, &next);
 	mutex_unlock(&text_mutex);
 	cpus_read_unlock();
 	kd_unlock_kprobes();
+}
+
+/* For functions in rising order. `next` starts at 0. */
+bool kd_has_patched_return(u32 function, u32 *next)
+{
+	while (*next < KD_RETURNS &&
+	       (!(states[*next] & ~TO_CHANGE) || kd_function_at((ulong)site_of(*next)) < function))
+		++*next;
+	return *next < KD_RETURNS && kd_function_at((ulong)site_of(*next)) == function;
 }
 
 u32 kd_returns_patched(void)

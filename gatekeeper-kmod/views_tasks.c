@@ -5,7 +5,6 @@
  */
 #include "monitor.h"
 
-#define DELETED " (deleted)"
 #define POINTER_AT(object, offset) READ_ONCE(*(const char **)((const char *)(object) + (offset)))
 
 extern char __tracepoint_task_newtask[], __tracepoint_sched_process_exec[],
@@ -15,7 +14,7 @@ int tracepoint_probe_register(void *tracepoint, void *probe, void *data);
 int tracepoint_probe_unregister(void *tracepoint, void *probe, void *data);
 void *get_task_exe_file(union task_struct *task);
 void fput(void *file);
-char *d_path(const void *path, char *buffer, int size);
+char *d_absolute_path(const void *path, char *buffer, int size);
 int kernfs_path_from_node(const void *node, const void *root, char *buffer, ulong size);
 void put_task_stack(union task_struct *task);
 
@@ -33,21 +32,16 @@ static u64 hash_of(const char *text, ulong size)
 	return hash;
 }
 
-/* An upgrade leaves a running program with a file that has been deleted. */
+/* This path is the same inside a chroot, and after an upgrade has deleted the file. */
 static u64 executable_of(union task_struct *task)
 {
-	char buffer[KD_MAX_PATH + sizeof(DELETED)], *file = get_task_exe_file(task), *path;
-	ulong size, tail = sizeof(DELETED) - 1;
+	char buffer[KD_MAX_PATH], *file = get_task_exe_file(task), *path;
 
 	if (!file)
 		return 0;
-	path = d_path(file + OFFSET__file__f_path, buffer, sizeof(buffer));
+	path = d_absolute_path(file + OFFSET__file__f_path, buffer, sizeof(buffer));
 	fput(file);
-	if (is_error(path))
-		return 0;
-	size = strlen(path);
-	return hash_of(path,
-		       size > tail && !strcmp(path + size - tail, DELETED) ? size - tail : size);
+	return is_error(path) ? 0 : hash_of(path, strlen(path));
 }
 
 static const char *cgroups_of(const union task_struct *task)
@@ -217,6 +211,9 @@ static bool review(union task_struct *task, const struct kd_search *search __unu
 	for (u64 found; (found = executable_of(task)) != READ_ONCE(*executable);)
 		__atomic_store_n(executable, found, __ATOMIC_SEQ_CST);
 	consider(task, NULL);
+	/* The next gatekeeper counts its epochs afresh, and would believe these frames. */
+	if (!probes_on)
+		WRITE_ONCE(kd_badge_of(task)->depth, 0);
 	put_task_stack(task);
 	return false;
 }
@@ -236,8 +233,8 @@ void kd_badges_follow(void)
 		tracepoint_probe_unregister(probes[probes_on].tracepoint, probes[probes_on].probe,
 					    NULL);
 	}
-	if (!is_needed)
-		synchronize_rcu_tasks();
+	/* A task that the old rules have passed may not have changed its user yet. */
+	synchronize_rcu_tasks();
 	__rcu_read_lock();
 	kd_search_tasks(&search, review);
 	__rcu_read_unlock();

@@ -11,7 +11,7 @@ from kofferdam.learn_flags import Flag
 from kofferdam.sgt.policy_views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import NO_USER, Response
 
-# A check adds about a tenth to an average call, for every task. So at most this share of calls gets one.
+# A check adds about a tenth to an average call, for every task. At most this share of calls pay.
 CHECKED_SHARE = 0.005
 
 

@@ -97,6 +97,8 @@ def check_views(kernel: Kernel) -> None:
             raise UnsupportedError(f"it has no {name}, so no program can be confined")
     if "preempt_rt" in kernel.vermagic.split():
         raise UnsupportedError("it is a real-time kernel, in which no program can be confined")
+    if kernel.addresses("stackleak_erase"):
+        raise UnsupportedError("it erases its stacks, so no program can be confined")
     if not KernelText(kernel).returns:
         raise UnsupportedError("it has no return thunks, so no program can be confined")
 

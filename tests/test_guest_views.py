@@ -26,6 +26,7 @@ READER = "/root/reader/busybox"
 # Each file of the fixture, with the function that it is given and what the monitor then sees.
 FAULTS = {
     "commit": ("commit_creds", "stray_call", "commit_creds"),
+    "jump": ("commit_creds", "stray_call", "commit_creds"),
     "call": ("__x64_sys_getppid", "unreachable", "getppid"),
     "pass": ("nr_context_switches", "stray_call", "nr_context_switches"),
     "skip": ("commit_creds", "stray_return", "skip"),
@@ -86,6 +87,16 @@ def test_what_a_confined_task_starts_is_confined(guest):
     with new_events(guest) as found:
         guest.attempt(f"{READER} sh -c '/bin/busybox head -c 1 {FILES}/commit; true'")
     assert [event["program"] for event in found] == ["reader"]
+
+
+@pytest.mark.boots
+def test_a_chroot_and_an_upgrade_do_not_hide_a_program(guest):
+    before = tasks(guest)["reader"]
+    guest.run("/bin/busybox chroot /root/reader /busybox sleep 9999 >/dev/null 2>&1 & sleep 1")
+    guest.run(f"cp {READER} {READER}.new; mv {READER}.new {READER}")
+    assert tasks(guest)["reader"] == before + 1
+    guest.run("kofferdam-ctl revert; kofferdam-ctl apply --gates-only", 300)
+    assert tasks(guest)["reader"] == before + 1
 
 
 @pytest.mark.parametrize(("cgroup", "programs"), [("box/in", ["boxed"]), ("boxer", [])])
