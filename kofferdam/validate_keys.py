@@ -35,6 +35,8 @@ CODE = "kfree"
 LARGE_PAGE = 2 << 20
 # Where compartments outnumber keys, each aims at so many others.
 FEW = 2
+# The log is slow to read in an emulator, so it is read once for as many compartments as it holds.
+BATCH = 24
 
 
 class Target(NamedTuple):
@@ -162,29 +164,40 @@ def fault_checks(
             on_stock[target] = target.module == GATEKEEPER or commit(stock, Door(), target).landed
         return on_stock[target]
 
-    for own in (item for item in table["compartments"] if item["name"] in names):
-        name, door = own["name"], door_of(retrofit, table, own)
-        if states[name]["on_violation"] == "panic":
-            yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
-            continue
-        targets = _targets(stock, name, states)
-        outcomes = {title: commit(retrofit, door, target) for title, target in targets.items()}
-        reported = {
-            int(event["address"], 16)
-            for event in retrofit.guest.events()
-            if event["kind"] == "violation" and event["compartment"] == name
-        }
-        problems = []
-        for title, (landed, address, killed) in outcomes.items():
-            if not lands_on_stock(targets[title]):
-                problems.append(f"{title} proves nothing, since it misses on stock too")
+    def commit_all(own: Mapping[str, Any]) -> list[tuple[str, Target, faults.Outcome]]:
+        door, targets = door_of(retrofit, table, own), _targets(stock, own["name"], states)
+        return [(title, aim, commit(retrofit, door, aim)) for title, aim in targets.items()]
+
+    def problems(name: str, reported: Collection[tuple[str, int]]) -> Iterator[str]:
+        for title, target, (landed, address, killed) in done[name]:
+            if not lands_on_stock(target):
+                yield f"{title} proves nothing, since it misses on stock too"
             elif landed:
-                problems.append(f"{title} is not stopped")
-            elif address not in reported:
-                problems.append(f"{title} is stopped, but makes no event")
+                yield f"{title} is not stopped"
+            elif (name, address) not in reported:
+                yield f"{title} is stopped, but makes no event"
             elif states[name]["on_violation"] == "kill" and not killed:
-                problems.append(f"{title} is stopped, but its task lives on")
-        yield judged("faults", name, problems, f"stopped and reported: {'; '.join(targets)}")
+                yield f"{title} is stopped, but its task lives on"
+
+    chosen = [item for item in table["compartments"] if item["name"] in names]
+    for batch in (chosen[at : at + BATCH] for at in range(0, len(chosen), BATCH)):
+        done = {
+            own["name"]: commit_all(own)
+            for own in batch
+            if states[own["name"]]["on_violation"] != "panic"
+        }
+        reported = {
+            (event["compartment"], int(event["address"], 16))
+            for event in retrofit.guest.events()
+            if event["kind"] == "violation" and event["compartment"] in done
+        }
+        for name in (own["name"] for own in batch):
+            if name not in done:
+                yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
+                continue
+            titles = "; ".join(title for title, _, _ in done[name])
+            found = list(problems(name, reported))
+            yield judged("faults", name, found, f"stopped and reported: {titles}")
 
 
 def _keys_at(snapshot: Snapshot, address: int) -> list[int]:

@@ -71,10 +71,10 @@ def assert_cannot_write(guest, name, victim, routes=ROUTES):
     assert tallies(guest, victim) == before
 
 
-def assert_one_key_keeps_two_apart(guest, routes=ROUTES):
+def assert_one_key_keeps_two_apart(guest):
     first, second = FIXTURES[:2]
     park_all(guest)
-    assert_cannot_write(guest, first, second, routes[:1])
+    assert_cannot_write(guest, first, second, ROUTES[:1])
 
     for cpu in (1, 2):
         for place in places(guest, first):
@@ -84,8 +84,8 @@ def assert_one_key_keeps_two_apart(guest, routes=ROUTES):
     park_all(guest)
     work(guest, second)
     assert (keys(guest)[first], keys(guest)[second]) == (PARKED_KEY, key)
-    assert_cannot_write(guest, second, first, routes)
-    assert_cannot_write(guest, first, second, routes)
+    assert_cannot_write(guest, second, first)
+    assert_cannot_write(guest, first, second)
 
 
 def assert_no_write_is_lost(guest, count, rounds):

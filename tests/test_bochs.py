@@ -234,7 +234,7 @@ def test_keys_change_hands_under_pcids(newest, tmp_path):
         attach_symbols(guest, machine)
         assert " pcid " in guest.run("grep -m1 ^flags /proc/cpuinfo")
         machine.start(guest, Mode.ENFORCE, 900)
-        tenants.assert_one_key_keeps_two_apart(guest, tenants.ROUTES[:2])
+        tenants.assert_one_key_keeps_two_apart(guest)
         tenants.assert_no_write_is_lost(guest, count=100, rounds=4)
 
 

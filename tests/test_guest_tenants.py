@@ -2,13 +2,22 @@
 
 import pytest
 import tenants
-from support import NEWEST, REPOSITORY, attach_symbols, document, kofferdam, slow_but_on, status
+from support import (
+    NEWEST,
+    REPOSITORY,
+    attach_symbols,
+    document,
+    kofferdam,
+    no_events,
+    slow_but_on,
+    status,
+)
 from tenants import FIXTURES, ROUTES, command, places, tallies
 
 from kofferdam.retrofit import make_bundle
 from kofferdam.sgt.keys import PARKED_KEY
 from kofferdam.validation.qemu import boot_qemu
-from kofferdam.vm import Mode
+from kofferdam.vm import Machine, Mode
 
 pytestmark = pytest.mark.guest
 
@@ -119,3 +128,23 @@ def test_modules_that_are_not_used_cost_under_a_point(stock, crowded, tmp_path):
     few, many = overheads(tmp_path / "few"), overheads(crowded)
     print(few, many)
     assert {name for name in few if many[name] > few[name] + 1} == set()
+
+
+@pytest.mark.boots
+def test_a_whole_tree_is_applied(newest, tmp_path):
+    make_bundle(newest.given, ["all"], None, tmp_path / "bundle")
+    machine = Machine.of(tmp_path / "bundle")
+    wanted = [*USED[:3], "nls_ascii", "nls_cp437", "nls_iso8859_1"]
+    with boot_qemu(machine.kernel, machine.root(wanted)) as guest:
+        guest.run("kofferdam-ctl apply", 1800)
+        for name in wanted:
+            guest.run(f"kofferdam-ctl load {name}", 600)
+        with no_events(guest):
+            assert "20 files" in guest.run("/workloads/files", 600)
+        states = status(guest)["compartments"].values()
+    modules = [module for state in states for module in state["modules"].values()]
+    print(
+        f"{len(modules)} modules in {len(states)} compartments;",
+        f"{sum(module['loaded'] for module in modules)} are loaded",
+    )
+    assert len(modules) > 1000
