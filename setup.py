@@ -22,7 +22,7 @@ setup(
     package_data={
         "": ["*.c", "*.h", "*.S", "*.java", "*.lds", "*.service", "*.sh", "*.toml"],
         "kofferdam": ["py.typed", "schemas/*.json", "page/*"],
-        "kofferdam.fixtures": ["Kbuild", "*.config", "policies/*.toml"],
+        "kofferdam.fixtures": ["Kbuild", "*.config", "*.txt", "policies/*.toml"],
         "kofferdam.validation": ["bochsrc", "workloads/*"],
     },
 )
