@@ -79,7 +79,7 @@ def test_the_examples_resolve(kernel, tree, index, path):
     policy = parse_policy(path.read_bytes())
     placed, warnings = place(tree, policy)
     result = resolve_checks(kernel, policy, index)
-    assert placed or result.functions or policy.seal.asks_for_keys
+    assert policy.groups or result.functions or policy.seal.asks_for_keys
     assert [*warnings, *result.warnings] == []
     imported = {name for module in placed for name in tree.load(module).module.imports}
     assert {name for group in policy.groups for name, _ in group.deny_calls} <= imported

@@ -75,7 +75,8 @@ def test_each_rewritten_instruction_is_shown_before_and_after(page, bundle):
     listed = rows(page, "rewrites")
     tactics = json.loads((bundle.folder / "tactics.json").read_text())["tactics"]
     for owner in ("vmlinux", "vendor_hidden"):
-        shown = [row for row in listed if row[0].startswith(f"{owner}:") and row[1] != "gate"]
+        own = (row for row in listed if row[0].startswith(f"{owner}:"))
+        shown = [row for row in own if row[1] not in ("gate", "hook", "checked store")]
         assert len(shown) == sum(tactics[owner].values()) > 0
         assert all(before and after and before != after for *_, before, after in shown)
     texts = ["gate", "call net_ratelimit", "call __kofferdam_borrow_net_ratelimit"]

@@ -99,7 +99,7 @@ def test_only_frequent_raises_and_neighbours_count():
             "entries": {},
         }
     )
-    assert tuning_for(profile, regroup=False) == Tuning((("a", "often"),))
+    assert tuning_for(profile, regroup=False) == Tuning((("a", "often"),), (), (("a", 230),))
     assert tuning_for(profile, regroup=True).joined == (Neighbour("a", "b", 43),)
 
 
