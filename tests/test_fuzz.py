@@ -29,6 +29,7 @@ from kofferdam.pipeline import check_fit, claim_for
 from kofferdam.retrofit import make_bundle
 from kofferdam.rewriter import monitor
 from kofferdam.rewriter.attach import plan_attachment
+from kofferdam.rewriter.encode import encode_functions
 from kofferdam.rewriter.encode_sgt import HEADER, encode_sgt, with_header
 from kofferdam.rewriter.gates import rewrite_module
 from kofferdam.rewriter.header import generate_header
@@ -72,6 +73,11 @@ def cases(request):
 @pytest.fixture(scope="module")
 def core(oldest):
     return CoreCode(load_kernel(oldest.vmlinuz))
+
+
+@pytest.fixture(scope="module")
+def plan(core):
+    return plan_kernel(core, Sealing())
 
 
 def kallsyms_tables(names):
@@ -175,7 +181,7 @@ def section_spans(image, names):
     ],
     ids=["side-tables", "the-rest"],
 )
-def test_modules(oldest, core, cases, sections):
+def test_modules(oldest, core, plan, cases, sections):
     tree, kernel, seeds = ModuleTree.scan(oldest.modules), core.kernel, []
     for name in ("dummy", "brd", "dm_bufio"):
         image = tree.load(name).module.image
@@ -191,7 +197,7 @@ def test_modules(oldest, core, cases, sections):
         (gates,) = sgt.modules
         result = rewrite_module(kernel, gates)
         verify_module(result.image, claim_for(kernel, gates, result))
-        encode_sgt(kernel, sgt, {module.name: result}, [plan_attachment(kernel, gates)])
+        encode_sgt(kernel, sgt, {module.name: result}, [plan_attachment(kernel, gates, plan)])
 
     def make(chance):
         (image, spans, others), *_ = chance.choices(seeds, (6, 3, 1))
@@ -221,11 +227,12 @@ def test_the_gate_table_as_the_workstation_reads_it(made, cases, tmp_path):
     fuzz(draw, lambda chance: mutate_document(table, chance), cases(25))
 
 
-def build_loader(core, result, folder):
+def build_loader(core, plan, result, folder):
     kernel, sgt = core.kernel, result.sgt
-    attachments = [plan_attachment(kernel, gates) for gates in sgt.modules]
+    attachments = [plan_attachment(kernel, gates, plan) for gates in sgt.modules]
     texts = (path.read_text() for path in monitor.SOURCES.glob("*.h"))
-    header = generate_header(kernel, plan_kernel(core, Sealing()), sgt, attachments, texts)
+    files = {"functions.bin": encode_functions(kernel, sgt)[1]}
+    header = generate_header(kernel, plan, sgt, attachments, texts, files)
     identity = result.built.gatekeeper_identity
     (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
     # Locks, keys and the log have no part in parsing.
@@ -242,9 +249,9 @@ def build_loader(core, result, folder):
     return folder / "loader"
 
 
-def test_the_monitors_loader(core, made, cases, tmp_path):
+def test_the_monitors_loader(core, plan, made, cases, tmp_path):
     result, bundle = made
-    loader = build_loader(core, result, tmp_path)
+    loader = build_loader(core, plan, result, tmp_path)
     gatekeeper = elf.parse_elf((bundle.folder / "kofferdam.ko").read_bytes())
     start = next(symbol for symbol in gatekeeper.symbols if symbol.name == "kofferdam_sgt")
     sgt = gatekeeper.sections[start.section].data[start.value :]
