@@ -10,6 +10,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, Register
@@ -20,6 +21,7 @@ from kofferdam.lifter import x86
 from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.core import IMMEDIATES, INT3, LONGEST_INSTRUCTION
 from kofferdam.lifter.kernel_text import KernelText
+from kofferdam.lifter.static_calls import StaticCalls
 from kofferdam.lifter.typeflow import ENDS, Pointer, State, TypeFlow
 
 SYSTEM_CALL = re.compile(r"__x64_sys_(\w+)")
@@ -35,11 +37,13 @@ LISTS = (
 )
 RELATIVE_POINTERS = (".pci_fixup",)
 # The kernel patches in calls of these, whatever the type, and of what its alternatives name.
-PATCHED_IN = re.compile(r"__static_call_return0|__raw_callee_save_\w+")
+RETURNS_ZERO = "__static_call_return0"
+PATCHED_IN = re.compile(rf"{RETURNS_ZERO}|__raw_callee_save_\w+")
 # The entry code leads to these, by ways that do not show.
 ENTERED = ("ret_from_fork", "__x64_sys_ni_syscall")
 # The calls of ftrace's callbacks, which it patches.
 TRACER_CALLS = ("ftrace_call", "ftrace_regs_call", "ftrace_graph_call")
+ABSOLUTE = (Register.NONE, Register.RIP)
 ALTERNATIVES = ".altinstr_replacement"
 THUNKS = ("__x86_indirect", x86.STATIC_CALL, x86.FENTRY, x86.RETURN_THUNK)
 
@@ -133,8 +137,9 @@ class _Builder:
         self.thunks = {s.address: s.name for s in named if s.name.startswith(THUNKS)}
         self.shapes: dict[str, int] = {}
         self.taken: set[int] = set()
-        self.sites: list[bool] = []
+        self.sites: list[int] = []
         self.paravirt = kernel.addresses(x86.PARAVIRT_TABLE)
+        self.static_calls = StaticCalls(kernel)
 
     def decode(self, start: int) -> list[Instruction]:
         code = self.kernel.read(start, self.kernel.end_of(start) - start)
@@ -146,29 +151,50 @@ class _Builder:
             return self.any
         return self.shapes.setdefault(shape, self.any + 2 + len(self.shapes))
 
-    def _paravirt_slot(self, op: Instruction) -> Pointer | None:
+    def _paravirt_slot(self, address: int) -> Pointer | None:
         table = self.flow.types.structure("paravirt_patch_template")
-        if not (table and self.paravirt and op.memory_base in (Register.NONE, Register.RIP)):
+        if not (table and self.paravirt):
             return None
-        return self.flow.types.load(
-            table._replace(offset=op.memory_displacement - self.paravirt[0])
-        )
+        return self.flow.types.load(table._replace(offset=address - self.paravirt[0]))
 
     def _through_pointer(self, op: Instruction, state: State) -> int | None:
-        """None for a paravirt call of assembly code."""
+        """None for a paravirt call of assembly code. A static call is its trampoline, for now."""
         thunk = self.thunks.get(op.near_branch_target, "")
         if thunk.startswith(x86.STATIC_CALL):
-            default = self.decode(op.near_branch_target)[0]
-            return self.node(self.flow.prototype(default.near_branch_target))
+            return op.near_branch_target
         if thunk:
             value = state.get(getattr(Register, thunk.rpartition("_")[2].upper(), Register.NONE))
         elif not x86.has_memory_operand(op):
             value = state.get(op.op0_register)
-        elif slot := self._paravirt_slot(op):
+        elif op.memory_base in ABSOLUTE and (slot := self._paravirt_slot(op.memory_displacement)):
             return self.node(slot.type) if slot.type else None
         else:
             value = self.flow.loaded(op, state)
         return self.node(value.type if value and not value.offset else None)
+
+    def _static_call(self, trampoline: int, known: Mapping[int, set[int]]) -> frozenset[int]:
+        default = self.decode(trampoline)[0].near_branch_target
+        if trampoline in known:
+            return self.numbered({default, *known[trampoline]} - self.thunks.keys())
+        has_type = default not in self.kernel.addresses(RETURNS_ZERO)
+        return frozenset({self.node(self.flow.prototype(default) if has_type else None)})
+
+    def _with_static_calls(self, functions: Iterable[Function]) -> list[Function]:
+        known = self.static_calls.known()
+        leads = {at: self._static_call(at, known) for at in self.thunks.keys() & self.sites}
+
+        def resolved(nodes: frozenset[int]) -> frozenset[int]:
+            used = leads.keys() & nodes
+            return (nodes - used).union(*(leads[at] for at in used)) if used else nodes
+
+        self.sites = [self.any if self.any in leads.get(n, ()) else n for n in self.sites]
+        return [f._replace(calls=resolved(f.calls), jumps=resolved(f.jumps)) for f in functions]
+
+    def _note_addresses(self, body: Sequence[Instruction]) -> None:
+        """Those that one function takes."""
+        named = {named_by(op) for op in body if op.flow_control == FlowControl.NEXT}
+        self.taken |= named
+        self.static_calls.see(body, named)
 
     def _states(self, body: list[Instruction], parts: Iterable[int]) -> dict[int, State]:
         cold = (self.starts[n] for n in parts if n < self.any)
@@ -181,9 +207,9 @@ class _Builder:
         calls: set[int] = set()
         jumps: set[int] = set()
         indirect, after_site = [], 0
+        self._note_addresses(body)
         for op in body:
             if op.flow_control == FlowControl.NEXT:
-                self.taken.add(named_by(op))
                 target = self.labels.get(op.ip, 0)
             else:
                 target = op.near_branch_target
@@ -200,7 +226,7 @@ class _Builder:
         for op in indirect:
             if (node := self._through_pointer(op, states.get(op.ip, {}))) is not None:
                 (calls if x86.is_call(op) else jumps).add(node)
-                self.sites.append(node != self.any)
+                self.sites.append(node)
         real = [op for op in body if op.mnemonic not in x86.PADDING]
         # Assembly runs on from one symbol to the next.
         if real and not after_site and real[-1].flow_control not in ENDS and number + 1 < self.any:
@@ -211,10 +237,22 @@ class _Builder:
         return frozenset(self.numbers[at] for at in self.numbers.keys() & addresses)
 
     def _members(self, taken: frozenset[int]) -> list[frozenset[int]]:
-        """A module can hand the kernel a pointer to any export."""
+        """A module can hand the kernel a pointer to any export.
+
+        A function that shares its name has no known type, and is listed under each it may have.
+        What the paravirt table holds is listed under its slot's type too, since some are cast.
+        """
+        kernel = self.kernel
         found: dict[int, set[int]] = {}
-        for number in taken | self.numbered(e.address for e in self.kernel.exports.values()):
-            found.setdefault(self.node(self.flow.prototype(self.starts[number])), set()).add(number)
+        for number in sorted(taken | self.numbered(e.address for e in kernel.exports.values())):
+            start = self.starts[number]
+            candidates = kernel.btf.function_types(kernel.symbol_at(start).name)
+            for prototype in (self.flow.prototype(start), *candidates):
+                found.setdefault(self.node(prototype), set()).add(number)
+        for index, held in enumerate(_words(kernel, x86.PARAVIRT_TABLE)):
+            slot = self._paravirt_slot(self.paravirt[0] + 8 * index)
+            if slot and (node := self.node(slot.type)) != self.any:
+                found.setdefault(node, set()).update(self.numbered([held]))
         typed = (frozenset(found.get(node, ())) for node in self.shapes.values())
         return [taken, taken & found.get(self.any, set()), *typed]
 
@@ -240,13 +278,16 @@ class _Builder:
         for section in kernel.vmlinux.sections:
             if section.is_code and section.address not in kernel.text:
                 code = list(Decoder(64, section.data, ip=section.address))
-                self.taken.update(map(named_by, code))
+                for _, body in groupby(code, lambda op: kernel.symbol_at(op.ip).address):
+                    self._note_addresses(list(body))
                 if section.name == ALTERNATIVES:
                     patched_in.update(op.near_branch_target for op in code)
         entry = kernel.between("__entry_text_start", "__entry_text_end")
+        pointers = set(_data_pointers(kernel))
+        self.static_calls.lose(pointers)
         return CallGraph(
-            functions,
-            self._members(self.numbered({*self.taken, *_data_pointers(kernel)})),
+            self._with_static_calls(functions),
+            self._members(self.numbered(self.taken | pointers)),
             self.shapes,
             self._system_calls(),
             self.numbered(at for name in DISPATCHERS for at in kernel.addresses(name)),
@@ -257,7 +298,7 @@ class _Builder:
                 )
             ),
             self.numbered(patched_in),
-            (sum(self.sites), len(self.sites)),
+            (len(self.sites) - self.sites.count(self.any), len(self.sites)),
         )
 
 

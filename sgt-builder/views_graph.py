@@ -57,6 +57,11 @@ def edges(graph: CallGraph) -> Edges:
         for function in after - onward[node]:
             labels[function].add(node)
     untyped = graph.any + 1
+    # Any call may mean a function of no known type, so one of them that jumps through a pointer
+    # would open everything to every caller. A namesake's jumps count under the types that it may
+    # have. Assembly with no ftrace site that does so is boot code, which nothing calls.
+    unlisted = graph.members[1].difference(*graph.members[2:])
+    onward[untyped] &= after_jumps(graph, (n for n in unlisted if graph.functions[n].body))
 
     def closed(node: int) -> frozenset[int]:
         found, pending = {node, untyped}, [node, untyped]

@@ -60,8 +60,11 @@ def test_an_indirect_call_leads_only_to_functions_of_its_type(layout, number):
         targets = layout.edges.targets[number(caller)]
         return not targets.isdisjoint({number(callee), *layout.edges.labels[number(callee)]})
 
-    assert may_call("vfs_getattr_nosec", "ext4_getattr")
-    assert not any(may_call("vfs_getattr_nosec", name) for name in ("pipe_read", "commit_creds"))
+    # The second is through a static call, and the third through a paravirt slot of another type.
+    assert may_call("__lookup_slow", "ext4_lookup")
+    assert may_call("dput", "__cond_resched")
+    assert may_call("___pte_free_tlb", "tlb_remove_page")
+    assert not any(may_call("__lookup_slow", name) for name in ("pipe_read", "commit_creds"))
 
 
 def test_a_profile_of_another_build_gives_warnings(resolve, number):
