@@ -39,7 +39,7 @@ bochs: setup  ## gates and keys under IBT; run it after changing either
 boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
 	$(PYTEST) -m boots -rP
 
-soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred reloads, stress-ng
+soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred reloads, stress-ng twice
 	$(PYTEST) -m soak -rP
 
 matrix: setup  ## the whole job on each kernel and boot option; rewrites the support table
