@@ -8,6 +8,8 @@
 #define TS_COMPAT 0x0002
 /* Below this the frames of the monitor and of an interrupt could reach the shadow stack. */
 #define LOWEST_PLACE (KD_BADGE_OFFSET + sizeof(struct kd_badge) + 2048)
+/* In a frame's place: its function may leave for a grave one by a jump. */
+#define NAMES_GRAVE 1UL
 
 _Static_assert(offsetof(struct kd_badge, depth) + KD_BADGE_OFFSET == KD_BADGE_DEPTH,
 	       "views_entry.S");
@@ -222,7 +224,7 @@ static void unwind_to(struct kd_badge *badge, ulong place)
 static ulong pop(struct kd_badge *badge, ulong place)
 {
 	unwind_to(badge, place);
-	if (!badge->depth || badge->places[badge->depth - 1] != place)
+	if (!badge->depth || (badge->places[badge->depth - 1] & ~NAMES_GRAVE) != place)
 		return 0;
 	return (long)badge->addresses[--badge->depth];
 }
@@ -231,8 +233,9 @@ static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong f
 {
 	ulong place = (ulong)top - ((ulong)badge - KD_BADGE_OFFSET);
 	struct visit visit = { .function = kd_function_at(site) };
-	bool is_confined = begin_visit(&visit, badge), is_hardened;
+	bool is_confined = begin_visit(&visit, badge), is_hardened, is_tail_call, is_named;
 	enum kd_access wrong = KD_NOTICE;
+	u32 traits;
 
 	if (visit.rules && visit.rules->audit)
 		kd_profile_count(visit.function);
@@ -240,9 +243,13 @@ static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong f
 	if (place >= KD_THREAD_SIZE)
 		return 0;
 	/* A tail call leaves the frame of the function that made it. */
-	is_hardened = pop(badge, place) == *top || badge->depth;
+	is_tail_call = pop(badge, place) == *top && *top;
 	if (!is_confined || preempt_count() & PREEMPT_NOT_TASK)
 		return 0;
+	traits = visit.policy->nodes[visit.function].traits;
+	is_named =
+		is_tail_call && traits & KD_NODE_GRAVE && badge->places[badge->depth] & NAMES_GRAVE;
+	is_hardened = is_tail_call || badge->depth || traits & KD_NODE_JUMPS_TO_GRAVE;
 	if (visit.rules->audit) {
 		kd_profile_reach(visit.program, visit.call, visit.function);
 		/* So that the profile has the module, whatever its callee is. */
@@ -255,14 +262,13 @@ static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong f
 	}
 	if (!is_hardened)
 		return 0;
-	if (wrong == KD_NOTICE && !may_call(&visit, from))
+	if (wrong == KD_NOTICE && !is_named && !may_call(&visit, from))
 		wrong = KD_STRAY_CALL;
 	if (wrong != KD_NOTICE && report(&visit, wrong, from, site))
-		return (ulong)(visit.policy->nodes[visit.function].traits & KD_NODE_RETURNS_ERRORS
-				       ? kd_view_refusal
-				       : kd_view_nothing);
+		return (ulong)(traits & KD_NODE_RETURNS_ERRORS ? kd_view_refusal : kd_view_nothing);
 	if (badge->depth < KD_SHADOW_FRAMES && place >= LOWEST_PLACE && *top == (ulong)(s32)*top) {
-		badge->places[badge->depth] = place;
+		badge->places[badge->depth] =
+			place | (traits & KD_NODE_JUMPS_TO_GRAVE ? NAMES_GRAVE : 0);
 		badge->addresses[badge->depth++] = *top;
 	}
 	return 0;

@@ -49,6 +49,8 @@ class Trait(IntFlag):
     RETURNS_ERRORS = 16
     # A module may call it only where the profile has it.
     GRAVE = 32
+    # It is called through pointers and leaves for a grave function, whose caller that hides.
+    JUMPS_TO_GRAVE = 64
 
 
 class MonitorCalls(NamedTuple):
@@ -111,6 +113,14 @@ def _returns_errors(kernel: Kernel, address: int) -> bool:
     return not any(result.kind is Kind.PTR or 0 < result.size < INT_SIZE for result in results)
 
 
+def _grave(kernel: Kernel, graph: CallGraph) -> set[int]:
+    """Not their helpers that have like names, and are only ever called through pointers."""
+    named = {graph.at(export.address) for export in kernel.exports.values()}
+    named.update(*(function.calls | function.jumps for function in graph.functions))
+    addresses = (s.address for s in kernel.symbols if GRAVE.fullmatch(s.name))
+    return named & {graph.at(address) for address in addresses if address in kernel.text}
+
+
 def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
     def named(name: str) -> set[int]:
         return set(map(graph.at, kernel.addresses(name)))
@@ -120,15 +130,17 @@ def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
     free = after_jumps(graph, (*graph.patched_in, *entries, *map(graph.at, monitor.jumped_to)))
     bare = named(SWITCH) | named(KEXEC)
     bare |= {callee for caller in named(KEXEC) for callee in graph.functions[caller].calls}
-    grave = {graph.at(s.address) for s in kernel.symbols if GRAVE.fullmatch(s.name)}
+    grave = _grave(kernel, graph)
     sites, traits = [], []
     for number, function in enumerate(graph.functions):
         has_site = function.body and number not in bare
         sites.append(function.body - 5 - kernel.text.start if has_site else 0)
+        onward = after_jumps(graph, function.jumps) if has_site and ways.labels[number] else ()
         traits.append(
             Trait.COMMON * (number in reach.common)
             + Trait.PATCHED_IN * (number in free)
             + Trait.GRAVE * (number in grave)
+            + Trait.JUMPS_TO_GRAVE * (not grave.isdisjoint(onward))
             + Trait.CALLS_POINTERS * (max(ways.targets[number], default=0) >= graph.any)
             + Trait.RETURNS_ERRORS * bool(has_site and _returns_errors(kernel, function.start))
         )
@@ -193,7 +205,8 @@ def resolve_views(
 ) -> Views:
     resolver = _Resolver(kernel, layout, find_module)
     programs = tuple(map(resolver.program, rules.programs))
-    unchecked = resolver.functions(rules.unchecked)
+    wanted = resolver.functions(rules.unchecked)
+    unchecked = frozenset(n for n in wanted if not layout.traits[n] & Trait.JUMPS_TO_GRAVE)
     lacking: tuple[tuple[Collection[str], str], ...] = (
         (resolver.unknown, "this kernel lacks functions that views name; learn them again on it"),
         (resolver.absent, "these modules are not among the inputs, so no view has their calls"),

@@ -83,6 +83,12 @@ def test_a_fault_lands_in_another_program_and_is_stopped_in_the_confined(guest, 
     assert_stopped(guest, fault)
 
 
+def test_the_kernel_may_leave_for_commit_creds_by_a_jump(guest):
+    """prctl calls a security hook through a pointer, and that ends in commit_creds."""
+    with no_events(guest):
+        guest.run(f"{READER} setpriv --ambient-caps -chown true")
+
+
 def test_what_a_confined_task_starts_is_confined(guest):
     with new_events(guest) as found:
         guest.attempt(f"{READER} sh -c '/bin/busybox head -c 1 {FILES}/commit; true'")

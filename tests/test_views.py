@@ -12,7 +12,7 @@ from kofferdam.learn_views import busiest, view_flags, view_paragraphs
 from kofferdam.pipeline import Job
 from kofferdam.sgt.built_in import lift_groups
 from kofferdam.sgt.policy import parse_policy
-from kofferdam.sgt.views import MonitorCalls, lay_out, resolve_views
+from kofferdam.sgt.views import MonitorCalls, Trait, lay_out, resolve_views
 from kofferdam.sgt.views_exposure import exposure
 
 PROGRAM = "format = 1\n[program.web]\nuser = 33\n"
@@ -65,6 +65,16 @@ def test_an_indirect_call_leads_only_to_functions_of_its_type(layout, number):
     assert may_call("dput", "__cond_resched")
     assert may_call("___pte_free_tlb", "tlb_remove_page")
     assert not any(may_call("__lookup_slow", name) for name in ("pipe_read", "commit_creds"))
+
+
+def test_helpers_that_only_pointers_lead_to_are_not_grave(layout, number):
+    names = (
+        "text_poke",
+        "call_usermodehelper",
+        "text_poke_memcpy",
+        "call_usermodehelper_exec_async",
+    )
+    assert [name for name in names if layout.traits[number(name)] & Trait.GRAVE] == [*names[:2]]
 
 
 def test_a_profile_of_another_build_gives_warnings(resolve, number):
