@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import json
+import re
 import resource
 import shutil
 import struct
@@ -263,3 +264,16 @@ def unified_image(kernel, initramfs):
 
 def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def sequences_to_answer_for(listed):
+    """Not those of code outside, nor one that KASLR has made of the distance in an ftrace call."""
+    return [
+        item
+        for item in listed
+        if item["area"] not in ("outside", "generated")
+        and not (
+            item["reason"].startswith("the kernel patches")
+            and re.fullmatch(r"[\w.]+\+0x[1-8]/\w+", item["place"])
+        )
+    ]

@@ -23,6 +23,7 @@ from support import (
     kofferdam,
     loaded,
     no_events,
+    sequences_to_answer_for,
     status,
 )
 from test_guest_privileged import (
@@ -147,8 +148,7 @@ def test_the_kernel_can_patch_itself(guest, machine):
 
 
 def test_sequences_with_the_alternatives_of_a_real_cpu(guest):
-    listed = status(guest)["sequences"]["listed"]
-    ours = [item for item in listed if item["area"] not in ("outside", "generated")]
+    ours = sequences_to_answer_for(status(guest)["sequences"]["listed"])
     assert [item for item in ours if not item["reason"].startswith("a CPU that is")] == []
     with no_events(guest):
         assert hidden_results(guest) == RESULTS

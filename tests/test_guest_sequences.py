@@ -12,6 +12,7 @@ from support import (
     new_events,
     no_events,
     parked_at,
+    sequences_to_answer_for,
     slide_of,
     status,
 )
@@ -50,7 +51,7 @@ def agreed_sequences(guest):
 def assert_only_named_ones_are_left(guest, kernel):
     listed, snapshot = agreed_sequences(guest)
     slide, manual = slide_of(guest, kernel), (REPOSITORY / "docs/security.md").read_text()
-    ours = {at: item for at, item in listed.items() if item["area"] not in ("outside", "generated")}
+    ours = {int(item["address"], 16): item for item in sequences_to_answer_for(listed.values())}
     assert len(ours) <= MOST_UNGUARDED
     for address, item in ours.items():
         function = kernel.symbol_at(address - slide)
