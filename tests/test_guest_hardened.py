@@ -21,7 +21,10 @@ def test_stress_ng_runs_hardened_with_no_violation(stock, tmp_path):
     root.copy(programs.program("stress-ng"), "opt/stress-ng")
     with views.booted(machine, root) as guest:
         machine.start(guest, Mode.AUDIT)
-        print(guest.run(f"/workloads/stress-ng none {CLASSES} | tail -n 1", 3600))
+        try:
+            guest.run(f"/workloads/stress-ng none {CLASSES} >/dev/console", 3600)
+        finally:
+            print(guest.console()[-12000:])
         found = {(e["access"], e["source"], e["target"], e["system_call"]) for e in events(guest)}
     # The module loader of newer kernels calls these through a pointer, which takes a profile.
     found -= {e for e in found if e[2].startswith("set_memory_") and e[3].endswith("init_module")}
