@@ -101,7 +101,7 @@ def test_the_classes_add_up_and_unchecked_code_counts_as_open(resolve):
 
 
 def test_no_function_with_a_power_is_left_unchecked():
-    assert busiest({"commit_creds": 500, "often": 498, "seldom": 2}) == ["often"]
+    assert busiest({"commit_creds": 500, "often": 499, "seldom": 1}) == ["often"]
 
 
 @pytest.mark.parametrize("tight", [False, True])
