@@ -117,13 +117,15 @@ def annotate(
     sections: Iterable[int],
     orc: OrcFormat,
     hints: Mapping[Place, int],
+    first_symbol: int = 0,
 ) -> None:
-    """The code must use rbp for nothing but a frame, and its functions have symbols.
+    """The code must use rbp for nothing but a frame, and have symbols from `first_symbol` on.
 
     `hints` gives the depth at places where it does not follow from the path that leads there.
     """
     code = _NewCode(editor, sections)
-    starts = (Place(s.section, s.value) for s in editor.symbols if s.type == elf.STT_FUNC)
+    symbols = editor.symbols[first_symbol:]
+    starts = (Place(s.section, s.value) for s in symbols if s.type == elf.STT_FUNC)
     known = ((place, RETURN_ADDRESS) for place in starts if place in code.ops)
     rows = list(code.orc_rows(code.depths(known, hints)))
     editor.append_rows(tables.ORC_ADDRESSES, (relative_row(place) for place, _ in rows))

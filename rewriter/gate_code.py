@@ -197,6 +197,7 @@ class GateCode:
     def add_to(self, editor: ObjectEditor, targets: Mapping[str, Target]) -> dict[str, Place]:
         """With symbols, for stack traces, and side tables. Returns where each label went."""
         places = editor.merge(self.file, targets)
+        first_symbol = len(editor.symbols)
         labels = sorted((places[item.label], item) for item in self._labels())
         for (place, item), (following, _) in pairwise([*labels, (Place(0, 0), labels[0][1])]):
             is_last = following.section != place.section
@@ -208,5 +209,5 @@ class GateCode:
         leave = places.get("leave_compartment")
         hints = {leave: RETURN_ADDRESS + SLOT} if leave else {}
         sections = sorted({place.section for place in places.values()})
-        annotate(editor, sections, orc_format(self.kernel), hints)
+        annotate(editor, sections, orc_format(self.kernel), hints, first_symbol)
         return places
