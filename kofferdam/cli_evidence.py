@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from kofferdam.cli_options import PATH, guest_options, input_options
 from kofferdam.errors import InputError
@@ -146,6 +147,9 @@ def bench(
         raise InputError("--kit measures nothing, so it cannot go with --times, --json or -o")
     if times and (only or scripts):
         raise InputError("--times reads what the kit ran; give --only and --workload with --kit")
+    source = click.get_current_context().get_parameter_source("rounds")
+    if (kit or times) and source is ParameterSource.COMMANDLINE:
+        progress.warn("--rounds does nothing here; set ROUNDS when you run the kit")
     opened = Bundle.open(bundle)
     if saved := output and results.file_for("bench", output):
         results.check_destination(saved, opened, *scripts, *filter(None, [times]))

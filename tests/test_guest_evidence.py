@@ -194,7 +194,8 @@ def test_a_users_own_benchmark(bundle, tmp_path):
 @pytest.mark.boots
 def test_the_kit_times_a_machine_and_leaves_it_as_it_was(bundle, tmp_path):
     """The guest stands in for a machine with PKS, so the times themselves mean nothing."""
-    assert kofferdam("bench", bundle, "--kit", tmp_path / "kit").returncode == 0
+    made = kofferdam("bench", bundle, "--kit", tmp_path / "kit", "--rounds", "2")
+    assert (made.returncode, "set ROUNDS" in made.stderr) == (0, True)
     machine = Machine.of(bundle)
     with boot_qemu(machine.kernel, machine.root_with([tmp_path / "kit"])) as guest:
         times = guest.run("SCALE=1 ROUNDS=1 kit/run /bundle", 1200)
