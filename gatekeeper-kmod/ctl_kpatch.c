@@ -55,14 +55,14 @@ const char *blocking_task(void)
 }
 
 /* This also turns back a transition that is switching the patch on. */
-static void disable_kpatch(void)
+static bool disable_kpatch(void)
 {
 	FILE *file = fopen(LIVEPATCHES "/" KPATCH "/enabled", "we");
 
-	if (file) {
-		fputs("0", file);
-		fclose(file);
-	}
+	if (!file)
+		return false;
+	fputs("0", file);
+	return !fclose(file);
 }
 
 /* The kernel lets go of a patch some time after its transition. */
@@ -71,8 +71,9 @@ enum status remove_kpatch(unsigned int milliseconds)
 	unsigned long deadline = deadline_after(milliseconds);
 
 	while (is_loaded(KPATCH)) {
-		if (kpatch_is("enabled"))
-			disable_kpatch();
+		/* The write may last the whole transition, which is not a wait for any task. */
+		if (kpatch_is("enabled") && disable_kpatch())
+			deadline = deadline_after(milliseconds);
 		if (remove_module(KPATCH) && !pause_before(deadline))
 			return fail(FAILED,
 				    "%s is keeping " KPATCH " loaded; run the command again later",
