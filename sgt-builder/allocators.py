@@ -138,7 +138,8 @@ def allocator_of(kernel: Kernel, module: Module, name: str, slots: int) -> Alloc
         way in (Way.PAGES, Way.PAGES_BULK) and any(map(MAKES_PACKETS.fullmatch, module.imports))
     ):
         return Allocator(Way.BUFFER)
-    signatures = list(kernel.btf.signatures(name))
-    if len(signatures) != 1 or slots > MAX_SLOTS:
+    # BTF can hold a function twice, once with the argument names of a declaration.
+    readings = {_positions(way, signature) for signature in kernel.btf.signatures(name)}
+    if len(readings) != 1 or slots > MAX_SLOTS:
         return Allocator(Way.UNKNOWN)
-    return _positions(way, signatures[0])
+    return readings.pop()
