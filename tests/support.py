@@ -132,6 +132,24 @@ def status(guest):
     return document(guest.run("kofferdam-ctl status --json"), "status")
 
 
+def cost_of(guest, line, count):
+    """The PKRS writes and single steps of `line` with `count` in it, beyond those with 1.
+
+    Each new process opens the sealed key a few times, and so do those that ask for the counters.
+    """
+
+    def total():
+        counters = status(guest)["counters"]
+        return counters["pkrs_writes"] + counters["single_steps"]
+
+    guest.run(line.format(1))
+    totals = [total()]
+    for each in (1, count):
+        guest.run(line.format(each))
+        totals.append(total())
+    return totals[2] - 2 * totals[1] + totals[0]
+
+
 def pkrs_writes(guest):
     """Less the two for each opening of the sealed key, of which each new process makes a few."""
     report = status(guest)

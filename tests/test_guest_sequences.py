@@ -7,6 +7,7 @@ from kernel_features import TRACING, use_static_keys_and_calls
 from support import (
     REPOSITORY,
     attach_symbols,
+    cost_of,
     guest_root,
     loaded,
     new_events,
@@ -109,18 +110,13 @@ def test_status_and_the_witness_agree_while_tracing(guarded):
 
 @pytest.mark.guest
 def test_switching_tasks_takes_no_trap_and_no_pkrs_write(bare):
-    def counts():
-        counters = status(bare)["counters"]
-        switches = int(bare.run("grep ^ctxt /proc/stat").split()[1])
-        beside = counters["neighbour_writes"]
-        return switches, counters["pkrs_writes"] - 2 * beside + counters["single_steps"], beside
+    def switches():
+        return int(bare.run("grep ^ctxt /proc/stat").split()[1])
 
     bare.run("kofferdam-ctl apply")
-    before = counts()
-    bare.run("taskset 1 sh -c 'dd if=/dev/zero bs=64k count=2000 | dd of=/dev/null bs=64k' 2>&1")
-    switches, costs, beside = (now - was for now, was in zip(counts(), before, strict=True))
-    # Asking for the counters has a cost of its own. Root's forks write beside a sealed variable.
-    assert max(costs, beside) < 100 < 1000 < switches
+    before = switches()
+    line = "taskset 1 sh -c 'dd if=/dev/zero bs=64k count={} | dd of=/dev/null bs=64k' 2>&1"
+    assert cost_of(bare, line, 2000) < 100 < 1000 < switches() - before
 
 
 def window_of_several(plan):

@@ -1,7 +1,7 @@
 """Real work in isolated modules gives the stock results."""
 
 import pytest
-from support import ISOLATED, ISOLATED_FIXTURES, no_events, status
+from support import ISOLATED, ISOLATED_FIXTURES, cost_of, no_events, status
 
 pytestmark = pytest.mark.guest
 
@@ -104,11 +104,5 @@ def test_load_passes_parameters(guarded):
 
 def test_system_calls_outside_compartments_write_no_pkrs(guarded):
     calls = 100_000
-    before = status(guarded)["counters"]
-    guarded.run(f"measure null {calls}")
-    after = status(guarded)["counters"]
-    writes, beside = (after[name] - before[name] for name in ("pkrs_writes", "neighbour_writes"))
-    # Asking for the status takes a few writes, as may a driver's timer. Root's forks write beside
-    # a sealed variable, at two writes each.
-    assert writes - 2 * beside < calls / 1000
-    assert beside < calls / 1000
+    # A driver's timer may take a few.
+    assert cost_of(guarded, "measure null {}", calls) < calls / 1000
