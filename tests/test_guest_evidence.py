@@ -63,8 +63,8 @@ def benchmarks(bundle):
 
 
 def recorded(kernel):
-    """From docs/performance.md, where a cell has a figure for each kernel."""
-    text = (REPOSITORY / "docs/performance.md").read_text()
+    """From the first section of docs/performance.md, where a cell has a figure for each kernel."""
+    text = (REPOSITORY / "docs/performance.md").read_text().split("\n## ")[1]
     column = list(kernel_list()).index(kernel)
     table = {}
     for name, line in re.findall(r"^\| `([\w-]+)`[^|]*\|(.* / .*)\|$", text, re.MULTILINE):

@@ -169,14 +169,14 @@ def use_the_kernel(subject, guest, with_hotplug):
 def commit_faults(subject, guest):
     bundle, state = subject.machine.bundle, status(guest)
     stock, retrofit = (Places(g, subject.kernel, bundle, SECONDS) for g in (subject.stock, guest))
-    table = {"compartments": bundle.table["compartments"][:1]}
+    table, first = bundle.table, bundle.table["compartments"][0]
     checks = [
         *witness_checks(guest, retrofit, state),
-        *fault_checks(stock, retrofit, table, state["compartments"]),
+        *fault_checks(stock, retrofit, table, state["compartments"], [first["name"]]),
     ]
     # An interrupt is not the doing of the task that it finds.
     target = Target(faults.Kind.WRITE_IN_INTERRUPT, core_variable(subject.kernel))
-    doors = faults.Door(), door_of(retrofit, table, table["compartments"][0])
+    doors = faults.Door(), door_of(retrofit, table, first)
     for places, door in zip((stock, retrofit), doors, strict=True):
         outcome = faults.commit(places.guest, door, target.kind, places.of(target), SECONDS)
         assert (outcome.landed, outcome.killed) == (places is stock, False)
