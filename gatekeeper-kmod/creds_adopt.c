@@ -20,18 +20,14 @@ void key_change_session_keyring(void *work);
 static ulong *adopted;
 ulong kd_adopted_count;
 
-static bool holds(const void *place, const void *value, ulong size)
-{
-	char copy[sizeof(ulong)];
-
-	return !copy_from_kernel_nofault(copy, place, size) && !memcmp(copy, value, size);
-}
-
 static bool is_user_namespace(const char *pointer)
 {
 #if HAS__userns_operations
-	if (holds(pointer + OFFSET__user_namespace__ns__ops, &(const void *){ userns_operations },
-		  sizeof(void *)))
+	const char *ops;
+
+	if (!copy_from_kernel_nofault(&ops, pointer + OFFSET__user_namespace__ns__ops,
+				      sizeof(ops)) &&
+	    ops == userns_operations)
 		return true;
 #endif
 	return pointer == init_user_ns;
