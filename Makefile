@@ -36,8 +36,11 @@ quick: lint test-tools  ## the tests that boot nothing
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
 
+# Shared guests last for a whole run of pytest, and these tests need their memory.
+CROWDED := tests/test_guest_tenants.py
 boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
-	$(PYTEST) -m boots -rP
+	$(PYTEST) -m boots -rP --ignore $(CROWDED)
+	$(PYTEST) -m boots -rP $(CROWDED)
 
 soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred reloads, stress-ng twice
 	$(PYTEST) -m soak -rP
