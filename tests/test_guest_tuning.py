@@ -56,15 +56,17 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
         assert (status(guest)["mode"], status(guest)["profile"]) == ("enforce", True)
         events = guest.run("kofferdam-ctl events --json")
 
+    # The first entry makes no write, so its count is what the fork of each command adds.
+    for_fork = totals[0]["pkrs_writes"]
+    assert for_fork < CALLS
     # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
-    assert [round(each["pkrs_writes"] / CALLS) for each in totals] == [0, 2, 2, 4]
-    # The first entry makes none, so its count is what the fork of each command adds.
-    counted = sum(each["pkrs_writes"] - totals[0]["pkrs_writes"] for each in totals)
+    assert [round((each["pkrs_writes"] - for_fork) / CALLS) for each in totals[1:]] == [2, 2, 4]
+    counted = sum(each["pkrs_writes"] - for_fork for each in totals)
     assert counted == pytest.approx(by_the_monitor, rel=0.05)
     assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
     # An entry that makes no switch still answers for itself. Under a livepatch it does switch.
     assert [(e["compartment"], e["access"]) for e in found] == [("vendor_busy", "read")]
-    assert round(patched["pkrs_writes"] / CALLS) == 2
+    assert round((patched["pkrs_writes"] - for_fork) / CALLS) == 2
 
     seen = [document(line, "event") for line in events.splitlines()]
     (call,) = (event for event in seen if event.get("function") == "net_ratelimit")
