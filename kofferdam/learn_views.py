@@ -12,7 +12,7 @@ from kofferdam.sgt.policy_views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import NO_USER, Response
 
 # A check adds about a tenth to an average call, for every task. At most this share of calls pay.
-CHECKED_SHARE = 0.002
+CHECKED_SHARE = 0.001
 
 
 def busiest(calls: Mapping[str, int]) -> list[str]:
