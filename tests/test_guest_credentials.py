@@ -178,6 +178,13 @@ class TestCredentials:
         # A kernel that frees files through RCU takes and gives back references in batches.
         assert counted(guest, "identity loop open 20000")["openings"] < 20000 / 8
 
+    @pytest.mark.parametrize(
+        "kind", ["heap", "table", "CR3", "PKRS", "gate", "interface", "privilege", "security"]
+    )
+    def test_each_kind_of_fault_in_the_papers(self, pair, guest, kind):
+        """BULKHEAD has the first six, and KDPM the last two."""
+        PAPERS[kind](pair)
+
     def test_audit_lets_through(self, pair, guest):
         guest.run("kofferdam-ctl apply --audit")
         try:
