@@ -129,8 +129,7 @@ class _Validation:
         yield from fault_checks(stock, retrofit, self.table, self.status["compartments"], names)
 
     def revert(self) -> Iterator[Check]:
-        # The kernel takes half of the default to drop the kpatch under Bochs.
-        result = self.guests[1].attempt("kofferdam-ctl revert --timeout 300", self.left)
+        result = self.guests[1].attempt("kofferdam-ctl revert", self.left)
         yield judged("monitor", "revert", result.stderr.splitlines() if result.status else [])
 
     def checks(self) -> Iterator[Check]:
