@@ -142,12 +142,15 @@ def cost_of(guest, line, count):
         counters = status(guest)["counters"]
         return counters["pkrs_writes"] + counters["single_steps"]
 
+    def cost(number):
+        before = total()
+        guest.run(line.format(number))
+        return total() - before
+
+    # A first run also pays for what is done only once.
     guest.run(line.format(1))
-    totals = [total()]
-    for each in (1, count):
-        guest.run(line.format(each))
-        totals.append(total())
-    return totals[2] - 2 * totals[1] + totals[0]
+    baseline = cost(1)
+    return cost(count) - baseline
 
 
 def pkrs_writes(guest):

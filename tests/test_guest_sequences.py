@@ -114,9 +114,11 @@ def test_switching_tasks_takes_no_trap_and_no_pkrs_write(bare):
         return int(bare.run("grep ^ctxt /proc/stat").split()[1])
 
     bare.run("kofferdam-ctl apply")
-    before = switches()
     line = "taskset 1 sh -c 'dd if=/dev/zero bs=64k count={} | dd of=/dev/null bs=64k' 2>&1"
-    assert cost_of(bare, line, 2000) < 100 < 1000 < switches() - before
+    assert cost_of(bare, line, 2000) < 100
+    before = switches()
+    bare.run(line.format(2000))
+    assert switches() - before > 1000
 
 
 def window_of_several(plan):

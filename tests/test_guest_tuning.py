@@ -58,7 +58,7 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
 
     # The first entry makes no write, so its count is what the fork of each command adds.
     for_fork = totals[0]["pkrs_writes"]
-    assert for_fork < CALLS
+    assert round(for_fork / CALLS) == 0
     # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
     assert [round((each["pkrs_writes"] - for_fork) / CALLS) for each in totals[1:]] == [2, 2, 4]
     counted = sum(each["pkrs_writes"] - for_fork for each in totals)
