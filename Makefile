@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] validation/*.[ch] tests/*.c)
+C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] fixtures/*/*.[ch] validation/*.[ch] tests/*.c)
 
 .PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
 .PHONY: benchmark scale lock clean

@@ -22,7 +22,14 @@ setup(
     package_data={
         "": ["*.c", "*.h", "*.S", "*.java", "*.lds", "*.service", "*.sh", "*.toml"],
         "kofferdam": ["py.typed", "schemas/*.json", "page/*"],
-        "kofferdam.fixtures": ["Kbuild", "*.config", "*.txt", "policies/*.toml"],
+        "kofferdam.fixtures": [
+            "Kbuild",
+            "*.config",
+            "*.txt",
+            "policies/*.toml",
+            "*/Kbuild",
+            "*/*.[ch]",
+        ],
         "kofferdam.validation": ["bochsrc", "workloads/*"],
     },
 )

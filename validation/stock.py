@@ -60,8 +60,12 @@ class StockKernel:
         return Given(self.vmlinuz, self.modules)
 
     def fixture(self, name: str) -> Path:
-        """A fixture module, built with kbuild and stripped as a vendor would ship it."""
-        sources = [FIXTURES / "Kbuild", *sorted(FIXTURES.glob("*.[ch]"))]
+        """A fixture module, built with kbuild and stripped as a vendor would ship it.
+
+        A name such as `pools/ram_disk` is of a sub-folder, which is built apart from the rest.
+        """
+        path = FIXTURES / f"{name}.ko"
+        sources = [path.parent / "Kbuild", *sorted(path.parent.glob("*.[ch]"))]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
         def build(built: Path) -> None:
@@ -72,7 +76,7 @@ class StockKernel:
                 for module in folder.glob("*.ko"):
                     host.run("strip", "--strip-debug", module, "-o", built / module.name)
 
-        return host.cached(f"fixtures/{self.release}-{digest}", build) / f"{name}.ko"
+        return host.cached(f"fixtures/{self.release}-{digest}", build) / path.name
 
     def kbuild(self, folder: Path, *more: str) -> None:
         # The packages expect to be installed: their top Makefile only includes the common one.
