@@ -61,6 +61,8 @@ enum kd_action {
 	KD_KILLED,
 	KD_QUARANTINED,
 	KD_PANICKED,
+	/* Not a violation: the access is doubtful, and has been carried out. */
+	KD_ALLOWED,
 };
 
 /* A compartment's on_violation. */
@@ -155,6 +157,12 @@ struct kd_status {
 	 */
 	unsigned long key_loans, parked_writes;
 	unsigned long violations;
+	/* Doubtful accesses that have faulted and been carried out, and the sites that made them.
+	 */
+	unsigned long doubtful_accesses, doubtful_sites;
+	/* Pages that have lost their key, since doubtful writes or reads of code kept hitting them.
+	 */
+	unsigned long opened_data_pages, opened_code_pages;
 	unsigned long events;
 	/* Events that were overwritten before anyone had read them. */
 	unsigned long dropped;
@@ -171,6 +179,7 @@ struct kd_status {
 	unsigned int profile;
 	unsigned int locked;
 	unsigned int refuses_sensitive;
+	unsigned int outside_refuses_doubtful;
 	/* Strict compartments are believed when a stack trace blames a tracer. */
 	unsigned int traced;
 	/* With page-table isolation, the pages of the entry code have no key. */
@@ -210,6 +219,7 @@ struct kd_module {
 	/* It has no key of its own, and `key` is the one that it has just now. */
 	unsigned int is_tenant;
 	unsigned int private_heap;
+	unsigned int refuses_doubtful;
 	unsigned long pool_bytes;
 	/* At the strict level: the key of what it shares, and whether the rest can be read. */
 	unsigned int open_key, is_hidden, stacks;
@@ -257,6 +267,8 @@ struct kd_allocator {
 	unsigned int index;
 	/* It gives per-CPU data, or part of a structure of the kernel's. */
 	unsigned int is_apart;
+	/* What it gives is proved never to leave the compartment, so no other may write it. */
+	unsigned int never_escapes;
 	unsigned long bytes, keyed;
 	char module[KD_NAME_SIZE];
 	char function[KD_TEXT_SIZE];

@@ -15,14 +15,14 @@ static u64 with_key(u64 protection, u32 key)
 /* A revert waits for this before it takes the keys off, so that none is written behind it. */
 static long *enter(void)
 {
-	atomic_add(kd_offers->sleepers, 1);
+	kd_sleeper_enter();
 	return kd_heap_enter();
 }
 
 static int leave(long *users, int result)
 {
 	kd_heap_leave(users);
-	atomic_add(kd_offers->sleepers, -1);
+	kd_sleeper_leave();
 	return result;
 }
 

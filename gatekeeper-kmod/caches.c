@@ -117,11 +117,11 @@ void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fou
 	struct kd_offer *offer = users ? offer_slab(cache, row, gfp) : NULL;
 	void *slab;
 
-	atomic_add(kd_offers->sleepers, 1);
+	kd_sleeper_enter();
 	slab = allocate_slab(cache, gfp, third, fourth);
 	kd_offer_end(offer);
 	kd_heap_leave(users);
-	atomic_add(kd_offers->sleepers, -1);
+	kd_sleeper_leave();
 	return slab;
 }
 

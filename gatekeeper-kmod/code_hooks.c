@@ -9,13 +9,13 @@ int swsusp_arch_resume(void);
 
 void kd_hook_arch_static_call_transform(void *site, void *trampoline, void *function, bool tail)
 {
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	arch_static_call_transform(site, trampoline, function, tail);
 	if (trampoline)
 		kd_mend_static_call(trampoline);
 	if (site)
 		kd_mend_static_call(site);
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 }
 
 #if HAS__bpf_int_jit_compile
@@ -32,12 +32,12 @@ union bpf_prog *kd_hook_bpf_int_jit_compile(void *first, void *second)
 {
 	union bpf_prog *program;
 
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	program = bpf_int_jit_compile(first, second);
 	if (program->jited_len && in_module_area((ulong)program->bpf_func))
 		kd_mend_new_code(program->bpf_func, program->jited_len,
 				 *(u32 *)(program->aux + OFFSET__bpf_prog_aux__num_exentries));
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 	return program;
 }
 #endif

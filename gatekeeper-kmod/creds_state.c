@@ -22,14 +22,14 @@ u32 kd_creds_open(void)
 {
 	struct kd_held held = kd_creds_enter();
 
-	atomic_add(kd_offers->sleepers, 1);
+	kd_sleeper_enter();
 	irq_restore(held.flags);
 	return held.rights;
 }
 
 void kd_creds_close(u32 previous)
 {
-	atomic_add(kd_offers->sleepers, -1);
+	kd_sleeper_leave();
 	kofferdam_close(previous);
 }
 

@@ -250,8 +250,8 @@ static void take_brief(void *copy, const struct slot *slot)
 		[KD_STRAY_CALL] = "stray call",
 		[KD_STRAY_RETURN] = "stray return",
 	};
-	static const char actions[][12] = { "logged", "blocked", "killed", "quarantined",
-					    "panicked" };
+	static const char actions[][12] = { "logged",	   "blocked",  "killed",
+					    "quarantined", "panicked", "allowed" };
 	const struct kd_event *event = &slot->event;
 	struct brief *brief = copy;
 
@@ -335,9 +335,9 @@ static void deliver_pending(union irq_work *unused __unused)
 /* In a thread, which can sleep. */
 static void signal_pending(union irq_work *unused __unused)
 {
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	for_each_new(&last_signalled, signal);
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 }
 
 static void take_event(void *copy, const struct slot *slot)
@@ -373,11 +373,7 @@ void kd_events_exit(void)
 	irq_work_sync(&signals);
 	/* The work counts as done just before its function's last instructions have run. */
 	synchronize_rcu();
-	if (!KD_REAL_TIME)
-		return;
 	/* It can also be running on a second CPU, and be preempted there. */
-	synchronize_rcu_tasks();
-	while (load_acquire(kd_sleepers))
-		msleep(10);
-	synchronize_rcu_tasks();
+	if (KD_REAL_TIME)
+		kd_sleepers_await();
 }

@@ -183,10 +183,10 @@ static union page *accept(struct kd_offer *offer, u32 gfp, u32 order, bool is_fr
 	{                                                                              \
 		struct kd_offer *offer = own_offer();                                  \
 		union page *page;                                                      \
-		atomic_add(kd_offers->sleepers, 1);                                    \
+		kd_sleeper_enter();                                                    \
 		page = offer ? accept(offer, gfp, order, is_frozen)                    \
 			     : name(gfp, order, node, nodes, how);                     \
-		atomic_add(kd_offers->sleepers, -1);                                   \
+		kd_sleeper_leave();                                                    \
 		return page;                                                           \
 	}
 
@@ -205,8 +205,8 @@ static bool is_keyed(const union page *page)
 	ulong next;
 	u64 entry = kd_walk(page_address(page), &next);
 
-	return entry & PTE_KEY_MASK &&
-	       (kd_key_of(entry) >= KD_KEY_FIRST_COMPARTMENT || kd_mark_of(entry));
+	return entry & KD_OUR_BITS &&
+	       (kd_owners_key_of(entry) >= KD_KEY_FIRST_COMPARTMENT || kd_mark_of(entry));
 }
 
 static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)

@@ -166,7 +166,8 @@ bool kd_get_allocator(struct kd_allocator *allocator)
 			continue;
 		last = exit;
 		*allocator = (struct kd_allocator){ .index = allocator->index,
-						    .is_apart = exit->way >= KD_WAY_PER_CPU };
+						    .is_apart = exit->way >= KD_WAY_PER_CPU,
+						    .never_escapes = exit->never_escapes };
 		kd_for_each(tally, tallies, tallies + nr_cpu_ids) {
 			/* In this order, so that no more is keyed than was allocated. */
 			allocator->keyed += load_acquire(tally->exits[exit->allocator].keyed);

@@ -73,9 +73,6 @@ struct kd_offer {
 };
 #define KD_OFFERS 64
 extern struct kd_offers {
-	/* Like kd_sleepers, for the slab allocator's hooks. A write to that would raise a borrower.
-	 */
-	long sleepers;
 	long count;
 	struct kd_offer rows[KD_OFFERS];
 } *kd_offers;

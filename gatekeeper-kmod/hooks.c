@@ -7,18 +7,6 @@
 
 #define CPA_ARRAYS 6
 
-/* Tasks that may be asleep in a hook. The gatekeeper stays loaded until they have left. */
-long kd_sleepers __core_writes;
-
-/* The calls must already be restored. */
-void kd_hooks_drain(void)
-{
-	synchronize_rcu_tasks();
-	while (load_acquire(kd_sleepers) || load_acquire(kd_offers->sleepers))
-		msleep(10);
-	synchronize_rcu_tasks();
-}
-
 /* Interrupts off. The next task must not inherit these rights; it starts with the core's. */
 void *kd_switch_task(void *previous, void *next)
 {
@@ -80,7 +68,7 @@ int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 cle
 	ulong start = may_be_code ? *address : 0;
 	int error;
 
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	if (may_be_code)
 		kd_pages_lock();
 	error = change_page_attr_set_clr(address, pages, set, clear, force_split, flags,
@@ -89,7 +77,7 @@ int kd_hook_change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 cle
 		kd_pages_follow_code(start, start + pages * PAGE_SIZE);
 		kd_pages_unlock();
 	}
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 	return error;
 }
 
@@ -98,7 +86,7 @@ void *kd_hook_remove_vm_area(const void *address)
 	bool may_have_keys = in_module_area((ulong)address);
 	void *area;
 
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	if (may_have_keys) {
 		kd_pages_lock();
 		kd_pages_release((ulong)address);
@@ -108,7 +96,7 @@ void *kd_hook_remove_vm_area(const void *address)
 	area = remove_vm_area(address);
 	if (may_have_keys)
 		kd_pages_unlock();
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 	return area;
 }
 
@@ -117,24 +105,24 @@ void kd_hook_ftrace_replace_code(int flags)
 {
 	u32 previous;
 
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	if (KD_STRICT)
 		kd_tracers_notice_ftrace();
 	previous = kofferdam_open_code();
 	ftrace_replace_code(flags);
 	kofferdam_close(previous);
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 }
 
 void kd_hook_arch_ftrace_update_trampoline(union ftrace_ops *ops)
 {
 	u32 previous;
 
-	atomic_add(kd_sleepers, 1);
+	kd_sleeper_enter();
 	previous = kofferdam_open_code();
 	arch_ftrace_update_trampoline(ops);
 	if (kd_is_armed())
 		kd_trampoline_adapt(ops, true);
 	kofferdam_close(previous);
-	atomic_add(kd_sleepers, -1);
+	kd_sleeper_leave();
 }

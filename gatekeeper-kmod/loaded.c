@@ -244,6 +244,7 @@ static void describe_conduct(struct kd_module *module, const struct kd_sgt_modul
 	const struct kd_policy *policy = kd_rules->policy;
 
 	module->response = policy->conduct[row->compartment].response;
+	module->refuses_doubtful = policy->conduct[row->compartment].refuses_doubtful;
 	module->restricted = policy->conduct[row->compartment].is_restricted;
 	kd_for_each_row(writer, policy->listed, policy->conduct[row->compartment].writers)
 		module->writers[module->writer_count++] = *writer;

@@ -40,11 +40,13 @@ int init_module(void)
 	kd_cpu_init();
 	kd_pages_init();
 	kd_events_init();
-	error = kd_heap_init() ?: kd_modules_init();
+	error = kd_sleepers_init() ?: kd_heap_init() ?: kd_modules_init();
 	if (!error && (error = kd_control_init()))
 		kd_modules_exit();
-	if (error)
+	if (error) {
 		kd_heap_exit();
+		kd_sleepers_exit();
+	}
 	return error;
 }
 
@@ -61,4 +63,5 @@ void cleanup_module(void)
 		kd_profile_exit();
 	if (KD_STRICT)
 		kd_stacks_exit();
+	kd_sleepers_exit();
 }

@@ -10,6 +10,7 @@
 #include "call.h"
 #include "cpu.h"
 #include "creds.h"
+#include "doubtful.h"
 #include "heap.h"
 #include "loaded.h"
 #include "paging.h"
@@ -17,6 +18,7 @@
 #include "policy.h"
 #include "rights.h"
 #include "sgt.h"
+#include "sleepers.h"
 #include "stores.h"
 #include "strict.h"
 #include "tenants.h"
@@ -81,10 +83,6 @@ void kd_realmode_hide(bool on);
 void kd_verw_in_entry_text(bool on);
 void kd_verw_in_module(const union module *module, bool on);
 void kd_verw_in_modules(bool on);
-
-/* hooks.c */
-extern long kd_sleepers;
-void kd_hooks_drain(void);
 
 /* trampolines.c */
 void kd_trampoline_adapt(const union ftrace_ops *ops, bool on);

@@ -12,6 +12,12 @@
 #define KD_TABLES_OWNER "page tables"
 #define KD_MARK_SHIFT 52
 #define KD_MARK_MASK (7UL << KD_MARK_SHIFT)
+/*
+ * A page that doubtful accesses keep hitting is opened: it gets key 0 and this bit, and the four
+ * bits from KD_MARK_SHIFT on hold the key that it had. It still belongs to that key's owner.
+ */
+#define KD_OPENED (1UL << 56)
+#define KD_OUR_BITS (PTE_KEY_MASK | KD_OPENED | (KD_KEYS - 1UL) << KD_MARK_SHIFT)
 #define KD_KEY_TABLES (KD_SEALS_TABLES ? KD_KEY_SEALED : KD_KEY_CORE)
 /* A root takes two pages in a kernel that can isolate page tables. */
 #define KD_TABLE_ORDERS 2
@@ -33,12 +39,18 @@ struct kd_shelf {
 
 static inline __attribute__((always_inline)) enum kd_mark kd_mark_of(u64 entry)
 {
-	return (entry & KD_MARK_MASK) >> KD_MARK_SHIFT;
+	return entry & KD_OPENED ? KD_NO_TABLE : (entry & KD_MARK_MASK) >> KD_MARK_SHIFT;
 }
 
 static inline u32 kd_key_of(u64 entry)
 {
 	return (entry & PTE_KEY_MASK) >> PTE_KEY_SHIFT;
+}
+
+/* The key that an entry has, or had before its page was opened. */
+static inline u32 kd_owners_key_of(u64 entry)
+{
+	return entry & KD_OPENED ? entry >> KD_MARK_SHIFT & (KD_KEYS - 1) : kd_key_of(entry);
 }
 
 extern u32 kd_top_shift;

@@ -263,7 +263,7 @@ static bool is_late(ulong result, bool is_address, u32 order, bool was_on)
 		ulong result;                                                                      \
 		bool was_on;                                                                       \
 		order = takes_order ? order : 0;                                                   \
-		atomic_add(kd_offers->sleepers, 1);                                                \
+		kd_sleeper_enter();                                                                \
 		do {                                                                               \
 			was_on = READ_ONCE(on);                                                    \
 			if (was_on && get(&page, gfp, order, mark, splits))                        \
@@ -271,7 +271,7 @@ static bool is_late(ulong result, bool is_address, u32 order, bool was_on)
 			else                                                                       \
 				result = source_of_##hook(gfp, order, node, nodes);                \
 		} while (is_late(result, gives_address, order, was_on));                           \
-		atomic_add(kd_offers->sleepers, -1);                                               \
+		kd_sleeper_leave();                                                                \
 		return result;                                                                     \
 	}
 KD_TABLE_SOURCES(TABLE_SOURCE)

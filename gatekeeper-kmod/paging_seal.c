@@ -252,11 +252,11 @@ void kd_hook_set_entry(u64 *slot, u64 new)
 	{                                                                           \
 		u32 previous;                                                       \
 		long result;                                                        \
-		atomic_add(kd_offers->sleepers, 1);                                 \
+		kd_sleeper_enter();                                                 \
 		previous = kofferdam_open_sealed();                                 \
 		result = name(a, b, c, d, e, f, g);                                 \
 		kofferdam_close(previous);                                          \
-		atomic_add(kd_offers->sleepers, -1);                                \
+		kd_sleeper_leave();                                                 \
 		return result;                                                      \
 	}
 KD_TABLE_BATCHES(BATCH)

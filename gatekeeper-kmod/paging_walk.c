@@ -200,7 +200,7 @@ static bool is_keyed(const u64 *table)
 
 static void put_key(u64 *entry, u64 mark)
 {
-	__atomic_fetch_and(entry, ~(PTE_KEY_MASK | KD_MARK_MASK), __ATOMIC_RELAXED);
+	__atomic_fetch_and(entry, ~KD_OUR_BITS, __ATOMIC_RELAXED);
 	__atomic_fetch_or(entry, (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | mark << KD_MARK_SHIFT,
 			  __ATOMIC_RELAXED);
 }

@@ -10,7 +10,7 @@
 struct kd_policy_header {
 	struct kd_table_header table;
 	char gatekeeper[KD_IDENTITY_SIZE], identity[KD_IDENTITY_SIZE];
-	u64 refuses_sensitive;
+	u32 refuses_sensitive, outside_refuses_doubtful;
 	u32 counts[20];
 };
 
@@ -50,7 +50,7 @@ struct kd_function {
 struct kd_conduct {
 	u32 response, is_restricted;
 	struct kd_rows reach, callable, writers;
-	u32 private_heap;
+	u16 private_heap, refuses_doubtful;
 };
 
 struct kd_denial {

@@ -70,7 +70,7 @@ static bool change(ulong *start, u32 count, u32 key, bool split, union page **pa
 
 	if (kd_is_tenant(key) && !kd_holders_record(*start, count * PAGE_SIZE, key))
 		return false;
-	return change_bits(start, count, bits, (PTE_KEY_MASK | KD_MARK_MASK) & ~bits, split, pages);
+	return change_bits(start, count, bits, KD_OUR_BITS & ~bits, split, pages);
 }
 
 /*
@@ -149,12 +149,12 @@ void kd_retag_alias(ulong start, ulong size)
 /* With no keys given, take any key and mark off. Otherwise park it if it has one of them. */
 static bool strip(u64 *entry, u32 keys)
 {
-	const u64 ours = PTE_KEY_MASK | KD_MARK_MASK;
 	u64 was = READ_ONCE(*entry);
 
 	_Static_assert(KD_KEY_PARKED == KD_KEYS - 1, "it is set by setting all bits");
 	if (!keys)
-		return was & ours && __atomic_fetch_and(entry, ~ours, __ATOMIC_RELAXED);
+		return was & KD_OUR_BITS &&
+		       __atomic_fetch_and(entry, ~KD_OUR_BITS, __ATOMIC_RELAXED);
 	/* Its owner may be unmapping it, or taking the key off. */
 	while (keys >> kd_key_of(was) & 1)
 		if (__atomic_compare_exchange_n(entry, &was, was | PTE_KEY_MASK, false,
@@ -217,7 +217,7 @@ void kd_retag_park(u32 keys)
 {
 	for (bool found = true; found;) {
 		/* The kernel may have read an entry that it is about to write back. */
-		if (load_acquire(kd_sleepers))
+		if (kd_has_sleepers())
 			synchronize_rcu();
 		found = strip_between(page_offset_base, (ulong)vmemmap_base, keys);
 		found |= strip_between((ulong)_stext, MODULES_END, keys);

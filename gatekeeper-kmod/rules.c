@@ -256,6 +256,7 @@ void kd_rules_status(struct kd_status *status)
 
 	memcpy(status->policy, header->identity, KD_IDENTITY_SIZE - 1);
 	status->refuses_sensitive = header->refuses_sensitive;
+	status->outside_refuses_doubtful = header->outside_refuses_doubtful;
 	status->unjudged_calls = kd_unjudged_calls();
 	status->lost_hooks = kd_rules->lost_hooks;
 	kd_for_each_hook(hook, kd_rules)

@@ -102,6 +102,8 @@ struct kd_sgt_exit {
 	u8 way, size, flags, subject;
 	/* If strict: a bit for each pointer to vet, and where the gate has the core's rights. */
 	u8 pointers;
+	/* The lifter has proved that no pointer to what it allocates leaves the compartment. */
+	bool never_escapes;
 	union {
 		u32 departed;
 		/* For built-in code, the callee's place. */

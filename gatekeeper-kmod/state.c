@@ -114,7 +114,7 @@ static int disarm(void)
 	error = kd_sites_restore();
 	if (error)
 		return error;
-	kd_hooks_drain();
+	kd_sleepers_await();
 	kd_keyed = false;
 	return 0;
 }

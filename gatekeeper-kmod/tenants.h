@@ -53,7 +53,7 @@ u32 kd_holder_of_frame(ulong frame);
 /* The key in an entry; or if that is a lent one or the parking one, the tenant whose page it is. */
 static inline u32 kd_holder_of(u64 entry)
 {
-	u32 key = kd_key_of(entry);
+	u32 key = kd_owners_key_of(entry);
 
 	if (!KD_TENANTS || key < KD_KEY_FIRST_LENT)
 		return key;

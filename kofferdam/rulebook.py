@@ -145,7 +145,10 @@ class Rulebook:
     ) -> Retrofit:
         seals, _, report = sealed
         refuses = self.policy.refuses_sensitive
-        rules = Rules(checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals)
+        refusing = self.policy.refusing(compartment.name for compartment in sgt.compartments)
+        rules = Rules(
+            checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals, refusing
+        )
         module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules, views)
         exposed = exposure(views) if views else None
         report = (*checks.report, *report, *(exposure_lines(exposed) if exposed else ()))

@@ -30,7 +30,7 @@ MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s11IHH")
 FORM = struct.Struct("<IIIII")
 GATE = struct.Struct("<III")
 GRANT = struct.Struct("<II")
-EXIT = struct.Struct("<IHHIIHH??BBBBBxI")
+EXIT = struct.Struct("<IHHIIHH??BBBBB?I")
 ENTRY = struct.Struct("<IIHH")
 CALL = struct.Struct("<IIIBB2s")
 NAMED_GRANT = struct.Struct("<III")
@@ -136,6 +136,7 @@ class _Arrays:
                 *(*plan.fields.get(number, ()), 0, 0)[:2],
                 *self._allocator(gate),
                 gate.pointers,
+                gate.never_escapes,
                 result.departures.get(number, 0) if result else _callee(gate),
             )
             for number, gate in enumerate(gates.exits, gates.first_exit)

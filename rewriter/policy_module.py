@@ -24,13 +24,14 @@ FORMAT = 1
 SECTION = ".policy"
 IDENTITY_DIGITS = 32
 
-# The gatekeeper's identity, the policy's own, and whether sensitive modules are refused.
-PREAMBLE = struct.Struct("<40s40sQ")
+# The gatekeeper's identity and the policy's own. Then, for code outside, whether sensitive modules
+# are refused, and whether doubtful accesses are.
+PREAMBLE = struct.Struct("<40s40sII")
 COUNTS = struct.Struct("<20I")
 TEST = struct.Struct(f"<QQIII{limits.MAX_OFFSETS}i8B56s4x")
 RANGE = struct.Struct("<QQ")
 FUNCTION = struct.Struct("<56s32s128sIIIBBBB")
-CONDUCT = struct.Struct("<9I")
+CONDUCT = struct.Struct("<8IHH")
 DENIAL = struct.Struct("<Ii")
 PERMIT = struct.Struct("<IIHHIII")
 SEAL = struct.Struct("<IIII56s")
@@ -107,7 +108,9 @@ def _add_list(listed: list[bytes], values: Collection[int]) -> tuple[int, int]:
     return len(listed) - len(values), len(values)
 
 
-def _conduct(numbers: Mapping[str, int], conduct: Conduct, listed: list[bytes]) -> bytes:
+def _conduct(
+    numbers: Mapping[str, int], conduct: Conduct, refuses_doubtful: bool, listed: list[bytes]
+) -> bytes:
     rows = partial(_add_list, listed)
     return CONDUCT.pack(
         conduct.response,
@@ -116,6 +119,7 @@ def _conduct(numbers: Mapping[str, int], conduct: Conduct, listed: list[bytes]) 
         *rows(conduct.callable),
         *rows([numbers[name] for name in conduct.writers]),
         conduct.private_heap,
+        refuses_doubtful,
     )
 
 
@@ -141,7 +145,10 @@ def _arrays(sgt: Sgt, rules: Rules, views: Views | None) -> bytes:
     every = [rules.conduct.get(compartment.name, Conduct()) for compartment in sgt.compartments]
     # The core's number is the one after the last.
     numbers = {name: at for at, name in enumerate([*(c.name for c in sgt.compartments), CORE])}
-    conduct = [_conduct(numbers, item, listed) for item in every]
+    conduct = [
+        _conduct(numbers, item, compartment.name in rules.refusing, listed)
+        for compartment, item in zip(sgt.compartments, every, strict=True)
+    ]
     first_exit = {module.name: module.first_exit for module in sgt.modules}
     starts = accumulate((len(module.entries) for module in sgt.modules), initial=0)
     first_entry = dict(zip(first_exit, starts, strict=False))
@@ -188,9 +195,10 @@ def build_policy(
     arrays = _arrays(sgt, rules, views)
     if len(arrays) > largest_table(sgt, bool(views)):
         raise UnsupportedError(f"the policy's views take more than {MOST_BYTES >> 20} MiB")
-    digest = hashlib.sha256(f"{gatekeeper}{rules.refuses_sensitive}".encode() + arrays)
+    outside = rules.refuses_sensitive, CORE in rules.refusing
+    digest = hashlib.sha256(f"{gatekeeper}{outside}".encode() + arrays)
     identity = digest.hexdigest()[:IDENTITY_DIGITS]
-    preamble = PREAMBLE.pack(gatekeeper.encode(), identity.encode(), rules.refuses_sensitive)
+    preamble = PREAMBLE.pack(gatekeeper.encode(), identity.encode(), *outside)
     editor = ObjectEditor(elf.parse_elf(template))
     editor.data(editor.index(SECTION) or 0)[:] = with_header(MAGIC, FORMAT, preamble + arrays)
     return PolicyModule(editor.write(), identity)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
 POLICY_KEYS = (
     "format",
+    "doubtful_writes",
     "compartment",
     "check",
     "block",
@@ -32,10 +34,19 @@ POLICY_KEYS = (
     "program",
     "views",
 )
-GROUP_KEYS = ("modules", "level", "on_violation", "can_call", "deny_calls", "writable_by", "heap")
+GROUP_KEYS = (
+    "modules",
+    "level",
+    "on_violation",
+    "can_call",
+    "deny_calls",
+    "writable_by",
+    "heap",
+    "doubtful_writes",
+)
 BUILT_IN_KEYS = ("functions", "objects")
 STRICT_KEYS = ("private_memory", "shared", "shared_with", "unvetted_calls", "checked_stores")
-OUTSIDE_KEYS = ("on_sensitive", "trusted")
+OUTSIDE_KEYS = ("on_sensitive", "trusted", "doubtful_writes")
 RESPONSES = {response.name.lower(): response for response in Response}
 
 
@@ -57,6 +68,8 @@ class Group(NamedTuple):
     # Of vmlinux.
     functions: tuple[Pattern, ...] = ()
     objects: tuple[Pattern, ...] = ()
+    # None leaves it to the policy's top level.
+    refuses_doubtful: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,19 @@ class Policy:
     grants: tuple[GrantRule, ...] = ()
     seal: SealRules = field(default_factory=SealRules)
     views: ViewRules = field(default_factory=ViewRules)
+    # For all that say nothing of their own, and for code in no compartment.
+    refuses_doubtful: bool = False
+    outside_refuses_doubtful: bool | None = None
+
+    def refusing(self, compartments: Iterable[str]) -> frozenset[str]:
+        """Those of these compartments, and CORE, whose doubtful accesses are refused."""
+        own = {group.name: group.refuses_doubtful for group in self.groups}
+        own[CORE] = self.outside_refuses_doubtful
+        return frozenset(
+            name
+            for name in (*compartments, CORE)
+            if (self.refuses_doubtful if own.get(name) is None else own[name])
+        )
 
     @property
     def built_in(self) -> tuple[Group, ...]:
@@ -93,6 +119,10 @@ def _calls(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...] | None, tuple[Pat
 
 def _says(keys: dict[str, Node], key: str, default: str, other: str) -> bool:
     return key in keys and values.choice(keys[key], (default, other)) == other
+
+
+def _refuses_doubtful(keys: dict[str, Node]) -> bool | None:
+    return _says(keys, "doubtful_writes", "report", "refuse") if "doubtful_writes" in keys else None
 
 
 def _level(keys: dict[str, Node]) -> Level:
@@ -155,15 +185,19 @@ def _group(node: Node) -> Group:
     level = _level(keys)
     if level and not is_private:
         raise wrong(keys["heap"].line, "a strict compartment cannot write the general heap")
+    refuses = _refuses_doubtful(keys)
+    if level and refuses is False:
+        raise wrong(
+            keys["doubtful_writes"].line, "a strict compartment refuses all doubtful writes"
+        )
     conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
     sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
     members = () if modules is node else values.names(modules)
     strict = (level, shared, unvetted, checked, sharers)
-    return Group(name, members, *conduct, *strict, functions, objects)
+    return Group(name, members, *conduct, *strict, functions, objects, bool(level) or refuses)
 
 
-def _outside(node: Node | None) -> tuple[tuple[Pattern, ...], bool]:
-    keys = values.table(node, "[outside]", OUTSIDE_KEYS) if node else {}
+def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:
     trusted = values.names(keys["trusted"]) if "trusted" in keys else ()
     if len(trusted) > MAX_TRUSTED:
         raise wrong(trusted[MAX_TRUSTED].line, f"at most {MAX_TRUSTED} modules can be trusted")
@@ -191,13 +225,16 @@ def parse_policy(data: bytes) -> Policy:
     keys = _top_level(load(text))
     node = keys.get("compartment")
     compartments = values.table(node, "[compartment.NAME]", None) if node else {}
+    outside = values.table(keys["outside"], "[outside]", OUTSIDE_KEYS) if "outside" in keys else {}
     return Policy(
         tuple(map(_group, compartments.values())),
         tuple(map(read_check, _rules(keys, "check"))),
         tuple(map(read_block, _rules(keys, "block"))),
-        *_outside(keys.get("outside")),
+        *_outside(outside),
         text,
         tuple(map(read_grant, _rules(keys, "grant"))),
         read_seal(keys.get("seal")),
         read_views(keys.get("program"), keys.get("views")),
+        bool(_refuses_doubtful(keys)),
+        _refuses_doubtful(outside),
     )

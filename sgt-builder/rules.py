@@ -164,3 +164,5 @@ class Rules:
     refuses_sensitive: bool = False
     openings: Openings = field(default_factory=Openings)
     seals: tuple[Seal, ...] = ()
+    # The compartments, CORE among them for all code outside, whose doubtful accesses are refused.
+    refusing: frozenset[str] = frozenset()

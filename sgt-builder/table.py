@@ -102,6 +102,8 @@ class ExitGate(NamedTuple):
     allocator: Allocator | None = None
     # At the strict level, a bit for each argument through which the callee may write.
     pointers: int = 0
+    # For an allocator: no pointer to what these sites get can leave the compartment.
+    never_escapes: bool = False
 
     @property
     def serves_heap(self) -> bool:
