@@ -187,6 +187,8 @@ class Sgt:
     grants: tuple[Grant, ...]
     # Functions of vmlinux that are helpers when they are called through a pointer, too.
     helpers: frozenset[int]
+    # What retrofit tells the user about doubtful accesses.
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         keys = [key for c in self.compartments for key in range(c.key, c.last_key + 1)]
