@@ -1,4 +1,4 @@
-"""Boot a guest in QEMU, with two CPUs that have PKS and no way out to any network."""
+"""Boot a guest in QEMU, with CPUs that have PKS and no way out to any network."""
 
 from __future__ import annotations
 
@@ -16,8 +16,28 @@ from kofferdam.validation.guest import COMMAND_SECONDS, CONSOLE, KERNEL_OPTIONS,
 from kofferdam.validation.initramfs import Initramfs
 
 PROGRAM = "qemu-system-x86_64"
-MEMORY = "1G"
 RAM_FILE = "ram"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The size of a guest. CPUs and memory are shared evenly among the NUMA nodes, in order."""
+
+    cpus: int = 2
+    gibibytes: int = 1
+    nodes: int = 1
+
+    def __post_init__(self) -> None:
+        if self.nodes < 1 or self.cpus % self.nodes or self.gibibytes % self.nodes:
+            raise KofferdamError(
+                f"{self.cpus} CPUs and {self.gibibytes} GiB cannot be shared evenly"
+                f" among {self.nodes} nodes"
+            )
+
+
+SMALL = Hardware()
+# With this much memory, the kernel uses 1 GiB pages in the direct map of each node.
+BIG = Hardware(cpus=16, gibibytes=6, nodes=2)
 
 
 @dataclass
@@ -49,18 +69,32 @@ class QemuGuest(Guest):
         raise KofferdamError(f"QEMU ended before it answered {command}")
 
 
-def _arguments(folder: Path, cpu: str, agent: socket.socket, monitor: socket.socket) -> list[str]:
+def _hardware_options(folder: Path, hardware: Hardware) -> Iterator[tuple[str, str]]:
+    """Only a guest with one node has its memory in RAM_FILE."""
+    size, cpus = hardware.gibibytes // hardware.nodes, hardware.cpus // hardware.nodes
+    yield "-m", f"{hardware.gibibytes}G"
+    if hardware.nodes == 1:
+        path = folder / RAM_FILE
+        yield "-smp", str(cpus)
+        yield "-object", f"memory-backend-file,id=ram,size={size}G,mem-path={path},share=on"
+        yield "-machine", "pc,memory-backend=ram"
+        return
+    yield "-smp", f"{hardware.cpus},sockets={hardware.nodes}"
+    yield "-machine", "pc"
+    for node in range(hardware.nodes):
+        first = node * cpus
+        yield "-object", f"memory-backend-ram,id=ram{node},size={size}G"
+        yield "-numa", f"node,nodeid={node},cpus={first}-{first + cpus - 1},memdev=ram{node}"
+
+
+def _arguments(
+    folder: Path, cpu: str, hardware: Hardware, agent: socket.socket, monitor: socket.socket
+) -> list[str]:
     options = [
         # With a thread for each CPU, QEMU 7.2 runs stale code after the kernel patches itself.
         ("-accel", "tcg,thread=single"),
         ("-cpu", cpu),
-        ("-smp", "2"),
-        ("-m", MEMORY),
-        (
-            "-object",
-            f"memory-backend-file,id=ram,size={MEMORY},mem-path={folder / RAM_FILE},share=on",
-        ),
-        ("-machine", "pc,memory-backend=ram"),
+        *_hardware_options(folder, hardware),
         ("-display", "none"),
         ("-serial", f"file:{folder / CONSOLE}"),
         ("-chardev", f"socket,id=agent,fd={agent.fileno()}"),
@@ -81,12 +115,13 @@ def _arguments(folder: Path, cpu: str, agent: socket.socket, monitor: socket.soc
 
 
 @contextmanager
-def start_qemu(cpu: str, extra: Sequence[str]) -> Iterator[QemuGuest]:
+def start_qemu(cpu: str, extra: Sequence[str], hardware: Hardware = SMALL) -> Iterator[QemuGuest]:
     """A guest that has only just been switched on. `extra` says what it boots."""
     (agent, their_agent), (monitor, their_monitor) = socket.socketpair(), socket.socketpair()
     with host.scratch() as folder, agent, monitor, monitor.makefile("rw") as replies:
-        command = [host.require(PROGRAM), *_arguments(folder, cpu, their_agent, their_monitor)]
-        with emulator(folder, [*command, *extra], sockets=(their_agent, their_monitor)):
+        arguments = _arguments(folder, cpu, hardware, their_agent, their_monitor)
+        command = [host.require(PROGRAM), *arguments, *extra]
+        with emulator(folder, command, sockets=(their_agent, their_monitor)):
             yield QemuGuest(folder, agent, replies)
 
 
@@ -96,6 +131,7 @@ def boot_qemu(
     root: Initramfs,
     *,
     cpu: str = "max",
+    hardware: Hardware = SMALL,
     options: str = "",
     extra: Sequence[str] = (),
     timeout: float = COMMAND_SECONDS,
@@ -103,7 +139,8 @@ def boot_qemu(
     with host.scratch() as folder:
         root.write(folder / "initramfs")
         files = ("-kernel", str(kernel.absolute()), "-initrd", str(folder / "initramfs"))
-        with start_qemu(cpu, (*files, "-append", f"{KERNEL_OPTIONS} {options}", *extra)) as guest:
+        boot = (*files, "-append", f"{KERNEL_OPTIONS} {options}", *extra)
+        with start_qemu(cpu, boot, hardware) as guest:
             guest.wait_until_ready(timeout)
             guest.qmp("qmp_capabilities")
             yield guest
