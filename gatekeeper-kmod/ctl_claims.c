@@ -27,6 +27,8 @@ static const struct invariant {
 	const char *name, *title;
 	unsigned int traits;
 	const char *shortfall;
+	/* Takes its place unless all doubtful accesses are refused. NULL if they do not matter. */
+	const char *reporting_shortfall;
 } invariants[] = {
 #include "ctl_invariants.h"
 };
@@ -72,11 +74,30 @@ static const char *naming(const char *reason, const char *title, const json_t *n
 	return json_array_size(names) ? text("%s; %s: %s", reason, title, joined(names)) : reason;
 }
 
+/* Adds those whose doubtful accesses are refused to `names`. Returns whether that is everyone. */
+static bool all_refuse(const struct kd_status *state, json_t *names)
+{
+	bool all = state->outside_refuses_doubtful;
+
+	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++) {
+		all &= !!row.refuses_doubtful;
+		if (row.refuses_doubtful && !has_text(names, FIELD(row.compartment)))
+			add_text(names, "%s", FIELD(row.compartment));
+	}
+	if (state->outside_refuses_doubtful)
+		add_text(names, "code outside the compartments");
+	return all;
+}
+
 static const char *why_partial(const struct kd_status *state, const struct invariant *item,
 			       bool seals_creds)
 {
 	const char *reason = item->shortfall;
+	json_t *refusing = json_array();
 
+	if (item->reporting_shortfall && !all_refuse(state, refusing))
+		reason = naming(item->reporting_shortfall, "doubtful accesses are refused for",
+				refusing);
 	if (!uses_keys(state) && item->traits & RULES)
 		reason =
 			has_compartments()

@@ -22,10 +22,14 @@ static const char *const accesses[] = {
 	[KD_STRAY_CALL] = "stray_call",
 	[KD_STRAY_RETURN] = "stray_return",
 };
-static const char *const actions[] = { "logged", "blocked", "killed", "quarantined", "panicked" };
-static const char *const outcomes[] = { "let through", "blocked", "blocked, task killed",
+static const char *const actions[] = { "logged",      "blocked",  "killed",
+				       "quarantined", "panicked", "allowed" };
+static const char *const outcomes[] = { "let through",
+					"blocked",
+					"blocked, task killed",
 					"blocked, compartment quarantined",
-					"blocked, kernel panicked" };
+					"blocked, kernel panicked",
+					"doubtful, carried out" };
 static const char *const sights[] = { "call",	 "pointer_call", "entry",	"write",   "shared",
 				      "pointer", "store",	 "shared_with", "crossing" };
 static const char *const memories[] = { "object", "variable",	"per-cpu-variable",
@@ -64,11 +68,17 @@ static json_t *stack_of(const struct kd_event *event)
 	return frames;
 }
 
+static const char *kind_of(const struct kd_event *event)
+{
+	if (event->access == KD_NOTICE)
+		return "notice";
+	return event->action == KD_ALLOWED ? "doubtful" : "violation";
+}
+
 static json_t *describe(const struct kd_event *event)
 {
 	json_t *line = json_pack("{s:i,s:I,s:o,s:s}", "format", FORMAT, "sequence", event->sequence,
-				 "time", time_of(event), "kind",
-				 event->access == KD_NOTICE ? "notice" : "violation");
+				 "time", time_of(event), "kind", kind_of(event));
 
 #define SET_TEXT(key, field) json_object_set_new(line, key, JSON_FIELD(event->field))
 	if (event->access == KD_NOTICE) {

@@ -24,11 +24,21 @@ static const char *const reasons[] = {
 	[KD_USER_TABLES] = "page-table isolation runs it where the monitor is not mapped",
 };
 
+static const char *doubtful_word(bool refuses)
+{
+	return refuses ? "refuse" : "report";
+}
+
+static json_t *share_of(json_int_t part, json_int_t whole)
+{
+	return whole ? json_real((double)part / whole) : json_null();
+}
+
 /* What the module has been given since the keys went on, and by whom from the general heap. */
 static json_t *heap_of(const struct kd_module *module)
 {
 	json_t *general = json_object(), *apart = json_object();
-	json_int_t bytes = 0, keyed = 0, all = 0;
+	json_int_t bytes = 0, keyed = 0, closed = 0, all = 0;
 	/* Modules are described in the order of their allocators. */
 	static struct kd_allocator row;
 
@@ -41,15 +51,15 @@ static json_t *heap_of(const struct kd_module *module)
 		bytes += row.is_apart ? 0 : row.bytes;
 		all += row.bytes;
 		keyed += row.keyed;
+		closed += row.never_escapes ? row.keyed : 0;
 		if (row.bytes > row.keyed)
 			json_object_set_new(sums, FIELD(row.function),
 					    json_integer(before + row.bytes - row.keyed));
 	}
-	return json_pack("{s:I,s:I,s:o,s:o,s:o,s:o}", "allocated_bytes", bytes, "keyed_bytes",
-			 keyed, "keyed_share",
-			 bytes ? json_real((double)keyed / bytes) : json_null(), "overall_share",
-			 all ? json_real((double)keyed / all) : json_null(), "general", general,
-			 "apart", apart);
+	return json_pack("{s:I,s:I,s:o,s:I,s:o,s:o,s:o,s:o}", "allocated_bytes", bytes,
+			 "keyed_bytes", keyed, "keyed_share", share_of(keyed, bytes),
+			 "closed_bytes", closed, "closed_share", share_of(closed, bytes),
+			 "overall_share", share_of(keyed, all), "general", general, "apart", apart);
 }
 
 static json_t *names_of(const unsigned int *numbers, unsigned int count)
@@ -123,6 +133,8 @@ static json_t *compartments_in_use(const struct kd_status *state)
 					  names_of(row.writers, row.writer_count), "modules"));
 		json_object_set_new(json_object_get(all, name), "borrows_keys",
 				    json_boolean(row.is_tenant));
+		json_object_set_new(json_object_get(all, name), "doubtful_writes",
+				    json_string(doubtful_word(row.refuses_doubtful)));
 		if (row.open_key)
 			json_object_update_new(
 				json_object_get(all, name),
@@ -172,15 +184,17 @@ static json_t *creds_of(const struct kd_creds *creds)
 
 static json_t *counters_of(const struct kd_status *state)
 {
-	return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "violations",
-			 state->violations, "events", state->events, "dropped_events",
-			 state->dropped, "pkrs_writes", state->pkrs_writes, "raises", state->raises,
-			 "single_steps", state->steps, "checked_stores", state->stores,
-			 "compartment_interrupts", state->interrupts, "compartment_nmis",
-			 state->nmis, "compartment_task_switches", state->switches,
-			 "neighbour_writes", state->neighbour_writes, "table_writes",
-			 state->table_writes, "key_loans", state->key_loans, "parked_writes",
-			 state->parked_writes);
+	return json_pack(
+		"{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}",
+		"violations", state->violations, "doubtful_accesses", state->doubtful_accesses,
+		"doubtful_sites", state->doubtful_sites, "opened_data_pages",
+		state->opened_data_pages, "opened_code_pages", state->opened_code_pages, "events",
+		state->events, "dropped_events", state->dropped, "pkrs_writes", state->pkrs_writes,
+		"raises", state->raises, "single_steps", state->steps, "checked_stores",
+		state->stores, "compartment_interrupts", state->interrupts, "compartment_nmis",
+		state->nmis, "compartment_task_switches", state->switches, "neighbour_writes",
+		state->neighbour_writes, "table_writes", state->table_writes, "key_loans",
+		state->key_loans, "parked_writes", state->parked_writes);
 }
 
 enum status command_status(const struct options *options)
@@ -207,6 +221,9 @@ enum status command_status(const struct options *options)
 	json_object_set_new(report, "notes", notes_of(&state));
 	json_object_set_new(report, "invariants", invariants_of(&state, creds.tasks));
 	json_object_set_new(report, "compartments", compartments_in_use(&state));
+	json_object_set_new(report, "outside",
+			    json_pack("{s:s}", "doubtful_writes",
+				      doubtful_word(state.outside_refuses_doubtful)));
 	json_object_set_new(report, "rules", rules_in_use());
 	json_object_set_new(report, "trusted", trusted_in_use());
 	json_object_set_new(report, "sealed", seals_in_use());

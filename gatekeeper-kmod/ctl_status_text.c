@@ -32,8 +32,9 @@ static void print_heap(json_t *heap)
 
 	/* Rounded down, so that 100% means all. */
 	if (bytes)
-		printf("      %lld%% of the %lld bytes that it has allocated were keyed\n",
-		       (json_int_t)(100.0 * number_at(heap, "keyed_bytes") / bytes), bytes);
+		printf("      %lld%% of the %lld bytes that it has allocated were keyed, and %lld%% are closed even to doubtful writes\n",
+		       (json_int_t)(100.0 * number_at(heap, "keyed_bytes") / bytes), bytes,
+		       (json_int_t)(100.0 * number_at(heap, "closed_bytes") / bytes));
 	json_object_foreach(json_object_get(heap, "general"), function, sum)
 		printf("      not keyed: %lld of them, by %s\n", json_integer_value(sum), function);
 	json_object_foreach(json_object_get(heap, "apart"), function, sum)
@@ -75,8 +76,9 @@ static void print_compartments(json_t *compartments, bool gates_only)
 		       flag_at(item, "restricted") ? ", limited by can_call" : "",
 		       flag_at(item, "quarantined") ? ", QUARANTINED" : "");
 		if (!gates_only)
-			printf("    heap: %s; pool: %lld KiB\n", string_at(item, "heap"),
-			       number_at(item, "pool_bytes") / 1024);
+			printf("    heap: %s; pool: %lld KiB; doubtful writes: %s\n",
+			       string_at(item, "heap"), number_at(item, "pool_bytes") / 1024,
+			       string_at(item, "doubtful_writes"));
 		if (json_object_get(item, "shared_key"))
 			printf("    private memory: %s; key of the shared: %lld; stacks: %lld\n",
 			       string_at(item, "private_memory"), number_at(item, "shared_key"),
@@ -181,6 +183,9 @@ void print_status(const json_t *report)
 	if (*string_at(report, "policy"))
 		printf("Policy: %s. Sensitive sequences in outside modules: %s.\n",
 		       string_at(report, "policy"), string_at(report, "on_sensitive"));
+	if (*string_at(report, "policy") && !flag_at(report, "gates_only"))
+		printf("Doubtful writes by code outside the compartments: %s.\n",
+		       string_at(json_object_get(report, "outside"), "doubtful_writes"));
 	print_names("Trusted", json_object_get(report, "trusted"));
 	print_names("Sealed", json_object_get(report, "sealed"));
 	print_tables(json_object_get(report, "page_tables"));

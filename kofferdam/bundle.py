@@ -21,6 +21,7 @@ from kofferdam.kernel_file import KernelFile, read_file
 from kofferdam.pipeline import CTL, REWRITES
 from kofferdam.rewriter.monitor_abi import POLICY
 from kofferdam.rulebook import Retrofit
+from kofferdam.sgt.rules import CORE
 
 FORMAT = 1
 MANIFEST, SGT, VIEWS = "manifest.json", "sgt.json", "views.json"
@@ -121,6 +122,9 @@ def write_bundle(
             ],
             "trusted": list(result.rules.trusted),
             "denied": _denied(result),
+            "reports_doubtful": sorted(
+                {CORE, *(c.name for c in result.sgt.compartments)} - result.rules.refusing
+            ),
             "seals": result.seal.asks_for_keys,
             "built_in": [module.name for module in result.sgt.modules if module.built_in],
             "page_tables": result.seal.page_tables,

@@ -72,6 +72,11 @@ class Violation(NamedTuple):
     # For a check or block, its line in the policy.
     line: int
 
+    @classmethod
+    def of_event(cls, event: Mapping[str, Any]) -> Violation:
+        texts = (event[key] for key in cls._fields if key != "line")
+        return cls._make((*texts, event.get("line", 0)))
+
 
 def read_members(bundle: Bundle) -> dict[str, Member]:
     table = bundle.table
@@ -120,6 +125,7 @@ class Training:
     # These two are keyed by what tells one event from another, since saved files may overlap.
     _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
     _dropped: dict[str, int] = field(default_factory=dict)
+    doubtful: set[Violation] = field(default_factory=set)
     cut_off: bool = False
 
     @property
@@ -157,10 +163,10 @@ class Training:
             self._profile(event)
         elif event["kind"] == "dropped":
             self._dropped[event["time"]] = max(self._dropped.get(event["time"], 0), event["count"])
+        elif event["kind"] == "doubtful":
+            self.doubtful.add(Violation.of_event(event))
         elif event["kind"] == "violation":
-            texts = (event[key] for key in Violation._fields if key != "line")
-            violation = Violation._make((*texts, event.get("line", 0)))
-            key = violation, event["sequence"], event["time"]
+            key = Violation.of_event(event), event["sequence"], event["time"]
             self._violations[key] = max(self._violations.get(key, 0), event["count"])
 
     def _profile(self, event: Mapping[str, Any]) -> None:

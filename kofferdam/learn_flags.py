@@ -95,6 +95,20 @@ def violation_flags(training: Training) -> list[Flag]:
     return [_flag(training, violation, count) for violation, count in sorted(totals.items())]
 
 
+def doubtful_flags(training: Training) -> list[Flag]:
+    places = {
+        seen._replace(target=_symbol(seen.target), caller=_symbol(seen.caller))
+        for seen in training.doubtful
+    }
+    return [
+        Flag(
+            f"{seen.compartment} made a doubtful {seen.access} of {seen.target} (from "
+            f'{seen.caller}). Enforce mode carries it out, unless doubtful_writes = "refuse".'
+        )
+        for seen in sorted(places)
+    ]
+
+
 def gap_flags(training: Training) -> Iterator[Flag]:
     if training.cut_off:
         yield Flag(

@@ -12,7 +12,7 @@ from kofferdam.inputs import ModuleTree, TreeIndex
 from kofferdam.learn_calls import Calls, choose_calls, power_of
 from kofferdam.learn_checks import Adviser, Evidence, Suggestion
 from kofferdam.learn_events import Training
-from kofferdam.learn_flags import Flag, gap_flags, violation_flags
+from kofferdam.learn_flags import Flag, doubtful_flags, gap_flags, violation_flags
 from kofferdam.learn_strict import StrictLearner
 from kofferdam.learn_views import view_flags, view_paragraphs, view_summary
 from kofferdam.sgt.checks_reading import locate
@@ -153,6 +153,10 @@ class Learner:
             yield from text.pair("on_violation", group.on_violation.name.lower())
         if not group.private_heap:
             yield from text.pair("heap", "general")
+        if group.refuses_doubtful is not None and not group.level:
+            yield from text.pair(
+                "doubtful_writes", "refuse" if group.refuses_doubtful else "report"
+            )
         if group.writable_by:
             yield from text.pair("writable_by", _texts(group.writable_by))
         if group.can_call is not None:
@@ -204,6 +208,7 @@ class Learner:
             grants += tables
             flags += (*grant_flags, *self._strict(compartment).sharing_flags())
             summary.append(f"Compartment {compartment.name}: {text.counted(len(tables), 'grant')}")
+        flags += doubtful_flags(self.training)
         suggestions = self._suggestions()
         indexes = [s for s in suggestions if s.evidence is Evidence.UNCHECKED_INDEX]
         # However many indexes there are, they leave room for the checks that are safe.
@@ -217,8 +222,9 @@ class Learner:
             "Read each FLAG before you enforce it. Denied calls are globs, so that a kernel "
             "without one gives only a warning."
         )
+        refuses = text.pair("doubtful_writes", "refuse") if self.policy.refuses_doubtful else ()
         paragraphs = [
-            [*text.comment(heading), f"format = {FORMAT}"],
+            [*text.comment(heading), f"format = {FORMAT}", *refuses],
             *_flag_paragraphs(flags + unshown),
             *(list(self._compartment(*item)) for item in calls.items()),
             *text.kept_tables(self.policy.text),

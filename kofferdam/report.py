@@ -18,7 +18,7 @@ from kofferdam.gate_profile import Profile
 
 PAGE = host.PACKAGE / "page"
 CLAIMS = host.PACKAGE / "gatekeeper/ctl_invariants.h"
-CLAIM = re.compile(r'\{ "(.+?)", "(.+?)", ([\w |]+),\s+"(.+?)" \}')
+CLAIM = re.compile(r'\{ "(.+?)", "(.+?)", ([\w |]+),\s+"(.+?)",\s+(?:NULL|"(.+?)") \}')
 
 
 def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -26,7 +26,9 @@ def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping
     if validation and validation["status"]:
         return dict(validation["status"]["invariants"])
     found = {}
-    for name, title, traits, shortfall in CLAIM.findall(CLAIMS.read_text()):
+    reports = bundle.manifest["policy"].get("reports_doubtful")
+    for name, title, traits, refusing, reporting in CLAIM.findall(CLAIMS.read_text()):
+        shortfall = reporting if reporting and reports else refusing
         found[name] = {"title": title, "state": "partial", "reason": shortfall}
         if "VIEWS" in traits and not bundle.programs:
             found[name] |= {"state": "off", "reason": "programs are not confined"}

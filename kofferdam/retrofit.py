@@ -162,4 +162,5 @@ def summary(result: rulebook.Retrofit, output: Path) -> Iterator[str]:
         yield f"Trusted to read and patch code: {', '.join(result.rules.trusted)}"
     if result.rules.refuses_sensitive:
         yield "Other modules outside are refused if they keep a sensitive sequence"
+    yield from result.sgt.notes
     yield f"Wrote {output}. Copy it to the target, and run its kofferdam-ctl apply there."

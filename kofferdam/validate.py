@@ -98,6 +98,7 @@ class _Validation:
         events = self.guests[1].events()
         self.profile = Profile.of_events(events) - at_start
         yield judged("monitor", "events", violations_in(events), "no violation")
+        yield validate_checks.list_doubtful(events)
 
     def _errors(self, guest: Guest) -> Counter[str]:
         taint = int(guest.read("/proc/sys/kernel/tainted"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -49,6 +49,17 @@ def judged(group: str, name: str, problems: Sequence[str], otherwise: str = "") 
         return Check(group, name, Verdict.PASSED, otherwise)
     more = [f"and {len(problems) - LINES_SHOWN} more"] if len(problems) > LINES_SHOWN else []
     return Check(group, name, Verdict.FAILED, "\n".join([*problems[:LINES_SHOWN], *more]))
+
+
+def list_doubtful(events: Iterable[Mapping[str, Any]]) -> Check:
+    """Doubtful accesses give the stock result, so they are listed and fail nothing."""
+    lines = [
+        f"{e['compartment']}: {e['access']} of {e['target']} from {e['caller']}"
+        for e in events
+        if e["kind"] == "doubtful"
+    ]
+    said = f"reported and carried out: {len(lines) or 'none'}"
+    return Check("monitor", "doubtful", Verdict.PASSED, "\n".join([said, *lines]))
 
 
 def _differences(stock: str, retrofit: str) -> Iterator[str]:

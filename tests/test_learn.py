@@ -32,12 +32,14 @@ pytestmark = pytest.mark.xdist_group("learn")
 
 OWN_POLICY = """\
 Format = 1
+doubtful_writes = "refuse"
 [compartment.files]
 modules = ["fat", "vfa?"]
 on_violation = "log"
 deny_calls = ["generic_block_bmap"]
 [compartment.netlink]
 modules = ["nfnetlink"]
+doubtful_writes = "report"
 [compartment.tables]
 modules = ["nf_tables"]
 
@@ -195,6 +197,9 @@ def test_the_bundles_own_rules_are_kept_with_their_comments(learned):
     assert "generic_block_bmap" in files["deny_calls"]
     assert policy["block"] == [{"function": "nf_tables_newset", "returns": "-EPERM"}]
     assert policy["outside"] == {"trusted": ["agent"]}
+    assert policy["doubtful_writes"] == "refuse"
+    assert "doubtful_writes" not in files
+    assert policy["compartment"]["netlink"]["doubtful_writes"] == "report"
     renames = [check for check in policy["check"] if "vfat_rename2" in check["function"]]
     assert renames == tomllib.loads(OWN_POLICY)["check"]
     assert "# Advisory 7: no sets.\n# until the fix\n[[block]]" in learned.text
@@ -233,6 +238,16 @@ def test_the_policy_and_its_suggestions_resolve_on_each_release(stock, learned):
     denied = {exits[module][index].name for module, index, _ in conduct["files"].denied}
     assert {"blkdev_issue_discard", "generic_block_bmap"} <= denied
     assert len(resolve_checks(job.image.kernel, policy, TreeIndex(tree)).functions) >= 4
+
+
+def test_a_doubtful_access_is_listed_and_is_no_violation(audited, learned):
+    event = violation("write", "init_net+0x8/0x40", "core", kind="doubtful", action="allowed")
+    training = trained(audited, saved([*SAMPLE, event]))
+    result = derive(audited, training)
+    assert not training.violations
+    assert tomllib.loads(result.text) == tomllib.loads(learned.text)
+    (flag,) = set(result.flags) - set(learned.flags)
+    assert flag.startswith("files made a doubtful write of init_net (from fat_fill_super [fat])")
 
 
 def test_violations_are_flagged_and_allow_nothing(audited, learned):

@@ -29,6 +29,20 @@
   changed_when: false
   failed_when: kofferdam_status.stdout == ''
 
+- name: List the doubtful accesses, which are carried out and stop nothing
+  when: (kofferdam_status.stdout | from_json).counters.doubtful_sites > 0
+  block:
+    - name: Read the events
+      ansible.builtin.command:
+        argv: ["{{ kofferdam_ctl }}", events]
+      register: kofferdam_listed
+      changed_when: false
+      failed_when: false
+
+    - name: Show the doubtful ones
+      ansible.builtin.debug:
+        msg: "{{ kofferdam_listed.stdout_lines | select('search', ': doubtful, carried out') | list }}"
+
 - name: Go on only if it is clean on every host
   vars:
     now: "{{ kofferdam_status.stdout | from_json }}"
