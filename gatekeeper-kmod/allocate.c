@@ -33,7 +33,7 @@ struct request {
 	const struct kd_sgt_exit *exit;
 	ulong *arguments;
 	/* 0 if the compartment shares the general heap. */
-	u32 key;
+	u32 key, heap;
 	/* At the strict level: the key of what cannot be private, and whose the object is. */
 	u32 open_key, tag;
 	u32 gfp;
@@ -41,9 +41,15 @@ struct request {
 	void *subject;
 };
 
-static void *private_kmalloc(u32 key, ulong size, u32 gfp)
+/* No page of a strict compartment is ever opened, so it needs no closed heap. */
+bool kd_wants_closed_heap(const struct kd_sgt_exit *exit)
 {
-	union kmem_cache *cache = kd_cache_for(key, size);
+	return exit->never_escapes && !kd_has_strict_level(&kd_sgt.modules[exit->module]);
+}
+
+static void *private_kmalloc(u32 heap, ulong size, u32 gfp)
+{
+	union kmem_cache *cache = kd_cache_for(heap, size);
 	struct kd_offer *offer;
 	void *memory;
 
@@ -51,7 +57,7 @@ static void *private_kmalloc(u32 key, ulong size, u32 gfp)
 		return NULL;
 	if (size <= KD_LARGEST_OBJECT)
 		return cache ? kmem_cache_alloc(cache, gfp) : NULL;
-	offer = kd_offer(kd_pool_get(key, get_order(size), gfp), get_order(size));
+	offer = kd_offer(kd_pool_get(heap, get_order(size), gfp), get_order(size));
 	memory = offer ? kmalloc_large_node(size, gfp, NO_NODE) : NULL;
 	kd_offer_end(offer);
 	return memory;
@@ -63,9 +69,9 @@ static u32 as_first_try(u32 gfp)
 	return (gfp | GFP__NOWARN | GFP__NORETRY) & ~(GFP__NOFAIL | GFP__RETRY_MAYFAIL);
 }
 
-static union page *private_pages(u32 key, u32 order, u32 gfp)
+static union page *private_pages(u32 heap, u32 order, u32 gfp)
 {
-	union page *page = gfp & GFP_PLACED ? NULL : kd_pool_get(key, order, gfp);
+	union page *page = gfp & GFP_PLACED ? NULL : kd_pool_get(heap, order, gfp);
 
 	return page ? kd_frames_prepare(page, order, as_first_try(gfp)) : NULL;
 }
@@ -76,7 +82,8 @@ static void *private_scratch(const struct request *request)
 	if (request->subject != names_cachep ||
 	    READ_ONCE(kd_all_loaded[request->exit->module].presence) != KD_REWRITTEN)
 		return NULL;
-	return private_kmalloc(request->key, names_cachep->object_size, as_first_try(request->gfp));
+	return private_kmalloc(request->heap, names_cachep->object_size,
+			       as_first_try(request->gfp));
 }
 
 /* The kernel would warn of a buffer that is not from the cache that it is given back to. */
@@ -100,17 +107,18 @@ static ulong before(const struct request *request)
 	switch (request->exit->way) {
 	case KD_WAY_KMALLOC:
 	case KD_WAY_KVMALLOC:
-		return (ulong)private_kmalloc(request->key, request->size,
+		return (ulong)private_kmalloc(request->heap, request->size,
 					      as_first_try(request->gfp));
 	case KD_WAY_PAGES:
-		return (ulong)private_pages(request->key, request->size, request->gfp);
+		return (ulong)private_pages(request->heap, request->size, request->gfp);
 	case KD_WAY_PAGES_ADDRESS:
-		page = private_pages(request->key, request->size, request->gfp);
+		page = private_pages(request->heap, request->size, request->gfp);
 		return page ? page_address(page) : 0;
 	case KD_WAY_PAGES_BULK:
 		/* The kernel's function fills what is left of the array, and counts. */
 		for (u32 i = 0; pages && i < request->size; i++)
-			if (!pages[i] && !(pages[i] = private_pages(request->key, 0, request->gfp)))
+			if (!pages[i] &&
+			    !(pages[i] = private_pages(request->heap, 0, request->gfp)))
 				break;
 		return 0;
 	case KD_WAY_OBJECT:
@@ -131,7 +139,8 @@ static void count(const struct request *request, ulong address, ulong bytes)
 	const struct kd_sgt_module *row = &kd_sgt.modules[request->exit->module];
 	bool is_keyed = request->key && kd_owns(kd_compartment_of(row), kd_holder_at(address));
 
-	kd_heap_count(request->exit, bytes, is_keyed);
+	kd_heap_count(request->exit, bytes,
+		      is_keyed && (request->heap == request->key || kd_is_closed_heap(address)));
 	if (is_keyed && kd_has_strict_level(row) && in_direct_map(address))
 		kd_tag_set(address, bytes, request->tag);
 }
@@ -140,7 +149,7 @@ static void count(const struct request *request, ulong address, ulong bytes)
 static void key_in_place(const struct request *request, ulong address, ulong size)
 {
 	if (request->key && !(request->gfp & GFP__MOVABLE) && kd_may_retag(request->gfp) &&
-	    kd_key_at(address) == KD_KEY_HEAP && !kd_retag(address, size, request->open_key))
+	    kd_holder_at(address) == KD_KEY_HEAP && !kd_retag(address, size, request->open_key))
 		kd_retag(address, size, KD_KEY_HEAP);
 	count(request, address, size);
 }
@@ -162,7 +171,7 @@ static void key_area(const struct request *request, ulong address)
 
 static ulong move(const struct request *request, void *buffer, ulong size)
 {
-	void *moved = private_kmalloc(request->key, size, as_first_try(request->gfp));
+	void *moved = private_kmalloc(request->heap, size, as_first_try(request->gfp));
 
 	if (!moved)
 		return (ulong)buffer;
@@ -184,7 +193,9 @@ static ulong take_buffer(const struct request *request, ulong result)
 		return result;
 	if (request->exit->way == KD_WAY_COPY) {
 		size = ksize((void *)result);
-		if (request->key && kd_key_at(result) == KD_KEY_HEAP)
+		/* krealloc() may have left an object where it was, in either heap. */
+		if (request->key && (kd_holder_at(result) == KD_KEY_HEAP ||
+				     kd_is_closed_heap(result) != (request->heap != request->key)))
 			result = move(request, (void *)result, size);
 	}
 	if (size > KD_LARGEST_OBJECT)
@@ -321,6 +332,7 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 		.exit = exit,
 		.arguments = frame->arguments,
 		.key = READ_ONCE(kd_private_keys[key]) ? key : 0,
+		.heap = kd_wants_closed_heap(exit) ? kd_closed_heap(key) : key,
 		.open_key = is_private ? open_key : key,
 		.tag = caller ? caller->tag : 0,
 		.gfp = argument(frame, exit->flags, GFP_KERNEL),

@@ -10,7 +10,9 @@
 #define WINDOW 8
 #define ORDER_SHIFT 16
 /* The most that one revert destroys. */
-#define REAPED (1 << (KD_CACHE_BITS - 1))
+#define REAPED (1 << KD_CACHE_BITS)
+/* A compartment can have two sets of caches. */
+#define TABLE_BITS (KD_CACHE_BITS + 1)
 
 #if OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE >= 0
 #define SLAB_SKIP_KFENCE (1u << OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE)
@@ -42,20 +44,20 @@ int slab_unmergeable(union kmem_cache *cache);
 void *allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth);
 
 static const u16 sizes[] = { 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192 };
-static union kmem_cache *kmalloc_sets[KD_HOLDERS][ARRAY_SIZE(sizes)];
+static union kmem_cache *kmalloc_sets[KD_HEAPS][ARRAY_SIZE(sizes)];
 
-/* `cache` and `key` are 0 in a free row. `module` is NULL for kmalloc's. */
+/* `cache` and `heap` are 0 in a free row. `module` is NULL for kmalloc's. */
 static struct served {
 	ulong cache;
 	const struct kd_sgt_module *module;
 	/* Of a strict module's: the tag of the first function that took an object from it. */
 	u8 tag;
-	u16 key;
-} table[(1 << KD_CACHE_BITS) + WINDOW];
+	u16 heap;
+} table[(1 << TABLE_BITS) + WINDOW];
 
 static struct served *window_of(const union kmem_cache *cache)
 {
-	return &table[hash_address((ulong)cache, KD_CACHE_BITS)];
+	return &table[hash_address((ulong)cache, TABLE_BITS)];
 }
 
 /* Any context. The cache need not be one. */
@@ -68,7 +70,7 @@ static struct served *find(const union kmem_cache *cache)
 }
 
 /* With no room, the cache stays in the general heap, and status shows that. */
-static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *module)
+static void serve(union kmem_cache *cache, u32 heap, const struct kd_sgt_module *module)
 {
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
@@ -79,7 +81,7 @@ static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *
 						__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
 			WRITE_ONCE(row->module, module);
 			WRITE_ONCE(row->tag, 0);
-			WRITE_ONCE(row->key, key);
+			WRITE_ONCE(row->heap, heap);
 			break;
 		}
 	}
@@ -89,22 +91,22 @@ static void serve(union kmem_cache *cache, u32 key, const struct kd_sgt_module *
 static void drop(struct served *row)
 {
 	kd_set(row->module, NULL);
-	kd_set(row->key, 0);
+	kd_set(row->heap, 0);
 	kd_set(row->cache, 0);
 }
 
 /* Small slabs are used for kmalloc, to save memory, and for others in place of a new chunk. */
 static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct served *row, u32 gfp)
 {
-	u32 key = READ_ONCE(row->key), order = cache->oo >> ORDER_SHIFT;
+	u32 heap = READ_ONCE(row->heap), order = cache->oo >> ORDER_SHIFT;
 	u32 least = cache->min >> ORDER_SHIFT;
 	union page *page = NULL;
 
-	if (!READ_ONCE(kd_private_keys[key]) || gfp & GFP__THISNODE)
+	if (!READ_ONCE(kd_private_keys[kd_heap_key(heap)]) || gfp & GFP__THISNODE)
 		return NULL;
 	if (READ_ONCE(row->module) && order > least && order <= KD_POOL_ORDER)
-		page = kd_pool_take(key, order);
-	return page ? kd_offer(page, order) : kd_offer(kd_pool_get(key, least, gfp), least);
+		page = kd_pool_take(heap, order);
+	return page ? kd_offer(page, order) : kd_offer(kd_pool_get(heap, least, gfp), least);
 }
 
 void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth)
@@ -165,16 +167,20 @@ static bool is_single(union kmem_cache *cache)
 	return cache->refcount == 1 && slab_unmergeable(cache);
 }
 
-static void complete_set(const struct kd_sgt_compartment *compartment, u32 key)
+/* Make those of a heap's kmalloc caches that it lacks. Needs kd_lock. */
+void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap)
 {
 	char use[sizeof("-circle4294967295")] = "";
+	u32 key = kd_heap_key(heap);
 
-	if (key > compartment->open_key)
+	if (heap != key)
+		snprintf(use, sizeof(use), "-closed");
+	else if (key > compartment->open_key)
 		snprintf(use, sizeof(use), "-circle%u", key);
 	else if (key > compartment->key)
 		snprintf(use, sizeof(use), "-shared");
 	for (u32 i = 0; i < ARRAY_SIZE(sizes); i++) {
-		union kmem_cache *cache = kmalloc_sets[key][i];
+		union kmem_cache *cache = kmalloc_sets[heap][i];
 
 		if (cache || (kd_is_private_key(key) && sizes[i] < KD_TAG_GRAIN) ||
 		    !(cache = create(compartment->name, use, sizes[i])))
@@ -185,21 +191,14 @@ static void complete_set(const struct kd_sgt_compartment *compartment, u32 key)
 		}
 		/* reap() would miss an object that KFENCE placed. No caller may set this. */
 		cache->flags |= SLAB_SKIP_KFENCE;
-		serve(cache, key, NULL);
-		kd_set(kmalloc_sets[key][i], cache);
+		serve(cache, heap, NULL);
+		kd_set(kmalloc_sets[heap][i], cache);
 	}
 }
 
-/* Those that the compartment lacks. Needs kd_lock. */
-void kd_caches_create(const struct kd_sgt_compartment *compartment)
+union kmem_cache *kd_cache_for(u32 heap, ulong size)
 {
-	kd_for_each_key(key, compartment)
-		complete_set(compartment, key);
-}
-
-union kmem_cache *kd_cache_for(u32 key, ulong size)
-{
-	u32 i = 0;
+	u32 key = kd_heap_key(heap), i = 0;
 
 	/* An audit must be able to tell whose each object is, too. */
 	if (size < KD_TAG_GRAIN &&
@@ -208,7 +207,7 @@ union kmem_cache *kd_cache_for(u32 key, ulong size)
 		size = KD_TAG_GRAIN;
 	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
 		i++;
-	return i < ARRAY_SIZE(sizes) ? load_acquire(kmalloc_sets[key][i]) : NULL;
+	return i < ARRAY_SIZE(sizes) ? load_acquire(kmalloc_sets[heap][i]) : NULL;
 }
 
 /*
@@ -334,8 +333,8 @@ bool kd_cache_is_of(const union kmem_cache *cache, u32 rights)
 {
 	const struct served *row = find(cache);
 
-	return row &&
-	       kd_key_owner(READ_ONCE(row->key)) == &kd_sgt.compartments[kd_rights_number(rights)];
+	return row && kd_key_owner(kd_heap_key(READ_ONCE(row->heap))) ==
+			      &kd_sgt.compartments[kd_rights_number(rights)];
 }
 
 /* A strict module takes an object of its own cache, which stays as widely shared as that is. */
@@ -343,12 +342,12 @@ void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartmen
 		   u8 tag)
 {
 	struct served *row = find(cache);
-	u32 had = row ? READ_ONCE(row->key) : 0;
+	u32 had = row ? READ_ONCE(row->heap) : 0;
 
 	if (!kd_owns(user, had))
 		return;
 	if (had < key && had <= user->open_key)
-		kd_set(row->key, key);
+		kd_set(row->heap, key);
 	if (tag && !READ_ONCE(row->tag))
 		kd_set(row->tag, tag);
 }
@@ -358,6 +357,6 @@ u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared)
 {
 	const struct served *row = find(cache);
 
-	*is_shared = row && !kd_is_private_key(READ_ONCE(row->key));
+	*is_shared = row && !kd_is_private_key(READ_ONCE(row->heap));
 	return row ? READ_ONCE(row->tag) : 0;
 }

@@ -20,6 +20,14 @@ bool kd_is_guard_page(ulong address)
 	       kd_chunk_of(address);
 }
 
+/* Is this on a page of a closed heap? The address may be any. */
+bool kd_is_closed_heap(ulong address)
+{
+	const struct chunk *chunk = in_direct_map(address) ? kd_chunk_of(address) : NULL;
+
+	return chunk && chunk->heap != kd_heap_key(chunk->heap);
+}
+
 /* Of an object in a slab, or of each page of a block. */
 void kd_tag_set(ulong start, ulong size, u8 tag)
 {

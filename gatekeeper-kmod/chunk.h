@@ -18,7 +18,7 @@ struct chunk {
 	/* Those of a caller that can wait for a key to be changed back. No others are handed over.
 	 */
 	u64 patient;
-	u32 order, key;
+	u32 order, heap;
 	/* At the strict level: who allocated what starts at each grain, from the second page on. */
 	u8 tags[];
 };

@@ -80,20 +80,31 @@ void kd_heap_review(void)
 				   kd_rules && kd_rules->policy->conduct[number].private_heap);
 }
 
-static bool uses(const struct kd_sgt_module *row, u32 ways)
+/* A bit for each way in which the module allocates from closed heaps, or from the others. */
+static u32 ways_of(const struct kd_sgt_module *row, bool is_closed)
 {
+	u32 ways = 0;
+
 	kd_for_each_row(exit, kd_sgt.exits, row->exits)
-		if (ways >> exit->way & 1)
-			return true;
-	return false;
+		ways |= (kd_wants_closed_heap(exit) == is_closed) << exit->way;
+	return ways;
+}
+
+static void prepare_heap(const struct kd_sgt_compartment *compartment, u32 heap, u32 ways)
+{
+	const u32 kmalloc = 1 << KD_WAY_KMALLOC | 1 << KD_WAY_KVMALLOC | 1 << KD_WAY_COPY;
+	const u32 pages = 1 << KD_WAY_PAGES | 1 << KD_WAY_PAGES_ADDRESS | 1 << KD_WAY_PAGES_BULK;
+
+	if (ways & kmalloc)
+		kd_caches_create(compartment, heap);
+	/* Its first allocation may be atomic. */
+	if (ways & (kmalloc | pages | 1 << KD_WAY_NEW_CACHE))
+		kd_pool_prime(heap);
 }
 
 /* Give each loaded module what it needs. Without memory for that, it uses the general heap. */
 void kd_heap_follow(void)
 {
-	const u32 kmalloc = 1 << KD_WAY_KMALLOC | 1 << KD_WAY_KVMALLOC | 1 << KD_WAY_COPY;
-	const u32 pages = 1 << KD_WAY_PAGES | 1 << KD_WAY_PAGES_ADDRESS | 1 << KD_WAY_PAGES_BULK;
-
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
 		const struct kd_sgt_compartment *compartment = kd_compartment_of(row);
 		const union module *module = kd_loaded(row)->module;
@@ -102,15 +113,11 @@ void kd_heap_follow(void)
 		    followed[row - kd_sgt.modules])
 			continue;
 		kd_set(followed[row - kd_sgt.modules], true);
-		if (uses(row, kmalloc))
-			kd_caches_create(compartment);
-		if (uses(row, 1 << KD_WAY_NEW_CACHE) && !row->is_built_in)
-			kd_caches_adopt(row);
-		/* Its first allocation may be atomic. */
 		kd_for_each_key(key, compartment)
-			if (uses(row, kmalloc | pages | 1 << KD_WAY_NEW_CACHE) &&
-			    !kd_pool_bytes(key))
-				kd_pool_grow(key, 0, GFP_KERNEL);
+			prepare_heap(compartment, key, ways_of(row, false));
+		prepare_heap(compartment, kd_closed_heap(compartment->key), ways_of(row, true));
+		if (ways_of(row, false) >> KD_WAY_NEW_CACHE & 1 && !row->is_built_in)
+			kd_caches_adopt(row);
 	}
 }
 

@@ -12,6 +12,22 @@
 #define KD_POOL_ORDER 4
 #define KD_LARGEST_OBJECT 8192
 
+/*
+ * Each key has two heaps. The first has the key's number. The second is closed: it holds only
+ * objects that are proved never to leave their compartment, and its pages are never opened.
+ */
+#define KD_HEAPS (2 * KD_HOLDERS)
+
+static inline u32 kd_closed_heap(u32 key)
+{
+	return key + KD_HOLDERS;
+}
+
+static inline u32 kd_heap_key(u32 heap)
+{
+	return heap < KD_HOLDERS ? heap : heap - KD_HOLDERS;
+}
+
 /* heap.c. These need kd_lock. */
 int kd_heap_init(void);
 int kd_heap_start(void);
@@ -28,6 +44,9 @@ extern bool kd_private_keys[KD_HOLDERS];
 long *kd_heap_enter(void);
 void kd_heap_leave(long *users);
 void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed);
+
+/* allocate.c */
+bool kd_wants_closed_heap(const struct kd_sgt_exit *exit);
 
 /* keeper.c */
 int kd_threads_start(void);
@@ -47,17 +66,19 @@ long kd_timer_left(const struct kd_timer *timer);
 
 /* pools.c */
 void kd_pools_start(void);
+void kd_pool_prime(u32 heap);
 void kd_pools_tend(void);
 void kd_pools_dissolve(void);
-bool kd_pool_grow(u32 key, u32 order, u32 gfp);
-union page *kd_pool_take(u32 key, u32 order);
-union page *kd_pool_get(u32 key, u32 order, u32 gfp);
+bool kd_pool_grow(u32 heap, u32 order, u32 gfp);
+union page *kd_pool_take(u32 heap, u32 order);
+union page *kd_pool_get(u32 heap, u32 order, u32 gfp);
 bool kd_pool_give(union page *page, u32 order);
 ulong kd_pool_bytes(u32 key);
 bool kd_pool_hand_over(ulong address, u32 key);
 
 /* chunk.c */
 bool kd_is_guard_page(ulong address);
+bool kd_is_closed_heap(ulong address);
 /* Private objects start at least this far apart, so that each can have a tag. */
 #define KD_TAG_GRAIN 64
 /* In a tag: the compartment has handed the object to the core. */
@@ -85,8 +106,8 @@ struct kd_offer *kd_offer(union page *page, u32 order);
 void kd_offer_end(struct kd_offer *offer);
 
 /* caches.c */
-void kd_caches_create(const struct kd_sgt_compartment *compartment);
-union kmem_cache *kd_cache_for(u32 key, ulong size);
+void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap);
+union kmem_cache *kd_cache_for(u32 heap, ulong size);
 union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *arguments);
 void kd_cache_adopt(union kmem_cache *cache, const struct kd_sgt_module *row);
 void kd_caches_adopt(const struct kd_sgt_module *row);

@@ -11,7 +11,7 @@ static const union kmem_cache *cache_at(ulong address, ulong *offset)
 	const union kmem_cache *cache;
 	const union page *slab;
 
-	if (!in_direct_map(address) || kd_key_at(address) < KD_KEY_FIRST_COMPARTMENT)
+	if (!in_direct_map(address) || kd_holder_at(address) < KD_KEY_FIRST_COMPARTMENT)
 		return NULL;
 	slab = head_page(page_at(address));
 	cache = READ_ONCE(slab->slab_cache);

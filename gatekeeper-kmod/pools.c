@@ -29,7 +29,7 @@ static struct pool {
 	union page *returned;
 	/* Likewise, those that had been handed over. They await the pool's key. */
 	union page *strayed;
-} pools[KD_HOLDERS];
+} pools[KD_HEAPS];
 
 struct held {
 	ulong flags;
@@ -201,7 +201,7 @@ bool kd_pool_give(union page *page, u32 order)
 
 	if (key >= KD_KEY_FIRST_COMPARTMENT && kd_frames_are_sound(page, order)) {
 		kd_frames_clean(page, order);
-		pool = lock(chunk ? chunk->key : key, &held);
+		pool = lock(chunk ? chunk->heap : key, &held);
 		if (!chunk)
 			push(&pool->returned, page, 1 << order);
 		held.wake = !chunk || give_to_chunk(pool, chunk, page, 1 << order);
@@ -229,7 +229,7 @@ bool kd_pool_hand_over(ulong address, u32 key)
 	chunk = kd_chunk_of(address);
 	page = chunk ? bits((address - (ulong)chunk) / PAGE_SIZE, 1) & chunk->patient : 0;
 	/* A page that has been freed has no tag. */
-	is_done = page && chunk->key == key && *tag_in(chunk, address & PAGE_MASK) &&
+	is_done = page && chunk->heap == key && *tag_in(chunk, address & PAGE_MASK) &&
 		  kd_retag_lazily(address, key, key + 1);
 	if (is_done)
 		chunk->handed |= page;
@@ -258,7 +258,7 @@ static bool add_chunk(u32 key, union page *page, u32 order)
 	struct held held;
 	struct pool *pool;
 
-	if (!kd_retag(start + PAGE_SIZE, last - start - PAGE_SIZE, key) ||
+	if (!kd_retag(start + PAGE_SIZE, last - start - PAGE_SIZE, kd_heap_key(key)) ||
 	    !kd_retag(start, PAGE_SIZE, KD_KEY_MONITOR) ||
 	    !kd_retag(last, PAGE_SIZE, KD_KEY_MONITOR)) {
 		release_chunk(start, order);
@@ -269,7 +269,7 @@ static bool add_chunk(u32 key, union page *page, u32 order)
 	pool = lock(key, &held);
 	memset(chunk, 0, PAGE_SIZE);
 	chunk->order = order;
-	chunk->key = key;
+	chunk->heap = key;
 	store_release(chunk->mark, MARK ^ start);
 	chunk->free = bits(1, usable(chunk));
 	pool->pages += 1 << order;
@@ -299,9 +299,16 @@ bool kd_pool_grow(u32 key, u32 order, u32 gfp)
 	return false;
 }
 
+void kd_pool_prime(u32 heap)
+{
+	if (!pools[heap].pages)
+		kd_pool_grow(heap, 0, GFP_KERNEL);
+}
+
 ulong kd_pool_bytes(u32 key)
 {
-	return READ_ONCE(pools[key].pages) * PAGE_SIZE;
+	return (READ_ONCE(pools[key].pages) + READ_ONCE(pools[kd_closed_heap(key)].pages)) *
+	       PAGE_SIZE;
 }
 
 static bool trim(u32 key)
@@ -416,7 +423,7 @@ static void tend(u32 key)
 /* In the keeper. */
 void kd_pools_tend(void)
 {
-	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HOLDERS; key++)
+	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HEAPS; key++)
 		if (READ_ONCE(pools[key].wants_keeper))
 			tend(key);
 }
@@ -426,7 +433,7 @@ void kd_pools_start(void)
 {
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
-	kd_for_each(pool, pools, pools + KD_HOLDERS)
+	kd_for_each(pool, pools, pools + KD_HEAPS)
 		kd_for_each(list, pool->lists, pool->lists + LISTS)
 			list_init(list);
 	kofferdam_close(previous);
@@ -449,7 +456,7 @@ static void break_up(struct chunk *chunk)
 /* No page has a key any more, so none can be on its way here. */
 void kd_pools_dissolve(void)
 {
-	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HOLDERS; key++) {
+	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HEAPS; key++) {
 		struct pool *pool = &pools[key];
 
 		while (release_returned(key, false) || reclaim(key, false))
