@@ -4,10 +4,15 @@
 
 #include "facts.h"
 
+#ifndef KD_VARIADIC_SLOTS
+#define KD_VARIADIC_SLOTS 121
+#endif
+
 #define KD_CALL_ARGUMENTS (8 * KD_MAX_SLOTS)
 #define KD_CALL_AX (KD_CALL_ARGUMENTS + 48)
 #define KD_CALL_KEY (KD_CALL_AX + 24)
-#define KD_CALL_DIRECT (KD_CALL_KEY + 40 + KD_MAX_COPY)
+#define KD_CALL_IS_WIDE (KD_CALL_KEY + 40 + KD_MAX_COPY)
+#define KD_CALL_DIRECT (KD_CALL_IS_WIDE + 8)
 #define KD_CALL_NEXT (KD_CALL_DIRECT + 8)
 
 /* What kd_call_begin() answers; wrapper.S relies on this order. */
@@ -33,6 +38,8 @@ struct kd_call {
 	/* This frame itself, while the function has yet to be let past its kprobe. */
 	struct kd_call *at_probe;
 	u8 copy[KD_MAX_COPY];
+	/* The function may take more than `slots`, and gets KD_VARIADIC_SLOTS below the frame. */
+	bool is_wide;
 	/* A BPF trampoline that is to run first, or 0. */
 	ulong direct;
 	/* Where the function goes on: past its ftrace site, or in a livepatch. */
@@ -43,9 +50,12 @@ struct kd_call {
 
 _Static_assert(offsetof(struct kd_call, ax) == KD_CALL_AX, "wrapper.S disagrees");
 _Static_assert(offsetof(struct kd_call, key) == KD_CALL_KEY, "wrapper.S disagrees");
+_Static_assert(offsetof(struct kd_call, is_wide) == KD_CALL_IS_WIDE, "wrapper.S disagrees");
 _Static_assert(offsetof(struct kd_call, next) == KD_CALL_NEXT, "wrapper.S disagrees");
 
 extern char kd_from_site[], kd_from_ftrace[], kd_wrapper_end[];
 /* Where a wrapped function returns to, and where one that was entered does. */
 extern char kd_wrapped_return[], kd_entered_return[];
+/* Where a wide call returns to first. Its slots and one of those two addresses lie above. */
+extern char kd_wide_return[];
 #endif

@@ -3,6 +3,7 @@
  * Judge a call of a hooked function, and its result. This runs in any context and with any rights,
  * and with interrupts off for as long as it looks at the rules.
  */
+#include "arguments.h"
 #include "monitor.h"
 
 struct hooked {
@@ -24,11 +25,19 @@ static ulong *argument(struct kd_call *call, u32 position)
 						: &call->slots[position - KD_REGISTER_ARGUMENTS];
 }
 
-/* The count can be a guess that reaches past the top of the stack. */
 static void copy_slots(struct kd_call *call, u32 count)
 {
-	for (u32 i = 0; i < count; i++)
-		copy_from_kernel_nofault(&call->slots[i], &call->stack[i], sizeof(ulong));
+	if (count)
+		kd_copy_slots(call->slots, call->stack,
+			      count < KD_MAX_SLOTS ? count : KD_MAX_SLOTS);
+}
+
+/* Fill the slots of a wide call. A check may have replaced one of those in the frame. */
+void kd_call_widen(ulong *slots, const struct kd_call *call)
+{
+	kd_copy_slots(slots, call->stack, KD_VARIADIC_SLOTS);
+	if (within((ulong)call->replaced, call->slots, call->slots + KD_MAX_SLOTS))
+		slots[call->replaced - call->slots] = *call->replaced;
 }
 
 /* Make `value` the number that the test is about; or, on failure, the address that was bad. */
@@ -163,9 +172,13 @@ static u32 judge(const struct hooked *at, u32 *entering)
 			return KD_CALL_REFUSE;
 		}
 		copy_slots(at->call, hook->entry->slots);
+		at->call->is_wide = hook->entry->slots > KD_MAX_SLOTS;
 	}
 	if (hook->function) {
 		copy_slots(at->call, hook->function->slots);
+		/* A policy has this count for a function whose true one only its caller knows. */
+		at->call->is_wide |=
+			hook->function->slots == KD_MAX_SLOTS && !hook->function->probed;
 		verdict = check_arguments(at);
 	}
 	if (verdict == KD_CALL_REFUSE || !hook->entry || !kd_is_armed() ||
@@ -196,6 +209,7 @@ u32 kd_call_begin(struct kd_call *call)
 	call->rights = 0;
 	call->replaced = NULL;
 	call->at_probe = NULL;
+	call->is_wide = false;
 	verdict = find_hook(&at) ? judge(&at, &entering) : KD_CALL_PASS;
 	if (entering) {
 		call->rights = (u32)kd_this_cpu->word;

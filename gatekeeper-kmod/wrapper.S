@@ -6,8 +6,9 @@
 #include "asm.h"
 #include "call.h"
 
-.macro each_register operation
-	.set	at, KD_CALL_ARGUMENTS
+/* `frame` is the distance from %rsp to the struct kd_call. */
+.macro each_register operation, frame=0
+	.set	at, \frame + KD_CALL_ARGUMENTS
 	.irp	register, rdi, rsi, rdx, rcx, r8, r9, rax, r10, r11
 	\operation \register, at
 	.set	at, at + 8
@@ -22,10 +23,22 @@
 	mov	\at(%rsp), %\register
 .endm
 
+.macro go_on frame
+	pushq	\frame + KD_CALL_NEXT(%rsp)
+	cmpq	$0, \frame + 8 + KD_CALL_DIRECT(%rsp)
+	jne	1f
+	unwind_hint 8
+	return
+1:	pushq	\frame + 8 + KD_CALL_DIRECT(%rsp)
+	unwind_hint 8
+	return
+.endm
+
 	.text
 
 /* On the stack are the place where the function goes on, and its return address. */
 	.globl	kd_from_site, kd_from_ftrace, kd_wrapper_end, kd_wrapped_return, kd_entered_return
+	.globl	kd_wide_return
 
 /* Called by an ftrace site that is ours alone, or sent here by our kprobe. */
 function kd_from_site
@@ -83,15 +96,30 @@ end kd_from_ftrace
 
 /* Go on with the function, which finds its stack arguments at the bottom of the frame. */
 function kd_go_on
-	pushq	8 + KD_CALL_NEXT(%rsp)
-	cmpq	$0, 16 + KD_CALL_DIRECT(%rsp)
-	jne	1f
-	unwind_hint 8
-	return
-1:	pushq	16 + KD_CALL_DIRECT(%rsp)
-	unwind_hint 8
-	return
+	cmpb	$0, 8 + KD_CALL_IS_WIDE(%rsp)
+	jne	call_wide
+	go_on	8
 end kd_go_on
+
+	.set	.Lwide, 8 * KD_VARIADIC_SLOTS + 8
+	.set	.Lwide_callee, .Lwide + 8
+
+/* A variadic function finds them below the frame, so that other calls need no room for so many. */
+function call_wide
+	sub	$8 * KD_VARIADIC_SLOTS, %rsp
+	mov	%rsp, %rdi
+	lea	.Lwide(%rsp), %rsi
+	call	kd_call_widen
+	each_register load, .Lwide
+	call	go_on_wide
+kd_wide_return:
+	add	$8 * KD_VARIADIC_SLOTS, %rsp
+	return
+end call_wide
+
+function go_on_wide
+	go_on	.Lwide_callee
+end go_on_wide
 
 /* A heap gate has put its number in %r10, and the allocator in %r11. */
 global_function kofferdam_allocate
@@ -126,6 +154,24 @@ global_function kofferdam_ask
 	.endr
 	return_plainly
 end kofferdam_ask
+
+/*
+ * A gate's stack arguments may reach into the next page. It has made room for them, and has pushed
+ * %rax and their count; %rax points to the first. Keeps every other register.
+ */
+global_function kofferdam_copy
+	.irp	register, r11, r10, r9, r8, rcx, rdx, rsi, rdi
+	push	%\register
+	.endr
+	lea	11 * 8(%rsp), %rdi
+	mov	%rax, %rsi
+	mov	9 * 8(%rsp), %rdx
+	call	kd_copy_slots
+	.irp	register, rdi, rsi, rdx, rcx, r8, r9, r10, r11
+	pop	%\register
+	.endr
+	return_plainly
+end kofferdam_copy
 
 /* Where an attached module's gates lead until the monitor has looked up its imports. */
 global_function kd_unbound

@@ -19,8 +19,9 @@ from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, Frames
 
 SLOT = 8
 LARGEST_IN_REGISTERS = 16
-# Slots copied into a function that is variadic, or that has no prototype and hands its stack on.
-# Only the caller knows the true number, and an entry gate does not know its caller.
+# An entry gate does not know its caller. A variadic function gets slots for the 127 arguments
+# that C allows a portable call. One that has no prototype and hands its stack on gets fewer.
+VARIADIC = 127 - len(x86.ARGUMENT_REGISTERS)
 OPEN_ENDED = 16
 FRAME_REGISTERS = frozenset({Register.RSP, Register.RBP})
 
