@@ -90,6 +90,7 @@ kd_slots:
 	export	kofferdam_armed, kofferdam_armed
 	export	kofferdam_ask, kofferdam_ask
 	export	kofferdam_close, kofferdam_close, gpl=1
+	export	kofferdam_copy, kofferdam_copy
 	export	kofferdam_core, kofferdam_core
 	export	kofferdam_cpu, gdt_page+KD_CPU_OFFSET
 #if KD_STRICT

@@ -70,21 +70,30 @@ static bool may_be_wrapper(ulong return_address)
 		return true;
 #endif
 	return return_address == (ulong)kd_wrapped_return ||
-	       return_address == (ulong)kd_entered_return;
+	       return_address == (ulong)kd_entered_return ||
+	       return_address == (ulong)kd_wide_return;
+}
+
+/* Is this the frame of a wrapper that has judged the call already? It is let past only once. */
+static bool lets_past(ulong *frame, ulong key)
+{
+	struct kd_call *call = (struct kd_call *)frame, *waiting;
+
+	if (copy_from_kernel_nofault(&waiting, &call->at_probe, sizeof(waiting)) ||
+	    waiting != call || call->key != key)
+		return false;
+	call->at_probe = NULL;
+	return true;
 }
 
 /* In a breakpoint's handler, which leaves room below the stack for a call to be made up. */
 static int on_probe(union kprobe *probe, struct pt_regs *regs)
 {
 	ulong *top = (ulong *)regs->sp;
-	struct kd_call *call = (struct kd_call *)(top + 1), *waiting;
 
-	if (may_be_wrapper(*top) &&
-	    !copy_from_kernel_nofault(&waiting, &call->at_probe, sizeof(waiting)) &&
-	    waiting == call && call->key == probe->addr) {
-		call->at_probe = NULL;
+	if (may_be_wrapper(*top) && (lets_past(top + 1, probe->addr) ||
+				     lets_past(top + 1 + KD_VARIADIC_SLOTS + 1, probe->addr)))
 		return false;
-	}
 	if (!kd_hook_at(load_acquire(kd_rules), probe->addr))
 		return false;
 	top[-1] = probe->addr;

@@ -17,7 +17,7 @@ from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route, Way
 from kofferdam.lifter.kernel_text import TEXT, KernelText
 from kofferdam.lifter.module import Import, Module, Place
 from kofferdam.lifter.orc import RETURN_ADDRESS, STATE, orc_format
-from kofferdam.lifter.stack import OPEN_ENDED, SLOT, prototype_slots
+from kofferdam.lifter.stack import OPEN_ENDED, SLOT, VARIADIC, prototype_slots
 
 # No module has a dot in its name.
 PREFIX = "vmlinux."
@@ -75,17 +75,22 @@ class _Lifter:
 
     def _incoming(self, address: int) -> int:
         slots = self.slots_of(address)
-        return OPEN_ENDED if slots is None else slots
+        return self._most(address) if slots is None else slots
+
+    def _most(self, address: int) -> int:
+        prototypes = self.kernel.btf.prototypes(self.kernel.symbol_at(address).name)
+        return VARIADIC if any(prototype.variadic for prototype in prototypes) else OPEN_ENDED
 
     def _outgoing(self, op: Instruction) -> int:
         """No more than its frame holds."""
         if not x86.is_call(op):
             return self._incoming(self.kernel.symbol_at(op.ip).address)
+        most = self._most(op.near_branch_target)
         depth, _, flags = STATE.unpack(self.text.state_at(self._place(op.ip)))
         frame = self.orc.decode(depth, flags)
         if frame is None or not frame.from_rsp:
-            return OPEN_ENDED
-        return min(-(-(depth - RETURN_ADDRESS) // SLOT // SLOT_STEP) * SLOT_STEP, OPEN_ENDED)
+            return most
+        return min(-(-(depth - RETURN_ADDRESS) // SLOT // SLOT_STEP) * SLOT_STEP, most)
 
     def exit(self, op: Instruction) -> Exit | None:
         target = op.near_branch_target

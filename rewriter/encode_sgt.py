@@ -12,6 +12,7 @@ from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.crossings import Route
 from kofferdam.lifter.layout import text_region
 from kofferdam.lifter.module import Module, Place, parse_module
+from kofferdam.lifter.stack import VARIADIC
 from kofferdam.rewriter.attach import Attachment
 from kofferdam.rewriter.fingerprint import fingerprint
 from kofferdam.rewriter.gate_code import GateRow
@@ -19,7 +20,6 @@ from kofferdam.rewriter.gates import Rewritten
 from kofferdam.rewriter.monitor_abi import DIGEST_SIZE, GATE_SECTION
 from kofferdam.sgt.allocators import NONE
 from kofferdam.sgt.keys import Key
-from kofferdam.sgt.rules import MAX_SLOTS
 from kofferdam.sgt.table import FORMAT, REST, ExitGate, ModuleGates, Routine, Sgt
 
 MAGIC = int.from_bytes(b"KSGT", "little")
@@ -145,7 +145,7 @@ class _Arrays:
             ENTRY.pack(
                 self.name(function.name),
                 offset(function.place),
-                site.offset - function.place.offset if site and slots <= MAX_SLOTS else NO_SITE,
+                site.offset - function.place.offset if site and slots <= VARIADIC else NO_SITE,
                 slots,
             )
             for function, _, _, slots, site, _ in gates.entries

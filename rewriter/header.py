@@ -12,6 +12,7 @@ from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import EXPORT_FLAGS, Kernel
 from kofferdam.lifter import conventions, x86
 from kofferdam.lifter.orc import orc_format
+from kofferdam.lifter.stack import VARIADIC
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
 from kofferdam.rewriter.attach import Attachment
 from kofferdam.rewriter.fingerprint import call_thunk_size
@@ -143,6 +144,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "POLICY_FORMAT": policy_module.FORMAT,
         **{name: getattr(rules, name) for name in LIMITS},
         **{f"NODE_{trait.name}": trait for trait in Trait},
+        "VARIADIC_SLOTS": VARIADIC,
         "SYSTEM_CALLS": rules.SYSTEM_CALLS,
         "NO_USER": rules.NO_USER,
         "MAX_STRICT": len(keys.COMPARTMENT_KEYS) // 2,

@@ -35,11 +35,14 @@ def strict_routines(gatekeeper: bytes) -> Routines:
 
 
 def _path(lines: dict[Address, Line], at: Address, routines: Routines) -> Iterator[Line]:
-    """Follow calls and jumps among the gates. Every conditional branch is to a slower path."""
+    """Follow calls and jumps among the gates. Conditional branches are to slower paths."""
     while True:
         line = lines[at]
         yield line
         at = Address(at.base, at.offset + line.size)
+        # A copy of stack arguments skips its call of the monitor, unless they cross a page.
+        if line.mnemonic == "jae" and line.branch and lines[at].mnemonic == "lea":
+            at = line.branch
         if _returns(line):
             return
         if line.branch is None or line.mnemonic not in ("call", "jmp"):
