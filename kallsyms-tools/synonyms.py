@@ -26,8 +26,11 @@ SYMBOLS = {
     "kmalloc_large_node": ("__kmalloc_large_node_noprof",),
     "kmem_cache_alloc": ("kmem_cache_alloc_noprof",),
     "kmem_cache_alloc_bulk": ("kmem_cache_alloc_bulk_noprof",),
+    "kmem_cache_alloc_node": ("kmem_cache_alloc_node_noprof",),
+    "kmemdup": ("kmemdup_noprof",),
     "rewind_stack_and_make_dead": ("rewind_stack_do_exit",),
     "text_poke_bp": ("smp_text_poke_single",),
+    "text_poke_sync": ("smp_text_poke_sync_each_cpu",),
     "vzalloc": ("vzalloc_noprof",),
     "x86_verw_sel": ("mds_verw_sel",),
 }
