@@ -99,7 +99,7 @@ struct kd_sgt_exit {
 	u16 allocator;
 	bool has_slots, size_is_narrow;
 	/* See allocators.py. */
-	u8 way, size, flags, subject;
+	u8 way, size, flags, subject, node, nodes;
 	/* If strict: a bit for each pointer to vet, and where the gate has the core's rights. */
 	u8 pointers;
 	/* The lifter has proved that no pointer to what it allocates leaves the compartment. */

@@ -30,7 +30,7 @@ MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s11IHH")
 FORM = struct.Struct("<IIIII")
 GATE = struct.Struct("<III")
 GRANT = struct.Struct("<II")
-EXIT = struct.Struct("<IHHIIHH??BBBBB?I")
+EXIT = struct.Struct("<IHHIIHH??BBBBBBB?2xI")
 ENTRY = struct.Struct("<IIHH")
 CALL = struct.Struct("<IIIBB2s")
 NAMED_GRANT = struct.Struct("<III")
@@ -88,9 +88,9 @@ class _Arrays:
 
     def _allocator(self, gate: ExitGate) -> tuple[int, ...]:
         if gate.allocator is None or not gate.serves_heap:
-            return (self.modules, 0, False, False, 0, NONE, NONE, NONE)
+            return (self.modules, 0, False, False, 0, NONE, NONE, NONE, NONE, NONE)
         self.allocators += 1
-        way, size, flags, subject, is_narrow = gate.allocator
+        way, size, flags, subject, is_narrow, node, nodes = gate.allocator
         return (
             self.modules,
             self.allocators - 1,
@@ -100,6 +100,8 @@ class _Arrays:
             size,
             flags,
             subject,
+            node,
+            nodes,
         )
 
     def _fate(self, gates: ModuleGates, routine: Routine) -> tuple[int, int]:

@@ -81,6 +81,7 @@ MAKES_PACKETS = re.compile(r"\w*build_skb\w*|skb_add_rx_frag\w*|napi_gro_(receiv
 SCRATCH_IMPORTS = frozenset({"names_cachep", "kmem_cache_free"})
 
 SIZES = ("order", "nr_pages", "count", "sizeof_priv", "new_size", "size", "len")
+NODES = ("node", "nid", "preferred_nid")
 SUBJECTS = ("struct kmem_cache *", "struct page **")
 NEEDS_SIZE = frozenset(Way) - {
     *(Way.COPY, Way.VMALLOC, Way.PAGES_ADDRESS, Way.NEW_CACHE, Way.END_CACHE, Way.OBJECT),
@@ -97,6 +98,9 @@ class Allocator(NamedTuple):
     subject: int = NONE
     # The size has 32 bits, so the rest of its register means nothing.
     is_narrow: bool = False
+    # Positions of the NUMA node that is asked for, and of a mask of those that are allowed.
+    node: int = NONE
+    nodes: int = NONE
 
     @property
     def has_gate(self) -> bool:
@@ -122,7 +126,9 @@ def _positions(way: Way, signature: Signature) -> Allocator:
     if way in NEEDS_SIZE and size == NONE:
         return Allocator(Way.UNKNOWN)
     is_narrow = size != NONE and in_registers[size][1].size < POINTER_SIZE
-    return Allocator(way, size, first(("gfp_t",), types), first(SUBJECTS, types), is_narrow)
+    flags, subject = first(("gfp_t",), types), first(SUBJECTS, types)
+    placement = first(NODES, names), first(("nodemask", "nmask"), names)
+    return Allocator(way, size, flags, subject, is_narrow, *placement)
 
 
 def allocator_of(kernel: Kernel, module: Module, name: str, slots: int) -> Allocator | None:
