@@ -325,6 +325,8 @@ enum kd_seen {
 	KD_SEEN_SHARER,
 	/* It was entered by a caller with the rights of the compartment `name`, or the core's. */
 	KD_SEEN_CROSSING,
+	/* Only `count` is set: so many observations found no room in their table. */
+	KD_SEEN_LOST,
 };
 
 /* Ask for the first thing that an audit or a profile has seen, from `index` on. */

@@ -82,6 +82,11 @@ struct kd_writer {
 	u32 offset, size;
 };
 
+/* A piece of the bundle's rules.json, which the monitor only keeps for kofferdam-ctl. */
+struct kd_summary_row {
+	char text[64];
+};
+
 /* The arrays of numbers are sorted, and so are `denials`; `listed` within each list. */
 struct kd_policy {
 	const struct kd_policy_header *header;
@@ -104,6 +109,7 @@ struct kd_policy {
 	const u32 *unvetted, *unvetted_end;
 	const struct kd_seal *seals, *seals_end;
 	const struct kd_writer *writers, *writers_end;
+	const struct kd_summary_row *summary, *summary_end;
 	ulong hits[KD_MAX_TESTS];
 };
 
@@ -126,6 +132,8 @@ struct kd_manner {
 struct kd_rules {
 	struct kd_policy *policy;
 	bool audit, keys, counts;
+	/* How often each of the policy's tests has been evaluated. NULL unless `counts` is set. */
+	ulong *evaluations;
 	/* Entries that could not be hooked. */
 	u32 lost_hooks;
 	/* For each of the policy's functions: its module if that is loaded, and its key if hooked.
@@ -159,6 +167,17 @@ static inline bool kd_is_auditing(const struct kd_rules *rules)
 {
 	return !rules || rules->audit;
 }
+
+/* Any context and any rights. */
+static inline void kd_count_evaluation(const struct kd_rules *rules, const struct kd_test *test)
+{
+	if (rules->evaluations)
+		atomic_add(rules->evaluations[test - rules->policy->tests], 1);
+}
+
+/* observe.c */
+ulong *kd_evaluation_counters(void);
+void kd_observe_loss(void);
 
 /* policy.c */
 bool kd_policies_key(void);
