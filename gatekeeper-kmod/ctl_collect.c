@@ -37,7 +37,6 @@ static void add_header(const char *name, char kind, unsigned long size)
 				     .owner = "0",
 				     .group = "0",
 				     .time = "0",
-				     .checksum = "        ",
 				     .kind = kind,
 				     .magic = "ustar  " };
 	unsigned int sum = 0;
@@ -49,6 +48,7 @@ static void add_header(const char *name, char kind, unsigned long size)
 		pad(strlen(name) + 1);
 	}
 	memcpy(header.name, name, strnlen(name, sizeof(header.name) - 1));
+	memset(header.checksum, ' ', sizeof(header.checksum));
 	snprintf(header.size, sizeof(header.size), "%011lo", size & 077777777777);
 	for (size_t i = 0; i < sizeof(header); i++)
 		sum += ((unsigned char *)&header)[i];

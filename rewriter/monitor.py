@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from iced_x86 import Decoder
 
-from kofferdam import host
+from kofferdam import cache, host
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
@@ -42,12 +43,15 @@ HINT = re.compile(r"hint\.(\d+|framed)\.\d+")
 FRAMED = -16
 CALL = re.compile(r"(\w+)\(|\b(?:call|j\w+)\t(\w+)")
 
+# The tests set this. Each release of gcc has new warnings, and none may stop a user's build.
+WERROR_VARIABLE = "KOFFERDAM_WERROR"
 COMMON_FLAGS = (
     "-std=gnu11",
     "-O2",
     "-Wall",
     "-Wextra",
-    "-Werror",
+    # Before gcc 14, a call of an undeclared function would cut its result to 32 bits.
+    "-Werror=implicit-function-declaration",
     f"-ffile-prefix-map={SOURCES}=.",
 )
 KERNEL_FLAGS = (
@@ -59,13 +63,15 @@ KERNEL_FLAGS = (
     *("-fcf-protection=branch", "-mindirect-branch=thunk-extern", "-mindirect-branch-register"),
     *("-mindirect-branch-cs-prefix", "-fno-jump-tables", "-Wframe-larger-than=1024"),
     # So that a fact which the kernel lacks is never taken for 0.
-    "-Wundef",
+    "-Werror=undef",
     # What annotate() needs in order to derive ORC.
     *("-fomit-frame-pointer", "-ffixed-rbp", "-fno-reorder-blocks-and-partition"),
 )
 # The sources of the runtime kpatch and of a policy module.
 SMALL_MODULES = ("kpatch", "policy_module")
 CTL_LIBRARIES = ("-ljansson", "-lmd")
+# The gatekeeper is built with this for its identity, which is then made from the finished files.
+NO_IDENTITY = hashlib.sha256(b"no identity yet").hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,22 @@ class Monitor:
     # Tells one gatekeeper from another on the target.
     identity: str
     calls: MonitorCalls
+
+
+def werror() -> list[str]:
+    return ["-Werror"] if os.environ.get(WERROR_VARIABLE) else []
+
+
+def _identified(
+    gatekeeper: bytes, kpatch: bytes | None, template: bytes, calls: MonitorCalls
+) -> Monitor:
+    """The identity follows from the bytes of the three modules, however they came about."""
+    identity = cache.digest(gatekeeper, kpatch, template)[: len(NO_IDENTITY)]
+
+    def named(image: bytes) -> bytes:
+        return image.replace(NO_IDENTITY.encode(), identity.encode())
+
+    return Monitor(named(gatekeeper), kpatch and named(kpatch), named(template), identity, calls)
 
 
 def _describe_moved_code(kernel: Kernel, editor: ObjectEditor, patches: KernelPatches) -> None:
@@ -172,7 +194,7 @@ def _calls_of(kernel: Kernel, linked: elf.Elf) -> MonitorCalls:
 
 
 def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
-    flags = [*KERNEL_FLAGS, "-I.", f"-I{SOURCES}", f'-DKD_MODULE_NAME="{name}"']
+    flags = [*KERNEL_FLAGS, *werror(), "-I.", f"-I{SOURCES}", f'-DKD_MODULE_NAME="{name}"']
     if x86.RETURN_THUNK in kernel.exports:
         flags.append("-mfunction-return=thunk-extern")
 
@@ -233,8 +255,6 @@ def build_monitor(
     if has_views:
         files["returns.bin"] = encode_returns(kernel)
     header = generate_header(kernel, plan, sgt, attachments, texts, files)
-    inputs = (header + "".join(texts)).encode() + b"".join(files.values())
-    identity = hashlib.sha256(inputs).hexdigest()[:32]
 
     units = [path for path in sources if path.suffix != ".h"]
     kpatch, policy = (
@@ -242,18 +262,17 @@ def build_monitor(
     )
     gatekeeper = [path for path in units if path.stem not in SMALL_MODULES]
     with host.scratch() as folder:
-        (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
+        (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{NO_IDENTITY}"\n')
         for name, data in files.items():
             (folder / name).write_bytes(data)
         linked = _link(kernel, folder, abi.GATEKEEPER, gatekeeper)
         editor = _annotated(kernel, linked)
         _describe_moved_code(kernel, editor, plan.sequences)
         add_gates(kernel, editor, attachments)
-        return Monitor(
+        return _identified(
             _bind(kernel, linked, editor),
             _bind(kernel, _link(kernel, folder, abi.KPATCH, kpatch)) if plan.enable_patch else None,
             _bind(kernel, _link(kernel, folder, abi.POLICY, policy)),
-            identity,
             _calls_of(kernel, linked),
         )
 
@@ -270,7 +289,7 @@ def build_module(kernel: Kernel, name: str, sources: Sequence[Path]) -> bytes:
 def build_static(sources: Sequence[Path], libraries: Sequence[str] = ()) -> bytes:
     """A program that runs on any x86-64 Linux, with nothing installed."""
     with host.scratch() as folder:
-        options = (*COMMON_FLAGS, "-D_GNU_SOURCE", "-static", "-s", "-o", "program")
+        options = (*COMMON_FLAGS, *werror(), "-D_GNU_SOURCE", "-static", "-s", "-o", "program")
         host.run("gcc", *options, *sources, *libraries, cwd=folder)
         return (folder / "program").read_bytes()
 
