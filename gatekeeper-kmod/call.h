@@ -4,10 +4,6 @@
 
 #include "facts.h"
 
-#ifndef KD_VARIADIC_SLOTS
-#define KD_VARIADIC_SLOTS 121
-#endif
-
 #define KD_CALL_ARGUMENTS (8 * KD_MAX_SLOTS)
 #define KD_CALL_AX (KD_CALL_ARGUMENTS + 48)
 #define KD_CALL_KEY (KD_CALL_AX + 24)

@@ -177,8 +177,7 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	if (hook->function) {
 		copy_slots(at->call, hook->function->slots);
 		/* A policy has this count for a function whose true one only its caller knows. */
-		at->call->is_wide |=
-			hook->function->slots == KD_MAX_SLOTS && !hook->function->probed;
+		at->call->is_wide |= hook->function->slots == KD_MAX_SLOTS;
 		verdict = check_arguments(at);
 	}
 	if (verdict == KD_CALL_REFUSE || !hook->entry || !kd_is_armed() ||

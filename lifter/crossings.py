@@ -170,9 +170,10 @@ class _Lifter:
     def _incoming(self, function: Function) -> int:
         read = self.stack.incoming(function)
         declared = stack.prototype_slots(self.btf.prototypes(function.name)) if self.btf else None
-        if read is None:
-            return stack.OPEN_ENDED if declared is None else declared
-        return read
+        if read is None and declared is None:
+            return self.stack.open_ended(function)
+        # A livepatch or a tracer may read an argument that the function does not.
+        return max(read or 0, declared or 0)
 
     def _exit_slots(self, insn: Insn, route: Route, name: str) -> int:
         place = self.origins.get(insn.place, insn.place)

@@ -1,7 +1,7 @@
 """How many stack slots hold arguments at a crossing.
 
-A gate adds a frame, so it must copy them. Copying too many is harmless and too few is not, so
-each answer here is an upper bound.
+A gate adds a frame, so it must copy them. It stops at the top of the stack, so copying too many
+is harmless. Too few is not, so each answer here is an upper bound.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from iced_x86 import MemorySizeExt, Mnemonic, OpKind, Register
+from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind, Register
 
 from kofferdam.kallsyms.btf import Prototype
 from kofferdam.lifter import x86
@@ -24,10 +24,21 @@ LARGEST_IN_REGISTERS = 16
 VARIADIC = 127 - len(x86.ARGUMENT_REGISTERS)
 OPEN_ENDED = 16
 FRAME_REGISTERS = frozenset({Register.RSP, Register.RBP})
+IMMEDIATES = frozenset({OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64})
 
 
 def _slots(size: int) -> int:
     return -(-size // SLOT)
+
+
+def reserved_slots(op: Instruction) -> int:
+    """The slots that an instruction adds to its frame. No argument lies in what alloca() adds."""
+    if op.mnemonic == Mnemonic.PUSH:
+        return 1
+    if op.op0_register != Register.RSP or op.op1_kind not in IMMEDIATES:
+        return 0
+    sign = {Mnemonic.SUB: 1, Mnemonic.ADD: -1}.get(op.mnemonic, 0)
+    return max(_slots(sign * x86.signed(op.immediate(1) % (1 << 64))), 0)
 
 
 def prototype_slots(prototypes: tuple[Prototype, ...]) -> int | None:
@@ -55,7 +66,7 @@ class _Usage:
     written: set[int] = field(default_factory=set)
     address_taken: set[int] = field(default_factory=set)
     saved: set[int] = field(default_factory=set)
-    # For frames whose depth is not fixed: how many slots could lie at rsp.
+    # For frames whose depth is not fixed: all the slots that it pushes or reserves.
     unplaced: int = 0
 
 
@@ -89,37 +100,45 @@ class StackModel:
                 if (
                     op.memory_base in FRAME_REGISTERS
                     or op.mnemonic == Mnemonic.PUSH
-                    or op.op1_register == Register.RSP
+                    or Register.RSP in (op.op0_register, op.op1_register)
                 ) and (frame := self._frames.at(insn.place)):
                     _record(usage, insn, frame)
         return self._usages[function]
 
+    def _reached(self, function: Function) -> set[Function | Import | None]:
+        """A function, and all that it jumps on to with its caller's arguments in place."""
+        seen: set[Function | Import | None] = {function, *self._families[family(function)]}
+        pending = list(seen)
+        while pending:
+            if isinstance(current := pending.pop(), Function):
+                pending += (new := self._jump_targets(current) - seen)
+                seen |= new
+        return seen
+
+    def _taken_by(self, target: Function | Import | None) -> int | None:
+        if isinstance(target, Import):
+            return 0 if target.name == x86.RETURN_THUNK else self._import_slots(target.name)
+        if target is None or self._walks_arguments(target):
+            return None
+        return self._usage(target).touched_arguments
+
+    def _walks_arguments(self, function: Function) -> bool:
+        return any(slot >= 0 for slot in self._usage(function).address_taken)
+
     def incoming(self, function: Function) -> int | None:
         """Slots that a function, or what it jumps on to, reads. None if that is open-ended."""
-        most = 0
-        seen, pending = {function}, [function]
-        while pending:
-            current = pending.pop()
-            usage = self._usage(current)
-            if any(slot >= 0 for slot in usage.address_taken):
-                return None
-            most = max(most, usage.touched_arguments)
-            for target in self._jump_targets(current):
-                if isinstance(target, Import):
-                    slots = (
-                        0 if target.name == x86.RETURN_THUNK else self._import_slots(target.name)
-                    )
-                    if slots is None:
-                        return None
-                    most = max(most, slots)
-                elif target is None:
-                    return None
-                elif target not in seen:
-                    seen.add(target)
-                    pending.append(target)
-        for part in self._families[family(function)]:
-            most = max(most, self._usage(part).touched_arguments)
-        return most
+        counts = {self._taken_by(target) for target in self._reached(function)}
+        return None if None in counts else max(count or 0 for count in counts)
+
+    def open_ended(self, function: Function) -> int:
+        """Slots for a function of which neither incoming() nor a prototype tells."""
+        reached = self._reached(function)
+        functions = [target for target in reached if isinstance(target, Function)]
+        return max(
+            VARIADIC if any(map(self._walks_arguments, functions)) else OPEN_ENDED,
+            *(self._usage(other).touched_arguments for other in functions),
+            *(self._taken_by(target) or 0 for target in reached),
+        )
 
     def _jump_targets(self, function: Function) -> set[Function | Import | None]:
         """None stands for code outside functions."""
@@ -154,8 +173,8 @@ def _record(usage: _Usage, insn: Insn, frame: Frame) -> None:
             usage.saved.add(op.op0_register)
         if frame.from_rsp:
             usage.written.add(-frame.depth // SLOT - 1)
-        else:
-            usage.unplaced += 1
+    if not frame.from_rsp:
+        usage.unplaced += reserved_slots(op)
     copies_rsp = op.op1_kind == OpKind.REGISTER and op.op1_register == Register.RSP
     if op.mnemonic == Mnemonic.MOV and copies_rsp and frame.from_rsp:
         usage.address_taken.add(-frame.depth // SLOT)
@@ -163,12 +182,10 @@ def _record(usage: _Usage, insn: Insn, frame: Frame) -> None:
     size = max(MemorySizeExt.size(op.memory_size), 1)
     if op.memory_base == (Register.RSP if frame.from_rsp else Register.RBP):
         start = x86.displacement(op) - frame.depth
-        if op.mnemonic == Mnemonic.LEA:
+        if op.mnemonic == Mnemonic.LEA or (start >= 0 and op.memory_index != Register.NONE):
             usage.address_taken.add(start // SLOT)
         elif x86.stores(op):
             usage.written.update(range(start // SLOT, _slots(start + size)))
         # A realigned frame has no fixed depth; it reaches its arguments through a `lea`.
         if frame.depth > 0:
             usage.touched_arguments = max(usage.touched_arguments, _slots(start + size))
-    elif op.memory_base == Register.RSP and x86.stores(op):
-        usage.unplaced += _slots(size)

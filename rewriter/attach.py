@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from kofferdam.errors import reading
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
@@ -22,6 +23,7 @@ from kofferdam.rewriter.fingerprint import patched_spans
 from kofferdam.rewriter.gate_code import GateCode
 from kofferdam.rewriter.pieces import REL32
 from kofferdam.rewriter.plan import Plan
+from kofferdam.rewriter.verify import Claim, find_problems, verify_module
 from kofferdam.sgt.table import ModuleGates
 
 # The kernel rewrites a static call's site whenever the call changes, so no gate can stay there.
@@ -88,9 +90,28 @@ def _built_in_calls(kernel: Kernel, code: GateCode, plan: Plan) -> Iterator[Call
             )
 
 
-def plan_attachment(kernel: Kernel, gates: ModuleGates, plan: Plan) -> Attachment:
+def attached_code(kernel: Kernel, gates: ModuleGates) -> GateCode:
     # A strict module is never attached: a hook at its ftrace site comes too late to change stacks.
-    code = GateCode(kernel, gates, (), () if gates.strict else ROUTES)
+    return GateCode(kernel, gates, (), () if gates.strict else ROUTES)
+
+
+def gates_alone(code: GateCode) -> tuple[bytes, Claim]:
+    """For the verifier: an object with nothing but these gates and their side tables."""
+    empty = tuple(replace(s, name="", flags=0) if s.is_loaded else s for s in code.file.sections)
+    editor = ObjectEditor(elf.Elf(elf.ET_REL, empty, code.file.names_index))
+    code.add_to(editor, {})
+    own, rows = code.gates.compartment, [(r.offset, r.kind.name.lower()) for r in code.rows]
+    departures = code.departures if own.level else None
+    return editor.write(), Claim(own.rights, own.core_rights, rows, False, departures)
+
+
+def attached_problems(kernel: Kernel, gates: ModuleGates) -> list[str]:
+    """What the verifier finds wrong with the gates that attach a module."""
+    return find_problems(*gates_alone(attached_code(kernel, gates)))
+
+
+def plan_attachment(kernel: Kernel, gates: ModuleGates, plan: Plan) -> Attachment:
+    code = attached_code(kernel, gates)
     numbers = {f"{label}_target": number for label, number, _ in code.exits}
     fields: dict[int, list[int]] = {}
     for relocation in code.file.relocations_of(code.file.index(abi.GATE_SECTION) or 0):
@@ -110,6 +131,8 @@ def add_gates(kernel: Kernel, editor: ObjectEditor, attachments: Sequence[Attach
     targets: dict[str, Target] = {name: own[name] for name in own if name.startswith("kofferdam_")}
     targets["kofferdam_cpu"] = abi.in_kernel(kernel, state)
     for index, attachment in enumerate(attachments):
+        with reading(attachment.code.gates.name):
+            verify_module(*gates_alone(attachment.code))
         unbound = dict.fromkeys(attachment.code.targets, own["kd_unbound"])
         section = attachment.code.add_to(editor, targets | unbound)["entries_start"].section
         name = f"{abi.GATE_SECTION}.{index}"

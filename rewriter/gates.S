@@ -13,6 +13,7 @@
 
 	.set	MSR_PKRS, 0x6e1
 	.set	EPERM, 1
+	.set	PAGE_SIZE, 4096
 
 .macro return
 .if RETURN_THUNK
@@ -38,11 +39,39 @@
 	jne	\label
 .endm
 
+/*
+ * A count of slots can reach past the top of the stack, which is always the end of a page. So the
+ * gate pushes them itself only if the last lies in the page that \base points to. Otherwise the
+ * monitor copies as many as there are, and goes on at 8. They start `first` bytes above \base
+ * while %rax is saved, and `source` bytes above it when there is room for them as well.
+ */
+.macro unless_in_one_page slots, base, first, source
+	push	%rax
+	mov	%e\base, %eax
+	or	$-PAGE_SIZE, %eax
+	add	$\first + 8 * \slots - 1, %eax
+	pop	%rax
+	jnc	7f
+	lea	-8 * \slots(%rsp), %rsp
+	push	%rax
+	lea	\source(%r\base), %rax
+	pushq	$\slots
+	call	kofferdam_copy
+	lea	8(%rsp), %rsp
+	pop	%rax
+	jmp	8f
+7:
+.endm
+
 /* Each push moves the next slot to the same distance. `above` counts what the gate has pushed. */
 .macro copy_arguments slots, above=0
+.if \slots
+	unless_in_one_page \slots, sp, 8*(\above+2), 8*(\above+2+\slots)
 	.rept	\slots
 	pushq	8 * (\slots + \above)(%rsp)
 	.endr
+8:
+.endif
 .endm
 
 /* Keeps the flags, in which some assembly helpers answer. */

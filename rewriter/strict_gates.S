@@ -13,11 +13,15 @@
 
 /* From the stack that the gate was called on. */
 .macro fetch_arguments slots
+.if \slots
+	unless_in_one_page \slots, bp, 16, 16
 	.set	at, 8 * (\slots + 1)
 	.rept	\slots
 	pushq	at(%rbp)
 	.set	at, at - 8
 	.endr
+8:
+.endif
 .endm
 
 /* The table of gates must have a row at the start of the section. */

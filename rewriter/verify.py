@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from elftools.common.exceptions import ELFError
 
 from kofferdam.errors import InputError, KofferdamError
+from kofferdam.rewriter.verify_copies import check_copies, without_copies
 from kofferdam.rewriter.verify_listing import Address, Line, Listing
 from kofferdam.rewriter.verify_readers import check_readers
 from kofferdam.rewriter.verify_sequences import (
@@ -127,6 +128,8 @@ class _Verifier:
                 body.append(line)
         for missing in self.kinds.keys() - bodies.keys():
             yield missing, "a row of the table starts inside an instruction"
+        bodies = {start: without_copies(self.listing, body) for start, body in bodies.items()}
+        yield from check_copies(self.listing, [line for body in bodies.values() for line in body])
         shapes = Shapes(
             self.claim.own_rights,
             self.claim.core_rights,

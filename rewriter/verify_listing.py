@@ -21,7 +21,7 @@ WIDTHS = {1: 8, 2: 4, 4: 4, 10: 4, 11: 4, 24: 8}
 BRANCH = re.compile(r"call|j[a-z]+|loop[a-z]*|xbegin")
 NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 RIP_RELATIVE = re.compile(r"\[rip(?: ([+-]) (\w+))?\]")
-RSP_OFFSET = re.compile(r"rsp, \[rsp \+ (\w+)\]")
+RSP_OFFSET = re.compile(r"rsp, \[rsp ([+-]) (\w+)\]")
 PREFIXES = re.compile(r"((bnd|notrack|cs|ds) )+")
 ORC_STATE = struct.Struct("<hhH")
 SP_REGISTER = 0xF
@@ -63,7 +63,7 @@ class Line(NamedTuple):
     @property
     def stack_growth(self) -> int:
         if self.mnemonic == "lea" and (match := RSP_OFFSET.fullmatch(self.operands)):
-            return -int(match[1], 0)
+            return -int(match[1] + match[2], 0)
         return {"push": 8, "pop": -8}.get(self.mnemonic, 0)
 
 

@@ -31,8 +31,8 @@ IMPORTS = {
 
 RETURN = "(jmp return|ret);"
 NOT_OWN = "cmp WORD, OWN;jne {};"
-# Pushes of one distance, which the check of each gate compares with their number.
-COPY = r"(push \[rsp \+ \w+\];)*"
+# verify_copies.py has checked its instructions, and has made one line of them.
+COPY = r"(copy \d+;)?"
 DROP = r"(lea rsp, \[rsp \+ \w+\];)?"
 LOWER = (
     "mov eax, OWN;inc WRITES;mov WORD, eax;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
@@ -101,7 +101,6 @@ GATES = {
 }
 
 FRAME = "push rbp;mov rbp, rsp;"
-FETCH = r"(push \[rbp \+ \w+\];)*"
 DEPART = rf"{FRAME}push \w+;call monitor_depart;"
 VET = r"push {};call monitor_ask;lea rsp, \[rsp \+ 8\];jne monitor_resume;"
 ALLOCATOR = r"mov r10d, \w+;lea r11, {};"
@@ -109,7 +108,7 @@ ALLOCATOR = r"mov r10d, \w+;lea r11, {};"
 
 def _strict_exit(before: str, callee: str, plain: str) -> str:
     return (
-        f"{NOT_OWN.format('on')}{DEPART}((?P<watched>{WATCH})|{VET.format('rax')}){before}{FETCH}"
+        f"{NOT_OWN.format('on')}{DEPART}((?P<watched>{WATCH})|{VET.format('rax')}){before}{COPY}"
         f"call {callee};{DROP}jmp monitor_resume;(?(watched){VET.format('rax')}jmp back;)"
         f"{WATCH}{plain};{ASK.format('rax')}"
     )
@@ -119,7 +118,7 @@ STRICT_GATES = {
     "support": ("ud2;",),
     "entry": (
         "(?P<ibt>endbr64;)?mov r10d, STRICT_ARMED;cmp WORD, r10d;jne on;"
-        rf"xchg SPARE(?P<index>\d), r10;test r10, r10;jns on;{FRAME}call monitor_enter;{FETCH}"
+        rf"xchg SPARE(?P<index>\d), r10;test r10, r10;jns on;{FRAME}call monitor_enter;{COPY}"
         rf"call (?P<target>function\d+);jmp monitor_leave;cmp WORD, OWN;je (?P=target);{FRAME}"
         "mov r10d, (?P=index);call monitor_enter_slowly;jmp back;",
     ),
@@ -137,7 +136,7 @@ STRICT_GATES = {
         r"cmp (?P<register>\w+), (FIRST_ENTRY|END);jb on;cmp (?P=register), END;jae on;"
         f"jmp thunk_(?P=register);{NOT_OWN.format('helper')}push (?P=register);call monitor_sort;"
         r"cmp \[rsp\], 1;lea rsp, \[rsp \+ 8\];je helper;ja on;mov r11, (?P=register);"
-        f"{DEPART}{VET.format('r11')}{FETCH}call thunk_r11;{DROP}jmp monitor_resume;"
+        f"{DEPART}{VET.format('r11')}{COPY}call thunk_r11;{DROP}jmp monitor_resume;"
         f"mov rax, (-1|0xf+);{RETURN}",
     ),
 }
@@ -236,7 +235,4 @@ class Shapes:
             self.readers.add(
                 next(line.branch for line in body if line.branch and line.branch in self._functions)
             )
-        copies = [int(distance, 0) for distance in re.findall(r"push \[rsp \+ (\w+)\]", text)]
-        fetches = [int(distance, 0) for distance in re.findall(r"push \[rbp \+ (\w+)\]", text)]
-        in_order = fetches == [8 * (slot + 1) for slot in range(len(fetches), 0, -1)]
-        return in_order and set(copies) <= {8 * (len(copies) + (kind == "entry"))}
+        return True

@@ -63,7 +63,7 @@ def test_stack_arguments_agree_with_btf(kernel, lift):
     fat = lift("fat")
     slots = {entry.function.name: entry.slots for entry in fat.entries}
     assert (slots["fat_write_end"], slots["fat_getattr"]) == (1, 0)
-    assert slots["__fat_fs_error"] == stack.OPEN_ENDED
+    assert slots["__fat_fs_error"] == stack.VARIADIC
     btf = module_btf(kernel, fat.module)
     for name, count in slots.items():
         declared = stack.prototype_slots(btf.prototypes(name))
@@ -172,6 +172,9 @@ def test_every_refusal_is_tested_and_documented():
         ("depth 8; sub $32, %rsp; depth 40; mov %rsp, %rdi; call __x86_indirect_thunk_rax", 0, 4),
         ("depth 8; jmp cont_write_begin", 2, 2),
         ("depth 8; jmp __x86_indirect_thunk_rax", stack.OPEN_ENDED, stack.OPEN_ENDED),
+        ("depth 8; mov 160(%rsp), %rax; jmp __x86_indirect_thunk_rax", 20, 20),
+        ("depth 8; lea 8(%rsp), %rdi; call kfree", stack.VARIADIC, 0),
+        ("depth 8; mov 8(%rsp,%rdi,8), %rdi; call kfree", stack.VARIADIC, 0),
     ],
 )
 def test_stack_arguments_without_prototypes(lift_text, body, incoming, outgoing):

@@ -14,6 +14,7 @@ from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Import, Place, parse_module
 from kofferdam.pipeline import claim_for
 from kofferdam.rewriter import monitor_abi as abi
+from kofferdam.rewriter.attach import attached_code, attached_problems, gates_alone
 from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.gates import rewrite_module
 from kofferdam.rewriter.verify import find_problems
@@ -102,6 +103,18 @@ def patch_gates(old, new):
     return change
 
 
+# In the copy of one slot: a push from further up, a bound that is a byte short, a larger page,
+# an inverted test, no test, and a larger count for the monitor.
+UNBOUNDED_COPIES = [
+    (b"\xff\x74\x24\x08", b"\xff\x74\x24\x10"),
+    (b"\x83\xc0\x17\x58", b"\x83\xc0\x16\x58"),
+    (b"\x0d\x00\xf0\xff\xff", b"\x0d\x00\xe0\xff\xff"),
+    (b"\x83\xc0\x17\x58\x73", b"\x83\xc0\x17\x58\x72"),
+    (b"\x83\xc0\x17\x58\x73", b"\x83\xc0\x17\x58\xeb"),
+    (b"\x6a\x01\xe8", b"\x6a\x02\xe8"),
+]
+
+
 def call_through_a_register(editor, gates):
     site = next(s for s in gates.lifted.exits if s.route is Route.DIRECT and not s.is_tail)
     del editor.relocations[site.field.section][site.field.offset]
@@ -145,7 +158,7 @@ def skew_orc(editor, gates):
         (call_a_support_routine, "leads to no exit gate"),
         (patch_gates(b"\x0f\x30", b"\x66\x90"), "not a sound support gate"),
         (patch_gates(b"\x81\xf9\xe1\x06", b"\x81\xf9\xe2\x06"), "not a sound support gate"),
-        (patch_gates(b"\xff\x74\x24\x08", b"\xff\x74\x24\x10"), "not a sound"),
+        *((patch_gates(*change), "past the top of the stack") for change in UNBOUNDED_COPIES),
         (leave_a_stale_site, "is stale"),
         (forget_sites(tables.RETURN_SITES), "missing from .return_sites"),
         (forget_sites(tables.RETPOLINE_SITES), "missing from .retpoline_sites"),
@@ -157,6 +170,16 @@ def test_the_verifier_notices(rewritten, change, problem):
     editor = ObjectEditor(elf.parse_elf(image))
     change(editor, gates)
     assert any(problem in found for found in find_problems(editor.write(), claim))
+
+
+@pytest.mark.parametrize("change", UNBOUNDED_COPIES)
+def test_the_verifier_bounds_the_gates_for_attaching(rewritten, kernel, change):
+    gates = rewritten[0]
+    assert attached_problems(kernel, gates) == []
+    image, claim = gates_alone(attached_code(kernel, gates))
+    editor = ObjectEditor(elf.parse_elf(image))
+    patch_gates(*change)(editor, gates)
+    assert any("past the top" in found for found in find_problems(editor.write(), claim))
 
 
 def test_the_verifier_checks_the_claim(rewritten):
