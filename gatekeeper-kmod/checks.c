@@ -103,6 +103,7 @@ static bool fails(const struct hooked *at, const struct kd_test *test, u64 value
 	 * driver. */
 	if (kd_is_reporting() && !*at->hook->function->module)
 		return false;
+	kd_count_evaluation(at->rules, test);
 	readable = readable && read_number(test, &value);
 	if (readable && allows(at->rules->policy, test, value))
 		return false;
