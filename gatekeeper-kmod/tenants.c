@@ -52,14 +52,15 @@ u32 kd_tenant_key(u32 tenant)
 
 static bool has_free_key(void)
 {
-	for_each_lent_key(key) if (!READ_ONCE(residents[key])) return true;
+	for_each_lent_key(key)
+		if (!READ_ONCE(residents[key]))
+			return true;
 	return false;
 }
 
 static void lend(u32 tenant)
 {
-	for_each_lent_key(key)
-	{
+	for_each_lent_key(key) {
 		u32 parked = KD_RIGHTS_PARKED;
 		u16 nobody = 0;
 
@@ -103,8 +104,7 @@ static u32 choose(void)
 {
 	u32 idle = 0, least = MOST_USES, weakest = 0, demand = 0;
 
-	for_each_lent_key(key)
-	{
+	for_each_lent_key(key) {
 		u32 tenant = READ_ONCE(residents[key]),
 		    uses = READ_ONCE(kofferdam_tenants[tenant].uses);
 
@@ -125,13 +125,16 @@ static u32 choose(void)
 
 static void take_back(u32 keys)
 {
-	for_each_lent_key(key) if (keys >> key & 1)
-		WRITE_ONCE(kofferdam_tenants[residents[key]].pkrs, KD_RIGHTS_PARKED);
+	for_each_lent_key(key)
+		if (keys >> key & 1)
+			WRITE_ONCE(kofferdam_tenants[residents[key]].pkrs, KD_RIGHTS_PARKED);
 	/* Each CPU looks its PKRS up after an interrupt, and no fault gives a page these keys now.
 	 */
 	kick_all_cpus_sync();
 	kd_retag_park(keys);
-	for_each_lent_key(key) if (keys >> key & 1) store_release(residents[key], 0);
+	for_each_lent_key(key)
+		if (keys >> key & 1)
+			store_release(residents[key], 0);
 }
 
 static void begin_period(void)

@@ -15,6 +15,7 @@ from kofferdam import host
 from kofferdam.errors import UnsupportedError
 from kofferdam.inputs import load_module
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.rewriter.monitor import werror
 from kofferdam.validation import qemu
 from kofferdam.validation.guest import Guest
 from kofferdam.validation.initramfs import SOURCES
@@ -49,7 +50,7 @@ def build_counter(folder: Path) -> Path:
     if version is None:
         raise UnsupportedError(f"{qemu.PROGRAM} does not say which version it is")
     release = f"-DQEMU_RELEASE={100 * int(version[1]) + int(version[2])}"
-    flags = ("-O2", "-Wall", "-Werror", "-shared", "-fPIC", release)
+    flags = ("-O2", "-Wall", *werror(), "-shared", "-fPIC", release)
     host.run("gcc", *flags, SOURCES / "counter.c", "-o", folder / "counter.so")
     return folder / "counter.so"
 
