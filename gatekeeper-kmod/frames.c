@@ -5,6 +5,7 @@
  * context.
  */
 #include "monitor.h"
+#include "paging_watch.h"
 
 #define STATE_FLAGS ((1UL << ENUM__pageflags____NR_PAGEFLAGS) - 1)
 #define FOLIO_ORDER_MASK 0xff
@@ -203,8 +204,10 @@ PAGE_SOURCE(alloc_frozen_pages, true)
 static bool is_keyed(const union page *page)
 {
 	ulong next;
-	u64 entry = kd_walk(page_address(page), &next);
+	u64 entry;
 
+	kd_watch_freed(page);
+	entry = kd_walk(page_address(page), &next);
 	return entry & KD_OUR_BITS &&
 	       (kd_owners_key_of(entry) >= KD_KEY_FIRST_COMPARTMENT || kd_mark_of(entry));
 }
