@@ -26,6 +26,9 @@ static struct seen {
 		ulong count, gated;
 		struct bounds narrow[KD_REGISTER_ARGUMENTS], wide[KD_REGISTER_ARGUMENTS];
 	} entries[KD_ENTRIES + 1];
+	ulong evaluations[KD_MAX_TESTS];
+	/* Observations for which a table had no room. */
+	ulong lost;
 } *seen;
 
 /* Before the counting begins. Needs kd_lock. */
@@ -53,6 +56,18 @@ void kd_observe_exit(void)
 		kd_sightings_exit();
 }
 
+/* One for each test of the policy in force. Only after kd_observe_init(). */
+ulong *kd_evaluation_counters(void)
+{
+	return seen->evaluations;
+}
+
+/* Any context. */
+void kd_observe_loss(void)
+{
+	atomic_add(seen->lost, 1);
+}
+
 static void count_traffic(struct traffic *rows, u32 compartment)
 {
 	kd_for_each(row, rows, rows + PLACES) {
@@ -66,6 +81,7 @@ static void count_traffic(struct traffic *rows, u32 compartment)
 			return;
 		}
 	}
+	kd_observe_loss();
 }
 
 static const char *describe_traffic(struct kd_observation *to, const struct traffic *row)
@@ -196,10 +212,17 @@ void kd_observation_name(struct kd_observation *observation, const struct kd_sgt
 
 bool kd_get_observation(struct kd_observation *observation)
 {
-	u32 first = 0;
+	/* Index 0 is for the count of lost observations. */
+	u32 first = 1;
 
 	if (!load_acquire(seen))
 		return false;
+	if (!observation->index) {
+		observation->kind = KD_SEEN_LOST;
+		if ((observation->count = READ_ONCE(seen->lost)))
+			return true;
+		observation->index = first;
+	}
 	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end) {
 		u32 end = first + module->exits.count + 2 * PLACES + module->entries.count;
 

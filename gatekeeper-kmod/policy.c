@@ -129,6 +129,7 @@ static const char *parse(struct stored *store, const void *data, ulong size)
 	kd_take_array(*policy, unvetted, at, count);
 	kd_take_array(*policy, seals, at, count);
 	kd_take_array(*policy, writers, at, count);
+	kd_take_array(*policy, summary, at, count);
 	if (at != (void *)header + size)
 		return "its counts do not fit its size";
 	if (!(problem = check_rows(policy)))

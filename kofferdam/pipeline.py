@@ -23,7 +23,7 @@ from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter import listing, monitor_abi
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
-from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor, called_names
+from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor, called_names, werror
 from kofferdam.rewriter.plan import Sealing, plan_kernel
 from kofferdam.rewriter.restore import lift_restored
 from kofferdam.rewriter.verify import Claim, verify_module
@@ -108,7 +108,7 @@ def toolchain() -> str:
     names = (f"lib{flag.removeprefix('-l')}.a" for flag in ("-lc", *CTL_LIBRARIES))
     paths = (Path(host.run("gcc", f"-print-file-name={name}").strip()) for name in names)
     libraries = (path.read_bytes() if path.is_file() else None for path in paths)
-    return cache.digest(*versions, *libraries, *map(os.environ.get, GCC_VARIABLES))
+    return cache.digest(*versions, *libraries, *map(os.environ.get, GCC_VARIABLES), werror())
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ SEAL = struct.Struct("<IIII56s")
 WRITER = struct.Struct("<II")
 NUMBER = struct.Struct("<I")
 NAME = struct.Struct("<56s")
+# The summary is JSON, in rows of this size with spaces after its end.
+SUMMARY_ROW, MOST_SUMMARY_BYTES = 64, 32 << 20
 
 BLOCK, ARGUMENT, RESULT = range(3)
 ANY_CACHE = 0xFFFF
@@ -60,7 +62,7 @@ def largest_table(sgt: Sgt, has_views: bool) -> int:
     size += limits.MAX_FUNCTIONS * FUNCTION.size + limits.MAX_TRUSTED * NAME.size
     size += sum(len(m.exits) * DENIAL.size + len(m.entries) * NUMBER.size for m in sgt.modules)
     size += limits.MAX_SEALS * SEAL.size + limits.MAX_WRITERS * WRITER.size
-    size += MOST_BYTES * has_views
+    size += MOST_BYTES * has_views + MOST_SUMMARY_BYTES
     if sgt.routines:
         size += limits.MAX_PERMITS * PERMIT.size + limits.MAX_CACHES * NAME.size
         size += (len(sgt.routines) + sum(len(m.exits) for m in sgt.modules)) * NUMBER.size
@@ -137,7 +139,7 @@ def _seal(seal: Seal, writers: list[bytes]) -> bytes:
     return SEAL.pack(span.start, len(span), len(writers) - len(code), len(code), _text(name, 56))
 
 
-def _arrays(sgt: Sgt, rules: Rules, views: Views | None) -> bytes:
+def _arrays(sgt: Sgt, rules: Rules, views: Views | None, summary: bytes) -> bytes:
     tests: list[bytes] = []
     ranges: list[bytes] = []
     listed: list[bytes] = []
@@ -168,6 +170,7 @@ def _arrays(sgt: Sgt, rules: Rules, views: Views | None) -> bytes:
         ("ranges", len(ranges), limits.MAX_RANGES),
         ("names in can_call and writable_by", len(listed), _most_listed(sgt)),
         ("trusted modules", len(rules.trusted), limits.MAX_TRUSTED),
+        ("bytes of names", len(summary), MOST_SUMMARY_BYTES),
     ):
         if count > most:
             raise UnsupportedError(f"the policy has {count} {what}; the monitor takes {most}")
@@ -184,15 +187,22 @@ def _arrays(sgt: Sgt, rules: Rules, views: Views | None) -> bytes:
         [NUMBER.pack(exit_) for exit_ in sorted(unvetted)],
         seals,
         writers,
-        # So that the counts end at a multiple of eight bytes.
-        [],
+        [
+            summary[at : at + SUMMARY_ROW].ljust(SUMMARY_ROW)
+            for at in range(0, len(summary), SUMMARY_ROW)
+        ],
     )
 
 
 def build_policy(
-    template: bytes, gatekeeper: str, sgt: Sgt, rules: Rules, views: Views | None = None
+    template: bytes,
+    gatekeeper: str,
+    sgt: Sgt,
+    rules: Rules,
+    views: Views | None = None,
+    summary: bytes = b"",
 ) -> PolicyModule:
-    arrays = _arrays(sgt, rules, views)
+    arrays = _arrays(sgt, rules, views, summary)
     if len(arrays) > largest_table(sgt, bool(views)):
         raise UnsupportedError(f"the policy's views take more than {MOST_BYTES >> 20} MiB")
     outside = rules.refuses_sensitive, CORE in rules.refusing

@@ -1,6 +1,7 @@
 """Stock kernels, bundles and guests, each made once and shared by the tests of a kernel."""
 
 import gc
+import os
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -20,11 +21,13 @@ from kofferdam.inputs import ModuleTree
 from kofferdam.kernel_file import load_kernel
 from kofferdam.pipeline import GC_THRESHOLD
 from kofferdam.retrofit import make_bundle
+from kofferdam.rewriter.monitor import WERROR_VARIABLE
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
 from kofferdam.vm import Machine, Mode
 
 gc.set_threshold(GC_THRESHOLD)
+os.environ[WERROR_VARIABLE] = "1"
 
 # CI has time for these on one kernel, and `make boots` takes the other.
 IN_CI_ONLY_ON = {

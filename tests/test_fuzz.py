@@ -242,6 +242,7 @@ def build_loader(core, plan, result, folder):
     host.run(
         *("gcc", *monitor.COMMON_FLAGS, "-ffreestanding", "-fno-strict-aliasing", "-no-pie", "-g"),
         *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wa,--noexecstack"),
+        "-Werror",
         *("-I.", f"-I{monitor.SOURCES}", REPOSITORY / "tests/fuzz_loader.c", "idle.s"),
         *(monitor.SOURCES / "sgt.c", monitor.SOURCES / "policy.c", "-l:libz.so.1", "-o", "loader"),
         cwd=folder,

@@ -89,7 +89,7 @@ class Slot(ctypes.Structure):
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("recode") / "recode.so"
-    host.run("gcc", *COMMON_FLAGS, "-shared", "-fPIC", *UNITS, "-o", path)
+    host.run("gcc", *COMMON_FLAGS, "-Werror", "-shared", "-fPIC", *UNITS, "-o", path)
     loaded = ctypes.CDLL(path)
     pointer, address = ctypes.c_void_p, ctypes.c_ulong
     for function, result, arguments in (
@@ -322,7 +322,7 @@ def test_search_keeps_within_its_bounds(library):
 @pytest.mark.parametrize("returns", ["keep", "thunk-extern"])
 @pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.name)
 def test_own_code_holds_no_sequence(unit, returns, tmp_path):
-    flags = (*KERNEL_FLAGS, f"-mfunction-return={returns}")
+    flags = (*KERNEL_FLAGS, "-Werror", f"-mfunction-return={returns}")
     host.run("gcc", *flags, "-c", unit, "-o", tmp_path / "unit.o")
     code = [s.data for s in elf.parse_elf((tmp_path / "unit.o").read_bytes()).sections if s.is_code]
     assert any(code)
