@@ -67,7 +67,7 @@ long kd_timer_left(const struct kd_timer *timer);
 /* pools.c */
 void kd_pools_start(void);
 void kd_pool_prime(u32 heap);
-void kd_pools_tend(void);
+long kd_pools_tend(void);
 void kd_pools_dissolve(void);
 bool kd_pool_grow(u32 heap, u32 order, u32 gfp);
 union page *kd_pool_take(u32 heap, u32 order);

@@ -420,12 +420,13 @@ static void tend(u32 key)
 	refill(key);
 }
 
-/* In the keeper. */
-void kd_pools_tend(void)
+/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+long kd_pools_tend(void)
 {
 	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HEAPS; key++)
 		if (READ_ONCE(pools[key].wants_keeper))
 			tend(key);
+	return 0;
 }
 
 /* This and kd_pools_dissolve() need kd_lock. */
