@@ -21,6 +21,7 @@ from kofferdam.lifter.core import CoreCode
 from kofferdam.lifter.crossings import lift_module
 from kofferdam.lifter.imports import Providers
 from kofferdam.pipeline import GC_THRESHOLD, check_fit, claim_for
+from kofferdam.rewriter.attach import attached_problems
 from kofferdam.rewriter.gates import Rewritten, rewrite_module
 from kofferdam.rewriter.verify import Claim, find_problems
 from kofferdam.sgt.build import build_sgt
@@ -51,7 +52,8 @@ class _Worker:
         self.kernel, self.paths, self.core = kernel, paths, CoreCode(kernel)
         self.dependency = lru_cache(KEPT_MODULES)(lambda name: load_module(paths[name]).module)
 
-    def _rewrite(self, name: str) -> tuple[Rewritten, Claim]:
+    def _rewrite(self, name: str) -> tuple[Rewritten, Claim, list[str]]:
+        """The last is what is wrong with its gates for attaching."""
         kernel, source = self.kernel, load_module(self.paths[name])
         needed = (other for other in source.module.depends if other in self.paths)
         providers = Providers(kernel, (source.module, *map(self.dependency, needed)), self.core)
@@ -59,15 +61,15 @@ class _Worker:
         lifted = lift_module(kernel, source.module, providers.stack_slots)
         (gates,) = build_sgt(providers, [lifted], {source.module.name: "tried"}).modules
         result = rewrite_module(kernel, gates)
-        return result, claim_for(kernel, gates, result)
+        return result, claim_for(kernel, gates, result), attached_problems(kernel, gates)
 
     def outcome(self, name: str) -> Outcome:
         """The lifter's view of the module is freed before the verifier builds its own."""
         try:
-            result, claim = self._rewrite(name)
+            result, claim, when_attached = self._rewrite(name)
         except Refusal as refusal:
             return Outcome(refusal=str(refusal).rpartition(";")[0])
-        if problems := find_problems(result.image, claim):
+        if problems := find_problems(result.image, claim) + when_attached:
             return Outcome(failure=f"failed verification ({problems[0]})")
         return Outcome(result.tactics)
 
