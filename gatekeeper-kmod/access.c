@@ -1,45 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Look at an instruction; and, inside the fault handler, leave out the one that faulted. */
-#include "monitor.h"
+/* Find out what an instruction accesses, and carry out a run of a string instruction. */
+#include "insn.h"
 
 #define X86_TRAP_PF 14
-#define MAX_INSN_SIZE 15
-
-#define OP_MOVSXD 0x63
-#define OP_LOAD 0x8b
-#define OP_FIRST_STRING 0xa4
-#define OP_MOVS 0xa4
-#define OP_STOS 0xaa
-#define X86_EFLAGS_DF 0x400
-#define OP_LAST_STRING 0xaf
-/* Two-byte opcodes, as they lie in memory. */
-#define OP_CMPXCHG_BYTE 0xb00f
-#define OP_CMPXCHG 0xb10f
-#define OP_CMPXCHG_DOUBLE 0xc70f
-#define OP_MOVZX_BYTE 0xb60f
-#define OP_MOVZX_WORD 0xb70f
-#define OP_MOVSX_BYTE 0xbe0f
-#define OP_MOVSX_WORD 0xbf0f
-#define OP_BTS 0xab0f
-#define OP_BTR 0xb30f
-#define OP_BTC 0xbb0f
+#define OP_STORE_SEGMENT 0x8c
 #define WIDEST_VECTOR 64
 
-union insn {
-	BYTES(SIZE__insn);
-	MEMBER(insn, length, u8);
-	MEMBER(insn, opnd_bytes, u8);
-	MEMBER(insn, addr_bytes, u8);
-};
-
-int insn_decode(union insn *insn, const void *code, int size, int mode);
 int insn_rip_relative(union insn *insn);
-bool insn_has_rep_prefix(union insn *insn);
-int insn_get_modrm_reg_off(union insn *insn, struct pt_regs *regs);
-void *insn_get_addr_ref(union insn *insn, struct pt_regs *regs);
 int fixup_exception(struct pt_regs *regs, int trap, ulong error, ulong address);
 
-static bool decode(union insn *insn, const struct pt_regs *regs)
+bool kd_insn_decode(union insn *insn, const struct pt_regs *regs)
 {
 	u32 previous = kofferdam_open_code();
 	int error =
@@ -48,15 +18,6 @@ static bool decode(union insn *insn, const struct pt_regs *regs)
 	kofferdam_close(previous);
 	return !error;
 }
-
-static ulong *register_operand(union insn *insn, struct pt_regs *regs)
-{
-	int offset = insn_get_modrm_reg_off(insn, regs);
-
-	return offset < 0 ? NULL : (void *)regs + offset;
-}
-
-#define BYTES_AT(insn, field) ((u8)(insn).bytes[(field) + OFFSET__insn_field__nbytes])
 
 /* Needs readable code, which may end with its page. */
 bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
@@ -87,25 +48,21 @@ bool kd_access_is_named(const struct pt_regs *regs)
 {
 	union insn insn;
 
-	return decode(&insn, regs) && insn_rip_relative(&insn);
-}
-
-static u32 opcode_of(const union insn *insn)
-{
-	return *(u32 *)(insn->bytes + OFFSET__insn__opcode__value);
+	return kd_insn_decode(&insn, regs) && insn_rip_relative(&insn);
 }
 
 /* Of its memory operand, or more; 0 for the few that must never be stepped. */
 static ulong operand_size(const union insn *insn)
 {
-	u32 opcode = opcode_of(insn), last = opcode >> 8;
-	u32 digit = *(u8 *)(insn->bytes + OFFSET__insn__modrm__value) >> 3 & 7;
+	u32 opcode = opcode_of(insn), last = opcode >> 8, digit = digit_of(insn);
 
 	if (BYTES_AT(*insn, OFFSET__insn__vex_prefix))
 		return WIDEST_VECTOR;
 	/* A load of %ss puts the trap off by an instruction, and the FPU saves whole states. */
 	if (opcode == 0x8e || (opcode & ~7) == 0xd8)
 		return 0;
+	if (opcode == OP_STORE_SEGMENT)
+		return sizeof(u16);
 	if ((u8)opcode != 0x0f)
 		return opcode & 1 ? insn->opnd_bytes : 1;
 	switch (last) {
@@ -133,7 +90,7 @@ ulong kd_access_size(const struct kd_violation *violation)
 	ulong size, address, *bit;
 	union insn insn;
 
-	if (!decode(&insn, regs) || insn.addr_bytes != sizeof(address))
+	if (!kd_insn_decode(&insn, regs) || insn.addr_bytes != sizeof(address))
 		return 0;
 	size = operand_size(&insn);
 	switch (opcode_of(&insn)) {
@@ -200,8 +157,8 @@ ulong kd_access_repeat(const struct kd_violation *violation, ulong room)
 	union insn insn;
 
 	if (regs->di != address || regs->cx < 2 || room <= sizeof(u64) ||
-	    regs->flags & X86_EFLAGS_DF || !decode(&insn, regs) || !insn_has_rep_prefix(&insn) ||
-	    insn.addr_bytes != sizeof(address))
+	    regs->flags & X86_EFLAGS_DF || !kd_insn_decode(&insn, regs) ||
+	    !insn_has_rep_prefix(&insn) || insn.addr_bytes != sizeof(address))
 		return 0;
 	opcode = opcode_of(&insn);
 	width = opcode & 1 ? insn.opnd_bytes : 1;
@@ -225,39 +182,4 @@ ulong kd_access_repeat(const struct kd_violation *violation, ulong room)
 	regs->si += opcode == OP_MOVS ? size : 0;
 	regs->cx -= size / width;
 	return size;
-}
-
-/* Skip the instruction, with results that bring the usual loops around it to an end. */
-void kd_access_drop(struct pt_regs *regs)
-{
-	union insn insn;
-	ulong *destination;
-
-	if (!decode(&insn, regs)) {
-		/* There is no telling where to go on. A jump to 0 ends the task with an oops. */
-		regs->ip = 0;
-		return;
-	}
-	switch (opcode_of(&insn)) {
-	case OP_FIRST_STRING ... OP_LAST_STRING:
-		if (insn_has_rep_prefix(&insn))
-			regs->cx = 0;
-		break;
-	case OP_CMPXCHG_BYTE:
-	case OP_CMPXCHG:
-	case OP_CMPXCHG_DOUBLE:
-		regs->flags |= X86_EFLAGS_ZF;
-		break;
-	case OP_LOAD:
-	case OP_MOVSXD:
-	case OP_MOVZX_BYTE:
-	case OP_MOVZX_WORD:
-	case OP_MOVSX_BYTE:
-	case OP_MOVSX_WORD:
-		destination = register_operand(&insn, regs);
-		if (destination && destination != &regs->sp)
-			*destination = 0;
-		break;
-	}
-	regs->ip += insn.length;
 }

@@ -24,7 +24,7 @@ struct brief {
 	ulong sequence;
 	const union task_struct *doomed;
 	int pid;
-	bool is_notice;
+	bool is_notice, is_allowed;
 	char line[4 * KD_TEXT_SIZE];
 };
 
@@ -200,13 +200,13 @@ static void report(const struct kd_violation *violation)
 	ulong origin;
 
 	kd_this_cpu->reporting = context();
-	origin = kd_isolated_caller(violation->regs) ?: kd_origin(violation->source);
-	atomic_add(violations, 1);
+	origin = violation->caller ?: kd_isolated_caller(violation->regs) ?: kd_origin(violation->source);
+	atomic_add(violations, violation->action != KD_ALLOWED);
 	if (violation->hits)
 		atomic_add(*violation->hits, 1);
 	if (violation->action == KD_QUARANTINED)
 		kd_quarantine(violation->rights);
-	if (!fold(violation, origin))
+	if (violation->action == KD_ALLOWED || !fold(violation, origin))
 		record(violation, origin);
 	kd_this_cpu->reporting = outer;
 	kofferdam_close(previous);
@@ -259,6 +259,7 @@ static void take_brief(void *copy, const struct slot *slot)
 	brief->doomed = slot->doomed;
 	brief->pid = event->pid;
 	brief->is_notice = event->access == KD_NOTICE;
+	brief->is_allowed = event->action == KD_ALLOWED;
 	/* The task's name is left out: its owner chooses it, and could forge a line with it. */
 	if (brief->is_notice)
 		snprintf(brief->line, sizeof(brief->line), "%s", event->target);
@@ -287,6 +288,8 @@ static void deliver(const struct brief *brief)
 		signal(brief);
 	if (brief->is_notice)
 		_printk(KERN_NOTICE "%s\n", brief->line);
+	else if (brief->is_allowed)
+		_printk(KERN_NOTICE "doubtful: %s\n", brief->line);
 	else if (__printk_ratelimit("kofferdam"))
 		_printk(KERN_ERR "%s\n", brief->line);
 }
@@ -354,11 +357,19 @@ bool kd_get_event(struct kd_event *event)
 	return true;
 }
 
+/* Is half of the ring free of unread events? The other half is kept for violations. */
+bool kd_events_have_room(void)
+{
+	return READ_ONCE(last_sequence) - READ_ONCE(last_read) < RING_SIZE / 2;
+}
+
 void kd_events_status(struct kd_status *status)
 {
 	status->violations = READ_ONCE(violations);
 	status->events = READ_ONCE(last_sequence);
 	status->dropped = READ_ONCE(dropped);
+	kd_doubtful_status(status);
+	kd_opened_status(status);
 }
 
 void kd_events_init(void)

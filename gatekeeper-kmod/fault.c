@@ -2,7 +2,7 @@
 /* Judge a key fault. Runs with the core's rights and interrupts off, possibly inside an NMI. */
 #include "monitor.h"
 
-extern char kd_call_trap[], kd_call_trap_end[], rewind_stack_and_make_dead[];
+extern char kd_call_trap[], kd_call_trap_end[];
 extern char kprobe_insn_slots[], kprobe_optinsn_slots[];
 bool __is_insn_slot_addr(void *cache, ulong address);
 
@@ -37,21 +37,36 @@ static bool is_lent(const struct kd_violation *violation, u64 word)
 	       kd_is_lent(&regs, violation->address, violation->key);
 }
 
-/* A write to the core's data or another compartment's that is to be carried out all the same. */
-static bool is_excused(const struct kd_violation *violation, u64 word, enum kd_exit exit)
+/* Is a module that works on other file systems' files writing the VFS's part of an inode? */
+static bool is_stacked_write(const struct kd_violation *violation, u64 word)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (row->uses_inodes && kd_compartment_of(row)->rights == (u32)word)
+			return !kd_is_strict(word) && kd_is_in_inode(violation->address);
+	return false;
+}
+
+/* These two kinds of hand-over are certain enough to be carried out whatever the policy says. */
+static bool is_handed_over(const struct kd_violation *violation, u64 word)
+{
+	return is_stacked_write(violation, word) || is_lent(violation, word);
+}
+
+/* A write to the core's data or another compartment's that is granted, or is the kernel's own. */
+static bool is_granted(const struct kd_violation *violation, u64 word, enum kd_exit exit)
 {
 	ulong last = violation->address + (violation->size ?: 1) - 1;
 
 	return exit >= KD_DIVERTED ||
 	       (kd_is_granted(word, violation->address, violation->key) &&
 		kd_is_granted(word, last, violation->key)) ||
-	       (kd_is_believed(word) && is_kernels_own_write(violation->regs)) ||
-	       is_lent(violation, word);
+	       (kd_is_believed(word) && is_kernels_own_write(violation->regs));
 }
 
 bool kd_is_excused(const struct kd_violation *violation, u64 word)
 {
-	return is_excused(violation, word, kd_last_exit(violation->regs, word));
+	return is_granted(violation, word, kd_last_exit(violation->regs, word)) ||
+	       is_handed_over(violation, word);
 }
 
 static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
@@ -81,42 +96,19 @@ static bool is_overrun(const struct kd_violation *violation)
 	       violation->address < (ulong)_stext;
 }
 
-/* Has this task been writing its way along a guard page? One run is followed at a time. */
-static bool is_runaway(ulong address)
+/* A task that cannot be killed would go on with a made-up value, which is worse than the read. */
+static bool would_compute_on(const struct kd_violation *violation, u64 word)
 {
-	static int pid __core_writes;
-	static ulong first __core_writes;
-
-	if (!kd_is_guard_page(address))
-		return false;
-	if (pid != current_task()->pid || (address ^ first) & PAGE_MASK) {
-		pid = current_task()->pid;
-		first = address;
-	}
-	return (address > first ? address - first : first - address) >= PAGE_SIZE / 2;
+	return violation->key == KD_KEY_CODE && violation->access == KD_READ &&
+	       !kd_is_strict(word) && kd_action_for(KD_KILL) != KD_KILLED;
 }
 
-/* It would come out on the other side, which is worse than a mutex that is never released. */
-static bool end_runaway(struct pt_regs *regs, const struct kd_violation *violation)
-{
-#if KD_REAL_TIME
-	/* That is how its spin locks show. */
-	if (current_task()->rcu_read_lock_nesting)
-		return false;
-#endif
-	if (violation->action != KD_KILLED || !(regs->flags & X86_EFLAGS_IF) ||
-	    preempt_count() & ~PREEMPT_NEED_RESCHED || !is_runaway(violation->address))
-		return false;
-	regs->di = SIGKILL;
-	regs->ip = (ulong)rewind_stack_and_make_dead;
-	return true;
-}
-
-static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error)
+static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error, u64 word)
 {
 	struct pt_regs *regs = violation->regs;
 	struct pt_regs at_fault = *regs;
 	const struct kd_rules *rules = load_acquire(kd_rules);
+	bool may_be_retried = false;
 
 	violation->regs = &at_fault;
 	/* Audit lets through what stock would, and stock has no monitor to overwrite. */
@@ -127,16 +119,95 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	}
 
 	violation->action = kd_response(rules, violation->rights);
-	if (!kd_access_fail(regs, error, violation->address)) {
-		kd_access_drop(regs);
-	} else if (is_overrun(violation)) {
-		return KD_RESUME;
-	} else if (!kd_is_compartment(violation->rights)) {
+	if (kd_access_fail(regs, error, violation->address)) {
+		if (is_overrun(violation))
+			return KD_RESUME;
 		/* A tracer's probe of some address is not the doing of the task that it traces. */
-		violation->action = KD_BLOCKED;
+		if (!kd_is_compartment(violation->rights))
+			violation->action = KD_BLOCKED;
+	} else if (would_compute_on(violation, word)) {
+		violation->action = KD_LOGGED;
+		kd_report(violation);
+		return KD_STEP;
+	} else {
+		may_be_retried = kd_access_drop(regs, violation->access);
 	}
 	kd_report(violation);
-	return end_runaway(regs, violation) ? KD_RAISE : KD_RESUME;
+	return kd_after_refusal(regs, violation, word, may_be_retried);
+}
+
+/* Is a module reading its own code? Assembly often keeps its constants there. */
+static bool is_own_code(const struct kd_violation *violation)
+{
+	const union module *module = __module_address(violation->address);
+
+	return module && module == __module_address(kd_module_caller(violation->regs));
+}
+
+static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u64 word)
+{
+	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
+	bool is_read = violation->access == KD_READ;
+
+	/* An entry that writes nothing has its caller's rights, but answers for itself. */
+	if (!KD_STRICT && module)
+		violation->rights = kd_compartment_of(module)->rights;
+	if (!kd_is_believed(word))
+		return refuse_access(violation, error, word);
+	if ((is_read && kd_is_called_by(violation->regs, KD_MAY_READER)) ||
+	    kd_is_trusted_code(violation->regs))
+		return KD_STEP;
+	if (!is_read || (kd_refuses_doubtful(violation->rights) && !is_own_code(violation)))
+		return refuse_access(violation, error, word);
+	if (is_overrun(violation))
+		return KD_STEP;
+	kd_note_doubtful(violation);
+	return violation->is_hot && kd_page_open(violation->address, KD_KEY_CODE) ? KD_RESUME
+										  : KD_STEP;
+}
+
+/* Is the code of one compartment running with another's rights, from an entry that has no hook? */
+static bool has_callers_rights(const struct kd_violation *violation)
+{
+	const struct kd_sgt_module *module = kd_module_at(kd_isolated_caller(violation->regs));
+
+	return module && kd_compartment_of(module)->rights != violation->rights;
+}
+
+/* Is any byte of a store closed? `room` is what lies before the first that is, on this page. */
+static bool hits_closed(const struct kd_violation *violation, ulong room)
+{
+	ulong size, next = (violation->address | ~PAGE_MASK) + 1, left = next - violation->address;
+
+	if (room >= sizeof(u64) || !room)
+		return !room;
+	/* The size is exact only up to a word. */
+	if ((size = kd_access_size(violation)) <= room || size > sizeof(u64))
+		return false;
+	/* The step has the core's rights, so the next page would not fault. */
+	return room < left ||
+	       (kd_holder_at(next) >= KD_KEY_CORE && kd_holder_at(next) != KD_KEY_SHARED &&
+		kd_key_owner(kd_holder_at(next)) !=
+			&kd_sgt.compartments[kd_rights_number(violation->rights)] &&
+		kd_room_before_closed(next, kd_holder_at(next), size - left) < size - left);
+}
+
+/* A write to the core's data or another compartment's, which nothing grants. */
+static enum kd_outcome judge_foreign(struct kd_violation *violation, ulong error, u64 word)
+{
+	ulong address = violation->address;
+	ulong room =
+		kd_room_before_closed(address, violation->key, PAGE_SIZE - address % PAGE_SIZE);
+
+	if (kd_is_strict(word) ||
+	    (hits_closed(violation, room) && !has_callers_rights(violation)) ||
+	    !kd_allow_doubtful(violation))
+		return is_handed_over(violation, word) ? KD_STEP
+						       : refuse_access(violation, error, word);
+	if (violation->is_hot && kd_page_open(address, violation->key))
+		return KD_RESUME;
+	return kd_key_at(address) != KD_KEY_SEALED && kd_access_repeat(violation, room) ? KD_RESUME
+											: KD_STEP;
 }
 
 static bool is_counting(void)
@@ -165,7 +236,24 @@ bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 	return true;
 }
 
-/* No grant reaches a table. A compartment only has the kernel write one for it. */
+/*
+ * Is a driver setting an entry that holds no key of ours? It then calls set_pte() or its like, or
+ * its imports give it entries and it changes one as the kernel's inline accessors do.
+ */
+static bool sets_own_entry(const struct kd_violation *violation, enum kd_exit exit)
+{
+	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
+	u64 entry = READ_ONCE(*(u64 *)(violation->address & -sizeof(u64)));
+
+	if (KD_SEALS_TABLES || (entry & PTE_PRESENT && !(entry & PTE_USER) && entry & KD_OUR_BITS))
+		return false;
+	return exit == KD_DIVERTED_LEAF || (module && module->sets_entries &&
+					    (kd_access_is_atomic(violation->regs) ||
+					     (violation->address % sizeof(u64) == 0 &&
+					      kd_access_size(violation) == sizeof(u64))));
+}
+
+/* No grant reaches a table. A compartment has the kernel write one for it, or sets one entry. */
 static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, u64 word)
 {
 	struct pt_regs *regs = violation->regs;
@@ -180,12 +268,14 @@ static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, 
 		if (exit != KD_DIVERTED && !(kd_is_believed(word) && is_kernels_own_write(regs))) {
 			snprintf(violation->place, KD_TEXT_SIZE, "page table+0x%lx",
 				 violation->address % PAGE_SIZE);
-			return refuse_access(violation, error);
+			return sets_own_entry(violation, exit) && kd_allow_doubtful(violation)
+				       ? KD_STEP
+				       : refuse_access(violation, error, word);
 		}
 	}
 #if KD_SEALS_TABLES
 	if (!kd_table_write(violation, &is_done))
-		return refuse_access(violation, error);
+		return refuse_access(violation, error, word);
 #endif
 	return is_done ? KD_RESUME : KD_STEP;
 }
@@ -202,7 +292,7 @@ static enum kd_outcome judge_cred(struct kd_violation *violation, ulong error, u
 		verdict = kd_strict_lets(violation, word, &is_done) ? verdict : KD_CRED_REFUSED;
 	}
 	if (verdict == KD_CRED_REFUSED)
-		return refuse_access(violation, error);
+		return refuse_access(violation, error, word);
 	return is_done ? KD_RESUME : KD_STEP;
 }
 #endif
@@ -228,7 +318,7 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	/* The step would run whichever instruction a forged frame names. */
 	if (kd_is_strict(word) && !(violation.size = kd_access_size(&violation)) &&
 	    !kd_is_believed(word))
-		return refuse_access(&violation, error);
+		return refuse_access(&violation, error, word);
 	if (key == KD_KEY_TABLES && kd_is_table(address))
 		return judge_table(&violation, error, word);
 #if KD_SEALS_CREDS
@@ -239,22 +329,14 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		if (!kd_is_compartment(word) && kd_seals_pass(regs, address))
 			return KD_RESUME;
 		if (kd_seals_refuse(&violation, word))
-			return refuse_access(&violation, error);
+			return refuse_access(&violation, error, word);
 		if ((key = violation.key) == KD_KEY_SEALED || !kd_is_compartment(word))
 			return KD_STEP;
 	}
-	if (key == KD_KEY_CODE) {
-		const struct kd_sgt_module *module = kd_module_at(kd_origin(regs->ip));
-
-		/* An entry that writes nothing has its caller's rights, but answers for itself. */
-		if (!KD_STRICT && module)
-			violation.rights = kd_compartment_of(module)->rights;
-		if (kd_is_believed(word) &&
-		    ((violation.access == KD_READ && kd_is_called_by(regs, KD_MAY_READER)) ||
-		     kd_is_trusted_code(regs)))
-			return KD_STEP;
-	} else if (kd_is_private_key(key) ||
-		   (kd_is_strict(word) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
+	if (key == KD_KEY_CODE)
+		return judge_code(&violation, error, word);
+	if (kd_is_private_key(key) ||
+	    (kd_is_strict(word) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
 		if (kd_strict_lets(&violation, word, &is_done))
 			return is_done ? KD_RESUME : KD_STEP;
 	} else if (!(KD_RIGHTS_CORE & KD_WRITE_DISABLE(key))) {
@@ -268,8 +350,8 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		if (KD_STRICT && key >= KD_KEY_FIRST_COMPARTMENT && exit == KD_UNPRIVILEGED &&
 		    kd_strict_admits(&violation))
 			return KD_STEP;
-		if (is_excused(&violation, word, exit))
-			return KD_STEP;
+		return is_granted(&violation, word, exit) ? KD_STEP
+							  : judge_foreign(&violation, error, word);
 	}
-	return refuse_access(&violation, error);
+	return refuse_access(&violation, error, word);
 }

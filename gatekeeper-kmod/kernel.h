@@ -56,6 +56,7 @@ typedef _Bool bool;
 #define PAGE_ALIGN(address) (((ulong)(address) + PAGE_SIZE - 1) & PAGE_MASK)
 #define PTE_PRESENT (1UL << 0)
 #define PTE_WRITABLE (1UL << 1)
+#define PTE_USER (1UL << 2)
 #define PTE_LARGE (1UL << 7)
 #define PTE_FRAME (((1UL << 52) - 1) & PAGE_MASK)
 #define PTE_KEY_SHIFT 59

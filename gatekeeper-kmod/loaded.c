@@ -37,6 +37,7 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 		add_to_index(row, &new->text);
 	add_to_index(row, &new->init_text);
 	loaded->module = new->module;
+	kd_closed_locate(row, new->module, loaded->data);
 	WRITE_ONCE(loaded->form, new->form);
 	store_release(loaded->descriptor, new->descriptor);
 	store_release(loaded->presence, new->presence);
@@ -61,6 +62,8 @@ void kd_loaded_clear(const struct kd_sgt_module *row)
 	store_release(loaded->descriptor, NULL);
 	store_release(loaded->presence, KD_ABSENT);
 	loaded->module = NULL;
+	kd_for_each(base, loaded->data, loaded->data + KD_DATA_SECTIONS)
+		WRITE_ONCE(*base, 0);
 	kofferdam_close(previous);
 }
 
@@ -220,9 +223,7 @@ bool kd_is_granted(u32 rights, ulong address, u32 key)
 		    (!kd_is_strict(rights) || grant->size <= sizeof(u64)))
 			return true;
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (kd_compartment_of(row)->rights == rights &&
-		    (may_write(row, address) ||
-		     (row->uses_inodes && !kd_is_strict(rights) && kd_is_in_inode(address))))
+		if (kd_compartment_of(row)->rights == rights && may_write(row, address))
 			return true;
 	return kd_is_named_writer(rights, key);
 }

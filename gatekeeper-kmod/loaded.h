@@ -46,6 +46,8 @@ struct kd_loaded {
 	const struct kd_sgt_form *form;
 	const struct kd_descriptor *descriptor;
 	struct kd_span text, init_text, gates, moved;
+	/* Where each of the SGT's data sections starts, or 0. */
+	ulong data[KD_DATA_SECTIONS];
 };
 
 extern struct kd_loaded kd_all_loaded[];

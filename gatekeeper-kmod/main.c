@@ -16,6 +16,15 @@ static bool is_planned_kernel(void)
 	       !memcmp(build_id, KD_BUILD_ID, sizeof(build_id));
 }
 
+/* What each CPU has in the general heap. */
+static void free_counters(void)
+{
+	kd_heap_exit();
+	kd_runaway_exit();
+	kd_doubtful_exit();
+	kd_sleepers_exit();
+}
+
 int init_module(void)
 {
 	const char *problem;
@@ -40,13 +49,11 @@ int init_module(void)
 	kd_cpu_init();
 	kd_pages_init();
 	kd_events_init();
-	error = kd_sleepers_init() ?: kd_heap_init() ?: kd_modules_init();
+	error = kd_sleepers_init() ?: kd_doubtful_init() ?: kd_runaway_init() ?: kd_heap_init() ?: kd_modules_init();
 	if (!error && (error = kd_control_init()))
 		kd_modules_exit();
-	if (error) {
-		kd_heap_exit();
-		kd_sleepers_exit();
-	}
+	if (error)
+		free_counters();
 	return error;
 }
 
@@ -57,11 +64,10 @@ void cleanup_module(void)
 	kd_modules_exit();
 	kd_events_exit();
 	kd_observe_exit();
-	kd_heap_exit();
 	kd_policies_exit();
 	if (KD_VIEWS)
 		kd_profile_exit();
 	if (KD_STRICT)
 		kd_stacks_exit();
-	kd_sleepers_exit();
+	free_counters();
 }

@@ -197,6 +197,7 @@ static int admit(const union module *module, char *refusal)
 
 static void module_going(const union module *module)
 {
+	kd_doubtful_forget(module);
 	if (has_rules(module))
 		kd_rules_remove(module);
 	if (isolated(module)) {

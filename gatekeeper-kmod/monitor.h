@@ -17,6 +17,7 @@
 #include "patches.h"
 #include "policy.h"
 #include "rights.h"
+#include "runaway.h"
 #include "sgt.h"
 #include "sleepers.h"
 #include "stores.h"
@@ -181,19 +182,26 @@ bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32
 bool kd_is_housekeeping(struct pt_regs *regs);
 bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
+ulong kd_module_caller(struct pt_regs *regs);
 
 /* raise.c */
 const struct kd_sgt_gate *kd_lending_gate(const struct pt_regs *regs, u32 rights);
 
 /* fault.c */
-enum kd_outcome {
-	KD_RESUME,
-	KD_RAISE,
-	KD_STEP,
-};
 bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word);
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
 bool kd_is_excused(const struct kd_violation *violation, u64 word);
+
+/* drop.c */
+struct kd_peek {
+	/* Where the instruction stores, or 0; and where a string instruction would get to. */
+	ulong store, store_end;
+	/* It neither reads nor changes the interrupt flag, the trap flag or PKRS. */
+	bool can_be_stepped;
+};
+struct kd_peek kd_access_peek(struct pt_regs *regs);
+bool kd_access_is_atomic(const struct pt_regs *regs);
+bool kd_access_drop(struct pt_regs *regs, enum kd_access access);
 
 /* access.c */
 bool kd_access_is_named(const struct pt_regs *regs);
@@ -201,7 +209,6 @@ bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address);
 bool kd_decode_layout(const u8 *code, struct kd_layout *layout);
 ulong kd_access_size(const struct kd_violation *violation);
 ulong kd_access_repeat(const struct kd_violation *violation, ulong room);
-void kd_access_drop(struct pt_regs *regs);
 
 /* events.c */
 struct kd_violation {
@@ -210,6 +217,10 @@ struct kd_violation {
 	u32 rights;
 	u32 key;
 	ulong source;
+	/* For a doubtful access: the place in a module that led to it, and whether it is frequent.
+	 */
+	ulong caller;
+	bool is_hot;
 	/* The size is known only for a strict compartment's access. */
 	ulong address, size;
 	/* What was aimed at, if that is not the address, and perhaps whose that is. */
@@ -232,6 +243,7 @@ void kd_events_exit(void);
 void kd_report(const struct kd_violation *violation);
 void kd_report_notice(const char text[KD_TEXT_SIZE]);
 bool kd_is_reporting(void);
+bool kd_events_have_room(void);
 void kd_events_status(struct kd_status *status);
 bool kd_get_event(struct kd_event *event);
 

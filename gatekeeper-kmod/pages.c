@@ -263,14 +263,14 @@ static ulong count_unkeyed_code(ulong address, ulong end)
 	for (; address < end; address = next) {
 		u64 entry = kd_walk(address, &next);
 
-		if (entry && !(entry & PTE_NX) && kd_key_of(entry) != KD_KEY_CODE &&
+		if (entry && !(entry & PTE_NX) && kd_owners_key_of(entry) != KD_KEY_CODE &&
 		    !stays_readable(address))
 			pages += (next - address) / PAGE_SIZE;
 	}
 	return pages;
 }
 
-/* Executable pages that can be read, as the page tables are now. */
+/* Executable pages that lack the code key and were not opened, as the page tables are now. */
 ulong kd_pages_unkeyed_code(void)
 {
 	ulong pages;

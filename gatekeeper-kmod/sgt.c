@@ -2,7 +2,7 @@
 /* Check the switch gate table, and look things up in it. It never changes afterwards. */
 #include "monitor.h"
 
-#define ARRAYS 9
+#define ARRAYS 11
 
 struct kd_sgt kd_sgt;
 
@@ -114,6 +114,11 @@ static bool is_name(const struct kd_sgt *sgt, u32 name)
 
 static const char *check_rows(const struct kd_sgt *sgt)
 {
+	kd_for_each(module, sgt->modules, sgt->modules_end)
+		kd_for_each(data, module->data, module->data + KD_DATA_SECTIONS)
+			if (!is_name(sgt, data->anchor) ||
+			    !kd_rows_fit(data->closed, sgt->closed_end - sgt->closed))
+				return "a data section is out of range";
 	kd_for_each(exit, sgt->exits, sgt->exits_end)
 		if (!is_name(sgt, exit->name) || exit->key >= KD_HOLDERS ||
 		    exit->module >= sgt->modules_end - sgt->modules ||
@@ -170,6 +175,8 @@ const char *kd_sgt_load(const void *data, ulong size)
 	kd_take_array(*sgt, calls, at, count);
 	kd_take_array(*sgt, named_grants, at, count);
 	kd_take_array(*sgt, routines, at, count);
+	kd_take_array(*sgt, core_closed, at, count);
+	kd_take_array(*sgt, closed, at, count);
 	sgt->pool = at;
 	sgt->pool_end = data + size;
 	if (at > data + size || sgt->modules_end - sgt->modules != KD_MODULES ||

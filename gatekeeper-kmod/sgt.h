@@ -60,6 +60,17 @@ struct kd_sgt_form {
 	u32 fingerprint, init_fingerprint;
 };
 
+/* Bytes of static data that no other module has a pointer to. */
+struct kd_sgt_closed {
+	u32 offset, size;
+};
+
+/* A data section of a module. It is found by the name of a variable at this offset in it. */
+struct kd_sgt_data {
+	u32 anchor, anchor_offset;
+	struct kd_rows closed;
+};
+
 struct kd_sgt_module {
 	char name[KD_NAME_SIZE];
 	u8 digest[KD_DIGEST_SIZE];
@@ -67,9 +78,13 @@ struct kd_sgt_module {
 	u32 compartment;
 	struct kd_sgt_form rewritten, attached;
 	struct kd_rows exits, entries, calls, named_grants, routines;
+	struct kd_sgt_data data[KD_DATA_SECTIONS];
 	u32 ungated_calls;
 	/* Built-in code is only ever attached. Its places and its grants count from _stext. */
-	u16 uses_inodes, is_built_in;
+	u16 is_built_in;
+	bool uses_inodes;
+	/* Its imports give it pointers to page-table entries. */
+	bool sets_entries;
 };
 
 /* From this offset in the module's gates to the next gate's, the code is of this kind. */
@@ -150,6 +165,8 @@ struct kd_sgt {
 	const struct kd_sgt_call *calls, *calls_end;
 	const struct kd_sgt_named_grant *named_grants, *named_grants_end;
 	const struct kd_sgt_routine *routines, *routines_end;
+	/* Those of vmlinux count from _stext, and those of a module from their section. */
+	const struct kd_sgt_closed *core_closed, *core_closed_end, *closed, *closed_end;
 	const char *pool, *pool_end;
 };
 

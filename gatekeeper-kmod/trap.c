@@ -8,6 +8,11 @@
 /* A step sets the trap flag and switches interrupts off, and keeps these in the word. */
 #define STEP_FLAGS (X86_EFLAGS_IF | X86_EFLAGS_TF)
 #define STEP_FLAGS_SHIFT 32
+/* Likewise if it has switched the branch-trap flag off. */
+#define STEP_HAD_BTF (1UL << 46)
+
+#define MSR_DEBUGCTL 0x1d9
+#define DEBUGCTL_BTF 2
 
 #define DR6_BREAKPOINTS 0x000fUL
 #define DR6_STEP 0x4000UL
@@ -32,11 +37,33 @@ static void spare_debug_stack(struct kd_trap *trap)
 	debug_stack_top = trap->regs->sp & ~15UL;
 }
 
+union traced_task {
+	MEMBER(task_struct, ptrace, u32);
+};
+
+/* Both take %eax to %edi, in the order of their numbers. */
+int rdmsr_safe_regs(u32 registers[8]);
+int wrmsr_safe_regs(u32 registers[8]);
+
+/* Set or clear DEBUGCTL.BTF. Returns whether that has changed it. */
+static bool change_branch_trap(bool on)
+{
+	u32 registers[8] = { [1] = MSR_DEBUGCTL };
+
+	if (rdmsr_safe_regs(registers) || !(registers[0] & DEBUGCTL_BTF) != on)
+		return false;
+	registers[0] ^= DEBUGCTL_BTF;
+	return !wrmsr_safe_regs(registers);
+}
+
 static void begin_step(struct kd_trap *trap, u32 opened)
 {
 	ulong flags = trap->regs->flags;
 
 	trap->word |= KD_STEPPING | (flags & STEP_FLAGS) << STEP_FLAGS_SHIFT;
+	/* While a debugger steps a task by blocks, the trap flag would wait for a branch. */
+	if (((union traced_task *)current_task())->ptrace && change_branch_trap(false))
+		trap->word |= STEP_HAD_BTF;
 	trap->pkrs = opened;
 	trap->regs->flags = (flags & ~X86_EFLAGS_IF) | X86_EFLAGS_TF;
 	kd_count(steps);
@@ -46,7 +73,9 @@ static void end_step(struct kd_trap *trap)
 {
 	trap->regs->flags &= ~STEP_FLAGS;
 	trap->regs->flags |= trap->word >> STEP_FLAGS_SHIFT & STEP_FLAGS;
-	trap->word &= ~(KD_STEPPING | STEP_FLAGS << STEP_FLAGS_SHIFT);
+	if (trap->word & STEP_HAD_BTF)
+		change_branch_trap(true);
+	trap->word &= ~(KD_STEPPING | STEP_HAD_BTF | STEP_FLAGS << STEP_FLAGS_SHIFT);
 	trap->pkrs = trap->word;
 }
 
@@ -94,6 +123,30 @@ static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entr
 	return write_parked(trap, address, key);
 }
 
+/* Let the interrupted code go on. `opened` is its PKRS for a KD_STEP. */
+static void go_on(struct kd_trap *trap, enum kd_outcome outcome, u32 opened)
+{
+	if (outcome == KD_FOLLOW || (outcome == KD_RESUME && trap->word & KD_FOLLOWING))
+		outcome = kd_follow(trap->regs, trap->word);
+	switch (outcome) {
+	case KD_RAISE:
+		trap->word = KD_RIGHTS_CORE;
+		trap->pkrs = KD_RIGHTS_CORE;
+		kd_count(raises);
+		break;
+	case KD_STEP:
+		begin_step(trap, opened);
+		break;
+	case KD_FOLLOW:
+		trap->word |= KD_FOLLOWING;
+		begin_step(trap, trap->word);
+		break;
+	case KD_RESUME:
+		trap->word &= ~KD_FOLLOWING;
+		break;
+	}
+}
+
 /* `held` is PKRS at the fault. It is wider than the word if this is a step's second key. */
 static void key_fault(struct kd_trap *trap, u32 held)
 {
@@ -104,23 +157,12 @@ static void key_fault(struct kd_trap *trap, u32 held)
 	asm volatile("mov %%cr2, %0" : "=r"(address));
 	key = kd_key_of(entry = kd_entry_at(address));
 	needed = KD_ACCESS_DISABLE(key) | (trap->error & PF_WRITE ? KD_WRITE_DISABLE(key) : 0);
-	/* Another CPU has just taken the key off the page; the access will now succeed. */
-	if (!(held & needed))
-		return;
-
-	switch (judge(trap, address, entry)) {
-	case KD_RAISE:
-		trap->word = KD_RIGHTS_CORE;
-		trap->pkrs = KD_RIGHTS_CORE;
-		kd_count(raises);
-		break;
-	case KD_STEP:
-		/* Stepping with the core's rights saves a PKRS write at each end. */
-		begin_step(trap, held & KD_RIGHTS_CORE & ~needed);
-		break;
-	case KD_RESUME:
-		break;
-	}
+	/*
+	 * If no right is lacking, another CPU has just taken the key off the page. Stepping with
+	 * the core's rights saves a PKRS write at each end.
+	 */
+	go_on(trap, held & needed ? judge(trap, address, entry) : KD_RESUME,
+	      held & KD_RIGHTS_CORE & ~needed);
 }
 
 /* Returns whether the kernel's handler is to run. */
@@ -141,12 +183,15 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 		key_fault(trap, held);
 		return false;
 	case KD_TRAP_DEBUG:
-		if (stepped && absorb_step(trap->regs))
+		if (stepped && absorb_step(trap->regs)) {
+			go_on(trap, KD_RESUME, 0);
 			return false;
+		}
 		/* On these stacks no step can be taken, for code or for a sealed page. */
 		kd_open(KD_RIGHTS_HANDLER);
 		break;
 	case KD_TRAP_INVALID_OP:
+		trap->word &= ~KD_FOLLOWING;
 		kofferdam_open_code();
 		if (!kd_guard_trap(trap->regs, trap->word))
 			return true;
@@ -165,6 +210,9 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 		if (kd_is_compartment(trap->word))
 			kd_count(interrupts);
 	}
+	/* The kernel's handler may do anything, so code is not followed past it. */
+	if (stepped)
+		trap->word &= ~KD_FOLLOWING;
 	return true;
 }
 

@@ -9,6 +9,19 @@
  * off. The state of that step is in the rights word, so it nests under an NMI like the rights do.
  */
 #define KD_STEPPING (1UL << 63)
+/* The step is one of a series; see runaway.c. */
+#define KD_FOLLOWING (1UL << 47)
+
+/* What is to become of code that has trapped. */
+enum kd_outcome {
+	KD_RESUME,
+	/* It goes on with the core's rights. */
+	KD_RAISE,
+	/* Its instruction is carried out, with the key open. */
+	KD_STEP,
+	/* It goes on in single steps, with its own rights. */
+	KD_FOLLOW,
+};
 
 struct kd_trap {
 	/* What the interrupted code gets back. In a gate, the two can differ. */

@@ -211,6 +211,24 @@ static bool find_isolated(struct walk *walk, ulong address)
 	return gate && gate->kind != KD_GATE_ENTRY;
 }
 
+static bool find_module(struct walk *walk, ulong address)
+{
+	if (kd_module_at(address))
+		return find_isolated(walk, address);
+	if (in_module_area(address) && !kd_in_monitor(address) && !walk->address)
+		walk->address = address;
+	return !walk->address && !in_entry_text(address);
+}
+
+/* The innermost place in any module or BPF program, or 0. */
+ulong kd_module_caller(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_module };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.address;
+}
+
 /* The innermost place in an isolated module, or 0. */
 ulong kd_isolated_caller(struct pt_regs *regs)
 {

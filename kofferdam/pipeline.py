@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +18,9 @@ from kofferdam.inputs import Source
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.kernel_file import KernelFile
+from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.callgraph import CallGraph, build_graph
+from kofferdam.lifter.closed_data import EscapeAnalysis
 from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter import listing, monitor_abi
@@ -27,6 +29,7 @@ from kofferdam.rewriter.monitor import CTL_LIBRARIES, build_ctl, build_monitor, 
 from kofferdam.rewriter.plan import Sealing, plan_kernel
 from kofferdam.rewriter.restore import lift_restored
 from kofferdam.rewriter.verify import Claim, verify_module
+from kofferdam.sgt import closed
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.built_in import lift_groups
 from kofferdam.sgt.keys import Level
@@ -187,14 +190,24 @@ def _gate_table(job: Job, step: Step) -> Sgt:
     if any(job.levels.values()):
         with reading(job.image.path):
             check_strict(providers.kernel)
-    placed = dict(job.placed)
+    placed, confined = dict(job.placed), frozenset[int]()
     if job.built_in:
         graph = job.graph
         with reading("the policy"):
             parts = list(lift_groups(providers.core, graph, job.built_in, called_names()))
         placed |= {part.module.name: g.name for part, g in zip(parts, job.built_in, strict=True)}
         lifted += parts
-    return build_sgt(providers, lifted, placed, job.levels, job.tuning)
+        functions = (f for p in parts if isinstance(p.module, BuiltIn) for f in p.module.functions)
+        confined = frozenset(providers.kernel.text.start + f.place.offset for f in functions)
+    if not lifted:
+        return build_sgt(providers, lifted, placed, job.levels, job.tuning)
+    kernel = providers.kernel
+    with reading(job.image.path):
+        analysis = EscapeAnalysis(kernel, confined)
+        core = cache.stage("closed", (job.image.digest, sorted(confined)), analysis.of_kernel)
+    sgt = build_sgt(providers, lifted, placed, job.levels, job.tuning, analysis)
+    sgt = replace(sgt, core_closed=core)
+    return replace(sgt, notes=tuple(closed.notes(kernel, sgt)))
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.crossings import Route
+from kofferdam.lifter.escapes import DATA_SECTIONS
 from kofferdam.lifter.layout import text_region
 from kofferdam.lifter.module import Module, Place, parse_module
 from kofferdam.lifter.stack import VARIADIC
@@ -26,7 +29,9 @@ MAGIC = int.from_bytes(b"KSGT", "little")
 HEADER = struct.Struct("<IIII")
 COMPARTMENT = struct.Struct("<56sIIIIII")
 BUILD_ID = struct.Struct("<32p")
-MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s11IHH")
+DATA = struct.Struct("<IIII")
+CLOSED = struct.Struct("<II")
+MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s10I{len(DATA_SECTIONS) * DATA.size}sIH??")
 FORM = struct.Struct("<IIIII")
 GATE = struct.Struct("<III")
 GRANT = struct.Struct("<II")
@@ -41,6 +46,7 @@ MAX_TAG = 127
 # A fingerprint that ends at once.
 NO_CODE = bytes([3 << 5 | 1])
 IN_INIT = 1 << 31
+LONGEST_ANCHOR = 128
 NO_SITE, NO_PLACE = 0xFFFF, 0xFFFFFFFF
 
 
@@ -65,6 +71,7 @@ class _Arrays:
     calls: list[bytes] = field(default_factory=list)
     named_grants: list[bytes] = field(default_factory=list)
     routines: list[bytes] = field(default_factory=list)
+    closed: list[bytes] = field(default_factory=list)
     # How many there have been so far.
     modules: int = 0
     allocators: int = 0
@@ -109,6 +116,21 @@ class _Arrays:
         tag, own = self.tags.get((gates.name, routine.name), 0), gates.compartment
         is_private = (tag or routine.name == REST) and not (routine.escapes or routine.sharers)
         return tag, own.key if is_private else own.key_for(routine.sharers)
+
+    def _data_section(self, gates: ModuleGates, name: str) -> bytes:
+        """The monitor finds the section by a variable whose name the module has only once."""
+        file = gates.lifted.module.elf
+        index = file.index(name) if gates.closed.variables else None
+        spans = [
+            range(p.offset, p.offset + n) for p, n in gates.closed.variables if p.section == index
+        ]
+        uses = Counter(symbol.name for symbol in file.symbols) if spans else Counter()
+        for symbol in file.symbols if spans else ():
+            is_variable = symbol.section == index and symbol.type == elf.STT_OBJECT
+            if is_variable and uses[symbol.name] == 1 and len(symbol.name) < LONGEST_ANCHOR:
+                rows = _extend(self.closed, _closed_rows(spans, 0))
+                return DATA.pack(self.name(symbol.name), symbol.value, *rows)
+        return DATA.pack(self.name(""), 0, 0, 0)
 
     def module(
         self, gates: ModuleGates, home: int, result: Rewritten | None, plan: Attachment
@@ -183,10 +205,21 @@ class _Arrays:
             *_extend(self.calls, calls),
             *_extend(self.named_grants, grants),
             *_extend(self.routines, routines),
+            b"".join(self._data_section(gates, name) for name in DATA_SECTIONS),
             plan.ungated,
-            gates.uses_inodes,
             not result,
+            gates.uses_inodes,
+            gates.sets_entries,
         )
+
+
+def _closed_rows(spans: Iterable[range], base: int) -> list[bytes]:
+    """Sorted spans, with those that touch made one."""
+    joined: list[range] = []
+    for span in spans:
+        start = joined.pop().start if joined and joined[-1].stop == span.start else span.start
+        joined.append(range(start, span.stop))
+    return [CLOSED.pack(span.start - base, len(span)) for span in joined]
 
 
 def _callee(gate: ExitGate) -> int:
@@ -234,5 +267,6 @@ def encode_sgt(
     body = with_counts(
         *(compartments, modules, arrays.gates, grants),
         *(arrays.exits, arrays.entries, arrays.calls, arrays.named_grants, arrays.routines),
+        *(_closed_rows(sgt.core_closed.variables, kernel.text.start), arrays.closed),
     )
     return with_header(MAGIC, FORMAT, body + arrays.pool)

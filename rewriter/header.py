@@ -11,6 +11,7 @@ from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import EXPORT_FLAGS, Kernel
 from kofferdam.lifter import conventions, x86
+from kofferdam.lifter.escapes import DATA_SECTIONS
 from kofferdam.lifter.orc import orc_format
 from kofferdam.lifter.stack import VARIADIC
 from kofferdam.rewriter import encode, encode_sgt, monitor_abi, policy_module
@@ -144,6 +145,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "POLICY_FORMAT": policy_module.FORMAT,
         **{name: getattr(rules, name) for name in LIMITS},
         **{f"NODE_{trait.name}": trait for trait in Trait},
+        "DATA_SECTIONS": len(DATA_SECTIONS),
         "VARIADIC_SLOTS": VARIADIC,
         "SYSTEM_CALLS": rules.SYSTEM_CALLS,
         "NO_USER": rules.NO_USER,

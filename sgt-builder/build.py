@@ -9,9 +9,11 @@ from functools import lru_cache
 from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.built_in import BuiltIn
+from kofferdam.lifter.closed_data import ClosedModule, EscapeAnalysis
 from kofferdam.lifter.crossings import Exit, Lifted, Route
 from kofferdam.lifter.imports import Providers
 from kofferdam.sgt.allocators import allocator_of
+from kofferdam.sgt.closed import split_allocators, takes_entries
 from kofferdam.sgt.grouping import group_modules
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.strict import strict_facts, strict_gate
@@ -107,6 +109,7 @@ def _module_gates(
     lifted: Lifted,
     first_exit: int,
     tuning: Tuning,
+    analysis: EscapeAnalysis | None,
 ) -> ModuleGates:
     own = homes[lifted.module.name]
     if own.level and lifted.has_switches:
@@ -129,6 +132,9 @@ def _module_gates(
             gate = gate._replace(kind=_kind(providers, homes, own, first, is_often_raised))
         gates.append(strict_gate(providers, gate) if own.level else gate)
 
+    closed = ClosedModule()
+    if analysis and not own.level and not isinstance(lifted.module, BuiltIn):
+        gates, closed = split_allocators(analysis, lifted, gates)
     objects = lifted.module.objects if isinstance(lifted.module, BuiltIn) else ()
     grants = {Grant(name, span.start, len(span)) for name, span in objects}
     for symbol, offset, size in lifted.stores:
@@ -139,7 +145,15 @@ def _module_gates(
     uses_inodes = any(map(STACKS_ON_FILES.fullmatch, lifted.module.imports))
     strict = strict_facts(providers, lifted, gates) if own.level else None
     return ModuleGates(
-        lifted, own, tuple(gates), tuple(sorted(grants)), first_exit, uses_inodes, strict
+        lifted,
+        own,
+        tuple(gates),
+        tuple(sorted(grants)),
+        first_exit,
+        uses_inodes,
+        strict,
+        closed,
+        takes_entries(lifted),
     )
 
 
@@ -149,7 +163,9 @@ def build_sgt(
     placed: Mapping[str, str],
     levels: Mapping[str, Level] | None = None,
     tuning: Tuning | None = None,
+    analysis: EscapeAnalysis | None = None,
 ) -> Sgt:
+    """Without an `analysis`, no memory of a module is closed."""
     tuning = tuning or Tuning()
     kernel = providers.kernel
     lifted = sorted(lifted, key=lambda item: item.module.name)
@@ -160,7 +176,7 @@ def build_sgt(
     modules: list[ModuleGates] = []
     for item in lifted:
         first_exit = modules[-1].first_exit + len(modules[-1].exits) if modules else 0
-        modules.append(_module_gates(providers, homes, item, first_exit, tuning))
+        modules.append(_module_gates(providers, homes, item, first_exit, tuning, analysis))
 
     helpers = _listed_helpers(tuple(kernel.exports))
     helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
 from kofferdam.errors import KofferdamError
 from kofferdam.lifter.built_in import BuiltIn
+from kofferdam.lifter.closed_data import ClosedData, ClosedModule
 from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route
 from kofferdam.lifter.escapes import Variable
 from kofferdam.lifter.module import Place
@@ -154,6 +155,9 @@ class ModuleGates:
     # It works on other file systems' inodes.
     uses_inodes: bool = False
     strict: StrictFacts | None = None
+    closed: ClosedModule = field(default_factory=ClosedModule)
+    # Its imports give it pointers to page-table entries.
+    sets_entries: bool = False
 
     @property
     def name(self) -> str:
@@ -187,6 +191,7 @@ class Sgt:
     grants: tuple[Grant, ...]
     # Functions of vmlinux that are helpers when they are called through a pointer, too.
     helpers: frozenset[int]
+    core_closed: ClosedData = field(default_factory=ClosedData)
     # What retrofit tells the user about doubtful accesses.
     notes: tuple[str, ...] = ()
 

@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Look up what the lifter has proved closed: memory that no other module has a pointer to. */
+#include "monitor.h"
+
+/* Find where the data sections of an isolated module lie. Stripped of its symbols, it has none. */
+void kd_closed_locate(const struct kd_sgt_module *row, const union module *module, ulong *bases)
+{
+	char symbol[KD_NAME_SIZE + KD_TEXT_SIZE];
+
+	for (u32 i = 0; i < KD_DATA_SECTIONS; i++) {
+		const struct kd_sgt_data *data = &row->data[i];
+		ulong anchor = 0;
+
+		snprintf(symbol, sizeof(symbol), "%s:%s", module->name, kd_sgt.pool + data->anchor);
+		if (data->closed.count)
+			anchor = module_kallsyms_lookup_name(symbol);
+		WRITE_ONCE(bases[i], anchor ? anchor - data->anchor_offset : 0);
+	}
+}
+
+/* The rest runs inside the fault handler. These ranges are sorted, and count from the same base. */
+static ulong room_among(const struct kd_sgt_closed *range, const struct kd_sgt_closed *end,
+			long offset, ulong size)
+{
+	for (ulong count = end - range; count;) {
+		const struct kd_sgt_closed *middle = range + count / 2;
+		bool is_before = (long)middle->offset + middle->size <= offset;
+
+		range = is_before ? middle + 1 : range;
+		count = is_before ? count - count / 2 - 1 : count / 2;
+	}
+	if (range == end || range->offset >= offset + (long)size)
+		return size;
+	return range->offset > offset ? range->offset - offset : 0;
+}
+
+/* The address in a span of the module area that is the same byte as `address`; or 0. */
+static ulong alias_in(struct kd_span span, ulong address)
+{
+	ulong end = PAGE_ALIGN(span.start + span.size), page = span.start & PAGE_MASK;
+
+	if (!in_direct_map(address))
+		return span.start && page <= address && address < end ? address : 0;
+	for (; span.start && page < end; page += PAGE_SIZE)
+		if (kd_entry_at(page) && kd_direct_address(page) == (address & PAGE_MASK))
+			return page + address % PAGE_SIZE;
+	return 0;
+}
+
+static ulong room_in_module(const struct kd_sgt_module *row, ulong address, ulong size)
+{
+	for (u32 i = 0; i < KD_DATA_SECTIONS; i++) {
+		const struct kd_sgt_closed *first = kd_sgt.closed + row->data[i].closed.first;
+		const struct kd_sgt_closed *end = first + row->data[i].closed.count;
+		ulong base = READ_ONCE(kd_loaded(row)->data[i]), alias;
+
+		if (base &&
+		    (alias = alias_in((struct kd_span){ base, end[-1].offset + end[-1].size },
+				      address)))
+			size = room_among(first, end, alias - base, size);
+	}
+	return size;
+}
+
+/* Besides static data, the core's key is on each CPU's rights word and on the monitor's locks. */
+static bool is_monitors(ulong address)
+{
+#define HAS_ALIAS(base, size) alias_in(kd_span_at(&__this_module, base, size), address) ||
+	if (KD_MODULE_REGIONS(HAS_ALIAS) false)
+		return true;
+	if (in_module_area(address))
+		return false;
+	kd_for_each_possible_cpu(cpu)
+		if (kd_direct_address(kd_cpu_page(cpu)) == (kd_direct_address(address) & PAGE_MASK))
+			return true;
+	return false;
+}
+
+/*
+ * How many of `size` bytes from an address come before the first closed one. `holder` is the key of
+ * the core or of a compartment, and all of those bytes are in one mapping that has it.
+ */
+ulong kd_room_before_closed(ulong address, u32 holder, ulong size)
+{
+	const struct kd_sgt_compartment *owner = kd_key_owner(holder);
+
+	if (holder == KD_KEY_CORE && kd_is_core_data(address))
+		return room_among(kd_sgt.core_closed, kd_sgt.core_closed_end,
+				  image_address(kd_direct_address(address)) - (ulong)_stext, size);
+	/* Nothing is known of the data of a module outside. */
+	if (holder == KD_KEY_CORE)
+		return is_monitors(address) ? 0 : size;
+	/* A strict compartment shares only what its policy lists. */
+	if (!owner || kd_is_strict(owner->rights) || kd_is_closed_heap(address))
+		return 0;
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (kd_compartment_of(row) == owner)
+			size = room_in_module(row, address, size);
+	return size;
+}

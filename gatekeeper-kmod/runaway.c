@@ -1,0 +1,193 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Two kinds of loop outlive a refused store. An overflow would come out on the far side of its
+ * guard page, where no key stops it; and code that retries a failed cmpxchg would never stop.
+ *
+ * The monitor follows such code in single steps, with interrupts off, and drops the overflow's
+ * stores. The loop then runs to its end and releases its locks. Code that cannot be followed, or
+ * does not stop, is ended as an oops would end it. All of this runs in the trap handlers.
+ */
+#include "monitor.h"
+
+/* A store this near to an overflow's last one is part of it. */
+#define STRIDE (PAGE_SIZE / 2)
+/* Following stops after this many steps with no refused store. */
+#define QUIET_STEPS 2048
+/* This many steps take a few seconds, which the lockup detectors allow. */
+#define MOST_STEPS (1 << 21)
+#define MOST_RETRIES 1024
+#define CROSSING_BITS 6
+
+extern char rewind_stack_and_make_dead[];
+
+/* The code that a CPU is following. */
+static struct followed {
+	/* If it overflows: its guard page, and where its last store began and ended. */
+	ulong guard, start, end;
+	bool is_upwards;
+	/* If it retries: the address of the store. */
+	ulong retried;
+	u32 retries, quiet_steps, steps;
+} __attribute__((aligned(64))) * followed;
+
+/* Where a task first wrote a guard page. It may change CPUs on its way across. */
+static struct crossing {
+	int pid;
+	ulong first;
+	/* How far it has got, and in how many faults. */
+	u32 distance, advances;
+} crossings[1 << CROSSING_BITS] __core_writes;
+
+int kd_runaway_init(void)
+{
+	return (followed = vzalloc(nr_cpu_ids * sizeof(*followed))) ? 0 : -ENOMEM;
+}
+
+void kd_runaway_exit(void)
+{
+	vfree(followed);
+}
+
+/* The task dies with whatever locks it holds. In an interrupt the kernel panics. */
+static enum kd_outcome end_now(struct pt_regs *regs, u32 rights, const char *why)
+{
+	if (why)
+		kd_notice("%s: %s at %pS, so it is ended as by an oops",
+			  kd_compartment_name(kd_rights_number(rights)), why, (void *)regs->ip);
+	regs->di = SIGKILL;
+	regs->ip = (ulong)rewind_stack_and_make_dead;
+	return KD_RAISE;
+}
+
+/* Has this task written its way over half of a guard page, in at least so many strides? */
+static bool is_halfway(ulong address, u32 strides)
+{
+	struct crossing *own = &crossings[hash_address(address & PAGE_MASK, CROSSING_BITS)];
+	/* An interrupt is not the doing of the task that it comes upon. */
+	int pid = preempt_count() & PREEMPT_NOT_TASK ? -1 : current_task()->pid;
+	u32 distance;
+
+	if (own->pid != pid || (address ^ own->first) & PAGE_MASK)
+		*own = (struct crossing){ .pid = pid, .first = address };
+	distance = address > own->first ? address - own->first : own->first - address;
+	if (distance > own->distance) {
+		own->distance = distance;
+		own->advances++;
+	}
+	return distance >= PAGE_SIZE / 2 && own->advances >= strides;
+}
+
+/* Is the task to die anyway, and free of spin locks? */
+static bool can_end_safely(const struct pt_regs *regs, const struct kd_violation *violation)
+{
+#if KD_REAL_TIME
+	/* That is how its spin locks show. */
+	if (current_task()->rcu_read_lock_nesting)
+		return false;
+#endif
+	return violation->action == KD_KILLED && regs->flags & X86_EFLAGS_IF &&
+	       !(preempt_count() & ~PREEMPT_NEED_RESCHED);
+}
+
+/* A strict compartment cannot write the general heap, and an NMI may interrupt following. */
+static bool can_follow(u64 word)
+{
+	return kd_is_compartment(word) && !kd_is_strict(word) && !(preempt_count() & PREEMPT_NMI);
+}
+
+static struct followed *begin_following(u64 word)
+{
+	struct followed *own = &followed[cpu_number()];
+
+	if (!(word & KD_FOLLOWING))
+		*own = (struct followed){};
+	own->quiet_steps = 0;
+	return own;
+}
+
+static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_violation *violation,
+				      u64 word)
+{
+	ulong address = violation->address, guard = address & PAGE_MASK;
+	struct followed *own;
+	struct kd_peek peek;
+
+	if (can_end_safely(regs, violation))
+		return is_halfway(address, 1) ? end_now(regs, word, NULL) : KD_RESUME;
+	if (kd_is_strict(word))
+		return KD_RESUME;
+	/* Following drops stores before they fault, so one that faults has not been followed. */
+	if (is_halfway(address, 2))
+		return end_now(regs, word, "an overflow cannot be followed");
+	if (!can_follow(word))
+		return KD_RESUME;
+	own = begin_following(word);
+	peek = kd_access_peek(violation->regs);
+	own->guard = guard;
+	own->is_upwards = kd_holder_at(guard - PAGE_SIZE) >= KD_KEY_FIRST_COMPARTMENT;
+	own->start = address;
+	own->end = peek.store ? peek.store_end : address;
+	return KD_FOLLOW;
+}
+
+/*
+ * A store has been dropped, and `regs` are past it; the violation has them as they were. Returns
+ * how the code is to go on.
+ */
+enum kd_outcome kd_after_refusal(struct pt_regs *regs, const struct kd_violation *violation,
+				 u64 word, bool may_be_retried)
+{
+	struct followed *own;
+
+	if (kd_is_guard_page(violation->address))
+		return after_overflow(regs, violation, word);
+	if (!may_be_retried || kd_is_strict(word) || preempt_count() & PREEMPT_NMI)
+		return KD_RESUME;
+	own = begin_following(word);
+	own->retries = own->retried == violation->address ? own->retries + 1 : 0;
+	own->retried = violation->address;
+	if (own->retries == MOST_RETRIES)
+		return end_now(regs, word, "a refused store is retried without end");
+	return KD_FOLLOW;
+}
+
+static bool is_near(ulong address, ulong other)
+{
+	return address - other + STRIDE <= 2 * STRIDE;
+}
+
+static bool continues_overflow(const struct followed *own, ulong store)
+{
+	bool is_past = own->is_upwards ? store >= own->guard : store < own->guard + PAGE_SIZE;
+
+	return own->guard && store && is_past &&
+	       (is_near(store, own->start) || is_near(store, own->end));
+}
+
+/* Code that lowers rights writes the rights word first, and a step would act on that too early. */
+static bool must_run_freely(ulong ip, u64 word)
+{
+	return in_entry_text(ip) ||
+	       (!kd_is_compartment(word) && (kd_in_monitor(ip) || kd_module_at(ip)));
+}
+
+/* Look at the next instruction of followed code. KD_FOLLOW means that it is to be stepped. */
+enum kd_outcome kd_follow(struct pt_regs *regs, u64 word)
+{
+	struct followed *own = &followed[cpu_number()];
+
+	while (own->steps++ < MOST_STEPS) {
+		struct kd_peek peek = kd_access_peek(regs);
+
+		if (!peek.can_be_stepped || must_run_freely(regs->ip, word) ||
+		    own->quiet_steps++ == QUIET_STEPS)
+			return KD_RESUME;
+		if (!continues_overflow(own, peek.store))
+			return KD_FOLLOW;
+		own->start = peek.store;
+		own->end = peek.store_end;
+		own->quiet_steps = 0;
+		kd_access_drop(regs, KD_WRITE);
+	}
+	return end_now(regs, word, "an overflow does not end");
+}
