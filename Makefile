@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] fixtures/*/*.[ch] validation/*.[ch] tests/*.c)
+C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] fixtures/*/*.[ch] validation/*.[ch] tests/*.c tests/*/*.c)
 
 .PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
-.PHONY: benchmark scale lock clean
+.PHONY: stacks benchmark scale lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -48,6 +48,10 @@ soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred 
 matrix: setup  ## the whole job on each kernel and boot option; rewrites the support table
 	@sh tools/install-packages bc bison flex libelf-dev libssl-dev pahole
 	$(PYTEST) -m matrix --support-table
+
+stacks: setup  ## storage, network and failures, and a whole Debian, against stock
+	@sh tools/install-packages e2fsprogs genext2fs mmdebstrap uidmap
+	$(PYTEST) -m stacks -rP --show-capture stdout
 
 deployment: test-tools  ## Secure Boot, install and Ansible on Debian systems; closed modules; a token
 	@sh tools/install-packages ansible-core clang-16 dmsetup e2fsprogs genext2fs \

@@ -44,14 +44,17 @@ class Setting(NamedTuple):
 
 
 def violations_in(events: Iterable[Mapping[str, Any]]) -> list[str]:
-    """One line for each. Events that were dropped may have been violations too."""
+    """One line for each, but for doubtful accesses that were allowed.
+
+    Events that were dropped may have been violations too.
+    """
     return [
         f"{event['count']} events were dropped"
         if event["kind"] == "dropped"
         else f"{event['compartment']}: {event['access']} of {event['target']}"
         f" from {event['caller']}: {event['action']}"
         for event in events
-        if event["kind"] in ("violation", "dropped")
+        if event["kind"] in ("violation", "dropped") and event.get("action") != "allowed"
     ]
 
 

@@ -23,7 +23,7 @@ def _entries() -> dict[str, dict[str, Any]]:
     return tomllib.loads((FIXTURES / "kernels.toml").read_text())
 
 
-def kernel_list(use: Literal["guests", "sweep", "matrix"] = "guests") -> list[str]:
+def kernel_list(use: Literal["guests", "sweep", "matrix", "stacks"] = "guests") -> list[str]:
     return [name for name, entry in _entries().items() if use in entry["uses"]]
 
 

@@ -1,0 +1,3 @@
+# A hardware driver's rings, between two emulated cards.
+cards e1000
+carries 0

@@ -1,0 +1,6 @@
+# The file systems on RAID1 with a bitmap, and then a scrub.
+ram_disks
+array --level 1 --metadata 1.2 --raid-devices 2 --bitmap internal --assume-clean /dev/ram0 /dev/ram1
+file_systems /dev/md0 vfat
+echo check >/sys/block/md0/md/sync_action
+in_sync
