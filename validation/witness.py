@@ -18,6 +18,8 @@ PAGE_SIZE, ENTRIES = 1 << PAGE_SHIFT, 1 << LEVEL_BITS
 PRESENT, WRITABLE, LARGE, NX = 1, 1 << 1, 1 << 7, 1 << 63
 FRAME_MASK = (1 << 52) - PAGE_SIZE
 KEY_SHIFT = 59
+# The monitor sets this bit where it has opened a page, and keeps its former key in four others.
+OPENED, FORMER_KEY_SHIFT = 1 << 56, 52
 # For the entry code, the CPUs' entry areas, an LDT and the espfix stacks.
 USER_ROOT_ENTRIES = 4
 CR4_LA57, CR4_PKS = 1 << 12, 1 << 24
@@ -32,6 +34,16 @@ class Mapping(NamedTuple):
     key: int
     executable: bool
     writable: bool
+    # If the page has been opened, the key that it had.
+    former_key: int | None = None
+
+    @property
+    def is_opened(self) -> bool:
+        return self.former_key is not None
+
+    @property
+    def owners_key(self) -> int:
+        return self.key if self.former_key is None else self.former_key
 
     @property
     def frames(self) -> range:
@@ -101,8 +113,9 @@ def _walk(
         if shift == PAGE_SHIFT or entry & LARGE:
             physical = entry & FRAME_MASK & -(1 << shift)
             key = entry >> KEY_SHIFT & 15
+            former = entry >> FORMER_KEY_SHIFT & 15 if entry & OPENED else None
             yield Mapping(
-                virtual, physical, 1 << shift, key, not rights & NX, bool(rights & WRITABLE)
+                virtual, physical, 1 << shift, key, not rights & NX, bool(rights & WRITABLE), former
             )
         elif not _is_espfix(virtual, shift):
             yield from _walk(ram, entry & FRAME_MASK, shift - LEVEL_BITS, virtual, rights)
