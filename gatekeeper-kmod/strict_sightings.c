@@ -15,8 +15,10 @@ static struct sighting {
 	u32 identity, kind;
 	u32 subject, memory;
 	u32 offset, size, object_size;
-	ulong count;
 	char cache[KD_NAME_SIZE];
+	/* Only in a row of the kind REPORTED. */
+	char policy[KD_IDENTITY_SIZE];
+	ulong count;
 } *sightings;
 
 /* Needs kd_lock. */
@@ -32,10 +34,17 @@ void kd_sightings_exit(void)
 	vfree(sightings);
 }
 
-/* Is it new, or is there no room to tell? */
-static bool add(struct sighting *new)
+enum outcome {
+	KNOWN,
+	ADDED,
+	NO_ROOM,
+};
+
+/* Two CPUs that add the same at once may get a row each, since neither can wait for the other. */
+static enum outcome add(const struct sighting *new)
 {
-	u32 identity = crc32_le(0, new, sizeof(*new)) ?: 1;
+	const ulong size = (const char *)&new->count - (const char *)&new->kind;
+	u32 identity = crc32_le(0, &new->kind, size) ?: 1;
 
 	for (u32 i = 0; i < PROBES; i++) {
 		struct sighting *row = &sightings[(identity + i) % (1 << BITS)];
@@ -43,18 +52,17 @@ static bool add(struct sighting *new)
 
 		if (__atomic_compare_exchange_n(&row->identity, &found, identity, false,
 						__ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-			new->identity = identity;
-			memcpy(row, new, sizeof(*row));
+			memcpy(&row->kind, &new->kind, size);
 			atomic_add(row->count, 1);
-			return true;
+			return ADDED;
 		}
-		if (found == identity) {
-			if (load_acquire(row->count))
-				atomic_add(row->count, 1);
-			return false;
+		if (found == identity && load_acquire(row->count) &&
+		    !memcmp(&row->kind, &new->kind, size)) {
+			atomic_add(row->count, 1);
+			return KNOWN;
 		}
 	}
-	return true;
+	return NO_ROOM;
 }
 
 /*
@@ -82,11 +90,13 @@ bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulon
 		new.size = size;
 		new.object_size = place->size;
 	}
-	add(&new);
-	new.identity = new.offset = new.object_size = 0;
-	new.size = crc32_le(kind, rules->policy->header->identity, KD_IDENTITY_SIZE);
+	if (add(&new) == NO_ROOM)
+		kd_observe_loss();
+	new.offset = new.object_size = 0;
+	new.size = kind;
 	new.kind = REPORTED;
-	return add(&new);
+	memcpy(new.policy, rules->policy->header->identity, KD_IDENTITY_SIZE);
+	return add(&new) != KNOWN;
 }
 
 static const struct kd_sgt_module *module_of(u32 routine)

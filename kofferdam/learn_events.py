@@ -122,6 +122,8 @@ class Training:
     callers: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     function_calls: Counter[str] = field(default_factory=Counter)
     profile_is_full: bool = False
+    # Observations for which the monitor had no room.
+    unobserved: int = 0
     # These two are keyed by what tells one event from another, since saved files may overlap.
     _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
     _dropped: dict[str, int] = field(default_factory=dict)
@@ -163,6 +165,8 @@ class Training:
             self._profile(event)
         elif event["kind"] == "dropped":
             self._dropped[event["time"]] = max(self._dropped.get(event["time"], 0), event["count"])
+        elif event["kind"] == "unobserved":
+            self.unobserved = max(self.unobserved, event["count"])
         elif event["kind"] == "doubtful":
             self.doubtful.add(Violation.of_event(event))
         elif event["kind"] == "violation":

@@ -117,6 +117,11 @@ def gap_flags(training: Training) -> Iterator[Flag]:
         )
     if training.profile_is_full:
         yield Flag("the monitor had no room for all that the programs did; audit fewer at a time.")
+    if training.unobserved:
+        yield Flag(
+            f"the monitor had no room for {text.counted(training.unobserved, 'observation')}, so "
+            "this policy may refuse what the audit let through. Audit it, and learn again."
+        )
     if training.dropped:
         yield Flag(
             f"the monitor dropped {text.counted(training.dropped, 'event')}, "

@@ -250,6 +250,13 @@ def test_a_doubtful_access_is_listed_and_is_no_violation(audited, learned):
     assert flag.startswith("files made a doubtful write of init_net (from fat_fill_super [fat])")
 
 
+def test_observations_that_found_no_room_are_flagged(audited, learned):
+    lost = [{"format": 1, "kind": "unobserved", "count": count} for count in (3, 7)]
+    result = derive(audited, trained(audited, saved(SAMPLE + lost)))
+    (flag,) = set(result.flags) - set(learned.flags)
+    assert "no room for 7 observations" in flag
+
+
 def test_violations_are_flagged_and_allow_nothing(audited, learned):
     rule = {"line": 12, "subject": "", "value": "0"}
     events = [
