@@ -43,15 +43,16 @@ def reading(name: object) -> Iterator[None]:
     """Name the file in errors raised while parsing it.
 
     The parsers index straight into the bytes, so an offset that points nowhere arrives here as
-    one of Python's own look-up errors.
+    one of Python's own look-up errors. With None for a name, errors name their own place.
     """
+    prefix = "" if name is None else f"{name}: "
     try:
         yield
     except KofferdamError as error:
-        raise type(error)(f"{name}: {error}") from error
+        raise type(error)(f"{prefix}{error}") from error
     except OSError as error:
-        raise InputError(f"{name}: {error.strerror or error}") from error
+        raise InputError(f"{prefix}{error.strerror or error}") from error
     except MemoryError as error:
-        raise InputError(f"{name}: there is not enough memory to read it") from error
+        raise InputError(f"{prefix}there is not enough memory to read it") from error
     except (struct.error, LookupError, ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"{name}: damaged ({error}); copy it again from its package") from error
+        raise InputError(f"{prefix}damaged ({error}); copy it again from its package") from error

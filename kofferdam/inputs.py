@@ -20,6 +20,7 @@ from kofferdam.kernel_file import read_file
 from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.module import Module, canonical, parse_module
 from kofferdam.sgt.policy import Policy, parse_policy, suggestion
+from kofferdam.sgt.policy_merge import merge_policies
 
 ALL = "all"
 
@@ -42,11 +43,18 @@ def load_module(path: Path) -> Source:
         return Source(path.absolute(), parse_module(read_file(path)))
 
 
-def load_policy(path: Path | None) -> Policy:
-    if path is None:
-        return Policy()
-    with reading(path):
-        return parse_policy(read_file(path))
+def load_policy(*paths: Path) -> Policy:
+    """Several files are merged. Each line of the result then names its own file."""
+    contents = {}
+    for path in paths:
+        with reading(path):
+            contents[str(path)] = read_file(path)
+    if len(paths) > 1:
+        return merge_policies(contents)
+    for name, data in contents.items():
+        with reading(name):
+            return parse_policy(data)
+    return Policy()
 
 
 @dataclass
@@ -239,14 +247,18 @@ def select(tree: ModuleTree, isolate: Iterable[str]) -> set[str]:
 def place(tree: ModuleTree, policy: Policy) -> tuple[dict[str, str], list[str]]:
     """The compartment that a policy gives each module, and warnings about it."""
     placed: dict[str, str] = {}
+    lines: dict[str, int] = {}
     warnings = []
     for group in policy.groups:
         for text, line in group.modules:
             with reading(f"line {line}"):
                 matches = tree.match(text)
                 for name in matches:
+                    first = lines.setdefault(name, line)
                     if placed.setdefault(name, group.name) != group.name:
-                        raise InputError(f"{name} is in compartment {placed[name]} already")
+                        raise InputError(
+                            f"{name} is in compartment {placed[name]} already, by line {first}"
+                        )
             if not matches:
                 warnings.append(f"line {line} of the policy: {text} matches no module")
     return placed, warnings

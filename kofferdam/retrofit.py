@@ -43,11 +43,14 @@ def _the_rest(image: KernelFile, tree: inputs.ModuleTree, named: set[str]) -> se
 def make_bundle(
     given: Given,
     isolate: Sequence[str],
-    policy_path: Path | None,
+    policies: Path | Sequence[Path] | None,
     output: Path,
     tuning: Tuning | None = None,
 ) -> rulebook.Retrofit:
-    policy = inputs.load_policy(policy_path)
+    paths = [policies] if isinstance(policies, Path) else policies or []
+    policy = inputs.load_policy(*paths)
+    # The lines of a merged policy name their own files.
+    policy_path = paths[0] if len(paths) == 1 else None
     bundle.check_destination(output)
     image = locate.find_kernel(given)
     tree = locate.find_modules(given, image)

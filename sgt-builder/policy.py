@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kofferdam.errors import InputError
 from kofferdam.lifter.module import NAME, canonical
 from kofferdam.sgt import policy_values as values
 from kofferdam.sgt.keys import Level
@@ -18,7 +19,7 @@ from kofferdam.sgt.policy_views import ViewRules, read_views
 from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
 
 __all__ = ["FORMAT", "RESERVED_NAMES", "Block", "Check", "Group", "Pattern", "Policy"]
-__all__ += ["parse_policy", "spelling", "suggestion"]
+__all__ += ["parse_policy", "read_policy", "spelling", "suggestion", "top_level"]
 
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
@@ -112,8 +113,9 @@ def _calls(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...] | None, tuple[Pat
         return None, denied
     allowed = values.names(keys["can_call"])
     for text, line in denied:
-        if any(text == other.text for other in allowed):
-            raise wrong(line, f"{text} is in both can_call and deny_calls; keep one")
+        if other := next((other for other in allowed if other.text == text), None):
+            cause = f"{text} is in both can_call and deny_calls, here and at line {other.line}"
+            raise wrong(line, f"{cause}; keep one")
     return tuple(Pattern(CORE, p.line) if p.text.lower() == CORE else p for p in allowed), denied
 
 
@@ -132,6 +134,11 @@ def _level(keys: dict[str, Node]) -> Level:
         if key in keys:
             raise wrong(keys[key].line, f'{key} needs level = "strict"')
     return Level.GUARDED
+
+
+def _against_level(keys: dict[str, Node], key: str, cause: str) -> InputError:
+    line = keys["level"].line
+    return wrong(keys[key].line, f"a strict compartment {cause}, and line {line} makes this one so")
 
 
 def _sharers(node: Node) -> tuple[tuple[Pattern, tuple[Pattern, ...]], ...]:
@@ -154,7 +161,7 @@ def _built_in(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], tuple[Pattern
             raise wrong(
                 keys[key].line,
                 f"a compartment with functions of vmlinux cannot have {word or key}; "
-                "a [[check]] or a [[block]] can name any of them",
+                f"a [[check]] or a [[block]] can name any of those at line {functions[0].line}",
             )
     return functions, objects
 
@@ -184,12 +191,10 @@ def _group(node: Node) -> Group:
     is_private = not _says(keys, "heap", "private", "general")
     level = _level(keys)
     if level and not is_private:
-        raise wrong(keys["heap"].line, "a strict compartment cannot write the general heap")
+        raise _against_level(keys, "heap", "cannot write the general heap")
     refuses = _refuses_doubtful(keys)
     if level and refuses is False:
-        raise wrong(
-            keys["doubtful_writes"].line, "a strict compartment refuses all doubtful writes"
-        )
+        raise _against_level(keys, "doubtful_writes", "refuses all doubtful writes")
     conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
     sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
     members = () if modules is node else values.names(modules)
@@ -204,7 +209,7 @@ def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:
     return trusted, _says(keys, "on_sensitive", "report", "refuse")
 
 
-def _top_level(document: Node) -> dict[str, Node]:
+def top_level(document: Node) -> dict[str, Node]:
     keys = values.table(document, "", None)
     version = keys.get("format")
     # A later format may have other keys, so this comes first.
@@ -222,7 +227,11 @@ def _rules(keys: dict[str, Node], kind: str) -> list[Node]:
 
 def parse_policy(data: bytes) -> Policy:
     text = decode(data)
-    keys = _top_level(load(text))
+    return read_policy(load(text), text)
+
+
+def read_policy(document: Node, text: str) -> Policy:
+    keys = top_level(document)
     node = keys.get("compartment")
     compartments = values.table(node, "[compartment.NAME]", None) if node else {}
     outside = values.table(keys["outside"], "[outside]", OUTSIDE_KEYS) if "outside" in keys else {}

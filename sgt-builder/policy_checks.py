@@ -16,9 +16,9 @@ from kofferdam.sgt.rules import MAX_COPY, MAX_SLOTS, REGISTERS
 RETURN = "return"
 CHECK_KEYS = (
     *("function", "argument", "field", "offset", "type"),
-    *("allow", "mask", "copy", "otherwise"),
+    *("allow", "mask", "copy", "otherwise", "origin"),
 )
-BLOCK_KEYS = ("function", "returns")
+BLOCK_KEYS = ("function", "returns", "origin")
 MAX_OFFSET = (1 << 31) - 1
 ERRNOS: dict[str, int] = {f"-{n}": -v for n, v in vars(errno).items() if n.startswith("E")}
 FIELD = re.compile(r"\w+((\.|->)\w+|\[[0-9]{1,9}\])*", re.ASCII)
@@ -77,6 +77,8 @@ class Check:
     mask: Number | None
     copy: Number | None
     outcome: Outcome | None
+    # Where the rule is from, in words that status and events repeat.
+    origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,13 @@ class Block:
     line: int
     functions: tuple[Pattern, ...]
     outcome: Outcome | None
+    origin: str = ""
+
+
+def _origin(node: Node | None) -> str:
+    if node and not isinstance(node.value, str):
+        raise wrong(node.line, f"{node.key} takes text in quotes")
+    return str(node.value) if node else ""
 
 
 def _functions(rule: Node, keys: dict[str, Node]) -> tuple[Pattern, ...]:
@@ -181,9 +190,15 @@ def read_check(rule: Node) -> Check:
         values.number(keys["mask"], 0) if "mask" in keys else None,
         values.number(keys["copy"], 1, MAX_COPY) if "copy" in keys else None,
         _outcome(keys.get("otherwise")),
+        _origin(keys.get("origin")),
     )
 
 
 def read_block(rule: Node) -> Block:
     keys = values.table(rule, "[[block]]", BLOCK_KEYS)
-    return Block(rule.line, _functions(rule, keys), _outcome(keys.get("returns")))
+    return Block(
+        rule.line,
+        _functions(rule, keys),
+        _outcome(keys.get("returns")),
+        _origin(keys.get("origin")),
+    )

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kofferdam.errors import InputError, printable
 
@@ -27,6 +27,27 @@ REPEATS = ("Cannot overwrite", "Cannot declare", "Duplicate inline")
 UNCLOSED = ("Unclosed array", "Unclosed inline table")
 
 _Path = tuple[str | int, ...]
+
+
+class Line(int):
+    """A line of a merged policy. Messages show the file and the line that it was taken from."""
+
+    file: str
+    number: int
+
+    def __new__(cls, merged: int, file: str, number: int) -> Self:
+        line = super().__new__(cls, merged)
+        line.file, line.number = file, number
+        return line
+
+    def __reduce__(self) -> tuple[type[Self], tuple[int, str, int]]:
+        return type(self), (int(self), self.file, self.number)
+
+    def __repr__(self) -> str:
+        return f"Line({int(self)}, {self.file!r}, {self.number})"
+
+    def __str__(self) -> str:
+        return f"{self.number} ({printable(self.file)})"
 
 
 class Node(NamedTuple):
