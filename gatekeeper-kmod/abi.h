@@ -255,11 +255,19 @@ struct kd_rule {
 	unsigned int access;
 	unsigned int state;
 	unsigned int line;
-	unsigned long hits;
+	/* Calls that have failed it; and those that it has judged in an audit or a profile. */
+	unsigned long hits, evaluations;
 	/* Empty for vmlinux. */
 	char module[KD_NAME_SIZE];
 	char function[KD_TEXT_SIZE];
 	char subject[KD_NAME_SIZE];
+};
+
+/* Ask for the summary of the policy in force, which is JSON, from `offset` on. */
+struct kd_summary {
+	unsigned int offset, size;
+	char policy[KD_IDENTITY_SIZE];
+	char text[4096];
 };
 
 /* Ask for the allocator with this index: what it has given a module since the keys went on. */
@@ -397,3 +405,4 @@ struct kd_sequence {
 #define KD_GET_CREDS KD_IOCTL(15, struct kd_creds)
 #define KD_GET_PROGRAM KD_IOCTL(16, struct kd_program_state)
 #define KD_GET_SIGHT KD_IOCTL(17, struct kd_sight)
+#define KD_GET_SUMMARY KD_IOCTL(18, struct kd_summary)

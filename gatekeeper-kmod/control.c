@@ -49,7 +49,8 @@ static long dispatch_locked(u32 command, void *data)
 	}
 }
 
-/* Events can be read while a change is waiting for a task. */
+/* Events, and the summary that gives their rules' origins, can be read while a change is waiting
+ * for a task. */
 static long dispatch(u32 command, void *data)
 {
 	long error;
@@ -58,6 +59,8 @@ static long dispatch(u32 command, void *data)
 		return found(kd_get_event(data));
 	if (command == KD_GET_OBSERVATION)
 		return found(kd_get_observation(data));
+	if (command == KD_GET_SUMMARY)
+		return found(kd_get_summary(data));
 	mutex_lock(&kd_lock);
 	error = dispatch_locked(command, data);
 	mutex_unlock(&kd_lock);
@@ -71,7 +74,7 @@ static bool is_known(u32 command)
 					KD_GET_TRUSTED, KD_GET_OBSERVATION, KD_RELEASE,
 					KD_LOCK,	KD_GET_ALLOCATOR,   KD_GET_TABLES,
 					KD_GET_SEAL,	KD_GET_CREDS,	    KD_GET_PROGRAM,
-					KD_GET_SIGHT };
+					KD_GET_SIGHT,	KD_GET_SUMMARY };
 
 	kd_for_each(known, commands, commands + ARRAY_SIZE(commands))
 		if (*known == command)

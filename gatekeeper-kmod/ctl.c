@@ -18,22 +18,22 @@ static const struct command {
 	bool changes_kernel;
 	int most_operands;
 } commands[] = {
-	{ "check", "[--json] [--gates-only]", "would apply work here? Changes nothing",
-	  command_check, false, 0 },
-	{ "apply", "[--audit] [--profile] [--gates-only] [--timeout S]",
+	{ "check", "[--json] [--gates-only] [--allow-removal]",
+	  "would apply work here? Changes nothing", command_check, false, 0 },
+	{ "apply", "[--audit] [--profile] [--gates-only] [--allow-removal] [--timeout S]",
 	  "check, then switch protection on; attaches to loaded modules", command_apply, true, 0 },
 	{ "load", "NAME [PARAM=VALUE...]", "load a module of the bundle, and what it depends on",
 	  command_load, true, INT_MAX },
-	{ "status", "[--json]", "what is in force; compartments; rules; counters", command_status,
-	  false, 0 },
+	{ "status", "[--json] [--require audit|enforce|keys]",
+	  "what is in force; compartments; rules; counters", command_status, false, 0 },
 	{ "events", "[--json] [--follow]", "violations and doubtful accesses, one a line",
 	  command_events, false, 0 },
 	{ "release", "COMPARTMENT", "end a quarantine", command_release, true, 1 },
 	{ "revert", "[--timeout S]", "back to stock behaviour, without a reboot", command_revert,
 	  true, 0 },
 	{ "lock", "", "no apply, release or revert until reboot", command_lock, true, 0 },
-	{ "install", "[--audit] [--gates-only]", "apply this bundle at each boot of its kernel",
-	  command_install, true, 0 },
+	{ "install", "[--audit] [--gates-only] [--allow-removal]",
+	  "apply this bundle at each boot of its kernel", command_install, true, 0 },
 	{ "uninstall", "", "apply no bundle at boot", command_uninstall, true, 0 },
 	{ "boot", "early|late|done", "what an installed bundle's hooks and units run", command_boot,
 	  true, 1 },
@@ -84,9 +84,31 @@ static unsigned int parse_seconds(const char *word)
 	return !*end && seconds > 0 && seconds <= LONGEST_SECONDS ? seconds * 1000 : 0;
 }
 
+static enum requirement parse_requirement(const char *word)
+{
+	static const char *const words[] = { "", "audit", "enforce", "keys" };
+	enum requirement found = REQUIRE_KEYS;
+
+	while (found && strcmp(words[found], word ?: ""))
+		found--;
+	return found;
+}
+
 static enum status parse(const struct command *command, char **words, struct options *options)
 {
+	json_t *given = json_array();
+
 	for (; *words && **words == '-'; words++) {
+		bool takes_value = strstr(command->usage, text("%s ", *words));
+
+		if (takes_value && has_text(given, *words))
+			return misused(command, text("%s is given twice", *words));
+		add_text(given, "%s", *words);
+		if (!strcmp(*words, "--require") && takes_value) {
+			if (!(options->requirement = parse_requirement(*++words)))
+				return misused(command, "--require takes audit, enforce or keys");
+			continue;
+		}
 		if (!strcmp(*words, "--timeout") && strstr(command->usage, *words)) {
 			options->milliseconds = parse_seconds(*++words);
 			if (!options->milliseconds)
@@ -107,6 +129,7 @@ static enum status parse(const struct command *command, char **words, struct opt
 		options->profile |= !strcmp(*words, "--profile");
 		options->follow |= !strcmp(*words, "--follow");
 		options->gates_only |= !strcmp(*words, "--gates-only");
+		options->allow_removal |= !strcmp(*words, "--allow-removal");
 	}
 	if (strstr(command->usage, "-o ") && !options->output)
 		return misused(command, "-o is missing");

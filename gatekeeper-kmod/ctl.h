@@ -46,8 +46,17 @@ enum status {
 	UNSUPPORTED,
 };
 
+/* What `status --require` asks for. Each includes those before it. */
+enum requirement {
+	REQUIRE_NOTHING,
+	REQUIRE_AUDIT,
+	REQUIRE_ENFORCE,
+	REQUIRE_KEYS,
+};
+
 struct options {
-	bool json, audit, profile, follow, gates_only;
+	bool json, audit, profile, follow, gates_only, allow_removal;
+	enum requirement requirement;
 	unsigned int milliseconds;
 	const char *output;
 	char **operands;
@@ -58,6 +67,8 @@ struct bundle {
 	json_t *manifest;
 	/* It is to be applied without keys. */
 	bool gates_only;
+	/* It may take away checks and blocks. */
+	bool allow_removal;
 };
 
 /* ctl_system.c. Strings are never freed; the program is short-lived. */
@@ -103,7 +114,9 @@ int ask_monitor(unsigned int command, void *data);
 enum status no_answer(int error);
 enum status read_state(struct kd_status *state);
 json_t *modules_that_are(enum kd_presence presence);
+json_t *origin_of(const json_t *summary, unsigned int line, const char *function);
 const char *response_word(enum kd_response response);
+json_t *summary_in_use(void);
 json_t *rules_in_use(void);
 json_t *trusted_in_use(void);
 json_t *seals_in_use(void);
@@ -130,6 +143,17 @@ json_t *outside_modules(const struct bundle *bundle);
 json_t *neighbours_of(const struct bundle *bundle, json_t *notes);
 void print_neighbours(const json_t *neighbours);
 
+/* ctl_removals.c */
+json_t *removals_by_apply(const struct bundle *bundle);
+json_t *removals_by_install(const struct bundle *bundle, const char *folder);
+const char *forbidden_removals(const json_t *removals);
+void print_removals(const char *title, const json_t *removals);
+
+/* ctl_in_force.c */
+json_t *enforced_by(const struct kd_status *state);
+const char *in_force(const struct kd_status *state);
+const char *unmet(const struct kd_status *state, enum requirement wanted);
+
 /* ctl_iommu.c */
 const char *iommu_state(void);
 void add_iommu_note(json_t *notes);
@@ -148,6 +172,8 @@ json_t *problems_of(const struct kd_status *state, const struct kd_tables *table
 json_t *notes_of(const struct kd_status *state);
 json_t *invariants_of(const struct kd_status *state, bool seals_creds);
 json_t *lacks_of(const struct kd_status *state, const struct kd_module *module);
+const char *rule_title(const json_t *rule);
+const char *rule_line(const json_t *rule);
 void print_rules(const json_t *rules);
 void print_status(const json_t *report);
 

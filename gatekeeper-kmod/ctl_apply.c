@@ -87,15 +87,20 @@ static const char *remove_gatekeeper(unsigned int milliseconds)
 static void print_in_force(const struct bundle *bundle, const struct options *options)
 {
 	json_t *attached = json_array(), *rules = rules_in_use();
+	struct kd_status state;
 
-	puts(options->audit ? "Auditing: violations are logged and let through."
-			    : "Protection is on.");
+	read_state(&state);
+	if (options->audit)
+		puts("Auditing: violations are logged and let through.");
+	else if (json_array_size(enforced_by(&state)))
+		puts("Protection is on.");
+	puts(in_force(&state));
 	if (!needs_keys(bundle))
 		puts(json_object_size(programs_in_use())
 			     ? "Gates-only: this bundle confines programs, and isolates no module."
 			     : "Gates-only: this bundle has only checks and blocks, and isolates no module.");
 	else if (bundle->gates_only)
-		puts("Gates-only: call rules, checks and blocks, with no memory keys.");
+		puts("Gates-only: there are no memory keys, so nothing stops a stray write.");
 	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++)
 		if (row.presence == KD_ATTACHED)
 			add_text(attached, "%s%s", FIELD(row.name),
@@ -115,14 +120,17 @@ enum status command_apply(const struct options *options)
 	bool had_kpatch = kpatch_is("enabled") && !kpatch_is("transition");
 	/* A short time-out is for going on; going back gets the time that it needs. */
 	unsigned int undo_milliseconds = MAX(options->milliseconds, 4 * DEFAULT_MILLISECONDS);
-	struct bundle bundle = { .gates_only = options->gates_only };
+	struct bundle bundle = { .gates_only = options->gates_only,
+				 .allow_removal = options->allow_removal };
 	enum status status = require_fit(&bundle);
 	struct kd_status before;
 	const char *stays;
+	json_t *removals;
 
 	status = status ?: read_unlocked_state(&before);
 	if (status)
 		return status;
+	removals = removals_by_apply(&bundle);
 	hold_signals();
 	if (!had_gatekeeper)
 		status = insert(&bundle, ".", GATEKEEPER, "");
@@ -135,6 +143,7 @@ enum status command_apply(const struct options *options)
 		if (bundle.gates_only)
 			remove_kpatch(options->milliseconds);
 		print_in_force(&bundle, options);
+		print_removals("Taken away", removals);
 		return FINE;
 	}
 	if (!had_kpatch && !bundle.gates_only && remove_kpatch(undo_milliseconds))

@@ -64,9 +64,9 @@ const char *open_bundle(struct bundle *bundle)
 		return text("manifest.json has format %d, and this program reads %d" COPY_AGAIN,
 			    format, FORMAT);
 	if (json_unpack_ex(bundle->manifest, &error, JSON_VALIDATE_ONLY,
-			   "{s:{s:s,s:s},s:s,s:{},s:{},s:{s:s,s:[],s:[]}}", "kernel", "release",
-			   "build_id", "gatekeeper", "modules", "files", "policy", "identity",
-			   "functions", "trusted"))
+			   "{s:{s:s,s:s},s:s,s:{},s:{},s:{s:s,s:[],s:[],s:{s:[]}}}", "kernel",
+			   "release", "build_id", "gatekeeper", "modules", "files", "policy",
+			   "identity", "functions", "trusted", "summary", "rules"))
 		return text("manifest.json is damaged (%s)" COPY_AGAIN, error.text);
 	json_object_foreach(json_object_get(bundle->manifest, "modules"), name, module)
 		if (json_unpack_ex(module, &error, JSON_VALIDATE_ONLY, "{s:b,s:s,s:[]}", "isolated",

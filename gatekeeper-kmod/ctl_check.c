@@ -199,6 +199,11 @@ static const char *check_modules(const struct bundle *bundle)
 	return NULL;
 }
 
+static const char *check_rules(const struct bundle *bundle)
+{
+	return bundle->allow_removal ? NULL : forbidden_removals(removals_by_apply(bundle));
+}
+
 static const struct check {
 	const char *name;
 	const char *(*run)(const struct bundle *bundle);
@@ -221,6 +226,7 @@ static const struct check {
 	{ "livepatches", check_livepatches, FAILED, ALWAYS },
 	{ "gatekeeper", foreign_gatekeeper, FAILED, ALWAYS },
 	{ "modules", check_modules, FAILED, ALWAYS },
+	{ "rules", check_rules, FAILED, ALWAYS },
 };
 
 /* Run every check that can be run. Returns the status of the first that fails. */
@@ -292,6 +298,7 @@ static void print_report(const json_t *report)
 		printf("%-12s %s\n", string_at(item, "name"),
 		       *string_at(item, "problem") ? text("FAILED: %s", string_at(item, "problem"))
 						   : "ok");
+	print_removals("Applying it would take away", json_object_get(report, "removals"));
 	print_names("Loaded, and will be attached", json_object_get(report, "attach"));
 	print_names("Modules that keep the core's rights",
 		    json_object_get(report, "outside_modules"));
@@ -303,7 +310,8 @@ static void print_report(const json_t *report)
 
 enum status command_check(const struct options *options)
 {
-	struct bundle bundle = { .gates_only = options->gates_only };
+	struct bundle bundle = { .gates_only = options->gates_only,
+				 .allow_removal = options->allow_removal };
 	json_t *results = json_array(), *notes = json_array(), *report;
 	enum status status = run_checks(&bundle, results, false);
 
@@ -316,6 +324,7 @@ enum status command_check(const struct options *options)
 			   modules_to_attach(&bundle), "outside_modules", outside_modules(&bundle),
 			   "livepatches", folders_of(LIVEPATCHES "/*/enabled"), "neighbours",
 			   neighbours_of(&bundle, notes), "notes", notes);
+	json_object_set_new(report, "removals", removals_by_apply(&bundle));
 	json_object_set_new(report, "iommu", json_string(iommu_state()));
 	if (options->json)
 		print_json(report);

@@ -66,6 +66,8 @@ static const char *why_off(const struct kd_status *state, const struct invariant
 							     : "only checks and blocks are applied";
 	if (item->traits & RULES && !has_compartments() && !json_array_size(rules_in_use()))
 		return "no module is isolated, and the policy has no check or block";
+	if (item->traits & RULES && !json_array_size(enforced_by(state)))
+		return "there are no keys and no rule; a call through a pointer must only lead to a function";
 	return NULL;
 }
 
@@ -181,9 +183,9 @@ static void add_missed(json_t *problems)
 		if (!strcmp(string_at(item, "state"), "missed"))
 			add_text(
 				problems,
-				"the %s on %s (line %lld) is not in force: its module is another build, or its hook has been taken out",
+				"the %s on %s (line %s) is not in force: its module is another build, or its hook has been taken out",
 				string_at(item, "kind"), string_at(item, "function"),
-				json_integer_value(json_object_get(item, "line")));
+				rule_line(item));
 	json_array_foreach(unconfined, i, item)
 		add_text(problems, "the stock %s is loaded and not confined; see events",
 			 json_string_value(item));

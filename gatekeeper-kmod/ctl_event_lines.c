@@ -68,6 +68,25 @@ static json_t *stack_of(const struct kd_event *event)
 	return frames;
 }
 
+/* Only for a rule that the policy in force still has at that line. */
+static void add_origin(json_t *line, const struct kd_event *event)
+{
+	static char identity[KD_IDENTITY_SIZE];
+	static json_t *summary;
+	struct kd_summary piece = {};
+
+	if (ask_monitor(KD_GET_SUMMARY, &piece))
+		return;
+	if (!summary || memcmp(identity, piece.policy, sizeof(identity))) {
+		memcpy(identity, piece.policy, sizeof(identity));
+		json_decref(summary);
+		summary = summary_in_use();
+	}
+	json_object_update_new(
+		line, json_pack("{s:o*}", "origin",
+				origin_of(summary, event->line, string_at(line, "target"))));
+}
+
 static const char *kind_of(const struct kd_event *event)
 {
 	if (event->access == KD_NOTICE)
@@ -101,6 +120,8 @@ static json_t *describe(const struct kd_event *event)
 				       json_pack("{s:i,s:o,s:o}", "line", event->line, "subject",
 						 JSON_FIELD(event->subject), "value",
 						 json_sprintf("%ld", (long)event->address)));
+	if (is_from_rule(event))
+		add_origin(line, event);
 	if (event->access == KD_POINTER)
 		SET_TEXT("subject", subject);
 	if (is_from_view(event)) {
@@ -137,7 +158,8 @@ static void print_deed(const struct kd_event *event, const json_t *line)
 						       : string_at(line, "access"),
 		       target);
 	if (is_from_rule(event))
-		printf(" (policy line %u)", event->line);
+		printf(" (policy line %u%s%s)", event->line,
+		       *string_at(line, "origin") ? ", from " : "", string_at(line, "origin"));
 	else if (is_from_view(event))
 		printf(" (program %s, in %s)", string_at(line, "program"),
 		       string_at(line, "system_call"));
@@ -240,7 +262,10 @@ void print_observations(int monitor, json_t *printed, bool last)
 {
 	for (struct kd_observation seen = {}; !ioctl(monitor, KD_GET_OBSERVATION, &seen);
 	     seen.index++) {
-		json_t *line = describe_observation(&seen);
+		json_t *line = seen.kind == KD_SEEN_LOST
+				       ? json_pack("{s:i,s:s,s:I}", "format", FORMAT, "kind",
+						   "unobserved", "count", seen.count)
+				       : describe_observation(&seen);
 		char key[sizeof("4294967295")];
 
 		snprintf(key, sizeof(key), "%u", seen.index);
@@ -258,6 +283,6 @@ unsigned long count_observations(int monitor)
 
 	for (struct kd_observation seen = {}; !ioctl(monitor, KD_GET_OBSERVATION, &seen);
 	     seen.index++)
-		count++;
+		count += seen.kind != KD_SEEN_LOST;
 	return count;
 }

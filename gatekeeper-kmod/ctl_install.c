@@ -133,6 +133,8 @@ enum status command_install(const struct options *options)
 	enum status status = require_fit_at_boot(&bundle);
 	const char *release = string_at(json_object_get(bundle.manifest, "kernel"), "release");
 	const char *path = text(INSTALLED "/%s", release);
+	const char *problem;
+	json_t *removals;
 	int error;
 
 	if (status)
@@ -143,6 +145,9 @@ enum status command_install(const struct options *options)
 	if (!exists("/usr/lib/systemd/systemd") && !exists("/lib/systemd/systemd"))
 		return fail(UNSUPPORTED,
 			    "this machine has no systemd; have its init run kofferdam-ctl apply");
+	removals = removals_by_install(&bundle, path);
+	if (!options->allow_removal && (problem = forbidden_removals(removals)))
+		return fail(FAILED, "from the next boot on, %s", problem);
 	warn_of_early_modules(&bundle);
 	error = copy_bundle(&bundle, path, options);
 	for (size_t i = 0; !error && i < ARRAY_SIZE(parts); i++)
@@ -155,7 +160,9 @@ enum status command_install(const struct options *options)
 	if ((status = make_initramfs(release) ?: forget_failed_boot()))
 		return status;
 	printf("Installed for %s. It is applied%s from the next boot on; kofferdam=off on the kernel's command line skips it.\n",
-	       printable(release, strlen(release)), options->audit ? " in audit mode" : "");
+	       printable(release, strlen(release)),
+	       options->audit ? " in audit mode, which blocks nothing," : "");
+	print_removals("Taken away from the next boot on", removals);
 	return FINE;
 }
 

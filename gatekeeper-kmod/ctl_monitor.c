@@ -2,6 +2,7 @@
 /* The way to the gatekeeper, and the lists that it gives. They are empty if it is not loaded. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -56,18 +57,63 @@ json_t *modules_that_are(enum kd_presence presence)
 	return names;
 }
 
+/* NULL with no policy in force, and if the policy is replaced meanwhile. The caller owns it. */
+json_t *summary_in_use(void)
+{
+	char first[KD_IDENTITY_SIZE] = "", *bytes = NULL;
+	struct kd_summary piece = {};
+	size_t size = 0;
+	FILE *stream = open_memstream(&bytes, &size);
+	json_t *summary;
+
+	if (!stream)
+		abort();
+	for (; !ask_monitor(KD_GET_SUMMARY, &piece); piece.offset += piece.size) {
+		if (!piece.offset)
+			memcpy(first, piece.policy, sizeof(first));
+		if (memcmp(first, piece.policy, sizeof(first)))
+			break;
+		fwrite(piece.text, 1, piece.size, stream);
+	}
+	fclose(stream);
+	summary = json_loadb(bytes, size, 0, NULL);
+	free(bytes);
+	return summary;
+}
+
+/* The origin of the rule at this line on this function, or NULL. Its module may follow its name. */
+json_t *origin_of(const json_t *summary, unsigned int line, const char *function)
+{
+	json_t *rule;
+	size_t i;
+
+	json_array_foreach(json_object_get(summary, "rules"), i, rule) {
+		const char *name = string_at(rule, "function"), *origin = string_at(rule, "origin");
+
+		if (*origin && json_integer_value(json_object_get(rule, "line")) == line &&
+		    strlen(name) == strcspn(function, " ") &&
+		    !strncmp(name, function, strlen(name)))
+			return json_printable(origin, strlen(origin));
+	}
+	return NULL;
+}
+
 json_t *rules_in_use(void)
 {
-	json_t *rules = json_array();
+	json_t *rules = json_array(), *summary = NULL;
 
-	for (struct kd_rule row = {}; !ask_monitor(KD_GET_RULE, &row); row.index++)
-		json_array_append_new(rules,
-				      json_pack("{s:s,s:s?,s:s,s:i,s:s,s:s,s:I}", "kind",
-						row.access == KD_BLOCK ? "block" : "check",
-						"module", *row.module ? FIELD(row.module) : NULL,
-						"function", FIELD(row.function), "line", row.line,
-						"subject", FIELD(row.subject), "state",
-						WORD(rule_states, row.state), "hits", row.hits));
+	for (struct kd_rule row = {}; !ask_monitor(KD_GET_RULE, &row); row.index++) {
+		summary = summary ?: summary_in_use();
+		json_array_append_new(
+			rules,
+			json_pack("{s:s,s:s?,s:s,s:i,s:o*,s:s,s:s,s:I,s:I}", "kind",
+				  row.access == KD_BLOCK ? "block" : "check", "module",
+				  *row.module ? FIELD(row.module) : NULL, "function",
+				  FIELD(row.function), "line", row.line, "origin",
+				  origin_of(summary, row.line, FIELD(row.function)), "subject",
+				  FIELD(row.subject), "state", WORD(rule_states, row.state), "hits",
+				  row.hits, "evaluations", row.evaluations));
+	}
 	return rules;
 }
 

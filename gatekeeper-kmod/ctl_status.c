@@ -204,6 +204,7 @@ enum status command_status(const struct options *options)
 	bool on = state.mode != KD_OFF;
 	struct kd_tables tables = {};
 	struct kd_creds creds = {};
+	const char *lacking;
 	json_t *report;
 
 	if (status)
@@ -218,6 +219,11 @@ enum status command_status(const struct options *options)
 	json_object_set_new(report, "profile", json_boolean(on && state.profile));
 	json_object_set_new(report, "entry_code_readable", json_boolean(state.has_pti));
 	json_object_set_new(report, "problems", problems_of(&state, &tables, &creds));
+	if ((lacking = unmet(&state, options->requirement)))
+		add_text(json_object_get(report, "problems"),
+			 "less is in force than is required: %s", lacking);
+	json_object_set_new(report, "in_force", json_string(in_force(&state)));
+	json_object_set_new(report, "enforced", enforced_by(&state));
 	json_object_set_new(report, "notes", notes_of(&state));
 	json_object_set_new(report, "invariants", invariants_of(&state, creds.tasks));
 	json_object_set_new(report, "compartments", compartments_in_use(&state));

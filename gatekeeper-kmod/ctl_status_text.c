@@ -95,23 +95,36 @@ static void print_compartments(json_t *compartments, bool gates_only)
 	}
 }
 
+/* These two take a rule of status, or of a policy's summary. */
+const char *rule_title(const json_t *rule)
+{
+	const char *module = string_at(rule, "module"), *subject = string_at(rule, "subject");
+
+	return text("%s %s%s%s%s", string_at(rule, "kind"), subject, *subject ? " of " : "",
+		    string_at(rule, "function"), *module ? text(" [%s]", module) : "");
+}
+
+const char *rule_line(const json_t *rule)
+{
+	const char *origin = string_at(rule, "origin");
+
+	return text("%lld%s%s", number_at(rule, "line"), *origin ? " of policy.toml, from " : "",
+		    origin);
+}
+
 void print_rules(const json_t *rules)
 {
 	json_t *rule;
 	size_t i;
 
 	json_array_foreach(rules, i, rule) {
-		const char *module = string_at(rule, "module"),
-			   *subject = string_at(rule, "subject");
 		const char *state = string_at(rule, "state");
 
 		if (!strcmp(state, "in_force"))
 			state = "in force";
 		else if (!strcmp(state, "waiting"))
 			state = "waiting for its module";
-		printf("  line %lld: %s %s%s%s%s: %s; hits: %lld\n", number_at(rule, "line"),
-		       string_at(rule, "kind"), subject, *subject ? " of " : "",
-		       string_at(rule, "function"), *module ? text(" [%s]", module) : "", state,
+		printf("  line %s: %s: %s; hits: %lld\n", rule_line(rule), rule_title(rule), state,
 		       number_at(rule, "hits"));
 	}
 }
@@ -180,6 +193,7 @@ void print_status(const json_t *report)
 	       flag_at(report, "gates_only") ? ", gates-only" : "",
 	       flag_at(report, "locked") ? ", locked until reboot" : "",
 	       string_at(report, "kpatch"));
+	puts(string_at(report, "in_force"));
 	if (*string_at(report, "policy"))
 		printf("Policy: %s. Sensitive sequences in outside modules: %s.\n",
 		       string_at(report, "policy"), string_at(report, "on_sensitive"));

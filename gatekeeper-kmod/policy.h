@@ -132,7 +132,7 @@ struct kd_manner {
 struct kd_rules {
 	struct kd_policy *policy;
 	bool audit, keys, counts;
-	/* How often each of the policy's tests has been evaluated. NULL unless `counts` is set. */
+	/* How often each test has been evaluated since counting began. NULL without `counts`. */
 	ulong *evaluations;
 	/* Entries that could not be hooked. */
 	u32 lost_hooks;
@@ -193,7 +193,7 @@ bool kd_policy_trusts(const struct kd_policy *policy, const char *module);
 bool kd_policy_mentions(const struct kd_policy *policy, const char *module);
 bool kd_get_trusted(struct kd_name *trusted);
 
-/* rules.c. All but the first need kd_lock. */
+/* rules.c. All but the first and the last need kd_lock. */
 const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key);
 int kd_rules_set(struct kd_policy *policy, struct kd_manner manner, bool strict, char *refusal);
 int kd_rules_add(const union module *module, bool strict, char *refusal);
@@ -201,6 +201,7 @@ void kd_rules_remove(const union module *module);
 void kd_rules_clear(void);
 void kd_rules_status(struct kd_status *status);
 bool kd_get_rule(struct kd_rule *rule);
+bool kd_get_summary(struct kd_summary *summary);
 
 /* tracing.c. These need kd_lock, and those that look at a site need readable code. */
 void kd_ops_init(union ftrace_ops *ops,

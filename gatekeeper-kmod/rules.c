@@ -167,6 +167,7 @@ static void watch(const struct kd_rules *one, const struct kd_rules *other)
 
 static void publish(const struct kd_rules *rules)
 {
+	bool counts_on = rules && kd_rules && kd_rules->counts && kd_rules->policy == rules->policy;
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
 	watch(kd_rules, rules);
@@ -175,6 +176,8 @@ static void publish(const struct kd_rules *rules)
 	store_release(kd_rules, rules);
 	/* Readers have interrupts off, so once each CPU has taken one, none has the old rules. */
 	kick_all_cpus_sync();
+	if (rules && rules->evaluations && !counts_on)
+		memset(rules->evaluations, 0, KD_MAX_TESTS * sizeof(*rules->evaluations));
 	watch(rules, NULL);
 	kd_quarantine_review();
 	kd_heap_review();
@@ -191,6 +194,7 @@ static void work_out(struct update *update, struct kd_policy *policy, struct kd_
 	rules->audit = manner.audit;
 	rules->keys = manner.keys;
 	rules->counts = manner.counts;
+	rules->evaluations = manner.counts ? kd_evaluation_counters() : NULL;
 	kd_for_each(function, policy->functions, policy->functions_end)
 		add_function(update, function);
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
@@ -291,10 +295,32 @@ bool kd_get_rule(struct kd_rule *rule)
 		rule->state = state_of(function);
 		rule->line = test->line;
 		rule->hits = READ_ONCE(policy->hits[rule->index]);
+		rule->evaluations =
+			kd_rules->evaluations ? READ_ONCE(kd_rules->evaluations[rule->index]) : 0;
 		memcpy(rule->module, function->module, KD_NAME_SIZE);
 		memcpy(rule->function, function->name, KD_TEXT_SIZE);
 		memcpy(rule->subject, test->subject, KD_NAME_SIZE);
 		return true;
 	}
 	return false;
+}
+
+/* Needs no lock: a policy is freed only after each CPU has taken an interrupt without it. */
+bool kd_get_summary(struct kd_summary *summary)
+{
+	ulong flags = irq_save();
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	const struct kd_policy *policy = rules ? rules->policy : NULL;
+	ulong size = policy ? KD_COUNT(policy, summary) * sizeof(*policy->summary) : 0;
+	bool found = summary->offset < size;
+
+	if (found) {
+		size -= summary->offset;
+		summary->size = size < sizeof(summary->text) ? size : sizeof(summary->text);
+		memcpy(summary->text, (const char *)policy->summary + summary->offset,
+		       summary->size);
+		memcpy(summary->policy, policy->header->identity, KD_IDENTITY_SIZE);
+	}
+	irq_restore(flags);
+	return found;
 }

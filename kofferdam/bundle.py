@@ -26,6 +26,10 @@ from kofferdam.sgt.rules import CORE
 FORMAT = 1
 MANIFEST, SGT, VIEWS = "manifest.json", "sgt.json", "views.json"
 MAKE_AGAIN = "remove the folder, and make the bundle again"
+OUTDATED = (
+    "an earlier release made this bundle, and its gatekeeper can corrupt data or crash a healthy "
+    "machine; do not apply it, but make it again with kofferdam retrofit"
+)
 
 
 def schema(name: str) -> Any:
@@ -130,6 +134,7 @@ def write_bundle(
             "page_tables": result.seal.page_tables,
             "credentials": result.seal.seals_credentials,
             "sealed": sorted({seal.name for seal in result.rules.seals}),
+            "summary": result.summary,
         },
         "modules": {
             name: {
@@ -195,19 +200,22 @@ class Bundle:
 
     @property
     def needs_keys(self) -> bool:
-        policy = self.manifest.get("policy", {})
-        return bool(self.isolated or policy.get("seals") or policy.get("built_in"))
+        policy = self.manifest["policy"]
+        return bool(self.isolated or policy["seals"] or policy["built_in"])
 
     @property
-    def sealed(self) -> list[str] | None:
-        """None for a bundle from a release that sealed nothing."""
-        names: list[str] | None = self.manifest.get("policy", {}).get("sealed")
-        return names
+    def is_outdated(self) -> bool:
+        """Its gatekeeper refuses every doubtful access, and so can corrupt healthy work."""
+        return "reports_doubtful" not in self.manifest["policy"]
+
+    @property
+    def sealed(self) -> list[str]:
+        return list(self.manifest["policy"]["sealed"])
 
     @property
     def functions(self) -> list[Any]:
         """Those that have checks or blocks."""
-        return list(self.manifest.get("policy", {}).get("functions", ()))
+        return list(self.manifest["policy"]["functions"])
 
     def _document(self, name: str) -> Any:
         with reading(self.folder / name):
@@ -225,8 +233,8 @@ class Bundle:
 
     @property
     def rewrites(self) -> Any:
-        """By module, as listing.py describes them. None for a bundle that has no listing."""
-        return self._document(REWRITES)["rewrites"] if REWRITES in self.manifest["files"] else None
+        """By module, as listing.py describes them."""
+        return self._document(REWRITES)["rewrites"]
 
     @cached_property
     def views(self) -> Any:

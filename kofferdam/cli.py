@@ -11,7 +11,13 @@ from pathlib import Path
 import click
 
 from kofferdam import __version__, cli_deploy, cli_evidence
-from kofferdam.cli_options import PATH, guest_options, input_options
+from kofferdam.cli_options import (
+    PATH,
+    OnceCommand,
+    guest_options,
+    input_options,
+    open_machine,
+)
 from kofferdam.errors import InputError, KofferdamError, printable, reading
 from kofferdam.given import Given
 
@@ -22,6 +28,9 @@ INTERRUPTED = 130
 @click.version_option(__version__, prog_name="kofferdam")
 def cli() -> None:
     """Confine the modules of a stock Linux kernel in hardware compartments."""
+
+
+cli.command_class = OnceCommand
 
 
 @cli.command()
@@ -86,7 +95,12 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     help="Names, globs, module files, @FILE or all, with commas between.",
 )
 @click.option(
-    "--policy", type=PATH, metavar="FILE", help="Compartments, call rules, checks and blocks."
+    "--policy",
+    "policies",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Compartments, call rules, checks and blocks. Several are merged.",
 )
 @click.option(
     "--profile",
@@ -105,7 +119,7 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
 def retrofit(
     given: Given,
     isolate: tuple[str, ...],
-    policy: Path | None,
+    policies: tuple[Path, ...],
     profiles: tuple[Path, ...],
     regroup: bool,
     output: Path,
@@ -120,7 +134,7 @@ def retrofit(
         raise InputError("--regroup needs a --profile to go by")
     profile = tune.read_profile(profiles)
     tuning = tune.tuning_for(profile, regroup=regroup)
-    result = make_bundle(given, isolate, policy, output, tuning)
+    result = make_bundle(given, isolate, policies, output, tuning)
     *lines, last = summary(result, output)
     for line in (*lines, *(tune.summary(result.sgt, profile) if profiles else ()), last):
         click.echo(printable(line))
@@ -152,13 +166,13 @@ def vm(
     command: tuple[str, ...],
 ) -> None:
     """Boot a bundle's kernel in QEMU, load its modules, and run COMMAND there."""
-    from kofferdam.vm import Machine, Mode, run_command
+    from kofferdam.vm import Mode, run_command
 
     for option, is_on in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
         if stock and is_on:
             raise InputError(f"--stock applies nothing, so it cannot go with {option}")
     mode = Mode.STOCK if stock else Mode.AUDIT if audit else Mode.ENFORCE
-    machine = Machine.of(bundle, given)
+    machine = open_machine(bundle, given)
     run = (machine, mode, command, copies, out, qemu_arguments, timeout)
     sys.exit(run_command(*run, gates_only=gates_only, attach=attach))
 
@@ -194,14 +208,13 @@ def learn(
 ) -> None:
     """Write a policy from saved events, or from an audit of COMMAND in QEMU."""
     from kofferdam import learn as learner
-    from kofferdam.vm import Machine
 
     if bool(events) == bool(command):
         raise InputError("give either --events FILE, or a workload after --")
     if events and (copies or qemu_arguments):
         raise InputError("--events boots no guest, so it cannot go with --copy or --qemu-arg")
     workload = learner.Workload(command, copies, qemu_arguments, timeout)
-    machine = Machine.of(bundle, given)
+    machine = open_machine(bundle, given)
     learner.learn(machine, events, workload, output, tight=tight)
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from kofferdam.cli_options import PATH
+from kofferdam.cli_options import PATH, OnceCommand, open_bundle
 from kofferdam.errors import printable, reading
 
 
-@click.command()
+@click.command(cls=OnceCommand)
 @click.argument("bundle", type=PATH)
 @click.option(
     "--key", required=True, metavar="KEY", help="The private key: a PEM file, or a PKCS#11 URI."
@@ -30,13 +30,14 @@ def sign(bundle: Path, key: str, cert: Path, digest: str) -> None:
     """Sign every module of a bundle, for kernels that load only signed ones."""
     from kofferdam.sign import CERTIFICATE, sign_bundle
 
+    open_bundle(bundle)
     count = sign_bundle(bundle, key, cert, digest)
     click.echo(
         printable(f"Signed {count} modules. Each target must have {bundle / CERTIFICATE} enrolled.")
     )
 
 
-@click.command()
+@click.command(cls=OnceCommand)
 @click.option("-o", "--output", type=PATH, required=True, metavar="FILE", help="The file to write.")
 def ctl(output: Path) -> None:
     """Write kofferdam-ctl alone, to run collect on a target that has no bundle yet."""

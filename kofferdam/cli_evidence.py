@@ -9,7 +9,14 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from kofferdam.cli_options import PATH, guest_options, input_options
+from kofferdam.cli_options import (
+    PATH,
+    OnceCommand,
+    guest_options,
+    input_options,
+    open_bundle,
+    open_machine,
+)
 from kofferdam.errors import InputError
 from kofferdam.given import Given
 
@@ -37,8 +44,16 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     return bundle(input_options(scripts(guest_options(LONG_RUN_SECONDS)(as_json(output(command))))))
 
 
-@click.command()
+@click.command(cls=OnceCommand)
 @_run_options
+@click.option(
+    "--refused",
+    "refused_scripts",
+    type=PATH,
+    multiple=True,
+    metavar="SCRIPT",
+    help="Run this only under the bundle, where a check or block must refuse it. Repeatable.",
+)
 @click.option(
     "--min-coverage",
     type=click.FloatRange(0, 100),
@@ -50,7 +65,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     "--min-entered",
     type=click.IntRange(1),
     metavar="N",
-    help="Pass if this many compartments are entered, and test only those. By default all must be.",
+    help="Pass if this many compartments are entered, though others and some rules are idle.",
 )
 @click.option(
     "--suite", is_flag=True, help="Also run stress-ng's file, network and memory classes."
@@ -68,6 +83,7 @@ def validate(
     qemu_arguments: tuple[str, ...],
     as_json: bool,
     output: Path | None,
+    refused_scripts: tuple[Path, ...],
     min_coverage: float,
     min_entered: int | None,
     suite: bool,
@@ -79,17 +95,21 @@ def validate(
     """Run the same work on the stock kernel and under a bundle, and compare."""
     from kofferdam import results, validate_output, workloads
     from kofferdam import validate as validator
-    from kofferdam.vm import Machine, Setting
+    from kofferdam.vm import Setting
 
     if bochs and qemu_arguments:
         raise InputError("--bochs does not run QEMU, so it cannot go with --qemu-arg")
-    machine = Machine.of(bundle, given)
+    machine = open_machine(bundle, given)
     saved = output and results.file_for("validate", output)
     for file in filter(None, (saved, junit)):
-        results.check_destination(file, machine.bundle, *scripts)
+        results.check_destination(file, machine.bundle, *scripts, *refused_scripts)
     chosen, skipped = workloads.choose(machine, scripts, suite=suite, has_cards=not bochs)
+    named = workloads.scripts_by_name(refused_scripts, {workload.name for workload in chosen})
+    refused = [workloads.Workload(name, script=path) for name, path in named.items()]
     setting = Setting(copies, qemu_arguments, timeout)
-    options = validator.Options(setting, min_coverage, gates_only, attach, bochs, min_entered)
+    options = validator.Options(
+        setting, min_coverage, gates_only, attach, bochs, min_entered, refused
+    )
     document, consoles = validator.validate(machine, chosen, skipped, options)
     if saved:
         results.write(saved, results.encode(document))
@@ -105,7 +125,7 @@ def validate(
     sys.exit(0 if document["passed"] else 1)
 
 
-@click.command()
+@click.command(cls=OnceCommand)
 @_run_options
 @click.option(
     "--only", multiple=True, metavar="LIST", help="Names, globs or groups, with commas between."
@@ -138,7 +158,6 @@ def bench(
     """Count what a bundle adds to each operation, and model its overhead."""
     from kofferdam import bench as counter
     from kofferdam import bench_output, bench_suite, bench_times, progress, results
-    from kofferdam.bundle import Bundle
     from kofferdam.vm import Machine, Setting
 
     if (kit or times) and (copies or qemu_arguments):
@@ -150,7 +169,7 @@ def bench(
     source = click.get_current_context().get_parameter_source("rounds")
     if (kit or times) and source is ParameterSource.COMMANDLINE:
         progress.warn("--rounds does nothing here; set ROUNDS when you run the kit")
-    opened = Bundle.open(bundle)
+    opened = open_bundle(bundle)
     if saved := output and results.file_for("bench", output):
         results.check_destination(saved, opened, *scripts, *filter(None, [times]))
     if times:
@@ -172,7 +191,7 @@ def bench(
         bench_output.show(document)
 
 
-@click.command()
+@click.command(cls=OnceCommand)
 @click.argument("bundle", type=PATH)
 @click.option(
     "--results",
@@ -189,9 +208,8 @@ def report(bundle: Path, places: tuple[Path, ...], output: Path) -> None:
     """Write one self-contained page about a bundle and its results."""
     from kofferdam import progress, results
     from kofferdam import report as reporter
-    from kofferdam.bundle import Bundle
 
-    opened = Bundle.open(bundle)
+    opened = open_bundle(bundle)
     results.check_destination(output, opened, *(f for p in places for f in results.files_in(p)))
     results.write(output, reporter.render(opened, results.read(places, opened)).encode())
     progress.say(f"Wrote {output}")

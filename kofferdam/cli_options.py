@@ -3,16 +3,49 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from kofferdam.given import Given
 
+if TYPE_CHECKING:
+    from kofferdam.bundle import Bundle
+    from kofferdam.vm import Machine
+
 PATH = click.Path(path_type=Path)
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class OnceCommand(click.Command):
+    """Refuses a second value for an option that takes one. click would keep only the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if takes_one and count > 1:
+                raise click.UsageError(f"{' or '.join(option.opts)} is given twice; give it once.")
+        return super().parse_args(ctx, args)
+
+
+def open_bundle(folder: Path) -> Bundle:
+    from kofferdam import bundle, progress
+
+    opened = bundle.Bundle.open(folder)
+    if opened.is_outdated:
+        progress.warn(f"{folder}: {bundle.OUTDATED}")
+    return opened
+
+
+def open_machine(folder: Path, given: Given) -> Machine:
+    from kofferdam.vm import Machine
+
+    opened = open_bundle(folder)
+    return Machine(opened, *opened.find_inputs(given))
 
 
 def _supplement_options(command: Command) -> Command:

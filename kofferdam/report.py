@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from kofferdam import __version__, bench_output, host, report_charts, report_gates, report_map
-from kofferdam.bundle import Bundle
+from kofferdam.bundle import OUTDATED, Bundle
 from kofferdam.errors import printable
 from kofferdam.gate_profile import Profile
 
@@ -70,6 +70,7 @@ def render(bundle: Bundle, results: Mapping[str, Mapping[str, Any]]) -> str:
         style=_inlined("report.css"),
         script=_inlined("report.js"),
         bundle=bundle,
+        outdated=OUTDATED,
         is_counted=profile != Profile(),
         map=report_map.draw(bundle.table, profile),
         gates=list(report_gates.gates(bundle, profile)),

@@ -32,12 +32,12 @@ class Risk(NamedTuple):
 
 
 def gates(bundle: Bundle, profile: Profile) -> Iterator[Gate]:
-    denied = bundle.manifest.get("policy", {}).get("denied", {})
+    denied = bundle.manifest["policy"]["denied"]
     for module in bundle.table["modules"]:
         name = module["name"]
         for entry in module["entries"]:
             key = name, entry["function"]
-            kind = "switch" if entry.get("switches", True) else "no switch"
+            kind = "switch" if entry["switches"] else "no switch"
             yield Gate(name, "entry", key[1], kind, ", ".join(entry["ways"]), profile.runs[key])
         for gate in module["exits"]:
             key, route = (name, gate["target"]), gate["route"].replace("_", " ")

@@ -17,7 +17,9 @@ from kofferdam.sgt.checks import Resolved, resolve_checks
 from kofferdam.sgt.conduct import ResolvedConduct, resolve_conduct
 from kofferdam.sgt.grants import ResolvedOpenings, resolve_openings
 from kofferdam.sgt.policy import Group, Policy, spelling
+from kofferdam.sgt.policy_merge import require_agreement
 from kofferdam.sgt.policy_seal import SealRules
+from kofferdam.sgt.policy_summary import encode_summary, summarise
 from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.rules import Openings, Rules
 from kofferdam.sgt.seals import ResolvedSeals, resolve_seals
@@ -38,6 +40,8 @@ class Retrofit:
     seal: SealRules
     # What views leave open to each program, if there are any.
     exposure: dict[str, Any] | None
+    # What kofferdam-ctl compares one policy with another by.
+    summary: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,15 @@ class Rulebook:
     """A policy, with the inputs in which its names are looked up."""
 
     policy: Policy
+    # None for a merged policy, whose lines name their own files.
     path: Path | None
     job: Job
     tree: ModuleTree
+
+    def _placing(self, module: str) -> str:
+        patterns = (pattern for group in self.policy.groups for pattern in group.modules)
+        lines = (line for text, line in patterns if module in self.tree.match(text))
+        return next((f" by line {line}" for line in lines), "")
 
     def trusted(self) -> tuple[str, ...]:
         """An agent is seldom among the inputs, so a name need not be known."""
@@ -58,7 +68,8 @@ class Rulebook:
                 if not NAME.fullmatch(name):
                     raise wrong(line, f"{text} is not a module's name; write it as lsmod does")
                 if name in self.job.isolated:
-                    raise wrong(line, f"{text} is isolated; only a module outside can be trusted")
+                    cause = f"{text} is isolated{self._placing(name)}"
+                    raise wrong(line, f"{cause}; only a module outside can be trusted")
                 names.append(name)
         return tuple(dict.fromkeys(names))
 
@@ -70,9 +81,11 @@ class Rulebook:
         def resolve() -> Resolved:
             kernel = self.job.providers.kernel
             with reading(self.path):
-                return resolve_checks(kernel, policy, TreeIndex(self.tree))
+                resolved = resolve_checks(kernel, policy, TreeIndex(self.tree))
+                require_agreement(resolved.functions)
+            return resolved
 
-        key = (self.job.image.digest, self.tree.digest, policy.text)
+        key = (self.job.image.digest, self.tree.digest, policy.checks, policy.blocks)
         return cache.stage("checks", key, resolve)
 
     def conduct(self, sgt: Sgt) -> ResolvedConduct:
@@ -149,9 +162,17 @@ class Rulebook:
         rules = Rules(
             checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals, refusing
         )
-        module = build_policy(built.policy_template, built.gatekeeper_identity, sgt, rules, views)
+        summary = summarise(self.policy, sgt, rules, self.job.image.build.build_id)
+        module = build_policy(
+            built.policy_template,
+            built.gatekeeper_identity,
+            sgt,
+            rules,
+            views,
+            encode_summary(summary),
+        )
         exposed = exposure(views) if views else None
         report = (*checks.report, *report, *(exposure_lines(exposed) if exposed else ()))
         return Retrofit(
-            sgt, built, rules, module, report, conduct.report, self.policy.seal, exposed
+            sgt, built, rules, module, report, conduct.report, self.policy.seal, exposed, summary
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kofferdam import progress, results, validate_checks
-from kofferdam.errors import InputError, KofferdamError, UnsupportedError
+from kofferdam.errors import KofferdamError, UnsupportedError
 from kofferdam.gate_profile import Profile
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.validate_checks import Check, Verdict, judged
@@ -35,6 +35,8 @@ class Options(NamedTuple):
     attach: bool = False
     bochs: bool = False
     least_entered: int | None = None
+    # Scripts that a check or a block must refuse.
+    refused: Sequence[Workload] = ()
 
 
 @dataclass
@@ -61,7 +63,7 @@ class _Validation:
     def root(self) -> Initramfs:
         modules = [name for workload in self.workloads for name in workload.needs.modules]
         root = self.machine.root_with(self.options.setting.copies, modules)
-        for workload in self.workloads:
+        for workload in (*self.workloads, *self.options.refused):
             workload.provide(root)
         if self.has_keys:
             faults.provide(root, self.kernel)
@@ -97,17 +99,32 @@ class _Validation:
             yield validate_checks.compare_results(workload.name, *outcomes)
         events = self.guests[1].events()
         self.profile = Profile.of_events(events) - at_start
-        yield judged("monitor", "events", violations_in(events), "no violation")
+        # Doubtful events can overwrite each other, and the counter misses no violation.
+        problems = violations_in(events) if self._read_status()["counters"]["violations"] else []
+        yield judged("monitor", "events", problems, "no violation")
         yield validate_checks.list_doubtful(events)
 
     def _errors(self, guest: Guest) -> Counter[str]:
         taint = int(guest.read("/proc/sys/kernel/tainted"))
         return validate_checks.read_counters(guest.attempt(validate_checks.COUNTERS).stdout, taint)
 
+    def _read_status(self) -> Any:
+        return json.loads(self.guests[1].attempt("kofferdam-ctl status --json", self.left).stdout)
+
+    def refuse(self) -> Iterator[Check]:
+        """Only under the bundle: such a script may set off the fault that the rule is there for."""
+        guest = self.guests[1]
+        for workload in self.options.refused:
+            progress.say(f"Running {workload.name}, which must be refused")
+            # A repeat adds to the count of an earlier event.
+            before = {event.get("sequence"): event.get("count") for event in guest.events()}
+            guest.attempt(f"PATH=$PATH:/root; {workload.command}", self.left)
+            numbered = (event for event in guest.events() if "sequence" in event)
+            new = [e for e in numbered if before.get(e["sequence"]) != e.get("count")]
+            yield validate_checks.judge_refusals(workload.name, new)
+
     def compare(self) -> Iterator[Check]:
-        self.status = json.loads(
-            self.guests[1].attempt("kofferdam-ctl status --json", self.left).stdout
-        )
+        self.status = self._read_status()
         problems = list(self.status["problems"])
         if self.status["mode"] != Mode.ENFORCE.value:
             problems.append(f"a workload has left the mode at {self.status['mode']}")
@@ -124,7 +141,7 @@ class _Validation:
             Places(g, self.kernel, self.machine.bundle, self.left) for g in self.guests
         )
         if isinstance(retrofit.guest, QemuGuest):
-            yield from witness_checks(retrofit.guest, retrofit, self.status)
+            yield from witness_checks(retrofit.guest, retrofit, self._read_status())
         else:
             yield Check("witness", "all", Verdict.SKIPPED, "it needs QEMU")
         yield from fault_checks(stock, retrofit, self.table, self.status["compartments"], names)
@@ -135,11 +152,20 @@ class _Validation:
 
     def checks(self) -> Iterator[Check]:
         self.start()
+        has_rules = bool(self.machine.bundle.functions)
+        idle_rules = self._read_status()["rules"] if has_rules else []
         yield from self.work()
         yield from self.compare()
+        yield from self.refuse()
         found = validate_checks.coverage(self.table, self.profile)
         least = self.options.least_entered
-        yield from validate_checks.judge_coverage(found, self.options.least_coverage, least)
+        if found or not has_rules:
+            yield from validate_checks.judge_coverage(found, self.options.least_coverage, least)
+        if has_rules:
+            # --min-entered counts rules only where there is no compartment to count.
+            least_rules = 0 if least and found else least
+            rules = self._read_status()["rules"]
+            yield from validate_checks.judge_rules(idle_rules, rules, least_rules)
         # Committing a fault clears the log.
         logs = self.on_both("dmesg -r")
         yield from self.test_keys([n for n in found if least is None or found[n]["entered"]])
@@ -153,12 +179,10 @@ def validate(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The results, and each guest's console."""
     table = machine.bundle.table
-    if not all("rights" in compartment for compartment in table["compartments"]):
-        raise InputError(f"{machine.bundle.folder}: its monitor cannot profile; make it again")
     deadline = time.monotonic() + options.setting.timeout
     run = _Validation(machine, workloads, options, machine.image.kernel, table, deadline)
     checks = [Check("workload", name, Verdict.SKIPPED, why) for name, why in skipped.items()]
-    if not workloads:
+    if not (workloads or options.refused):
         checks.append(
             judged("workload", "all", ["none uses these modules; give one with --workload"])
         )

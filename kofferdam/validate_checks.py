@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from kofferdam.gate_profile import Profile
 from kofferdam.lifter.crossings import Route, Way
 from kofferdam.validation.guest import Result
+from kofferdam.vm import violations_in
 
 LINES_SHOWN = 12
 LOG_LINE = re.compile(r"<(\d+)>(?:\[[\d. ]+\] )?(.*)")
@@ -23,6 +24,8 @@ TIMING = re.compile(
 )
 # What loading the monitor and the faults makes the kernel say. Violations have their own check.
 OURS = re.compile(r"kofferdam|due to kernel taint|TAINT_LIVEPATCH")
+# The kernel says each of these only for the first such module, which under a bundle is ours.
+FIRST_TAINT = re.compile(r"loading out-of-tree module taints kernel|module verification failed")
 VARIES = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4,12}){4}\b|\btmp\.\w+|\w*\d\w*")
 COUNTERS = "cat /proc/net/snmp /proc/net/snmp6 /proc/vmstat; grep . /sys/class/net/*/statistics/*"
 # None of these depends on timing. UDP's InErrors would, since it counts what a full socket drops.
@@ -92,7 +95,7 @@ def _messages(log: str) -> dict[str, tuple[int, str]]:
     return {
         VARIES.sub("#", line[2]): (int(line[1]) % 8, line[2])
         for line in lines
-        if not (TIMING.search(line[2]) or OURS.search(line[2]))
+        if not any(ignored.search(line[2]) for ignored in (TIMING, OURS, FIRST_TAINT))
     }
 
 
@@ -202,3 +205,50 @@ def judge_coverage(
             ]
         detail = "\n".join([f"{item['percent']:g}% of its gates were used", *lines])
         yield judged("coverage", name, problems, detail)
+
+
+def judge_refusals(name: str, events: Sequence[Mapping[str, Any]]) -> Check:
+    """Of the events that a script of --refused has made, only checks and blocks have a line."""
+    refused = violations_in(event for event in events if "line" in event)
+    problems = violations_in(event for event in events if "line" not in event)
+    problems += ["no check or block refused it"] * (not refused)
+    return judged("refused", name, problems, "\n".join(dict.fromkeys(refused)))
+
+
+def _rule_name(rule: Mapping[str, Any]) -> str:
+    subject = f"{rule['subject']} of " * bool(rule["subject"])
+    module = f" [{rule['module']}]" * bool(rule["module"])
+    place = rule.get("origin", f"line {rule['line']}")
+    return f"{rule['kind']} {subject}{rule['function']}{module} ({place})"
+
+
+def judge_rules(
+    before: Sequence[Mapping[str, Any]],
+    after: Sequence[Mapping[str, Any]],
+    least_evaluated: int | None = None,
+) -> Iterator[Check]:
+    """Of `status`, before and after the workloads. With `least_evaluated`, the rest may be idle."""
+    blocked, evaluated = set(), 0
+    for first, last in zip(before, after, strict=True):
+        name, function = _rule_name(last), (last["module"], last["function"])
+        if "evaluations" not in last:
+            yield Check("rule", name, Verdict.SKIPPED, "this bundle cannot count; make it again")
+            continue
+        count = last["evaluations"] - first["evaluations"]
+        evaluated += count > 0
+        option = "--refused" if last["kind"] == "block" else "--workload or --refused"
+        idle = f"no workload evaluated it, so nothing is shown of it; give one with {option}"
+        if count > 0:
+            yield Check("rule", name, Verdict.PASSED, f"calls that it judged: {count}")
+        elif function in blocked:
+            yield Check("rule", name, Verdict.SKIPPED, "a block of its function comes first")
+        else:
+            yield Check(
+                "rule", name, Verdict.FAILED if least_evaluated is None else Verdict.SKIPPED, idle
+            )
+        if last["kind"] == "block":
+            blocked.add(function)
+    if least_evaluated:
+        said = f"{evaluated} of {len(after)} were evaluated"
+        problems = [f"{said}, and {least_evaluated} must be"] * (evaluated < least_evaluated)
+        yield judged("coverage", "rules", problems, said)

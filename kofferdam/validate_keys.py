@@ -45,6 +45,8 @@ class Target(NamedTuple):
     symbol: str = ""
     module: str = ""
     is_end: bool = False
+    # Only doubtful_writes = "refuse" is sure to stop it.
+    is_doubtful: bool = False
 
 
 @dataclass
@@ -108,20 +110,23 @@ def _files(state: Mapping[str, Any]) -> list[str]:
     return [name for name in state["modules"] if not name.startswith(built_in.PREFIX)]
 
 
+def _refuses_doubtful(state: Mapping[str, Any]) -> bool:
+    """A gatekeeper that does not say has no other way."""
+    return state.get("doubtful_writes") != "report"
+
+
 def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
     variable = core_variable(places.kernel)
     found = {
         "writing the core's data": Target(Kind.WRITE, variable),
         "writing it through the direct map": Target(Kind.WRITE_ALIAS, variable),
-        "reading code": Target(Kind.READ, CODE),
+        "reading code": Target(Kind.READ, CODE, is_doubtful=True),
         "writing the monitor": Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER),
+        "writing a page table": Target(Kind.WRITE_TABLE),
     }
-    # A bundle from before seals has no such list, and no key on page tables.
-    if (sealed := places.bundle.sealed) is not None:
-        found["writing a page table"] = Target(Kind.WRITE_TABLE)
-        for name in [name for name in UNUSED_ENDS if name in sealed][:1]:
-            found[f"writing {name}"] = Target(Kind.WRITE, name, is_end=True)
-    if places.bundle.manifest.get("policy", {}).get("credentials"):
+    for name in [name for name in UNUSED_ENDS if name in places.bundle.sealed][:1]:
+        found[f"writing {name}"] = Target(Kind.WRITE, name, is_end=True)
+    if places.bundle.manifest["policy"]["credentials"]:
         found["writing a cred"] = Target(Kind.WRITE_CRED)
     if states[own]["level"] == "strict":
         found["writing the general heap"] = Target(Kind.WRITE_HEAP)
@@ -133,8 +138,11 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         state = states[other]
         sharers = (name for circle in state.get("circles", ()) for name in circle["shared_with"])
         if own not in (*state["writable_by"], *sharers):
-            found[f"writing {other}"] = Target(Kind.WRITE, module=_files(state)[0])
-    return found
+            found[f"writing {other}"] = Target(
+                Kind.WRITE, module=_files(state)[0], is_doubtful=True
+            )
+    refuses = _refuses_doubtful(states[own])
+    return {title: target for title, target in found.items() if refuses or not target.is_doubtful}
 
 
 def door_of(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) -> Door:
@@ -196,6 +204,8 @@ def fault_checks(
                 yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
                 continue
             titles = "; ".join(title for title, _, _ in done[name])
+            if not _refuses_doubtful(states[name]):
+                titles += "\nnot tried, since they are doubtful: reading code; writing the others"
             found = list(problems(name, reported))
             yield judged("faults", name, found, f"stopped and reported: {titles}")
 
@@ -204,16 +214,17 @@ def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
     return sorted({mapping.key for mapping in snapshot.aliases([snapshot.mapping_at(address)])})
 
 
-def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
+def _data_problems(snapshot: Snapshot, places: Places, status: Mapping[str, Any]) -> Iterator[str]:
+    states, opened = status["compartments"], status["counters"].get("opened_data_pages", 0)
     kernel, sample = places.kernel, core_variable(places.kernel)
-    sealed = (name.partition(".")[0] for name in places.bundle.sealed or ())
+    sealed = (name.partition(".")[0] for name in places.bundle.sealed)
     spans = (range(at, kernel.end_of(at)) for name in sealed for at in kernel.addresses(name))
     is_beside = any(kernel.address(sample) // PAGE_SIZE in pages_of(span) for span in spans)
     wanted: dict[str, tuple[Target, list[int]]] = {
         "the core": (Target(Kind.WRITE, sample), [Key.SEALED if is_beside else Key.CORE]),
         "the monitor": (Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER), [Key.MONITOR]),
     }
-    for name in places.bundle.sealed or ():
+    for name in places.bundle.sealed:
         if len(places.kernel.addresses(variable := name.partition(".")[0])) == 1:
             wanted[variable] = Target(Kind.WRITE, variable), [Key.SEALED]
     for state in (state for state in states.values() if not state.get("borrows_keys")):
@@ -222,18 +233,22 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
         wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in _files(state)}
     for owner, (target, keys) in wanted.items():
         found = _keys_at(snapshot, places.of(target))
-        if len(found) > 1 or found[0] not in keys:
+        if opened and Key.HEAP in found and {Key.SEALED, Key.MONITOR}.isdisjoint(keys):
+            opened -= 1
+        elif len(found) > 1 or found[0] not in keys:
             yield f"the data of {owner} is mapped with keys {found}, and not {keys[0]:d}"
 
 
-def _loan_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
+def _loan_problems(snapshot: Snapshot, places: Places, status: Mapping[str, Any]) -> Iterator[str]:
     """Keys have changed hands since `status` was asked, so it is only that none has two holders."""
+    states = status["compartments"]
     owned = (state for state in states.values() if not state.get("borrows_keys"))
     holders = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
+    keyless = [PARKED_KEY] + [Key.HEAP] * bool(status["counters"].get("opened_data_pages"))
     for name, state in states.items():
         for module in _files(state) if state.get("borrows_keys") else ():
             for key in _keys_at(snapshot, places.of(Target(Kind.WRITE, module=module))):
-                if key != PARKED_KEY and holders.setdefault(key, name) != name:
+                if key not in keyless and holders.setdefault(key, name) != name:
                     yield f"the data of {module} has key {key}, and so has that of {holders[key]}"
 
 
@@ -268,19 +283,21 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
 
     code = [mapping for mapping in snapshot.code_mappings() if mapping not in readable]
-    bare = [f"{m.virtual:#x} has key {m.key}" for m in code if m.key != Key.CODE]
+    opened = {frame for mapping in code if mapping.key == Key.HEAP for frame in mapping.frames}
+    admitted = len(opened) <= status["counters"].get("opened_code_pages", 0)
+    keys = (Key.CODE, Key.HEAP) if admitted else (Key.CODE,)
+    bare = [f"{m.virtual:#x} has key {m.key}" for m in code if m.key not in keys]
     but = ", but for the entry code's, as status says" * bool(readable)
+    but += f", but for {len(opened)} opened pages, as status says" * bool(opened)
     yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key{but}")
 
-    states = status["compartments"]
     problems = [
-        *_data_problems(snapshot, places, states),
-        *_loan_problems(snapshot, places, states),
+        *_data_problems(snapshot, places, status),
+        *_loan_problems(snapshot, places, status),
     ]
     yield judged("witness", "data", problems, "each owner's key is on every mapping")
 
-    if "page_tables" in status:
-        yield _table_check(guest, places, status)
+    yield _table_check(guest, places, status)
     if status.get("credentials"):
         yield _cred_check(guest, places)
 

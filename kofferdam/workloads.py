@@ -123,7 +123,7 @@ def scripts_by_name(scripts: Sequence[Path], taken: Collection[str]) -> dict[str
     for script in scripts:
         with reading(script):
             if not script.is_file():
-                raise InputError("no such file; --workload takes a script or a program")
+                raise InputError("no such file; give a script or a program")
             if not SCRIPT_NAME.fullmatch(script.name):
                 raise InputError("rename it to letters, digits, dots and dashes")
             if script.name in found or script.name in taken:

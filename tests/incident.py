@@ -139,7 +139,7 @@ class Target:
 
     def apply_command(self, name, *flags):
         flags = (*flags, *(() if self.keys else ("--gates-only",)))
-        return " ".join([f"/bundles/{name}/kofferdam-ctl apply", *flags])
+        return " ".join([f"/bundles/{name}/kofferdam-ctl apply --allow-removal", *flags])
 
     def use(self, name, *, audit=False):
         if self.applied != (name, audit):

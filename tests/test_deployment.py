@@ -284,3 +284,26 @@ def test_ansible_rolls_bundles_out(fleet, oldest, newest, tmp_path):
     assert "second: 1 violations in audit mode" in said
     assert "Apply in mode enforce" not in said
     assert in_force() == before
+
+    def offer(rules):
+        (tmp_path / "policy").write_text(f"format = 1\n{rules}")
+        for name, stock in (("one", oldest), ("two", newest)):
+            isolate = [*ISOLATED, str(stock.fixture("vendor_fault"))]
+            make_bundle(stock.given, isolate, tmp_path / "policy", tmp_path / "bundles" / name)
+
+    # Going back takes away the block that the failed rollout brought.
+    offer('[[block]]\nfunction = "vmlinux:version_proc_show"\nreturns = "-EPERM"\n')
+    assert roll_out(kofferdam_workload="false", kofferdam_batches=[2])[0]
+    assert in_force() == before
+    assert roll_out(kofferdam_batches=[2], kofferdam_install=True)[0] == 0
+    blocking = in_force()
+    offer("")
+    for settings, words in (
+        ({}, "would take away checks or blocks"),
+        ({"kofferdam_allow_removal": True}, "an audit would suspend them"),
+    ):
+        failed, said = roll_out(**settings)
+        assert (bool(failed), words in said, in_force()) == (True, True, blocking)
+    consent = {"kofferdam_allow_removal": True, "kofferdam_audit": False}
+    failed, said = roll_out(**consent, kofferdam_batches=[2], kofferdam_install=True)
+    assert (failed, "Apply in mode audit" in said, in_force()) == (0, False, before)

@@ -59,7 +59,9 @@ def read_code(target):
 
 
 def neighbours(target, policy):
-    report = document(target.run(f"/bundles/{policy}/kofferdam-ctl check --json"), "check")
+    report = document(
+        target.run(f"/bundles/{policy}/kofferdam-ctl check --json --allow-removal"), "check"
+    )
     return {(item["kind"], item["name"]) for item in report["neighbours"]}
 
 

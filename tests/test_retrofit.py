@@ -131,11 +131,6 @@ def test_a_policy_reaches_the_manifest_and_the_summary(retrofit, oldest, tmp_pat
     assert retrofit("--policy", policy).returncode == 0
     assert contents(tmp_path / "bundle")["kofferdam_policy.ko"] == first["kofferdam_policy.ko"]
 
-    del manifest["policy"]
-    (tmp_path / "bundle/manifest.json").write_text(json.dumps(manifest))
-    (tmp_path / "bundle/policy.toml").write_bytes(first["policy.toml"])
-    assert Bundle.open(tmp_path / "bundle").isolated == ["fat"]
-
 
 def test_checks_and_blocks_need_nothing_isolated(retrofit, tmp_path):
     (tmp_path / "policy").write_text(f"format = 1\n{BLOCK}")

@@ -16,6 +16,7 @@ from kofferdam.validate_checks import (
     compare_results,
     coverage,
     judge_coverage,
+    judge_rules,
     read_counters,
 )
 from kofferdam.validation.guest import Result
@@ -58,6 +59,30 @@ def test_only_a_warning_of_a_new_kind_fails_the_log(line, verdict):
     both = "<3>[    1.0] FAT-fs (loop0): bad cluster 0x7\n"
     assert compare_logs(both, both + line).verdict == verdict
     assert compare_logs(both + line, both).verdict == verdict
+
+
+def test_the_taint_message_goes_to_whichever_module_comes_first():
+    line = "<4>[    2.0] {}: loading out-of-tree module taints kernel.\n"
+    assert compare_logs(line.format("vendor"), line.format("kofferdam")).verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    ("least", "verdicts"),
+    [
+        (None, ["passed", "failed", "failed", "skipped"]),
+        (0, ["passed", "skipped", "skipped", "skipped"]),
+        (1, ["passed", "skipped", "skipped", "skipped", "passed"]),
+        (2, ["passed", "skipped", "skipped", "skipped", "failed"]),
+    ],
+)
+def test_a_rule_counts_only_if_a_workload_evaluated_it(least, verdicts):
+    def rules(*counts):
+        kinds = zip(("check", "check", "block", "check"), "fghh", counts, strict=True)
+        common = {"module": None, "subject": "", "line": 2}
+        return [{**common, "kind": k, "function": f, "evaluations": n} for k, f, n in kinds]
+
+    checks = judge_rules(rules(1, 5, 0, 0), rules(2, 5, 0, 0), least)
+    assert [check.verdict for check in checks] == verdicts
 
 
 def test_counters_of_errors_must_agree():

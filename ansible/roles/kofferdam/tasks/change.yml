@@ -33,8 +33,18 @@
 
     - name: Check
       ansible.builtin.command:
-        argv: "{{ [kofferdam_ctl, 'check'] + kofferdam_flags }}"
+        argv: "{{ [kofferdam_ctl, 'check'] + kofferdam_flags + kofferdam_consent }}"
       changed_when: false
+
+    - name: Require a choice before an audit suspends checks and blocks
+      ansible.builtin.assert:
+        that: >-
+          kofferdam_before.mode != 'enforce' or kofferdam_before.rules | length == 0
+          or kofferdam_audit is not none or not kofferdam_enforce | bool
+        quiet: true
+        fail_msg: >-
+          This host enforces checks or blocks, and an audit would suspend them. Set kofferdam_audit
+          to false to enforce the new bundle at once, or to true to audit it first all the same.
 
     - name: Try it
       block:
@@ -60,7 +70,7 @@
     stamp=/usr/lib/kofferdam/$(uname -r)/.ansible wanted={{ ([kofferdam_bundle.name] + flags) | join | quote }}
     marks=$(ls /etc/kofferdam-booting /sys/firmware/efi/efivars/KofferdamBooting-* 2>/dev/null)
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && [ -z "$marks" ] && exit
-    {{ kofferdam_ctl | quote }} install {{ flags | join(' ') }} && echo "$wanted" >"$stamp"
+    {{ kofferdam_ctl | quote }} install {{ (flags + kofferdam_consent) | join(' ') }} && echo "$wanted" >"$stamp"
   register: kofferdam_installed
   changed_when: kofferdam_installed.stdout != ''
   when: kofferdam_install | bool

@@ -20,6 +20,7 @@
             'folder': path | dirname,
             'name': (text | hash('sha256'))[:16],
             'isolates': manifest.modules.values() | selectattr('isolated') | list != [],
+            'is_outdated': 'reports_doubtful' not in manifest.policy,
             'policy': manifest.policy.identity}) or '' -}}
         {%- endif -%}
       {%- endfor -%}
@@ -36,3 +37,10 @@
 - name: Take it
   ansible.builtin.set_fact:
     kofferdam_bundle: "{{ kofferdam_found[0] }}"
+
+- name: Warn of a bundle from an earlier release
+  ansible.builtin.debug:
+    msg: >-
+      WARNING: an earlier release made {{ kofferdam_bundle.folder }}, and its gatekeeper can corrupt
+      data or crash a healthy machine. Make it again with kofferdam retrofit.
+  when: kofferdam_bundle.is_outdated | bool

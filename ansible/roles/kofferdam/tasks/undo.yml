@@ -8,7 +8,7 @@
 - name: Put back what was in force
   vars:
     again: >-
-      {{ [kofferdam_former.stdout | default('') ~ '/kofferdam-ctl', 'apply']
+      {{ [kofferdam_former.stdout | default('') ~ '/kofferdam-ctl', 'apply'] + kofferdam_removal
          + ['--audit'] * (kofferdam_before.mode == 'audit')
          + ['--gates-only'] * kofferdam_before.gates_only }}
   ansible.builtin.command:

@@ -1,7 +1,9 @@
 # No task here fails one host alone, since the others would go on without it.
 - name: Apply in mode {{ kofferdam_mode }}
   ansible.builtin.command:
-    argv: "{{ [kofferdam_ctl, 'apply'] + ['--audit'] * (kofferdam_mode == 'audit') + kofferdam_flags }}"
+    argv: >-
+      {{ [kofferdam_ctl, 'apply'] + ['--audit'] * (kofferdam_mode == 'audit')
+         + kofferdam_flags + kofferdam_consent }}
   register: kofferdam_applied
   changed_when: true
   failed_when: false
@@ -30,7 +32,7 @@
   failed_when: kofferdam_status.stdout == ''
 
 - name: List the doubtful accesses, which are carried out and stop nothing
-  when: (kofferdam_status.stdout | from_json).counters.doubtful_sites > 0
+  when: (kofferdam_status.stdout | from_json).counters.doubtful_sites | default(0) > 0
   block:
     - name: Read the events
       ansible.builtin.command:
