@@ -3,6 +3,7 @@
  * What a compartment's call of an allocator becomes. It runs behind a borrow gate, in the caller's
  * context. Whatever cannot be served from a pool, the kernel's own function serves as on stock.
  */
+#include "arguments.h"
 #include "monitor.h"
 
 #define VM_IOREMAP 1
@@ -21,6 +22,8 @@ static union kmem_cache *names_cachep;
 #endif
 
 const union vm_struct *find_vm_area(ulong address);
+union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes, u32 how);
+void *kmem_cache_alloc_node(union kmem_cache *cache, u32 gfp, int node);
 
 /* wrapper.S builds this below the gate's copy of the stack arguments. */
 struct frame {
@@ -36,7 +39,11 @@ struct request {
 	u32 key, heap;
 	/* At the strict level: the key of what cannot be private, and whose the object is. */
 	u32 open_key, tag;
+	bool is_strict;
 	u32 gfp;
+	/* The NUMA node that is asked for, or NO_NODE; and a mask of those allowed, or NULL. */
+	int node;
+	void *nodes;
 	ulong size;
 	void *subject;
 };
@@ -47,18 +54,34 @@ bool kd_wants_closed_heap(const struct kd_sgt_exit *exit)
 	return exit->never_escapes && !kd_has_strict_level(&kd_sgt.modules[exit->module]);
 }
 
-static void *private_kmalloc(u32 heap, ulong size, u32 gfp)
+static union page *pool_block(const struct request *request, u32 order, u32 gfp)
 {
-	union kmem_cache *cache = kd_cache_for(heap, size);
+	int node = gfp & GFP_PLACED || request->nodes ? NO_NODE : kd_node_for(request->node, gfp);
+
+	return node == NO_NODE ? NULL : kd_pool_get(request->heap, node, order, gfp);
+}
+
+/* For a given node the slab allocator first asks with flags that let no pool grow. */
+static void prime_asked_node(const struct request *request)
+{
+	int node = request->node == NO_NODE ? NO_NODE : kd_node_for(request->node, request->gfp);
+
+	if (node != NO_NODE)
+		kd_pool_prime(request->heap, node, request->gfp);
+}
+
+static void *private_kmalloc(const struct request *request, ulong size, u32 gfp)
+{
+	union kmem_cache *cache = size ? kd_cache_for(request->heap, size, gfp) : NULL;
 	struct kd_offer *offer;
 	void *memory;
 
-	if (!size || gfp & GFP_PLACED)
-		return NULL;
-	if (size <= KD_LARGEST_OBJECT)
-		return cache ? kmem_cache_alloc(cache, gfp) : NULL;
-	offer = kd_offer(kd_pool_get(heap, get_order(size), gfp), get_order(size));
-	memory = offer ? kmalloc_large_node(size, gfp, NO_NODE) : NULL;
+	if (size <= KD_LARGEST_OBJECT) {
+		prime_asked_node(request);
+		return cache ? kmem_cache_alloc_node(cache, gfp, request->node) : NULL;
+	}
+	offer = kd_offer(pool_block(request, get_order(size), gfp), get_order(size));
+	memory = offer ? kmalloc_large_node(size, gfp, request->node) : NULL;
 	kd_offer_end(offer);
 	return memory;
 }
@@ -69,11 +92,11 @@ static u32 as_first_try(u32 gfp)
 	return (gfp | GFP__NOWARN | GFP__NORETRY) & ~(GFP__NOFAIL | GFP__RETRY_MAYFAIL);
 }
 
-static union page *private_pages(u32 heap, u32 order, u32 gfp)
+static union page *private_pages(const struct request *request, u32 order)
 {
-	union page *page = gfp & GFP_PLACED ? NULL : kd_pool_get(heap, order, gfp);
+	union page *page = pool_block(request, order, request->gfp);
 
-	return page ? kd_frames_prepare(page, order, as_first_try(gfp)) : NULL;
+	return page ? kd_frames_prepare(page, order, as_first_try(request->gfp)) : NULL;
 }
 
 /* Only a rewritten module's gates outlast a revert, and a buffer must come back through one. */
@@ -82,8 +105,7 @@ static void *private_scratch(const struct request *request)
 	if (request->subject != names_cachep ||
 	    READ_ONCE(kd_all_loaded[request->exit->module].presence) != KD_REWRITTEN)
 		return NULL;
-	return private_kmalloc(request->heap, names_cachep->object_size,
-			       as_first_try(request->gfp));
+	return private_kmalloc(request, names_cachep->object_size, as_first_try(request->gfp));
 }
 
 /* The kernel would warn of a buffer that is not from the cache that it is given back to. */
@@ -107,24 +129,23 @@ static ulong before(const struct request *request)
 	switch (request->exit->way) {
 	case KD_WAY_KMALLOC:
 	case KD_WAY_KVMALLOC:
-		return (ulong)private_kmalloc(request->heap, request->size,
-					      as_first_try(request->gfp));
+		return (ulong)private_kmalloc(request, request->size, as_first_try(request->gfp));
 	case KD_WAY_PAGES:
-		return (ulong)private_pages(request->heap, request->size, request->gfp);
+		return (ulong)private_pages(request, request->size);
 	case KD_WAY_PAGES_ADDRESS:
-		page = private_pages(request->heap, request->size, request->gfp);
+		page = private_pages(request, request->size);
 		return page ? page_address(page) : 0;
 	case KD_WAY_PAGES_BULK:
 		/* The kernel's function fills what is left of the array, and counts. */
 		for (u32 i = 0; pages && i < request->size; i++)
-			if (!pages[i] &&
-			    !(pages[i] = private_pages(request->heap, 0, request->gfp)))
+			if (!pages[i] && !(pages[i] = private_pages(request, 0)))
 				break;
 		return 0;
 	case KD_WAY_OBJECT:
 	case KD_WAY_OBJECTS:
 	case KD_WAY_SCRATCH:
-		if (kd_has_strict_level(row))
+		prime_asked_node(request);
+		if (request->is_strict)
 			kd_cache_note(request->subject, kd_compartment_of(row), request->key,
 				      request->tag);
 		return request->exit->way == KD_WAY_SCRATCH ? (ulong)private_scratch(request) : 0;
@@ -141,17 +162,52 @@ static void count(const struct request *request, ulong address, ulong bytes)
 
 	kd_heap_count(request->exit, bytes,
 		      is_keyed && (request->heap == request->key || kd_is_closed_heap(address)));
-	if (is_keyed && kd_has_strict_level(row) && in_direct_map(address))
+	if (is_keyed && request->is_strict && in_direct_map(address))
 		kd_tag_set(address, bytes, request->tag);
+}
+
+static bool retag(const struct request *request, ulong address, ulong size)
+{
+	if (!kd_may_retag(request->gfp))
+		return false;
+	if (kd_retag(address, size, request->open_key))
+		return true;
+	kd_retag(address, size, KD_KEY_HEAP);
+	return false;
 }
 
 /* Whole pages that no pool could give get the key where they are, and so have no guard page. */
 static void key_in_place(const struct request *request, ulong address, ulong size)
 {
-	if (request->key && !(request->gfp & GFP__MOVABLE) && kd_may_retag(request->gfp) &&
-	    kd_holder_at(address) == KD_KEY_HEAP && !kd_retag(address, size, request->open_key))
-		kd_retag(address, size, KD_KEY_HEAP);
+	if (request->key && !(request->gfp & GFP__MOVABLE) &&
+	    kd_holder_at(address) == KD_KEY_HEAP && !(KD_STRICT && kd_unkeyed_key(address)) &&
+	    !retag(request, address, size) && KD_STRICT && request->is_strict)
+		kd_unkeyed_add(address, size, request->open_key);
 	count(request, address, size);
+}
+
+/* Nothing has used the new mapping yet, so no CPU remembers another key for it. */
+static void key_device(const struct request *request, ulong start, ulong size)
+{
+	if (kd_may_retag(request->gfp) && kd_retag_range(start, size, request->open_key))
+		return;
+	for (ulong at = start; at < start + size; at += PAGE_SIZE)
+		if (kd_key_at(at) == KD_KEY_HEAP)
+			kd_rekey(at, request->open_key);
+}
+
+/* A new mapping has the keys of the direct map, which a strict module's pages may still lack. */
+static void key_alias(const struct request *request, ulong start)
+{
+	ulong size = request->size * PAGE_SIZE;
+	u32 key;
+
+	if (kd_may_retag(request->gfp))
+		kd_retag_alias(start, size);
+	for (ulong at = start; KD_STRICT && in_vmalloc_space(at) && at < start + size;
+	     at += PAGE_SIZE)
+		if ((key = kd_unkeyed_key(at)))
+			kd_rekey(at, key);
 }
 
 static void key_area(const struct request *request, ulong address)
@@ -164,15 +220,19 @@ static void key_area(const struct request *request, ulong address)
 	if (request->exit->way != KD_WAY_IOMAP)
 		key_in_place(request, area->addr, area->size - PAGE_SIZE);
 	/* A device has no page frames by which to tell whose it is. */
-	else if (request->key && !kd_is_tenant(request->key) && area->flags & VM_IOREMAP &&
-		 kd_may_retag(request->gfp))
-		kd_retag_range(area->addr, area->size - PAGE_SIZE, request->open_key);
+	else if (request->key && !kd_is_tenant(request->key) && area->flags & VM_IOREMAP)
+		key_device(request, area->addr, area->size - PAGE_SIZE);
 }
 
 static ulong move(const struct request *request, void *buffer, ulong size)
 {
-	void *moved = private_kmalloc(request->heap, size, as_first_try(request->gfp));
+	void *moved = private_kmalloc(request, size, as_first_try(request->gfp));
 
+	/* A strict module could not write it where it is. */
+	if (!moved && request->is_strict && size <= KD_LARGEST_OBJECT)
+		moved = private_kmalloc(request, size,
+					(as_first_try(request->gfp) & ~GFP__NOMEMALLOC) |
+						KD_GFP_LAST_RESORT);
 	if (!moved)
 		return (ulong)buffer;
 	memcpy(moved, buffer, size);
@@ -180,6 +240,21 @@ static ulong move(const struct request *request, void *buffer, ulong size)
 	memset(buffer, 0, size);
 	kfree(buffer);
 	return (ulong)moved;
+}
+
+/* Is a buffer of the kmalloc family in none of the compartments' heaps? */
+static bool is_general(ulong buffer)
+{
+	return kd_holder_at(buffer) == KD_KEY_HEAP && !(KD_STRICT && kd_unkeyed_key(buffer));
+}
+
+static bool must_move(const struct request *request, ulong buffer, ulong size)
+{
+	/* krealloc() may have left an object where it was, in either heap. */
+	if (request->exit->way == KD_WAY_COPY)
+		return is_general(buffer) ||
+		       kd_is_closed_heap(buffer) != (request->heap != request->key);
+	return request->is_strict && size <= KD_LARGEST_OBJECT && is_general(buffer);
 }
 
 /* The result of one of the kmalloc, kvmalloc and vmalloc families; or a constant, or an error. */
@@ -191,13 +266,10 @@ static ulong take_buffer(const struct request *request, ulong result)
 		key_area(request, result);
 	if (!in_direct_map(result))
 		return result;
-	if (request->exit->way == KD_WAY_COPY) {
+	if (request->exit->way == KD_WAY_COPY)
 		size = ksize((void *)result);
-		/* krealloc() may have left an object where it was, in either heap. */
-		if (request->key && (kd_holder_at(result) == KD_KEY_HEAP ||
-				     kd_is_closed_heap(result) != (request->heap != request->key)))
-			result = move(request, (void *)result, size);
-	}
+	if (request->key && must_move(request, result, size))
+		result = move(request, (void *)result, size);
 	if (size > KD_LARGEST_OBJECT)
 		key_in_place(request, result, PAGE_SIZE << get_order(size));
 	else
@@ -247,8 +319,7 @@ static ulong after(const struct request *request, ulong result)
 			      cache->object_size);
 		break;
 	case KD_WAY_VMAP:
-		if (kd_may_retag(request->gfp))
-			kd_retag_alias(result, request->size * PAGE_SIZE);
+		key_alias(request, result);
 		break;
 	case KD_WAY_IOMAP:
 		if (in_vmalloc_space(result))
@@ -269,11 +340,13 @@ typedef ulong (*allocator)(ulong, ulong, ulong, ulong, ulong, ulong, ...);
 /* If there are stack arguments at all, this passes as many as any gate copies. */
 static ulong call(allocator function, const struct kd_sgt_exit *exit, const struct frame *frame)
 {
-	const ulong *a = frame->arguments, *s = frame->stack;
+	const ulong *a = frame->arguments;
+	ulong s[KD_MAX_SLOTS];
 
 	_Static_assert(KD_MAX_SLOTS == 16, "pass them all");
 	if (!exit->has_slots)
 		return function(a[0], a[1], a[2], a[3], a[4], a[5]);
+	kd_copy_slots(s, frame->stack, KD_MAX_SLOTS);
 	return function(a[0], a[1], a[2], a[3], a[4], a[5], s[0], s[1], s[2], s[3], s[4], s[5],
 			s[6], s[7], s[8], s[9], s[10], s[11], s[12], s[13], s[14], s[15]);
 }
@@ -291,17 +364,52 @@ static bool is_loose_block(const struct kd_sgt_exit *exit, const struct frame *f
 	       !(argument(frame, exit->flags, 0) & GFP__COMP);
 }
 
-/* Would the kernel give pages that cannot get a key? A strict module could not write them. */
-static bool is_futile(const struct request *request)
+/*
+ * In place of the kernel's function, which would not say which pages of the array are new. Like
+ * that, this reclaims only for the first, and returns how many the array has.
+ */
+static ulong fill_for_strict(const struct request *request)
 {
-	u32 way = request->exit->way;
-	bool is_pages = way == KD_WAY_VMALLOC || way == KD_WAY_PAGES ||
-			way == KD_WAY_PAGES_ADDRESS || way == KD_WAY_PAGES_EXACT ||
-			((way == KD_WAY_KMALLOC || way == KD_WAY_KVMALLOC) &&
-			 request->size > KD_LARGEST_OBJECT);
+	union page **pages = request->subject;
+	u32 gfp = request->gfp, filled = 0;
 
-	return is_pages && !(request->gfp & (GFP__NOFAIL | GFP__MOVABLE)) &&
-	       !kd_may_retag(request->gfp);
+	for (; filled < request->size; filled++) {
+		long *users;
+		union page *page;
+
+		if (pages[filled])
+			continue;
+		page = (users = kd_heap_enter()) ? private_pages(request, 0) : NULL;
+		kd_heap_leave(users);
+		if (!page && !(page = __alloc_pages(gfp, 0, request->node, request->nodes, 0)))
+			break;
+		if ((users = kd_heap_enter()))
+			key_in_place(request, page_address(page), PAGE_SIZE);
+		kd_heap_leave(users);
+		pages[filled] = page;
+		gfp = as_first_try(gfp) & ~GFP__DIRECT_RECLAIM;
+	}
+	return filled;
+}
+
+static ulong serve(const struct request *request, allocator function, const struct frame *frame)
+{
+	ulong result = 0;
+	long *users;
+
+	if (request->is_strict && request->exit->way == KD_WAY_PAGES_BULK && request->subject &&
+	    request->node != NO_NODE)
+		return fill_for_strict(request);
+	if ((users = request->key ? kd_heap_enter() : NULL))
+		result = before(request);
+	/* A revert waits for users, and the kernel's function can wait for a user's page. */
+	kd_heap_leave(users);
+	result = result ?: call(function, request->exit, frame);
+	if (result && (users = kd_heap_enter())) {
+		result = after(request, result);
+		kd_heap_leave(users);
+	}
+	return result;
 }
 
 /* The function of a strict module that is allocating, or NULL. */
@@ -327,7 +435,7 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 	bool is_private =
 		caller && caller->tag && !kd_routine_shares(caller) && !is_loose_block(exit, frame);
 	u32 key = is_private || (caller && caller->key > open_key) ? caller->key : open_key;
-	ulong size = argument(frame, exit->size, 0), result = 0;
+	ulong size = argument(frame, exit->size, 0), result;
 	const struct request request = {
 		.exit = exit,
 		.arguments = frame->arguments,
@@ -335,30 +443,23 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 		.heap = kd_wants_closed_heap(exit) ? kd_closed_heap(key) : key,
 		.open_key = is_private ? open_key : key,
 		.tag = caller ? caller->tag : 0,
+		.is_strict = kd_has_strict_level(row),
+		.node = argument(frame, exit->node, NO_NODE),
+		.nodes = (void *)argument(frame, exit->nodes, 0),
 		.gfp = argument(frame, exit->flags, GFP_KERNEL),
 		.size = exit->size_is_narrow ? (u32)size : size,
 		.subject = (void *)argument(frame, exit->subject, 0),
 	};
-	long *users;
 
 	if (exit->way == KD_WAY_END_CACHE)
 		kd_cache_forget(request.subject);
 	if (exit->way == KD_WAY_END_SCRATCH && free_scratch(&request))
 		return 0;
 	/* The allocator clears and fills what is private, but only what is this caller's. */
-	previous = kd_has_strict_level(row)
+	previous = request.is_strict
 			   ? kd_open(KD_RIGHTS_CORE & ~(3u << 2 * kd_compartment_of(row)->key))
 			   : 0;
-	if ((users = request.key ? kd_heap_enter() : NULL))
-		result = before(&request);
-	/* A revert waits for users, and the kernel's function can wait for a user's page. */
-	kd_heap_leave(users);
-	if (!result && !(kd_strict_is_on() && kd_has_strict_level(row) && is_futile(&request)))
-		result = call(function, exit, frame);
-	if (result && (users = kd_heap_enter())) {
-		result = after(&request, result);
-		kd_heap_leave(users);
-	}
+	result = serve(&request, function, frame);
 	kofferdam_close(previous);
 	return result;
 }

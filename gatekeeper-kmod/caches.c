@@ -29,7 +29,6 @@ union kmem_cache_args {
 	};
 };
 
-extern u32 nr_online_nodes;
 extern struct list_head slab_caches;
 extern union mutex slab_mutex;
 
@@ -45,6 +44,8 @@ void *allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth);
 
 static const u16 sizes[] = { 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192 };
 static union kmem_cache *kmalloc_sets[KD_HEAPS][ARRAY_SIZE(sizes)];
+/* A strict compartment could not write an object of the kernel's own caches for the DMA zone. */
+static union kmem_cache *dma_sets[KD_STRICT ? KD_KEYS : 1][ARRAY_SIZE(sizes)];
 
 /* `cache` and `heap` are 0 in a free row. `module` is NULL for kmalloc's. */
 static struct served {
@@ -96,32 +97,36 @@ static void drop(struct served *row)
 }
 
 /* Small slabs are used for kmalloc, to save memory, and for others in place of a new chunk. */
-static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct served *row, u32 gfp)
+static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct served *row, u32 gfp,
+				   int asked)
 {
 	u32 heap = READ_ONCE(row->heap), order = cache->oo >> ORDER_SHIFT;
 	u32 least = cache->min >> ORDER_SHIFT;
+	int node = kd_node_for(asked, gfp);
 	union page *page = NULL;
 
-	if (!READ_ONCE(kd_private_keys[kd_heap_key(heap)]) || gfp & GFP__THISNODE)
+	if (node == NO_NODE || cache->allocflags & GFP_PLACED)
 		return NULL;
 	if (READ_ONCE(row->module) && order > least && order <= KD_POOL_ORDER)
-		page = kd_pool_take(heap, order);
-	return page ? kd_offer(page, order) : kd_offer(kd_pool_get(heap, least, gfp), least);
+		page = kd_pool_take(heap, node, order);
+	return page ? kd_offer(page, order) : kd_offer(kd_pool_get(heap, node, least, gfp), least);
 }
 
 void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fourth)
 {
 	const struct served *row = find(cache);
 	int node = ARGUMENTS__allocate_slab == 3 ? third : fourth;
-	/* Given another node's page, the slab allocator would make a slab for each object. */
-	bool any_node = node == NO_NODE || nr_online_nodes == 1;
-	long *users = row && any_node ? kd_heap_enter() : NULL;
-	struct kd_offer *offer = users ? offer_slab(cache, row, gfp) : NULL;
-	void *slab;
+	u32 key = row ? kd_heap_key(READ_ONCE(row->heap)) : 0;
+	long *users = READ_ONCE(kd_private_keys[key]) ? kd_heap_enter() : NULL;
+	struct kd_offer *offer = users ? offer_slab(cache, row, gfp, node) : NULL;
+	union page *slab;
 
 	kd_sleeper_enter();
 	slab = allocate_slab(cache, gfp, third, fourth);
 	kd_offer_end(offer);
+	if (KD_STRICT && users && slab && kd_is_strict(kd_key_owner(key)->rights) &&
+	    kd_holder_at(page_address(slab)) == KD_KEY_HEAP)
+		kd_unkeyed_add(page_address(slab), kd_slab_bytes(slab), kd_open_key(key));
 	kd_heap_leave(users);
 	kd_sleeper_leave();
 	return slab;
@@ -167,23 +172,15 @@ static bool is_single(union kmem_cache *cache)
 	return cache->refcount == 1 && slab_unmergeable(cache);
 }
 
-/* Make those of a heap's kmalloc caches that it lacks. Needs kd_lock. */
-void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap)
+static void complete_set(union kmem_cache **set, u32 heap, const char *use, u32 zone)
 {
-	char use[sizeof("-circle4294967295")] = "";
 	u32 key = kd_heap_key(heap);
 
-	if (heap != key)
-		snprintf(use, sizeof(use), "-closed");
-	else if (key > compartment->open_key)
-		snprintf(use, sizeof(use), "-circle%u", key);
-	else if (key > compartment->key)
-		snprintf(use, sizeof(use), "-shared");
 	for (u32 i = 0; i < ARRAY_SIZE(sizes); i++) {
-		union kmem_cache *cache = kmalloc_sets[heap][i];
+		union kmem_cache *cache;
 
-		if (cache || (kd_is_private_key(key) && sizes[i] < KD_TAG_GRAIN) ||
-		    !(cache = create(compartment->name, use, sizes[i])))
+		if (set[i] || (kd_is_private_key(key) && sizes[i] < KD_TAG_GRAIN) ||
+		    !(cache = create(kd_key_owner(key)->name, use, sizes[i])))
 			continue;
 		if (!is_single(cache)) {
 			kmem_cache_destroy(cache);
@@ -191,15 +188,40 @@ void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap)
 		}
 		/* reap() would miss an object that KFENCE placed. No caller may set this. */
 		cache->flags |= SLAB_SKIP_KFENCE;
+		cache->allocflags |= zone;
 		serve(cache, heap, NULL);
-		kd_set(kmalloc_sets[heap][i], cache);
+		kd_set(set[i], cache);
 	}
 }
 
-union kmem_cache *kd_cache_for(u32 heap, ulong size)
+/* Make those of a heap's kmalloc caches that it lacks. Needs kd_lock. */
+void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap)
+{
+	char use[sizeof("-dma-circle4294967295")] = "-dma";
+	char *plain = use + strlen(use);
+	u32 key = kd_heap_key(heap), room = use + sizeof(use) - plain;
+
+	if (heap != key)
+		snprintf(plain, room, "-closed");
+	else if (key > compartment->open_key)
+		snprintf(plain, room, "-circle%u", key);
+	else if (key > compartment->key)
+		snprintf(plain, room, "-shared");
+	complete_set(kmalloc_sets[heap], heap, plain, 0);
+	if (kd_is_strict(compartment->rights) && !kd_is_private_key(key))
+		complete_set(dma_sets[key], heap, use, GFP__DMA);
+}
+
+/* NULL if the heap has none for this size and zone. */
+union kmem_cache *kd_cache_for(u32 heap, ulong size, u32 gfp)
 {
 	u32 key = kd_heap_key(heap), i = 0;
+	union kmem_cache **set = kmalloc_sets[heap];
 
+	if (gfp & GFP__DMA && (!KD_STRICT || key >= KD_KEYS))
+		return NULL;
+	if (gfp & GFP__DMA)
+		set = dma_sets[kd_open_key(key)];
 	/* An audit must be able to tell whose each object is, too. */
 	if (size < KD_TAG_GRAIN &&
 	    (kd_is_private_key(key) ||
@@ -207,7 +229,7 @@ union kmem_cache *kd_cache_for(u32 heap, ulong size)
 		size = KD_TAG_GRAIN;
 	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
 		i++;
-	return i < ARRAY_SIZE(sizes) ? load_acquire(kmalloc_sets[heap][i]) : NULL;
+	return i < ARRAY_SIZE(sizes) ? load_acquire(set[i]) : NULL;
 }
 
 /*
@@ -232,12 +254,13 @@ union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *argum
 	return NULL;
 }
 
-/* No pool can serve a cache for the DMA zones. */
+/* No pool can serve a cache for the DMA zones, but a strict module must be able to write it. */
 void kd_cache_adopt(union kmem_cache *cache, const struct kd_sgt_module *row)
 {
 	const struct kd_sgt_compartment *owner = kd_compartment_of(row);
 
-	if (is_single(cache) && !(cache->allocflags & GFP_PLACED) && !find(cache))
+	if (is_single(cache) && (!(cache->allocflags & GFP_PLACED) || kd_has_strict_level(row)) &&
+	    !find(cache))
 		serve(cache, cache->size < KD_TAG_GRAIN ? owner->open_key : owner->key, row);
 }
 
@@ -319,6 +342,7 @@ void kd_caches_dissolve(void)
 {
 	memset(table, 0, sizeof(table));
 	memset(kmalloc_sets, 0, sizeof(kmalloc_sets));
+	memset(dma_sets, 0, sizeof(dma_sets));
 	reap();
 }
 

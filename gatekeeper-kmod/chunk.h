@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The record in the first page of a pool's chunk. */
+/* The record in the first page of a pool's chunk, and what the pools' files share. */
 #pragma once
 
 #include "monitor.h"
@@ -13,12 +13,17 @@ struct chunk {
 	/* MARK ^ its address */
 	ulong mark;
 	struct list_head list;
-	/* A bit for each page. One that has been handed over has the key after the chunk's. */
-	u64 free, handed;
-	/* Those of a caller that can wait for a key to be changed back. No others are handed over.
+	/*
+	 * A bit for each page. Guard pages have the monitor's key. Those that are gone have been
+	 * given back to the kernel, and are no part of the chunk any more.
+	 */
+	u64 free, guards, gone;
+	/* Pages of a caller that can wait for a key to be changed back. No others are handed over.
 	 */
 	u64 patient;
-	u32 order, heap;
+	u16 order, heap, node;
+	/* With a private key: orders a hand-over against the freeing of its page. */
+	bool locked;
 	/* At the strict level: who allocated what starts at each grain, from the second page on. */
 	u8 tags[];
 };
@@ -32,4 +37,49 @@ static inline u8 *tag_in(struct chunk *chunk, ulong start)
 	return &chunk->tags[(start - (ulong)chunk - PAGE_SIZE) / KD_TAG_GRAIN];
 }
 
+static inline u64 bits(u32 first, u32 count)
+{
+	return ~0UL >> (64 - count) << first;
+}
+
+static inline u64 bits_of(const struct chunk *chunk, const union page *page, u32 order)
+{
+	return bits(page - page_at((ulong)chunk), 1 << order);
+}
+
+static inline u64 used_in(const struct chunk *chunk)
+{
+	return bits(0, 1 << chunk->order) & ~(chunk->free | chunk->guards | chunk->gone);
+}
+
+/* From any rights, in any context but an NMI. kd_leave() undoes it. */
+static inline struct kd_held enter_pools(void)
+{
+	ulong flags = irq_save();
+
+	return (struct kd_held){ flags, kd_seize_monitor() };
+}
+
+/* chunk.c */
 struct chunk *kd_chunk_of(ulong address);
+struct chunk *kd_chunk_make(union page *first, u32 order, u32 heap, u32 node);
+u32 kd_chunk_shed(struct chunk *chunk, union page **released);
+void kd_chunk_break_up(struct chunk *chunk);
+void kd_chunk_set_patient(union page *page, u32 order, bool is_patient);
+bool kd_chunk_end_use(struct chunk *chunk, union page *page, u32 order);
+
+/* pools.c. The first three need enter_pools(). */
+u32 kd_pool_remove(u32 heap, u32 node, u32 order, union page **blocks, u32 most);
+void kd_pool_insert(union page *const *blocks, const u8 *orders, u32 count);
+void kd_pool_note_miss(u32 heap, u32 node, u32 order);
+bool kd_pool_grow(u32 heap, u32 node, u32 order, u32 gfp);
+
+/* pools_cpu.c */
+int kd_free_lists_init(void);
+bool kd_free_lists_key(void);
+void kd_free_lists_exit(void);
+ulong kd_free_lists_pages(void);
+void kd_free_lists_drain(void);
+void kd_free_lists_dissolve(void);
+ulong kd_returned_pages(void);
+ulong kd_returned_settle(ulong most);

@@ -26,8 +26,20 @@ void __memcg_kmem_uncharge_page(union page *page, int order);
 void free_unref_page(union page *page, u32 order, int flags);
 void __free_pages_ok(union page *page, u32 order, int flags);
 
+/* A task's offer is in one of this many rows, from the one that it hashes to. */
+#define WINDOW 4
+#define LEAST_OFFER_BITS 8
+#define OFFERS_FOR_A_CPU 32
+
+struct kd_offer {
+	const union task_struct *task;
+	u32 context, order;
+	union page *page;
+} __attribute__((aligned(32)));
+
 /* In the general heap, so that an offer costs no change of rights. */
-struct kd_offers *kd_offers;
+static struct kd_offer *offers;
+static u32 offer_bits;
 
 /* The kernel does not use a page again that has had a memory error; nor do we. */
 bool kd_frames_are_sound(const union page *page __unused, u32 order __unused)
@@ -122,15 +134,35 @@ static u32 context(void)
 	return preempt_count() & PREEMPT_NOT_TASK;
 }
 
+int kd_offers_init(void)
+{
+	for (offer_bits = LEAST_OFFER_BITS; 1u << offer_bits < OFFERS_FOR_A_CPU * nr_cpu_ids;)
+		offer_bits++;
+	offers = vzalloc(((1u << offer_bits) + WINDOW) * sizeof(*offers));
+	return offers ? 0 : -ENOMEM;
+}
+
+void kd_offers_exit(void)
+{
+	vfree(offers);
+}
+
+static struct kd_offer *own_window(void)
+{
+	return &offers[hash_address((ulong)current_task(), offer_bits)];
+}
+
 /*
  * The next pages that the slab allocator asks for in this context are to be these. It is not told,
  * so nothing goes wrong if a livepatch has replaced it: the offer is just not taken.
  */
 struct kd_offer *kd_offer(union page *page, u32 order)
 {
+	struct kd_offer *window = own_window();
+
 	if (!page)
 		return NULL;
-	kd_for_each(offer, kd_offers->rows, kd_offers->rows + KD_OFFERS) {
+	kd_for_each(offer, window, window + WINDOW) {
 		const union task_struct *none = NULL;
 
 		if (!__atomic_compare_exchange_n(&offer->task, &none, current_task(), false,
@@ -139,7 +171,6 @@ struct kd_offer *kd_offer(union page *page, u32 order)
 		offer->context = context();
 		offer->order = order;
 		store_release(offer->page, page);
-		atomic_add(kd_offers->count, 1);
 		return offer;
 	}
 	kd_pool_give(page, order);
@@ -152,19 +183,18 @@ void kd_offer_end(struct kd_offer *offer)
 
 	if (left)
 		kd_pool_give(left, offer->order);
-	if (offer) {
-		atomic_add(kd_offers->count, -1);
+	if (offer)
 		store_release(offer->task, NULL);
-	}
 }
 
 static struct kd_offer *own_offer(void)
 {
-	if (READ_ONCE(kd_offers->count))
-		kd_for_each(offer, kd_offers->rows, kd_offers->rows + KD_OFFERS)
-			if (READ_ONCE(offer->task) == current_task() && load_acquire(offer->page) &&
-			    offer->context == context())
-				return offer;
+	struct kd_offer *window = own_window();
+
+	kd_for_each(offer, window, window + WINDOW)
+		if (READ_ONCE(offer->task) == current_task() && load_acquire(offer->page) &&
+		    offer->context == context())
+			return offer;
 	return NULL;
 }
 
@@ -212,15 +242,32 @@ static bool is_keyed(const union page *page)
 	       (kd_owners_key_of(entry) >= KD_KEY_FIRST_COMPARTMENT || kd_mark_of(entry));
 }
 
+static bool is_ours(const union page *page)
+{
+	return is_keyed(page) || (KD_STRICT && kd_unkeyed_key(page_address(page)));
+}
+
 static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)
 {
+	bool has_key;
+	ulong flags;
+
 	uncharge(page, order);
-	return kd_table_pool_give(page, order) || kd_pool_give(page, order);
+	if (kd_table_pool_give(page, order))
+		return true;
+	flags = irq_save();
+	has_key = KD_STRICT && kd_unkeyed_key(page_address(page))
+			  ? kd_unkeyed_forget(page, order)
+			  : kd_holder_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
+	if (has_key)
+		kd_pool_give(page, order);
+	irq_restore(flags);
+	return has_key;
 }
 
 static bool take_back(union page *page, u32 order)
 {
-	return is_keyed(page) && give_to_pool(page, order);
+	return is_ours(page) && give_to_pool(page, order);
 }
 
 #if ARGUMENTS__free_unref_page > 2
@@ -232,7 +279,7 @@ static bool take_back_some(union page *page, u32 order, int flags)
 	if (!flags || !order || page->flags >> ENUM__pageflags__PG_head & 1)
 		return false;
 	kd_for_each(each, page, page + (1 << order))
-		any |= is_keyed(each);
+		any |= is_ours(each);
 	kd_for_each(each, page, page + (any ? 1 << order : 0))
 		if (!take_back(each, 0))
 			free_unref_page(each, 0, flags);
@@ -265,7 +312,7 @@ void kd_hook_free_unref_page_list(struct list_head *pages)
 		union page *page = (void *)link - offsetof(union page, lru);
 
 		next = link->next;
-		if (!is_keyed(page))
+		if (!is_ours(page))
 			continue;
 		list_del(link);
 		kd_hook_free_unref_page(page, 0, 0);

@@ -54,16 +54,16 @@ void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed)
 int kd_heap_init(void)
 {
 	tallies = vzalloc(nr_cpu_ids * sizeof(*tallies));
-	kd_offers = vzalloc(sizeof(*kd_offers));
-	return tallies && kd_offers ? 0 : -ENOMEM;
+	if (!tallies || (KD_STRICT && kd_unkeyed_init()))
+		return -ENOMEM;
+	return kd_offers_init() ?: kd_pools_init();
 }
 
 int kd_heap_start(void)
 {
 	int error;
 
-	kd_pools_start();
-	if ((error = kd_threads_start()))
+	if ((error = kd_pools_start() ?: kd_threads_start() ?: kd_shrinker_start()))
 		return error;
 	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
 		memset(tally->exits, 0, sizeof(tally->exits));
@@ -98,8 +98,9 @@ static void prepare_heap(const struct kd_sgt_compartment *compartment, u32 heap,
 	if (ways & kmalloc)
 		kd_caches_create(compartment, heap);
 	/* Its first allocation may be atomic. */
-	if (ways & (kmalloc | pages | 1 << KD_WAY_NEW_CACHE))
-		kd_pool_prime(heap);
+	for (u32 node = 0; node < nr_node_ids; node++)
+		if (ways & (kmalloc | pages | 1 << KD_WAY_NEW_CACHE) && kd_node_has_memory(node))
+			kd_pool_prime(heap, node, GFP_KERNEL);
 }
 
 /* Give each loaded module what it needs. Without memory for that, it uses the general heap. */
@@ -137,6 +138,7 @@ void kd_heap_stop(void)
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
 		while (load_acquire(tallies[cpu].users))
 			msleep(10);
+	kd_shrinker_stop();
 	kd_threads_stop();
 }
 
@@ -150,6 +152,8 @@ void kd_heap_dissolve(void)
 		kd_holders_dissolve();
 	kd_threads_quiet();
 	kd_table_pool_dissolve();
+	if (KD_STRICT)
+		kd_unkeyed_dissolve();
 	kd_pools_dissolve();
 	kd_caches_dissolve();
 	memset(followed, 0, sizeof(followed));
@@ -158,7 +162,10 @@ void kd_heap_dissolve(void)
 void kd_heap_exit(void)
 {
 	vfree(tallies);
-	vfree(kd_offers);
+	kd_offers_exit();
+	kd_pools_exit();
+	if (KD_STRICT)
+		kd_unkeyed_exit();
 }
 
 bool kd_get_allocator(struct kd_allocator *allocator)

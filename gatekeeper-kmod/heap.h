@@ -64,19 +64,38 @@ void kd_timer_start(struct kd_timer *timer, u32 milliseconds);
 bool kd_timer_ends(struct kd_timer *timer);
 long kd_timer_left(const struct kd_timer *timer);
 
+/* shrinker.c */
+int kd_shrinker_start(void);
+void kd_shrinker_stop(void);
+
+/* nodes.c */
+u32 kd_page_node(const union page *page);
+u32 kd_cpu_node(void);
+bool kd_node_has_memory(u32 node);
+int kd_node_for(int asked, u32 gfp);
+
 /* pools.c */
-void kd_pools_start(void);
-void kd_pool_prime(u32 heap);
-long kd_pools_tend(void);
+int kd_pools_init(void);
+void kd_pools_exit(void);
+int kd_pools_start(void);
 void kd_pools_dissolve(void);
-bool kd_pool_grow(u32 heap, u32 order, u32 gfp);
-union page *kd_pool_take(u32 heap, u32 order);
-union page *kd_pool_get(u32 heap, u32 order, u32 gfp);
-bool kd_pool_give(union page *page, u32 order);
+long kd_pools_tend(void);
+void kd_pool_prime(u32 heap, u32 node, u32 gfp);
 ulong kd_pool_bytes(u32 key);
-bool kd_pool_hand_over(ulong address, u32 key);
+ulong kd_pools_spare(void);
+ulong kd_pools_shrink(ulong most);
+
+/* pools_cpu.c */
+union page *kd_pool_take(u32 heap, u32 node, u32 order);
+union page *kd_pool_get(u32 heap, u32 node, u32 order, u32 gfp);
+void kd_pool_give(union page *page, u32 order);
+
+/* rekey.c */
+bool kd_rekey(ulong address, u32 key);
+ulong kd_release_keyed(union page *pages);
 
 /* chunk.c */
+bool kd_pool_hand_over(ulong address, u32 key);
 bool kd_is_guard_page(ulong address);
 bool kd_is_closed_heap(ulong address);
 /* Private objects start at least this far apart, so that each can have a tag. */
@@ -87,16 +106,9 @@ void kd_tag_set(ulong start, ulong size, u8 tag);
 u32 kd_tag_get(ulong start);
 
 /* frames.c */
-struct kd_offer {
-	const union task_struct *task;
-	u32 context, order;
-	union page *page;
-};
-#define KD_OFFERS 64
-extern struct kd_offers {
-	long count;
-	struct kd_offer rows[KD_OFFERS];
-} *kd_offers;
+struct kd_offer;
+int kd_offers_init(void);
+void kd_offers_exit(void);
 bool kd_frames_are_sound(const union page *page, u32 order);
 void kd_frames_clean(union page *page, u32 order);
 union page *kd_frames_prepare(union page *page, u32 order, u32 gfp);
@@ -107,7 +119,7 @@ void kd_offer_end(struct kd_offer *offer);
 
 /* caches.c */
 void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap);
-union kmem_cache *kd_cache_for(u32 heap, ulong size);
+union kmem_cache *kd_cache_for(u32 heap, ulong size, u32 gfp);
 union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *arguments);
 void kd_cache_adopt(union kmem_cache *cache, const struct kd_sgt_module *row);
 void kd_caches_adopt(const struct kd_sgt_module *row);

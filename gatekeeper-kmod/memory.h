@@ -9,8 +9,10 @@
 #define LEVEL_ENTRIES (1 << LEVEL_BITS)
 #define CR4_LA57 (1UL << 12)
 #define GFP_KERNEL (GFP__IO | GFP__FS | GFP__DIRECT_RECLAIM | GFP__KSWAPD_RECLAIM)
-/* Memory that must lie in a certain place, or that the kernel may move, is not ours to give. */
-#define GFP_PLACED (GFP__DMA | GFP__DMA32 | GFP__MOVABLE | GFP__THISNODE)
+/* Memory that must lie in a certain zone, or that the kernel may move, is not ours to give. */
+#define GFP_PLACED (GFP__DMA | GFP__DMA32 | GFP__MOVABLE)
+/* For a little memory whose lack would make us fail where stock does not. Any context but NMI. */
+#define KD_GFP_LAST_RESORT (GFP__HIGH | GFP__MEMALLOC | GFP__NOWARN)
 #define NO_NODE (-1)
 
 union page {
@@ -43,6 +45,7 @@ union kmem_cache {
 };
 
 extern ulong vmalloc_base, phys_base, max_pfn;
+extern u32 nr_node_ids, nr_online_nodes;
 extern union page *vmemmap_base;
 
 static inline bool in_direct_map(ulong address)
@@ -63,6 +66,29 @@ static inline union page *page_at(ulong address)
 static inline ulong page_address(const union page *page)
 {
 	return page_offset_base + (page - vmemmap_base) * PAGE_SIZE;
+}
+
+/* Lists of unused single pages, through lru.next. */
+static inline union page *kd_next_page(const union page *page)
+{
+	return (void *)page->lru.next;
+}
+
+static inline void kd_push_pages(union page **list, union page *first, u32 count)
+{
+	kd_for_each(page, first, first + count) {
+		page->lru.next = (void *)*list;
+		*list = page;
+	}
+}
+
+static inline union page *kd_pop_page(union page **list)
+{
+	union page *page = *list;
+
+	*list = kd_next_page(page);
+	page->lru.next = NULL;
+	return page;
 }
 
 static inline const union page *head_page(const union page *page)

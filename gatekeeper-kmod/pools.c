@@ -1,16 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Pages that have their key already, since a key cannot be changed in atomic context. They come in
- * chunks, whose first and last page have the monitor's key: an overflow ends there, and the first
- * holds the chunk's record. The keeper holds a reserve, and gives back what is not needed.
+ * Pages that have their key already, since a key cannot be put on a large page in atomic context.
+ * Each heap has a pool of chunks for each NUMA node. The keeper holds a reserve in it, and gives
+ * back what has gone unused for a while; the shrinker gives back the rest.
  */
 #include "chunk.h"
 
 #define FIRST_CHUNK_ORDER 4
-/* Free pages in a pool: it grows below the first, and keeps no idle chunk above the second. */
-#define RESERVE 6
-#define SURPLUS 24
-#define BATCH 32
+/* In pages. A reserve starts at the first, plus one for each of a node's CPUs up to the second. */
+#define LEAST_RESERVE 6
+#define MOST_RESERVE_CPUS 56
+/* It grows by what callers go without, up to this part of a node's memory. */
+#define MOST_RESERVE_PART 256
+/* Free pages beyond the reserve that are not worth giving back. */
+#define SURPLUS 18
+#define IDLE_MILLISECONDS 4000
+/* Freed pages gather for this long, so that one flush of the TLBs does for many. */
+#define GATHER_MILLISECONDS 10
+#define RETRY_MILLISECONDS 100
+#define BATCH 1024
+/* A free block of this order has pages that no page in use needs as its guard. */
+#define SHEDDING_ORDER 2
 
 /* A chunk is on the list for the order of its largest free block, or on one of these. */
 enum {
@@ -19,59 +29,66 @@ enum {
 	LISTS,
 };
 
-static struct pool {
-	bool locked, wants_keeper;
-	ulong pages, free;
-	/* A bit for each order that a caller has gone without. */
+struct pool {
+	bool locked, wants_refill;
+	/* The keeper knows that it has a surplus. */
+	bool is_watched;
+	ulong pages, free, reserve;
+	/* The fewest free pages that it has had in the keeper's current period. */
+	ulong least_free;
+	/* What callers have gone without since the last refill: pages, and a bit for each order. */
+	ulong shortfall;
 	u32 missed;
+	/* While this runs the pool does not try to grow, since the last try has failed. */
+	struct kd_timer retry;
 	struct list_head lists[LISTS];
-	/* Pages of no chunk that have been freed, through lru.next. */
-	union page *returned;
-	/* Likewise, those that had been handed over. They await the pool's key. */
-	union page *strayed;
-} pools[KD_HEAPS];
+} __attribute__((aligned(64)));
 
-struct held {
-	ulong flags;
-	u32 rights;
-	/* The keeper has work to do. */
-	bool wake;
-};
+/* It has the monitor's key. */
+static struct pool *pools;
 
-union page *alloc_pages(u32 gfp, u32 order);
+union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes, u32 how);
 
-/* From any rights, in any context but an NMI. */
-static struct pool *lock(u32 key, struct held *held)
+#define POOLS (KD_HEAPS * nr_node_ids)
+#define for_each_pool(pool) kd_for_each(pool, pools, pools + POOLS)
+
+static struct pool *pool_of(u32 heap, u32 node)
 {
-	held->wake = false;
-	held->flags = irq_save();
-	held->rights = kd_seize_monitor();
-	kd_spin_lock(&pools[key].locked);
-	return &pools[key];
+	return &pools[heap * nr_node_ids + node];
 }
 
-static void unlock(struct pool *pool, const struct held *held)
+static struct kd_held lock(struct pool *pool)
 {
-	pool->wants_keeper |= held->wake;
+	struct kd_held held = enter_pools();
+
+	kd_spin_lock(&pool->locked);
+	return held;
+}
+
+static void unlock(struct pool *pool, struct kd_held held)
+{
 	store_release(pool->locked, false);
-	kofferdam_close(held->rights);
-	if (held->wake)
-		kd_keeper_wake();
-	irq_restore(held->flags);
+	kd_leave(held);
 }
 
-static u64 bits(u32 first, u32 count)
+static ulong least_reserve(void)
 {
-	return ~0UL >> (64 - count) << first;
+	u32 cpus = nr_cpu_ids / nr_online_nodes;
+
+	return LEAST_RESERVE + (cpus < MOST_RESERVE_CPUS ? cpus : MOST_RESERVE_CPUS);
 }
 
-static u32 usable(const struct chunk *chunk)
+static u32 count_bits(u64 word)
 {
-	return (1 << chunk->order) - 2;
+	u32 count = 0;
+
+	for (; word; word &= word - 1)
+		count++;
+	return count;
 }
 
 /* A bit at the start of each free, aligned block. */
-static u64 blocks(const struct chunk *chunk, u32 order)
+static u64 blocks_in(const struct chunk *chunk, u32 order)
 {
 	u64 found = chunk->free;
 
@@ -86,10 +103,10 @@ static void file(struct pool *pool, struct chunk *chunk)
 
 	if (!chunk->free)
 		list = FULL;
-	else if (chunk->free == bits(1, usable(chunk)))
+	else if (!used_in(chunk))
 		list = IDLE;
 	else
-		while (list < KD_POOL_ORDER && blocks(chunk, list + 1))
+		while (list < KD_POOL_ORDER && blocks_in(chunk, list + 1))
 			list++;
 	list_add(&chunk->list, &pool->lists[list]);
 }
@@ -102,374 +119,367 @@ static void mark_free(struct pool *pool, struct chunk *chunk, u64 pages, long co
 	file(pool, chunk);
 }
 
+static struct chunk *first_on(const struct pool *pool, u32 list)
+{
+	const struct list_head *head = &pool->lists[list];
+
+	return list_empty(head) ? NULL : (void *)head->next - offsetof(struct chunk, list);
+}
+
 static struct chunk *with_block(struct pool *pool, u32 order)
 {
 	for (u32 list = order; list <= IDLE; list++)
 		kd_list_for_each(chunk, struct chunk, &pool->lists[list], list)
-			if (blocks(chunk, order))
+			if (blocks_in(chunk, order))
 				return chunk;
 	return NULL;
 }
 
-static union page *take(u32 key, u32 order, bool is_patient)
+static bool may_grow(struct pool *pool)
 {
-	struct held held;
-	struct pool *pool = lock(key, &held);
-	struct chunk *chunk = pool->lists->next ? with_block(pool, order) : NULL;
-	union page *page = NULL;
+	kd_timer_ends(&pool->retry);
+	return !pool->retry.due;
+}
 
-	if (chunk) {
-		u32 first = __builtin_ctzl(blocks(chunk, order));
-		u64 block = bits(first, 1 << order);
+static void ask_for_refill(struct pool *pool)
+{
+	if (pool->wants_refill || !may_grow(pool))
+		return;
+	WRITE_ONCE(pool->wants_refill, true);
+	kd_keeper_wake();
+}
 
-		mark_free(pool, chunk, block, -(1 << order));
-		chunk->patient = is_patient ? chunk->patient | block : chunk->patient & ~block;
-		page = page_at((ulong)chunk) + first;
+/* Take up to `most` blocks, and return how many. Only the first may come out of the reserve. */
+u32 kd_pool_remove(u32 heap, u32 node, u32 order, union page **blocks, u32 most)
+{
+	struct pool *pool = pool_of(heap, node);
+	struct chunk *chunk;
+	u32 count = 0;
+
+	kd_spin_lock(&pool->locked);
+	while (count < most && (!count || pool->free >= pool->reserve + (1 << order)) &&
+	       (chunk = with_block(pool, order))) {
+		u32 first = __builtin_ctzl(blocks_in(chunk, order));
+
+		mark_free(pool, chunk, bits(first, 1 << order), -(1 << order));
+		blocks[count++] = page_at((ulong)chunk) + first;
 	}
-	held.wake = pool->free < RESERVE;
-	unlock(pool, &held);
-	return page && kd_frames_are_sound(page, order) ? page : NULL;
+	if (pool->free < pool->least_free)
+		pool->least_free = pool->free;
+	if (pool->free < pool->reserve)
+		ask_for_refill(pool);
+	store_release(pool->locked, false);
+	return count;
 }
 
-/* A block with no reference, for kd_frames_prepare() or an offer; or NULL. It never sleeps. */
-union page *kd_pool_take(u32 key, u32 order)
+/* The first chunk of a list, if the pool would have so many free pages without it; or NULL. */
+static struct chunk *dispensable(const struct pool *pool, u32 list, ulong kept)
 {
-	return take(key, order, false);
-}
+	struct chunk *chunk = first_on(pool, list);
 
-static bool reclaim(u32 key, bool keyed);
-
-/* That, and the pool grows for it; or else the keeper has such a block ready for the next time. */
-union page *kd_pool_get(u32 key, u32 order, u32 gfp)
-{
-	bool is_patient = KD_STRICT && kd_may_retag(gfp);
-	union page *page;
-	struct held held;
-	struct pool *pool;
-
-	if (order > KD_POOL_ORDER)
-		return NULL;
-	/* Whoever hands pages over faster than the keeper takes them back has to help. */
-	do {
-		if ((page = take(key, order, is_patient)))
-			return page;
-	} while ((is_patient && reclaim(key, true)) || kd_pool_grow(key, order, gfp));
-	pool = lock(key, &held);
-	pool->missed |= 1 << order;
-	held.wake = true;
-	unlock(pool, &held);
-	return NULL;
+	return chunk && pool->free >= kept + count_bits(chunk->free) ? chunk : NULL;
 }
 
 static bool has_surplus(const struct pool *pool)
 {
-	const struct chunk *idle = (void *)pool->lists[IDLE].next - offsetof(struct chunk, list);
-
-	return !list_empty(&pool->lists[IDLE]) && pool->free >= SURPLUS + usable(idle);
+	return dispensable(pool, IDLE, pool->reserve + SURPLUS);
 }
 
-static void push(union page **list, union page *page, u32 count)
+static void watch(struct pool *pool)
 {
-	kd_for_each(each, page, page + count) {
-		each->lru.next = (void *)*list;
-		*list = each;
-	}
-}
-
-/* Returns whether the keeper has work to do. */
-static bool give_to_chunk(struct pool *pool, struct chunk *chunk, union page *page, u32 count)
-{
-	u64 pages = bits(page - page_at((ulong)chunk), count);
-
-	for (u32 i = 0; KD_STRICT && i < count; i++)
-		*tag_in(chunk, page_address(page + i)) = 0;
-	for (u64 handed = chunk->handed & pages; handed; handed &= handed - 1, count--)
-		push(&pool->strayed, page_at((ulong)chunk) + __builtin_ctzl(handed), 1);
-	mark_free(pool, chunk, pages & ~chunk->handed, count);
-	return pool->strayed || has_surplus(pool);
-}
-
-/* Take a block with no reference or charge left. False if it has no compartment's key. */
-bool kd_pool_give(union page *page, u32 order)
-{
-	/* kd_retag_nothing() ends with an interrupt, so a key that is seen now has its pool. */
-	ulong flags = irq_save(), address = page_address(page);
-	u32 key = kd_holder_at(address);
-	struct chunk *chunk = kd_chunk_of(address);
-	struct held held;
-	struct pool *pool;
-
-	if (key >= KD_KEY_FIRST_COMPARTMENT && kd_frames_are_sound(page, order)) {
-		kd_frames_clean(page, order);
-		pool = lock(chunk ? chunk->heap : key, &held);
-		if (!chunk)
-			push(&pool->returned, page, 1 << order);
-		held.wake = !chunk || give_to_chunk(pool, chunk, page, 1 << order);
-		unlock(pool, &held);
-	}
-	irq_restore(flags);
-	return key >= KD_KEY_FIRST_COMPARTMENT;
-}
-
-/*
- * Give a private page the shared key until its block is freed. That can be done in a fault, since
- * a CPU that remembers the old key merely faults again.
- */
-bool kd_pool_hand_over(ulong address, u32 key)
-{
-	struct chunk *chunk;
-	struct held held;
-	struct pool *pool;
-	bool is_done;
-	u64 page;
-
-	if (preempt_count() & PREEMPT_NMI)
-		return false;
-	pool = lock(key, &held);
-	chunk = kd_chunk_of(address);
-	page = chunk ? bits((address - (ulong)chunk) / PAGE_SIZE, 1) & chunk->patient : 0;
-	/* A page that has been freed has no tag. */
-	is_done = page && chunk->heap == key && *tag_in(chunk, address & PAGE_MASK) &&
-		  kd_retag_lazily(address, key, key + 1);
-	if (is_done)
-		chunk->handed |= page;
-	unlock(pool, &held);
-	return is_done;
-}
-
-/* The chunk is on no list, and none of it is in use. Taking a key off splits nothing. */
-static void release_chunk(ulong start, u32 order)
-{
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
-
-	((struct chunk *)start)->mark = 0;
-	kofferdam_close(previous);
-	kd_retag(start, PAGE_SIZE << order, KD_KEY_HEAP);
-	if (!kd_frames_are_sound(page_at(start), order))
+	if (pool->is_watched || !has_surplus(pool))
 		return;
-	memset((void *)start, 0, PAGE_SIZE << order);
-	__free_pages(page_at(start), order);
+	WRITE_ONCE(pool->is_watched, true);
+	kd_keeper_wake();
 }
 
-static bool add_chunk(u32 key, union page *page, u32 order)
+/* Put back blocks of one pool. There is at least one. */
+void kd_pool_insert(union page *const *blocks, const u8 *orders, u32 count)
 {
-	ulong start = page_address(page), last = start + (PAGE_SIZE << order) - PAGE_SIZE;
-	struct chunk *chunk = (void *)start;
-	struct held held;
-	struct pool *pool;
+	struct chunk *chunk = kd_chunk_of(page_address(*blocks));
+	struct pool *pool = pool_of(chunk->heap, chunk->node);
 
-	if (!kd_retag(start + PAGE_SIZE, last - start - PAGE_SIZE, kd_heap_key(key)) ||
-	    !kd_retag(start, PAGE_SIZE, KD_KEY_MONITOR) ||
-	    !kd_retag(last, PAGE_SIZE, KD_KEY_MONITOR)) {
-		release_chunk(start, order);
-		return false;
+	kd_spin_lock(&pool->locked);
+	for (u32 i = 0; i < count; i++) {
+		chunk = i ? kd_chunk_of(page_address(blocks[i])) : chunk;
+		mark_free(pool, chunk, bits_of(chunk, blocks[i], orders[i]), 1 << orders[i]);
 	}
-	for (u32 i = 1; i < 1u << order; i++)
-		kd_frames_clean(page + i, 0);
-	pool = lock(key, &held);
-	memset(chunk, 0, PAGE_SIZE);
-	chunk->order = order;
-	chunk->heap = key;
-	store_release(chunk->mark, MARK ^ start);
-	chunk->free = bits(1, usable(chunk));
-	pool->pages += 1 << order;
-	pool->free += usable(chunk);
-	file(pool, chunk);
-	unlock(pool, &held);
-	return true;
+	watch(pool);
+	store_release(pool->locked, false);
 }
 
-/* Add a chunk that has a block of this order. A small pool gets a small chunk. */
-bool kd_pool_grow(u32 key, u32 order, u32 gfp)
+/* A caller that cannot grow the pool has gone without. The keeper provides for the next time. */
+void kd_pool_note_miss(u32 heap, u32 node, u32 order)
+{
+	struct pool *pool = pool_of(heap, node);
+
+	kd_spin_lock(&pool->locked);
+	if (may_grow(pool)) {
+		pool->missed |= 1 << order;
+		pool->shortfall += 1 << order;
+		ask_for_refill(pool);
+	}
+	store_release(pool->locked, false);
+}
+
+/* A small pool gets a small chunk. */
+static struct chunk *new_chunk(u32 heap, u32 node, u32 order, u32 gfp)
 {
 	u32 least = order + GUARD_ORDERS, size = FIRST_CHUNK_ORDER;
+	ulong pages = READ_ONCE(pool_of(heap, node)->pages);
 
-	if (!kd_may_retag(gfp))
-		return false;
-	while (size < least || (size < LARGEST_CHUNK_ORDER && pools[key].pages >= 4u << size))
+	while (size < least || (size < LARGEST_CHUNK_ORDER && pages >= 4u << size))
 		size++;
 	/* Memory is reclaimed only for the smallest that will do, and never by the OOM killer. */
-	for (gfp = (gfp & GFP_KERNEL) | GFP__NOWARN | GFP__NORETRY; size >= least; size--) {
-		union page *page =
-			alloc_pages(size > least ? gfp & ~GFP__DIRECT_RECLAIM : gfp, size);
+	gfp = (gfp & GFP_KERNEL) | GFP__NOWARN | GFP__NORETRY | GFP__THISNODE;
+	for (; size >= least; size--) {
+		union page *first = __alloc_pages(size > least ? gfp & ~GFP__DIRECT_RECLAIM : gfp,
+						  size, node, NULL, 0);
 
-		if (page)
-			return add_chunk(key, page, size);
+		if (first)
+			return kd_chunk_make(first, size, heap, node);
 	}
-	return false;
+	return NULL;
 }
 
-void kd_pool_prime(u32 heap)
+/* Add a chunk that has a block of this order, if a caller with these flags can. */
+bool kd_pool_grow(u32 heap, u32 node, u32 order, u32 gfp)
 {
-	if (!pools[heap].pages)
-		kd_pool_grow(heap, 0, GFP_KERNEL);
-}
-
-ulong kd_pool_bytes(u32 key)
-{
-	return (READ_ONCE(pools[key].pages) + READ_ONCE(pools[kd_closed_heap(key)].pages)) *
-	       PAGE_SIZE;
-}
-
-static bool trim(u32 key)
-{
-	struct held held;
-	struct pool *pool = lock(key, &held);
-	struct chunk *chunk = (void *)pool->lists[IDLE].next - offsetof(struct chunk, list);
-	bool surplus = has_surplus(pool);
-
-	if (surplus) {
-		list_del(&chunk->list);
-		pool->pages -= 1 << chunk->order;
-		pool->free -= usable(chunk);
-	}
-	unlock(pool, &held);
-	if (surplus)
-		release_chunk((ulong)chunk, chunk->order);
-	return surplus;
-}
-
-/* Pages that have kept their key are left for the next time. */
-static bool release_returned(u32 key, bool keyed)
-{
-	union page *batch[BATCH];
-	struct held held;
-	struct pool *pool = lock(key, &held);
-	u32 count = 0;
-
-	for (; pool->returned && count < BATCH; pool->returned = (void *)pool->returned->lru.next)
-		batch[count++] = pool->returned;
-	unlock(pool, &held);
-	if (keyed && count && !kd_retag_pages(batch, count)) {
-		pool = lock(key, &held);
-		while (count)
-			push(&pool->returned, batch[--count], 1);
-		unlock(pool, &held);
-	}
-	kd_for_each(page, batch, batch + count)
-		kd_frames_release(*page);
-	return count;
-}
-
-/* Put one strayed page back into its chunk; or with no keys, give it to the kernel. */
-static bool reclaim(u32 key, bool keyed)
-{
-	struct held held;
-	struct pool *pool = lock(key, &held);
-	union page *page = pool->strayed;
+	struct pool *pool = pool_of(heap, node);
 	struct chunk *chunk;
-	bool has_key;
+	struct kd_held held;
 
-	if (page)
-		pool->strayed = (void *)page->lru.next;
-	unlock(pool, &held);
-	if (!page || !keyed) {
-		if (page)
-			kd_frames_release(page);
-		return page;
+	if (!kd_may_retag(gfp) || kd_timer_left(&pool->retry) > 1)
+		return false;
+	chunk = new_chunk(heap, node, order, gfp);
+	held = lock(pool);
+	if (chunk) {
+		pool->pages += 1 << chunk->order;
+		pool->free += count_bits(chunk->free);
+		file(pool, chunk);
+	} else if (!order) {
+		kd_timer_start(&pool->retry, RETRY_MILLISECONDS);
 	}
-	has_key = kd_retag(page_address(page), PAGE_SIZE, key);
-	chunk = kd_chunk_of(page_address(page));
-	page->lru.next = NULL;
-	pool = lock(key, &held);
-	if (has_key && chunk) {
-		u64 bit = bits(page - page_at((ulong)chunk), 1);
-
-		chunk->handed &= ~bit;
-		mark_free(pool, chunk, bit, 1);
-	} else {
-		push(&pool->strayed, page, 1);
-	}
-	unlock(pool, &held);
-	return has_key && chunk;
+	unlock(pool, held);
+	return chunk;
 }
 
-static void refill(u32 key)
+/* Fill the least reserve now, if these flags allow. The next request may be one that cannot. */
+void kd_pool_prime(u32 heap, u32 node, u32 gfp)
 {
-	struct held held;
-	struct pool *pool = lock(key, &held);
-	u32 order = pool->missed ? 31 - __builtin_clz(pool->missed) : 0;
-	/* Reclaim must not wait for a file system that is waiting for the keeper's stacks. */
-	u32 gfp = KD_STRICT ? GFP_KERNEL & ~GFP__FS : GFP_KERNEL;
-	bool lacks = pool->missed && !with_block(pool, order);
-
-	pool->missed = 0;
-	unlock(pool, &held);
-	if (lacks)
-		kd_pool_grow(key, order, gfp);
-	while (pool->pages && READ_ONCE(pool->free) < RESERVE && kd_pool_grow(key, 0, gfp))
+	while (READ_ONCE(pool_of(heap, node)->free) < least_reserve() &&
+	       kd_pool_grow(heap, node, 0, gfp))
 		;
 }
 
-/* A busy pool must not keep the keeper from the others, nor from the stacks. */
-static void tend(u32 key)
+/* Of both heaps of a key, on all nodes. */
+ulong kd_pool_bytes(u32 key)
 {
-	u32 left = BATCH;
-	struct held held;
-	struct pool *pool = lock(key, &held);
+	ulong pages = 0;
 
-	pool->wants_keeper = false;
-	unlock(pool, &held);
-	while (left && (release_returned(key, true) || reclaim(key, true) || trim(key)))
-		left--;
-	if (!left) {
-		lock(key, &held);
-		held.wake = true;
-		unlock(pool, &held);
+	for (u32 node = 0; node < nr_node_ids; node++)
+		pages += READ_ONCE(pool_of(key, node)->pages) +
+			 READ_ONCE(pool_of(kd_closed_heap(key), node)->pages);
+	return pages * PAGE_SIZE;
+}
+
+/* Needs the lock. Returns how many pages have been put on the list. */
+static u32 shed(struct pool *pool, struct chunk *chunk, union page **released)
+{
+	bool stays = used_in(chunk);
+	u32 count;
+
+	list_del(&chunk->list);
+	pool->free -= count_bits(chunk->free);
+	pool->pages -= count = kd_chunk_shed(chunk, released);
+	if (stays) {
+		pool->free += count_bits(chunk->free);
+		file(pool, chunk);
 	}
-	refill(key);
+	return count;
+}
+
+static void refill(struct pool *pool)
+{
+	u32 heap = (pool - pools) / nr_node_ids, node = (pool - pools) % nr_node_ids;
+	ulong most = max_pfn / nr_online_nodes / MOST_RESERVE_PART;
+	/* Reclaim must not wait for a file system that is waiting for the keeper. */
+	u32 gfp = GFP_KERNEL & ~GFP__FS, order, left = BATCH >> LARGEST_CHUNK_ORDER;
+	struct kd_held held = lock(pool);
+	bool lacks;
+
+	order = pool->missed ? 31 - __builtin_clz(pool->missed) : 0;
+	lacks = pool->missed && !with_block(pool, order);
+	if (pool->reserve < most)
+		pool->reserve += pool->shortfall < most - pool->reserve ? pool->shortfall
+									: most - pool->reserve;
+	pool->shortfall = pool->missed = 0;
+	WRITE_ONCE(pool->wants_refill, false);
+	unlock(pool, held);
+	if (lacks)
+		kd_pool_grow(heap, node, order, gfp);
+	while (left && READ_ONCE(pool->free) < READ_ONCE(pool->reserve) &&
+	       kd_pool_grow(heap, node, 0, gfp))
+		left--;
+	/* A busy pool must not keep the keeper from the others. */
+	if (!left) {
+		held = lock(pool);
+		ask_for_refill(pool);
+		unlock(pool, held);
+	}
+}
+
+/* Give back the idle chunks that the pool has not needed at any time in the period. */
+static void trim(struct pool *pool)
+{
+	for (bool is_done = false; !is_done; kd_yield()) {
+		union page *released = NULL;
+
+		for (u32 count = 0; count < BATCH && !is_done;) {
+			struct kd_held held = lock(pool);
+			ulong needed =
+				pool->free > pool->least_free ? pool->free - pool->least_free : 0;
+			struct chunk *chunk =
+				dispensable(pool, IDLE, needed + pool->reserve + SURPLUS);
+
+			if (chunk) {
+				pool->least_free -= count_bits(chunk->free);
+				count += shed(pool, chunk, &released);
+			} else {
+				WRITE_ONCE(pool->is_watched, has_surplus(pool));
+				is_done = true;
+			}
+			unlock(pool, held);
+		}
+		kd_release_keyed(released);
+	}
+}
+
+static bool is_any_watched(void)
+{
+	for_each_pool(pool) if (READ_ONCE(pool->is_watched)) return true;
+	return false;
+}
+
+static void begin_period(void)
+{
+	/* A single page on a CPU's list would keep its whole chunk. */
+	kd_free_lists_drain();
+	for_each_pool(pool) if (READ_ONCE(pool->pages))
+	{
+		struct kd_held held = lock(pool);
+
+		pool->least_free = pool->free;
+		unlock(pool, held);
+	}
 }
 
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
 long kd_pools_tend(void)
 {
-	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HEAPS; key++)
-		if (READ_ONCE(pools[key].wants_keeper))
-			tend(key);
-	return 0;
+	static struct kd_timer period __core_writes, gathering __core_writes;
+	bool is_behind = KD_STRICT && kd_unkeyed_tend();
+
+	for_each_pool(pool) if (READ_ONCE(pool->wants_refill)) refill(pool);
+	if (kd_timer_ends(&gathering))
+		kd_returned_settle(kd_returned_pages());
+	if (!gathering.due && (is_behind || kd_returned_pages()))
+		kd_timer_start(&gathering, GATHER_MILLISECONDS);
+	if (kd_timer_ends(&period))
+		for_each_pool(pool) if (READ_ONCE(pool->is_watched)) trim(pool);
+	if (!period.due && is_any_watched()) {
+		begin_period();
+		kd_timer_start(&period, IDLE_MILLISECONDS);
+	}
+	return kd_timer_left(gathering.due ? &gathering : &period);
+}
+
+/* These two are the shrinker's. */
+ulong kd_pools_spare(void)
+{
+	ulong pages = kd_returned_pages() + kd_free_lists_pages(), kept = least_reserve() + SURPLUS;
+
+	for_each_pool(pool)
+	{
+		ulong free = READ_ONCE(pool->free);
+
+		pages += free > kept ? free - kept : 0;
+	}
+	return pages;
+}
+
+/* Returns how many pages it has put on the list. */
+static ulong shed_from(struct pool *pool, u32 list, ulong most, union page **released)
+{
+	ulong count = 0;
+
+	for (bool has_more = true; has_more && count < most && !list_empty(&pool->lists[list]);) {
+		struct kd_held held = lock(pool);
+		struct chunk *chunk = dispensable(pool, list, least_reserve());
+
+		if ((has_more = chunk))
+			count += shed(pool, chunk, released);
+		/* The keeper is not to take again what has just been given back. */
+		if (chunk && pool->reserve > pool->free)
+			pool->reserve = pool->free;
+		unlock(pool, held);
+	}
+	return count;
+}
+
+ulong kd_pools_shrink(ulong most)
+{
+	ulong freed = kd_returned_settle(most), count = 0;
+	union page *released = NULL;
+
+	if (freed < most)
+		kd_free_lists_drain();
+	for (u32 list = IDLE; list >= SHEDDING_ORDER; list--)
+		for_each_pool(pool) if (freed + count < most) count +=
+			shed_from(pool, list, most - freed - count, &released);
+	return freed + kd_release_keyed(released);
+}
+
+static void reset(struct pool *pool)
+{
+	*pool = (struct pool){ .reserve = least_reserve() };
+	kd_for_each(list, pool->lists, pool->lists + LISTS)
+		list_init(list);
+}
+
+int kd_pools_init(void)
+{
+	if (!(pools = vzalloc(POOLS * sizeof(*pools))))
+		return -ENOMEM;
+	for_each_pool(pool) reset(pool);
+	return kd_free_lists_init();
+}
+
+void kd_pools_exit(void)
+{
+	kd_free_lists_exit();
+	vfree(pools);
 }
 
 /* This and kd_pools_dissolve() need kd_lock. */
-void kd_pools_start(void)
+int kd_pools_start(void)
 {
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
-
-	kd_for_each(pool, pools, pools + KD_HEAPS)
-		kd_for_each(list, pool->lists, pool->lists + LISTS)
-			list_init(list);
-	kofferdam_close(previous);
-}
-
-/* The pages of a chunk that are in use are ordinary ones now, and are freed as such. */
-static void break_up(struct chunk *chunk)
-{
-	union page *first = page_at((ulong)chunk);
-	u32 count = 1 << chunk->order;
-	u64 unused = chunk->free | 1UL << (count - 1);
-
-	for (u32 i = 1; i < count; i++)
-		if (unused >> i & 1)
-			kd_frames_release(first + i);
-	memset(chunk, 0, PAGE_SIZE);
-	__free_pages(first, 0);
+	return kd_retag((ulong)pools, POOLS * sizeof(*pools), KD_KEY_MONITOR) && kd_free_lists_key()
+		       ? 0
+		       : -ENOMEM;
 }
 
 /* No page has a key any more, so none can be on its way here. */
 void kd_pools_dissolve(void)
 {
-	for (u32 key = KD_KEY_FIRST_COMPARTMENT; key < KD_HEAPS; key++) {
-		struct pool *pool = &pools[key];
-
-		while (release_returned(key, false) || reclaim(key, false))
-			;
-		kd_for_each(list, pool->lists, pool->lists + LISTS)
-			while (list->next && !list_empty(list)) {
-				struct chunk *chunk =
-					(void *)list->next - offsetof(struct chunk, list);
-
+	kd_free_lists_dissolve();
+	for_each_pool(pool)
+	{
+		for (u32 list = 0; list < LISTS; list++)
+			for (struct chunk *chunk; (chunk = first_on(pool, list)); kd_yield()) {
 				list_del(&chunk->list);
-				break_up(chunk);
+				kd_chunk_break_up(chunk);
 			}
-		pool->pages = pool->free = pool->missed = 0;
+		reset(pool);
 	}
 }

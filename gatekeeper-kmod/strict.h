@@ -29,6 +29,7 @@
 #define KD_HEADROOM (2 * 8 * KD_MAX_SLOTS)
 
 #ifndef __ASSEMBLER__
+#include "memory.h"
 #include "policy.h"
 
 /* What an entry leaves on the stack that it was called on, out of the compartment's reach. */
@@ -48,8 +49,11 @@ struct kd_stack {
 	ulong spare;
 	/* %rax, %rcx and %rdx, while a callee's result is on its way back. */
 	ulong kept[3];
-	u32 index;
-	bool is_free, is_ruined;
+	/* Its compartment's among the strict ones. */
+	u16 index;
+	/* See strict_stacks.c. */
+	u16 state;
+	bool is_ruined;
 };
 
 _Static_assert(offsetof(struct kd_stack, kept) == KD_STACK_KEPT, "strict_crossing.S disagrees");
@@ -106,6 +110,12 @@ static inline bool kd_is_private_key(u32 key)
 	return KD_STRICT && (KD_RIGHTS_CORE ^ KD_RIGHTS_OPEN) & 3 * KD_ACCESS_DISABLE(key);
 }
 
+/* The key itself, or for a private one the key that its compartment shares with the core. */
+static inline u32 kd_open_key(u32 key)
+{
+	return key + kd_is_private_key(key);
+}
+
 /* strict_state.c */
 bool kd_strict_refuses(char *refusal);
 int kd_strict_start(void);
@@ -114,12 +124,24 @@ void kd_strict_follow(const struct kd_sgt_module *row);
 void kd_strict_forget(ulong area);
 u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page);
 
+/* strict_stack_area.c. The first place is not used, so that no rights word names it. */
+#define KD_STACKS 4096
+bool kd_stack_area_reserve(void);
+void kd_stack_area_free(void);
+ulong kd_stack_bottom(u32 number);
+u32 kd_stack_number(ulong address);
+bool kd_stack_map(u32 number, u32 key, u32 gfp);
+void kd_stack_unmap(u32 number, union page **pages);
+ulong kd_stack_pages_free(union page *pages);
+
 /* strict_stacks.c */
 bool kd_is_atomic(void);
 void kd_stacks_deal(void);
 bool kd_stacks_key(void);
 bool kd_stacks_refill(void);
 void kd_stacks_exit(void);
+ulong kd_stacks_spare(void);
+ulong kd_stacks_shrink(ulong most);
 u32 kd_stacks_count(const struct kd_sgt_compartment *compartment);
 const struct kd_stack *kd_stack_at(ulong address);
 const struct kd_stack *kd_stack_of(u64 word);
@@ -127,6 +149,15 @@ bool kd_is_activation(const struct kd_activation *candidate);
 bool kd_stacks_are_idle(void);
 bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size);
 bool kd_is_off_stack(u64 word, ulong address);
+
+/* strict_unkeyed.c */
+int kd_unkeyed_init(void);
+void kd_unkeyed_exit(void);
+void kd_unkeyed_dissolve(void);
+void kd_unkeyed_add(ulong start, ulong size, u32 key);
+u32 kd_unkeyed_key(ulong address);
+bool kd_unkeyed_forget(const union page *page, u32 order);
+bool kd_unkeyed_tend(void);
 
 /* strict_places.c */
 #define KD_MEMORY_NONE (KD_MEMORY_PACKET + 1)

@@ -85,13 +85,21 @@ static const struct kd_sgt_routine *writer(struct pt_regs *regs, u32 rights)
 	return caller ? kd_routine_at(caller - 1, rights) : routine;
 }
 
+/* The rest of the page, if the compartment was given that with no key; otherwise 0. */
+static ulong unkeyed_room(u32 rights, ulong address)
+{
+	u32 key = kd_unkeyed_key(address);
+
+	return key && !(rights & KD_WRITE_DISABLE(key)) ? PAGE_SIZE - address % PAGE_SIZE : 0;
+}
+
 static ulong room_at(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
 		     ulong address, struct kd_place *place)
 {
 	ulong room;
 
 	kd_place_of(place, address, kd_stack_of(word)->activation);
-	room = granted(routine, place) ?: unasked(word, address, place);
+	room = unkeyed_room(word, address) ?: granted(routine, place) ?: unasked(word, address, place);
 	if (!room && kd_place_in_packet(place, address, regs, kd_stack_of(word)->top))
 		room = granted(routine, place);
 	return room;
@@ -106,6 +114,9 @@ bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const stru
 	for (ulong at = address, room; at < address + size; at += room) {
 		u32 key = kd_key_at(at);
 
+		/* The keeper may have given this page its key already. */
+		if ((room = unkeyed_room(word, at)))
+			continue;
 		if ((key != KD_KEY_HEAP && (key != KD_KEY_CORE || kd_is_table(at))) ||
 		    !(room = room_at(routine, word, regs, at, &place)))
 			return false;
@@ -162,7 +173,8 @@ static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
 	struct kd_place place;
 	ulong room = room_at(routine, word, violation->regs, address, &place);
 
-	count_step(violation, routine);
+	if (!unkeyed_room(word, address))
+		count_step(violation, routine);
 	if (room && (room >= size || kd_strict_grants(routine, word, violation->regs,
 						      address + room, size - room))) {
 		*is_done = kd_access_repeat(violation, room);

@@ -1,15 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Private stacks. Each entry takes one and gives it back, in any context, so there is no lock.
- * They are vmalloc's, between unmapped pages, and stay until the gatekeeper is unloaded.
+ * It looks on its own CPU, then among the free ones, and makes one if it finds none.
  */
 #include "monitor.h"
 
-#define STACKS 2048
 #define SIZE KD_THREAD_SIZE
 /* The keeper has this many ready, beyond those that are held back for atomic context. */
 #define READY 4
 #define MOST_HELD_BACK 128
+/* The last places are for callers that cannot wait until a stack is given back. */
+#define PLACES_FOR_WAITERS (KD_STACKS - 4 * MOST_HELD_BACK)
+/* Beyond the spare that the gates take, each CPU keeps so many for each compartment. */
+#define CACHED 8
+/* The most that lose their memory with one flush. */
+#define BATCH 64
+/* In naps of a millisecond or more. */
+#define LONG_WAIT 1000
 /* It is none of the kernel's, so a backtrace gives it no name. */
 #define STACK_TYPE_PRIVATE 31
 #define VISITS_SHIFT 32
@@ -19,12 +26,24 @@ union task_sections {
 	MEMBER(task_struct, pagefault_disabled, int);
 };
 
-void *__vmalloc_node(ulong size, ulong align, u32 gfp, int node, const void *caller);
+enum state {
+	VACANT,
+	/* It is being made or unmade. */
+	CHANGING,
+	/* An entry has it, or it is a CPU's spare. */
+	IN_USE,
+	CACHED_BY_CPU,
+	/* Its compartment's index is added, so that one comparison claims a stack of the right one.
+	 */
+	FREE,
+};
 
-/* The first is not used, so that no rights word names it. */
-struct kd_stack kd_stacks[STACKS] __core_writes;
-static u32 made;
+struct kd_stack kd_stacks[KD_STACKS] __core_writes;
+/* The highest place that has been used. */
+static u32 made __core_writes;
 static long free_counts[KD_STRICT] __core_writes;
+/* It has the core's key. */
+static struct kd_stack *(*caches)[KD_STRICT][CACHED];
 
 _Static_assert(sizeof(kd_stacks) / 8 <= 1 << (63 - KD_WORD_STACK_SHIFT), "the word is too short");
 
@@ -51,7 +70,64 @@ bool kd_is_atomic(void)
 
 static bool can_wait(void)
 {
-	return kd_can_sleep() && !kd_is_atomic() && !(current_task()->flags & PF_MEMALLOC);
+	return kd_can_sleep() && !kd_is_atomic();
+}
+
+static bool change_state(struct kd_stack *stack, u16 from, u16 to)
+{
+	return READ_ONCE(stack->state) == from &&
+	       __atomic_compare_exchange_n(&stack->state, &from, to, false, __ATOMIC_ACQUIRE,
+					   __ATOMIC_RELAXED);
+}
+
+static bool is_mapped(const struct kd_stack *stack)
+{
+	return load_acquire(stack->state) >= IN_USE;
+}
+
+static const struct kd_sgt_compartment *owner_of(u32 index)
+{
+	const struct kd_sgt_compartment *compartment = kd_sgt.compartments;
+
+	while (!kd_is_strict(compartment->rights) || compartment->strict_index != index)
+		compartment++;
+	return compartment;
+}
+
+static struct kd_stack *claim_place(u32 places)
+{
+	kd_for_each(stack, kd_stacks + 1, kd_stacks + places)
+		if (change_state(stack, VACANT, CHANGING)) {
+			u32 number = stack - kd_stacks, was = READ_ONCE(made);
+
+			while (was < number &&
+			       !__atomic_compare_exchange_n(&made, &was, number, false,
+							    __ATOMIC_RELEASE, __ATOMIC_RELAXED))
+				;
+			return stack;
+		}
+	return NULL;
+}
+
+/* In one of the first so many places. It is in use. Any context. */
+static struct kd_stack *make(u32 index, u32 places, u32 gfp)
+{
+	const struct kd_sgt_compartment *owner = owner_of(index);
+	long *users = preempt_count() & PREEMPT_NMI ? NULL : kd_heap_enter();
+	struct kd_stack *stack = users ? claim_place(places) : NULL;
+	bool has_memory = stack && kd_stack_map(stack - kd_stacks, owner->open_key, gfp);
+
+	kd_heap_leave(users);
+	if (has_memory) {
+		stack->top = kd_stack_bottom(stack - kd_stacks) + SIZE - KD_HEADROOM;
+		stack->word = owner->rights | (ulong)((ulong *)stack - (ulong *)kd_stacks)
+						      << KD_WORD_STACK_SHIFT;
+		stack->index = index;
+		stack->spare = (ulong)&kd_this_cpu->spares[index];
+	}
+	if (stack)
+		store_release(stack->state, has_memory ? IN_USE : VACANT);
+	return has_memory ? stack : NULL;
 }
 
 /* One instruction, so that neither an interrupt nor a migration can split it. */
@@ -61,26 +137,79 @@ static struct kd_stack *swap_spare(u32 index, struct kd_stack *stack)
 	return (long)stack < 0 ? stack : NULL;
 }
 
-/* NULL if the strict level is off. */
+static struct kd_stack *take_cached(u32 cpu, u32 index)
+{
+	kd_for_each(slot, caches[cpu][index], caches[cpu][index] + CACHED) {
+		struct kd_stack *stack =
+			READ_ONCE(*slot) ? __atomic_exchange_n(slot, NULL, __ATOMIC_ACQUIRE) : NULL;
+
+		if (stack) {
+			WRITE_ONCE(stack->state, IN_USE);
+			return stack;
+		}
+	}
+	return NULL;
+}
+
+/* NULL unless so many are left free. */
+static struct kd_stack *take_free(u32 index, long kept)
+{
+	long left = atomic_add(free_counts[index], -1);
+
+	if (left < held_back() + READY)
+		kd_keeper_wake();
+	/* The count stands for one that no other task has a claim on. */
+	while (left >= kept)
+		for_each_stack(stack)
+			if (change_state(stack, FREE + index, IN_USE))
+				return stack;
+	atomic_add(free_counts[index], 1);
+	return NULL;
+}
+
+/* Gates too take a spare with an exchange, which is always atomic. */
+static struct kd_stack *take_from_others(u32 index)
+{
+	kd_for_each_possible_cpu(cpu) {
+		struct kd_stack *stack = take_cached(cpu, index);
+		long spare;
+
+		if (stack)
+			return stack;
+		if ((spare = __atomic_exchange_n(&kd_cpu(cpu)->spares[index], 0,
+						 __ATOMIC_ACQUIRE)) < 0)
+			return (void *)spare;
+	}
+	return NULL;
+}
+
+/*
+ * NULL if the strict level is off. This never reclaims, since the caller may hold any lock; and it
+ * does not depend on the keeper, whose own reclaim may be waiting for the caller's work.
+ */
 struct kd_stack *kd_stack_take(u32 index)
 {
-	for (bool waits = can_wait(); kd_strict_is_on(); msleep(1)) {
-		struct kd_stack *spare = swap_spare(index, NULL);
-		long left;
+	bool waits = can_wait();
 
-		if (spare)
-			return spare;
-		left = atomic_add(free_counts[index], -1);
-		if (left < held_back() + READY)
-			kd_keeper_wake();
-		/* The count stands for one that no other task has a claim on. */
-		while (left >= (waits ? held_back() : 0))
-			for_each_stack(stack)
-				if (stack->index == index && READ_ONCE(stack->is_free) &&
-				    __atomic_exchange_n(&stack->is_free, false, __ATOMIC_ACQUIRE))
-					return stack;
-		atomic_add(free_counts[index], 1);
-		if (!waits)
+	for (u32 round = 0; kd_strict_is_on(); round++) {
+		struct kd_stack *stack = swap_spare(index, NULL);
+
+		stack = stack ?: take_cached(cpu_number(), index);
+		stack = stack ?: take_free(index, waits ? held_back() : 0);
+		if (waits)
+			stack = stack
+					?: make(index, PLACES_FOR_WAITERS,
+						round ? KD_GFP_LAST_RESORT : GFP__HIGH);
+		else
+			stack = stack ?: make(index, KD_STACKS, KD_GFP_LAST_RESORT);
+		if ((stack = stack ?: take_from_others(index)))
+			return stack;
+		if (round == LONG_WAIT)
+			kd_notice("%s: an entry is waiting for a private stack; %u are in use",
+				  owner_of(index)->name, kd_stacks_count(owner_of(index)));
+		if (waits)
+			msleep(1);
+		else if (kd_strict_is_on())
 			panic("kofferdam: no private stack is left for a caller that cannot wait\n");
 	}
 	return NULL;
@@ -88,23 +217,39 @@ struct kd_stack *kd_stack_take(u32 index)
 
 static void shelve(struct kd_stack *stack)
 {
-	store_release(stack->is_free, true);
-	atomic_add(free_counts[stack->index], 1);
+	u32 index = stack->index;
+
+	store_release(stack->state, FREE + index);
+	atomic_add(free_counts[index], 1);
 }
 
 /* It may be NULL. */
 void kd_stack_give(struct kd_stack *stack)
 {
-	if (stack && (stack = swap_spare(stack->index, stack)))
-		shelve(stack);
+	struct kd_stack **slots;
+
+	if (!stack || !(stack = swap_spare(stack->index, stack)))
+		return;
+	slots = caches[cpu_number()][stack->index];
+	WRITE_ONCE(stack->state, CACHED_BY_CPU);
+	kd_for_each(slot, slots, slots + CACHED) {
+		struct kd_stack *none = NULL;
+
+		if (__atomic_compare_exchange_n(slot, &none, stack, false, __ATOMIC_RELEASE,
+						__ATOMIC_RELAXED))
+			return;
+	}
+	shelve(stack);
 }
 
 static bool is_idle(const struct kd_stack *stack)
 {
+	if (READ_ONCE(stack->state) != IN_USE || READ_ONCE(stack->is_ruined))
+		return true;
 	kd_for_each_possible_cpu(cpu)
 		if (READ_ONCE(kd_cpu(cpu)->spares[stack->index]) == (long)stack)
 			return true;
-	return READ_ONCE(stack->is_free) || READ_ONCE(stack->is_ruined);
+	return false;
 }
 
 /* Has every entry that was under way at the call returned since? */
@@ -116,45 +261,27 @@ bool kd_stacks_are_idle(void)
 	return true;
 }
 
-/* Reclaim must not wait for a file system that is waiting for a stack. */
-static struct kd_stack *make(const struct kd_sgt_compartment *compartment)
+/* Reclaim must not wait for a file system that is waiting for the keeper. */
+static struct kd_stack *make_ahead(u32 index, u32 places)
 {
-	struct kd_stack *stack = &kd_stacks[made + 1];
-	const u32 gfp = (GFP_KERNEL & ~(GFP__IO | GFP__FS)) | GFP__ZERO | GFP__NOWARN;
-	void *memory = made + 1 < STACKS ? __vmalloc_node(SIZE, SIZE, gfp, NO_NODE, make) : NULL;
-
-	if (!memory || !kd_retag((ulong)memory, SIZE, compartment->open_key)) {
-		vfree(memory);
-		return NULL;
-	}
-	stack->top = (ulong)memory + SIZE - KD_HEADROOM;
-	stack->word = compartment->rights | (ulong)((ulong *)stack - (ulong *)kd_stacks)
-						    << KD_WORD_STACK_SHIFT;
-	stack->index = compartment->strict_index;
-	stack->spare = (ulong)&kd_this_cpu->spares[stack->index];
-	kd_set(made, made + 1);
-	return stack;
+	return make(index, places, (GFP_KERNEL & ~(GFP__IO | GFP__FS)) | GFP__NORETRY);
 }
 
 /* Before the level is on: one for each CPU, so that all can enter at once. */
 void kd_stacks_deal(void)
 {
 	kd_for_each_possible_cpu(cpu)
-		kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end) {
-			long *spare = &kd_cpu(cpu)->spares[compartment->strict_index];
-
-			if (kd_is_strict(compartment->rights) && *spare >= 0 && made < STACKS / 2)
-				*spare = (long)make(compartment);
-		}
+		for (u32 index = 0; index < KD_STRICT; index++)
+			if (kd_cpu(cpu)->spares[index] >= 0)
+				kd_cpu(cpu)->spares[index] = (long)make_ahead(index, KD_STACKS / 2);
 }
 
 /* Only before the level is on, and then only by the keeper. */
 bool kd_stacks_refill(void)
 {
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end)
-		while (kd_is_strict(compartment->rights) &&
-		       READ_ONCE(free_counts[compartment->strict_index]) < held_back() + READY) {
-			struct kd_stack *stack = make(compartment);
+	for (u32 index = 0; index < KD_STRICT; index++)
+		while (READ_ONCE(free_counts[index]) < held_back() + READY) {
+			struct kd_stack *stack = make_ahead(index, PLACES_FOR_WAITERS);
 
 			if (!stack)
 				return false;
@@ -163,25 +290,76 @@ bool kd_stacks_refill(void)
 	return true;
 }
 
-/* Those of an earlier apply have lost their key. */
+/* These two are the shrinker's, and count in pages. */
+ulong kd_stacks_spare(void)
+{
+	ulong count = 0;
+
+	for (u32 index = 0; index < KD_STRICT; index++) {
+		long beyond = READ_ONCE(free_counts[index]) - held_back() - READY;
+
+		count += beyond > 0 ? beyond : 0;
+	}
+	return count * SIZE / PAGE_SIZE;
+}
+
+static ulong unmake_some(u32 index)
+{
+	const long kept = held_back() + READY;
+	union page *pages = NULL;
+	struct kd_stack *stack;
+	u16 numbers[BATCH];
+	ulong count = 0, freed;
+
+	while (count < BATCH && READ_ONCE(free_counts[index]) > kept &&
+	       (stack = take_free(index, kept))) {
+		WRITE_ONCE(stack->state, CHANGING);
+		kd_stack_unmap(numbers[count++] = stack - kd_stacks, &pages);
+	}
+	freed = kd_stack_pages_free(pages);
+	while (count)
+		store_release(kd_stacks[numbers[--count]].state, VACANT);
+	return freed;
+}
+
+ulong kd_stacks_shrink(ulong most)
+{
+	ulong freed = 0, more;
+
+	/* Until the level is on, kd_stacks_key() may be going over them. */
+	for (u32 index = 0; index < KD_STRICT && kd_strict_is_on(); index++)
+		while (freed < most && (more = unmake_some(index)))
+			freed += more;
+	return freed;
+}
+
+/* Before the level is on. The stacks of an earlier apply have lost their key. */
 bool kd_stacks_key(void)
 {
-	for_each_stack(stack) {
-		u32 number = kd_rights_number(stack->word);
+	ulong size = nr_cpu_ids * sizeof(*caches);
 
-		if (!kd_retag(bottom(stack), SIZE, kd_sgt.compartments[number].open_key))
+	if (!caches)
+		kd_set(caches, vzalloc(size));
+	if (!caches || !kd_retag((ulong)caches, size, KD_KEY_CORE) || !kd_stack_area_reserve())
+		return false;
+	for_each_stack(stack)
+		if (is_mapped(stack) &&
+		    !kd_retag(bottom(stack), SIZE, owner_of(stack->index)->open_key))
 			return false;
-	}
 	return true;
 }
 
 /* No rewritten module is left. */
 void kd_stacks_exit(void)
 {
-	for_each_stack(stack) {
-		memset((void *)bottom(stack), 0, SIZE);
-		vfree((void *)bottom(stack));
-	}
+	union page *pages = NULL;
+
+	for_each_stack(stack)
+		if (is_mapped(stack))
+			kd_stack_unmap(stack - kd_stacks, &pages);
+	kd_release_keyed(pages);
+	kd_stack_area_free();
+	vfree(caches);
 	kd_for_each_possible_cpu(cpu)
 		memset(kd_cpu(cpu)->spares, 0, sizeof(kd_cpu(cpu)->spares));
 }
@@ -191,16 +369,15 @@ u32 kd_stacks_count(const struct kd_sgt_compartment *compartment)
 	u32 count = 0;
 
 	for_each_stack(stack)
-		count += (u32)stack->word == compartment->rights;
+		count += is_mapped(stack) && (u32)stack->word == compartment->rights;
 	return count;
 }
 
 const struct kd_stack *kd_stack_at(ulong address)
 {
-	for_each_stack(stack)
-		if (address - bottom(stack) < SIZE)
-			return stack;
-	return NULL;
+	const struct kd_stack *stack = &kd_stacks[kd_stack_number(address)];
+
+	return is_mapped(stack) ? stack : NULL;
 }
 
 /* The word must be a strict one. Its top bit is for single steps. */
@@ -214,7 +391,7 @@ bool kd_is_activation(const struct kd_activation *candidate)
 {
 	const struct kd_stack *stack = candidate->stack;
 
-	return within((ulong)stack, kd_stacks, kd_stacks + STACKS) &&
+	return within((ulong)stack, kd_stacks, kd_stacks + KD_STACKS) &&
 	       stack->activation == candidate;
 }
 

@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Change the key in an entry that maps nobody else's memory. Unlike kd_retag(), this takes no lock,
+ * allocates nothing and tells no other CPU, so it works in reclaim and in atomic context.
+ */
+#include "monitor.h"
+
+static bool set_key(ulong address, u32 key)
+{
+	u32 level;
+	u64 *entry = lookup_address(address, &level), was = entry ? READ_ONCE(*entry) : 0;
+
+	/* In vmalloc's space a large page lies within one area. */
+	if (level != ENUM__pg_level__PG_LEVEL_4K && !in_vmalloc_space(address))
+		return false;
+	while (was & PTE_PRESENT)
+		if (__atomic_compare_exchange_n(entry, &was,
+						(was & ~KD_OUR_BITS) | (u64)key << PTE_KEY_SHIFT,
+						false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+			return true;
+	return false;
+}
+
+/*
+ * False if the page has no entry of its own. If the new key forbids what the old one allowed, that
+ * holds only after flush_tlb_all(). A CPU that remembers a narrower key merely faults once.
+ */
+bool kd_rekey(ulong address, u32 key)
+{
+	u32 previous = kd_open_tables();
+	bool is_done = set_key(address, key);
+
+	/* Pages that the image has freed can still be mapped there. */
+	if (is_done && in_direct_map(address) &&
+	    within(image_address(address), _stext, (void *)(((ulong)_end - 1) | (PMD_SIZE - 1))))
+		set_key(image_address(address), key);
+	kofferdam_close(previous);
+	return is_done;
+}
+
+/*
+ * Take the key off a list of single pages, wipe them and give them to the kernel. Returns how many
+ * there were. Needs a context that may sleep, which can be reclaim.
+ */
+ulong kd_release_keyed(union page *pages)
+{
+	u32 previous = pages ? kd_open_tables() : 0;
+	ulong count = 0;
+
+	for (union page *page = pages; page; page = kd_next_page(page))
+		kd_rekey(page_address(page), KD_KEY_HEAP);
+	kofferdam_close(previous);
+	if (pages)
+		flush_tlb_all();
+	for (; pages; count++)
+		kd_frames_release(kd_pop_page(&pages));
+	return count;
+}
