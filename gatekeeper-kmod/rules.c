@@ -168,8 +168,10 @@ static void watch(const struct kd_rules *one, const struct kd_rules *other)
 static void publish(const struct kd_rules *rules)
 {
 	bool counts_on = rules && kd_rules && kd_rules->counts && kd_rules->policy == rules->policy;
-	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	u32 previous;
 
+	kd_opened_review(rules);
+	previous = kd_open(KD_RIGHTS_MONITOR);
 	watch(kd_rules, rules);
 	/* No CPU may still be acting on a byte that it read before. */
 	kick_all_cpus_sync();
@@ -249,6 +251,7 @@ void kd_rules_clear(void)
 	u32 previous = kofferdam_open_code();
 
 	publish(NULL);
+	kd_doubtful_reset();
 	kd_trace_only(NULL);
 	kofferdam_close(previous);
 }

@@ -78,6 +78,7 @@ DENY_LOADING = 'deny_calls = ["__request_module"]'
 def policies():
     return {
         "plain": policy(),
+        "refusing": policy().replace("format = 1", 'format = 1\ndoubtful_writes = "refuse"'),
         "checks_only": policy(*CHECKS, compartments={}),
         "rules": policy(
             *CHECKS,

@@ -137,7 +137,7 @@ def test_an_overwritten_hook_is_admitted_to_and_keeps_the_gatekeeper(idle):
     assert idle.table("store", PAST_THE_END) == [Outcome(0, MARK)]
 
 
-def test_only_a_trusted_module_reads_code(attached):
+def test_an_agent_reads_code_unless_that_is_refused_and_it_is_not_trusted(attached):
     attached.use("rules")
     with attached.loaded("vendor_agent"):
         with attached.no_events():
@@ -148,6 +148,14 @@ def test_only_a_trusted_module_reads_code(attached):
         assert any("vendor_agent" in note for note in report["notes"])
 
         attached.use("plain")
+        with attached.new_events() as found:
+            assert read_code(attached) == (0, code)
+        assert [(e["kind"], e["access"], e["owner"]) for e in found] == [
+            ("doubtful", "read", "code")
+        ]
+        assert found[0]["source"].endswith("[vendor_agent]")
+
+        attached.use("refusing")
         with attached.new_events() as found:
             assert read_code(attached) in ((KILLED, ""), (0, f"{0:016x}\n"))
         assert [(event["access"], event["owner"]) for event in found] == [("read", "code")]
