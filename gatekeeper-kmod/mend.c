@@ -197,6 +197,20 @@ enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size)
 	return mend(sequence, size, &context);
 }
 
+/* See port_input.c. */
+static void trap_port_input(const u8 *code, const u8 *end)
+{
+	for (; (code = kd_find_port_input(code, end)); code++) {
+		const u8 *start = context_of(code).start;
+		struct kd_layout layout;
+
+		while (start && kd_decode_layout(start, &layout) && start + layout.size <= code)
+			start += layout.size;
+		if (start)
+			kd_trap_port_input(start, code);
+	}
+}
+
 /*
  * `program` is for a BPF program that kallsyms cannot describe yet. Anyone can load one, so the
  * work for it is bounded, and it does not get to wait for free slots again and again.
@@ -211,6 +225,8 @@ static void mend_range(const u8 *code, const u8 *end, struct context *program)
 		kd_patches_collect();
 		next_collection = ktime_get_mono_fast_ns() + COLLECTION_NANOSECONDS;
 	}
+	if (!program)
+		trap_port_input(code, end);
 	for (; budget && (code = kd_find_sequence(code, end, &size)); code++, budget--) {
 		struct context context;
 

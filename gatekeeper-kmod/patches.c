@@ -4,8 +4,11 @@
 
 #define MARGIN (KD_LONGEST_SEQUENCE - 1)
 
-/* A row is free if it has no site. Each patch that is not planned has a slot. */
-static struct kd_patch patches[KD_PLANNED_PATCHES + KD_SLOTS];
+/* More than all drivers of a distribution have together. */
+#define PORT_INPUTS 512
+
+/* A row is free if it has no site. A patch that is not planned has a slot, or is of an `ins`. */
+static struct kd_patch patches[KD_PLANNED_PATCHES + KD_SLOTS + PORT_INPUTS];
 static struct kd_patch *patches_end = patches;
 
 #define kd_for_each_patch(patch)                            \
@@ -62,7 +65,8 @@ void kd_patch_add(const struct kd_patch *patch)
 	struct kd_patch *row = patches;
 
 	while (row->site)
-		row++;
+		if (++row == patches + ARRAY_SIZE(patches))
+			return;
 	*row = *patch;
 	if (row == patches_end)
 		store_release(patches_end, row + 1);

@@ -193,6 +193,10 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 	case KD_TRAP_INVALID_OP:
 		trap->word &= ~KD_FOLLOWING;
 		kofferdam_open_code();
+		if (kd_is_port_input(trap->regs)) {
+			go_on(trap, kd_port_input(trap->regs, trap->word), 0);
+			return false;
+		}
 		if (!kd_guard_trap(trap->regs, trap->word))
 			return true;
 		/* No guard lies inside a gate, so even the core's rights are not to stay. */

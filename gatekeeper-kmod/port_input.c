@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * A CPU may read the port before the store of an `ins` faults, and a second try then loses that
+ * input. So no `ins` may meet a key. While keys are on, each `rep ins` has a lock prefix in place of
+ * its repeat prefix, which makes it an invalid opcode. The monitor then judges the store, and only
+ * after that reads the port.
+ */
+#include "insn.h"
+
+#define OP_INS 0x6c
+#define PREFIX_OPERAND_SIZE 0x66
+#define PREFIX_LOCK 0xf0
+#define PREFIX_REP 0xf3
+/* The most bytes that are read in one trap, with interrupts off. */
+#define MOST_BYTES 256
+#define EACH_BYTE 0x0101010101010101UL
+
+/* How many bytes the operand of an `ins` has, if this prefix leads to one; or 0. */
+static u32 width_at(const u8 *code, u8 prefix)
+{
+	bool has_prefix = false, is_narrow = false;
+
+	for (u32 left = 2; left && (*code == prefix || *code == PREFIX_OPERAND_SIZE); left--)
+		*(*code++ == prefix ? &has_prefix : &is_narrow) = true;
+	return !has_prefix || (*code & ~1) != OP_INS ? 0 : *code == OP_INS ? 1 : is_narrow ? 2 : 4;
+}
+
+/* The repeat prefix of the next bytes that look like a `rep ins`, or NULL. Needs readable code. */
+const u8 *kd_find_port_input(const u8 *code, const u8 *end)
+{
+	while (end - code > 2) {
+		u64 others = end - code >= 8 ? *(const u64 *)code ^ PREFIX_REP * EACH_BYTE : 0;
+
+		/* None of these eight bytes is the prefix. */
+		if (!((others - EACH_BYTE) & ~others & EACH_BYTE << 7))
+			code += sizeof(others);
+		else if (*code++ == PREFIX_REP && width_at(code - 1, PREFIX_REP))
+			return code - 1;
+	}
+	return NULL;
+}
+
+/* Make a patch pending, if the prefix is that of an `ins` which starts at `instruction`. */
+void kd_trap_port_input(const u8 *instruction, const u8 *prefix)
+{
+	struct kd_patch patch;
+
+	if (prefix - instruction > 1 || !width_at(instruction, PREFIX_REP) ||
+	    kd_is_probed(prefix, 1) || kd_patches_within(prefix, prefix + 1, 0, 0))
+		return;
+	kd_patch_init(&patch, (u8 *)prefix, 1, KD_PATCH_MEND);
+	*patch.new = PREFIX_LOCK;
+	kd_patch_add(&patch);
+}
+
+/* The rest runs in the handler of invalid opcodes. This one needs readable code. */
+bool kd_is_port_input(const struct pt_regs *regs)
+{
+	return width_at((const u8 *)regs->ip, PREFIX_LOCK);
+}
+
+static u32 read_port(u16 port, u32 width)
+{
+	u32 value = 0;
+
+	if (width == sizeof(u8))
+		asm volatile("inb %w1, %b0" : "+a"(value) : "d"(port));
+	else if (width == sizeof(u16))
+		asm volatile("inw %w1, %w0" : "+a"(value) : "d"(port));
+	else
+		asm volatile("inl %w1, %0" : "+a"(value) : "d"(port));
+	return value;
+}
+
+/* KD_STEP means that a compartment may store at an address; anything else, how it goes on. */
+static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
+{
+	u64 entry = kd_entry_at(address);
+	u32 key = kd_key_of(entry), holder = kd_holder_of(entry);
+
+	if (!kd_is_compartment(word) || (long)address >= 0 || !(kd_pkrs_of(word) >> 2 * key & 3) ||
+	    (kd_is_tenant(holder) && holder == kd_tenant_of(word)))
+		return KD_STEP;
+	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, holder, word);
+}
+
+/* Carry out some rounds of the instruction. It runs again until its count is 0. */
+enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
+{
+	const u8 *code = (const u8 *)regs->ip;
+	u32 width = width_at(code, PREFIX_LOCK), size = (code[1] & ~1) == OP_INS ? 2 : 3;
+
+	/* The stores below have the core's rights, and fault as its own would. */
+	kofferdam_close(KD_RIGHTS_CORE);
+	for (u32 left = MOST_BYTES / width; left && regs->cx; left--, regs->cx--) {
+		ulong last = regs->di + width - 1;
+		enum kd_outcome outcome = judge(regs, regs->di, word);
+		u32 value;
+
+		if (outcome == KD_STEP && (last ^ regs->di) & PAGE_MASK)
+			outcome = judge(regs, last & PAGE_MASK, word);
+		if (outcome != KD_STEP)
+			return outcome;
+		value = read_port(regs->dx, width);
+		memcpy((void *)regs->di, &value, width);
+		regs->di += regs->flags & X86_EFLAGS_DF ? -(long)width : width;
+	}
+	regs->ip += regs->cx ? 0 : size;
+	return KD_RESUME;
+}
