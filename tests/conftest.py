@@ -14,24 +14,24 @@ from support import (
     attach_symbols,
     forget_if_dead,
     guest_root,
+    make_bundles,
 )
 
 from kofferdam.errors import KofferdamError
 from kofferdam.inputs import ModuleTree
 from kofferdam.kernel_file import load_kernel
 from kofferdam.pipeline import GC_THRESHOLD
-from kofferdam.retrofit import make_bundle
 from kofferdam.rewriter.monitor import WERROR_VARIABLE
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.stock import StockKernel, kernel_list
-from kofferdam.vm import Machine, Mode
+from kofferdam.vm import Mode
 
 gc.set_threshold(GC_THRESHOLD)
 os.environ[WERROR_VARIABLE] = "1"
 
 # CI has time for these on one kernel, and `make boots` takes the other.
 IN_CI_ONLY_ON = {
-    **dict.fromkeys(("attach", "lifecycle", "neighbours"), NEWEST),
+    **dict.fromkeys(("doubtful", "attach", "lifecycle", "neighbours"), NEWEST),
     **dict.fromkeys(("privileged", "responses", "rules", "sequences"), OLDEST),
     **dict.fromkeys(("seals", "credentials"), OLDEST),
 }
@@ -109,8 +109,7 @@ def machine_for(tmp_path_factory):
         if stock not in made:
             folder = tmp_path_factory.mktemp("bundle")
             fixtures = [str(stock.fixture(name)) for name in ISOLATED_FIXTURES]
-            make_bundle(stock.given, [*ISOLATED, *fixtures], None, folder)
-            made[stock] = Machine.of(folder)
+            made[stock] = make_bundles(stock, [*ISOLATED, *fixtures], folder)
         return made[stock]
 
     return make

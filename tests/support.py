@@ -18,9 +18,11 @@ from kofferdam import host
 from kofferdam.bundle import schema, sha256
 from kofferdam.errors import KofferdamError
 from kofferdam.inputs import load_module
+from kofferdam.retrofit import make_bundle
 from kofferdam.validation import debian
 from kofferdam.validation.initramfs import SOURCES
 from kofferdam.validation.stock import kernel_list
+from kofferdam.vm import Machine
 
 ISOLATED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net", "dummy")
 ISOLATED_FIXTURES = ("vendor_fault", "bystander", "vendor_privileged", "vendor_hidden")
@@ -29,6 +31,7 @@ OUTSIDE_FIXTURES = (
     *("clears_buffers", "reads_tables", "parked", "skips_guard"),
 )
 KILLED = 128 + 9
+REFUSING = "refusing"
 REPOSITORY = Path(__file__).parent.parent
 BALANCE = "/sys/module/bystander/parameters/balance"
 # A plain int in the core's static data, and where its value shows.
@@ -66,8 +69,31 @@ def assert_refused(result, status, *words):
         assert str(word) in lines[0]
 
 
+def make_bundles(stock, modules, folder, **settings):
+    """Two that replace each other live: the default, and one that refuses doubtful writes."""
+    (folder / "policy").write_text('format = 1\ndoubtful_writes = "refuse"\n')
+    make_bundle(stock.given, modules, None, folder / "default", **settings)
+    make_bundle(stock.given, modules, folder / "policy", folder / REFUSING, **settings)
+    return Machine.of(folder / "default")
+
+
+def add_refusing(root, machine):
+    root.copy(machine.bundle.folder.parent / REFUSING, REFUSING)
+
+
+@contextmanager
+def refusing(guest, *options):
+    """For the block, doubtful accesses are refused. The guest's root needs `add_refusing`."""
+    guest.run(f"/{REFUSING}/kofferdam-ctl apply {' '.join(options)}", timeout=900)
+    try:
+        yield
+    finally:
+        guest.run("kofferdam-ctl apply", timeout=900)
+
+
 def guest_root(stock, machine):
     root = machine.root()
+    add_refusing(root, machine)
     for name in OUTSIDE_FIXTURES:
         root.copy(stock.fixture(name), f"root/{name}.ko")
     root.compile(REPOSITORY / "tests/probe.c")

@@ -18,7 +18,10 @@ BUSY = 100
 
 def make_machine(stock, folder):
     modules = [*OWNERS, "loop", "fat", "vfat", *(str(stock.fixture(name)) for name in FIXTURES)]
-    make_bundle(stock.given, modules, None, folder, Tuning(entered=tuple((n, 1) for n in OWNERS)))
+    # The fixtures hand their data to the kernel, so only a policy keeps them from each other's.
+    policy = folder.parent / f"{folder.name}.toml"
+    policy.write_text('format = 1\ndoubtful_writes = "refuse"\n')
+    make_bundle(stock.given, modules, policy, folder, Tuning(entered=tuple((n, 1) for n in OWNERS)))
     return Machine.of(folder)
 
 

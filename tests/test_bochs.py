@@ -13,6 +13,7 @@ from support import (
     CORE_VARIABLE,
     KILLED,
     REPOSITORY,
+    add_refusing,
     assert_lands,
     assert_stopped,
     attach_symbols,
@@ -23,6 +24,7 @@ from support import (
     kofferdam,
     loaded,
     no_events,
+    refusing,
     sequences_to_answer_for,
     status,
 )
@@ -93,6 +95,7 @@ def booted(newest, machine, rules, sealed, strict_machine):
     root.copy(newest.fixture("reads_tables"), "root/reads_tables.ko")
     root.copy(newest.fixture(OUTSIDE), f"root/{OUTSIDE}.ko")
     root.compile(REPOSITORY / "tests/identity.c")
+    add_refusing(root, machine)
     root.copy(sealed, "sealed")
     root.copy(rules, "rules")
     root.copy(strict_machine.bundle.folder, "strict")
@@ -130,7 +133,10 @@ def test_faults_are_stopped(guest):
     for fault, address, shown_in in targets(guest):
         assert_stopped(guest, fault, address, shown_in)
     assert_stopped(guest, "write", guest.symbol("kofferdam_sgt", "kofferdam"), CORE_FILE)
-    assert_stopped(guest, "read", guest.symbol("vfs_read"), CORE_FILE)
+    with refusing(guest):
+        assert_stopped(guest, "read", guest.symbol("vfs_read"), CORE_FILE)
+    assert commit(guest, "read", guest.symbol("vfs_read")).status == 0
+    assert fault_result(guest) != 0
     assert commit(guest, "call", bystander_entry(guest)).status == 0
     assert fault_result(guest) == 123456789
 

@@ -17,6 +17,7 @@ from support import (
     fault_result,
     new_events,
     no_events,
+    refusing,
     status,
 )
 
@@ -92,7 +93,8 @@ def test_reading_code(plain, guarded, symbol, route):
 
     assert commit(plain, "read", address(plain)).status == 0
     assert fault_result(plain) != 0
-    event = assert_stopped(guarded, "read", address(guarded), CORE_FILE)
+    with refusing(guarded):
+        event = assert_stopped(guarded, "read", address(guarded), CORE_FILE)
     assert (event["access"], event["owner"]) == ("read", "code")
     assert fault_result(guarded) == 0
 
@@ -106,6 +108,8 @@ def test_a_string_may_end_where_an_alias_of_code_begins(guarded):
         and before.virtual + before.size == after.virtual
     )
     with no_events(guarded):
+        assert commit(guarded, "hash", alias.virtual - 3, 3).status == 0
+    with refusing(guarded), no_events(guarded):
         assert commit(guarded, "hash", alias.virtual - 3, 3).status == 0
 
 
@@ -126,10 +130,14 @@ def test_single_steps_nest_under_nmis(guarded):
     assert status(guarded)["counters"]["single_steps"] >= before + 20_000
 
 
-def test_the_core_cannot_read_code_either(plain, guarded):
+def test_the_core_is_held_to_the_same_rule_for_code(plain, guarded):
     assert plain.run(f"probe peek {plain.symbol('vfs_read') + 1}") == "0"
+    peek = f"probe peek {guarded.symbol('vfs_read') + 1}"
     with new_events(guarded) as found:
-        assert guarded.run(f"probe peek {guarded.symbol('vfs_read') + 1}") == "-14"
+        assert guarded.run(peek) == "0"
+    assert [(e["compartment"], e["action"]) for e in found] == [("core", "allowed")]
+    with refusing(guarded), new_events(guarded) as found:
+        assert guarded.run(peek) == "-14"
     assert [(e["compartment"], e["action"]) for e in found] == [("core", "blocked")]
 
 
@@ -237,8 +245,7 @@ def test_a_tasks_name_stays_text(guarded):
 
 
 def test_audit_logs_and_lets_through(guarded):
-    guarded.run("kofferdam-ctl apply --audit")
-    try:
+    with refusing(guarded, "--audit"):
         report = status(guarded)
         assert {item["state"] for item in report["invariants"].values()} == {"off"}
         with new_events(guarded) as found:
@@ -251,6 +258,4 @@ def test_audit_logs_and_lets_through(guarded):
             (access, "logged") for access in ("write", "call", "read")
         }
         assert_stopped(guarded, "write", guarded.symbol("kd_enforcing", "kofferdam"), CORE_FILE)
-    finally:
-        guarded.run("kofferdam-ctl apply")
     assert_stopped(guarded, "write", guarded.symbol(CORE_VARIABLE), CORE_FILE)

@@ -141,8 +141,10 @@ def test_a_long_overflow_ends_at_the_guard_page(keyed):
     outsider("kvfree", start)
 
 
-def test_another_compartments_object_cannot_be_written(keyed):
+def test_another_compartments_object_is_written_unless_the_policy_refuses(keyed):
     keyed.use("plain")
+    assert write_to_a_neighbour(keyed, "kmalloc") == (0, DAMAGE)
+    keyed.use("refusing")
     with keyed.new_events() as found:
         assert write_to_a_neighbour(keyed, "kmalloc") == (KILLED, CANARY)
         assert write_to_a_neighbour(keyed, "vmalloc") == (KILLED, CANARY)

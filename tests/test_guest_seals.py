@@ -93,10 +93,18 @@ class TestSeals:
         found = table_keys(pair.stock, landmarks(pair.machine.image.kernel, pair.stock.symbol))
         assert set().union(*found.values()) == {Key.HEAP}
 
-    @pytest.mark.parametrize("fault", ["table", "root", "set"])
+    @pytest.mark.parametrize("fault", ["table", "root"])
     def test_a_compartment_writes_no_table(self, pair, guest, fault):
         event = stopped(pair, INSIDE, fault)
         assert (event["owner"], event["target"].startswith("page table+")) == ("page tables", True)
+
+    def test_a_compartment_sets_an_entry_unless_it_is_sealed_or_has_a_key(self, pair, guest):
+        if pair.is_sealed:
+            assert stopped(pair, INSIDE, "set")["owner"] == "page tables"
+        else:
+            assert attempt(guest, INSIDE, "set") == (True, 0)
+        for fault in ("change_key", "unmap", "make_writable"):
+            assert stopped(pair, INSIDE, fault, code)["owner"] == "page tables"
 
     @pytest.mark.parametrize(
         ("fault", "place", "cause"),
@@ -153,7 +161,7 @@ class TestSeals:
         [
             (OUTSIDE, "vmap", variable("modprobe_path"), "sealed"),
             (OUTSIDE, "vmap", lambda guest: guest.symbol("fault_table", INSIDE), "code"),
-            (INSIDE, "vmap", variable("init_uts_ns", 60), "core"),
+            (INSIDE, "vmap", variable("panic_on_oops", 1), "core"),
             (OUTSIDE, "ioremap", variable("modprobe_path"), "sealed"),
         ],
         ids=["sealed", "code", "core", "ioremap"],

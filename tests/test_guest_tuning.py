@@ -4,7 +4,6 @@ import json
 
 import pytest
 from support import (
-    KILLED,
     document,
     kofferdam,
     new_events,
@@ -46,7 +45,7 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
         guest.run("; ".join(map(calling, ENTRIES)))
         by_the_monitor = pkrs_writes(guest) - before
         with new_events(guest) as found:
-            assert guest.attempt(f"echo >{PARAMETERS}/reads_code").status == KILLED
+            assert guest.attempt(f"echo >{PARAMETERS}/reads_code").status == 0
         guest.run(f"insmod patch.ko; {calling('only_reads')}")
         windows = counting.windows(tmp_path / "counts")
         *totals, patched = [counting.Counts.of(window, symbols).totals for window in windows]
