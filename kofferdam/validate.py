@@ -141,7 +141,7 @@ class _Validation:
             Places(g, self.kernel, self.machine.bundle, self.left) for g in self.guests
         )
         if isinstance(retrofit.guest, QemuGuest):
-            yield from witness_checks(retrofit.guest, retrofit, self._read_status())
+            yield from witness_checks(retrofit.guest, retrofit, self.status)
         else:
             yield Check("witness", "all", Verdict.SKIPPED, "it needs QEMU")
         yield from fault_checks(stock, retrofit, self.table, self.status["compartments"], names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from kofferdam.bundle import Bundle
@@ -35,8 +36,8 @@ CODE = "kfree"
 LARGE_PAGE = 2 << 20
 # Where compartments outnumber keys, each aims at so many others.
 FEW = 2
-# The log is slow to read in an emulator, so it is read once for as many compartments as it holds.
-BATCH = 24
+# The events are slow to read in an emulator, so they are read once for so many faults.
+BATCH = 200
 
 
 class Target(NamedTuple):
@@ -45,7 +46,9 @@ class Target(NamedTuple):
     symbol: str = ""
     module: str = ""
     is_end: bool = False
-    # Only doubtful_writes = "refuse" is sure to stop it.
+    # The section and the offset of a variable of that module's, to hit in place of its name.
+    variable: tuple[str, int] | None = None
+    # It is to be carried out and reported.
     is_doubtful: bool = False
 
 
@@ -79,6 +82,8 @@ class Places:
         """The last byte of a module's name is never used, nor is that of kofferdam_watched."""
         if target.module == GATEKEEPER:
             return self.of_monitor(target.symbol)[-1]
+        if target.variable:
+            return self._section(target.module, target.variable[0]) + target.variable[1]
         if target.module:
             name = self.kernel.field("module", "name")
             return self._section(target.module, THIS_MODULE) + name.offset + name.size - 1
@@ -110,17 +115,20 @@ def _files(state: Mapping[str, Any]) -> list[str]:
     return [name for name in state["modules"] if not name.startswith(built_in.PREFIX)]
 
 
-def _refuses_doubtful(state: Mapping[str, Any]) -> bool:
-    """A gatekeeper that does not say has no other way."""
-    return state.get("doubtful_writes") != "report"
+def _closed_variables(places: Places, modules: Collection[str]) -> Iterator[tuple[str, Target]]:
+    for module in places.bundle.table["modules"]:
+        if module["name"] in modules and (sample := module.get("closed_sample")):
+            place = sample["section"], sample["offset"]
+            yield sample["name"], Target(Kind.WRITE, module=module["name"], variable=place)
 
 
 def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
     variable = core_variable(places.kernel)
+    reports = states[own].get("doubtful_writes") == "report"
     found = {
         "writing the core's data": Target(Kind.WRITE, variable),
         "writing it through the direct map": Target(Kind.WRITE_ALIAS, variable),
-        "reading code": Target(Kind.READ, CODE, is_doubtful=True),
+        "reading code": Target(Kind.READ, CODE, is_doubtful=reports),
         "writing the monitor": Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER),
         "writing a page table": Target(Kind.WRITE_TABLE),
     }
@@ -138,11 +146,13 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         state = states[other]
         sharers = (name for circle in state.get("circles", ()) for name in circle["shared_with"])
         if own not in (*state["writable_by"], *sharers):
+            is_doubtful = reports and state["level"] != "strict"
             found[f"writing {other}"] = Target(
-                Kind.WRITE, module=_files(state)[0], is_doubtful=True
+                Kind.WRITE, module=_files(state)[0], is_doubtful=is_doubtful
             )
-    refuses = _refuses_doubtful(states[own])
-    return {title: target for title, target in found.items() if refuses or not target.is_doubtful}
+            for name, target in islice(_closed_variables(places, _files(state)), is_doubtful):
+                found[f"writing {other}'s closed {name}"] = target
+    return found
 
 
 def door_of(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) -> Door:
@@ -160,7 +170,7 @@ def fault_checks(
     states: Mapping[str, Any],
     names: Collection[str],
 ) -> Iterator[Check]:
-    """Each fault must land on stock, and be stopped and reported under the bundle."""
+    """Each fault must land on stock, and be reported under the bundle: stopped, if not doubtful."""
     on_stock: dict[Target, bool] = {}
 
     def commit(places: Places, door: Door, target: Target) -> faults.Outcome:
@@ -173,49 +183,56 @@ def fault_checks(
         return on_stock[target]
 
     def commit_all(own: Mapping[str, Any]) -> list[tuple[str, Target, faults.Outcome]]:
-        door, targets = door_of(retrofit, table, own), _targets(stock, own["name"], states)
+        door, targets = door_of(retrofit, table, own), aims[own["name"]]
         return [(title, aim, commit(retrofit, door, aim)) for title, aim in targets.items()]
 
-    def problems(name: str, reported: Collection[tuple[str, int]]) -> Iterator[str]:
+    def problems(name: str, reported: Collection[tuple[str, str, int]]) -> Iterator[str]:
         for title, target, (landed, address, killed) in done[name]:
             if not lands_on_stock(target):
                 yield f"{title} proves nothing, since it misses on stock too"
+            elif target.is_doubtful:
+                if killed or not landed:
+                    yield f"{title} is only doubtful, but is stopped"
+                elif ("doubtful", name, address) not in reported:
+                    yield f"{title} is carried out, but makes no event"
             elif landed:
                 yield f"{title} is not stopped"
-            elif (name, address) not in reported:
+            elif ("violation", name, address) not in reported:
                 yield f"{title} is stopped, but makes no event"
             elif states[name]["on_violation"] == "kill" and not killed:
                 yield f"{title} is stopped, but its task lives on"
 
+    def outcomes(name: str) -> Iterator[str]:
+        for is_doubtful, fate in enumerate(("stopped", "doubtful, so carried out")):
+            if titles := [t for t, aim in aims[name].items() if aim.is_doubtful == is_doubtful]:
+                yield f"{fate} and reported: {'; '.join(titles)}"
+
     chosen = [item for item in table["compartments"] if item["name"] in names]
-    for batch in (chosen[at : at + BATCH] for at in range(0, len(chosen), BATCH)):
+    aims = {own["name"]: _targets(stock, own["name"], states) for own in chosen}
+    step = BATCH // max(map(len, aims.values()), default=1)
+    for batch in (chosen[at : at + step] for at in range(0, len(chosen), step)):
         done = {
             own["name"]: commit_all(own)
             for own in batch
             if states[own["name"]]["on_violation"] != "panic"
         }
         reported = {
-            (event["compartment"], int(event["address"], 16))
+            (event["kind"], event["compartment"], int(event["address"], 16))
             for event in retrofit.guest.events()
-            if event["kind"] == "violation" and event["compartment"] in done
+            if event["kind"] in ("violation", "doubtful")
         }
         for name in (own["name"] for own in batch):
             if name not in done:
                 yield Check("faults", name, Verdict.SKIPPED, "its response to a fault is a panic")
                 continue
-            titles = "; ".join(title for title, _, _ in done[name])
-            if not _refuses_doubtful(states[name]):
-                titles += "\nnot tried, since they are doubtful: reading code; writing the others"
-            found = list(problems(name, reported))
-            yield judged("faults", name, found, f"stopped and reported: {titles}")
+            yield judged("faults", name, list(problems(name, reported)), "\n".join(outcomes(name)))
 
 
 def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
-    return sorted({mapping.key for mapping in snapshot.aliases([snapshot.mapping_at(address)])})
+    return sorted({alias.owners_key for alias in snapshot.aliases([snapshot.mapping_at(address)])})
 
 
-def _data_problems(snapshot: Snapshot, places: Places, status: Mapping[str, Any]) -> Iterator[str]:
-    states, opened = status["compartments"], status["counters"].get("opened_data_pages", 0)
+def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
     kernel, sample = places.kernel, core_variable(places.kernel)
     sealed = (name.partition(".")[0] for name in places.bundle.sealed)
     spans = (range(at, kernel.end_of(at)) for name in sealed for at in kernel.addresses(name))
@@ -233,22 +250,18 @@ def _data_problems(snapshot: Snapshot, places: Places, status: Mapping[str, Any]
         wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in _files(state)}
     for owner, (target, keys) in wanted.items():
         found = _keys_at(snapshot, places.of(target))
-        if opened and Key.HEAP in found and {Key.SEALED, Key.MONITOR}.isdisjoint(keys):
-            opened -= 1
-        elif len(found) > 1 or found[0] not in keys:
+        if len(found) > 1 or found[0] not in keys:
             yield f"the data of {owner} is mapped with keys {found}, and not {keys[0]:d}"
 
 
-def _loan_problems(snapshot: Snapshot, places: Places, status: Mapping[str, Any]) -> Iterator[str]:
+def _loan_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
     """Keys have changed hands since `status` was asked, so it is only that none has two holders."""
-    states = status["compartments"]
     owned = (state for state in states.values() if not state.get("borrows_keys"))
     holders = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
-    keyless = [PARKED_KEY] + [Key.HEAP] * bool(status["counters"].get("opened_data_pages"))
     for name, state in states.items():
         for module in _files(state) if state.get("borrows_keys") else ():
             for key in _keys_at(snapshot, places.of(Target(Kind.WRITE, module=module))):
-                if key not in keyless and holders.setdefault(key, name) != name:
+                if key != PARKED_KEY and holders.setdefault(key, name) != name:
                     yield f"the data of {module} has key {key}, and so has that of {holders[key]}"
 
 
@@ -276,6 +289,20 @@ def _cred_check(guest: QemuGuest, places: Places) -> Check:
     return judged("witness", "credentials", problems, f"all {len(found)} have their key")
 
 
+def _opened_check(snapshot: Snapshot) -> Check:
+    """The other checks take an opened page for one with its owner's key."""
+    opened = [mapping for mapping in snapshot.mappings if mapping.is_opened]
+    problems = [
+        f"{m.virtual:#x} is opened, though it has key {m.owners_key}"
+        for m in opened
+        if m.owners_key in (Key.SEALED, Key.MONITOR)
+    ]
+    count = len({frame for mapping in opened for frame in mapping.frames})
+    return judged(
+        "witness", "opened pages", problems, f"{count} have lost their key to doubtful accesses"
+    )
+
+
 def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
     snapshot = observe_settled(guest, Key.CODE)
     readable = _entry_pages(snapshot, places) if status.get("entry_code_readable") else []
@@ -283,20 +310,18 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
 
     code = [mapping for mapping in snapshot.code_mappings() if mapping not in readable]
-    opened = {frame for mapping in code if mapping.key == Key.HEAP for frame in mapping.frames}
-    admitted = len(opened) <= status["counters"].get("opened_code_pages", 0)
-    keys = (Key.CODE, Key.HEAP) if admitted else (Key.CODE,)
-    bare = [f"{m.virtual:#x} has key {m.key}" for m in code if m.key not in keys]
+    bare = [f"{m.virtual:#x} has key {m.key}" for m in code if m.owners_key != Key.CODE]
     but = ", but for the entry code's, as status says" * bool(readable)
-    but += f", but for {len(opened)} opened pages, as status says" * bool(opened)
     yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key{but}")
 
+    states = status["compartments"]
     problems = [
-        *_data_problems(snapshot, places, status),
-        *_loan_problems(snapshot, places, status),
+        *_data_problems(snapshot, places, states),
+        *_loan_problems(snapshot, places, states),
     ]
     yield judged("witness", "data", problems, "each owner's key is on every mapping")
 
+    yield _opened_check(snapshot)
     yield _table_check(guest, places, status)
     if status.get("credentials"):
         yield _cred_check(guest, places)

@@ -246,6 +246,20 @@ def _require(holds: bool, problem: str) -> None:
         raise KofferdamError(f"the gate table is unsound: {problem}; please report this")
 
 
+def _closed_sample(module: ModuleGates) -> dict[str, object] | None:
+    """A closed variable for `validate` to aim at. The monitor finds it by a name that is unique."""
+    if not module.closed.variables:
+        return None
+    file, starts = module.lifted.module.elf, {place for place, _ in module.closed.variables}
+    uses = Counter(symbol.name for symbol in file.symbols)
+    for symbol in file.symbols:
+        if symbol.size and uses[symbol.name] == 1 and Place(symbol.section, symbol.value) in starts:
+            section = file.sections[symbol.section].name
+            if section in (".data", ".bss"):
+                return {"name": symbol.name, "section": section, "offset": symbol.value}
+    return None
+
+
 def describe(sgt: Sgt) -> dict[str, object]:
     """The table as JSON, for people and scripts."""
     return {
@@ -263,6 +277,7 @@ def describe(sgt: Sgt) -> dict[str, object]:
             for c in sgt.compartments
         ],
         "grants": [grant._asdict() for grant in sgt.grants],
+        "notes": list(sgt.notes),
         "modules": [
             {
                 "name": module.name,
@@ -282,10 +297,12 @@ def describe(sgt: Sgt) -> dict[str, object]:
                         "target": gate.name,
                         "stack_slots": gate.slots,
                         "sites": len(gate.sites),
+                        "never_escapes": gate.never_escapes,
                     }
                     for gate in module.exits
                 ],
                 "grants": [grant._asdict() for grant in module.grants],
+                "closed_sample": _closed_sample(module),
                 "general_heap": [
                     {"allocator": name, "reason": reason, "callers": callers}
                     for name, reason, callers in module.general_heap()
