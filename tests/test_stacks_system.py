@@ -1,0 +1,59 @@
+"""A whole Debian system boots and works under `--isolate all` as it does on stock."""
+
+import pytest
+from debian_system import BIOS, SECONDS, System
+from stack_guests import FOLDER, REFUSED, Outcome, Watch
+from support import status
+
+from kofferdam import host
+from kofferdam.retrofit import make_bundle
+
+pytestmark = [pytest.mark.guest, pytest.mark.stacks, pytest.mark.wide]
+
+QUESTIONS = {
+    "state": "systemctl is-system-running --wait",
+    "work": "sh -e /root/services.sh",
+    "units": "systemctl list-units --plain --no-legend --type service,mount,socket,swap,target"
+    " --state active,failed | awk '!/kofferdam|systemd-(hostnamed|timedated)/ { print $1, $3 }'",
+    "modules": "awk '!/^kofferdam/ { print $1 }' /proc/modules | sort",
+    "errors": "journalctl --boot --priority err --output cat | sort -u",
+}
+
+
+def answers(guest):
+    return {name: guest.run(line, SECONDS).splitlines() for name, line in QUESTIONS.items()}
+
+
+def test_every_module_isolated(stock, tmp_path):
+    system = System(tmp_path / "system", "initramfs-tools", BIOS)
+    make_bundle(stock.given, ["all"], None, tmp_path / "bundle")
+    host.run("mkfs.vfat", "-C", tmp_path / "fat", "16384")
+    for path in (tmp_path / "bundle", tmp_path / "fat", FOLDER / "services.sh"):
+        system.put(path, f"/root/{path.name}")
+
+    with system.boot(stock) as guest:
+        expected = answers(guest)
+        guest.run("/root/bundle/kofferdam-ctl install", SECONDS)
+        guest.run("ln -s /root/bundle/kofferdam-ctl /usr/local/bin", SECONDS)
+
+    with system.boot(stock) as guest:
+        found, outcome = answers(guest), Outcome()
+        Watch(guest).add_to(outcome)
+        report = status(guest)
+    for access in outcome.allowed:
+        print("allowed:", access)
+    assert outcome.faults == []
+    assert found == expected
+
+    states = {
+        name: module["state"]
+        for compartment in report["compartments"].values()
+        for name, module in compartment["modules"].items()
+        if module["loaded"]
+    }
+    assert report["mode"] == "enforce"
+    assert set(found["modules"]) - states.keys() <= REFUSED
+    # The initramfs loads its drivers before the bundle is applied.
+    assert set(states.values()) == {"rewritten", "attached"}
+    host.run("e2fsck", "-fn", system.disk)
+    host.run("fsck.vfat", "-n", system.get("/root/fat"))
