@@ -25,11 +25,24 @@ from kofferdam.vm import Machine, Mode, Setting, violations_in
 from kofferdam.workloads import Needs
 
 PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
+# For each operation, by how many faults two undisturbed rounds may differ.
+STRAY_FAULTS = 0.05
 
 
 def _windows_in(rounds: int) -> int:
     """bench.sh makes one to warm up, and then a small one and a large one in each round."""
     return 1 + 2 * rounds
+
+
+def _least_disturbed(rounds: Sequence[Counts], operations: int) -> Counts:
+    """Background work only ever adds, so the round with the fewest cycles stands.
+
+    Chance adds raises to some rounds, as when a timer is queued beside a static one. The kernel's
+    own work varies by more cycles than those cost, so such rounds are left out first.
+    """
+    most = min(counts.totals["faults"] for counts in rounds) + STRAY_FAULTS * operations
+    quiet = (counts for counts in rounds if counts.totals["faults"] <= most)
+    return min(quiet, key=lambda counts: bench_model.cycles(counts.totals))
 
 
 @dataclass
@@ -52,10 +65,7 @@ class _Side:
             raise KofferdamError(f"a benchmark failed: {said}")
 
     def counts(self, benchmarks: Sequence[Benchmark], rounds: int) -> Iterator[Counts]:
-        """For each benchmark, the large window less the small one.
-
-        Background work only ever adds, so of each size the round with the least stands.
-        """
+        """For each benchmark, the large window less the small one."""
         bundle, files = self.machine.bundle, dict(self.machine.tree.paths)
         if self.mode is not Mode.STOCK:
             files |= {name: bundle.folder / "modules" / f"{name}.ko" for name in bundle.isolated}
@@ -64,12 +74,9 @@ class _Side:
         windows, each = list(counting.windows(self.output)), _windows_in(rounds)
         if len(windows) != each * len(benchmarks):
             raise KofferdamError("the counts are out of step; a workload must not run `measure`")
-        for first in range(0, len(windows), each):
+        for benchmark, first in zip(benchmarks, range(0, len(windows), each), strict=True):
             counted = [Counts.of(window, symbols) for window in windows[first + 1 : first + each]]
-            small, large = (
-                min(counted[size::2], key=lambda counts: bench_model.cycles(counts.totals))
-                for size in (0, 1)
-            )
+            small, large = map(_least_disturbed, (counted[::2], counted[1::2]), benchmark.counts)
             large.subtract(small)
             yield large
 

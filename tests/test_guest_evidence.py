@@ -3,22 +3,17 @@
 import re
 from xml.etree import ElementTree
 
+import baseline
 import pytest
 from browser import opened, rows
-from support import ISOLATED, NEWEST, OLDEST, REPOSITORY, document, kofferdam, slow_but_on
+from support import ISOLATED, NEWEST, OLDEST, document, kofferdam, slow_but_on
 
-from kofferdam.bench_model import own_instructions
 from kofferdam.retrofit import make_bundle
 from kofferdam.validation.qemu import boot_qemu
-from kofferdam.validation.stock import kernel_list
 from kofferdam.vm import Machine
 
 pytestmark = pytest.mark.guest
 
-TOLERANCE, BOOTS_MORE = 1.05, 3
-# The recorded columns, each with what its rounding and a stray interrupt may add.
-COUNTED = {"own instructions": 10, "pkrs_writes": 0.3, "faults": 0.15}
-SWITCHES = "address_space_switches"
 BREAKS_FAT = """
 format = 1
 [[block]]
@@ -55,57 +50,27 @@ def bundle(stock, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def benchmarks(bundle):
-    result = kofferdam("bench", bundle, "--rounds", 1, "-o", bundle.with_name("results"))
+    result = kofferdam("bench", bundle, "-o", bundle.with_name("results"))
     assert result.returncode == 0, result.stderr
     assert "This is a model" in result.stdout
     found = document((bundle.with_name("results") / "bench.json").read_text(), "bench")
     return {row["name"]: row for row in found["benchmarks"]}
 
 
-def recorded(kernel):
-    """From the first section of docs/performance.md, where a cell has a figure for each kernel."""
-    text = (REPOSITORY / "docs/performance.md").read_text().split("\n## ")[1]
-    column = list(kernel_list()).index(kernel)
-    table = {}
-    for name, line in re.findall(r"^\| `([\w-]+)`[^|]*\|(.* / .*)\|$", text, re.MULTILINE):
-        cells = (cell.split(" / ")[column] for cell in line.split("|")[1 : 1 + len(COUNTED)])
-        table[name] = dict(zip(COUNTED, (float(c.replace(",", "")) for c in cells), strict=True))
-    return table
-
-
-def worse_than(table, rows):
-    found = {}
-    for row in rows:
-        name, now = row["name"], row["retrofit"] | {"own instructions": own_instructions(row)}
-        for figure, slack in COUNTED.items():
-            if now[figure] > TOLERANCE * table[name][figure] + slack:
-                found[name] = f"{now[figure]} {figure}; performance.md has {table[name][figure]}"
-        # What is added anywhere else shows against the stock kernel's count in the same run.
-        for figure, own in (("instructions", table[name]["own instructions"]), (SWITCHES, 0.3)):
-            if now[figure] > TOLERANCE * row["stock"][figure] + own:
-                found[name] = f"{now[figure]} {figure}; stock has {row['stock'][figure]}"
-    return found
-
-
 @slow_but_on(NEWEST)
-def test_no_counted_figure_is_worse_than_recorded(bundle, benchmarks, request):
-    table = recorded(request.node.callspec.params["stock"])
-    assert table.keys() == benchmarks.keys()
-    worse = worse_than(table, benchmarks.values())
-    # Chance adds raises in some boots, as when a timer is queued beside a static one.
-    for _ in range(BOOTS_MORE):
-        if worse:
-            again = kofferdam("bench", bundle, "--only", ",".join(worse), "--json")
-            worse = worse_than(table, document(again.stdout, "bench")["benchmarks"])
-    assert worse == {}
+def test_no_counted_figure_is_worse_than_recorded(benchmarks, request):
+    recorded = baseline.load()[request.node.callspec.params["stock"]]
+    assert recorded.keys() == benchmarks.keys()
+    found = (baseline.regressions(recorded[name], row) for name, row in benchmarks.items())
+    assert [problem for problems in found for problem in problems] == []
 
 
 @slow_but_on(NEWEST)
 def test_the_model_adds_up_and_the_work_goes_through_the_modules(benchmarks):
     for row in benchmarks.values():
         counts = row["retrofit"]
-        cycles = counts["instructions"] + 185 * counts["pkrs_writes"] + 1000 * counts["faults"]
-        assert counts["cycles"] == pytest.approx(cycles + 300 * counts[SWITCHES], 1e-3)
+        added = sum(row["profile"]["added_cycles"].values())
+        assert added == pytest.approx(counts["cycles"] - row["stock"]["cycles"], abs=20)
         assert row["stock"]["pkrs_writes"] == 0
         assert bool(row["modules"]) == (row["group"] != "system")
         # A new process gets a cred.
@@ -116,7 +81,7 @@ def test_the_model_adds_up_and_the_work_goes_through_the_modules(benchmarks):
     assert {"fat", "loop"} <= set(benchmarks["fio-vfat"]["modules"])
     # What these do is known without counting.
     assert benchmarks["fault"]["stock"]["faults"] == pytest.approx(1, abs=0.05)
-    assert benchmarks["pipe"]["stock"][SWITCHES] == pytest.approx(2, abs=0.05)
+    assert benchmarks["pipe"]["stock"][baseline.SWITCHES] == pytest.approx(2, abs=0.05)
 
 
 @only_on(NEWEST)
@@ -204,7 +169,7 @@ def test_the_kit_times_a_machine_and_leaves_it_as_it_was(bundle, tmp_path):
     result = kofferdam("bench", bundle, "--times", tmp_path / "times", "-o", tmp_path / "results")
     assert "say nothing of hardware" in result.stdout, result.stderr
     found = document((tmp_path / "results/bench.json").read_text(), "bench")
-    assert [row["name"] for row in found["benchmarks"]] == list(recorded(NEWEST))
+    assert [row["name"] for row in found["benchmarks"]] == list(baseline.load()[NEWEST])
     options = ("--results", tmp_path / "results", "-o", tmp_path / "report.html")
     assert kofferdam("report", bundle, *options).returncode == 0
 

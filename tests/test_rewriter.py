@@ -19,6 +19,7 @@ from kofferdam.rewriter.editor import ObjectEditor
 from kofferdam.rewriter.gates import rewrite_module
 from kofferdam.rewriter.verify import find_problems
 from kofferdam.sgt.build import build_sgt
+from kofferdam.sgt.keys import Level
 
 
 @pytest.fixture(scope="session")
@@ -179,6 +180,20 @@ def test_the_verifier_bounds_the_gates_for_attaching(rewritten, kernel, change):
     image, claim = gates_alone(attached_code(kernel, gates))
     editor = ObjectEditor(elf.parse_elf(image))
     patch_gates(*change)(editor, gates)
+    assert any("past the top" in found for found in find_problems(editor.write(), claim))
+
+
+def test_the_verifier_bounds_strict_gates(kernel, tree):
+    module = tree.load("fat").module
+    providers = Providers(kernel, [module])
+    lifted = lift_module(kernel, module, providers.stack_slots)
+    (gates,) = build_sgt(providers, [lifted], {"fat": "fat"}, {"fat": Level.STRICT}).modules
+    result = rewrite_module(kernel, gates)
+    claim = claim_for(kernel, gates, result)
+    assert find_problems(result.image, claim) == []
+    # The page of rsp says nothing of the stack that a strict gate copies from.
+    editor = ObjectEditor(elf.parse_elf(result.image))
+    patch_gates(b"\x50\x89\xe8\x0d", b"\x50\x89\xe0\x0d")(editor, gates)
     assert any("past the top" in found for found in find_problems(editor.write(), claim))
 
 
