@@ -64,6 +64,8 @@ static long dispatch(u32 command, void *data)
 	mutex_lock(&kd_lock);
 	error = dispatch_locked(command, data);
 	mutex_unlock(&kd_lock);
+	if (KD_SEALS_CREDS && command == KD_SET_MODE)
+		kd_creds_seal();
 	return error;
 }
 

@@ -15,6 +15,7 @@ union slab_debug {
 
 extern const char init_user_ns[], userns_operations[];
 void key_change_session_keyring(void *work);
+void __put_cred(union cred *cred);
 
 /* In the order of their addresses. None goes back to the kernel before a revert. */
 static ulong *adopted;
@@ -56,39 +57,69 @@ static bool is_cred(ulong address)
 	       (is_blank(&cred) || ((long)cred.user < 0 && is_user_namespace(cred.user_ns)));
 }
 
+static bool append(struct kd_early_creds *found, ulong address)
+{
+	if (found->count == found->room) {
+		ulong room = found->room ? 2 * found->room : FIRST_ROOM;
+		ulong *addresses = vzalloc(room * sizeof(*addresses));
+
+		if (!addresses)
+			return false;
+		memcpy(addresses, found->addresses, found->count * sizeof(*addresses));
+		vfree(found->addresses);
+		*found = (struct kd_early_creds){ addresses, found->count, room };
+	}
+	found->addresses[found->count++] = address;
+	return true;
+}
+
 /* KFENCE and the cache's own debugging place objects their own way, so each word is tried. */
-static ulong search_slab(const union page *slab, ulong *list, ulong count, ulong room)
+static bool search_slab(const union page *slab, struct kd_early_creds *found)
 {
 	ulong at = page_address(slab), end = at + kd_slab_bytes(slab);
 
 	if (kd_key_at(at) != KD_KEY_HEAP)
-		return count;
+		return true;
 	while (at + sizeof(union cred) <= end) {
 		bool is_one = is_cred(at);
 
-		if (is_one && count++ < room)
-			list[count - 1] = at;
+		if (is_one && !append(found, at))
+			return false;
 		at += is_one ? sizeof(union cred) : sizeof(ulong);
 	}
-	return count;
+	return true;
 }
 
-/* Returns how many there are, which may be more than fit. */
-static ulong search(ulong *list, ulong room)
+static bool search_frames(ulong frame, ulong end, struct kd_early_creds *found)
 {
-	ulong count = 0, mapped = 0;
-
-	for (ulong frame = 0; frame < max_pfn; frame++) {
+	for (ulong mapped = 0; frame < end; frame++) {
 		const union page *page = vmemmap_base + frame;
 
-		if (frame % PAGES_IN_A_TURN == 0)
-			kd_yield();
 		if ((ulong)page >= mapped && !kd_walk((ulong)page, &mapped))
 			frame = (union page *)mapped - vmemmap_base - 1;
-		else if (READ_ONCE(page->slab_cache) == cred_jar)
-			count = search_slab(page, list, count, room);
+		else if (READ_ONCE(page->slab_cache) == cred_jar && !search_slab(page, found))
+			return false;
 	}
-	return count;
+	return true;
+}
+
+/*
+ * The pool is on, so none is added to them and none goes back to the kernel. This reads every
+ * struct page, so it runs without kd_lock, and uses nothing that a revert frees.
+ */
+bool kd_creds_find(struct kd_early_creds *found)
+{
+	bool is_whole = true;
+
+	for (ulong frame = 0; is_whole && frame < max_pfn; frame += PAGES_IN_A_TURN) {
+		ulong end = frame + PAGES_IN_A_TURN;
+
+		get_online_mems();
+		is_whole = search_frames(frame, end < max_pfn ? end : max_pfn, found);
+		put_online_mems();
+		kd_yield();
+	}
+	return is_whole;
 }
 
 static bool key(ulong address)
@@ -99,40 +130,42 @@ static bool key(ulong address)
 	       kd_retag(start, last + 1 - start, KD_KEY_SEALED);
 }
 
-/* Needs kd_lock. The pool is on, so none is added to them. */
-int kd_creds_adopt(void)
+/* A dead cred is on a list by its owner's word, so that is written only under a reference. */
+static void mark_early(union cred *cred)
 {
-	ulong room, count = FIRST_ROOM, *list = NULL;
+	u32 previous = kd_creds_open();
+	kd_usage *usage = kd_usage_of(cred), count = READ_ONCE(*usage);
 
-	do {
-		vfree(list);
-		if (!(list = vzalloc((room = count + count / 8) * sizeof(*list))))
-			return -ENOMEM;
-		get_online_mems();
-		count = search(list, room);
-		put_online_mems();
-	} while (count > room);
-	/* The list comes before the keys: a page that has the key and is not on it is the pool's.
-	 */
-	kd_set(adopted, list);
-	kd_set(kd_adopted_count, count);
-	if (!kd_retag((ulong)list, room * sizeof(*list), KD_KEY_MONITOR))
-		return -ENOMEM;
-	kd_for_each(address, list, list + count) {
-		union cred *cred = (void *)*address;
-		struct kd_held held;
-
-		if (!key(*address))
-			return -ENOMEM;
-		held = kd_creds_enter();
-		/* A dead one is on a list by that word, which is changed under this lock. */
-		kd_spin_lock(&kd_vault->locked);
-		if (READ_ONCE(*(kd_usage *)kd_usage_of(cred)) && !is_blank(cred))
-			cred->owner = KD_DRAFT_EARLY;
-		store_release(kd_vault->locked, false);
-		kd_leave(held);
+	while (count && !__atomic_compare_exchange_n(usage, &count, count + 1, false,
+						     __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+		;
+	if (count && !is_blank(cred)) {
+		cred->owner = KD_DRAFT_EARLY;
+		cred->maker = 0;
 	}
-	return 0;
+	if (count && !atomic_add(*usage, -1))
+		__put_cred(cred);
+	kd_creds_close(previous);
+}
+
+/* Needs kd_lock. It takes over the list, unless an attempt that failed has left one. */
+bool kd_creds_adopt(struct kd_early_creds *found)
+{
+	/* The list comes before the keys: a keyed page that is not on it is the pool's. */
+	if (!adopted) {
+		kd_set(adopted, found->addresses);
+		kd_set(kd_adopted_count, found->count);
+		found->addresses = NULL;
+	}
+	if (!kd_retag((ulong)adopted, kd_adopted_count * sizeof(*adopted), KD_KEY_MONITOR))
+		return false;
+	kd_for_each(address, adopted, adopted + kd_adopted_count) {
+		if (!key(*address))
+			return false;
+		mark_early((void *)*address);
+		kd_yield();
+	}
+	return true;
 }
 
 void kd_creds_disown(void)
@@ -152,6 +185,12 @@ static ulong adopted_before(ulong address)
 		if (row[count / 2] <= address)
 			row += count / 2;
 	return count && *row <= address ? *row : 0;
+}
+
+/* The cred from before apply that starts at an address, or NULL. */
+union cred *kd_adopted_cred(ulong address)
+{
+	return adopted_before(address) == address ? (void *)address : NULL;
 }
 
 bool kd_is_adopted_page(ulong address)
@@ -179,29 +218,4 @@ union cred *kd_cred_at(ulong address)
 			return NULL;
 	}
 	return address - start < sizeof(union cred) ? (void *)start : NULL;
-}
-
-/*
- * All CPUs stopped, with the key open. The first pass finds those that tasks have, which are no
- * drafts. The second finds who may be filling in the others for a module: it holds their address.
- */
-void kd_creds_claim(const union task_struct *task, bool is_second_pass)
-{
-	union cred *cred = kd_creds_of(task)->real_cred;
-	const ulong *word = *(ulong **)(task->bytes + OFFSET__task_struct__thread__sp);
-
-	if (!is_second_pass && kd_cred_at((ulong)cred) == cred)
-		cred->owner = 0;
-	if (!is_second_pass || task->bytes[OFFSET__task_struct__on_cpu] ||
-	    !*(void **)(task->bytes + OFFSET__task_struct__stack))
-		return;
-	for (; (ulong)word % KD_THREAD_SIZE; word++) {
-		if (!(cred = (void *)*word) || adopted_before(*word) != *word ||
-		    !(cred->owner & KD_DRAFT_EARLY))
-			continue;
-		if (cred->owner == KD_DRAFT_EARLY)
-			cred->owner = kd_token_of(task) | KD_DRAFT_FLAGS;
-		else if (cred->owner != (kd_token_of(task) | KD_DRAFT_FLAGS))
-			cred->owner = ~0UL;
-	}
 }

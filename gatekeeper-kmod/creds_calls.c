@@ -49,13 +49,29 @@ static bool is_kernels_call(ulong from)
 	return found;
 }
 
+/* As above, the return address may be a tracer's. */
+static ulong maker_of(ulong from)
+{
+	const union module *module = kd_module_of(from);
+	ulong flags, maker;
+
+	if (kd_module_at(from) || (module && module != &__this_module))
+		return from;
+	flags = irq_save();
+	maker = kd_calling_module(NULL);
+	irq_restore(flags);
+	return maker;
+}
+
 static union cred *drafted(union cred *cred, u32 previous, ulong from)
 {
 	/* With the key open already, the caller is another of these. */
 	bool is_loose = cred && previous && !is_kernels_call(from);
 
-	if (cred)
+	if (cred) {
 		cred->owner = kd_token_of(current_task()) | (is_loose ? KD_DRAFT_LOOSE : 0);
+		cred->maker = is_loose ? maker_of(from) : 0;
+	}
 	kd_creds_close(previous);
 	return cred;
 }
@@ -101,6 +117,7 @@ void kd_hook_key_change_session_keyring(void *work)
 	u32 previous = kd_creds_open();
 
 	cred->owner = kd_token_of(current_task());
+	cred->maker = 0;
 	body_key_change_session_keyring(work);
 	kd_creds_close(previous);
 }
@@ -136,7 +153,7 @@ static const char *fault_in(union cred *new)
 {
 	bool is_draft;
 
-	if (kd_cred_at((ulong)new) != new)
+	if (!kd_is_genuine_cred(new))
 		return "commit_creds: not a sealed cred";
 	if ((new->owner & KD_DRAFT_FLAGS) == KD_DRAFT_LOOSE)
 		return "commit_creds: a module's cred";
@@ -150,40 +167,57 @@ static const char *fault_in(union cred *new)
 			: "commit_creds: not the task's own draft";
 }
 
+/*
+ * Is this a live cred, and the caller a module that imports a function which commits one? A tail
+ * call leaves no frame of that module, so whoever prepared this cred or the last one counts too.
+ */
+static bool is_doubtful(union cred *new)
+{
+	union cred *old = kd_creds_of(current_task())->real_cred;
+	ulong caller;
+
+	if (!kd_is_genuine_cred(new) || READ_ONCE(*(kd_usage *)kd_usage_of(new)) <= 0)
+		return false;
+	if (new->owner & KD_DRAFT_LOOSE && kd_module_commits_creds(new->maker))
+		return true;
+	caller = kd_calling_module(NULL);
+	return kd_module_commits_creds(caller ?: (ulong)old->maker);
+}
+
 static bool refuses(union cred *new, struct kd_row *row, ulong from)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	const struct kd_sgt_module *module;
 	bool audit = kd_is_auditing(rules);
+	struct kd_violation violation;
 	const char *fault;
-	u32 rights;
 
 	if (row && kd_roll_refuses(row, false))
 		return true;
 	if (!(fault = fault_in(new)) || kd_is_trusted_code(NULL))
 		return false;
 	module = kd_module_at(kd_isolated_caller(NULL));
-	rights = module ? kd_compartment_of(module)->rights : KD_RIGHTS_CORE;
-	kd_report(&(struct kd_violation){
-		.rights = rights,
+	violation = (struct kd_violation){
+		.rights = module ? kd_compartment_of(module)->rights : KD_RIGHTS_CORE,
 		.owner = KD_CREDS_OWNER,
 		.source = from,
 		.address = (ulong)new,
 		.target = fault,
 		.access = KD_CALL,
-		.action = audit ? KD_LOGGED : kd_response(rules, rights),
-	});
+	};
+	if (is_doubtful(new) && kd_allow_doubtful(&violation))
+		return false;
+	violation.action = audit ? KD_LOGGED : kd_response(rules, violation.rights);
+	kd_report(&violation);
 	return !audit;
 }
 
 /* The task has been given its cred, which is no draft from now on. Interrupts off. */
-static void record(const union task_struct *task, struct kd_row *row)
+static void end_draft(const union task_struct *task)
 {
 	union cred *cred = kd_creds_of(task)->real_cred;
 
-	if (row)
-		row->cred = cred;
-	if (kd_cred_at((ulong)cred) == cred && cred->owner)
+	if (cred->owner && kd_is_genuine_cred(cred))
 		cred->owner = 0;
 }
 
@@ -195,15 +229,17 @@ int kd_hook_commit_creds(union cred *new)
 	ulong flags = irq_save();
 	int error = -EPERM;
 	bool is_refused = READ_ONCE(kd_creds_sealed) &&
-			  refuses(new, kd_row_of(task, false), (ulong)__builtin_return_address(0));
+			  refuses(new, kd_row_of(task), (ulong)__builtin_return_address(0));
 
 	kd_stash_empty(kd_creds_of(task)->real_cred);
 	irq_restore(flags);
 	if (!is_refused)
 		error = body_commit_creds(new);
 	flags = irq_save();
-	if (!is_refused && READ_ONCE(kd_creds_on))
-		record(task, kd_row_of(task, true));
+	if (!is_refused && READ_ONCE(kd_creds_on)) {
+		kd_roll_record(task);
+		end_draft(task);
+	}
 	irq_restore(flags);
 	kd_creds_close(previous);
 	return error;
@@ -212,41 +248,34 @@ int kd_hook_commit_creds(union cred *new)
 static void strike(const union task_struct *task)
 {
 	ulong flags = irq_save();
-	struct kd_row *row = READ_ONCE(kd_creds_on) ? kd_row_of(task, false) : NULL;
+	struct kd_row *row = READ_ONCE(kd_creds_on) ? kd_row_of(task) : NULL;
 
 	if (row)
 		store_release(row->task, NULL);
 	irq_restore(flags);
 }
 
-/* Returns 0 if the new task has a row, or needs none. */
-static int admit(const union task_struct *task)
+/* A child must not inherit a pointer that has been swapped. */
+static bool refuses_fork(void)
 {
 	ulong flags = irq_save();
-	int error = 0;
+	struct kd_row *row = READ_ONCE(kd_creds_on) ? kd_row_of(current_task()) : NULL;
+	bool is_refused = row && kd_roll_refuses(row, true);
 
-	if (READ_ONCE(kd_creds_on)) {
-		struct kd_row *own = kd_row_of(current_task(), false);
-
-		if (own && kd_roll_refuses(own, true))
-			error = -EPERM;
-		else if (!kd_row_for(task))
-			error = -EAGAIN;
-	}
 	irq_restore(flags);
-	return error;
+	return is_refused;
 }
 
 int kd_hook_copy_creds(union task_struct *task, ulong clone_flags)
 {
 	u32 previous = kd_creds_open();
-	int error = admit(task) ?: body_copy_creds(task, clone_flags);
+	int error = refuses_fork() ? -EPERM : body_copy_creds(task, clone_flags);
 	ulong flags = irq_save();
 
-	if (error)
-		strike(task);
-	else if (READ_ONCE(kd_creds_on))
-		record(task, kd_row_of(task, true));
+	if (!error && READ_ONCE(kd_creds_on)) {
+		kd_row_add(task);
+		end_draft(task);
+	}
 	irq_restore(flags);
 	kd_creds_close(previous);
 	return error;

@@ -10,10 +10,19 @@
 /* How long a stash can keep a cred from being freed. */
 #define MILLISECONDS 1000
 
+#define FEWEST_STASHES 512UL
+#define STASHES_PER_CPU 64
+
 struct kd_stash {
 	ulong word;
-} __attribute__((aligned(1 << KD_STASH_SHIFT))) kd_stashes[1 << KD_STASH_BITS] __core_writes;
+} __attribute__((aligned(1 << KD_STASH_SHIFT)));
 
+static struct kd_stash few_stashes[FEWEST_STASHES] __core_writes;
+/* creds_entry.S reads the mask first, and may be preempted before it reads the table. */
+struct kd_stash *kd_stashes = few_stashes;
+u32 kd_stash_mask = sizeof(few_stashes) - sizeof(struct kd_stash);
+
+extern u32 __num_online_cpus;
 void __put_cred(union cred *cred);
 
 static bool any_in_use __core_writes;
@@ -21,8 +30,45 @@ static bool any_in_use __core_writes;
 static ulong *stash_of(const union cred *cred)
 {
 	u32 usage = (ulong)cred + OFFSET__cred__usage;
+	u32 offset = usage * KD_STASH_FACTOR >> KD_STASH_HASH_SHIFT & load_acquire(kd_stash_mask);
 
-	return &kd_stashes[usage * KD_STASH_FACTOR >> (32 - KD_STASH_BITS)].word;
+	return (void *)READ_ONCE(kd_stashes) + offset;
+}
+
+/* More CPUs run more tasks at once, whose creds should seldom meet. Every stash is still empty. */
+void kd_stashes_start(void)
+{
+	ulong count = FEWEST_STASHES;
+	struct kd_stash *table;
+
+	while (count < 1UL << KD_STASH_MOST_BITS && count < STASHES_PER_CPU * __num_online_cpus)
+		count *= 2;
+	if (count == FEWEST_STASHES || !(table = vzalloc(count * sizeof(*table))))
+		return;
+	kd_set(kd_stashes, table);
+	if (kd_retag((ulong)table, count * sizeof(*table), KD_KEY_CORE))
+		kd_set(kd_stash_mask, (count - 1) * sizeof(*table));
+}
+
+static void await_readers(void)
+{
+	synchronize_rcu_tasks();
+	/* For interrupts on idle CPUs. */
+	synchronize_rcu();
+}
+
+/* Every stash is empty again, and no page has a key. */
+void kd_stashes_dissolve(void)
+{
+	struct kd_stash *table = kd_stashes;
+
+	if (table == few_stashes)
+		return;
+	WRITE_ONCE(kd_stash_mask, sizeof(few_stashes) - sizeof(*table));
+	await_readers();
+	WRITE_ONCE(kd_stashes, few_stashes);
+	await_readers();
+	vfree(table);
 }
 
 static bool is_of(ulong word, union cred *cred)
@@ -86,7 +132,7 @@ void kd_stash_empty(union cred *cred)
 void kd_stashes_empty(void)
 {
 	__atomic_store_n(&any_in_use, false, __ATOMIC_SEQ_CST);
-	kd_for_each(stash, kd_stashes, kd_stashes + ARRAY_SIZE(kd_stashes))
+	kd_for_each(stash, kd_stashes, kd_stashes + (kd_stash_mask >> KD_STASH_SHIFT) + 1)
 		if (READ_ONCE(stash->word))
 			release(__atomic_exchange_n(&stash->word, 0, __ATOMIC_SEQ_CST));
 }

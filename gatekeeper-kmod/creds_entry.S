@@ -45,18 +45,18 @@ global_function \name
 	testb	$2 << (2 * KD_KEY_CORE), WORD
 	jnz	1f
 	imul	$KD_STASH_FACTOR, %esi, %ecx
-	shr	$32 - KD_STASH_BITS, %ecx
-	shl	$KD_STASH_SHIFT, %ecx
-	mov	kd_stashes(%rcx), %rax
-	mov	%rax, %rdx
-	xor	%rsi, %rdx
-	sub	$\least, %rdx
+	shr	$KD_STASH_HASH_SHIFT, %ecx
+	and	kd_stash_mask(%rip), %ecx
+	add	kd_stashes(%rip), %rcx
+	mov	(%rcx), %rax
+2:	lea	-\least(%rax), %rdx
+	sub	%rsi, %rdx
 	cmp	$KD_STASH_MOST - 1, %rdx
 	jae	1f
 	lea	\step(%rax), %rdx
-	lock cmpxchg %rdx, kd_stashes(%rcx)
-	jne	1f
-	or	$1, %ecx
+	lock cmpxchg %rdx, (%rcx)
+	jne	2b
+	and	$KD_STASH_MOST, %edx
 	pop	%rdx
 	pop	%rcx
 	pop	%rax

@@ -8,7 +8,7 @@
 /* In a noted address, which has this bit until it has been tried. */
 #define FRESH (1UL << 63)
 
-#define RETRY_MILLISECONDS 1000
+#define NOTIFY_STOP 0x8001
 /* The rest is for what security needs. */
 #define MOST_SLOTS (KD_SLOTS / 2)
 
@@ -29,7 +29,17 @@
 #define HAS_SIB 4
 #define NO_BASE 5
 
+union die_args {
+	MEMBER(die_args, regs, struct pt_regs *);
+};
+
 extern const u8 kd_cred_get[], kd_cred_put[], kd_cred_clear_and_get[];
+int register_die_notifier(union notifier_block *block);
+int unregister_die_notifier(union notifier_block *block);
+
+/* The sites that the present round has tried, and whether any of them got a trap. */
+static ulong tried[1 << KD_COUNT_SITE_BITS];
+static bool has_traps;
 
 /* One instruction, with a register and a displacement for its memory operand. */
 struct access {
@@ -247,21 +257,35 @@ static void settle(ulong *noted, ulong address)
 	kd_leave(held);
 }
 
-static void mend_noted(void)
+static void begin_round(void)
 {
-	static ulong tried[ARRAY_SIZE(kd_vault->count_sites)];
-
 	if (kd_slots_used >= MOST_SLOTS)
 		kd_patches_collect();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
 		if ((tried[i] = READ_ONCE(kd_vault->count_sites[i])) & FRESH)
 			mend((u8 *)tried[i]);
-	/* A task is in the way. */
-	if (kd_sites_write_pending() == -EAGAIN)
-		return;
+	has_traps = kd_patches_write_traps();
+}
+
+static void end_round(void)
+{
+	kd_patches_replace_traps();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
 		if (tried[i] & FRESH)
 			settle(&kd_vault->count_sites[i], tried[i]);
+}
+
+/* In the kernel's handler of int3. */
+static int follow_trap(union notifier_block *block __unused, ulong event, void *arguments)
+{
+	struct pt_regs *regs = ((union die_args *)arguments)->regs;
+	const u8 *slot =
+		event == ENUM__die_val__DIE_INT3 ? kd_patches_slot_of_trap(regs->ip - 1) : NULL;
+
+	if (!slot)
+		return NOTIFY_DONE;
+	regs->ip = (ulong)slot;
+	return NOTIFY_STOP;
 }
 
 static bool is_any_fresh(void)
@@ -272,15 +296,20 @@ static bool is_any_fresh(void)
 	return false;
 }
 
-/* In the mender. Returns in how many jiffies it is due again, or 0. */
+/* In the mender. No CPU is stopped, and no lock is held while tasks leave the old instructions. */
 long kd_count_sites_mend(void)
 {
-	struct kd_timer retry = {};
+	static union notifier_block notifier __core_writes;
 
 	if (!READ_ONCE(kd_creds_on) || !is_any_fresh())
 		return 0;
-	kd_mend_with(mend_noted);
-	if (is_any_fresh())
-		kd_timer_start(&retry, RETRY_MILLISECONDS);
-	return kd_timer_left(&retry);
+	notifier.notifier_call = follow_trap;
+	notifier.priority = __INT_MAX__;
+	register_die_notifier(&notifier);
+	kd_mend_with(begin_round);
+	if (has_traps)
+		synchronize_rcu_tasks();
+	kd_mend_with(end_round);
+	unregister_die_notifier(&notifier);
+	return 0;
 }

@@ -1,372 +1,375 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * New creds come from slabs of the kernel's own cache of which the monitor has taken every object.
- * So no other kind shares their pages, though that cache is merged with others, and after a revert
- * the kernel can free them as it does any.
+ * The unused creds that have the key. Each NUMA node has a list of those in its memory, and each
+ * CPU a cache of each list. An unused cred is all zeroes but for its link, which meets
+ * init_on_free.
  */
 #include "monitor.h"
 
+/* How many move between a CPU and a node at once. */
+#define BATCH 32
 /* The keeper has at least this many ready, for callers who cannot change keys themselves. */
-#define RESERVE 16
-#define SURPLUS 1024
-#define LEAST_HAUL 128
-#define LARGEST_HAUL (1 << 13)
-#define KEEPER_MILLISECONDS 1000
-
-union callback_head {
-	BYTES(SIZE__callback_head);
-};
-
-union task_memcg {
-#if HAS__root_mem_cgroup
-	MEMBER(task_struct, active_memcg, void *);
-#endif
-	char unused;
-};
-
-extern void *root_mem_cgroup;
-void kmem_cache_free(union kmem_cache *cache, void *object);
-void sort(void *items, ulong count, ulong size, int (*compare)(const void *, const void *),
-	  void *swap);
-void call_rcu(void *head, void (*function)(void *head));
-void put_cred_rcu(void *head);
+#define RESERVE 32UL
+/* Above this, the keeper gives back what stays unused for so long. */
+#define SURPLUS 1024UL
+#define IDLE_MILLISECONDS 1000
 
 /* Freed creds come here. That goes on after kd_creds_on, for as long as their pages have a key. */
 static bool is_collecting;
-/* How many were left by the last attempt to give some back, in slabs that are partly in use. */
-static ulong stuck __core_writes;
-static union callback_head batch __core_writes;
+static bool is_timed __core_writes, is_pressed __core_writes;
 
-static struct kd_held lock(void)
+extern const ulong node_states[][SIZE__nodemask_scratch__mask1 / sizeof(ulong)];
+
+static bool has_memory(u32 node)
+{
+	return node_states[ENUM__node_states__N_NORMAL_MEMORY][node / 64] >> node % 64 & 1;
+}
+
+static u32 this_node(void)
+{
+	u32 node = 0;
+
+#if HAS__numa_node
+	asm volatile("mov %%gs:numa_node(%%rip), %0" : "=r"(node));
+#endif
+	return node < nr_node_ids ? node : 0;
+}
+
+/* These need the key. Interrupts off. */
+static void lock(struct kd_cred_node *node)
+{
+	u32 ticket = atomic_add(node->tickets, 1) - 1;
+
+	while (load_acquire(node->serving) != ticket)
+		asm volatile("pause");
+}
+
+static void unlock(struct kd_cred_node *node)
+{
+	store_release(node->serving, node->serving + 1);
+}
+
+static ulong spares_of(const struct kd_cred_node *node)
+{
+	return READ_ONCE(node->spare.count);
+}
+
+static bool has_surplus(const struct kd_cred_node *node)
+{
+	return spares_of(node) > SURPLUS + 2 * READ_ONCE(node->stuck);
+}
+
+static void move(struct kd_cred_list *from, struct kd_cred_list *to, ulong most)
+{
+	for (; most && from->first; most--)
+		kd_cred_push(to, kd_cred_pop(from));
+}
+
+/* These two move at most a batch. They need the key. */
+static void give_to_node(struct kd_cred_node *node, struct kd_cred_list *creds)
+{
+	ulong flags = irq_save();
+
+	lock(node);
+	move(creds, &node->spare, BATCH);
+	unlock(node);
+	irq_restore(flags);
+}
+
+static void take_from_node(struct kd_cred_node *node, struct kd_cred_list *creds, ulong most)
+{
+	ulong flags = irq_save();
+
+	lock(node);
+	move(&node->spare, creds, most < BATCH ? most : BATCH);
+	if (node->spare.count < node->fewest)
+		node->fewest = node->spare.count;
+	if (node->spare.count < node->stuck)
+		node->stuck = node->spare.count;
+	unlock(node);
+	irq_restore(flags);
+}
+
+/* Needs the key. */
+void kd_cred_pool_add(u32 node, struct kd_cred_list *creds)
+{
+	while (creds->first)
+		give_to_node(&kd_vault->nodes[node], creds);
+}
+
+/* Keep an object until a revert. Needs the key. */
+void kd_cred_retire(union cred *cred)
+{
+	cred->next = READ_ONCE(kd_vault->retired);
+	while (!__atomic_compare_exchange_n(&kd_vault->retired, &cred->next, cred, false,
+					    __ATOMIC_RELEASE, __ATOMIC_RELAXED))
+		;
+}
+
+/* Half of what is there is left for other CPUs. */
+static __attribute__((noinline)) void refill(struct kd_cred_list *cache, struct kd_cred_node *home,
+					     struct kd_cred_node *source)
+{
+	take_from_node(source, cache, spares_of(source) / 2 + 1);
+	if (spares_of(source) < RESERVE && !READ_ONCE(home->needs_refill)) {
+		WRITE_ONCE(home->needs_refill, true);
+		kd_keeper_wake();
+	}
+}
+
+/* Interrupts off, with the key open. */
+static union cred *take(void)
+{
+	struct kd_cred_cpu *cpu = kd_cred_cpu(cpu_number());
+	u32 node = this_node();
+	union cred *cred;
+
+	kd_spin_lock(&cpu->locked);
+	if (!cpu->spare[node].first) {
+		struct kd_cred_node *home = &kd_vault->nodes[node];
+
+		if (!spares_of(home))
+			node = READ_ONCE(home->source);
+		if (!cpu->spare[node].first)
+			refill(&cpu->spare[node], home, &kd_vault->nodes[node]);
+	}
+	if ((cred = kd_cred_pop(&cpu->spare[node])))
+		cred->link = (struct list_head){};
+	store_release(cpu->locked, false);
+	return cred;
+}
+
+static union cred *try_take(void)
 {
 	struct kd_held held = kd_creds_enter();
+	union cred *cred = READ_ONCE(kd_creds_on) ? take() : NULL;
 
-	kd_spin_lock(&kd_vault->locked);
-	return held;
-}
-
-static void unlock(struct kd_held held)
-{
-	store_release(kd_vault->locked, false);
 	kd_leave(held);
-}
-
-/* For the vault's lists, these two need the lock. */
-static void push(union cred **list, union cred *cred)
-{
-	cred->next = *list;
-	*list = cred;
-}
-
-static union cred *pop(union cred **list)
-{
-	union cred *cred = *list;
-
-	if (cred)
-		*list = cred->next;
 	return cred;
 }
 
-static void add_spares(union cred **creds, ulong count, long more)
+/* Sleeps. The heaps must stay on. */
+static bool grow(u32 node, bool is_patient)
 {
-	struct kd_held held = lock();
+	u32 previous = kd_creds_open();
+	int source = kd_cred_slabs_take(node, is_patient);
 
-	kd_for_each(cred, creds, creds + count)
-		push(&kd_vault->spare, *cred);
-	kd_vault->spares += count;
-	kd_vault->objects += more;
-	unlock(held);
-}
-
-static union cred *take(ulong spared)
-{
-	struct kd_held held = lock();
-	union cred *cred = kd_vault->spares > spared ? pop(&kd_vault->spare) : NULL;
-
-	kd_vault->spares -= cred != NULL;
-	if (kd_vault->spares < RESERVE)
+	if (source != NO_NODE)
+		WRITE_ONCE(kd_vault->nodes[node].source, source);
+	if (source != NO_NODE && source != (int)node)
 		kd_keeper_wake();
-	unlock(held);
-	return cred;
-}
-
-static bool has_surplus(void)
-{
-	return READ_ONCE(kd_vault->spares) > SURPLUS + 2 * READ_ONCE(stuck);
-}
-
-static int compare(const void *a, const void *b)
-{
-	return (*(const ulong *)a > *(const ulong *)b) - (*(const ulong *)a < *(const ulong *)b);
-}
-
-/* The objects of one slab, in a list that is sorted. */
-struct group {
-	union cred **first;
-	ulong count, start, size;
-};
-
-static bool next_group(struct group *group, union cred **end)
-{
-	const union page *slab;
-
-	if ((group->first += group->count) == end)
-		return false;
-	slab = head_page(page_at((ulong)*group->first));
-	group->start = page_address(slab);
-	group->size = kd_slab_bytes(slab);
-	for (group->count = 1; group->first + group->count < end; group->count++)
-		if ((ulong)group->first[group->count] - group->start >= group->size)
-			break;
-	return true;
-}
-
-static bool is_whole(const struct group *group)
-{
-	return group->count == group->size / cred_jar->size;
-}
-
-static void give_back(const struct group *group)
-{
-	kd_for_each(cred, group->first, group->first + group->count)
-		kmem_cache_free(cred_jar, *cred);
-}
-
-/* A free place beside a cred from before is kept, or each write to its next user would fault. */
-static void retire(const struct group *group)
-{
-	struct kd_held held = lock();
-
-	kd_for_each(cred, group->first, group->first + group->count)
-		push(&kd_vault->retired, *cred);
-	unlock(held);
-}
-
-/* What is not a whole slab goes on a list, or the cache would hand it out again. */
-static bool keep(const struct group *group, union cred **held)
-{
-	if (kd_is_adopted_page(group->start)) {
-		retire(group);
-	} else if (!is_whole(group)) {
-		kd_for_each(cred, group->first, group->first + group->count)
-			push(held, *cred);
-	} else if (kd_retag(group->start, group->size, KD_KEY_SEALED)) {
-		add_spares(group->first, group->count, group->count);
-		return true;
-	} else if (kd_retag(group->start, group->size, KD_KEY_HEAP)) {
-		give_back(group);
-	}
-	return false;
-}
-
-/* Whoever happens to need a cred is not to be charged for them all. */
-static ulong allocate(union cred **creds, ulong wanted)
-{
-	ulong count = 0;
-#if HAS__root_mem_cgroup
-	union task_memcg *task = (void *)current_task();
-	void *group = task->active_memcg;
-
-	task->active_memcg = root_mem_cgroup;
-#endif
-	while (count < wanted &&
-	       (creds[count] = kmem_cache_alloc(cred_jar, GFP_KERNEL | GFP__ZERO)))
-		count++;
-#if HAS__root_mem_cgroup
-	task->active_memcg = group;
-#endif
-	sort(creds, count, sizeof(*creds), compare, NULL);
-	return count;
-}
-
-/* The cache hands out what is left of its slabs first, so this may have to ask for more. Sleeps. */
-static bool grow(void)
-{
-	long *users = kd_heap_enter();
-	union cred *held = NULL;
-	bool has_grown = false;
-	ulong wanted = LEAST_HAUL;
-	u32 previous;
-
-	if (!users)
-		return false;
-	/* The slab allocator writes free objects, beside creds from before too. */
-	previous = kd_creds_open();
-	for (bool goes_on = true; goes_on; wanted *= wanted < LARGEST_HAUL ? 4 : 1) {
-		union cred **creds = vzalloc(wanted * sizeof(*creds));
-		ulong count = creds ? allocate(creds, wanted) : 0;
-
-		goes_on = count == wanted;
-		for (struct group group = { .first = creds }; next_group(&group, creds + count);) {
-			/* If a whole one cannot be keyed, nor can the next. */
-			goes_on &= !is_whole(&group) || kd_is_adopted_page(group.start);
-			has_grown |= keep(&group, &held);
-		}
-		vfree(creds);
-	}
-	for (union cred *cred; (cred = pop(&held));)
-		kmem_cache_free(cred_jar, cred);
 	kd_creds_close(previous);
-	kd_heap_leave(users);
-	return has_grown;
+	return source != NO_NODE;
 }
 
-static void trim(ulong most)
+static union cred *grow_and_take(u32 gfp)
 {
-	union cred **creds = vzalloc(most * sizeof(*creds));
-	ulong count = 0;
-	u32 previous;
-
-	if (!creds)
-		return;
-	previous = kd_creds_open();
-	while (count < most && (creds[count] = take(SURPLUS / 4)))
-		count++;
-	kd_creds_close(previous);
-	sort(creds, count, sizeof(*creds), compare, NULL);
-	stuck = 0;
-	for (struct group group = { .first = creds }; next_group(&group, creds + count);)
-		if (!is_whole(&group)) {
-			stuck += group.count;
-			add_spares(group.first, group.count, 0);
-		} else if (kd_retag(group.start, group.size, KD_KEY_HEAP)) {
-			add_spares(NULL, 0, -group.count);
-			give_back(&group);
-		}
-	vfree(creds);
-}
-
-void kd_cred_pool_tend(void)
-{
-	static bool has_hauled __core_writes;
-	ulong spares = READ_ONCE(kd_vault->spares);
-
-	/* The first time after creds were adopted, this takes the free places beside them. */
-	if (spares < RESERVE || (kd_creds_sealed && !has_hauled))
-		grow();
-	has_hauled = kd_creds_sealed;
-	if (spares < stuck)
-		stuck = spares;
-	if (has_surplus())
-		trim(spares);
-}
-
-bool kd_cred_pool_start(void)
-{
-	kd_set(is_collecting, true);
-	return grow();
-}
-
-static __attribute__((noinline)) union cred *take_slowly(u32 gfp)
-{
+	long *users = kd_may_retag(gfp) ? kd_heap_enter() : NULL;
 	union cred *cred = NULL;
 
-	while (!cred && kd_may_retag(gfp) && grow())
-		cred = take(0);
-	for (u32 left = KEEPER_MILLISECONDS; !cred && left && READ_ONCE(kd_creds_on); left -= 10) {
-		msleep(10);
-		cred = take(0);
+	while (users && !cred && READ_ONCE(kd_creds_on) && grow(this_node(), false))
+		cred = try_take();
+	kd_heap_leave(users);
+	return cred;
+}
+
+/* No caller waits for the keeper, or fails where the kernel's cache would serve it. */
+static __attribute__((noinline)) union cred *take_slowly(u32 gfp)
+{
+	union cred *cred;
+	struct kd_held held;
+
+	if (!READ_ONCE(kd_creds_on)) {
+		if (!(cred = kmem_cache_alloc(cred_jar, gfp)) || !READ_ONCE(kd_creds_on))
+			return cred;
+		/* The pool has come on meanwhile, so apply may have missed this one. */
+		kmem_cache_free(cred_jar, cred);
 	}
+	if ((cred = try_take() ?: grow_and_take(gfp)))
+		return cred;
+	cred = kmem_cache_alloc(cred_jar, gfp);
+	held = kd_creds_enter();
+	if (READ_ONCE(kd_creds_on))
+		WRITE_ONCE(kd_vault->has_unkeyed, true);
+	kd_leave(held);
 	return cred;
 }
 
 /* In place of kmem_cache_alloc(), inside a hook that has opened the key. It may sleep. */
 void *kd_hook_new_cred(union kmem_cache *cache, u32 gfp)
 {
-	union cred *cred;
-	long *users;
+	return cache != cred_jar ? kmem_cache_alloc(cache, gfp) : try_take() ?: take_slowly(gfp);
+}
 
-	if (cache != cred_jar)
-		return kmem_cache_alloc(cache, gfp);
-	while (!READ_ONCE(kd_creds_on) || !(users = kd_heap_enter())) {
-		cred = kmem_cache_alloc(cache, gfp);
-		if (!cred || !READ_ONCE(kd_creds_on))
-			return cred;
-		/* The pool has come on meanwhile, so apply may have missed this one. */
-		kmem_cache_free(cache, cred);
+/* Can the kernel have prepared this cred? Interrupts off. */
+bool kd_is_genuine_cred(const union cred *cred)
+{
+	return kd_cred_at((ulong)cred) == cred ||
+	       (READ_ONCE(kd_vault->has_unkeyed) && in_direct_map((ulong)cred) &&
+		kd_entry_at((ulong)cred) &&
+		head_page(page_at((ulong)cred))->slab_cache == cred_jar);
+}
+
+/* Interrupts off, with the key open. */
+static void give(union cred *cred)
+{
+	struct kd_cred_cpu *cpu = kd_cred_cpu(cpu_number());
+	u32 node = kd_node_of_cred((ulong)cred);
+
+	kd_spin_lock(&cpu->locked);
+	if (cpu->spare[node].count == 2 * BATCH) {
+		give_to_node(&kd_vault->nodes[node], &cpu->spare[node]);
+		if (!READ_ONCE(is_timed) && has_surplus(&kd_vault->nodes[node]))
+			kd_keeper_wake();
 	}
-	cred = take(0) ?: take_slowly(gfp);
-	kd_heap_leave(users);
-	if (cred)
-		return memset(cred, 0, sizeof(*cred));
-	return READ_ONCE(kd_creds_on) ? NULL : kmem_cache_alloc(cache, gfp);
+	kd_cred_push(&cpu->spare[node], cred);
+	store_release(cpu->locked, false);
 }
 
 /* In place of kmem_cache_free(). Any context but an NMI. */
 void kd_hook_free_cred(union kmem_cache *cache, union cred *cred)
 {
-	ulong flags = irq_save();
+	struct kd_held held = kd_creds_enter();
 	bool is_kept = cache == cred_jar && READ_ONCE(is_collecting);
+	/* Until then, the page of one from before apply may be about to get the key. */
+	bool is_sealed = load_acquire(kd_creds_sealed);
+	bool has_key = is_kept && kd_key_at((ulong)cred) == KD_KEY_SEALED;
 
-	if (is_kept && kd_key_at((ulong)cred) == KD_KEY_SEALED &&
-	    !kd_is_adopted_page((ulong)cred)) {
-		add_spares(&cred, 1, 0);
-		if (has_surplus())
-			kd_keeper_wake();
-	} else if (is_kept) {
-		/* It is from before apply, and its page may have the key or be about to get it. */
-		retire(&(struct group){ .first = &cred, .count = 1 });
+	if ((is_kept &= has_key || !is_sealed)) {
+		memset(cred, 0, sizeof(*cred));
+		if (has_key && !kd_is_adopted_page((ulong)cred))
+			give(cred);
+		else
+			kd_cred_retire(cred);
 	}
-	irq_restore(flags);
+	kd_leave(held);
 	if (!is_kept)
 		kmem_cache_free(cache, cred);
 }
 
-static void drain(void *head);
-
-/* Needs the lock. */
-static bool begin_batch(void)
+/* Needs the key. */
+static void empty_caches(u32 node)
 {
-	kd_vault->draining = kd_vault->dying;
-	kd_vault->dying = NULL;
-	return kd_vault->is_draining = kd_vault->draining;
+	for (u32 number = 0; number < nr_cpu_ids; number++) {
+		struct kd_cred_cpu *cpu = kd_cred_cpu(number);
+		ulong flags = irq_save();
+
+		kd_spin_lock(&cpu->locked);
+		kd_cred_pool_add(node, &cpu->spare[node]);
+		store_release(cpu->locked, false);
+		irq_restore(flags);
+	}
 }
 
-/* RCU's callback. */
-static void drain(void *head __unused)
+/* Give back what can be of so many unused creds. Needs the key. */
+static void trim(u32 number, ulong count)
 {
-	u32 previous = kd_creds_open();
-	struct kd_held held;
-	bool has_more;
+	struct kd_cred_node *node = &kd_vault->nodes[number];
+	struct kd_cred_list creds = {};
 
-	for (union cred *cred; (cred = pop(&kd_vault->draining));)
-		put_cred_rcu(cred->bytes + OFFSET__cred__rcu);
-	held = lock();
-	has_more = begin_batch();
-	unlock(held);
-	if (has_more)
-		call_rcu(&batch, drain);
+	for (; creds.count < count && spares_of(node) > RESERVE; kd_yield())
+		take_from_node(node, &creds, spares_of(node) - RESERVE);
+	WRITE_ONCE(node->stuck, kd_cred_slabs_return(number, &creds));
+}
+
+/* Its CPUs take another node's creds, though it may have memory free again. */
+static bool is_borrowing(u32 node)
+{
+	return READ_ONCE(kd_vault->nodes[node].source) != node && has_memory(node);
+}
+
+static void tend_node(u32 number, bool is_due, bool must_shrink)
+{
+	struct kd_cred_node *node = &kd_vault->nodes[number];
+	u32 previous = kd_creds_open();
+
+	if (must_shrink) {
+		empty_caches(number);
+		trim(number, spares_of(node));
+	} else if (is_due && has_surplus(node) && READ_ONCE(node->fewest) > SURPLUS / 4) {
+		trim(number, READ_ONCE(node->fewest) - SURPLUS / 4);
+	}
+	if (is_due)
+		WRITE_ONCE(node->fewest, spares_of(node));
+	if (is_due && is_borrowing(number))
+		WRITE_ONCE(node->source, number);
+	if (__atomic_exchange_n(&node->needs_refill, false, __ATOMIC_SEQ_CST) &&
+	    spares_of(&kd_vault->nodes[READ_ONCE(node->source)]) < RESERVE)
+		grow(number, true);
 	kd_creds_close(previous);
 }
 
-/* In place of call_rcu(), which would link its queue through the creds, and fault on each. */
-void kd_hook_retire_cred(char *head, void (*function)(void *head))
+/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+long kd_cred_pool_tend(void)
 {
-	ulong flags = irq_save();
-	bool is_ours = READ_ONCE(kd_creds_on) && function == put_cred_rcu, is_first = false;
+	static struct kd_timer timer __core_writes;
+	bool must_shrink = __atomic_exchange_n(&is_pressed, false, __ATOMIC_SEQ_CST);
+	bool is_due = kd_timer_ends(&timer);
 
-	if (is_ours) {
-		struct kd_held held = lock();
-
-		push(&kd_vault->dying, (void *)head - OFFSET__cred__rcu);
-		is_first = !kd_vault->is_draining && begin_batch();
-		unlock(held);
+	for (u32 node = 0; node < nr_node_ids; node++) {
+		if (is_due || must_shrink || READ_ONCE(kd_vault->nodes[node].needs_refill))
+			tend_node(node, is_due, must_shrink);
+		if (!timer.due && (has_surplus(&kd_vault->nodes[node]) || is_borrowing(node)))
+			kd_timer_start(&timer, IDLE_MILLISECONDS);
 	}
-	irq_restore(flags);
-	if (!is_ours)
-		call_rcu(head, function);
-	else if (is_first)
-		call_rcu(&batch, drain);
+	WRITE_ONCE(is_timed, timer.due != 0);
+	return kd_timer_left(&timer);
 }
 
+/* For the shrinker: about how much memory could be given back. Any context. */
+ulong kd_cred_pool_idle_pages(void)
+{
+	ulong flags = irq_save(), count = 0;
+
+	for (u32 number = 0; READ_ONCE(kd_creds_on) && number < nr_node_ids; number++) {
+		const struct kd_cred_node *node = &kd_vault->nodes[number];
+		ulong spares = spares_of(node), kept = RESERVE + READ_ONCE(node->stuck);
+
+		count += spares > kept ? spares - kept : 0;
+	}
+	irq_restore(flags);
+	return count * cred_jar->size / PAGE_SIZE;
+}
+
+/* Reclaim cannot change keys, so the keeper gives the memory back. Any context. */
+void kd_cred_pool_shrink(void)
+{
+	if (!__atomic_exchange_n(&is_pressed, true, __ATOMIC_SEQ_CST))
+		kd_keeper_wake();
+}
+
+/* These two need kd_lock. */
+void kd_cred_pool_fill(void)
+{
+	for (u32 node = 0; node < nr_node_ids; node++)
+		if (has_memory(node))
+			grow(node, true);
+}
+
+void kd_cred_pool_start(void)
+{
+	is_timed = is_pressed = false;
+	kd_set(is_collecting, true);
+	kd_cred_pool_fill();
+}
+
+static void free_all(union cred *first)
+{
+	for (union cred *next; first; first = next, kd_yield()) {
+		next = first->next;
+		kmem_cache_free(cred_jar, first);
+	}
+}
+
+/* No page has a key any more. */
 void kd_cred_pool_dissolve(void)
 {
-	while (load_acquire(kd_vault->is_draining))
-		msleep(10);
 	is_collecting = false;
 	/* Whoever uses the vault has interrupts off. */
 	kick_all_cpus_sync();
-	for (union cred *cred; (cred = pop(&kd_vault->spare) ?: pop(&kd_vault->retired));)
-		kmem_cache_free(cred_jar, cred);
-	stuck = 0;
+	for (u32 node = 0; node < nr_node_ids; node++) {
+		empty_caches(node);
+		free_all(kd_vault->nodes[node].spare.first);
+	}
+	free_all(kd_vault->retired);
 }

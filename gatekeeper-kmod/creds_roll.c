@@ -10,7 +10,8 @@
 #define MOST_ROWS (8UL << 20)
 /* No task takes fewer pages, with its stack. */
 #define TASK_PAGES 6
-#define PROBES 256
+/* In each table. The keeper adds the next when a task needs more than half as many in the last. */
+#define PROBES 32
 /* In rows. Tasks lie close together, so the next place to try lies far away. */
 #define STRIDE 0x9e3779b1UL
 #define ENOSYS 38
@@ -26,20 +27,45 @@ static const struct kd_row nobody;
 const struct kd_row *kd_roll = &nobody;
 ulong kd_roll_mask;
 
-ulong kd_roll_bytes(void)
+/* Sleeps. A table that could not be keyed is not used, and is keyed at the next attempt. */
+static bool add_table(ulong bytes)
+{
+	struct kd_roll_table *table = &kd_vault->roll[kd_vault->roll_tables];
+	u32 previous = kd_creds_open();
+	bool is_added = (table->rows = table->rows ?: vzalloc(bytes)) &&
+			kd_retag((ulong)table->rows, bytes, KD_KEY_SEALED);
+
+	if (is_added) {
+		table->mask = bytes - sizeof(struct kd_row);
+		store_release(kd_vault->roll_tables, kd_vault->roll_tables + 1);
+	}
+	WRITE_ONCE(kd_vault->roll_is_crowded, false);
+	kd_creds_close(previous);
+	return is_added;
+}
+
+/* A system call is quickest for a task in the first table, so that has room for all as a rule. */
+bool kd_roll_start(void)
 {
 	ulong rows = LEAST_ROWS;
 
 	while (rows < MOST_ROWS && rows < 2UL * max_threads && rows < _totalram_pages / TASK_PAGES)
 		rows *= 2;
-	return rows * sizeof(struct kd_row);
+	if (!add_table(rows * sizeof(struct kd_row)))
+		return false;
+	kd_set(kd_roll, kd_vault->roll->rows);
+	kick_all_cpus_sync();
+	kd_set(kd_roll_mask, kd_vault->roll->mask);
+	return true;
 }
 
-void kd_roll_start(ulong bytes)
+/* In the keeper. */
+void kd_roll_tend(void)
 {
-	kd_set(kd_roll, kd_vault->roll);
-	kick_all_cpus_sync();
-	kd_set(kd_roll_mask, bytes - sizeof(struct kd_row));
+	u32 count = kd_vault->roll_tables;
+
+	if (READ_ONCE(kd_vault->roll_is_crowded) && count < KD_ROLL_TABLES)
+		add_table(2 * (kd_vault->roll[count - 1].mask + sizeof(struct kd_row)));
 }
 
 void kd_roll_stop(void)
@@ -50,29 +76,43 @@ void kd_roll_stop(void)
 	kick_all_cpus_sync();
 }
 
+void kd_roll_dissolve(void)
+{
+	kd_for_each(table, kd_vault->roll, kd_vault->roll + KD_ROLL_TABLES)
+		vfree(table->rows);
+}
+
 static struct kd_row *probe(const union task_struct *task, ulong attempt)
 {
+	const struct kd_roll_table *table = &kd_vault->roll[attempt / PROBES];
 	ulong offset = ((ulong)task >> KD_ROLL_SHIFT) + attempt * STRIDE * sizeof(struct kd_row);
 
-	return (void *)kd_vault->roll + (offset & kd_roll_mask);
+	return (void *)table->rows + (offset & table->mask);
+}
+
+static ulong all_probes(void)
+{
+	return load_acquire(kd_vault->roll_tables) * PROBES;
+}
+
+/* A task's row, or NULL. Interrupts off. */
+struct kd_row *kd_row_of(const union task_struct *task)
+{
+	for (ulong attempt = 0, end = all_probes(); attempt < end; attempt++)
+		if (READ_ONCE(probe(task, attempt)->task) == task)
+			return probe(task, attempt);
+	return NULL;
 }
 
 /*
- * Interrupts off. Adding needs the key, and believes the task; NULL then means that there is no
- * room. Only the task itself adds its row, or its maker, or apply while neither can run.
+ * Add a row for a task that has none, with the cred that it has. If there is no room, the task
+ * tries again at each of its system calls. Interrupts off, with the key open.
  */
-struct kd_row *kd_row_of(const union task_struct *task, bool adds)
+void kd_row_add(const union task_struct *task)
 {
-	for (ulong attempt = 0; attempt < PROBES; attempt++)
-		if (READ_ONCE(probe(task, attempt)->task) == task)
-			return probe(task, attempt);
-	return adds ? kd_row_for(task) : NULL;
-}
+	ulong attempt = 0, end = all_probes();
 
-/* That, for one that is known to have none. A row that is left from another task is used again. */
-struct kd_row *kd_row_for(const union task_struct *task)
-{
-	for (ulong attempt = 0; attempt < PROBES; attempt++) {
+	for (; attempt < end; attempt++) {
 		struct kd_row *row = probe(task, attempt);
 		const union task_struct *found = NULL;
 
@@ -80,10 +120,30 @@ struct kd_row *kd_row_for(const union task_struct *task)
 						__ATOMIC_RELAXED) ||
 		    found == task) {
 			row->cred = kd_creds_of(task)->real_cred;
-			return row;
+			break;
 		}
 	}
-	return NULL;
+	if (attempt >= end - PROBES / 2 && !READ_ONCE(kd_vault->roll_is_crowded)) {
+		WRITE_ONCE(kd_vault->roll_is_crowded, true);
+		kd_keeper_wake();
+	}
+}
+
+/* Note the cred that a task has. Called by the task or by apply, with interrupts off and the key.
+ */
+void kd_roll_record(const union task_struct *task)
+{
+	bool is_contested = READ_ONCE(kd_vault->is_enrolling);
+	struct kd_row *row;
+
+	if (is_contested)
+		kd_spin_lock(&kd_vault->enrolment_locked);
+	if ((row = kd_row_of(task)))
+		row->cred = READ_ONCE(kd_creds_of(task)->real_cred);
+	else
+		kd_row_add(task);
+	if (is_contested)
+		store_release(kd_vault->enrolment_locked, false);
 }
 
 /*
@@ -133,11 +193,11 @@ bool kd_system_call_is_refused(void)
 
 	if (!READ_ONCE(kd_creds_sealed))
 		return false;
-	/* It was being forked during apply. */
-	if (!(row = kd_row_of(task, false))) {
+	/* It was being forked during apply, or while the roll was full. */
+	if (!(row = kd_row_of(task))) {
 		struct kd_held held = kd_creds_enter();
 
-		kd_row_for(task);
+		kd_row_add(task);
 		kd_leave(held);
 		return false;
 	}

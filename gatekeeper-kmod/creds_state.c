@@ -6,6 +6,8 @@
 
 struct kd_vault *kd_vault;
 bool kd_creds_on, kd_creds_sealed;
+/* How often the pool has come on. */
+static ulong starts;
 
 /* Any context and any rights. kd_leave() undoes it. */
 struct kd_held kd_creds_enter(void)
@@ -33,15 +35,25 @@ void kd_creds_close(u32 previous)
 	kofferdam_close(previous);
 }
 
-static bool make_vault(ulong roll_bytes)
+static bool make_vault(void)
 {
-	struct kd_vault *vault = vzalloc(PAGE_SIZE + roll_bytes);
+	const ulong line = sizeof(struct kd_cred_node);
+	ulong cpu_bytes = sizeof(struct kd_cred_cpu) + nr_node_ids * sizeof(struct kd_cred_list);
+	ulong bytes;
+	struct kd_vault *vault;
 
-	if (!vault)
+	_Static_assert(sizeof(*vault) <= PAGE_SIZE, "the vault has outgrown its page");
+	cpu_bytes = (cpu_bytes + line - 1) / line * line;
+	bytes = PAGE_SIZE + nr_node_ids * line + nr_cpu_ids * cpu_bytes;
+	if (!(vault = vzalloc(bytes)))
 		return false;
-	vault->roll = (void *)vault + PAGE_SIZE;
+	vault->nodes = (void *)vault + PAGE_SIZE;
+	vault->cpus = vault->nodes + nr_node_ids;
+	vault->cpu_bytes = cpu_bytes;
+	for (u32 node = 0; node < nr_node_ids; node++)
+		vault->nodes[node].source = node;
 	kd_set(kd_vault, vault);
-	return kd_retag((ulong)vault, PAGE_SIZE + roll_bytes, KD_KEY_SEALED);
+	return kd_cred_batches_start(vault) && kd_retag((ulong)vault, bytes, KD_KEY_SEALED);
 }
 
 static bool is_unhooked_call(const struct kd_search *search __unused, ulong address)
@@ -49,51 +61,63 @@ static bool is_unhooked_call(const struct kd_search *search __unused, ulong addr
 	return kd_is_unhooked(KD_CRED_SITES(KD_IS_AFTER) false, address);
 }
 
-static bool enrol(union task_struct *task, const struct kd_search *search __unused)
-{
-	kd_creds_claim(task, false);
-	return !kd_row_of(task, true);
-}
-
-static bool claim_drafts(union task_struct *task, const struct kd_search *search __unused)
-{
-	kd_creds_claim(task, true);
-	return false;
-}
-
-/* All CPUs stopped. */
-static int enrol_all(void *unused __unused)
-{
-	struct kd_held held = kd_creds_enter();
-	struct kd_search homeless = {};
-
-	kd_search_tasks(&homeless, enrol);
-	kd_search_tasks(&(struct kd_search){}, claim_drafts);
-	kd_leave(held);
-	return homeless.count ? -ENOMEM : 0;
-}
-
-/* The hooks are in, and the heaps are on. */
+/* The hooks are in, and the heaps are on. Nothing is refused before kd_creds_seal(). */
 int kd_creds_start(void)
 {
-	ulong roll_bytes = kd_roll_bytes();
-	int error;
-
 	kd_for_each_possible_cpu(cpu)
 		kd_cpu(cpu)->cred_openings = kd_cpu(cpu)->cred_faults = 0;
 	/* One that sleeps on would get a cred with no key, which could not be committed. */
-	kd_await_none(is_unhooked_call, STRAY_ROUNDS);
-	if (!make_vault(roll_bytes) || !kd_cred_pool_start())
+	if (!kd_await_none(is_unhooked_call, STRAY_ROUNDS))
+		return -EAGAIN;
+	if (!make_vault() || !kd_roll_start())
 		return -ENOMEM;
-	kd_roll_start(roll_bytes);
+	kd_stashes_start();
+	kd_cred_pool_start();
+	kd_set(starts, starts + 1);
 	kd_set(kd_creds_on, true);
 	/* After this every cred of the kernel's own is filled in, and none goes back to it. */
 	synchronize_rcu_tasks();
-	if ((error = kd_creds_adopt() ?: kd_stop_machine(enrol_all, NULL)))
-		return error;
-	kd_set(kd_creds_sealed, true);
-	kd_keeper_wake();
 	return 0;
+}
+
+static bool seal(struct kd_early_creds *found)
+{
+	if (!kd_creds_adopt(found))
+		return false;
+	kd_creds_enrol_tasks();
+	kd_set(kd_creds_sealed, true);
+	/* This takes the free places beside the adopted creds. */
+	kd_cred_pool_fill();
+	return true;
+}
+
+/* The number of the start that is yet to be sealed, or 0. Needs kd_lock. */
+static ulong unsealed_start(void)
+{
+	return kd_creds_on && !kd_creds_sealed ? starts : 0;
+}
+
+/*
+ * The end of apply, which takes kd_lock itself. The search grows with memory, so modules can load
+ * meanwhile, and another request may revert.
+ */
+void kd_creds_seal(void)
+{
+	struct kd_early_creds found = {};
+	ulong start;
+	bool is_whole;
+
+	mutex_lock(&kd_lock);
+	start = unsealed_start();
+	mutex_unlock(&kd_lock);
+	if (!start)
+		return;
+	is_whole = kd_creds_find(&found);
+	mutex_lock(&kd_lock);
+	if (unsealed_start() == start && !(is_whole && seal(&found)))
+		kd_notice("there is not enough memory to seal credentials; apply again");
+	mutex_unlock(&kd_lock);
+	vfree(found.addresses);
 }
 
 /* Nothing is refused from here on. The pool still takes back what is freed. */
@@ -111,7 +135,10 @@ void kd_creds_dissolve(void)
 {
 	if (!kd_vault)
 		return;
+	kd_cred_batches_dissolve();
 	kd_cred_pool_dissolve();
+	kd_stashes_dissolve();
+	kd_roll_dissolve();
 	kd_creds_disown();
 	vfree(kd_vault);
 	kd_vault = NULL;
@@ -120,10 +147,14 @@ void kd_creds_dissolve(void)
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
 long kd_creds_tend(void)
 {
+	long pool, stashes;
+
 	if (!READ_ONCE(kd_creds_on))
 		return 0;
-	kd_cred_pool_tend();
-	return kd_stashes_tend();
+	kd_roll_tend();
+	pool = kd_cred_pool_tend();
+	stashes = kd_stashes_tend();
+	return pool && (!stashes || pool < stashes) ? pool : stashes;
 }
 
 static bool is_unkeyed(union task_struct *task, const struct kd_search *search __unused)

@@ -67,7 +67,7 @@ static bool is_for_reference(union cred *cred, const struct kd_store *store)
 /* No writer can make a draft its own. */
 static bool spares_owner(const union cred *cred, ulong address, ulong size)
 {
-	return address + size <= (ulong)&cred->owner ||
+	return address + size <= (ulong)&cred->maker ||
 	       (address >= (ulong)(&cred->owner + 1) && address + size <= (ulong)(cred + 1));
 }
 
@@ -125,45 +125,76 @@ static bool may_fill(union cred *cred, const struct kd_violation *violation, ulo
 		kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)));
 }
 
-static bool carry_out_count(union cred *cred, struct pt_regs *regs, ulong address, bool is_strict)
+/*
+ * A draft is not committed yet, so a correct module may write one that is not its task's own, or
+ * fill in the task's own for the kernel, as the init function of a user mode helper does.
+ */
+static bool is_doubtful(union cred *cred, const struct kd_violation *violation, ulong address,
+			ulong size, u64 word)
+{
+	if (!READ_ONCE(cred->owner) || !READ_ONCE(*(kd_usage *)kd_usage_of(cred)) ||
+	    !cred->user_ns || !spares_owner(cred, address, size) || !kd_is_believed(word))
+		return false;
+	return kd_is_own_draft(cred) ||
+	       kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)) ||
+	       kd_module_prepares_creds(kd_calling_module(violation->regs));
+}
+
+static bool decode(struct pt_regs *regs, ulong address, struct kd_faulted *faulted)
 {
 	u32 previous = kd_open(KD_RIGHTS_HANDLER);
-	struct kd_faulted faulted;
-	bool is_one = previous && kd_store_decode(regs, &faulted) &&
-		      faulted.store.address == address && is_for_reference(cred, &faulted.store);
+	bool is_known =
+		previous && kd_store_decode(regs, faulted) && faulted->store.address == address;
 
-	if (is_one && !is_strict) {
-		kd_count_site_note(regs->ip);
-		kd_store_run(&faulted.store);
-		kd_store_retire(regs, &faulted);
-	}
 	kofferdam_close(previous);
-	return is_one;
+	return is_known;
+}
+
+/* This saves the second exception, which ends a single step. */
+static enum kd_cred_verdict emulate(struct pt_regs *regs, struct kd_faulted *faulted, bool is_count)
+{
+	u32 previous = kd_open(KD_RIGHTS_HANDLER);
+
+	if (is_count)
+		kd_count_site_note(regs->ip);
+	kd_store_run(&faulted->store);
+	kd_store_retire(regs, faulted);
+	kofferdam_close(previous);
+	return KD_CRED_DONE;
 }
 
 /* For a sealed page that is neither a table nor the image's. */
 enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
 {
 	ulong address = kd_direct_address(violation->address), size;
+	struct pt_regs *regs = violation->regs;
 	/* A strict compartment needs a grant too, and a debugger expects its exception. */
-	bool must_step = kd_is_strict(word) || violation->regs->flags & X86_EFLAGS_TF;
+	bool must_step = kd_is_strict(word) || regs->flags & X86_EFLAGS_TF, is_known, is_inside;
+	struct kd_faulted faulted;
 	union cred *cred;
 
 	if (!READ_ONCE(kd_creds_sealed))
 		return KD_CRED_PERMITTED;
 	kd_count(cred_faults);
 	cred = kd_cred_at(address);
-	if (cred && carry_out_count(cred, violation->regs, address, must_step))
-		return must_step ? KD_CRED_PERMITTED : KD_CRED_DONE;
-	size = violation->size ?: kd_access_size(violation) ?: sizeof(u64);
+	is_known = cred && decode(regs, address, &faulted);
+	if (is_known && is_for_reference(cred, &faulted.store))
+		return must_step ? KD_CRED_PERMITTED : emulate(regs, &faulted, true);
+	size = is_known ? kd_store_size(&faulted.store)
+			: violation->size ?: kd_access_size(violation) ?: sizeof(u64);
 	if (!cred && kd_is_adopted_page(address) && !(cred = kd_cred_at(address + size - 1)))
 		return KD_CRED_PERMITTED;
-	if ((cred && address >= (ulong)cred && may_fill(cred, violation, address, size, word)) ||
-	    (kd_is_believed(word) && kd_is_trusted_code(violation->regs)))
+	is_inside = cred && address >= (ulong)cred;
+	if (is_inside && may_fill(cred, violation, address, size, word))
+		return is_known && !must_step ? emulate(regs, &faulted, false) : KD_CRED_PERMITTED;
+	if (kd_is_believed(word) && kd_is_trusted_code(regs))
 		return KD_CRED_PERMITTED;
 	violation->owner = KD_CREDS_OWNER;
 	if (cred)
 		snprintf(violation->place, KD_TEXT_SIZE, "cred+0x%lx",
-			 address > (ulong)cred ? address - (ulong)cred : 0);
+			 is_inside ? address - (ulong)cred : 0);
+	if (is_inside && is_doubtful(cred, violation, address, size, word) &&
+	    kd_allow_doubtful(violation))
+		return KD_CRED_PERMITTED;
 	return KD_CRED_REFUSED;
 }

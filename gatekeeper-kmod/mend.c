@@ -268,6 +268,13 @@ void kd_mend_with(void (*function)(void))
 	kd_unlock_kprobes();
 }
 
+/* All CPUs stopped. Each patch is of one instruction, so no task can be in the middle of it. */
+static int write_pending(void *unused __unused)
+{
+	kd_patches_write();
+	return 0;
+}
+
 static void mend_everywhere(void)
 {
 	ulong start = (ulong)_stext, stop;
@@ -275,7 +282,9 @@ static void mend_everywhere(void)
 	kd_pages_lock();
 	for (; kd_pages_next_code(&start, &stop); start = stop)
 		mend_range((u8 *)start, (u8 *)stop, NULL);
-	kd_sites_write_pending();
+	if (kd_patches_pending())
+		kd_patch_stopped(write_pending, NULL);
+	kd_patches_drop_pending();
 	kd_pages_unlock();
 }
 
@@ -307,7 +316,8 @@ void kd_mend_static_call(const u8 *site)
 	/* Both a site and a trampoline are followed by more code, at least a trap. */
 	if (begin(&previous)) {
 		mend_range(site, site + BRANCH_SIZE + 2, NULL);
-		kd_sites_write_pending();
+		kd_patches_write_branch(site);
+		kd_patches_drop_pending();
 	}
 	end(previous);
 }

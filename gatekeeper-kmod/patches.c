@@ -16,6 +16,7 @@ static struct kd_patch *patches_end = patches;
 		if (READ_ONCE(patch->site))
 
 void *get_kprobe(const void *address);
+void text_poke_sync(void);
 
 /* A patch that changes nothing yet. */
 void kd_patch_init(struct kd_patch *patch, u8 *site, u32 size, u32 flags)
@@ -102,18 +103,22 @@ bool kd_is_probed(const u8 *site, u32 size)
 	return found;
 }
 
-static bool holds(const struct kd_patch *patch, const u8 *bytes)
+/* Does the site hold what was written there? */
+static bool is_in_place(const struct kd_patch *patch)
 {
 	u8 code[KD_PATCH_SIZE];
 
-	return !copy_from_kernel_nofault(code, patch->site, patch->size) &&
-	       !memcmp(code, bytes, patch->size);
+	if (copy_from_kernel_nofault(code, patch->site, patch->size))
+		return false;
+	return patch->is_trap
+		       ? *code == OP_INT3 && !memcmp(code + 1, patch->old + 1, patch->size - 1)
+		       : !memcmp(code, patch->new, patch->size);
 }
 
 /* Mended code can be freed, or written anew as a static call is. Nothing then leads to its slot. */
 static bool is_obsolete(const struct kd_patch *patch)
 {
-	return patch->flags & KD_PATCH_MEND && patch->written && !holds(patch, patch->new) &&
+	return patch->flags & KD_PATCH_MEND && patch->written && !is_in_place(patch) &&
 	       !kd_is_probed(patch->site, patch->size);
 }
 
@@ -123,6 +128,17 @@ bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking)
 	kd_for_each_patch(patch)
 		if (patch->site < end && patch->site + patch->size > start &&
 		    (patch->flags & (having | lacking)) == having && !is_obsolete(patch))
+			return true;
+	return false;
+}
+
+/* Did a branch between these addresses lead to `target` before it was patched? Any context. */
+bool kd_patches_led_to(const u8 *start, const u8 *end, const u8 *target)
+{
+	kd_for_each_patch(patch)
+		if (within((ulong)patch->site, start, end) && patch->size >= BRANCH_SIZE &&
+		    kd_past_thunk(patch->site + patch->size +
+				  *(s32 *)(patch->old + patch->size - sizeof(s32))) == target)
 			return true;
 	return false;
 }
@@ -169,6 +185,70 @@ static void forget(struct kd_patch *patch)
 	WRITE_ONCE(patch->site, NULL);
 }
 
+/* Write the pending patch of a branch that the kernel itself patches, and in the same way. */
+void kd_patches_write_branch(const u8 *site)
+{
+	kd_for_each_patch(patch)
+		if (!patch->written && patch->site == site) {
+			text_poke_bp(patch->site, patch->new, patch->size, NULL);
+			patch->written = true;
+		}
+}
+
+/*
+ * The first half of patching code that may be running: each pending patch, which must be a jump to
+ * its slot, gets a trap on its first byte. Returns whether there was any. The caller sends those
+ * traps on to the slots, and waits until no task is left between the old instructions.
+ */
+bool kd_patches_write_traps(void)
+{
+	const u8 trap = OP_INT3;
+	bool found = false;
+
+	kd_for_each_patch(patch)
+		if (!patch->written) {
+			WRITE_ONCE(patch->is_trap, true);
+			text_poke(patch->site, &trap, sizeof(trap));
+			found = patch->written = true;
+		}
+	if (found)
+		text_poke_sync();
+	return found;
+}
+
+/* The second half. text_mutex has been free in between, so the code may be gone or probed. */
+void kd_patches_replace_traps(void)
+{
+	kd_for_each_patch(patch) {
+		bool is_ours = patch->is_trap && is_in_place(patch);
+		bool is_probed = patch->is_trap && kd_is_probed(patch->site, patch->size);
+
+		if (!patch->is_trap)
+			continue;
+		if (is_ours && !is_probed) {
+			text_poke(patch->site + 1, patch->new + 1, patch->size - 1);
+			text_poke_sync();
+		}
+		if (is_ours || is_probed) {
+			text_poke(patch->site, is_probed ? patch->old : patch->new, 1);
+			/* Also waits for each CPU that is handling the trap. */
+			text_poke_sync();
+		}
+		WRITE_ONCE(patch->is_trap, false);
+		if (!is_ours || is_probed)
+			forget(patch);
+	}
+}
+
+/* Where a trap at this address is to go on, or NULL. Any context. */
+u8 *kd_patches_slot_of_trap(ulong address)
+{
+	kd_for_each_patch(patch)
+		if ((ulong)patch->site == address && READ_ONCE(patch->is_trap))
+			return patch->slot;
+	return NULL;
+}
+
 void kd_patches_drop_pending(void)
 {
 	kd_for_each_patch(patch)
@@ -201,7 +281,7 @@ void kd_patches_status(struct kd_status *status)
 	kd_for_each_patch(patch) {
 		if (is_obsolete(patch))
 			continue;
-		status->changed_sites += !holds(patch, patch->new);
+		status->changed_sites += !is_in_place(patch);
 		status->probed_sites += kd_is_probed(patch->site, patch->size);
 		if (patch->flags & KD_PATCH_MEND)
 			status->mended++;

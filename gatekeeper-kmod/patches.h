@@ -26,6 +26,8 @@ struct kd_patch {
 	u8 *slot;
 	u8 size, flags;
 	bool written;
+	/* So far only its first byte has been written, and with a trap. */
+	bool is_trap;
 	u8 old[KD_PATCH_SIZE], new[KD_PATCH_SIZE];
 };
 
@@ -37,9 +39,14 @@ void kd_patch_add(const struct kd_patch *patch);
 const u8 *kd_past_thunk(const u8 *target);
 bool kd_is_probed(const u8 *site, u32 size);
 bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking);
+bool kd_patches_led_to(const u8 *start, const u8 *end, const u8 *target);
 bool kd_patches_surround(ulong address);
 bool kd_patches_pending(void);
 void kd_patches_write(void);
+void kd_patches_write_branch(const u8 *site);
+bool kd_patches_write_traps(void);
+void kd_patches_replace_traps(void);
+u8 *kd_patches_slot_of_trap(ulong address);
 void kd_patches_drop_pending(void);
 void kd_patches_collect(void);
 void kd_patches_restore(void);

@@ -19,7 +19,6 @@ from support import BALANCE, KILLED, assert_lands, assert_stopped, new_events, n
 from test_guest_privileged import assert_lands as assert_instruction_lands
 from test_guest_privileged import assert_left_out
 
-from kofferdam.kallsyms.btf import Kind
 from kofferdam.sgt.keys import Key
 from kofferdam.validate_keys import task_layout
 from kofferdam.validation.witness_creds import cred_keys
@@ -135,17 +134,9 @@ class TestCredentials:
         assert [event["target"] for event in found] == ["task_struct.real_cred"]
 
     @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
-    @pytest.mark.parametrize(
-        ("fault", "cause"),
-        [
-            ("commit", "a module's cred"),
-            ("commit_other", "not the task's own draft"),
-            ("commit_copy", "not a sealed cred"),
-        ],
-    )
-    def test_committing_from_a_write(self, pair, guest, module, fault, cause):
-        event = stopped(pair, module, fault, whose=early)
-        assert (event["access"], event["target"]) == ("call", f"commit_creds: {cause}")
+    def test_committing_a_cred_that_was_never_prepared(self, pair, guest, module):
+        event = stopped(pair, module, "commit_copy")
+        assert (event["access"], event["target"]) == ("call", "commit_creds: not a sealed cred")
 
     @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
     def test_a_module_overrides_and_its_counts_fault_only_once(self, pair, guest, module):
@@ -190,7 +181,7 @@ class TestCredentials:
         try:
             with new_events(guest) as found:
                 assert attempt(guest, INSIDE, "cred", offset_of(pair, "euid")) == (True, 0)
-                for fault in ("swap", "commit"):
+                for fault in ("swap", "commit_copy"):
                     assert guest.run(f"{command(OUTSIDE, fault)}; id -u") == STRANGER
             assert {(e["owner"], e["action"]) for e in found} == {("credentials", "logged")}
             assert len({event["target"] for event in found}) == 3
@@ -222,28 +213,6 @@ class TestCredentials:
                 guest.run("kofferdam-ctl apply; sleep 1", 300)
         guest.run("touch /tmp/stop; until [ -e /tmp/done ]; do sleep 0.1; done")
         assert_all_keyed(pair)
-
-    @pytest.mark.boots
-    def test_tracers_do_not_hide_who_prepares(self, guest):
-        tracing = "cd /sys/kernel/tracing; echo '*_creds' >set_ftrace_filter"
-        guest.run(f"{tracing}; echo function_graph >current_tracer")
-        try:
-            with no_events(guest):
-                guest.run(WORK["every call"][0])
-                assert attempt(guest, OUTSIDE, "override") == (True, 0)
-            assert attempt(guest, OUTSIDE, "commit") == (False, KILLED)
-        finally:
-            guest.run("cd /sys/kernel/tracing; echo nop >current_tracer; echo >set_ftrace_filter")
-
-    @pytest.mark.boots
-    def test_nor_does_a_bpf_program(self, pair, guest):
-        (function,) = pair.machine.image.kernel.btf._named[Kind.FUNC, "prepare_creds"]
-        traced = f"meddle fexit {function}"
-        with no_events(guest):
-            guest.run(f"{traced} 'identity ids && {command(OUTSIDE, 'override')}'")
-        with new_events(guest) as found:
-            guest.attempt(f"{traced} '{command(OUTSIDE, 'commit')}'")
-        assert [event["target"] for event in found] == ["commit_creds: a module's cred"]
 
     @pytest.mark.boots
     def test_keys_come_off_for_a_livepatch_of_commit_creds(self, guest):
@@ -308,7 +277,7 @@ def test_a_policy_can_leave_them_open(newest, tmp_path, policy):
     machine = Machine.of(bundle_for(newest, tmp_path / "bundle", f"format = 1\n{policy}\n", False))
     with started(newest, machine, Mode.ENFORCE) as guest:
         with no_events(guest):
-            assert guest.run(f"{command(OUTSIDE, 'commit')}; id -u") == STRANGER
+            assert guest.run(f"{command(OUTSIDE, 'commit_copy')}; id -u") == STRANGER
         report = status(guest)
     is_off = "false" in policy
     assert (report["credentials"] is None) == is_off
