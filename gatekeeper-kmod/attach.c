@@ -4,6 +4,7 @@
  * Its entries are hooked with the rules. All of this needs kd_lock.
  */
 #include "monitor.h"
+#include "tasks.h"
 
 #define LONGEST_CALL 6
 #define LONGEST_PAUSE 320
@@ -217,6 +218,36 @@ static int write_if_clear(void *data)
 	return attaching->search.count ? -EAGAIN : write_calls(attaching);
 }
 
+static int write_unsearched(void *attaching)
+{
+	return write_calls(attaching);
+}
+
+/* No task can be inside a call that already has its gate's opcode, and so is one instruction. */
+static bool has_split_call(const struct kd_sgt_module *row)
+{
+	kd_for_each_row(call, kd_sgt.calls, row->calls) {
+		const struct saved *was = &saved[call - kd_sgt.calls];
+
+		if (was->chosen && memcmp(was->old, call->opcode, call->opcode_size))
+			return true;
+	}
+	return false;
+}
+
+/* Tasks that sleep are unwound before the stop, and only those that have run since in it. */
+static int write_running(struct attaching *attaching)
+{
+	int error;
+
+	if (!has_split_call(attaching->search.module))
+		return kd_patch_stopped(write_unsearched, attaching);
+	kd_survey_begin(&attaching->search);
+	error = attaching->search.count ? -EAGAIN : kd_patch_stopped(write_if_clear, attaching);
+	kd_survey_end();
+	return error;
+}
+
 static void lock_code(void)
 {
 	kd_lock_kprobes();
@@ -243,8 +274,7 @@ static int attempt(struct attaching *attaching, bool has_run, char *refusal)
 	    !kd_code_differs(attaching->loaded.module, &row->attached, !has_run, refusal)) {
 		bind_imports(row);
 		if (choose_calls(row, &attaching->loaded, refusal))
-			error = has_run ? kd_patch_stopped(write_if_clear, attaching)
-					: write_calls(attaching);
+			error = has_run ? write_running(attaching) : write_calls(attaching);
 	}
 	unlock_code();
 	return error;

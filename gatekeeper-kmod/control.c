@@ -34,10 +34,6 @@ static long dispatch_locked(u32 command, void *data)
 		return found(kd_get_allocator(data));
 	case KD_GET_SEAL:
 		return found(kd_get_seal(data));
-	case KD_GET_TABLES:
-		if (kd_is_armed())
-			kd_tables_check(data);
-		return found(kd_is_armed());
 	case KD_GET_CREDS:
 		return found(KD_SEALS_CREDS && kd_creds_check(data));
 	case KD_GET_PROGRAM:
@@ -61,6 +57,9 @@ static long dispatch(u32 command, void *data)
 		return found(kd_get_observation(data));
 	if (command == KD_GET_SUMMARY)
 		return found(kd_get_summary(data));
+	/* The walk grows with the machine, and module loading needs kd_lock. */
+	if (command == KD_GET_TABLES)
+		return kd_tables_check(data);
 	mutex_lock(&kd_lock);
 	error = dispatch_locked(command, data);
 	mutex_unlock(&kd_lock);

@@ -47,6 +47,8 @@ static bool kernel_has_feature(const char *name)
 void kd_cpu_init(void)
 {
 	kd_has_pti = kernel_has_feature("pti");
+	kd_guards_list_gdts();
+	kd_tables_init();
 }
 
 /* Why protection cannot be switched on here, or NULL. */

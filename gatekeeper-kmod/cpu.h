@@ -60,8 +60,9 @@ struct kd_cpu {
 	u64 reporting;
 	/* For each strict compartment, a private stack that is not in use, if this is negative. */
 	long spares[KD_MAX_STRICT];
-	struct kd_shelf shelves[KD_TABLE_ORDERS];
+	struct kd_free_list tables[KD_TABLE_ORDERS];
 	u64 cred_openings, cred_faults;
+	u64 parked_writes;
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");
@@ -102,6 +103,7 @@ static inline u32 kd_read_pkrs(void)
 extern bool kd_has_pti;
 
 void kd_cpu_init(void);
+void kd_guards_list_gdts(void);
 void kd_write_pkrs(u32 rights);
 const char *kd_cpu_unfit(bool for_keys);
 void kd_cpu_enable(void);

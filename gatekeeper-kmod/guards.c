@@ -15,6 +15,9 @@ bool kd_enforcing;
 /* What a CPU that is coming up loads into CR3. */
 ulong kofferdam_boot_root;
 static const void *idt_in_use;
+/* A hash table from the address of a GDT to its CPU's number plus 1. At most half of it is in use.
+ */
+static u16 gdt_owners[4 * 8 * SIZE__cpumask];
 
 extern char idt_table[], bringup_idt_table[], cpu_tlbstate[];
 
@@ -57,18 +60,35 @@ WITHOUT_GS bool kd_is_kernels_idt(const struct descriptor_table *table)
 	return !table->limit || base == idt_in_use || base == idt_table || base == kd_parked_idt;
 }
 
-/* Any context. Each CPU's table is mapped twice, and only the second is loaded with a %gs. */
+/* Each CPU's table is mapped twice, and only the second is loaded with a %gs. */
+static inline __attribute__((always_inline)) bool is_gdt_of(u32 cpu, const void *base)
+{
+	return base == get_cpu_entry_area(cpu) || (ulong)base == kd_cpu_page(cpu);
+}
+
+/* The row for a GDT at this address, or the free one where that would go. */
+static inline __attribute__((always_inline)) u16 *gdt_row(const void *base)
+{
+	ulong at =
+		hash_address((ulong)base / PAGE_SIZE, 31 - __builtin_clz(ARRAY_SIZE(gdt_owners)));
+
+	while (gdt_owners[at] && !is_gdt_of(gdt_owners[at] - 1, base))
+		at = (at + 1) % ARRAY_SIZE(gdt_owners);
+	return &gdt_owners[at];
+}
+
+void kd_guards_list_gdts(void)
+{
+	kd_for_each_possible_cpu(cpu) {
+		*gdt_row(get_cpu_entry_area(cpu)) = cpu + 1;
+		*gdt_row((void *)kd_cpu_page(cpu)) = cpu + 1;
+	}
+}
+
+/* Any context, and no %gs. A KVM host comes here each time that it puts a virtual CPU aside. */
 WITHOUT_GS bool kd_is_kernels_gdt(const struct descriptor_table *table)
 {
-	if (!table->limit)
-		return true;
-	kd_for_each_possible_cpu(cpu)
-		if ((ulong)table->base == kd_cpu_page(cpu))
-			return true;
-	kd_for_each_possible_cpu(cpu)
-		if (table->base == get_cpu_entry_area(cpu))
-			return true;
-	return false;
+	return !table->limit || *gdt_row(table->base);
 }
 
 /* Control flow has been hijacked, and the value has landed, so not even a trap can be trusted. */

@@ -147,7 +147,5 @@ bool kd_retag_lazily(ulong address, u32 from, u32 to);
 bool kd_retag_range(ulong start, ulong size, u32 key);
 bool kd_retag_pages(union page **pages, u32 count);
 void kd_retag_alias(ulong start, ulong size);
-bool kd_retag_tables(ulong start, u32 count);
 bool kd_retag_split(ulong address);
 void kd_retag_nothing(void);
-void kd_retag_park(u32 keys);

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The threads that do what the monitor's callers cannot, since it sleeps. The keeper changes keys
- * for all pools. Callers wait for it, so whatever needs the kernel's own locks is the mender's.
+ * for all pools. Callers wait for it, so whatever needs the kernel's own locks or walks all page
+ * tables is the mender's, and the lender takes keys back from tenants.
  */
 #include "monitor.h"
 
@@ -25,11 +26,13 @@ void complete(union completion *completion);
 
 enum {
 	KEEPER,
-	MENDER
+	MENDER,
+	LENDER
 };
 
-static struct thread threads[KD_SEALS_CREDS ? 2 : 1] __core_writes;
+static struct thread threads[KD_TENANTS ? LENDER + 1 : MENDER + 1] __core_writes;
 static union task_struct *tasks[ARRAY_SIZE(threads)];
+static const char names[][16] = { "kofferdam-heap", "kofferdam-mend", "kofferdam-lend" };
 
 void kd_timer_start(struct kd_timer *timer, u32 milliseconds)
 {
@@ -58,14 +61,26 @@ static long sooner(long one, long other)
 	return one && (!other || one < other) ? one : other;
 }
 
-/* Returns in how many jiffies it is due again, or 0. */
+/* These return in how many jiffies the thread is due again, or 0. */
 static long keep(void)
 {
+	long due;
+
 	if (kd_strict_is_on())
 		kd_stacks_refill();
-	kd_tables_tend();
-	kd_pools_tend();
-	return sooner(KD_SEALS_CREDS ? kd_creds_tend() : 0, KD_TENANTS ? kd_tenants_tend() : 0);
+	kd_table_pool_tend();
+	due = kd_strays_key();
+	due = sooner(due, kd_pools_tend());
+	return sooner(due, KD_SEALS_CREDS ? kd_creds_tend() : 0);
+}
+
+static long work(ulong index)
+{
+	if (KD_TENANTS && index == LENDER)
+		return kd_tenants_tend();
+	if (index == MENDER)
+		return sooner(KD_SEALS_CREDS ? kd_count_sites_mend() : 0, kd_strays_walk());
+	return keep();
 }
 
 static int run(void *index)
@@ -73,7 +88,7 @@ static int run(void *index)
 	struct thread *thread = &threads[(ulong)index];
 
 	while (!READ_ONCE(thread->is_stopping)) {
-		long due = KD_SEALS_CREDS && index ? kd_count_sites_mend() : keep();
+		long due = work((ulong)index);
 
 		wait_for_completion_interruptible_timeout(&thread->work, due ?: __LONG_MAX__);
 	}
@@ -82,7 +97,7 @@ static int run(void *index)
 	return 0;
 }
 
-/* These two work in any context. */
+/* These work in any context. */
 void kd_keeper_wake(void)
 {
 	irq_work_queue(&threads[KEEPER].waker);
@@ -90,8 +105,15 @@ void kd_keeper_wake(void)
 
 void kd_mender_wake(void)
 {
-	irq_work_queue(&threads[MENDER % ARRAY_SIZE(threads)].waker);
+	irq_work_queue(&threads[MENDER].waker);
 }
+
+#if KD_TENANTS
+void kd_lender_wake(void)
+{
+	irq_work_queue(&threads[LENDER].waker);
+}
+#endif
 
 static void wake(union irq_work *waker)
 {
@@ -107,8 +129,7 @@ int kd_threads_start(void)
 		memset(&threads[i], 0, sizeof(*threads));
 		list_init((void *)threads[i].work.bytes + OFFSET__completion__wait__task_list);
 		init_hard_irq_work(&threads[i].waker, wake);
-		task = kthread_create_on_node(run, (void *)i, NO_NODE,
-					      i == KEEPER ? "kofferdam-heap" : "kofferdam-mend");
+		task = kthread_create_on_node(run, (void *)i, NO_NODE, "%s", names[i]);
 		if (is_error(task)) {
 			kd_threads_stop();
 			return -ENOMEM;
@@ -119,7 +140,7 @@ int kd_threads_start(void)
 	return 0;
 }
 
-/* The keeper goes last, since the mender may need it. */
+/* The keeper goes last, since the others may need it. */
 void kd_threads_stop(void)
 {
 	for (u32 i = ARRAY_SIZE(threads); i--;) {

@@ -32,9 +32,10 @@ enum kd_mark {
 };
 
 /* Unused blocks, linked through their first words. */
-struct kd_shelf {
+struct kd_free_list {
 	void *first;
-	ulong count;
+	u32 count;
+	bool locked;
 };
 
 static inline __attribute__((always_inline)) enum kd_mark kd_mark_of(u64 entry)
@@ -97,24 +98,48 @@ static inline u32 kd_open_tables(void)
 }
 
 /* paging_pool.c */
+extern bool kd_table_pool_on;
 int kd_table_pool_start(void);
 void kd_table_pool_stop(void);
 void kd_table_pool_dissolve(void);
-void kd_table_pool_tend(void);
+union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve);
 bool kd_table_pool_give(union page *page, u32 order);
+bool kd_table_pool_grow(u32 node, u32 order);
+void kd_table_pool_refill(void);
+void kd_table_pool_tend(void);
+ulong kd_table_pool_spare(void);
+ulong kd_table_pool_shrink(ulong most);
 ulong kd_table_pool_bytes(void);
 
-/* paging_walk.c */
+/* retag.c */
+bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark);
+
+/* paging_keys.c */
 bool kd_is_table(ulong address);
 void kd_table_mark(const void *table, enum kd_mark mark);
+bool kd_table_has_key(const u64 *table);
+bool kd_table_key_watched(u32 slot, bool is_last_use);
+
+/* paging_strays.c */
+void kd_stray_add(u64 *table, u32 order, enum kd_mark mark);
+u32 kd_stray_slot(const u64 *table);
+bool kd_stray_link(const u64 *table, u32 level);
+void kd_strays_request_walk(void);
+bool kd_strays_are_lost(void);
+long kd_strays_key(void);
+long kd_strays_walk(void);
+void kd_strays_forget(void);
+
+/* paging_walk.c */
+void kd_tables_init(void);
+int kd_tables_start(void);
+void kd_tables_stop(void);
 int kd_tables_adopt(void);
-void kd_tables_adopt_soon(void);
-void kd_tables_tend(void);
-void kd_tables_check(struct kd_tables *tables);
+int kd_tables_check(struct kd_tables *tables);
 
 /* paging_seal.c, which only a bundle that seals them has */
 struct kd_violation;
 extern bool kd_tables_sealed;
 bool kd_table_write(struct kd_violation *violation, bool *is_done);
 void kd_tables_settle(ulong start, ulong count);
-int kd_tables_await_strays(void);
+int kd_tables_await_makers(void);

@@ -1,33 +1,41 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * New page tables come from pages that have their key already, and return there. As in the page
- * allocator, each CPU keeps a few. The shelves are the core's data, and so cost it no switch. A
- * block on a shelf has a reference, or memory hotplug would take it for free and wait for ever.
+ * Unused pages that have the key of page tables. As in the page allocator, each NUMA node has free
+ * lists, and each CPU keeps some of its node's pages and exchanges them in batches. The lists are
+ * the core's data, and so cost it no switch. A block on a list has a reference, or memory hotplug
+ * would take it for free and wait for ever.
  */
 #include "monitor.h"
 
-#define BATCH 8
-/* Blocks that are kept for callers who cannot wait, such as the splitting of a large page. */
-#define RESERVE 12
-/* And of those, for the splits that the pool itself needs in order to grow. */
-#define LAST_RESERVE 4
+/* In blocks: what a CPU takes from its node or gives back at once, and the most that it keeps. */
+#define BATCH(order) ((order) ? 4u : 16u)
+#define MOST_PER_CPU(order) (4 * BATCH(order))
+/* A node keeps these for callers that cannot grow the pool, such as the split of a large page. */
+#define RESERVE 12u
+#define REFILLED(order) (RESERVE + BATCH(order))
 #define FIRST_CHUNK_ORDER 4
 #define LAST_CHUNK_ORDER 9
-/* A shelf keeps this many pages, or this share of all memory if that is more. */
+/* A node's list keeps this many pages, or this share of a node's memory if that is more. */
 #define LEAST_SURPLUS 128
 #define SURPLUS_SHARE 1024
-#define TRIMMED 32
-#define KEEPER_MILLISECONDS 200
+/* Blocks that are given back for one flush of the TLBs. */
+#define TRIMMED 128u
+
+struct node_pool {
+	struct kd_free_list lists[KD_TABLE_ORDERS];
+	/* Pages that the kernel has been asked for and not given back, less tables from before. */
+	long grown;
+	bool wants_refill;
+} __attribute__((aligned(64)));
 
 extern const ulong _totalram_pages;
-union page *alloc_pages(u32 gfp, u32 order);
+/* A static key, which begins with its count. */
+extern const int init_on_free;
+union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes);
 void clear_page_erms(void *page);
 
-static bool on;
-static struct kd_shelf common[KD_TABLE_ORDERS] __core_writes;
-static bool locked __core_writes;
-/* All that the kernel has been asked for and not given back, less tables from before. */
-static long grown __core_writes;
+bool kd_table_pool_on;
+static struct node_pool *nodes;
 
 /* From any rights: code that a tracer has diverted would otherwise take a step for each byte. */
 static struct kd_held enter(void)
@@ -36,37 +44,55 @@ static struct kd_held enter(void)
 }
 
 /* These need enter(). */
-static void push(struct kd_shelf *shelf, void **block)
+static void push(struct kd_free_list *list, void **block)
 {
-	*block = shelf->first;
-	shelf->first = block;
-	WRITE_ONCE(shelf->count, shelf->count + 1);
+	*block = list->first;
+	list->first = block;
+	WRITE_ONCE(list->count, list->count + 1);
 }
 
-static void *pop(struct kd_shelf *shelf)
+static void *pop(struct kd_free_list *list)
 {
-	void **block = shelf->first;
+	void **block = list->first;
 
 	if (block) {
-		shelf->first = *block;
-		WRITE_ONCE(shelf->count, shelf->count - 1);
+		list->first = *block;
+		WRITE_ONCE(list->count, list->count - 1);
 	}
 	return block;
 }
 
-/* One of the two is a common shelf. */
-static void move(struct kd_shelf *from, struct kd_shelf *to, ulong count, ulong spared)
+/* The caller has the other list to itself. A CPU's list is locked before a node's. */
+static void move_from(struct kd_free_list *shared, struct kd_free_list *to, u32 count, u32 spared)
 {
-	kd_spin_lock(&locked);
-	for (; count && from->count > spared; count--)
-		push(to, pop(from));
-	store_release(locked, false);
+	if (READ_ONCE(shared->count) <= spared)
+		return;
+	kd_spin_lock(&shared->locked);
+	for (; count && shared->count > spared; count--)
+		push(to, pop(shared));
+	store_release(shared->locked, false);
+}
+
+static void move_to(struct kd_free_list *shared, struct kd_free_list *from, u32 count)
+{
+	kd_spin_lock(&shared->locked);
+	while (count--)
+		push(shared, pop(from));
+	store_release(shared->locked, false);
 }
 
 static void mark_block(void *block, u32 order, enum kd_mark mark)
 {
 	for (u32 i = 0; KD_SEALS_TABLES && i < 1u << order; i++)
 		kd_table_mark(block + i * PAGE_SIZE, mark);
+}
+
+/* The core can write the heads of the lists. */
+static void *checked(void *block)
+{
+	if (KD_SEALS_TABLES && block && kd_mark_of(kd_entry_at((ulong)block)) != KD_POOLED)
+		panic("kofferdam: the pool of page tables has been overwritten\n");
+	return block;
 }
 
 /* As the page allocator does it on any CPU that has PKS. */
@@ -84,76 +110,110 @@ static void clear(void *block, u32 order)
 	}
 }
 
-static bool is_short(u32 order)
+static bool is_short(const struct node_pool *pool, u32 order)
 {
-	return READ_ONCE(common[order].count) < (order ? RESERVE + 2 : RESERVE + 2 * BATCH);
+	return READ_ONCE(pool->lists[order].count) < REFILLED(order);
 }
 
-static bool has_surplus(u32 order, ulong margin)
+static u32 most_kept(u32 order)
 {
-	ulong pages = READ_ONCE(common[order].count) << order;
+	ulong pages = _totalram_pages / SURPLUS_SHARE / nr_node_ids;
 
-	return pages > LEAST_SURPLUS + margin && pages > _totalram_pages / SURPLUS_SHARE + margin;
+	return (pages > LEAST_SURPLUS ? pages : LEAST_SURPLUS) >> order;
 }
 
-/* A cleared block, unless that would leave fewer than `spared` on the common shelf. */
-static void *take(u32 order, enum kd_mark mark, ulong spared)
+static void take_from_node(struct node_pool *pool, u32 order, struct kd_free_list *to, u32 count,
+			   bool may_use_reserve)
 {
-	struct kd_held held = enter();
-	struct kd_shelf *own = &kd_cpu(cpu_number())->shelves[order];
-	void *block = NULL;
+	move_from(&pool->lists[order], to, count, RESERVE);
+	if (!to->count && may_use_reserve)
+		move_from(&pool->lists[order], to, 1, 0);
+	if (is_short(pool, order) && !READ_ONCE(pool->wants_refill)) {
+		WRITE_ONCE(pool->wants_refill, true);
+		kd_keeper_wake();
+	}
+}
 
-	/* A revert sends an interrupt between switching this off and emptying the shelves. */
-	if (READ_ONCE(on)) {
-		if (!own->count) {
-			move(&common[order], own, spared == RESERVE ? BATCH >> order : 1, spared);
-			if (is_short(order))
-				kd_keeper_wake();
-		}
-		block = pop(own);
+static void *take(u32 node, u32 order, bool may_use_reserve)
+{
+	struct kd_free_list one = {}, *own = &kd_cpu(cpu_number())->tables[order];
+	void *block;
+
+	if (node != kd_cpu_node()) {
+		take_from_node(&nodes[node], order, &one, 1, may_use_reserve);
+		return pop(&one);
 	}
-	/* The core can write the shelves. */
-	if (KD_SEALS_TABLES && block && kd_mark_of(kd_entry_at((ulong)block)) != KD_POOLED)
-		panic("kofferdam: the pool of page tables has been overwritten\n");
-	if (block && kd_frames_are_sound(page_at((ulong)block), order)) {
-		clear(block, order);
-		mark_block(block, order, mark);
-	} else {
-		block = NULL;
-	}
-	kd_leave(held);
+	kd_spin_lock(&own->locked);
+	if (!own->count)
+		take_from_node(&nodes[node], order, own, BATCH(order), may_use_reserve);
+	block = pop(own);
+	store_release(own->locked, false);
 	return block;
 }
 
-static void shelve(void *block, u32 order)
+/* A cleared block of this node with one reference, or NULL. Any context but NMI. */
+union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve)
 {
-	struct kd_shelf *own = &kd_cpu(cpu_number())->shelves[order];
+	struct kd_held held = enter();
+	/* A revert sends an interrupt between switching this off and emptying the lists. */
+	void *block =
+		READ_ONCE(kd_table_pool_on) ? checked(take(node, order, may_use_reserve)) : NULL;
+	bool is_usable = block && kd_frames_are_sound(page_at((ulong)block), order);
+
+	if (is_usable) {
+		clear(block, order);
+		mark_block(block, order, mark);
+	}
+	kd_leave(held);
+	return is_usable ? page_at((ulong)block) : NULL;
+}
+
+static void give_to_node(u32 node, u32 order, struct kd_free_list *from, u32 count)
+{
+	struct kd_free_list *list = &nodes[node].lists[order];
+	u32 limit = most_kept(order) + (TRIMMED >> order), before = READ_ONCE(list->count);
+
+	move_to(list, from, count);
+	if (before + count > limit)
+		kd_keeper_wake();
+}
+
+static void give(union page *page, u32 order)
+{
+	struct kd_free_list one = {}, *own = &kd_cpu(cpu_number())->tables[order];
+	void *block = (void *)page_address(page);
+	u32 node = kd_page_node(page);
 
 	mark_block(block, order, KD_POOLED);
-	store_release(page_at((ulong)block)->_refcount, 1);
-	push(own, block);
-	if (own->count <= 2UL * BATCH >> order)
+	if (READ_ONCE(init_on_free) > 0)
+		clear(block, order);
+	store_release(page->_refcount, 1);
+	if (node != kd_cpu_node()) {
+		push(&one, block);
+		give_to_node(node, order, &one, 1);
 		return;
-	move(own, &common[order], BATCH >> order, 0);
-	if (has_surplus(order, 4 * TRIMMED))
-		kd_keeper_wake();
+	}
+	kd_spin_lock(&own->locked);
+	push(own, block);
+	if (own->count > MOST_PER_CPU(order))
+		give_to_node(node, order, own, BATCH(order));
+	store_release(own->locked, false);
 }
 
 /* Take a block with no reference or charge left. False if it is no table. Any context but NMI. */
 bool kd_table_pool_give(union page *page, u32 order)
 {
 	/* kd_retag_nothing() ends with an interrupt, so a mark that is seen now has its pool. */
-	ulong flags = irq_save(), next;
-	void *block = (void *)page_address(page);
-	bool is_table = kd_mark_of(kd_walk((ulong)block, &next)), is_half = false;
+	ulong flags = irq_save(), address = page_address(page), next;
+	bool is_table = kd_mark_of(kd_walk(address, &next)), is_half = false;
 
 	if (is_table && kd_frames_are_sound(page, order)) {
 		struct kd_held held = enter();
 
 		kd_frames_clean(page, order);
 		/* The unused half of a root from before has no mark. */
-		is_half = order && !kd_is_table((ulong)block + PAGE_SIZE);
-		shelve(block, order && !is_half);
+		is_half = order && !kd_is_table(address + PAGE_SIZE);
+		give(page, order && !is_half);
 		kd_leave(held);
 	}
 	irq_restore(flags);
@@ -164,12 +224,13 @@ bool kd_table_pool_give(union page *page, u32 order)
 
 static bool add_chunk(union page *page, u32 size, u32 order)
 {
+	struct node_pool *pool = &nodes[kd_page_node(page)];
 	ulong start = page_address(page);
-	struct kd_shelf fresh = {};
+	struct kd_free_list fresh = {};
 	struct kd_held held;
 
 	/* A page with a mark comes back here, whoever frees it. */
-	if (!kd_retag_tables(start, 1 << size)) {
+	if (!kd_retag_as_tables(start, 1 << size, KD_POOLED)) {
 		if (kd_retag(start, PAGE_SIZE << size, KD_KEY_HEAP))
 			__free_pages(page, size);
 		return false;
@@ -181,159 +242,141 @@ static bool add_chunk(union page *page, u32 size, u32 order)
 			store_release(page_at(start + at)->_refcount, 1);
 		push(&fresh, (void *)start + at);
 	}
-	move(&fresh, &common[order], fresh.count, 0);
-	atomic_add(grown, 1 << size);
+	move_to(&pool->lists[order], &fresh, fresh.count);
+	atomic_add(pool->grown, 1 << size);
 	kd_leave(held);
 	return true;
 }
 
-/* Large chunks split fewer large pages. Only a single block is worth what the caller would do. */
-static bool grow(u32 order, u32 gfp)
+/*
+ * Add blocks to a node's list, out of memory that is free anyway: this neither reclaims nor uses
+ * the kernel's reserves. Large chunks split fewer large pages. The caller may change keys.
+ */
+bool kd_table_pool_grow(u32 node, u32 order)
 {
+	const u32 gfp = GFP__THISNODE | GFP__NOMEMALLOC | GFP__NOWARN;
 	long *users = kd_heap_enter();
-	u32 size = FIRST_CHUNK_ORDER, quiet = GFP__NOWARN | GFP__NORETRY;
+	u32 size = FIRST_CHUNK_ORDER;
 	union page *page = NULL;
 	bool has_grown;
 
-	while (size < LAST_CHUNK_ORDER && READ_ONCE(grown) >= 4L << size)
+	while (users && size < LAST_CHUNK_ORDER && READ_ONCE(nodes[node].grown) >= 4L << size)
 		size++;
-	gfp &= ~(GFP__ACCOUNT | GFP__COMP | GFP__ZERO);
 	for (size++; users && !page && size-- > order;)
-		page = alloc_pages(size > order ? (gfp | quiet) & ~GFP__DIRECT_RECLAIM : gfp, size);
+		page = __alloc_pages(gfp, size, node, NULL);
 	has_grown = page && add_chunk(page, size, order);
 	kd_heap_leave(users);
 	return has_grown;
 }
 
-/*
- * Only a program's table, which is charged to it, is worth growing the pool for on the spot. The
- * kernel's own may be for whoever a change of keys is waiting for, so those wait for the keeper.
- */
-static __attribute__((noinline)) void *take_slowly(u32 gfp, u32 order, enum kd_mark mark,
-						   bool splits)
+/* Refill the nodes that have run short. In the keeper, or in a walk. */
+void kd_table_pool_refill(void)
 {
-	bool can_grow = gfp & GFP__ACCOUNT && kd_may_retag(gfp);
-	u32 patience = !can_grow && gfp & GFP__DIRECT_RECLAIM && kd_can_sleep();
-	/* The monitor's changes of keys set this flag. */
-	ulong spared =
-		order || (splits && current_task()->flags & PF_MEMALLOC_NOIO) ? 0 : LAST_RESERVE;
-	void *block = NULL;
-
-	while (!block && can_grow && grow(order, gfp))
-		block = take(order, mark, RESERVE);
-	block = block ?: take(order, mark, spared);
-	for (patience *= KEEPER_MILLISECONDS; !block && patience && READ_ONCE(on); patience -= 10) {
-		msleep(10);
-		block = take(order, mark, spared);
+	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++) {
+		if (!__atomic_exchange_n(&nodes[node].wants_refill, false, __ATOMIC_RELAXED))
+			continue;
+		for (u32 order = 0; order < KD_TABLE_ORDERS; order++)
+			while (is_short(&nodes[node], order) && kd_table_pool_grow(node, order))
+				;
 	}
-	return block;
 }
 
-/* Returns whether that settles it. If not, the kernel's table gets its key a moment later. */
-static bool get(union page **page, u32 gfp, u32 order, enum kd_mark mark, bool splits)
+/* Give the kernel a list's blocks, but for `spared`, until that makes `most` pages. Sleeps. */
+static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong most)
 {
-	void *block;
+	ulong released = 0;
 
-	if (order >= KD_TABLE_ORDERS)
-		return false;
-	block = take(order, mark, RESERVE) ?: take_slowly(gfp, order, mark, splits);
-	*page = block ? kd_frames_issue(page_at((ulong)block), order, gfp) : NULL;
-	if (block || !READ_ONCE(on))
-		return block;
-	if (!KD_SEALS_TABLES)
-		kd_tables_adopt_soon();
-	return KD_SEALS_TABLES;
-}
+	for (; released < most && READ_ONCE(list->count) > spared; kd_yield()) {
+		struct kd_held held = enter();
+		struct kd_free_list taken = {};
+		union page *pages = NULL;
 
-/* The pool has come on while the kernel was finding this, so `apply` may have missed it. */
-static bool is_late(ulong result, bool is_address, u32 order, bool was_on)
-{
-	if (!result || was_on || !READ_ONCE(on))
-		return false;
-	__free_pages(is_address ? page_at(result) : (union page *)result, order);
-	return true;
-}
+		move_from(list, &taken, TRIMMED, spared);
+		for (void *block; (block = pop(&taken));) {
+			/* Once the pool is off, a revert takes the marks away. */
+			union page *page = page_at(
+				(ulong)(READ_ONCE(kd_table_pool_on) ? checked(block) : block));
 
-/* One for each allocator that a maker of tables calls, and each kind of table. These may sleep. */
-#define TABLE_SOURCE(hook, source, mark, splits, gives_address, takes_order)                       \
-	ulong source_of_##hook(u32 gfp, u32 order, int node, void *nodes) asm(#source);            \
-	ulong kd_hook_##hook(u32 gfp, u32 order, int node, void *nodes)                            \
-	{                                                                                          \
-		union page *page;                                                                  \
-		ulong result;                                                                      \
-		bool was_on;                                                                       \
-		order = takes_order ? order : 0;                                                   \
-		kd_sleeper_enter();                                                                \
-		do {                                                                               \
-			was_on = READ_ONCE(on);                                                    \
-			if (was_on && get(&page, gfp, order, mark, splits))                        \
-				result = page && gives_address ? page_address(page) : (ulong)page; \
-			else                                                                       \
-				result = source_of_##hook(gfp, order, node, nodes);                \
-		} while (is_late(result, gives_address, order, was_on));                           \
-		kd_sleeper_leave();                                                                \
-		return result;                                                                     \
+			kd_push_pages(&pages, page, 1 << order);
+			atomic_add(nodes[kd_page_node(page)].grown, -(1L << order));
+		}
+		kd_leave(held);
+		released += kd_release_keyed(pages);
 	}
-KD_TABLE_SOURCES(TABLE_SOURCE)
-
-static u32 unshelve(struct kd_shelf *shelf, u32 order, union page **pages)
-{
-	struct kd_held held = enter();
-	struct kd_shelf taken = {};
-	u32 count = 0;
-
-	move(shelf, &taken, TRIMMED >> order, 0);
-	for (void *block; (block = pop(&taken));)
-		for (u32 i = 0; i < 1u << order; i++)
-			pages[count++] = page_at((ulong)block) + i;
-	kd_leave(held);
-	return count;
-}
-
-static void trim(u32 order)
-{
-	union page *pages[TRIMMED];
-	u32 count = unshelve(&common[order], order, pages);
-
-	/* The checker goes by marks. A page that keeps its mark comes back when it is freed. */
-	kd_pages_lock();
-	if (count)
-		kd_retag_pages(pages, count);
-	kd_pages_unlock();
-	kd_for_each(page, pages, pages + count)
-		kd_frames_release(*page);
-	atomic_add(grown, -(long)count);
-}
-
-static bool refill(void)
-{
-	for (u32 order = 0; order < KD_TABLE_ORDERS; order++)
-		while (is_short(order))
-			if (!grow(order, (GFP_KERNEL & ~GFP__FS) | GFP__NOWARN | GFP__NORETRY))
-				return false;
-	return true;
+	return released;
 }
 
 /* In the keeper. */
 void kd_table_pool_tend(void)
 {
-	if (!READ_ONCE(on))
-		return;
-	refill();
-	for (u32 order = 0; order < KD_TABLE_ORDERS; order++) {
-		for (u32 left = TRIMMED; left && has_surplus(order, 0); left--)
-			trim(order);
-		if (has_surplus(order, 0))
-			kd_keeper_wake();
-	}
+	kd_table_pool_refill();
+	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++)
+		for (u32 order = 0; order < KD_TABLE_ORDERS; order++) {
+			struct kd_free_list *list = &nodes[node].lists[order];
+
+			/* In rounds, since others wait for the keeper too. */
+			release(list, order, most_kept(order), 8 * TRIMMED);
+			if (READ_ONCE(list->count) > most_kept(order))
+				kd_keeper_wake();
+		}
 }
 
-/* These three need kd_lock. The heaps are on, and this is switched off before them. */
+static ulong pages_beyond(const struct kd_free_list *list, u32 order, u32 spared)
+{
+	ulong count = READ_ONCE(list->count);
+
+	return count > spared ? (count - spared) << order : 0;
+}
+
+/* For the shrinker. Reclaim asks this all the time, so it counts no other CPU's lists. */
+ulong kd_table_pool_spare(void)
+{
+	ulong pages = 0;
+
+	for (u32 order = 0; load_acquire(kd_table_pool_on) && order < KD_TABLE_ORDERS; order++) {
+		pages += pages_beyond(&kd_cpu(cpu_number())->tables[order], order, 0);
+		for (u32 node = 0; node < nr_node_ids; node++)
+			pages += pages_beyond(&nodes[node].lists[order], order, REFILLED(order));
+	}
+	return pages;
+}
+
+static ulong release_all(ulong most, bool keeps_reserve)
+{
+	ulong released = 0;
+
+	for (u32 order = 0; order < KD_TABLE_ORDERS; order++)
+		for (u32 node = 0; released < most && node < nr_node_ids; node++)
+			released += release(&nodes[node].lists[order], order,
+					    keeps_reserve ? REFILLED(order) : 0, most - released);
+	for (u32 order = 0; order < KD_TABLE_ORDERS; order++)
+		kd_for_each_possible_cpu(cpu)
+			if (released < most)
+				released += release(&kd_cpu(cpu)->tables[order], order, 0,
+						    most - released);
+	return released;
+}
+
+ulong kd_table_pool_shrink(ulong most)
+{
+	return load_acquire(kd_table_pool_on) ? release_all(most, true) : 0;
+}
+
+static ulong nodes_size(void)
+{
+	return nr_node_ids * sizeof(*nodes);
+}
+
+/* These three need kd_lock. */
 int kd_table_pool_start(void)
 {
-	if (!refill())
+	kd_set(nodes, vzalloc(nodes_size()));
+	if (!nodes || !kd_retag((ulong)nodes, nodes_size(), KD_KEY_CORE))
 		return -ENOMEM;
-	kd_set(on, true);
+	for (u32 node = 0; node < nr_node_ids; node++)
+		nodes[node].wants_refill = kd_node_has_memory(node);
+	kd_set(kd_table_pool_on, true);
+	kd_table_pool_refill();
 	/* For whoever has a table of the kernel's, and was preempted before linking it. */
 	synchronize_rcu_tasks();
 	return 0;
@@ -341,37 +384,29 @@ int kd_table_pool_start(void)
 
 void kd_table_pool_stop(void)
 {
-	kd_set(on, false);
-}
-
-static void empty(struct kd_shelf *shelf, u32 order)
-{
-	union page *pages[TRIMMED];
-
-	for (u32 count; (count = unshelve(shelf, order, pages));)
-		kd_for_each(page, pages, pages + count)
-			kd_frames_release(*page);
+	kd_set(kd_table_pool_on, false);
 }
 
 /* No page has a mark any more, so none can be on its way here. Tables in use stay as they are. */
 void kd_table_pool_dissolve(void)
 {
-	for (u32 order = 0; order < KD_TABLE_ORDERS; order++) {
-		empty(&common[order], order);
-		kd_for_each_possible_cpu(cpu)
-			empty(&kd_cpu(cpu)->shelves[order], order);
-	}
-	grown = 0;
+	kd_strays_forget();
+	if (nodes)
+		release_all(~0UL, false);
+	vfree(nodes);
+	nodes = NULL;
 }
 
+/* The pool is on. */
 ulong kd_table_pool_bytes(void)
 {
-	ulong bytes = 0;
+	ulong pages = 0;
 
 	for (u32 order = 0; order < KD_TABLE_ORDERS; order++) {
-		bytes += READ_ONCE(common[order].count) * PAGE_SIZE << order;
+		for (u32 node = 0; node < nr_node_ids; node++)
+			pages += pages_beyond(&nodes[node].lists[order], order, 0);
 		kd_for_each_possible_cpu(cpu)
-			bytes += READ_ONCE(kd_cpu(cpu)->shelves[order].count) * PAGE_SIZE << order;
+			pages += pages_beyond(&kd_cpu(cpu)->tables[order], order, 0);
 	}
-	return bytes;
+	return pages * PAGE_SIZE;
 }

@@ -6,11 +6,10 @@
  */
 #include "monitor.h"
 
-#define PTE_USER (1UL << 2)
 #define LEVEL_SIZE(level) (PAGE_SIZE << ((level) - 1) * LEVEL_BITS)
 /* What an entry that only narrows or ages a mapping leaves as it was. */
 #define IDENTITY (PTE_FRAME | PTE_KEY_MASK | KD_MARK_MASK | PTE_LARGE | PTE_USER | PTE_PRESENT)
-#define STRAY_ROUNDS 50
+#define MAKER_ROUNDS 50
 #define WRITABLE_CODE "writable code"
 
 /* Until this is set, the levels are kept but nothing is refused. */
@@ -72,6 +71,8 @@ static const char *check_content(const u64 *table, u32 level, struct pt_regs *re
 
 static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 {
+	/* Both before the mark is read, since a table ceases to be a stray after it has got one. */
+	bool is_stray = kd_stray_link(table, level), may_be_stray = kd_strays_are_lost();
 	u64 own = kd_entry_at((ulong)table);
 	const char *problem;
 
@@ -83,10 +84,13 @@ static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 			kd_table_mark(table, level);
 		return problem;
 	}
+	if (is_stray)
+		return check_content(table, level, regs);
 	/* It was under way at apply, or is for memory that has been plugged in. */
-	if (!own || kd_key_of(own) || !is_judged() || !kd_is_called_by(regs, KD_MAY_LINKER))
+	if (!own || kd_key_of(own) || !is_judged() ||
+	    !(may_be_stray || kd_is_called_by(regs, KD_MAY_LINKER)))
 		return "an unknown table";
-	kd_tables_adopt_soon();
+	kd_strays_request_walk();
 	return check_content(table, level, regs);
 }
 
@@ -271,7 +275,8 @@ static void settle(ulong address)
 		if (!kd_is_link(entry, level))
 			break;
 		table = kd_table_of(entry);
-		if (kd_mark_of(kd_entry_at((ulong)table)) == KD_LOOSE)
+		if (!kd_stray_link(table, level - 1) &&
+		    kd_mark_of(kd_entry_at((ulong)table)) == KD_LOOSE)
 			kd_table_mark(table, level - 1);
 	}
 }
@@ -298,15 +303,19 @@ static bool is_unhooked_call(const struct kd_search *search __unused, ulong addr
 }
 
 /* A task that is still getting a table from the kernel would have it refused. Needs kd_lock. */
-int kd_tables_await_strays(void)
+int kd_tables_await_makers(void)
 {
-	return kd_await_none(is_unhooked_call, STRAY_ROUNDS) ? 0 : -ENOMEM;
+	return kd_await_none(is_unhooked_call, MAKER_ROUNDS) ? 0 : -EAGAIN;
 }
 
 /* Any context, and no %gs. */
 WITHOUT_GS bool kd_is_known_root(ulong cr3)
 {
+	const u64 *root = kd_table_of(cr3);
+	/* Before the mark is read, as in check_link(). */
+	bool may_be_stray = kd_stray_slot(root) || kd_strays_are_lost();
 	ulong next;
+	u64 own = kd_walk((ulong)root, &next);
 
-	return !kd_tables_sealed || kd_mark_of(kd_walk((ulong)kd_table_of(cr3), &next)) == KD_ROOT;
+	return !kd_tables_sealed || kd_mark_of(own) == KD_ROOT || (may_be_stray && !kd_key_of(own));
 }

@@ -1,316 +1,411 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Go over every page table: to key those that did not come from the pool, and to check. */
+/*
+ * Go over every page table: to key those that did not come from the pool, and to check. No CPU is
+ * stopped. The walk watches the tables on its path, reads each with interrupts off for one table's
+ * length at most, and yields in between. It relies on the kernel unlinking a table before freeing
+ * it.
+ */
 #include "monitor.h"
+#include "paging_watch.h"
 
 #define USER_ENTRIES (LEVEL_ENTRIES / 2)
 #define PMD_LEVEL 2
-/* The first round only counts, and those after the third are for what changed meanwhile. */
-#define ROUNDS 12
-#define SLACK 64
+#define WALK_SLOTS ((1UL << KD_WALK_SLOTS) - 1)
+/* Over one program's tables, or one list of deposits, while that keeps changing. */
+#define PASSES 4
+#define LOCK_ATTEMPTS 200
+#define NO_PAGE_TYPE (-1)
 
 union ptdesc {
 	MEMBER(ptdesc, pmd_huge_pte, const union page *);
 };
 
-struct survey {
-	/* Says whether to look into the table. */
-	bool (*visit)(struct survey *survey, u64 *table, enum kd_mark mark);
-	/* All CPUs are stopped. */
-	bool is_exact;
-	ulong tables, unkeyed;
-	/* Has room for so many addresses. */
-	ulong *list, room, listed;
+union mm_struct {
+	MEMBER(mm_struct, pgd, u64 *);
+	MEMBER(mm_struct, mm_users, int);
+	MEMBER(mm_struct, mmap_lock, char[SIZE__mm_struct__mmap_lock]);
 };
 
-extern const struct list_head pgd_list;
-extern const char efi_mm[];
+struct survey {
+	/* Tables without a key get it. Otherwise they are only counted, and not looked into. */
+	bool adopts;
+	ulong tables, unkeyed;
+	int error;
+};
 
-static bool is_wanted __core_writes;
+extern struct list_head pgd_list;
+extern char pgd_lock[];
+extern const union mm_struct efi_mm;
 
-/* Any context, and any mapping of the page. */
-bool kd_is_table(ulong address)
+union mm_struct *mm_alloc(void);
+union mm_struct *pgd_page_get_mm(const union page *root);
+void mmput(union mm_struct *mm);
+void mmput_async(union mm_struct *mm);
+int down_read_trylock(void *semaphore);
+void up_read(void *semaphore);
+
+/* Not with interrupts off, since a holder of pgd_lock may be waiting for this CPU to flush. */
+#if KD_REAL_TIME
+void rt_spin_lock(void *lock);
+void rt_spin_unlock(void *lock);
+#define lock_roots() rt_spin_lock(pgd_lock)
+#define unlock_roots() rt_spin_unlock(pgd_lock)
+#else
+void _raw_spin_lock_bh(void *lock);
+void _raw_spin_unlock_bh(void *lock);
+#define lock_roots() _raw_spin_lock_bh(pgd_lock)
+#define unlock_roots() _raw_spin_unlock_bh(pgd_lock)
+#endif
+
+/* One walk at a time. It comes after kd_lock, and module loading never takes it. */
+static union mutex lock __core_writes;
+static bool on;
+
+static bool goes_on(struct survey *survey)
 {
-	return kd_mark_of(kd_entry_at(kd_direct_address(address)));
+	if (!READ_ONCE(on))
+		survey->error = -ENODEV;
+	return !survey->error;
 }
 
-static u64 *small_entry(ulong address)
+static u32 count_unkeyed(struct kd_watch watch, bool adopts)
 {
-	u32 level;
-	u64 *entry = lookup_address(address, &level);
+	u32 unkeyed = 0;
 
-	return level == ENUM__pg_level__PG_LEVEL_4K ? entry : NULL;
+	/* No hook has seen the link, if it was written to a table without a key. */
+	if (KD_SEALS_TABLES && adopts && kd_mark_of(kd_entry_at((ulong)watch.table)) == KD_LOOSE)
+		kd_table_mark(watch.table, watch.mark);
+	/* First, because the keeper frees a stray's slot after keying it. */
+	if (!adopts && kd_stray_slot(watch.table))
+		return 0;
+	for (u32 i = 0; i < watch.pages; i++)
+		unkeyed += !kd_table_has_key(watch.table + i * LEVEL_ENTRIES);
+	return unkeyed;
 }
 
-/* Needs writable tables. No CPU caches these bits. */
-void kd_table_mark(const void *table, enum kd_mark mark)
+/* Deal with the table that a slot watches. Returns whether to look into it. */
+static bool visit(struct survey *survey, u32 slot)
 {
-	u64 *entry = small_entry((ulong)table);
-	u64 was = entry ? READ_ONCE(*entry) : 0;
+	u32 previous = survey->adopts ? kd_open_tables() : 0, unkeyed = 0;
+	ulong flags = irq_save();
+	struct kd_watch watch = kd_watch_claim(slot);
 
-	/* A revert may be taking it off. */
-	while (kd_mark_of(was) &&
-	       !__atomic_compare_exchange_n(entry, &was,
-					    (was & ~KD_MARK_MASK) | (u64)mark << KD_MARK_SHIFT,
-					    false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-		;
+	if (watch.table) {
+		unkeyed = count_unkeyed(watch, survey->adopts);
+		survey->tables += watch.pages;
+		survey->unkeyed += unkeyed;
+		kd_watch_release(slot, watch);
+	}
+	irq_restore(flags);
+	kofferdam_close(previous);
+	if (unkeyed && survey->adopts && !kd_table_key_watched(slot, false))
+		survey->error = -ENOMEM;
+	kd_yield();
+	return watch.table && (!unkeyed || survey->adopts) && goes_on(survey);
 }
 
-static void add_to_list(struct survey *survey, ulong address)
+static bool is_same_link(u64 entry, u64 other)
 {
-	if (survey->listed < survey->room)
-		survey->list[survey->listed] = address;
-	survey->listed++;
+	return !((entry ^ other) & (PTE_FRAME | PTE_LARGE | PTE_PRESENT));
 }
 
-static bool make_room(struct survey *survey)
+/*
+ * Have the next level's slot watch the first table that this level's links to, from `*index` on.
+ * Links that it has in common with `model`, if there is one, are left out. False if there is none.
+ */
+static bool watch_child(u32 level, u32 *index, const u64 *model)
 {
-	vfree(survey->list);
-	survey->room = survey->listed + survey->listed / 4 + SLACK;
-	return (survey->list = vzalloc(survey->room * sizeof(ulong)));
+	ulong flags = irq_save();
+	struct kd_watch parent = kd_watch_claim(level);
+	bool found = false;
+
+	for (u32 i = *index; parent.table && !found && i < LEVEL_ENTRIES; i++) {
+		u64 entry = READ_ONCE(parent.table[i]);
+
+		if (!kd_is_link(entry, level) || (model && is_same_link(entry, model[i])))
+			continue;
+		kd_watch_set(level - 1, (struct kd_watch){ kd_table_of(entry), level - 1, 1 });
+		found = is_same_link(entry, READ_ONCE(parent.table[i]));
+		*index = i;
+	}
+	if (parent.table)
+		kd_watch_release(level, parent);
+	irq_restore(flags);
+	return found;
 }
 
 /* The struct page with this link in a list, or NULL if the link is a poison or was changing. */
-static const union page *page_with(const struct list_head *link)
+static const union page *page_with(const void *link)
 {
-	const union page *page = (void *)link - offsetof(union page, lru);
+	ulong offset = (ulong)link - offsetof(union page, lru) - (ulong)vmemmap_base;
+	const union page *page = vmemmap_base + offset / sizeof(*page);
 
-	return page >= vmemmap_base && (ulong)(page - vmemmap_base) < max_pfn &&
+	return offset / sizeof(*page) < max_pfn && !(offset % sizeof(*page)) &&
 			       kd_entry_at((ulong)page)
 		       ? page
 		       : NULL;
 }
 
-/* Each huge page of a program has a table put by, for when it is split. */
-static void visit_deposits(struct survey *survey __unused, const u64 *pmd __unused)
+/* Each huge page of a program has a table deposited with its PMD table, for when it is split. */
+static const union page *first_deposit(const u64 *pmd __unused)
 {
 #if HAS__pgtable_trans_huge_deposit && !OPTIONAL_SIZE__mm_struct__pmd_huge_pte
-	const union page *first = ((union ptdesc *)page_at((ulong)pmd))->pmd_huge_pte;
-	const union page *page = first ? page_with(&first->lru) : NULL;
-
-	for (u32 left = LEVEL_ENTRIES; page && left; left--) {
-		survey->visit(survey, (u64 *)page_address(page), 1);
-		if ((page = page_with(page->lru.next)) == first)
-			break;
-	}
+	return READ_ONCE(((union ptdesc *)page_at((ulong)pmd))->pmd_huge_pte);
+#else
+	return NULL;
 #endif
 }
 
-static void descend(struct survey *survey, u64 *table, u32 level, bool is_programs)
-{
-	if (!survey->visit(survey, table, level) || level == 1)
-		return;
-	kd_for_each(slot, table, table + LEVEL_ENTRIES) {
-		u64 entry = READ_ONCE(*slot);
+/* A place in a list of deposits, which is a ring. Slots 0 and 1 take turns to watch them. */
+struct deposits {
+	const union page *first, *current;
+	/* The page type that the first had, and so every table. */
+	int type;
+	u32 count;
+	bool has_changed;
+};
 
-		if (kd_is_link(entry, level))
-			descend(survey, kd_table_of(entry), level - 1, is_programs);
-	}
-	if (is_programs && level == PMD_LEVEL && survey->is_exact)
-		visit_deposits(survey, table);
+/* The PMD table is claimed. Each deposit and each withdrawal changes the first of the list. */
+static bool watch_deposit(struct deposits *list, const u64 *pmd, const void *link)
+{
+	const union page *page = page_with(link);
+	int type;
+
+	if (!page)
+		return false;
+	kd_watch_set(list->count % 2, (struct kd_watch){ (u64 *)page_address(page), 1, 1 });
+	type = READ_ONCE(page->_mapcount);
+	barrier();
+	if (!list->count++)
+		list->type = type;
+	list->current = page;
+	return first_deposit(pmd) == list->first && type == list->type && type != NO_PAGE_TYPE;
 }
 
-/* What it has in common with `model`, if there is one, is left out. */
-static void visit_root(struct survey *survey, u64 *root, const u64 *model, bool is_programs)
+static bool next_deposit(struct deposits *list)
 {
-	if (!survey->visit(survey, root, KD_ROOT))
-		return;
-	for (u32 i = 0; i < LEVEL_ENTRIES; i++) {
-		u64 entry = READ_ONCE(root[i]);
+	ulong flags = irq_save();
+	struct kd_watch pmd = kd_watch_claim(PMD_LEVEL);
+	bool has_more = false;
 
-		if (entry & PTE_PRESENT && (!model || (entry ^ model[i]) & PTE_FRAME))
-			descend(survey, kd_table_of(entry), kd_root_level() - 1,
-				is_programs && i < USER_ENTRIES);
+	if (pmd.table) {
+		const void *link = NULL;
+
+		if (list->count)
+			link = READ_ONCE(list->current->lru.next);
+		else if ((list->first = first_deposit(pmd.table)))
+			link = &list->first->lru;
+		has_more = list->count ? link != &list->first->lru : list->first != NULL;
+		list->has_changed = has_more ? !watch_deposit(list, pmd.table, link)
+					     : first_deposit(pmd.table) != list->first;
+		kd_watch_release(PMD_LEVEL, pmd);
+	}
+	irq_restore(flags);
+	return has_more && !list->has_changed && list->count <= LEVEL_ENTRIES;
+}
+
+static void visit_deposits(struct survey *survey)
+{
+	for (u32 pass = survey->adopts ? PASSES : 1; pass; pass--) {
+		struct deposits list = {};
+
+		while (goes_on(survey) && next_deposit(&list))
+			visit(survey, (list.count - 1) % 2);
+		if (!list.has_changed)
+			break;
 	}
 }
 
-/* With page-table isolation, user mode's root is the next page. It leads to no other table. */
-static void visit_program(struct survey *survey, u64 *root)
+/* Deposits come before links, since splitting a huge page makes one into the other. */
+static void descend(struct survey *survey, u32 level, const u64 *model, bool is_programs)
 {
-	visit_root(survey, root, init_top_pgt, true);
-	if (kd_has_pti)
-		survey->visit(survey, root + LEVEL_ENTRIES, KD_ROOT);
+	if (!visit(survey, level) || level == 1)
+		return;
+	if (is_programs && level == PMD_LEVEL)
+		visit_deposits(survey);
+	for (u32 i = 0; goes_on(survey) && watch_child(level, &i, model); i++)
+		descend(survey, level - 1, NULL, is_programs && (!model || i < USER_ENTRIES));
+}
+
+static void watch_root(u64 *root, u32 pages)
+{
+	kd_watch_set(kd_root_level(), (struct kd_watch){ root, KD_ROOT, pages });
+}
+
+static void visit_kernel_root(struct survey *survey, u64 *root, const u64 *model)
+{
+	watch_root(root, 1);
+	descend(survey, kd_root_level(), model, false);
 }
 
 static void visit_kernel(struct survey *survey)
 {
-	u64 *own = kd_table_of(kofferdam_boot_root), *firmware = NULL;
+	u64 *own = kd_table_of(kofferdam_boot_root);
 
-#if HAS__efi_mm
-	firmware = *(u64 **)(efi_mm + OFFSET__mm_struct__pgd);
-#endif
-	visit_root(survey, own, NULL, false);
+	visit_kernel_root(survey, own, NULL);
 	if (kd_has_pti)
-		visit_root(survey, own + LEVEL_ENTRIES, NULL, false);
-	if (firmware)
-		visit_root(survey, firmware, own, false);
-	visit_root(survey, kd_realmode_root(), own, false);
-}
-
-/* Takes no lock, so it returns false if a root has left the list from under it. */
-static bool each_program(struct survey *survey, void (*act)(struct survey *survey, u64 *root))
-{
-	const struct list_head *link = READ_ONCE(pgd_list.next);
-
-	for (ulong left = max_pfn; link != &pgd_list; link = READ_ONCE(link->next)) {
-		if (!page_with(link) || !left--)
-			return false;
-		act(survey, (u64 *)page_address(page_with(link)));
-	}
-	return true;
-}
-
-static int visit_all(void *survey)
-{
-	u32 previous = kd_open_tables();
-
-	visit_kernel(survey);
-	each_program(survey, visit_program);
-	kofferdam_close(previous);
-	return 0;
-}
-
-static void survey_stopped(struct survey *survey)
-{
-	survey->is_exact = true;
-	survey->tables = survey->unkeyed = survey->listed = 0;
-	kd_stop_machine(visit_all, survey);
+		visit_kernel_root(survey, own + LEVEL_ENTRIES, NULL);
+#if HAS__efi_mm
+	if (efi_mm.pgd)
+		visit_kernel_root(survey, efi_mm.pgd, own);
+#endif
+	visit_kernel_root(survey, kd_realmode_root(), own);
 }
 
 /*
- * The image has a mapping of its own. The tables that the kernel booted with lie there, and it
- * covers free memory too: gaps, init code, and the rest of its last large page.
+ * A reference to the address space whose root is watched, or NULL if that is ending. Its root has
+ * had a link, so it is not one that mm_init() could still free whatever its count says.
  */
-static ulong alias_of(const u64 *table)
+static union mm_struct *get_watched_mm(void)
 {
-	ulong address = image_address((ulong)table);
-	const void *end = (void *)(((ulong)_end + PMD_SIZE - 1) & -PMD_SIZE);
+	ulong flags = irq_save();
+	struct kd_watch root = kd_watch_claim(kd_root_level());
+	union mm_struct *mm = root.table ? pgd_page_get_mm(page_at((ulong)root.table)) : NULL;
+	int users = mm ? READ_ONCE(mm->mm_users) : 0;
 
-	return within(address, _stext, end) && kd_entry_at(address) ? address : 0;
+	while (users && !__atomic_compare_exchange_n(&mm->mm_users, &users, users + 1, false,
+						     __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+		;
+	if (root.table)
+		kd_watch_release(kd_root_level(), root);
+	irq_restore(flags);
+	return users ? mm : NULL;
 }
 
-/* The monitor's data holds the tables of the real-mode trampoline. */
-static bool is_keyed(const u64 *table)
+/* The lock's holder may be waiting for a server that is down, so this gives up in the end. */
+static bool lock_mappings(union mm_struct *mm)
 {
-	u64 entry = kd_entry_at((ulong)table);
-
-	return kd_key_of(entry) == KD_KEY_MONITOR ||
-	       (kd_key_of(entry) == KD_KEY_TABLES && kd_mark_of(entry) &&
-		(!alias_of(table) || kd_key_at(alias_of(table)) == KD_KEY_TABLES));
+	for (u32 left = LOCK_ATTEMPTS; left; left--, msleep(1))
+		if (down_read_trylock(mm->mmap_lock))
+			return true;
+	return false;
 }
 
-static void put_key(u64 *entry, u64 mark)
+/*
+ * mremap() can move a table behind the walk. So a program that had tables without a key is gone
+ * over again, with its mappings locked for reading. The splitting of large pages is done by then.
+ */
+static void visit_program(struct survey *survey)
 {
-	__atomic_fetch_and(entry, ~KD_OUR_BITS, __ATOMIC_RELAXED);
-	__atomic_fetch_or(entry, (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | mark << KD_MARK_SHIFT,
-			  __ATOMIC_RELAXED);
-}
+	ulong unkeyed = survey->unkeyed, tables = survey->tables;
+	union mm_struct *mm;
+	bool is_locked;
 
-/* No table can be freed now, but neither can a large page be split. Those are listed. */
-static bool adopt(struct survey *survey, u64 *table, enum kd_mark mark)
-{
-	ulong alias;
-
-	if (is_keyed(table))
-		return true;
-	alias = alias_of(table);
-	if (!small_entry((ulong)table)) {
-		add_to_list(survey, (ulong)table);
-	} else if (alias && !small_entry(alias)) {
-		add_to_list(survey, alias);
-	} else {
-		put_key(small_entry((ulong)table), mark);
-		if (alias)
-			put_key(small_entry(alias), KD_NO_TABLE);
+	descend(survey, kd_root_level(), init_top_pgt, true);
+	if (!survey->adopts || survey->unkeyed == unkeyed ||
+	    survey->tables - tables <= 1UL + kd_has_pti || !(mm = get_watched_mm()))
+		return;
+	is_locked = lock_mappings(mm);
+	for (u32 pass = 1; pass < PASSES && survey->unkeyed != unkeyed; pass++) {
+		unkeyed = survey->unkeyed;
+		descend(survey, kd_root_level(), init_top_pgt, true);
 	}
-	return true;
+	if (is_locked)
+		up_read(mm->mmap_lock);
+	mmput_async(mm);
+}
+
+/* With page-table isolation, user mode's root is the next page. It leads to no other table. */
+static bool watch_next_root(struct list_head *cursor)
+{
+	struct list_head *link;
+
+	lock_roots();
+	link = cursor->next;
+	if (link != &pgd_list) {
+		list_del(cursor);
+		list_add(cursor, link);
+		watch_root((u64 *)page_address((void *)link - offsetof(union page, lru)),
+			   1 + kd_has_pti);
+	}
+	unlock_roots();
+	return link != &pgd_list;
+}
+
+/* The root of an empty address space keeps the walk's place in the kernel's list, newest first. */
+static void visit_programs(struct survey *survey)
+{
+	union mm_struct *cursor = mm_alloc();
+
+	if (!cursor) {
+		survey->error = -ENOMEM;
+		return;
+	}
+	while (goes_on(survey) && watch_next_root(&page_at((ulong)cursor->pgd)->lru))
+		visit_program(survey);
+	mmput(cursor);
+}
+
+/* Needs the lock. */
+static int walk(struct survey *survey)
+{
+	if (!goes_on(survey))
+		return survey->error;
+	__atomic_fetch_or(&kd_watch_slots, WALK_SLOTS, __ATOMIC_SEQ_CST);
+	/*
+	 * Removing memory is the one case where the kernel frees a table before unlinking it. A
+	 * check need not wait for that, since it writes nothing and reads only tables that have
+	 * their key.
+	 */
+	if (survey->adopts) {
+		get_online_mems();
+		visit_kernel(survey);
+		put_online_mems();
+	} else {
+		visit_kernel(survey);
+	}
+	visit_programs(survey);
+	for (u32 slot = 0; slot < KD_WALK_SLOTS; slot++)
+		kd_watch_clear(slot);
+	__atomic_fetch_and(&kd_watch_slots, ~WALK_SLOTS, __ATOMIC_RELEASE);
+	return survey->error;
 }
 
 /* Key every table. The pool is on, so that no new one needs it. Sleeps. */
 int kd_tables_adopt(void)
 {
-	struct survey survey = { .visit = adopt };
-	bool can_go_on = true;
+	struct survey survey = { .adopts = true };
 
-	for (u32 round = 0; can_go_on && round < ROUNDS; round++) {
-		survey_stopped(&survey);
+	mutex_lock(&lock);
+	walk(&survey);
+	if (survey.unkeyed)
 		flush_tlb_all();
-		if (!survey.listed)
-			break;
-		if (survey.listed > survey.room)
-			can_go_on = make_room(&survey);
-		else
-			kd_for_each(address, survey.list, survey.list + survey.listed) {
-				kd_table_pool_tend();
-				can_go_on &= small_entry(*address) || kd_retag_split(*address);
-			}
-	}
-	vfree(survey.list);
-	return survey.listed ? -ENOMEM : 0;
+	mutex_unlock(&lock);
+	return survey.error;
 }
 
-/* Any context. */
-void kd_tables_adopt_soon(void)
+/* The checker, which does not need kd_lock. It fails with ENODEV if tables are to have no key. */
+int kd_tables_check(struct kd_tables *tables)
 {
-	WRITE_ONCE(is_wanted, true);
-	kd_keeper_wake();
+	struct survey survey = {};
+
+	mutex_lock(&lock);
+	if (!walk(&survey))
+		*tables =
+			(struct kd_tables){ survey.tables, survey.unkeyed, kd_table_pool_bytes() };
+	mutex_unlock(&lock);
+	return survey.error;
 }
 
-/* In the keeper. The table that it is about may not be in use yet. */
-void kd_tables_tend(void)
+void kd_tables_init(void)
 {
-	kd_table_pool_tend();
-	if (!__atomic_exchange_n(&is_wanted, false, __ATOMIC_RELAXED))
-		return;
-	synchronize_rcu();
-	kd_tables_adopt();
+	__mutex_init(&lock, "kofferdam tables", NULL);
 }
 
-/* While programs run, only a page with a mark is sure to stay mapped. */
-static bool count(struct survey *survey, u64 *table, enum kd_mark mark __unused)
+/* These two need kd_lock. The heaps are on, and this is switched off before them. */
+int kd_tables_start(void)
 {
-	bool has_key = is_keyed(table);
+	int error = kd_table_pool_start();
 
-	survey->tables++;
-	survey->unkeyed += !has_key;
-	return has_key || survey->is_exact;
+	kd_set(on, !error);
+	return error ?: kd_tables_adopt();
 }
 
-static void list_root(struct survey *survey, u64 *root)
+/* A walk that is under way ends at its next table. */
+void kd_tables_stop(void)
 {
-	add_to_list(survey, (ulong)root);
-}
-
-static bool list_roots(struct survey *survey)
-{
-	for (u32 round = 0; round < ROUNDS; round++) {
-		ulong flags = irq_save();
-		bool is_whole;
-
-		survey->listed = 0;
-		is_whole = each_program(survey, list_root);
-		irq_restore(flags);
-		if (survey->listed <= survey->room ? is_whole : !make_room(survey))
-			return survey->list;
-	}
-	return false;
-}
-
-/*
- * The checker. A table can be freed and used again while it looks, and then seems to lead to
- * anything. So it stops the CPUs and looks again, but only if it has found fault. Needs kd_lock.
- */
-void kd_tables_check(struct kd_tables *tables)
-{
-	struct survey survey = { .visit = count };
-	bool has_roots = list_roots(&survey);
-
-	kd_pages_lock();
-	visit_kernel(&survey);
-	kd_for_each(root, survey.list, survey.list + (has_roots ? survey.listed : 0))
-		visit_program(&survey, (u64 *)*root);
-	kd_pages_unlock();
-	vfree(survey.list);
-	if (survey.unkeyed || !has_roots)
-		survey_stopped(&survey);
-	*tables = (struct kd_tables){ survey.tables, survey.unkeyed, kd_table_pool_bytes() };
+	kd_set(on, false);
+	mutex_lock(&lock);
+	kd_table_pool_stop();
+	mutex_unlock(&lock);
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The slots in which page tables are watched; see paging_watch.h. Any context. */
+#include "monitor.h"
 #include "paging_watch.h"
 
 /* A slot is a table's address with these bits. With only the last, its table has been freed. */
@@ -17,7 +18,7 @@ static ulong pack(struct kd_watch watch)
 			   : FREED;
 }
 
-static struct kd_watch unpack(ulong word)
+static inline __attribute__((always_inline)) struct kd_watch unpack(ulong word)
 {
 	return (struct kd_watch){ (u64 *)(word & PAGE_MASK), word & MARK,
 				  word & TWO_PAGES ? 2 : 1 };
@@ -41,8 +42,8 @@ bool kd_watch_is_set(u32 slot)
 	return load_acquire(slots[slot]);
 }
 
-/* The table may be freed at any moment, so only its address is of use. */
-struct kd_watch kd_watch_peek(u32 slot)
+/* The table may be freed at any moment, so only its address is of use. Needs no %gs. */
+WITHOUT_GS struct kd_watch kd_watch_peek(u32 slot)
 {
 	return unpack(load_acquire(slots[slot]));
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A CPU may read the port before the store of an `ins` faults, and a second try then loses that
- * input. So no `ins` may meet a key. While keys are on, each `rep ins` has a lock prefix in place of
- * its repeat prefix, which makes it an invalid opcode. The monitor then judges the store, and only
- * after that reads the port.
+ * input. So no `ins` may meet a key. While keys are on, each `rep ins` has a lock prefix in place
+ * of its repeat prefix, which makes it an invalid opcode. The monitor then judges the store, and
+ * only after that reads the port.
  */
 #include "insn.h"
 

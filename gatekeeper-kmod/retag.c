@@ -83,11 +83,11 @@ bool kd_retag(ulong start, ulong size, u32 key)
 }
 
 /* For pages that have no key. */
-bool kd_retag_tables(ulong start, u32 count)
+bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark)
 {
-	u64 bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | (u64)KD_POOLED << KD_MARK_SHIFT;
+	u64 bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | (u64)mark << KD_MARK_SHIFT;
 
-	return change_bits(&start, count, bits, 0, true, NULL);
+	return change_bits(&start, count, bits, KD_OUR_BITS & ~bits, true, NULL);
 }
 
 /* Only give the page an entry of its own. This one needs no owner. */
@@ -212,15 +212,8 @@ void kd_retag_nothing(void)
 		found = strip_between(page_offset_base, (ulong)vmemmap_base, 0);
 }
 
-/* Leave none of these lent keys on any page, in any CPU's TLB. Nothing hands them out any more. */
-void kd_retag_park(u32 keys)
+/* Give the parking key to the pages in a range that have this one. Returns whether any had. */
+bool kd_retag_parked(ulong start, ulong end, u32 key)
 {
-	for (bool found = true; found;) {
-		/* The kernel may have read an entry that it is about to write back. */
-		if (kd_has_sleepers())
-			synchronize_rcu();
-		found = strip_between(page_offset_base, (ulong)vmemmap_base, keys);
-		found |= strip_between((ulong)_stext, MODULES_END, keys);
-	}
-	flush_tlb_all();
+	return strip_between(start, end, 1 << key);
 }

@@ -50,6 +50,7 @@ static const struct member {
 	ulong (*shrink)(ulong pages);
 } members[] = {
 	{ kd_pools_spare, kd_pools_shrink },
+	{ kd_table_pool_spare, kd_table_pool_shrink },
 #if KD_STRICT
 	{ kd_stacks_spare, kd_stacks_shrink },
 #endif

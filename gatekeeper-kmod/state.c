@@ -4,6 +4,7 @@
  * that keys need, attached modules and rules, and the keys on pages. All of this needs kd_lock.
  */
 #include "monitor.h"
+#include "tasks.h"
 
 /* The kernel is patched for keys. */
 bool kd_keyed;
@@ -31,6 +32,17 @@ static int explain(int error, char *refusal)
 	else if (error == -ENOMEM)
 		refuse(error, refusal, "there is not enough memory; free some and try again");
 	return error;
+}
+
+/* For put_keys_on(), which waits for tasks that called an allocator before it was hooked. */
+static int explain_start(int error, char *refusal)
+{
+	if (error == -EAGAIN)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"the task %s stays inside an allocation that began before apply; try again, or end it",
+			kd_awaited_task);
+	return explain(error, refusal);
 }
 
 static int arm(u32 milliseconds, char *refusal)
@@ -62,6 +74,8 @@ static void seal_tables(bool on __unused)
 
 static int put_keys_on(void)
 {
+	int error;
+
 	if (KD_TENANTS && kd_holders_start())
 		return -ENOMEM;
 	if (!kd_pages_key_kernel()) {
@@ -71,9 +85,10 @@ static int put_keys_on(void)
 	if (kd_key_failures || !kd_policies_key() || kd_heap_start())
 		return -ENOMEM;
 	kd_heap_follow();
-	if ((KD_SEALS_TABLES && kd_tables_await_strays()) || kd_table_pool_start() ||
-	    kd_tables_adopt() || kd_seals_follow() || (KD_SEALS_CREDS && kd_creds_start()))
-		return -ENOMEM;
+	error = KD_SEALS_TABLES ? kd_tables_await_makers() : 0;
+	error = error ?: kd_tables_start() ?: kd_seals_follow();
+	if (error || (KD_SEALS_CREDS && (error = kd_creds_start())))
+		return error;
 	seal_tables(true);
 	return KD_STRICT ? kd_strict_start() : 0;
 }
@@ -94,7 +109,7 @@ static int disarm(void)
 	/* For whoever has been judged by the marks. */
 	if (KD_SEALS_TABLES)
 		synchronize_rcu_tasks();
-	kd_table_pool_stop();
+	kd_tables_stop();
 	kd_heap_stop();
 	if ((error = kd_pages_unkey()))
 		return error;
@@ -216,8 +231,7 @@ static int adopt_strays(void)
 {
 	struct kd_tables tables;
 
-	kd_tables_check(&tables);
-	return tables.unkeyed ? kd_tables_adopt() : 0;
+	return kd_tables_check(&tables) ?: tables.unkeyed ? kd_tables_adopt() : 0;
 }
 
 /* Trusted modules are known by the rules, so those come before the keys. */
@@ -248,7 +262,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	if (KD_STRICT)
 		kd_tracers_review();
 	if (!had_keys)
-		return explain(put_keys_on(), refusal);
+		return explain_start(put_keys_on(), refusal);
 	/* For a module that has only now been attached. */
 	kd_modules_key();
 	kd_heap_follow();
@@ -377,7 +391,7 @@ void kd_status(struct kd_status *status)
 		if (KD_VIEWS)
 			kd_views_status(status);
 	} else if (kd_gates_were_used || kd_stuck_sites()) {
-		kd_find_lingering(&search);
+		kd_peek_lingering(&search);
 		status->stuck_hooks = kd_stuck_sites();
 		status->lingering = search.count;
 		memcpy(status->lingering_task, search.first, KD_NAME_SIZE);

@@ -3,7 +3,7 @@
  * Lend keys to tenants. A tenant's pages start with the parking key, which no compartment may
  * write, and the monitor carries out its own writes to them. After a few it is lent a free key, and
  * each page gets that as it faults. Both only add rights, so they need no other CPU and are safe in
- * any context. Taking a key back needs them all, so the keeper does that, ahead of need.
+ * any context. Taking a key back needs them all, so the lender thread does that, ahead of need.
  */
 #include "monitor.h"
 
@@ -13,17 +13,17 @@
 /* A key goes from a tenant that is in use only to one that writes so many times as often. */
 #define ADVANTAGE 16
 #define MOST_USES 0xff
+/* Past its first writes, a tenant's demand is counted from one write in 1 << SAMPLE_BITS. */
+#define SAMPLE_BITS 5
 
 struct kd_tenant kofferdam_tenants[KD_HOLDERS] __core_writes;
 
 /* Who has each key, until its last page has lost it. */
 static u16 residents[KD_KEY_PARKED] __core_writes;
-/* Writes that have been carried out since the keeper last looked. */
+/* Writes that have been carried out since the lender last looked. */
 static u32 demands[KD_HOLDERS] __core_writes;
 static bool is_wanted __core_writes;
-static ulong loans __core_writes, parked_writes __core_writes;
-
-#define for_each_lent_key(key) for (u32 key = KD_KEY_FIRST_LENT; key < KD_KEY_PARKED; key++)
+static ulong loans __core_writes;
 
 /* While nothing has a key. */
 void kd_tenants_reset(void)
@@ -32,7 +32,9 @@ void kd_tenants_reset(void)
 		WRITE_ONCE(tenant->pkrs, KD_RIGHTS_PARKED);
 	memset(residents, 0, sizeof(residents));
 	memset(demands, 0, sizeof(demands));
-	loans = parked_writes = is_wanted = 0;
+	loans = is_wanted = 0;
+	kd_for_each_possible_cpu(cpu)
+		kd_cpu(cpu)->parked_writes = 0;
 }
 
 void kd_tenants_init(void)
@@ -58,13 +60,20 @@ static bool has_free_key(void)
 	return false;
 }
 
+static void ask_lender(void)
+{
+	if (!READ_ONCE(is_wanted) && !__atomic_exchange_n(&is_wanted, true, __ATOMIC_RELAXED))
+		kd_lender_wake();
+}
+
 static void lend(u32 tenant)
 {
 	for_each_lent_key(key) {
 		u32 parked = KD_RIGHTS_PARKED;
 		u16 nobody = 0;
 
-		if (!__atomic_compare_exchange_n(&residents[key], &nobody, tenant, false,
+		if (READ_ONCE(residents[key]) ||
+		    !__atomic_compare_exchange_n(&residents[key], &nobody, tenant, false,
 						 __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
 			continue;
 		WRITE_ONCE(kofferdam_tenants[tenant].uses, 1);
@@ -77,8 +86,31 @@ static void lend(u32 tenant)
 			store_release(residents[key], 0);
 		break;
 	}
-	if (!has_free_key() && !__atomic_exchange_n(&is_wanted, true, __ATOMIC_RELAXED))
-		kd_keeper_wake();
+	if (!has_free_key())
+		ask_lender();
+}
+
+/*
+ * Count a write that finds its tenant without a key, and return the demand. All CPUs together
+ * change that at most about 150 times in a period, since more than the limit decides nothing.
+ */
+static u32 add_demand(u32 tenant)
+{
+	u32 demand = READ_ONCE(demands[tenant]);
+
+	if (demand < WRITES_FOR_A_KEY)
+		return atomic_add(demands[tenant], 1);
+	if (demand > ADVANTAGE * MOST_USES || hash_address(kd_this_cpu->parked_writes, SAMPLE_BITS))
+		return demand;
+	return atomic_add(demands[tenant], 1 << SAMPLE_BITS);
+}
+
+static bool give_key(ulong address, u32 from, u32 lent)
+{
+	if (kd_regions_add(lent, address))
+		return kd_retag_lazily(address, from, lent);
+	ask_lender();
+	return false;
 }
 
 /*
@@ -89,20 +121,19 @@ bool kd_tenant_gets_page(u32 tenant, ulong address, u32 key)
 {
 	u32 lent;
 
-	if (kd_tenant_key(tenant) == KD_KEY_PARKED &&
-	    atomic_add(demands[tenant], 1) >= WRITES_FOR_A_KEY)
+	if (kd_tenant_key(tenant) == KD_KEY_PARKED && add_demand(tenant) >= WRITES_FOR_A_KEY)
 		lend(tenant);
 	lent = kd_tenant_key(tenant);
-	if (lent != KD_KEY_PARKED && (key == lent || kd_retag_lazily(address, key, lent)))
+	if (lent != KD_KEY_PARKED && (key == lent || give_key(address, key, lent)))
 		return true;
-	atomic_add(parked_writes, 1);
+	kd_count(parked_writes);
 	return false;
 }
 
-/* The rest is the keeper's. Returns a bit for each key that is to be taken back. */
+/* The rest is the lender's. Returns a bit for each key that is to be taken back. */
 static u32 choose(void)
 {
-	u32 idle = 0, least = MOST_USES, weakest = 0, demand = 0;
+	u32 idle = 0, full = 0, least = MOST_USES, weakest = 0, demand = 0;
 
 	for_each_lent_key(key) {
 		u32 tenant = READ_ONCE(residents[key]),
@@ -112,6 +143,8 @@ static u32 choose(void)
 		if (!tenant || kd_tenant_key(tenant) != key)
 			continue;
 		idle |= !uses << key;
+		/* Its tenant borrows again, and finds more room for its regions. */
+		full |= kd_regions_are_full(key) << key;
 		if (uses <= least) {
 			least = uses;
 			weakest = 1 << key;
@@ -120,7 +153,7 @@ static u32 choose(void)
 	for (u32 tenant = KD_KEYS; tenant < KD_HOLDERS; tenant++)
 		if (kd_tenant_key(tenant) == KD_KEY_PARKED && READ_ONCE(demands[tenant]) > demand)
 			demand = READ_ONCE(demands[tenant]);
-	return idle ?: demand > ADVANTAGE * least ? weakest : 0;
+	return full | (idle ?: demand > ADVANTAGE * least ? weakest : 0);
 }
 
 static void take_back(u32 keys)
@@ -131,7 +164,7 @@ static void take_back(u32 keys)
 	/* Each CPU looks its PKRS up after an interrupt, and no fault gives a page these keys now.
 	 */
 	kick_all_cpus_sync();
-	kd_retag_park(keys);
+	kd_regions_park(keys);
 	for_each_lent_key(key)
 		if (keys >> key & 1)
 			store_release(residents[key], 0);
@@ -166,5 +199,6 @@ long kd_tenants_tend(void)
 void kd_tenants_status(struct kd_status *status)
 {
 	status->key_loans = READ_ONCE(loans);
-	status->parked_writes = READ_ONCE(parked_writes);
+	kd_for_each_possible_cpu(cpu)
+		status->parked_writes += READ_ONCE(kd_cpu(cpu)->parked_writes);
 }

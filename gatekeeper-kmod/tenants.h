@@ -11,7 +11,7 @@
 /* Gates read the first two. */
 struct kd_tenant {
 	u32 pkrs;
-	/* Entries since the keeper last looked, up to the most that fit. */
+	/* Entries since the lender last looked, up to the most that fit. */
 	u8 uses;
 	u16 compartment;
 };
@@ -44,7 +44,22 @@ static inline u32 kd_mapped_key(u32 key)
 	return KD_TENANTS && key >= KD_KEY_FIRST_LENT ? KD_KEY_PARKED : key;
 }
 
+#define for_each_lent_key(key) for (u32 key = KD_KEY_FIRST_LENT; key < KD_KEY_PARKED; key++)
+
+/* retag.c and keeper.c */
+bool kd_retag_parked(ulong start, ulong end, u32 key);
+void kd_lender_wake(void);
+
+/* tenants_regions.c */
+int kd_regions_start(void);
+void kd_regions_dissolve(void);
+bool kd_regions_add(u32 key, ulong address);
+bool kd_regions_are_full(u32 key);
+void kd_regions_park(u32 keys);
+
 /* tenants_frames.c */
+void *kd_core_memory(ulong size);
+void kd_core_memory_free(void *memory, ulong size);
 int kd_holders_start(void);
 void kd_holders_dissolve(void);
 bool kd_holders_record(ulong start, ulong size, u32 tenant);

@@ -10,14 +10,20 @@ extern const ulong max_possible_pfn;
 static u16 **leaves;
 static ulong leaf_count;
 
-static void *keyed_memory(ulong size)
+void kd_core_memory_free(void *memory, ulong size)
+{
+	if (kd_retag((ulong)memory, size, KD_KEY_HEAP))
+		vfree(memory);
+}
+
+/* Cleared memory with the core's key. Sleeps. */
+void *kd_core_memory(ulong size)
 {
 	void *memory = vzalloc(size);
 
 	if (!memory || kd_retag((ulong)memory, size, KD_KEY_CORE))
 		return memory;
-	if (kd_retag((ulong)memory, size, KD_KEY_HEAP))
-		vfree(memory);
+	kd_core_memory_free(memory, size);
 	return NULL;
 }
 
@@ -26,15 +32,16 @@ int kd_holders_start(void)
 {
 	ulong count = (max_possible_pfn > max_pfn ? max_possible_pfn : max_pfn) / LEAF_FRAMES + 1;
 
-	kd_set(leaves, keyed_memory(count * sizeof(*leaves)));
+	kd_set(leaves, kd_core_memory(count * sizeof(*leaves)));
 	kd_set(leaf_count, leaves ? count : 0);
-	return leaves ? 0 : -ENOMEM;
+	return leaves ? kd_regions_start() : -ENOMEM;
 }
 
 void kd_holders_dissolve(void)
 {
 	ulong count = leaf_count;
 
+	kd_regions_dissolve();
 	leaf_count = 0;
 	kd_for_each(leaf, leaves, leaves + count)
 		vfree(*leaf);
@@ -50,13 +57,11 @@ static bool add_leaf(u16 **slot)
 	u16 *leaf, *none = NULL;
 
 	task->flags |= PF_MEMALLOC_NOIO;
-	leaf = keyed_memory(PAGE_SIZE);
+	leaf = kd_core_memory(PAGE_SIZE);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
-	if (leaf &&
-	    !__atomic_compare_exchange_n(slot, &none, leaf, false, __ATOMIC_RELEASE,
-					 __ATOMIC_RELAXED) &&
-	    kd_retag((ulong)leaf, PAGE_SIZE, KD_KEY_HEAP))
-		vfree(leaf);
+	if (leaf && !__atomic_compare_exchange_n(slot, &none, leaf, false, __ATOMIC_RELEASE,
+						 __ATOMIC_RELAXED))
+		kd_core_memory_free(leaf, PAGE_SIZE);
 	return leaf;
 }
 

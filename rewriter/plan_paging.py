@@ -13,7 +13,6 @@ from kofferdam.lifter.core import CALL_SIZE, CoreCode
 from kofferdam.lifter.stack import prototype_slots
 
 # Functions that allocate nothing but tables, by the mark that those get; see paging.h.
-SPLITTERS = re.compile(r"__change_page_attr(_set_clr)?|split_large_page")
 MAKERS = {
     "1": re.compile(r"_*pte_alloc_one|__pte_alloc_kernel"),
     "2": re.compile(r"__pmd_alloc"),
@@ -21,8 +20,8 @@ MAKERS = {
     "4": re.compile(r"__p4d_alloc"),
     "KD_ROOT": re.compile(r"_*pgd_alloc"),
     "KD_LOOSE": re.compile(
-        SPLITTERS.pattern
-        + r"""
+        r"""
+          __change_page_attr(_set_clr)? | split_large_page
         | alloc_p(te|md)_page | __cpa_process_fault | populate_pgd | spp_getpage
         | pti_user_pagetable_walk_\w+ | vmemmap_(pmd_entry|split_pmd|remap_range)
         """,
@@ -36,12 +35,12 @@ NEEDED_MAKERS = {
     "KD_ROOT": "pgd_alloc",
     "KD_LOOSE": "__change_page_attr",
 }
-# Each with whether it gives an address, and whether it takes an order.
+# Each with whether it gives an address, whether it takes an order, and whether it takes a node.
 ALLOCATORS = {
-    "alloc_pages": (False, True),
-    "__alloc_pages": (False, True),
-    "__get_free_pages": (True, True),
-    "get_zeroed_page": (True, False),
+    "alloc_pages": (False, True, False),
+    "__alloc_pages": (False, True, True),
+    "__get_free_pages": (True, True, False),
+    "get_zeroed_page": (True, False, False),
 }
 
 # Paravirt operations that are one plain store. Those for the upper levels also serve page-table
@@ -70,14 +69,14 @@ class HookSite(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The arguments of TABLE_SOURCE, in paging_pool.c."""
+    """The arguments of TABLE_SOURCE, in paging_alloc.c."""
 
     name: str
     allocator: str
     mark: str
-    splits: int
     gives_address: int
     takes_order: int
+    takes_node: int
 
 
 @dataclass(frozen=True)
@@ -103,11 +102,10 @@ def _allocations(core: CoreCode) -> Iterator[tuple[HookSite, Source]]:
         if address not in kernel.text or not any_maker.fullmatch(maker := symbol.partition(".")[0]):
             continue
         mark = next(mark for mark, pattern in MAKERS.items() if pattern.fullmatch(maker))
-        splits = int(bool(SPLITTERS.fullmatch(maker)))
         for op in core.instructions(address):
             if (allocator := allocators.get(op.near_branch_target)) and op.len == CALL_SIZE:
-                name = f"table_{mark.lower()}_{splits}_{allocator}"
-                source = Source(name, allocator, mark, splits, *map(int, ALLOCATORS[allocator]))
+                name = f"table_{mark.lower()}_{allocator}"
+                source = Source(name, allocator, mark, *map(int, ALLOCATORS[allocator]))
                 yield HookSite(op.ip, op.near_branch_target, name), source
 
 

@@ -15,7 +15,7 @@ from kofferdam.sgt.policy_seal import SealRules
 from kofferdam.sgt.policy_toml import wrong
 from kofferdam.sgt.policy_values import Pattern, is_glob, matches, spelling, suggestion
 from kofferdam.sgt.rules import Seal
-from kofferdam.sgt.security_state import KNOWN, State
+from kofferdam.sgt.security_state import BUSY, KNOWN, State
 
 # The CPU or the monitor writes these where no fault can be taken, or they have a key of their own.
 UNSEALABLE = ("_pgt", "_pgts", "idt_table", "in_suspend", "saved_context")
@@ -172,9 +172,15 @@ def resolve_seals(core: CoreCode, rules: SealRules) -> ResolvedSeals:
         if state.name.partition(".")[0] not in own and state.name not in excluded
         for span in resolver.spans(state)
     ]
+    busy = {
+        page
+        for name in BUSY
+        for address in kernel.addresses(name)
+        for page in pages_of(range(address, kernel.end_of(address)))
+    }
     later = []
     for state, span in offered:
-        if state.is_always_sealed or state.name in included:
+        if (state.is_always_sealed and busy.isdisjoint(pages_of(span))) or state.name in included:
             seals.append(resolver.seal(state.name, span, state.writers))
         else:
             later.append((state, span))

@@ -11,13 +11,16 @@ from typing import NamedTuple
 SYSCTL, PARAMETER = ("proc_sys_call_handler",), ("param_attr_store",)
 SELINUX_POLICY = ("sel_write_load", "sel_commit_bools_write")
 
+# Variables that every CPU keeps writing. Each miss in SELinux's access cache takes its locks.
+BUSY = ("selinux_avc",)
+
 
 class State(NamedTuple):
     # A variable, or a member of one whose structure has its name.
     name: str
     writers: tuple[str, ...]
-    # Sealed whatever shares its page. The others are by default only if that page is seldom
-    # written, since each write to it is a fault.
+    # Sealed unless its page holds one of BUSY. The others are by default only if that page is
+    # known to be seldom written, since each write to it is a fault.
     is_always_sealed: bool = False
 
 

@@ -18,7 +18,7 @@ INSIDE, OUTSIDE = "seal_inside", "seal_outside"
 POLICY = """format = 1
 [seal]
 page_tables = {}
-include = ["aa_*", "kernel_locked_down"]
+include = ["aa_*", "kernel_locked_down", "selinux_state"]
 symbols = {{ vm_swappiness = ["proc_dointvec_minmax"], sysctl_max_map_count = [] }}
 """
 # The second variable is the first one's neighbour.

@@ -33,13 +33,24 @@ def writers_of(kernel, seal):
 def test_the_defaults_keep_off_busy_pages(kernel, resolve):
     found = resolve()
     seals = by_name(found)
-    assert {"modprobe_path", "core_pattern", "selinux_state.enforcing"} <= seals.keys()
+    assert {"modprobe_path", "core_pattern"} <= seals.keys()
     assert {"kptr_restrict", "sysctl_unprivileged_bpf_disabled"} <= seals.keys()
-    assert (len(seals["modprobe_path"].span), len(seals["selinux_state.policy"].span)) == (256, 8)
+    assert len(seals["modprobe_path"].span) == 256
     pages = {(kernel.text.start + seal.span.start) >> 12 for seal in found.seals}
     for busy in ("tk_core", "init_cred", "aa_buffers_lock", "css_set_lock", "jiffies"):
         assert kernel.address(busy) >> 12 not in pages
+    cache = kernel.address("selinux_avc")
+    assert pages.isdisjoint(range(cache >> 12, (kernel.end_of(cache) - 1 >> 12) + 1))
     assert "kernel_locked_down" in found.report[1]
+    assert "selinux_state.enforcing" in found.report[1]
+
+
+def test_selinux_is_sealed_on_request(resolve):
+    seals = by_name(resolve('include = ["selinux_state"]'))
+    assert (
+        len(seals["selinux_state.enforcing"].span),
+        len(seals["selinux_state.policy"].span),
+    ) == (1, 8)
 
 
 def test_what_shares_a_sealed_page_comes_free(resolve):

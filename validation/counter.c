@@ -36,6 +36,8 @@ int qemu_plugin_version = QEMU_RELEASE >= 900 ? 2 : 1;
 enum {
 	FOLLOWS_PKRS_WRITE = 1,
 	LOADS_CR3 = 2,
+	/* No block, but one stop of the CPUs, whose `runs` are the instructions that it took. */
+	IS_STOP = 4,
 };
 
 /* As it is written out. A row of zeros ends a window. */
@@ -50,16 +52,31 @@ static struct block {
 } *blocks;
 
 static FILE *output;
+/* A stop lasts from this address until code runs in this range. Both are for a guest with one CPU.
+ */
+static uint64_t stop_start, stopper_start, stopper_end;
+static struct row stop = { .flags = IS_STOP };
+static bool is_in_window;
 
 static void count(unsigned int cpu, void *block)
 {
-	((struct block *)block)->row.runs++;
+	struct row *row = &((struct block *)block)->row;
+
+	row->runs++;
+	if (stop.runs && row->address - stopper_start < stopper_end - stopper_start) {
+		if (is_in_window)
+			fwrite(&stop, sizeof(stop), 1, output);
+		stop.runs = 0;
+	} else if (stop.runs || (stop_start && row->address == stop_start)) {
+		stop.runs += row->instructions;
+	}
 }
 
 static void begin(unsigned int cpu, void *unused)
 {
 	for (struct block *block = blocks; block; block = block->next)
 		block->row.runs = 0;
+	is_in_window = true;
 }
 
 static void end(unsigned int cpu, void *unused)
@@ -69,6 +86,7 @@ static void end(unsigned int cpu, void *unused)
 			fwrite(&block->row, sizeof(block->row), 1, output);
 	fwrite(&(struct row){}, sizeof(struct row), 1, output);
 	fflush(output);
+	is_in_window = false;
 }
 
 static void read_code(const struct instruction *instruction, uint8_t code[LONGEST_INSTRUCTION])
@@ -122,12 +140,15 @@ static void translated(uint64_t id, struct translation *translation)
 	}
 }
 
-/* The one argument is output=FILE. */
+/* The arguments are output=FILE, and perhaps stops=START:STOPPER_START:STOPPER_END. */
 int qemu_plugin_install(uint64_t id, const void *info, int total, char **arguments)
 {
-	const char *value = total == 1 ? strchr(*arguments, '=') : NULL;
+	const char *value = total ? strchr(*arguments, '=') : NULL;
 
 	if (!value || !(output = fopen(value + 1, "w")))
+		return 1;
+	if (total > 1 && sscanf(arguments[1], "stops=%lx:%lx:%lx", &stop_start, &stopper_start,
+				&stopper_end) != 3)
 		return 1;
 	qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
 	return 0;

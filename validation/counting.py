@@ -22,7 +22,7 @@ from kofferdam.validation.initramfs import SOURCES
 
 # See counter.c.
 ROW = struct.Struct("<QQII")
-FOLLOWS_PKRS_WRITE, LOADS_CR3 = 1, 2
+FOLLOWS_PKRS_WRITE, LOADS_CR3, IS_STOP = 1, 2, 4
 EXCEPTION_ENTRY = "asm_exc_"
 KERNEL_HALF = 1 << 63
 KERNEL, USER = "vmlinux", "user space"
@@ -55,15 +55,24 @@ def build_counter(folder: Path) -> Path:
     return folder / "counter.so"
 
 
-def qemu_arguments(counter: Path, output: Path) -> list[str]:
+def plugin(counter: Path, output: Path, stops_of: Kernel | None = None) -> str:
+    """QEMU's -plugin option. Given a kernel, it also counts each stop of the guest's one CPU."""
+    program, file = (str(path).replace(",", ",,") for path in (counter, output))
+    option = f"file={program},output={file}"
+    if stops_of is None:
+        return option
+    start, stopper = map(stops_of.address, ("multi_cpu_stop", "cpu_stopper_thread"))
+    return f"{option},stops={start:x}:{stopper:x}:{stops_of.end_of(stopper):x}"
+
+
+def qemu_arguments(counter: Path, output: Path, stops_of: Kernel | None = None) -> list[str]:
     """One CPU whose clock is its instructions, and cards that go by that clock alone."""
-    plugin, file = (str(path).replace(",", ",,") for path in (counter, output))
     cards = ("tx=timer", f"x-txtimer={CARD_DELAY_INSTRUCTIONS}", "ioeventfd=off")
     options = {
         "-smp": ["1"],
         "-icount": ["shift=0,sleep=off"],
         "-rtc": ["clock=vm"],
-        "-plugin": [f"file={plugin},output={file}"],
+        "-plugin": [plugin(counter, output, stops_of)],
         "-global": [f"virtio-net-pci.{setting}" for setting in cards],
     }
     return [word for name, values in options.items() for value in values for word in (name, value)]
@@ -77,6 +86,11 @@ def windows(output: Path) -> Iterator[list[Block]]:
         else:
             yield blocks
             blocks = []
+
+
+def stops(window: list[Block]) -> list[int]:
+    """How many instructions each stop of the CPUs took."""
+    return [block.runs for block in window if block.flags & IS_STOP]
 
 
 class Symbols:
@@ -124,6 +138,8 @@ class Counts:
     def of(cls, blocks: list[Block], symbols: Symbols) -> Counts:
         counts = cls()
         for address, runs, instructions, flags in blocks:
+            if flags & IS_STOP:
+                continue
             function = symbols.at(address)
             counts.instructions[function] += runs * instructions
             counts.totals["pkrs_writes"] += runs * bool(flags & FOLLOWS_PKRS_WRITE)
