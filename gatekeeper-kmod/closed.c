@@ -62,11 +62,12 @@ static ulong room_in_module(const struct kd_sgt_module *row, ulong address, ulon
 	return size;
 }
 
-/* Besides static data, the core's key is on each CPU's rights word and on the monitor's locks. */
+/* Besides static data, the core's key is on each CPU's rights word and on lists of the monitor's.
+ */
 static bool is_monitors(ulong address)
 {
 #define HAS_ALIAS(base, size) alias_in(kd_span_at(&__this_module, base, size), address) ||
-	if (KD_MODULE_REGIONS(HAS_ALIAS) false)
+	if (KD_MODULE_REGIONS(HAS_ALIAS) in_vmalloc_space(address))
 		return true;
 	if (in_module_area(address))
 		return false;
