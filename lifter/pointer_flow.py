@@ -164,7 +164,7 @@ class PointerFlow:
         fate = self._follow(op.next_ip, held, MAX_DEPTH)
         name = self._code.functions[self._function_at(op.ip)]
         sizes = [p.return_size for p in self._code.prototypes(name.partition(".cold")[0])]
-        size = max(sizes, default=POINTER_SIZE)
+        size = max(sizes, default=2 * POINTER_SIZE)
         result = RAX * (size >= POINTER_SIZE) | RDX * (size > POINTER_SIZE)
         return fate._replace(escapes=fate.escapes or bool(fate.returned & result))
 
@@ -226,9 +226,10 @@ class PointerFlow:
         return self._summaries[key]
 
     def _leaves(self, target: int) -> bool:
-        """Is a jump there a tail call? A cold part shares its function's frame."""
+        """Is a jump there a tail call? Cold parts and code with no symbol share the frame."""
         name = self._name_of(target)
-        return ".cold" not in name if name else not self._code.read(target, 1)
+        is_part = ".cold" in name or name.startswith(".")
+        return not is_part if name else not self._code.read(target, 1)
 
     def _step(self, effect: _Effect, held: int, depth: int) -> tuple[Fate, list[tuple[int, int]]]:
         """What one instruction does to the pointer, and where it goes on, in which registers."""
@@ -287,4 +288,7 @@ class PointerFlow:
             pending += (each for each in onward if not self._runs_off(effect.op, each[0]))
             if other := self._code.side_edges.get(address):
                 pending.append((other, held))
+                # A jump label that is a jump on disk can become a nop.
+                if effect.op.flow_control == FlowControl.UNCONDITIONAL_BRANCH:
+                    pending.append((effect.op.next_ip, held))
         return Fate(False, returned, stored_at, moves_back)

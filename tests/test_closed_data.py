@@ -56,6 +56,13 @@ VARIABLES = {
     "to another module": ("mov $subject, %rdi; call someones_function", "", False),
     "through a pointer": ("mov $subject, %rsi; call __x86_indirect_thunk_rax", "", False),
     "at a jump label": ("mov $subject, %rbx; 1: nop", f"{JUMP_LABEL}; {LEAK}", False),
+    "past a jump label": ("mov $subject, %rbx; 1: jmp 2f; mov %rbx, (%rdx); 2:", JUMP_LABEL, False),
+    "past a test of the CPU": (
+        "mov $subject, %rbx; jmp 1f; 2: mov %rbx, (%rdx)",
+        '.section .altinstr_aux, "ax"; 1: jmp 2b',
+        False,
+    ),
+    "returned in a pair": ("mov $subject, %rdx", "", False),
     "in a fix-up": ("mov $subject, %rbx; 1: mov (%rdi), %eax", f"{FIX_UP}; {LEAK}", False),
     "in data": ("nop", '.section .rodata, "a"; .byte 0; .quad subject + 8', False),
     "loaded again": (
