@@ -83,7 +83,8 @@ static bool search_slab(const union page *slab, struct kd_early_creds *found)
 	while (at + sizeof(union cred) <= end) {
 		bool is_one = is_cred(at);
 
-		if (is_one && !append(found, at))
+		/* The pool may have taken the slab meanwhile. */
+		if (is_one && kd_key_at(at) == KD_KEY_HEAP && !append(found, at))
 			return false;
 		at += is_one ? sizeof(union cred) : sizeof(ulong);
 	}

@@ -269,7 +269,10 @@ static void begin_round(void)
 
 static void end_round(void)
 {
+	/* A module that is being freed is on no list, and only this lock keeps its code mapped. */
+	kd_pages_lock();
 	kd_patches_replace_traps();
+	kd_pages_unlock();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
 		if (tried[i] & FRESH)
 			settle(&kd_vault->count_sites[i], tried[i]);

@@ -317,7 +317,7 @@ long kd_cred_pool_tend(void)
 }
 
 /* For the shrinker: about how much memory could be given back. Any context. */
-ulong kd_cred_pool_idle_pages(void)
+ulong kd_cred_pool_spare(void)
 {
 	ulong flags = irq_save(), count = 0;
 
@@ -332,10 +332,11 @@ ulong kd_cred_pool_idle_pages(void)
 }
 
 /* Reclaim cannot change keys, so the keeper gives the memory back. Any context. */
-void kd_cred_pool_shrink(void)
+ulong kd_cred_pool_shrink(ulong most __unused)
 {
-	if (!__atomic_exchange_n(&is_pressed, true, __ATOMIC_SEQ_CST))
+	if (kd_cred_pool_spare() && !__atomic_exchange_n(&is_pressed, true, __ATOMIC_SEQ_CST))
 		kd_keeper_wake();
+	return 0;
 }
 
 /* These two need kd_lock. */

@@ -180,6 +180,9 @@ enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
 	is_known = cred && decode(regs, address, &faulted);
 	if (is_known && is_for_reference(cred, &faulted.store))
 		return must_step ? KD_CRED_PERMITTED : emulate(regs, &faulted, true);
+	/* The mender has put a trap on it since the fault, which it takes when it runs again. */
+	if (kd_patches_slot_of_trap(regs->ip))
+		return KD_CRED_DONE;
 	size = is_known ? kd_store_size(&faulted.store)
 			: violation->size ?: kd_access_size(violation) ?: sizeof(u64);
 	if (!cred && kd_is_adopted_page(address) && !(cred = kd_cred_at(address + size - 1)))

@@ -3,6 +3,9 @@
 #include "monitor.h"
 
 #define MSR_DISTANCE(signature) ((signature).mark >> 8 & 0xff)
+/* All CPUs' entry areas lie in the fourth 512 GiB from the top. */
+#define ENTRY_AREAS_SHIFT 39
+#define ENTRY_AREAS (-4L)
 
 /* A guard's trap: ud2, and a nop whose displacement says which guard it is. */
 struct signature {
@@ -15,8 +18,7 @@ bool kd_enforcing;
 /* What a CPU that is coming up loads into CR3. */
 ulong kofferdam_boot_root;
 static const void *idt_in_use;
-/* A hash table from the address of a GDT to its CPU's number plus 1. At most half of it is in use.
- */
+/* A hash table from the address of a GDT to its CPU's number plus 1. It is at most half full. */
 static u16 gdt_owners[4 * 8 * SIZE__cpumask];
 
 extern char idt_table[], bringup_idt_table[], cpu_tlbstate[];
@@ -60,10 +62,11 @@ WITHOUT_GS bool kd_is_kernels_idt(const struct descriptor_table *table)
 	return !table->limit || base == idt_in_use || base == idt_table || base == kd_parked_idt;
 }
 
-/* Each CPU's table is mapped twice, and only the second is loaded with a %gs. */
+/* Each CPU's table is mapped twice. Only the one in its entry area is loaded with a %gs. */
 static inline __attribute__((always_inline)) bool is_gdt_of(u32 cpu, const void *base)
 {
-	return base == get_cpu_entry_area(cpu) || (ulong)base == kd_cpu_page(cpu);
+	return (long)base >> ENTRY_AREAS_SHIFT == ENTRY_AREAS ? base == get_cpu_entry_area(cpu)
+							      : (ulong)base == kd_cpu_page(cpu);
 }
 
 /* The row for a GDT at this address, or the free one where that would go. */

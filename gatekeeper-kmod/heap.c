@@ -22,6 +22,11 @@ static struct tally *own_tally(void)
 	return &tallies[cpu_number()];
 }
 
+bool kd_heap_is_on(void)
+{
+	return READ_ONCE(on);
+}
+
 long *kd_heap_enter(void)
 {
 	long *users;
@@ -53,6 +58,7 @@ void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed)
 
 int kd_heap_init(void)
 {
+	kd_threads_init();
 	tallies = vzalloc(nr_cpu_ids * sizeof(*tallies));
 	if (!tallies || (KD_STRICT && kd_unkeyed_init()))
 		return -ENOMEM;

@@ -43,12 +43,15 @@ extern bool kd_private_keys[KD_HOLDERS];
 /* Any context. NULL if the heaps are off; otherwise they stay on until kd_heap_leave(). */
 long *kd_heap_enter(void);
 void kd_heap_leave(long *users);
+/* With interrupts off, a true answer holds until they are on again. */
+bool kd_heap_is_on(void);
 void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed);
 
 /* allocate.c */
 bool kd_wants_closed_heap(const struct kd_sgt_exit *exit);
 
 /* keeper.c */
+void kd_threads_init(void);
 int kd_threads_start(void);
 void kd_threads_stop(void);
 void kd_threads_quiet(void);

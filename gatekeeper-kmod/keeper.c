@@ -120,15 +120,22 @@ static void wake(union irq_work *waker)
 	complete(&((struct thread *)waker)->work);
 }
 
+/* A thread can be woken before it is started. */
+void kd_threads_init(void)
+{
+	kd_for_each(thread, threads, threads + ARRAY_SIZE(threads)) {
+		list_init((void *)thread->work.bytes + OFFSET__completion__wait__task_list);
+		init_hard_irq_work(&thread->waker, wake);
+	}
+}
+
 /* These three need kd_lock. */
 int kd_threads_start(void)
 {
 	for (ulong i = 0; i < ARRAY_SIZE(threads); i++) {
 		union task_struct *task;
 
-		memset(&threads[i], 0, sizeof(*threads));
-		list_init((void *)threads[i].work.bytes + OFFSET__completion__wait__task_list);
-		init_hard_irq_work(&threads[i].waker, wake);
+		WRITE_ONCE(threads[i].is_stopping, false);
 		task = kthread_create_on_node(run, (void *)i, NO_NODE, "%s", names[i]);
 		if (is_error(task)) {
 			kd_threads_stop();

@@ -308,6 +308,16 @@ void kd_mend_new_code(const u8 *start, ulong size, bool may_fault)
 	end(previous);
 }
 
+/* This code is about to be freed. */
+void kd_mend_forget(ulong start, ulong size)
+{
+	u32 previous;
+
+	if (begin(&previous))
+		kd_patches_forget((u8 *)start, (u8 *)start + size);
+	end(previous);
+}
+
 /* The kernel has just written it, and holds the CPU hotplug lock. */
 void kd_mend_static_call(const u8 *site)
 {

@@ -195,8 +195,15 @@ static int admit(const union module *module, char *refusal)
 	return error;
 }
 
+static void forget_mends(struct kd_span text)
+{
+	kd_mend_forget(text.start, text.size);
+}
+
 static void module_going(const union module *module)
 {
+	forget_mends(kd_text_of(module));
+	forget_mends(kd_init_text_of(module));
 	kd_doubtful_forget(module);
 	if (has_rules(module))
 		kd_rules_remove(module);
@@ -244,6 +251,7 @@ static void module_live(const union module *module)
 	}
 	if (has_rules(module))
 		kd_rules_add(module, false, refusal);
+	forget_mends(kd_init_text_of(module));
 }
 
 static int module_changed(union notifier_block *block __unused, ulong state, void *data)

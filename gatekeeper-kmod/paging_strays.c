@@ -9,6 +9,7 @@
 
 #define STRAY_SLOTS (~0UL << KD_WALK_SLOTS)
 #define RETRY_MILLISECONDS 500
+#define AGAIN_MILLISECONDS 5000
 
 /* Requests for a walk, and how many of them the last walk that succeeded came after. */
 static ulong requested __core_writes, served __core_writes;
@@ -115,16 +116,21 @@ long kd_strays_key(void)
 /* In the mender. */
 long kd_strays_walk(void)
 {
+	static struct kd_timer again __core_writes;
 	ulong requests = READ_ONCE(requested);
+	bool is_new = requests != served;
 
-	if (requests == served)
-		return 0;
+	if (!is_new && !kd_timer_ends(&again))
+		return kd_timer_left(&again);
 	/* For whoever was preempted before linking a stray. */
 	synchronize_rcu_tasks();
 	if (kd_tables_adopt())
 		return retry_if(true);
 	store_release(served, requests);
-	return 0;
+	/* For whoever sleeps before linking one, as a fault does that waits for a disk. */
+	if (is_new)
+		kd_timer_start(&again, AGAIN_MILLISECONDS);
+	return kd_timer_left(&again);
 }
 
 /* The heaps are off. */

@@ -265,6 +265,14 @@ void kd_patches_collect(void)
 	kd_slots_reclaim();
 }
 
+/* This code will not run again. Other code in its place could pass for one of its patches. */
+void kd_patches_forget(const u8 *start, const u8 *end)
+{
+	kd_for_each_patch(patch)
+		if (patch->flags & KD_PATCH_MEND && within((ulong)patch->site, start, end))
+			forget(patch);
+}
+
 /* All CPUs stopped. The slots stay as they are, since tasks may be in them. */
 void kd_patches_restore(void)
 {

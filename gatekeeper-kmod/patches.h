@@ -49,6 +49,7 @@ void kd_patches_replace_traps(void);
 u8 *kd_patches_slot_of_trap(ulong address);
 void kd_patches_drop_pending(void);
 void kd_patches_collect(void);
+void kd_patches_forget(const u8 *start, const u8 *end);
 void kd_patches_restore(void);
 void kd_patches_status(struct kd_status *status);
 void kd_patches_for_handover(bool on);
@@ -77,6 +78,7 @@ void kd_mend_with(void (*function)(void));
 void kd_mend_all(void);
 void kd_mend_new_code(const u8 *start, ulong size, bool may_fault);
 void kd_mend_static_call(const u8 *site);
+void kd_mend_forget(ulong start, ulong size);
 bool kd_get_sequence(struct kd_sequence *sequence);
 
 /* sites.c. Also needs the CPU hotplug lock. */

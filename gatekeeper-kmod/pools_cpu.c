@@ -142,7 +142,8 @@ union page *kd_pool_get(u32 heap, u32 node, u32 order, u32 gfp)
 
 static void give(struct cpu_lists *cpu, union page *page, u32 order)
 {
-	struct chunk *chunk = kd_chunk_of(page_address(page));
+	/* Once the heaps are off, the chunks of the blocks on a list may have lost their keys. */
+	struct chunk *chunk = kd_heap_is_on() ? kd_chunk_of(page_address(page)) : NULL;
 	struct free_list *list = chunk ? &cpu->heaps[chunk->heap] : NULL;
 
 	if (!chunk || !kd_chunk_end_use(chunk, page, order)) {

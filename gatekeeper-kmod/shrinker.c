@@ -49,6 +49,9 @@ static const struct member {
 	ulong (*spare)(void);
 	ulong (*shrink)(ulong pages);
 } members[] = {
+#if KD_SEALS_CREDS
+	{ kd_cred_pool_spare, kd_cred_pool_shrink },
+#endif
 	{ kd_pools_spare, kd_pools_shrink },
 	{ kd_table_pool_spare, kd_table_pool_shrink },
 #if KD_STRICT

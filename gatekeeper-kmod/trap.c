@@ -97,9 +97,10 @@ static enum kd_outcome write_parked(const struct kd_trap *trap, ulong address, u
 	struct kd_violation write = {
 		.regs = trap->regs, .rights = trap->word, .key = key, .address = address
 	};
-	ulong room = PAGE_SIZE - address % PAGE_SIZE;
+	ulong room = PAGE_SIZE - address % PAGE_SIZE, size;
 
-	if (room < sizeof(long) && kd_access_size(&write) > room) {
+	/* The size is exact only up to a word. */
+	if (room < sizeof(long) && (size = kd_access_size(&write)) > room && size <= sizeof(long)) {
 		u32 next = kd_holder_at(address + room);
 
 		if (next != KD_KEY_HEAP && next != kd_tenant_of(trap->word))
