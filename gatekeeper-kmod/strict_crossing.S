@@ -125,8 +125,8 @@ label	kd_leave_raised
 end kofferdam_leave
 
 /*
- * An exit gate has pushed its number. It goes on below the activation with the core's rights, and
- * with every register as it was, since some callees in assembly must keep them all.
+ * An exit gate has pushed twice its number. It goes on below the activation with the core's rights,
+ * and with every register as it was, since some callees in assembly must keep them all.
  */
 routine kofferdam_depart
 	push	%rax
@@ -135,9 +135,9 @@ routine kofferdam_depart
 label	kd_depart_raise
 	raise
 	mov	KD_DEPART_DEPTH - 8(%rsp), %edx
-	and	$KD_DEPARTURES - 1, %edx
+	and	$2 * (KD_DEPARTURES - 1), %edx
 	mov	WORD, %eax
-	cmp	%eax, kd_departure_rights(, %rdx, 4)
+	cmp	%eax, kd_departure_rights(, %rdx, 2)
 	jne	kd_gate_abused
 	movzwl	STACK_INDEX, %eax
 	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
@@ -145,7 +145,7 @@ label	kd_depart_raise
 label	kd_depart_raised
 	cld
 	addq	$2, CPU(KD_CPU_WRITES)
-	pushq	kd_departures(, %rdx, 8)
+	pushq	kd_departures(, %rdx, 4)
 	mov	-24(%rbp), %rax
 	mov	-32(%rbp), %rcx
 	mov	-40(%rbp), %rdx

@@ -67,6 +67,7 @@ end kofferdam_store
 global_function kd_store_gate
 	push	%rbp
 	mov	%rsp, %rbp
+	add	%rsi, %rsi
 	push	%rsi
 	call	kofferdam_depart
 	.globl	kd_store_departed

@@ -128,6 +128,7 @@ global_function kofferdam_allocate
 	.endr
 	mov	%rsp, %rdi
 	mov	%r10d, %esi
+	shr	%esi
 	mov	%r11, %rdx
 	mov	%rbp, %rcx
 	call	kd_allocate

@@ -334,9 +334,12 @@ function \name
 	ask	\name
 .endm
 
-/* The monitor is told the gate and the allocator, in registers that carry no argument. */
+/*
+ * The monitor is told the gate and the allocator, in registers that carry no argument. A gate's
+ * number is always given doubled, since an odd one can spell a sensitive sequence.
+ */
 .macro name_allocator target, number
-	mov	$\number, %r10d
+	mov	$2 * \number, %r10d
 	lea	\target(%rip), %r11
 .endm
 

@@ -60,7 +60,7 @@ function start
  */
 .macro depart name, number, always_ask, register=rax
 	frame
-	pushq	$\number
+	pushq	$2 * \number
 	call	kofferdam_depart
 \name\().departed:
 .if \always_ask

@@ -219,7 +219,7 @@ class Shapes:
         text = "".join(f"{self._token(line, body)};" for line in body if line.mnemonic != "int3")
         for push, call in pairwise(body):
             if call.branch and IMPORTS.get(call.branch) == "monitor_depart":
-                number = int(push.operands, 0) if NUMBER.fullmatch(push.operands) else -1
+                number = int(push.operands, 0) // 2 if NUMBER.fullmatch(push.operands) else -1
                 self.departures[number] = call.at.offset + call.size
         if kind == "support" and self._shapes is GATES:
             for name, pattern in self._support.items():

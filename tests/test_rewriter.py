@@ -197,6 +197,20 @@ def test_the_verifier_bounds_strict_gates(kernel, tree):
     assert any("past the top" in found for found in find_problems(editor.write(), claim))
 
 
+@pytest.mark.parametrize("level", list(Level))
+@pytest.mark.parametrize("number", [0x220F, 0x300F])
+def test_no_gates_number_spells_a_sequence(newest, level, number):
+    kernel = load_kernel(newest.vmlinuz)
+    module = parse_module(newest.fixture("vendor_heap").read_bytes())
+    providers = Providers(kernel, [module])
+    lifted = lift_module(kernel, module, providers.stack_slots)
+    (gates,) = build_sgt(providers, [lifted], {module.name: "one"}, {"one": level}).modules
+    allocator = next(index for index, gate in enumerate(gates.exits) if gate.serves_heap)
+    gates = replace(gates, first_exit=number - allocator)
+    result = rewrite_module(kernel, gates)
+    assert find_problems(result.image, claim_for(kernel, gates, result)) == []
+
+
 def test_the_verifier_checks_the_claim(rewritten):
     gates, image, claim = rewritten
     assert find_problems(gates.lifted.module.image, claim)
