@@ -147,7 +147,7 @@ static void bind_imports(const struct kd_sgt_module *row)
 			s32 distance = target - (ulong)(field + 1);
 
 			if (*field != distance)
-				text_poke(field, &distance, sizeof(distance));
+				kd_patches_set_field(field, distance);
 		}
 	}
 }
@@ -218,30 +218,11 @@ static int write_if_clear(void *data)
 	return attaching->search.count ? -EAGAIN : write_calls(attaching);
 }
 
-static int write_unsearched(void *attaching)
-{
-	return write_calls(attaching);
-}
-
-/* No task can be inside a call that already has its gate's opcode, and so is one instruction. */
-static bool has_split_call(const struct kd_sgt_module *row)
-{
-	kd_for_each_row(call, kd_sgt.calls, row->calls) {
-		const struct saved *was = &saved[call - kd_sgt.calls];
-
-		if (was->chosen && memcmp(was->old, call->opcode, call->opcode_size))
-			return true;
-	}
-	return false;
-}
-
 /* Tasks that sleep are unwound before the stop, and only those that have run since in it. */
 static int write_running(struct attaching *attaching)
 {
 	int error;
 
-	if (!has_split_call(attaching->search.module))
-		return kd_patch_stopped(write_unsearched, attaching);
 	kd_survey_begin(&attaching->search);
 	error = attaching->search.count ? -EAGAIN : kd_patch_stopped(write_if_clear, attaching);
 	kd_survey_end();

@@ -265,6 +265,21 @@ void kd_patches_collect(void)
 	kd_slots_reclaim();
 }
 
+/* Set a field of an instruction that may have been mended. If it changes, no CPU runs that. */
+void kd_patches_set_field(s32 *field, s32 value)
+{
+	kd_for_each_patch(patch) {
+		if (!within((ulong)field, patch->site, patch->site + patch->size) ||
+		    is_obsolete(patch))
+			continue;
+		if (*(s32 *)(patch->old + ((u8 *)field - patch->site)) == value)
+			return;
+		put(patch, patch->old);
+		forget(patch);
+	}
+	text_poke(field, &value, sizeof(value));
+}
+
 /* This code will not run again. Other code in its place could pass for one of its patches. */
 void kd_patches_forget(const u8 *start, const u8 *end)
 {

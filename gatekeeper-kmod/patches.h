@@ -49,6 +49,7 @@ void kd_patches_replace_traps(void);
 u8 *kd_patches_slot_of_trap(ulong address);
 void kd_patches_drop_pending(void);
 void kd_patches_collect(void);
+void kd_patches_set_field(s32 *field, s32 value);
 void kd_patches_forget(const u8 *start, const u8 *end);
 void kd_patches_restore(void);
 void kd_patches_status(struct kd_status *status);
