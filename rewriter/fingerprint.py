@@ -23,6 +23,7 @@ END = bytes([CHECK | 1])
 FIELD = struct.Struct("<I")
 RUN = re.compile(rb"[\x40\x80]{4}|(.)\1{0,%d}" % (LONGEST_RUN - 1), re.DOTALL)
 LONGEST_INSTRUCTION = 15
+NOP = b"\x90"
 
 # The loader or the kernel rewrites the instruction that each entry of these names.
 PATCHED = (
@@ -58,7 +59,10 @@ def _thunks(kernel: Kernel, module: Module) -> Iterator[Place]:
     size = call_thunk_size(kernel)
     for symbol in module.elf.symbols:
         if size and symbol.name.startswith("__pfx_") and symbol.size >= size:
-            yield Place(symbol.section, symbol.value + symbol.size - size)
+            end = symbol.value + symbol.size
+            # Assembly can be padded with longer nops, which the kernel never replaces.
+            if module.elf.sections[symbol.section].data[end - size : end] == NOP * size:
+                yield Place(symbol.section, end - size)
 
 
 def _expected(kernel: Kernel, module: Module, region: Region) -> tuple[bytearray, bytearray]:
