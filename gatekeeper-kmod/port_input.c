@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A CPU may read the port before the store of an `ins` faults, and a second try then loses that
- * input. So no `ins` may meet a key. While keys are on, each `rep ins` has a lock prefix in place
- * of its repeat prefix, which makes it an invalid opcode. The monitor then judges the store, and
- * only after that reads the port.
+ * input. So no `ins` may meet a key. While keys are on, each `rep ins` has an invalid opcode in
+ * place of its repeat prefix. The monitor then judges the store, and only after that reads the
+ * port.
  */
 #include "insn.h"
 
 #define OP_INS 0x6c
 #define PREFIX_OPERAND_SIZE 0x66
-#define PREFIX_LOCK 0xf0
+/* push %es, which 64-bit mode does not have. */
+#define OP_INVALID 0x06
 #define PREFIX_REP 0xf3
 /* The most bytes that are read in one trap, with interrupts off. */
 #define MOST_BYTES 256
@@ -49,14 +50,14 @@ void kd_trap_port_input(const u8 *instruction, const u8 *prefix)
 	    kd_is_probed(prefix, 1) || kd_patches_within(prefix, prefix + 1, 0, 0))
 		return;
 	kd_patch_init(&patch, (u8 *)prefix, 1, KD_PATCH_MEND);
-	*patch.new = PREFIX_LOCK;
+	*patch.new = OP_INVALID;
 	kd_patch_add(&patch);
 }
 
 /* The rest runs in the handler of invalid opcodes. This one needs readable code. */
 bool kd_is_port_input(const struct pt_regs *regs)
 {
-	return width_at((const u8 *)regs->ip, PREFIX_LOCK);
+	return width_at((const u8 *)regs->ip, OP_INVALID);
 }
 
 static u32 read_port(u16 port, u32 width)
@@ -88,7 +89,7 @@ static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
 {
 	const u8 *code = (const u8 *)regs->ip;
-	u32 width = width_at(code, PREFIX_LOCK), size = (code[1] & ~1) == OP_INS ? 2 : 3;
+	u32 width = width_at(code, OP_INVALID), size = (code[1] & ~1) == OP_INS ? 2 : 3;
 
 	/* The stores below have the core's rights, and fault as its own would. */
 	kofferdam_close(KD_RIGHTS_CORE);
