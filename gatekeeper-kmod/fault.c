@@ -236,16 +236,29 @@ bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 	return true;
 }
 
+/* A compartment's own key on its own mapping is its to change, but pools rely on the direct map. */
+static bool is_protected(const u64 *slot, u32 rights)
+{
+	u64 entry = READ_ONCE(*slot);
+	u32 level;
+
+	if (!(entry & PTE_PRESENT) || entry & PTE_USER || !(entry & KD_OUR_BITS))
+		return false;
+	return kd_key_owner(kd_holder_of(entry)) !=
+		       &kd_sgt.compartments[kd_rights_number(rights)] ||
+	       lookup_address((ulong)kd_table_of(entry), &level) == slot;
+}
+
 /*
- * Is a driver setting an entry that holds no key of ours? It then calls set_pte() or its like, or
+ * Is a driver setting an entry that protects nobody else? It then calls set_pte() or its like, or
  * its imports give it entries and it changes one as the kernel's inline accessors do.
  */
 static bool sets_own_entry(const struct kd_violation *violation, enum kd_exit exit)
 {
 	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
-	u64 entry = READ_ONCE(*(u64 *)(violation->address & -sizeof(u64)));
 
-	if (KD_SEALS_TABLES || (entry & PTE_PRESENT && !(entry & PTE_USER) && entry & KD_OUR_BITS))
+	if (KD_SEALS_TABLES ||
+	    is_protected((u64 *)(violation->address & -sizeof(u64)), violation->rights))
 		return false;
 	return exit == KD_DIVERTED_LEAF || (module && module->sets_entries &&
 					    (kd_access_is_atomic(violation->regs) ||
