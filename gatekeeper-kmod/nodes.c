@@ -9,10 +9,11 @@ extern const ulong node_states[][MASK_WORDS];
 u32 mempolicy_slab_node(void);
 int __node_distance(int from, int to);
 
-/* That is in the top bits of its flags. A slab cache has a pointer for each possible node. */
+/* That is in the top bits of its flags. A zone list has room for each zone of each node. */
 u32 kd_page_node(const union page *page)
 {
-	const ulong possible = SIZE__kmem_cache__node / sizeof(void *);
+	const ulong possible =
+		(SIZE__zonelist / SIZE__zoneref - 1) / (SIZE__pglist_data__node_zones / SIZE__zone);
 
 	return possible > 1 ? READ_ONCE(page->flags) >> (__builtin_clzl(possible) + 1) % 64 : 0;
 }
