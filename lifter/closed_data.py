@@ -57,6 +57,14 @@ class _Analysis:
         self._span = (
             range(self._starts[0], image.variables[-1].stop + 1) if self._starts else range(0)
         )
+        # Sections that lie among the variables and hold none, such as a module's struct module.
+        spans = (range(s.address, s.address + len(s.data)) for s in image.segments)
+        self._gaps = [
+            span
+            for span in spans
+            if span.start in self._span
+            and image.variables[self._number(span.stop - 1)].stop <= span.start
+        ]
         # By the variable's number: the instructions that take its address, and that access it.
         self._takers: dict[int, list[Instruction]] = {}
         self._users: dict[int, list[Instruction]] = {}
@@ -70,10 +78,13 @@ class _Analysis:
     def _number(self, address: int) -> int:
         return bisect_right(self._starts, address) - 1
 
+    def _may_name_one(self, address: int) -> bool:
+        return address in self._span and not any(address in gap for gap in self._gaps)
+
     def _taken_by(self, op: Instruction) -> list[int]:
         values = [op.immediate(i) for i in range(op.op_count) if op.op_kind(i) in IMMEDIATES]
         values += [op.memory_displacement] * (op.mnemonic == Mnemonic.LEA)
-        return [value for value in values if value in self._span]
+        return list(filter(self._may_name_one, values))
 
     def _index(self, code: Iterable[Instruction]) -> list[int]:
         """File the instructions that name a variable, and return their addresses."""
@@ -130,7 +141,7 @@ class _Analysis:
     def _handed_out(self) -> frozenset[int]:
         """The numbers of the variables that are exported, or that data points to."""
         addresses = (*self._image.exported, *self._pointers_in_data())
-        return frozenset(self._number(address) for address in addresses if address in self._span)
+        return frozenset(map(self._number, filter(self._may_name_one, addresses)))
 
     def _fate_of_result(self, op: Instruction) -> Fate:
         """The fate of the value that an instruction takes from its second operand."""

@@ -37,7 +37,7 @@ VARIABLES = {
     "through a register": ("mov $subject, %rbx; mov %rdi, 8(%rbx); cmp %rbx, %rsi", "", True),
     "to a reader": ("mov $subject, %rdi; call g", READS, True),
     "to memset": ("mov $subject, %rdi; call memset", "", True),
-    "to a leaf of vmlinux": ("mov $subject, %rdi; call memchr_inv", "", True),
+    "to a leaf of vmlinux": ("mov $subject, %rdi; call memchr_inv; xor %edx, %edx", "", True),
     "kept by name": ("mov $subject, %rbx; mov %rbx, holder(%rip)", "", True),
     "overwritten": ("mov $subject, %rbx; mov $1, %ebx; mov %rbx, (%rdi)", "", True),
     "stored": ("mov $subject, %rbx; mov %rbx, (%rdi)", "", False),
@@ -56,7 +56,11 @@ VARIABLES = {
     "to another module": ("mov $subject, %rdi; call someones_function", "", False),
     "through a pointer": ("mov $subject, %rsi; call __x86_indirect_thunk_rax", "", False),
     "at a jump label": ("mov $subject, %rbx; 1: nop", f"{JUMP_LABEL}; {LEAK}", False),
-    "past a jump label": ("mov $subject, %rbx; 1: jmp 2f; mov %rbx, (%rdx); 2:", JUMP_LABEL, False),
+    "past a jump label": (
+        "mov $subject, %rbx; 1: jmp 2f; mov %rbx, (%rdx)",
+        f"{JUMP_LABEL}; 2: ret",
+        False,
+    ),
     "past a test of the CPU": (
         "mov $subject, %rbx; jmp 1f; 2: mov %rbx, (%rdx)",
         '.section .altinstr_aux, "ax"; 1: jmp 2b',
@@ -126,6 +130,12 @@ def test_an_allocation(analysis, assemble, body, after, stays):
     assert (site in analysis.of_module(module, [site]).calls) == stays
 
 
+def test_a_pointer_into_another_section_opens_no_variable(analysis, assemble):
+    others = '.section .other, "aw"; other: .quad other; .section .data..read_mostly, "aw"'
+    closed = analysis.of_module(assemble("movq $other, (%rdi)", f"{others}; variable last"), ())
+    assert len(closed.variables) == closed.total_count == 4
+
+
 def test_the_core(kernel, analysis):
     closed = analysis.of_kernel()
     starts = {span.start for span in closed.variables}
@@ -139,7 +149,7 @@ def test_the_core(kernel, analysis):
 
 
 def test_a_pointer_escapes_into_built_in_code_that_is_confined(kernel, analysis, assemble):
-    module = assemble("mov $subject, %rdi; call memchr_inv", "")
+    module = assemble("mov $subject, %rdi; call memchr_inv; xor %edx, %edx", "")
     confining = EscapeAnalysis(kernel, frozenset({kernel.address("memchr_inv")}))
     closed = [each.of_module(module, ()).variables for each in (analysis, confining)]
     assert [(place_of(module, "subject"), 32) in each for each in closed] == [True, False]
