@@ -41,7 +41,7 @@ MAKE_INITRAMFS = {
 }
 
 
-def _build(folder, generator):
+def _build(folder, generator, packages):
     with host.scratch() as added:
         for name, text in FILES.items():
             (added / name).parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def _build(folder, generator):
             steps += [f"depmod {stock.release}", MAKE_INITRAMFS[generator].format(stock.release)]
         added.chmod(0o755)
         host.run(
-            *("mmdebstrap", "--variant=essential", f"--include={PACKAGES},{generator}"),
+            *("mmdebstrap", "--variant=essential", f"--include={packages},{generator}"),
             f"--customize-hook=sync-in {shlex.quote(str(added))} /",
             f'--customize-hook=chroot "$1" sh -ec {shlex.quote("; ".join(steps))}',
             *(f"--keyring={debian.KEYRING}", SUITE, folder / "root.ext2", debian.mirror()),
@@ -71,11 +71,14 @@ def _build(folder, generator):
 class System:
     """One machine. Its disk and its firmware's variables last from one boot to the next."""
 
-    def __init__(self, folder, generator, firmware):
+    def __init__(self, folder, generator, firmware, more_packages=()):
         self.folder, self.firmware, self.disk = folder, firmware, folder / "disk"
         releases = [StockKernel.fetch(name).release for name in kernel_list()]
-        digest = hashlib.sha256(repr((PACKAGES, FILES, releases)).encode()).hexdigest()[:16]
-        made = host.cached(f"systems/{generator}-{digest}", lambda to: _build(to, generator))
+        packages = ",".join((PACKAGES, *more_packages))
+        digest = hashlib.sha256(repr((packages, FILES, releases)).encode()).hexdigest()[:16]
+        made = host.cached(
+            f"systems/{generator}-{digest}", lambda to: _build(to, generator, packages)
+        )
         folder.mkdir(exist_ok=True)
         host.run("cp", "--sparse=always", made / "root.ext2", self.disk)
         self.files = debian.unpacked("firmware", SUITE, FIRMWARE, lambda _: False)

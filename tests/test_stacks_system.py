@@ -1,6 +1,7 @@
-"""A whole Debian system boots and works under `--isolate all` as it does on stock."""
+"""A whole Debian system boots, works and passes others' tests under `--isolate all` as on stock."""
 
 import pytest
+import suites
 from debian_system import BIOS, SECONDS, System
 from stack_guests import FOLDER, REFUSED, Outcome, Watch
 from support import status
@@ -25,25 +26,28 @@ def answers(guest):
 
 
 def test_every_module_isolated(stock, tmp_path):
-    system = System(tmp_path / "system", "initramfs-tools", BIOS)
+    system = System(tmp_path / "system", "initramfs-tools", BIOS, suites.PACKAGES)
     make_bundle(stock.given, ["all"], None, tmp_path / "bundle")
     host.run("mkfs.vfat", "-C", tmp_path / "fat", "16384")
-    for path in (tmp_path / "bundle", tmp_path / "fat", FOLDER / "services.sh"):
+    for path in (tmp_path / "bundle", tmp_path / "fat", FOLDER / "services.sh", suites.sources()):
         system.put(path, f"/root/{path.name}")
 
     with system.boot(stock) as guest:
-        expected = answers(guest)
+        expected, expected_verdicts = answers(guest), suites.run_all(guest, "/root/suites")
+        assert [name for name, verdicts in expected_verdicts.items() if verdicts.status] == []
         guest.run("/root/bundle/kofferdam-ctl install", SECONDS)
         guest.run("ln -s /root/bundle/kofferdam-ctl /usr/local/bin", SECONDS)
 
     with system.boot(stock) as guest:
         found, outcome = answers(guest), Outcome()
-        Watch(guest).add_to(outcome)
         report = status(guest)
+        verdicts = suites.run_all(guest, "/root/suites")
+        Watch(guest).add_to(outcome)
     for access in outcome.allowed:
         print("allowed:", access)
     assert outcome.faults == []
     assert found == expected
+    assert verdicts == expected_verdicts
 
     states = {
         name: module["state"]

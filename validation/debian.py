@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kofferdam import host
 from kofferdam.errors import UnsupportedError
@@ -40,14 +41,14 @@ class Archive:
     state: Path
 
     @classmethod
-    def open(cls, suite: str) -> Archive:
+    def open(cls, suite: str, kind: Literal["deb", "deb-src"] = "deb") -> Archive:
         if not KEYRING.exists():
             raise UnsupportedError(f"{KEYRING} is missing; install debian-archive-keyring")
-        archive = cls(host.cache() / "apt" / suite)
+        archive = cls(host.cache() / "apt" / f"{kind}-{suite}")
         for folder in ("lists/partial", "archives/partial", "empty"):
             (archive.state / folder).mkdir(parents=True, exist_ok=True)
         (archive.state / "status").touch()
-        start = f"deb [arch=amd64 signed-by={KEYRING}] {mirror()}"
+        start = f"{kind} [arch=amd64 signed-by={KEYRING}] {mirror()}"
         security = f"{start}-security {suite}-security main\n" * (suite not in WITHOUT_SECURITY)
         (archive.state / "sources.list").write_text(f"{start} {suite} main\n{security}")
         archive._apt("apt-get", "update", "--error-on=any")
@@ -101,6 +102,13 @@ class Archive:
             self._apt("apt-get", "download", *packages, cwd=downloads)
             for package in sorted(downloads.glob("*.deb")):
                 host.run("dpkg-deb", "--extract", package, root)
+
+    def unpack_source(self, package: str, root: Path) -> None:
+        """The upstream source, without Debian's patches."""
+        with host.scratch() as downloads:
+            self._apt("apt-get", "source", "--download-only", package, cwd=downloads)
+            (source,) = downloads.glob("*.orig.tar.?z")
+            host.run("tar", "--extract", "--strip-components=1", "--file", source, "-C", root)
 
 
 def unpacked(

@@ -17,12 +17,13 @@ CONFIG = FIXTURES / "lean.config"
 DEBUG_VMLINUX, SYSTEM_MAP = "debug/vmlinux", "debug/System.map"
 
 
+def source_archive() -> Path:
+    return debian.unpacked(SOURCE, SUITE, [SOURCE], lambda _: False) / f"usr/src/{SOURCE}.tar.xz"
+
+
 def _build(root: Path) -> None:
-    package = debian.unpacked(SOURCE, SUITE, [SOURCE], lambda _: False)
     with host.scratch() as tree:
-        host.run(
-            "tar", "-xf", package / f"usr/src/{SOURCE}.tar.xz", "--strip-components=1", cwd=tree
-        )
+        host.run("tar", "-xf", source_archive(), "--strip-components=1", cwd=tree)
 
         def make(*arguments: str) -> str:
             return host.run("make", "-s", f"-j{len(os.sched_getaffinity(0))}", *arguments, cwd=tree)

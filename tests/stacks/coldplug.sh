@@ -1,7 +1,7 @@
 # Load what udev would for the CPU and the devices. A driver brings more devices, hence the rounds.
 mkdir -p /srv /var/lib/nfs/v4recovery /run/lock /run/netns /run/cryptsetup /run/rpcbind
 for bus in cpu pci virtio; do
-	modprobe -qab $(sort -u /sys/bus/$bus/devices/*/modalias) || true
+	modprobe -qab $(sed -n 's/^MODALIAS=//p' /sys/bus/$bus/devices/*/uevent | sort -u) || true
 done
 modprobe -a sd_mod configfs
 mount -t configfs configfs /sys/kernel/config

@@ -25,7 +25,7 @@ systemctl start systemd-networkd
 cd /root
 rm -f key key.pub
 ssh-keygen -q -t ed25519 -N '' -f key
-systemd-run --quiet --unit sshd -p Type=forking -p RuntimeDirectory=sshd \
+systemd-run --quiet --unit receiver -p Type=forking -p RuntimeDirectory=sshd \
 	/usr/sbin/sshd -o AuthorizedKeysFile=/root/key.pub -o UsePAM=no -o LoginGraceTime=0
 systemd-mount --quiet --type vfat /root/fat /mnt
 ip netns exec far ssh -q -i key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null \
