@@ -31,9 +31,9 @@ os.environ[WERROR_VARIABLE] = "1"
 
 # CI has time for these on one kernel, and `make boots` takes the other.
 IN_CI_ONLY_ON = {
-    **dict.fromkeys(("doubtful", "attach", "lifecycle", "neighbours"), NEWEST),
+    **dict.fromkeys(("doubtful", "attach", "lifecycle", "neighbours", "pools"), NEWEST),
     **dict.fromkeys(("privileged", "responses", "rules", "sequences"), OLDEST),
-    **dict.fromkeys(("seals", "credentials"), OLDEST),
+    **dict.fromkeys(("seals", "credentials", "cred_users"), OLDEST),
 }
 
 

@@ -23,6 +23,7 @@ symbols = {{ vm_swappiness = ["proc_dointvec_minmax"], sysctl_max_map_count = []
 """
 # The second variable is the first one's neighbour.
 OTHER_POLICY = """format = 1
+doubtful_writes = "refuse"
 [seal]
 page_tables = {}
 exclude = ["core_pattern"]

@@ -1,9 +1,11 @@
 """Guests in which page tables are made, moved and freed by the thousand."""
 
 from contextlib import contextmanager
+from pathlib import Path
 
 from support import REPOSITORY, attach_symbols, status
 
+from kofferdam import host
 from kofferdam.retrofit import make_bundle
 from kofferdam.validate_keys import landmarks
 from kofferdam.validation.initramfs import SOURCES
@@ -26,6 +28,7 @@ def booted(stock, machine, **settings):
     root = machine.root(["nls_ascii", "nls_cp437", "nls_iso8859_1", "veth"])
     for name in FIXTURES:
         root.copy(stock.fixture(f"tables/{name}"), f"root/{name}.ko")
+    root.add_program(Path(host.require("chrt")), "usr/bin/chrt")
     root.compile(REPOSITORY / "tests/tables.c")
     root.compile(SOURCES / "measure.c")
     with boot_qemu(machine.kernel, root, **settings) as guest:

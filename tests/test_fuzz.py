@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import struct
 import subprocess
 from dataclasses import replace
@@ -217,8 +218,9 @@ def made(oldest, tmp_path_factory):
 def test_the_gate_table_as_the_workstation_reads_it(made, cases, tmp_path):
     bundle = made[1]
     table = json.loads((bundle.folder / "sgt.json").read_text())
-    files = {name: value for name, value in bundle.manifest["files"].items() if name == "sgt.json"}
+    files = {name: bundle.manifest["files"][name] for name in ("sgt.json", "rewrites.json")}
     copy = replace(bundle, folder=tmp_path, manifest=bundle.manifest | {"files": files})
+    shutil.copy(bundle.folder / "rewrites.json", tmp_path)
 
     def draw(document):
         (tmp_path / "sgt.json").write_text(json.dumps(document))

@@ -31,7 +31,9 @@ OBJECT, OBJECT_FILE = "poweroff_cmd", "/proc/sys/kernel/poweroff_cmd"
 @pytest.fixture(scope="module")
 def machine(stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built_in")
-    (folder / "policy").write_text(f'{POLICY.read_text()}objects = ["{OBJECT}"]\n')
+    (folder / "policy").write_text(
+        f'doubtful_writes = "refuse"\n{POLICY.read_text()}objects = ["{OBJECT}"]\n'
+    )
     modules = [str(stock.fixture("bystander")), "ip6_tunnel"]
     make_bundle(stock.given, modules, folder / "policy", folder / "bundle")
     return Machine.of(folder / "bundle")

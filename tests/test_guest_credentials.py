@@ -150,7 +150,7 @@ class TestCredentials:
     def test_a_count_that_has_become_a_call_reaches_no_further(self, pair, guest):
         guest.run(f"{command(INSIDE, 'count')}; sleep 1")
         with new_events(guest) as found:
-            assert attempt(guest, INSIDE, "count", guest.symbol("init_uts_ns") + 8)[1] == KILLED
+            assert attempt(guest, INSIDE, "count", guest.symbol("panic_on_oops"))[1] == KILLED
         assert {event["owner"] for event in found} == {"core"}
 
     @pytest.mark.parametrize("name", WORK)
@@ -229,7 +229,12 @@ def _heap(pair):
         made = "echo kmalloc 200 >/proc/heap_neighbour"
         return int(guest.run(f"{made}; cat /sys/module/heap_neighbour/parameters/result"))
 
-    assert stopped(pair, INSIDE, "write", neighbours_object)["owner"] == "heap_neighbour"
+    # That module hands the object's address out, so the default would only report the write.
+    pair.guest.run("/other/kofferdam-ctl apply")
+    try:
+        assert stopped(pair, INSIDE, "write", neighbours_object)["owner"] == "heap_neighbour"
+    finally:
+        pair.guest.run("kofferdam-ctl apply")
 
 
 def _privileged(fault, target):

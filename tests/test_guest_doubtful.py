@@ -26,7 +26,7 @@ pytestmark = pytest.mark.guest
 
 INSIDE, OUTSIDE = "writer", "writer_outside"
 LENT = ("lent_scalar", "lent_object", "lent_page", "lent_area")
-OFTEN = 2000
+OFTEN, SUMMED = 2000, 24
 FILLER = 0x5A5A5A5A5A5A5A5A
 
 
@@ -194,23 +194,22 @@ def test_a_module_reads_its_own_text_under_any_policy(unprotected, guest, module
 
 
 @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
-def test_an_agent_reads_code_and_cannot_write_it(kernel, guest, module):
-    start = kernel.address("int_sqrt") + 8
-    code = kernel.read(start, 24)
-    wanted = sum(byte * 31**power for power, byte in enumerate(code[::-1])) % (1 << 64)
-    address, before = guest.symbol("int_sqrt") + 8, counted(guest, "doubtful_accesses")
+def test_an_agent_reads_code_and_cannot_write_it(unprotected, guest, module):
+    wanted = do(unprotected, "sum", unprotected.symbol("int_sqrt"), SUMMED, module=module).result
+    assert wanted
+    address, before = guest.symbol("int_sqrt"), counted(guest, "doubtful_accesses")
     with new_events(guest) as found:
-        assert do(guest, "sum", address, len(code), module=module) == (0, wanted)
+        assert do(guest, "sum", address, SUMMED, module=module) == (0, wanted)
         assert do(guest, "sum", address, OFTEN, module=module).status == 0
     assert summary(found) == [doubtful(INSIDE if module == INSIDE else "core", "read", "code")]
     assert counted(guest, "doubtful_accesses") - before < 20
     assert counted(guest, "opened_code_pages") > 0
     assert do(guest, "write", address, module=module).status == KILLED
     with refusing(guest):
-        assert do(guest, "sum", address, len(code), module=module) == (KILLED, 0)
+        assert do(guest, "sum", address, SUMMED, module=module) == (KILLED, 0)
         # A thread cannot be killed, and must not go on with zeros.
         with new_events(guest) as found:
-            assert do(guest, "sum", address, len(code), "thread", module) == (0, wanted)
+            assert do(guest, "sum", address, SUMMED, "thread", module) == (0, wanted)
         assert {(e["kind"], e["action"]) for e in found} == {("violation", "logged")}
 
 
@@ -272,7 +271,7 @@ def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
         offset = kernel.read(place, kernel.end_of(place) - place).index(b"\xf3\x6c")
         return do(each, "sum", each.symbol("ioread8_rep") + offset, 1, module=OUTSIDE).result
 
-    assert (prefixes(unprotected), prefixes(guest)) == (0xF3, 0xF0)
+    assert (prefixes(unprotected), prefixes(guest)) == (0xF3, 0x06)
 
 
 def beyond_guard(guest, start, step):

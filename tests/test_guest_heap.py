@@ -272,7 +272,7 @@ def test_memory_that_goes_back_is_wiped_and_loses_its_key(keyed):
     assert all(holds_filling(keyed, before, at) for at in pages)
     assert faulty.report["pool_bytes"] >= 24 * size
     together(keyed, *(outsider.line("kvfree", at) for at in made))
-    keyed.run("sleep 1")
+    keyed.run("echo 2 >/proc/sys/vm/drop_caches")
     after = observe(keyed)
     returned = [at for at in pages if keys_at(after, at) == {Key.HEAP}]
     assert (len(returned) >= 18, pages[-1] in returned) == (True, True)

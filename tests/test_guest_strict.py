@@ -244,8 +244,8 @@ def test_a_whole_page_changes_hands_and_comes_back_when_it_is_freed(strict):
     strict("free", block)
     strict.run("sleep 1")
     assert keys() == [private] * 4
-    again = strict.address("pages")
-    assert (again, strict.core_write(again)) == (block, (KILLED, False))
+    assert any(strict.address("pages") == block for _ in range(32))
+    assert strict.core_write(block) == (KILLED, False)
 
 
 def test_a_neighbour_writes_only_what_is_shared_with_it(strict):

@@ -1,6 +1,7 @@
 """The report in a real browser. test_guest_evidence.py gives it results."""
 
 import json
+import shutil
 
 import pytest
 from browser import opened, rows
@@ -109,3 +110,13 @@ def test_results_of_another_bundle_or_a_later_release_are_refused(bundle, tmp_pa
         result = kofferdam("report", bundle.folder, "--results", tmp_path, "-o", tmp_path / "page")
         assert_refused(result, 2, "bench.json", words)
         assert not (tmp_path / "page").exists()
+
+
+def test_a_bundle_of_the_first_release_opens_with_a_warning(bundle, tmp_path):
+    old = shutil.copytree(bundle.folder, tmp_path / "old")
+    manifest = json.loads((old / "manifest.json").read_text())
+    del manifest["policy"]["reports_doubtful"], manifest["policy"]["summary"]
+    (old / "manifest.json").write_text(json.dumps(manifest))
+    for folder, warnings in ((bundle.folder, 0), (old, 1)):
+        result = kofferdam("report", folder, "-o", tmp_path / "page.html")
+        assert (result.returncode, result.stderr.count("make it again")) == (0, warnings)
