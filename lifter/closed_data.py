@@ -27,6 +27,7 @@ from kofferdam.lifter.pointer_flow import (
     RAX,
     Fate,
     PointerFlow,
+    is_indexed,
     mask,
 )
 
@@ -38,6 +39,8 @@ PARAMETER_OPERATIONS = "param_ops_"
 SYSCTL_MEMBERS = ("procname", "mode", "proc_handler", "data", "extra1", "extra2")
 PARAMETER_MEMBERS = ("arg", "ops")
 LARGEST_MODE = 0o777
+# The compiler folds constants into addresses, so that of `array[i - 1]` lies before the array.
+LARGEST_FOLD = 512
 TABLE_START = re.compile(r"__start_(\w+)")
 
 
@@ -55,7 +58,9 @@ class _Analysis:
         self._kernel, self._layouts, self._image, self._flow = kernel, layouts, image, flow
         self._starts = [variable.start for variable in image.variables]
         self._span = (
-            range(self._starts[0], image.variables[-1].stop + 1) if self._starts else range(0)
+            range(self._starts[0] - LARGEST_FOLD, image.variables[-1].stop + 1)
+            if self._starts
+            else range(0)
         )
         # Sections that lie among the variables and hold none, such as a module's struct module.
         spans = (range(s.address, s.address + len(s.data)) for s in image.segments)
@@ -63,6 +68,7 @@ class _Analysis:
             span
             for span in spans
             if span.start in self._span
+            and self._number(span.start) >= 0
             and image.variables[self._number(span.stop - 1)].stop <= span.start
         ]
         # By the variable's number: the instructions that take its address, and that access it.
@@ -77,6 +83,12 @@ class _Analysis:
 
     def _number(self, address: int) -> int:
         return bisect_right(self._starts, address) - 1
+
+    def _reached(self, address: int, *, may_be_folded: bool) -> range:
+        """The numbers of the variables that an address in an instruction can stand for."""
+        first = self._number(address)
+        is_folded = may_be_folded and (first < 0 or self._starts[first] != address)
+        return range(max(first, 0), self._number(address + LARGEST_FOLD * is_folded) + 1)
 
     def _may_name_one(self, address: int) -> bool:
         return address in self._span and not any(address in gap for gap in self._gaps)
@@ -96,10 +108,13 @@ class _Analysis:
             if low <= op.memory_displacement < high or narrow_low <= op.immediate32 < narrow_high
         ]
         for op in found:
+            is_sum = op.mnemonic != Mnemonic.MOV and not op.is_ip_rel_memory_operand
             for address in self._taken_by(op):
-                self._takers.setdefault(self._number(address), []).append(op)
+                for number in self._reached(address, may_be_folded=is_sum):
+                    self._takers.setdefault(number, []).append(op)
             if op.mnemonic != Mnemonic.LEA and op.memory_displacement in self._span:
-                self._users.setdefault(self._number(op.memory_displacement), []).append(op)
+                for number in self._reached(op.memory_displacement, may_be_folded=is_indexed(op)):
+                    self._users.setdefault(number, []).append(op)
         return [op.ip for op in found]
 
     def _word(self, address: int, size: int = POINTER_SIZE) -> int:
@@ -172,7 +187,10 @@ class _Analysis:
         return self._contents[number]
 
     def _holds(self, address: int) -> bool:
-        return address in self._span and address in self._image.variables[self._number(address)]
+        return (
+            address in self._span
+            and address in self._image.variables[max(self._number(address), 0)]
+        )
 
     def escapes(self, fate: Fate) -> bool:
         return fate.escapes or any(
@@ -185,15 +203,8 @@ class _Analysis:
         fate = self._fate_of_result(op)
         if not self.escapes(fate):
             return set()
-        # The compiler folds constants into addresses, so that of `array[i - 1]` lies before the
-        # array; and a loop that runs backwards starts from the address after it.
-        is_indexed = op.mnemonic != Mnemonic.MOV and not op.is_ip_rel_memory_operand
-        is_inside = self._starts[number] not in self._taken_by(op)
-        return {
-            number,
-            number + (is_indexed and is_inside),
-            number - (fate.moves_back and not is_inside),
-        }
+        # A loop that runs backwards starts from the address after its array.
+        return {number, number - (fate.moves_back and self._starts[number] in self._taken_by(op))}
 
     def closed(self) -> list[range]:
         opened = set(self._handed_out)

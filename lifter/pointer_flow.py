@@ -43,6 +43,8 @@ KEEPS_NOTHING = re.compile(
     """,
     re.VERBOSE,
 )
+# These give the page or the frame at an address, by which others can write it.
+TRANSLATES = re.compile(r"vmalloc_to_(page|pfn)|\w+_to_phys|lookup_address\w*")
 # These also return their first argument, and take three.
 RETURNS_FIRST = re.compile(r"_*mem(cpy|move|set)")
 # These take no argument, and some of them keep every register.
@@ -98,6 +100,10 @@ def named_address(op: Instruction) -> int | None:
     """The address in a memory operand that names a variable, perhaps with an index."""
     is_named = op.memory_displacement >> 32 == 0xFFFFFFFF and op.memory_displ_size >= 4
     return op.memory_displacement if is_named and not x86.is_per_cpu(op) else None
+
+
+def is_indexed(op: Instruction) -> bool:
+    return not op.is_ip_rel_memory_operand and bool(op.memory_base or op.memory_index)
 
 
 def _effect(op: Instruction) -> _Effect:
@@ -204,6 +210,8 @@ class PointerFlow:
             return Fate(returned=held)
         if name is None or name.startswith(REDIRECTS) or function in self._code.confined:
             return Fate(bool(held & ARGUMENTS), saved)
+        if TRANSLATES.fullmatch(name):
+            return Fate(bool(held & ARGUMENTS), saved)
         if KEEPS_NOTHING.fullmatch(name):
             return Fate(returned=saved)
         if RETURNS_FIRST.fullmatch(name):
@@ -240,7 +248,7 @@ class PointerFlow:
             onward = [(op.next_ip, held | effect.writes)]
             if not effect.leaks:
                 return Fate(moves_back=_moves_back(op)), onward
-            place = named_address(op) if x86.stores(op) else None
+            place = named_address(op) if x86.stores(op) and not is_indexed(op) else None
             return Fate(stored_at=frozenset({place})) if place else ESCAPED, onward
         if flow == FlowControl.INDIRECT_CALL and op.memory_displacement in self._paravirt:
             return Fate(), [(op.next_ip, held | RAX if held & RDI else held)]

@@ -80,6 +80,8 @@ VARIABLES = {
         False,
     ),
     "by a folded index": ("lea subject - 8(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
+    "by a larger fold": ("lea subject - 96(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
+    "as its page": ("mov $subject, %rdi; call vmalloc_to_page; xor %edx, %edx", "", False),
     "from its end": ("mov $subject + 32, %rbx; sub $8, %rbx; mov %rbx, (%rsi)", "", False),
 }
 # What follows the allocating call, what follows that, and whether the object stays.
@@ -93,6 +95,12 @@ OBJECTS = {
     "linked": ("mov %rax, 8(%rbx)", "", False),
     "spilled": ("mov %rax, 8(%rsp)", "", False),
     "as a page": ("shr $12, %rax; shl $6, %rax; mov %rax, (%rbx)", "", False),
+    "loaded by a folded index": (
+        "mov %rax, holder(%rip)",
+        "function g; mov holder - 8(,%rdi,8), %rax; ret",
+        False,
+    ),
+    "stored by an index": ("mov %rax, holder - 8(,%rbx,8)", "", False),
     "handed on later": ("mov %rax, holder(%rip)", "function g; push holder(%rip)", False),
 }
 
