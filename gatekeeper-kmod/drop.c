@@ -168,7 +168,10 @@ static void give_old_value(struct pt_regs *regs)
 		if (!(KD_RIGHTS_CORE & KD_ACCESS_DISABLE(kd_key_at(store->address))))
 			copy_from_kernel_nofault(&old, (void *)store->address, size);
 		if (store->form % KD_FORM_SIZE == KD_STORE_XADD) {
-			set_register(faulted.receiver, old + !((old + store->value) & mask), size);
+			/* Its caller is neither the first to count, nor the last to let go. */
+			while (!(old & mask) || !((old + store->value) & mask))
+				old++;
+			set_register(faulted.receiver, old, size);
 		} else if (old != (regs->ax & mask)) {
 			set_register(&regs->ax, old, size);
 		} else {
@@ -213,6 +216,8 @@ bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 	bool has_failed = false;
 	union insn insn;
 
+	if (kd_port_input_drop(regs))
+		return false;
 	if (!kd_insn_decode(&insn, regs)) {
 		/* There is no telling where to go on. A jump to 0 ends the task with an oops. */
 		regs->ip = 0;

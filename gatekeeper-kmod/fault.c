@@ -166,12 +166,16 @@ static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u
 										  : KD_STEP;
 }
 
-/* Is the code of one compartment running with another's rights, from an entry that has no hook? */
-static bool has_callers_rights(const struct kd_violation *violation)
+/*
+ * May the code be another's than the rights say? So it is in an entry that has no hook, and behind
+ * a borrow gate that the unwinder cannot reach.
+ */
+static bool may_be_others(const struct kd_violation *violation)
 {
 	const struct kd_sgt_module *module = kd_module_at(kd_isolated_caller(violation->regs));
 
-	return module && kd_compartment_of(module)->rights != violation->rights;
+	return module ? kd_compartment_of(module)->rights != violation->rights
+		      : kd_trace_breaks_off(violation->regs);
 }
 
 /* Is any byte of a store closed? `room` is what lies before the first that is, on this page. */
@@ -199,8 +203,7 @@ static enum kd_outcome judge_foreign(struct kd_violation *violation, ulong error
 	ulong room =
 		kd_room_before_closed(address, violation->key, PAGE_SIZE - address % PAGE_SIZE);
 
-	if (kd_is_strict(word) ||
-	    (hits_closed(violation, room) && !has_callers_rights(violation)) ||
+	if (kd_is_strict(word) || (hits_closed(violation, room) && !may_be_others(violation)) ||
 	    !kd_allow_doubtful(violation))
 		return is_handed_over(violation, word) ? KD_STEP
 						       : refuse_access(violation, error, word);
@@ -236,17 +239,10 @@ bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 	return true;
 }
 
-/* A compartment's own key on its own mapping is its to change, but pools rely on the direct map. */
-static bool is_protected(const u64 *slot, u32 rights)
+static bool protects_others(u64 entry, u32 rights)
 {
-	u64 entry = READ_ONCE(*slot);
-	u32 level;
-
-	if (!(entry & PTE_PRESENT) || entry & PTE_USER || !(entry & KD_OUR_BITS))
-		return false;
-	return kd_key_owner(kd_holder_of(entry)) !=
-		       &kd_sgt.compartments[kd_rights_number(rights)] ||
-	       lookup_address((ulong)kd_table_of(entry), &level) == slot;
+	return entry & PTE_PRESENT && !(entry & PTE_USER) && entry & KD_OUR_BITS &&
+	       kd_key_owner(kd_holder_of(entry)) != &kd_sgt.compartments[kd_rights_number(rights)];
 }
 
 /*
@@ -256,9 +252,9 @@ static bool is_protected(const u64 *slot, u32 rights)
 static bool sets_own_entry(const struct kd_violation *violation, enum kd_exit exit)
 {
 	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
+	u64 entry = READ_ONCE(*(u64 *)(violation->address & -sizeof(u64)));
 
-	if (KD_SEALS_TABLES ||
-	    is_protected((u64 *)(violation->address & -sizeof(u64)), violation->rights))
+	if (KD_SEALS_TABLES || protects_others(entry, violation->rights))
 		return false;
 	return exit == KD_DIVERTED_LEAF || (module && module->sets_entries &&
 					    (kd_access_is_atomic(violation->regs) ||

@@ -182,6 +182,7 @@ bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32
 bool kd_is_housekeeping(struct pt_regs *regs);
 bool kd_is_trusted_code(struct pt_regs *regs);
 ulong kd_isolated_caller(struct pt_regs *regs);
+bool kd_trace_breaks_off(struct pt_regs *regs);
 ulong kd_module_caller(struct pt_regs *regs);
 
 /* raise.c */
@@ -196,6 +197,7 @@ bool kd_is_excused(const struct kd_violation *violation, u64 word);
 const u8 *kd_find_port_input(const u8 *code, const u8 *end);
 void kd_trap_port_input(const u8 *instruction, const u8 *prefix);
 bool kd_is_port_input(const struct pt_regs *regs);
+bool kd_port_input_drop(struct pt_regs *regs);
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);
 
 /* drop.c */

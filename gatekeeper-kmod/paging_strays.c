@@ -124,8 +124,10 @@ long kd_strays_walk(void)
 		return kd_timer_left(&again);
 	/* For whoever was preempted before linking a stray. */
 	synchronize_rcu_tasks();
-	if (kd_tables_adopt())
-		return retry_if(true);
+	if (kd_tables_adopt()) {
+		kd_timer_start(&again, RETRY_MILLISECONDS);
+		return kd_timer_left(&again);
+	}
 	store_release(served, requests);
 	/* For whoever sleeps before linking one, as a fault does that waits for a disk. */
 	if (is_new)

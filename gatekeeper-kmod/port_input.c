@@ -60,6 +60,25 @@ bool kd_is_port_input(const struct pt_regs *regs)
 	return width_at((const u8 *)regs->ip, OP_INVALID);
 }
 
+static u32 length_of(const u8 *code)
+{
+	return (code[1] & ~1) == OP_INS ? 2 : 3;
+}
+
+/* Skip the instruction, if it is such an `ins`. */
+bool kd_port_input_drop(struct pt_regs *regs)
+{
+	u32 previous = kofferdam_open_code();
+	bool is_one = kd_is_port_input(regs);
+
+	if (is_one) {
+		regs->ip += length_of((const u8 *)regs->ip);
+		regs->cx = 0;
+	}
+	kofferdam_close(previous);
+	return is_one;
+}
+
 static u32 read_port(u16 port, u32 width)
 {
 	u32 value = 0;
@@ -89,7 +108,7 @@ static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
 {
 	const u8 *code = (const u8 *)regs->ip;
-	u32 width = width_at(code, OP_INVALID), size = (code[1] & ~1) == OP_INS ? 2 : 3;
+	u32 width = width_at(code, OP_INVALID), size = length_of(code);
 
 	/* The stores below have the core's rights, and fault as its own would. */
 	kofferdam_close(KD_RIGHTS_CORE);

@@ -24,7 +24,7 @@ extern char rewind_stack_and_make_dead[];
 static struct followed {
 	/* If it overflows: its guard page, and where its last store began and ended. */
 	ulong guard, start, end;
-	bool is_upwards;
+	bool is_upwards, is_killed;
 	/* If it retries: the address of the store. */
 	ulong retried;
 	u32 retries, quiet_steps, steps;
@@ -78,14 +78,14 @@ static bool is_halfway(ulong address, u32 strides)
 }
 
 /* Is the task to die anyway, and free of spin locks? */
-static bool can_end_safely(const struct pt_regs *regs, const struct kd_violation *violation)
+static bool can_end_safely(const struct pt_regs *regs, bool is_killed)
 {
 #if KD_REAL_TIME
 	/* That is how its spin locks show. */
 	if (current_task()->rcu_read_lock_nesting)
 		return false;
 #endif
-	return violation->action == KD_KILLED && regs->flags & X86_EFLAGS_IF &&
+	return is_killed && regs->flags & X86_EFLAGS_IF &&
 	       !(preempt_count() & ~PREEMPT_NEED_RESCHED);
 }
 
@@ -111,19 +111,21 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 	ulong address = violation->address, guard = address & PAGE_MASK;
 	struct followed *own;
 	struct kd_peek peek;
+	bool is_killed = violation->action == KD_KILLED;
 
-	if (can_end_safely(regs, violation))
-		return is_halfway(address, 1) ? end_now(regs, word, NULL) : KD_RESUME;
-	if (kd_is_strict(word))
-		return KD_RESUME;
-	/* Following drops stores before they fault, so one that faults has not been followed. */
-	if (is_halfway(address, 2))
+	if (can_end_safely(regs, is_killed)) {
+		if (is_halfway(address, 1))
+			return end_now(regs, word, NULL);
+	} else if (!kd_is_strict(word) && is_halfway(address, 2)) {
+		/* Following drops stores before they fault, so this one has not been followed. */
 		return end_now(regs, word, "an overflow cannot be followed");
+	}
 	if (!can_follow(word))
 		return KD_RESUME;
 	own = begin_following(word);
 	peek = kd_access_peek(violation->regs);
 	own->guard = guard;
+	own->is_killed = is_killed;
 	own->is_upwards = kd_holder_at(guard - PAGE_SIZE) >= KD_KEY_FIRST_COMPARTMENT;
 	own->start = address;
 	own->end = peek.store ? peek.store_end : address;
@@ -164,6 +166,11 @@ static bool continues_overflow(const struct followed *own, ulong store)
 	       (is_near(store, own->start) || is_near(store, own->end));
 }
 
+static bool is_half_across(const struct followed *own, ulong store)
+{
+	return own->is_upwards == (store >= own->guard + PAGE_SIZE / 2);
+}
+
 /* Code that lowers rights writes the rights word first, and a step would act on that too early. */
 static bool must_run_freely(ulong ip, u64 word)
 {
@@ -184,6 +191,8 @@ enum kd_outcome kd_follow(struct pt_regs *regs, u64 word)
 			return KD_RESUME;
 		if (!continues_overflow(own, peek.store))
 			return KD_FOLLOW;
+		if (is_half_across(own, peek.store) && can_end_safely(regs, own->is_killed))
+			return end_now(regs, word, NULL);
 		own->start = peek.store;
 		own->end = peek.store_end;
 		own->quiet_steps = 0;

@@ -86,6 +86,24 @@ const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights)
 	return walk_to_exit(regs, rights).gate;
 }
 
+static bool find_start(struct walk *walk, ulong address)
+{
+	walk->found = kd_module_at(address) || in_entry_text(address) || in_thread_start(address) ||
+		      address == (ulong)kd_entered_return;
+	if (!kd_in_monitor(address) && __module_address(address))
+		walk->address = address;
+	return !walk->found;
+}
+
+/* Does the trace break off in a module outside, which may have no unwind data? */
+bool kd_trace_breaks_off(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_start };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return !walk.found && walk.address;
+}
+
 static bool find_privilege(struct walk *walk, ulong address)
 {
 	const union module *module;

@@ -225,6 +225,7 @@ def test_a_driver_sets_its_own_page_table_entries(unprotected, guest):
     assert do(unprotected, "remap", number=42) == (0, 42)
     with new_events(guest) as found:
         assert do(guest, "remap", number=42) == (0, 42)
+        assert do(guest, "protect", number=42) == (0, 42)
     assert set(summary(found)) == {doubtful(INSIDE, "write", "page tables")}
     with refusing(guest):
         assert do(guest, "remap", number=42) == (KILLED, 0)
@@ -261,7 +262,9 @@ def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operat
         assert do(each, operation, address, 600).status == 0
         assert lender(each)["lent_page"][1].to_bytes(8, "little") == b"QEMU\0\0\0\0"
     address, value = lender(guest)["kept_object"]
-    assert do(guest, "input", address, 8).status == KILLED
+    with new_events(guest) as found:
+        assert do(guest, "input", address, 8).status == KILLED
+    assert [event["count"] for event in found] == [1]
     assert lender(guest)["kept_object"][1] == value
 
 
@@ -272,6 +275,13 @@ def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
         return do(each, "sum", each.symbol("ioread8_rep") + offset, 1, module=OUTSIDE).result
 
     assert (prefixes(unprotected), prefixes(guest)) == (0xF3, 0x06)
+
+
+def test_a_refused_increment_is_not_the_first(unprotected, guest):
+    for each, result in ((unprotected, 1), (guest, 0)):
+        before = each.run(f"cat {CORE_FILE}; echo 0 >{CORE_FILE}")
+        assert do(each, "get", each.symbol(CORE_VARIABLE)).result == result
+        each.run(f"echo {before} >{CORE_FILE}")
 
 
 def beyond_guard(guest, start, step):
@@ -310,3 +320,9 @@ def test_an_overflow_stops_at_its_guard_page(
     assert found[0]["target"].startswith("heap:guard page")
     assert ("cannot be followed" in found[-1].get("message", "")) != comes_to_its_end
     assert do(guest, "count_pattern", min(far, far + 2 * step), past).result == 0
+
+
+def test_nor_does_a_task_leap_over_it_in_whole_pages(guest):
+    far = beyond_guard(guest, do(guest, "allocate", number=PAGE_SIZE).result, PAGE_SIZE)
+    assert do(guest, "overflow_in_pages", far - PAGE_SIZE, 4 * PAGE_SIZE).status == KILLED
+    assert do(guest, "count_pattern", far, 3 * PAGE_SIZE).result == 0
