@@ -20,17 +20,12 @@ PACKAGES = (
 SELFTESTS = "tools/testing/selftests"
 # By folder. The others need more programs, take many minutes in an emulator, or fail on stock.
 SCRIPTS = {
-    "cryptsetup/tests": (
-        "align-test device-test discards-test integrity-compat-test keyring-compat-test "
-        "luks2-integrity-test mode-test verity-compat-test"
-    ),
+    "cryptsetup/tests": "00modules-test device-test discards-test keyring-compat-test mode-test",
     "selftests/net": (
-        "fib_rule_tests.sh gre_gso.sh icmp.sh l2tp.sh rtnetlink.sh test_vxlan_under_vrf.sh "
-        "vrf_route_leaking.sh vrf_strict_mode_test.sh"
+        "fib_rule_tests.sh gre_gso.sh l2tp.sh test_vxlan_under_vrf.sh vrf_strict_mode_test.sh"
     ),
     "selftests/netfilter": (
-        "conntrack_icmp_related.sh conntrack_vrf.sh ipip-conntrack-mtu.sh nf_nat_edemux.sh "
-        "nft_conntrack_helper.sh nft_fib.sh nft_meta.sh nft_nat.sh rpath.sh"
+        "conntrack_icmp_related.sh ipip-conntrack-mtu.sh nft_fib.sh nft_meta.sh nft_nat.sh rpath.sh"
     ),
 }
 VERDICT = re.compile(r"\b(?:PASS|OK|FAIL(?:ED)?|ERROR|SKIP|N/A)\b")

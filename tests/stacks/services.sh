@@ -25,8 +25,8 @@ systemctl start systemd-networkd
 cd /root
 rm -f key key.pub
 ssh-keygen -q -t ed25519 -N '' -f key
-systemd-run --quiet --unit receiver -p Type=forking -p RuntimeDirectory=sshd \
-	/usr/sbin/sshd -o AuthorizedKeysFile=/root/key.pub -o UsePAM=no -o LoginGraceTime=0
+systemd-run --quiet --unit receiver -p Type=notify -p RuntimeDirectory=sshd \
+	/usr/sbin/sshd -D -o AuthorizedKeysFile=/root/key.pub -o UsePAM=no -o LoginGraceTime=0
 systemd-mount --quiet --type vfat /root/fat /mnt
 ip netns exec far ssh -q -i key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null \
 	10.0.0.1 'cat >/mnt/python' </usr/bin/python3
@@ -40,6 +40,8 @@ modprobe zram
 echo 64M >/sys/block/zram0/disksize
 mkswap /dev/zram0 >&2
 swapon /dev/zram0
-systemd-run --quiet --wait --pipe -p DynamicUser=yes -p PrivateNetwork=yes -p MemoryMax=16M \
+systemd-run --quiet -p Type=oneshot -p StandardOutput=file:/run/sum \
+	-p DynamicUser=yes -p PrivateNetwork=yes -p MemoryMax=16M \
 	python3 -c 'import zlib; print(zlib.crc32(bytes(range(256)) * 100_000))'
+cat /run/sum
 swapoff /dev/zram0
