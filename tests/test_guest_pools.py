@@ -302,10 +302,16 @@ def test_a_cpuset_confines_a_pools_pages_too(two_nodes):
         assert (user("on_node", 1), user.unkeyed_bytes) == (300, before)
 
 
+def unused(guest):
+    """The page allocator's lists for each CPU can hold tens of MiB, which meminfo leaves out."""
+    listed = re.findall(r" count: +(\d+)", guest.run("cat /proc/zoneinfo"))
+    return available(guest) + PAGE_SIZE * sum(map(int, listed))
+
+
 @pytest.mark.boots
 def test_a_revert_returns_every_page_of_the_pools(pools_machine):
     with enforcing(pools_machine) as guest:
-        users, room = [User(guest, name) for name in ("pool_user", "pool_strict")], available(guest)
+        users, room = [User(guest, name) for name in ("pool_user", "pool_strict")], unused(guest)
         for user in users:
             assert user.take(Kind.PAGES, PAGE_SIZE, 8000) == 0
             assert user.take(Kind.PAGES, 64 * PAGE_SIZE, 30, Context.ATOMIC) == 0
@@ -314,5 +320,5 @@ def test_a_revert_returns_every_page_of_the_pools(pools_machine):
         assert [mapping for mapping in observe(guest).mappings if mapping.key] == []
         assert [user("damaged") for user in users] == [0, 0]
         guest.run("rmmod pool_user pool_strict; kofferdam-ctl revert")
-        assert available(guest) > room - 8 * MIB
+        assert unused(guest) > room - 8 * MIB
         assert not re.search("BUG|WARNING", guest.run("dmesg"))

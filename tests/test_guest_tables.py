@@ -42,9 +42,9 @@ def count_roots(guest):
 
 
 def burst(guest, count):
-    """Returns how many tables were strays. The keeper gets no turn until all have been made."""
-    keeper = guest.run("pidof kofferdam-heap")
-    guest.run(f"echo 2 >/proc/sys/vm/drop_caches; taskset -p 1 {keeper}")
+    """Returns how many tables were strays. Our threads get no turn until all have been made."""
+    guest.run("for id in $(pidof kofferdam-heap kofferdam-mend); do taskset -p 1 $id; done")
+    guest.run("echo 2 >/proc/sys/vm/drop_caches")
     guest.run(f"taskset 1 chrt -f 1 insmod table_burst.ko tables={count}")
     return int(guest.read("/sys/module/table_burst/parameters/unkeyed"))
 
@@ -67,7 +67,8 @@ class TestTables:
 
     def test_init_on_free_clears_freed_tables(self, guest):
         before = count_roots(guest)
-        guest.run("for i in $(seq 30); do sleep 100 >/dev/null 2>&1 & done")
+        # A few processes that were counted are gone by the next count.
+        guest.run("for i in $(seq 35); do sleep 100 >/dev/null 2>&1 & done")
         assert count_roots(guest) >= before + 30
         guest.run("killall sleep; sleep 0.5")
         assert count_roots(guest) <= before + 2
