@@ -184,7 +184,7 @@ def test_sealed_credentials_and_tables(guest, machine):
             guest.run("identity ids; identity keys; identity spaces", timeout=900)
             guest.run(f"{command(OUTSIDE, 'count', 0, 1)}; sleep 1", timeout=900)
             assert attempt(guest, OUTSIDE, "count", 0, 1) == (True, 0)
-        for fault, address in (("cred", 8), ("commit", 0), ("table", 0), ("load_root", 0)):
+        for fault, address in (("cred", 8), ("commit_copy", 0), ("table", 0), ("load_root", 0)):
             assert attempt(guest, OUTSIDE, fault, address) == (False, KILLED)
         assert attempt(guest, OUTSIDE, "swap")[1] == KILLED
     guest.run("kofferdam-ctl revert", timeout=900)
