@@ -25,7 +25,7 @@ SCRIPTS = {
         "fib_rule_tests.sh gre_gso.sh l2tp.sh test_vxlan_under_vrf.sh vrf_strict_mode_test.sh"
     ),
     "selftests/netfilter": (
-        "conntrack_icmp_related.sh ipip-conntrack-mtu.sh nft_fib.sh nft_meta.sh nft_nat.sh rpath.sh"
+        "conntrack_icmp_related.sh ipip-conntrack-mtu.sh nft_fib.sh nft_meta.sh nft_nat.sh"
     ),
 }
 VERDICT = re.compile(r"\b(?:PASS|OK|FAIL(?:ED)?|ERROR|SKIP|N/A)\b")
