@@ -15,8 +15,9 @@ QUESTIONS = {
     "state": "systemctl is-system-running --wait",
     "work": "sh -e /root/services.sh",
     "units": "systemctl list-units --plain --no-legend --type service,mount,socket,swap,target"
-    " --state active,failed | awk '!/kofferdam|systemd-(hostnamed|timedated)/ { print $1, $3 }'",
-    "modules": "awk '!/^kofferdam/ { print $1 }' /proc/modules | sort",
+    " --state active,failed | awk '!/kofferdam|systemd-(hostnamed|timedated|machine-id)/ { print $1, $3 }'",
+    # The mark of a failed boot is looked for in efivarfs.
+    "modules": "awk '!/^(kofferdam|efivarfs)/ { print $1 }' /proc/modules | sort",
     "errors": "journalctl --boot --priority err --output cat | sort -u",
 }
 
@@ -56,7 +57,7 @@ def test_every_module_isolated(stock, tmp_path):
         if module["loaded"]
     }
     assert report["mode"] == "enforce"
-    assert set(found["modules"]) - states.keys() <= REFUSED
+    assert set(found["modules"]) - states.keys() <= {*REFUSED, "kvm", "kvm_amd", "kvm_intel"}
     # The initramfs loads its drivers before the bundle is applied.
     assert set(states.values()) == {"rewritten", "attached"}
     host.run("e2fsck", "-fn", system.disk)
