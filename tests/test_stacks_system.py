@@ -15,7 +15,8 @@ QUESTIONS = {
     "state": "systemctl is-system-running --wait",
     "work": "sh -e /root/services.sh",
     "units": "systemctl list-units --plain --no-legend --type service,mount,socket,swap,target"
-    " --state active,failed | awk '!/kofferdam|systemd-(hostnamed|timedated|machine-id)/ { print $1, $3 }'",
+    " --state active,failed"
+    " | awk '!/kofferdam|systemd-(hostnamed|timedated|machine-id)/ { print $1, $3 }'",
     # The mark of a failed boot is looked for in efivarfs.
     "modules": "awk '!/^(kofferdam|efivarfs)/ { print $1 }' /proc/modules | sort",
     "errors": "journalctl --boot --priority err --output cat | sort -u",
