@@ -33,7 +33,7 @@ os.environ[WERROR_VARIABLE] = "1"
 IN_CI_ONLY_ON = {
     **dict.fromkeys(("doubtful", "attach", "lifecycle", "neighbours", "pools"), NEWEST),
     **dict.fromkeys(("privileged", "responses", "rules", "sequences"), OLDEST),
-    **dict.fromkeys(("seals", "credentials", "cred_users"), OLDEST),
+    **dict.fromkeys(("seals", "credentials", "cred_users", "heap", "strict"), OLDEST),
 }
 
 
