@@ -162,7 +162,6 @@ struct kd_vault {
 extern struct kd_vault *kd_vault;
 extern union kmem_cache *cred_jar;
 extern union cred init_cred;
-extern u32 nr_node_ids;
 void kmem_cache_free(union kmem_cache *cache, void *object);
 /* The vault may be used while the first holds, and interrupts are off. */
 extern bool kd_creds_on, kd_creds_sealed;
@@ -170,14 +169,6 @@ extern bool kd_creds_on, kd_creds_sealed;
 static inline struct kd_cred_cpu *kd_cred_cpu(u32 cpu)
 {
 	return kd_vault->cpus + cpu * kd_vault->cpu_bytes;
-}
-
-/* A page has its node in the top bits of its flags. A cache has a pointer for each possible one. */
-static inline u32 kd_node_of_cred(ulong address)
-{
-	return (unsigned __int128)page_at(address)->flags *
-		       (SIZE__kmem_cache__node / sizeof(void *)) >>
-	       64;
 }
 
 /* creds_state.c. The first four need kd_lock. */

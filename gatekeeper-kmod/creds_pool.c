@@ -214,7 +214,7 @@ bool kd_is_genuine_cred(const union cred *cred)
 static void give(union cred *cred)
 {
 	struct kd_cred_cpu *cpu = kd_cred_cpu(cpu_number());
-	u32 node = kd_node_of_cred((ulong)cred);
+	u32 node = kd_page_node(page_at((ulong)cred));
 
 	kd_spin_lock(&cpu->locked);
 	if (cpu->spare[node].count == 2 * BATCH) {

@@ -84,7 +84,7 @@ static bool allocate(struct list_head *creds, ulong wanted, u32 gfp, int node)
 /* Returns the slab's node if it has joined the pool. */
 static int keep(struct slab_part *part)
 {
-	u32 node = kd_node_of_cred(part->start);
+	u32 node = kd_page_node(page_at(part->start));
 
 	if (kd_retag(part->start, part->size, KD_KEY_SEALED)) {
 		atomic_add(kd_vault->objects, part->creds.count);

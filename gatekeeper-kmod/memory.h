@@ -137,6 +137,8 @@ static inline bool kd_is_kmalloc(const char *name)
 }
 
 void flush_tlb_all(void);
+/* Only newer kernels have the last argument. */
+union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes, u32 how);
 void __free_pages(union page *page, u32 order);
 void *kmem_cache_alloc(union kmem_cache *cache, u32 gfp);
 void *kmalloc_large_node(ulong size, u32 gfp, int node);

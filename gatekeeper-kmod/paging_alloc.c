@@ -83,8 +83,8 @@ static __attribute__((noinline)) union page *exchange(struct request request, un
 
 /* One for each allocator that a maker of tables calls, and each kind of table. These may sleep. */
 #define TABLE_SOURCE(hook, source, mark, gives_address, takes_order, takes_node)                 \
-	ulong source_of_##hook(u32 gfp, u32 order, int node, void *nodes) asm(#source);          \
-	ulong kd_hook_##hook(u32 gfp, u32 order, int node, void *nodes)                          \
+	ulong source_of_##hook(u32 gfp, u32 order, int node, void *nodes, u32 how) asm(#source); \
+	ulong kd_hook_##hook(u32 gfp, u32 order, int node, void *nodes, u32 how)                 \
 	{                                                                                        \
 		struct request request = { gfp, takes_order ? order : 0, mark };                 \
 		union page *page;                                                                \
@@ -92,7 +92,7 @@ static __attribute__((noinline)) union page *exchange(struct request request, un
 		if ((page = take_local(request, takes_node))) {                                  \
 			page = kd_frames_issue(page, request.order, gfp);                        \
 		} else {                                                                         \
-			ulong result = source_of_##hook(gfp, order, node, nodes);                \
+			ulong result = source_of_##hook(gfp, order, node, nodes, how);           \
 			page = result && gives_address ? page_at(result) : (union page *)result; \
 			page = exchange(request, page);                                          \
 		}                                                                                \

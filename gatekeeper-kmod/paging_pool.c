@@ -31,7 +31,6 @@ struct node_pool {
 extern const ulong _totalram_pages;
 /* A static key, which begins with its count. */
 extern const int init_on_free;
-union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes);
 void clear_page_erms(void *page);
 
 bool kd_table_pool_on;
@@ -263,7 +262,7 @@ bool kd_table_pool_grow(u32 node, u32 order)
 	while (users && size < LAST_CHUNK_ORDER && READ_ONCE(nodes[node].grown) >= 4L << size)
 		size++;
 	for (size++; users && !page && size-- > order;)
-		page = __alloc_pages(gfp, size, node, NULL);
+		page = __alloc_pages(gfp, size, node, NULL, 0);
 	has_grown = page && add_chunk(page, size, order);
 	kd_heap_leave(users);
 	return has_grown;

@@ -47,8 +47,6 @@ struct pool {
 /* It has the monitor's key. */
 static struct pool *pools;
 
-union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes, u32 how);
-
 #define POOLS (KD_HEAPS * nr_node_ids)
 #define for_each_pool(pool) kd_for_each(pool, pools, pools + POOLS)
 
