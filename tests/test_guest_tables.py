@@ -43,9 +43,14 @@ def count_roots(guest):
 
 def burst(guest, count):
     """Returns how many tables were strays. Our threads get no turn until all have been made."""
-    guest.run("for id in $(pidof kofferdam-heap kofferdam-mend); do taskset -p 1 $id; done")
+    # The scheduler gives ordinary tasks a turn after a second, so ours become real-time too.
+    guest.run(
+        "echo -1 >/proc/sys/kernel/sched_rt_runtime_us;"
+        "for id in $(pidof kofferdam-heap kofferdam-mend);"
+        "do taskset -p 1 $id; chrt -fp 1 $id; done"
+    )
     guest.run("echo 2 >/proc/sys/vm/drop_caches")
-    guest.run(f"taskset 1 chrt -f 1 insmod table_burst.ko tables={count}")
+    guest.run(f"taskset 1 chrt -f 2 insmod table_burst.ko tables={count}")
     return int(guest.read("/sys/module/table_burst/parameters/unkeyed"))
 
 
