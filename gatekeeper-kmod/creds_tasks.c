@@ -5,6 +5,7 @@
  * may be a draft of the task that has its address on the stack.
  */
 #include "monitor.h"
+#include "tasks.h"
 
 #define WORDS_AT_ONCE 32
 /* For a task that keeps changing between running and sleeping. */
@@ -13,8 +14,6 @@
 union task_state {
 	MEMBER(task_struct, stack, const char *);
 	MEMBER(task_struct, files, const char *);
-	MEMBER(task_struct, nvcsw, ulong);
-	MEMBER(task_struct, nivcsw, ulong);
 };
 
 #if OPTIONAL_SIZE__task_struct__thread_info__cpu
@@ -23,10 +22,6 @@ union task_state {
 #define TASK_CPU OFFSET__task_struct__cpu
 #endif
 
-extern char init_pid_ns[];
-const char *find_ge_pid(int number, void *namespace);
-int pid_nr_ns(const void *pid, void *namespace);
-union task_struct *pid_task(const void *pid, u32 type);
 int smp_call_function_single(int cpu, void (*function)(void *), void *data, int wait);
 
 static const union task_state *state_of(const union task_struct *task)
@@ -116,37 +111,26 @@ static void search_if_running(void *data)
 	*task = NULL;
 }
 
-static bool is_running(const union task_struct *task)
-{
-	return load_acquire(task->bytes[OFFSET__task_struct__on_cpu]);
-}
-
-static ulong switches_of(const union task_struct *task)
-{
-	return load_acquire(state_of(task)->nvcsw) + load_acquire(state_of(task)->nivcsw);
-}
-
 static void search_task(const union task_struct *task)
 {
 	for (u32 attempt = 0; task && attempt < STACK_ATTEMPTS; attempt++) {
-		ulong switches = switches_of(task);
+		ulong switches = kd_switches_of(task);
 
 		if (!READ_ONCE(state_of(task)->stack))
 			return;
-		if (is_running(task)) {
+		if (kd_is_running(task)) {
 			smp_call_function_single(READ_ONCE(*(u32 *)(task->bytes + TASK_CPU)),
 						 search_if_running, &task, true);
 			continue;
 		}
 		search_stack(task,
 			     READ_ONCE(*(ulong *)(task->bytes + OFFSET__task_struct__thread__sp)));
-		if (!is_running(task) && switches == switches_of(task))
+		if (!kd_is_running(task) && switches == kd_switches_of(task))
 			return;
 	}
 }
 
-/* Needs RCU, which keeps the task and its cred. Threads follow each other, and share their files.
- */
+/* Needs RCU, which keeps the task and its cred. Threads come in a row, and share their files. */
 static void enrol(const union task_struct *task, const char **last_files)
 {
 	const char *files = READ_ONCE(state_of(task)->files);
@@ -173,12 +157,9 @@ void kd_creds_enrol_tasks(void)
 	kick_all_cpus_sync();
 	for (int number = 1; number; kd_yield()) {
 		const union task_struct *task;
-		const char *pid;
 
 		__rcu_read_lock();
-		pid = find_ge_pid(number, init_pid_ns);
-		number = pid ? pid_nr_ns(pid, init_pid_ns) + 1 : 0;
-		if ((task = pid_task(pid, ENUM__pid_type__PIDTYPE_PID)))
+		if ((task = kd_next_task(&number)))
 			enrol(task, &last_files);
 		__rcu_read_unlock();
 	}

@@ -85,9 +85,17 @@ void kd_find_runnable(struct kd_search *search)
 	kd_search_tasks(search, is_preempted_at);
 }
 
-static bool is_running(const union task_struct *task)
+bool kd_is_running(const union task_struct *task)
 {
 	return load_acquire(task->bytes[OFFSET__task_struct__on_cpu]);
+}
+
+/* How often a task has left a CPU. */
+ulong kd_switches_of(const union task_struct *task)
+{
+	const union counted_task *counted = (const void *)task;
+
+	return load_acquire(counted->nvcsw) + load_acquire(counted->nivcsw);
 }
 
 /* Where the unwinder gives up, as it does in BPF code, any word of the stack may be a frame. */
@@ -121,8 +129,7 @@ static struct clear_task as_of_now(const union task_struct *task)
 {
 	const union counted_task *counted = (const void *)task;
 
-	return (struct clear_task){ task, counted->start_time,
-				    load_acquire(counted->nvcsw) + load_acquire(counted->nivcsw) };
+	return (struct clear_task){ task, counted->start_time, kd_switches_of(task) };
 }
 
 /* The scheduler counts a switch before it marks the task as off its CPU. */
@@ -130,7 +137,7 @@ static bool has_not_run(const union task_struct *task, const struct clear_task *
 {
 	struct clear_task now;
 
-	if (is_running(task))
+	if (kd_is_running(task))
 		return false;
 	now = as_of_now(task);
 	return !memcmp(&now, since, sizeof(now));
@@ -141,6 +148,18 @@ static struct clear_task *row_of(const union task_struct *task)
 	return &clear_tasks[hash_address(task->pid, clear_bits)];
 }
 
+/*
+ * The task with the lowest PID from `*next` on, which then moves past it; or becomes 0 at the end.
+ * NULL if no task has that PID. Needs RCU.
+ */
+union task_struct *kd_next_task(int *next)
+{
+	void *pid = find_ge_pid(*next, init_pid_ns);
+
+	*next = pid ? pid_nr_ns(pid, init_pid_ns) + 1 : 0;
+	return pid ? pid_task(pid, ENUM__pid_type__PIDTYPE_PID) : NULL;
+}
+
 /* Like kd_search_tasks(), but it yields between tasks, and misses those that start meanwhile. */
 static void search_slowly(struct kd_search *search,
 			  bool (*matches)(union task_struct *task, const struct kd_search *search))
@@ -148,12 +167,9 @@ static void search_slowly(struct kd_search *search,
 	search->count = 0;
 	for (int next = 1; next; kd_yield()) {
 		union task_struct *task;
-		void *pid;
 
 		__rcu_read_lock();
-		pid = find_ge_pid(next, init_pid_ns);
-		next = pid ? pid_nr_ns(pid, init_pid_ns) + 1 : 0;
-		task = pid ? pid_task(pid, ENUM__pid_type__PIDTYPE_PID) : NULL;
+		task = kd_next_task(&next);
 		if (task && matches(task, search) && !search->count++)
 			name_task(search->first, task);
 		__rcu_read_unlock();
@@ -164,7 +180,7 @@ static bool sleeps_at(union task_struct *task, const struct kd_search *search)
 {
 	struct clear_task before = as_of_now(task);
 
-	if (is_running(task))
+	if (kd_is_running(task))
 		return false;
 	if (has_frame_at(task, search))
 		return has_not_run(task, &before);
@@ -194,7 +210,7 @@ void kd_survey_end(void)
 /* Only the threads that stop the CPUs are running. */
 static bool is_stopped_at(union task_struct *task, const struct kd_search *search)
 {
-	return !is_running(task) && !(clear_tasks && has_not_run(task, row_of(task))) &&
+	return !kd_is_running(task) && !(clear_tasks && has_not_run(task, row_of(task))) &&
 	       has_frame_at(task, search);
 }
 
@@ -289,7 +305,7 @@ static bool seems_to_linger(union task_struct *task, const struct kd_search *sea
 {
 	char name[KD_NAME_SIZE];
 
-	if (!is_running(task))
+	if (!kd_is_running(task))
 		return sleeps_at(task, search);
 	name_task(name, task);
 	return !strcmp(name, lingerer);

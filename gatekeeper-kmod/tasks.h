@@ -10,3 +10,8 @@ extern char kd_awaited_task[KD_NAME_SIZE];
 void kd_survey_begin(struct kd_search *search);
 void kd_survey_end(void);
 void kd_peek_lingering(struct kd_search *search);
+
+/* For those who go over the tasks themselves, while these run. */
+union task_struct *kd_next_task(int *next);
+bool kd_is_running(const union task_struct *task);
+ulong kd_switches_of(const union task_struct *task);
