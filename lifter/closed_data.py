@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import re
 import struct
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register, RegisterExt
@@ -19,7 +21,7 @@ from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.core import IMMEDIATES, LONGEST_INSTRUCTION
-from kofferdam.lifter.linked import Linked, ModuleLinker, link_kernel
+from kofferdam.lifter.linked import LARGEST_FOLD, Linked, ModuleLinker, link_kernel
 from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.pointer_flow import (
     COMPARISONS,
@@ -39,8 +41,12 @@ PARAMETER_OPERATIONS = "param_ops_"
 SYSCTL_MEMBERS = ("procname", "mode", "proc_handler", "data", "extra1", "extra2")
 PARAMETER_MEMBERS = ("arg", "ops")
 LARGEST_MODE = 0o777
-# The compiler folds constants into addresses, so that of `array[i - 1]` lies before the array.
-LARGEST_FOLD = 512
+# A constant that is folded into an array's address takes it at most so many times its size away.
+FOLD_FACTOR = 64
+# The ABI aligns an array so, if it has at least that size.
+ARRAY_ALIGNMENT = 16
+# These take an address as it is. Any other instruction adds something to it.
+COPIES = (Mnemonic.MOV, Mnemonic.PUSH)
 TABLE_START = re.compile(r"__start_(\w+)")
 
 
@@ -51,6 +57,33 @@ class _Layouts(NamedTuple):
     parameter: tuple[int, ...]
 
 
+class _Pointers(NamedTuple):
+    """Where the pointers in data lead: those of sysctls and parameters, and all others."""
+
+    parsed: set[int]
+    others: set[int]
+
+
+def _adds(op: Instruction) -> bool:
+    return op.mnemonic not in COPIES and not op.is_ip_rel_memory_operand
+
+
+def _is_lookup(op: Instruction) -> bool:
+    return op.mnemonic != Mnemonic.LEA and is_indexed(op)
+
+
+class _Sums:
+    """The instructions that add an index to an address, which may have a constant folded in."""
+
+    def __init__(self, found: Iterable[tuple[int, Instruction]]) -> None:
+        self._found = sorted(found, key=itemgetter(0))
+        self._addresses = [address for address, _ in self._found]
+
+    def within(self, reach: range) -> list[tuple[int, Instruction]]:
+        first, end = (bisect_left(self._addresses, each) for each in (reach.start, reach.stop))
+        return self._found[first:end]
+
+
 class _Analysis:
     """The escape analysis of one linked image."""
 
@@ -58,7 +91,7 @@ class _Analysis:
         self._kernel, self._layouts, self._image, self._flow = kernel, layouts, image, flow
         self._starts = [variable.start for variable in image.variables]
         self._span = (
-            range(self._starts[0] - LARGEST_FOLD, image.variables[-1].stop + 1)
+            range(self._starts[0] - LARGEST_FOLD, image.variables[-1].stop + LARGEST_FOLD)
             if self._starts
             else range(0)
         )
@@ -76,19 +109,32 @@ class _Analysis:
         self._users: dict[int, list[Instruction]] = {}
         self._moved: set[int] = set()
         self._contents: dict[int, bool] = {}
+        sums: list[tuple[int, Instruction]] = []
+        indexed: list[tuple[int, Instruction]] = []
         for segment in image.segments:
             if segment.is_code:
                 found = self._index(Decoder(64, segment.data, ip=segment.address))
-                self._moved.update(found if segment.name in MOVED_CODE else ())
+                self._moved.update(op.ip for op in found if segment.name in MOVED_CODE)
+                sums += ((at, op) for op in found if _adds(op) for at in self._taken_by(op))
+                indexed += ((op.memory_displacement, op) for op in found if _is_lookup(op))
+        self._sums, self._indexed = _Sums(sums), _Sums(indexed)
 
     def _number(self, address: int) -> int:
         return bisect_right(self._starts, address) - 1
 
-    def _reached(self, address: int, *, may_be_folded: bool) -> range:
-        """The numbers of the variables that an address in an instruction can stand for."""
-        first = self._number(address)
-        is_folded = may_be_folded and (first < 0 or self._starts[first] != address)
-        return range(max(first, 0), self._number(address + LARGEST_FOLD * is_folded) + 1)
+    def _folded_into(self, number: int, sums: _Sums) -> Iterator[Instruction]:
+        """The instructions whose address lies elsewhere, and can stand for this variable."""
+        span = self._image.variables[number]
+        may_be_array = len(span) >= ARRAY_ALIGNMENT and span.start % ARRAY_ALIGNMENT == 0
+        if may_be_array and span.start not in self._pointers.parsed:
+            fold = min(FOLD_FACTOR * len(span), LARGEST_FOLD)
+            return (op for _, op in sums.within(range(span.start - fold, span.stop + fold)))
+        # It is too small to hold objects, or is a string or numbers. Only a near miss counts.
+        before = sums.within(range(span.start - FOLD_FACTOR * POINTER_SIZE, span.start))
+        return (op for at, op in before if self._starts[self._number(at)] != at)
+
+    def _is_reached(self, number: int, sums: _Sums) -> bool:
+        return any(True for _ in self._folded_into(number, sums))
 
     def _may_name_one(self, address: int) -> bool:
         return address in self._span and not any(address in gap for gap in self._gaps)
@@ -98,8 +144,8 @@ class _Analysis:
         values += [op.memory_displacement] * (op.mnemonic == Mnemonic.LEA)
         return list(filter(self._may_name_one, values))
 
-    def _index(self, code: Iterable[Instruction]) -> list[int]:
-        """File the instructions that name a variable, and return their addresses."""
+    def _index(self, code: Iterable[Instruction]) -> list[Instruction]:
+        """File the instructions that name a variable, and return all that may."""
         low, high = self._span.start, self._span.stop
         narrow_low, narrow_high = low % (1 << 32), high % (1 << 32)
         found = [
@@ -108,14 +154,11 @@ class _Analysis:
             if low <= op.memory_displacement < high or narrow_low <= op.immediate32 < narrow_high
         ]
         for op in found:
-            is_sum = op.mnemonic != Mnemonic.MOV and not op.is_ip_rel_memory_operand
             for address in self._taken_by(op):
-                for number in self._reached(address, may_be_folded=is_sum):
-                    self._takers.setdefault(number, []).append(op)
+                self._takers.setdefault(self._number(address), []).append(op)
             if op.mnemonic != Mnemonic.LEA and op.memory_displacement in self._span:
-                for number in self._reached(op.memory_displacement, may_be_folded=is_indexed(op)):
-                    self._users.setdefault(number, []).append(op)
-        return [op.ip for op in found]
+                self._users.setdefault(self._number(op.memory_displacement), []).append(op)
+        return found
 
     def _word(self, address: int, size: int = POINTER_SIZE) -> int:
         return int.from_bytes(self._image.code.read(address, size), "little")
@@ -140,22 +183,24 @@ class _Analysis:
         symbol = self._kernel.symbol_at(address)
         return symbol.address == address and symbol.name.startswith(PARAMETER_OPERATIONS)
 
-    def _pointers_in_data(self) -> Iterator[int]:
+    @cached_property
+    def _pointers(self) -> _Pointers:
+        found = _Pointers(set(), set())
         tops = range(self._span.start >> 24, (self._span.stop >> 24) + 1)
         ends = [re.compile(re.escape(top.to_bytes(5, "little"))) for top in tops]
         for segment in (segment for segment in self._image.segments if not segment.is_code):
             for match in (match for end in ends for match in end.finditer(segment.data, 3)):
                 place = segment.address + match.end() - POINTER_SIZE
                 (value,) = POINTER.unpack_from(segment.data, match.end() - POINTER_SIZE)
-                if value in self._span and not (
-                    self._is_parameter_field(place) or self._is_sysctl_field(place)
-                ):
-                    yield value
+                if self._may_name_one(value):
+                    is_parsed = self._is_parameter_field(place) or self._is_sysctl_field(place)
+                    (found.parsed if is_parsed else found.others).add(value)
+        return found
 
     @cached_property
     def _handed_out(self) -> frozenset[int]:
         """The numbers of the variables that are exported, or that data points to."""
-        addresses = (*self._image.exported, *self._pointers_in_data())
+        addresses = (*self._image.exported, *self._pointers.others)
         return frozenset(map(self._number, filter(self._may_name_one, addresses)))
 
     def _fate_of_result(self, op: Instruction) -> Fate:
@@ -164,8 +209,8 @@ class _Analysis:
             return Fate()
         if op.op0_kind != OpKind.REGISTER or op.ip in self._moved or self._flow.is_confined(op.ip):
             return ESCAPED
-        is_pointer = RegisterExt.is_gpr64(op.op0_register)
-        return self._flow.after(op, mask([op.op0_register])) if is_pointer else Fate()
+        is_followed = RegisterExt.is_gpr(op.op0_register)
+        return self._flow.after(op, mask([op.op0_register])) if is_followed else ESCAPED
 
     def _fate_of_load(self, op: Instruction) -> Fate:
         """The fate of what an instruction reads from the variable that it names."""
@@ -179,10 +224,12 @@ class _Analysis:
         if number not in self._contents:
             # That is the answer for a variable that is copied into itself, too.
             self._contents[number] = True
+            loads = chain(self._users.get(number, ()), self._folded_into(number, self._indexed))
             self._contents[number] = (
                 number in self._handed_out
                 or number in self._takers
-                or any(self.escapes(self._fate_of_load(op)) for op in self._users.get(number, ()))
+                or self._is_reached(number, self._sums)
+                or any(self.escapes(self._fate_of_load(op)) for op in loads)
             )
         return self._contents[number]
 
@@ -213,9 +260,13 @@ class _Analysis:
                 if number in opened and op.mnemonic == Mnemonic.MOV:
                     continue
                 opened |= self._opened_by(number, op)
-        variables = enumerate(self._image.variables)
+        sums = self._sums.within(self._span)
+        escaping = _Sums((at, op) for at, op in sums if self.escapes(self._fate_of_result(op)))
         return [
-            span for n, span in variables if n not in opened or span.start in self._image.core_only
+            span
+            for number, span in enumerate(self._image.variables)
+            if span.start in self._image.core_only
+            or not (number in opened or self._is_reached(number, escaping))
         ]
 
 

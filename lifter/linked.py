@@ -18,6 +18,8 @@ from kofferdam.lifter.pointer_flow import LinkedCode
 # Where a module is linked, and where its imports from other modules lead.
 MODULE_BASE = 0xFFFFFFFFC0000000
 UNKNOWN_IMPORT = MODULE_BASE - PAGE_SIZE
+# The compiler folds constants into addresses, so that of `array[i - 1]` lies before the array.
+LARGEST_FOLD = 1 << 20
 EXCEPTIONS = "__ex_table"
 # In an entry of that table, or of a jump label: the instruction, and where it can lead.
 SOURCE, DESTINATION = 0, 4
@@ -105,14 +107,19 @@ def link_kernel(kernel: Kernel, confined: frozenset[int]) -> Linked:
 
 
 class ModuleLinker:
-    """Gives each section of a module pages of its own, with a gap before the next."""
+    """Gives each section of a module pages of its own, with a gap before the next.
+
+    Variables get a wide gap, so that an address with a constant folded in keeps to its section.
+    """
 
     def __init__(self, kernel: Kernel, module: Module) -> None:
         self._kernel, self._module = kernel, module
-        self._bases = [MODULE_BASE]
+        self._bases: list[int] = []
+        end = MODULE_BASE
         for section in module.elf.sections:
-            size = section.size if section.is_loaded else 0
-            self._bases.append(elf.align_up(self._bases[-1] + size + 1, PAGE_SIZE))
+            gap = LARGEST_FOLD * (section.name in DATA_SECTIONS)
+            self._bases.append(elf.align_up(end + gap, PAGE_SIZE))
+            end = self._bases[-1] + (section.size if section.is_loaded else 0) + gap + 1
 
     def address(self, target: Target) -> int:
         if isinstance(target, Place):

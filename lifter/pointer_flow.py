@@ -56,12 +56,18 @@ READS = frozenset(
 )
 SIGNED_IMMEDIATES = frozenset({OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64})
 
+FULL: dict[int, int] = {
+    register: RegisterExt.full_register(register)
+    for name, register in vars(Register).items()
+    if name.isupper()
+}
+
 _INFO = InstructionInfoFactory()
 
 
 def mask(registers: Iterable[int]) -> int:
-    """A set of 64-bit registers, as a bit for each."""
-    return sum(1 << register - Register.RAX for register in set(registers))
+    """A set of general registers, as a bit for each 64-bit one."""
+    return sum(1 << register - Register.RAX for register in {FULL[each] for each in registers})
 
 
 IN_ORDER = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
@@ -111,12 +117,11 @@ def _effect(op: Instruction) -> _Effect:
     memory = info.used_memory()
     explicit = {op.op_register(i) for i in range(op.op_count) if op.op_kind(i) == OpKind.REGISTER}
     addressing = {r for used in memory for r in (used.base, used.index)} - explicit
-    used = [u for u in info.used_registers() if RegisterExt.is_gpr(u.register)]
-    # No code keeps a pointer in less than 64 bits.
-    wide = [u for u in used if RegisterExt.is_gpr64(u.register)]
-    reads = mask(u.register for u in wide if u.access in READS and u.register not in addressing)
-    writes = mask(u.register for u in wide if u.access in x86.WRITES) & ~RSP
-    replaces = mask(u.register for u in wide if u.access == OpAccess.WRITE)
+    used = [(u.register, u.access) for u in info.used_registers() if RegisterExt.is_gpr(u.register)]
+    # A part of a pointer counts as the whole, since the parts can be put together again.
+    reads = mask(r for r, access in used if access in READS and r not in addressing)
+    writes = mask(r for r, access in used if access in x86.WRITES) & ~RSP
+    replaces = mask(r for r, access in used if access == OpAccess.WRITE and RegisterExt.is_gpr64(r))
     stores = any(each.access in x86.WRITES for each in memory)
     return _Effect(
         op, reads, writes, replaces, op.mnemonic not in COMPARISONS and (stores or not writes)
@@ -171,7 +176,7 @@ class PointerFlow:
         name = self._code.functions[self._function_at(op.ip)]
         sizes = [p.return_size for p in self._code.prototypes(name.partition(".cold")[0])]
         size = max(sizes, default=2 * POINTER_SIZE)
-        result = RAX * (size >= POINTER_SIZE) | RDX * (size > POINTER_SIZE)
+        result = RAX * (size > 0) | RDX * (size > POINTER_SIZE)
         return fate._replace(escapes=fate.escapes or bool(fate.returned & result))
 
     def _at(self, address: int) -> _Effect:

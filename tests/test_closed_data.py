@@ -81,6 +81,17 @@ VARIABLES = {
     ),
     "by a folded index": ("lea subject - 8(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
     "by a larger fold": ("lea subject - 96(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
+    "by a fold onto another": ("lea subject - 32(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
+    "by a fold of many elements": ("add $subject - 2000, %rdi; mov %rdi, (%rsi)", "", False),
+    "by a fold past its end": ("lea subject + 96(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
+    "near a sum that stays": ("lea subject - 32(,%rdi,8), %rbx; mov %rsi, (%rbx)", "", True),
+    "near an address that is pushed": ("push $before", "", True),
+    "in halves": (
+        "mov $subject, %rbx; mov %ebx, (%rdi); shr $32, %rbx; mov %ebx, 4(%rdi)",
+        "",
+        False,
+    ),
+    "in a narrow copy": ("mov $subject, %rbx; mov %ebx, %ecx; mov %rcx, (%rdi)", "", False),
     "as its page": ("mov $subject, %rdi; call vmalloc_to_page; xor %edx, %edx", "", False),
     "from its end": ("mov $subject + 32, %rbx; sub $8, %rbx; mov %rbx, (%rsi)", "", False),
 }
@@ -98,6 +109,16 @@ OBJECTS = {
     "loaded by a folded index": (
         "mov %rax, holder(%rip)",
         "function g; mov holder - 8(,%rdi,8), %rax; ret",
+        False,
+    ),
+    "loaded by halves": (
+        "mov %rax, holder(%rip)",
+        "function g; mov holder(%rip), %eax; ret",
+        False,
+    ),
+    "loaded as a vector": (
+        "mov %rax, holder(%rip)",
+        "function g; movups holder(%rip), %xmm0",
         False,
     ),
     "stored by an index": ("mov %rax, holder - 8(,%rbx,8)", "", False),
@@ -142,6 +163,14 @@ def test_a_pointer_into_another_section_opens_no_variable(analysis, assemble):
     others = '.section .other, "aw"; other: .quad other; .section .data..read_mostly, "aw"'
     closed = analysis.of_module(assemble("movq $other, (%rdi)", f"{others}; variable last"), ())
     assert len(closed.variables) == closed.total_count == 4
+
+
+def test_a_large_element_makes_a_large_fold(analysis, assemble):
+    array = ".bss; .type array, @object; .size array, 8192; array: .zero 8192"
+    module = assemble("shl $12, %rdi; add $array - 64 * 4096, %rdi; mov %rdi, (%rsi)", array)
+    closed = analysis.of_module(module, ()).variables
+    assert (place_of(module, "array"), 8192) not in closed
+    assert (place_of(module, "subject"), 32) in closed
 
 
 def test_the_core(kernel, analysis):
