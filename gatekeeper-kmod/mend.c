@@ -68,7 +68,7 @@ static struct context context_of(const u8 *sequence)
 }
 
 /* The offset of a branch's 32-bit distance, or 0. */
-static u32 distance_field(const u8 *code, const struct kd_layout *layout)
+u32 kd_distance_field(const u8 *code, const struct kd_layout *layout)
 {
 	const u8 *opcode = code + layout->opcode;
 	bool branches = *opcode == OP_CALL || *opcode == OP_JMP ||
@@ -132,7 +132,7 @@ static bool move(struct kd_patch *patch, const struct kd_layout *layout, bool dr
 static enum kd_reason mend_instruction(const u8 *code, const struct kd_layout *layout,
 				       const struct context *context)
 {
-	u32 field = distance_field(code, layout);
+	u32 field = kd_distance_field(code, layout);
 	struct kd_patch patch;
 	bool mended;
 
@@ -197,17 +197,33 @@ enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size)
 	return mend(sequence, size, &context);
 }
 
-/* See port_input.c. */
+static void tell_of_port_input(const u8 *code)
+{
+	char text[KD_TEXT_SIZE];
+
+	snprintf(text, sizeof(text), "what may be an ins is not trapped at %pS", code);
+	kd_report_notice(text);
+}
+
+/* See port_input.c. One notice for a module's text is enough. */
 static void trap_port_input(const u8 *code, const u8 *end)
 {
+	const union module *told = NULL;
+
 	for (; (code = kd_find_port_input(code, end)); code++) {
-		const u8 *start = context_of(code).start;
+		const union module *module = kd_module_of((ulong)code);
+		const u8 *start = module ? kd_orc_boundary(code) ?: kd_reached_instruction(code)
+					 : context_of(code).start;
 		struct kd_layout layout;
 
 		while (start && kd_decode_layout(start, &layout) && start + layout.size <= code)
 			start += layout.size;
-		if (start)
+		if (start) {
 			kd_trap_port_input(start, code);
+		} else if (module && module != told && !kd_is_named_data(code)) {
+			tell_of_port_input(code);
+			told = module;
+		}
 	}
 }
 

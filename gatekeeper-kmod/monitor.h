@@ -200,6 +200,10 @@ bool kd_is_port_input(const struct pt_regs *regs);
 bool kd_port_input_drop(struct pt_regs *regs);
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);
 
+/* reach.c */
+const u8 *kd_reached_instruction(const u8 *address);
+bool kd_is_named_data(const u8 *address);
+
 /* drop.c */
 struct kd_peek {
 	/* Where the instruction stores, or 0; and where a string instruction would get to. */

@@ -35,6 +35,7 @@ RESERVED = re.compile(r"_*kofferdam_|\.(init\.text\.|text\.)?kofferdam")
 # BPF programs call these functions by name, through kallsyms.
 KFUNC = re.compile(r"__BTF_ID__func__(.+)__\d+")
 ADDRESS_HOLDERS = frozenset({Mnemonic.MOV, Mnemonic.CMP, Mnemonic.PUSH})
+PORT_INPUT = frozenset({Mnemonic.INSB, Mnemonic.INSW, Mnemonic.INSD})
 # A module's types are asked for again by each module that imports from it.
 _split_btf = lru_cache(16)(Btf)
 
@@ -96,6 +97,8 @@ class Lifted:
     stores: tuple[NamedStore, ...]
     # It has jump tables, whose jumps have no gate.
     has_switches: bool = False
+    # It has an `ins` with no repeat prefix, which the monitor has no room to trap.
+    has_single_input: bool = False
 
 
 def module_btf(kernel: Kernel, module: Module) -> Btf | None:
@@ -336,4 +339,8 @@ def lift_module(
         tuple(lifter.exits()),
         tuple(dict.fromkeys(named_stores(lifter.code))),
         bool(lifter.switches),
+        any(
+            i.op.mnemonic in PORT_INPUT and not i.op.has_rep_prefix
+            for i in lifter.code.instructions
+        ),
     )

@@ -17,6 +17,7 @@ from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import parse_module
 from kofferdam.lifter.stores import NamedStore
 from kofferdam.rewriter.gates import rewrite_module
+from kofferdam.sgt import closed
 from kofferdam.sgt.build import build_sgt
 
 IN_PLACE = {"__fentry__", "__x86_return_thunk", "BUG_func"}
@@ -142,6 +143,12 @@ REFUSED = [
 def test_what_cannot_be_accounted_for_is_refused(lift_text, cause, body, after):
     with pytest.raises(Refusal, match=cause.value):
         lift_text(body, after)
+
+
+@pytest.mark.parametrize(("body", "is_named"), [("insw", True), ("rep insw", False)])
+def test_retrofit_names_an_ins_that_cannot_be_trapped(kernel, providers, lift_text, body, is_named):
+    notes = closed.notes(kernel, build_sgt(providers, [lift_text(body)], {}))
+    assert any("an ins with no rep" in note and "small" in note for note in notes) == is_named
 
 
 def test_an_overridden_weak_function_is_left_alone(lift_text):
