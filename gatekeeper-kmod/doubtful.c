@@ -100,10 +100,11 @@ void kd_note_doubtful(struct kd_violation *violation)
 	violation->caller = kd_module_caller(violation->regs) ?: source;
 	row = row_of(source << 32 | (u32)violation->caller);
 	atomic_add(tallies[cpu_number()].accesses, 1);
+	/* A site must go on faulting until it is reported. */
 	violation->is_hot = row < 0 || READ_ONCE(faults[row]) >= HOT;
-	if (!violation->is_hot)
+	if (!violation->is_hot && READ_ONCE(is_reported[row]))
 		WRITE_ONCE(faults[row], READ_ONCE(faults[row]) + 1);
-	/* A report that would push an unread event out of the ring waits for a later access. */
+	/* A report that would push an unread violation out of the ring waits for a later access. */
 	if (row >= 0 && !READ_ONCE(is_reported[row]) && kd_events_have_room() &&
 	    !__atomic_exchange_n(&is_reported[row], true, __ATOMIC_RELAXED))
 		kd_report(violation);

@@ -28,7 +28,7 @@ struct brief {
 	char line[4 * KD_TEXT_SIZE];
 };
 
-static ulong last_sequence, violations, dropped;
+static ulong last_sequence, last_violation, violations, dropped;
 
 static ulong last_delivered __core_writes, last_read __core_writes;
 static union irq_work work __core_writes;
@@ -160,6 +160,8 @@ static void record(const struct kd_violation *violation, ulong origin)
 	struct slot *slot = claim(violation->access, &sequence);
 	const struct kd_event *event = &slot->event;
 
+	if (violation->action != KD_ALLOWED)
+		WRITE_ONCE(last_violation, sequence);
 	slot->origin = origin;
 	slot->subject = violation->subject;
 	slot->key = violation->key;
@@ -357,10 +359,12 @@ bool kd_get_event(struct kd_event *event)
 	return true;
 }
 
-/* Is half of the ring free of unread events? The other half is kept for violations. */
+/* While a violation is unread, half of the ring is kept for those. */
 bool kd_events_have_room(void)
 {
-	return READ_ONCE(last_sequence) - READ_ONCE(last_read) < RING_SIZE / 2;
+	ulong read = READ_ONCE(last_read);
+
+	return READ_ONCE(last_violation) <= read || READ_ONCE(last_sequence) - read < RING_SIZE / 2;
 }
 
 void kd_events_status(struct kd_status *status)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.guest
 
 INSIDE, OUTSIDE = "writer", "writer_outside"
 LENT = ("lent_scalar", "lent_object", "lent_page", "lent_area")
-OFTEN, SUMMED = 2000, 24
+OFTEN, SUMMED, SITES = 2000, 24, 300
 FILLER = 0x5A5A5A5A5A5A5A5A
 
 
@@ -51,7 +51,8 @@ def booted(stock, lending, running):
         if name not in running:
             root = machine.root([])
             add_refusing(root, machine)
-            root.copy(stock.fixture(f"doubtful/{OUTSIDE}"), f"root/{OUTSIDE}.ko")
+            for module in (OUTSIDE, "blob"):
+                root.copy(stock.fixture(f"doubtful/{module}"), f"root/{module}.ko")
             with ExitStack() as stack:
                 guest = stack.enter_context(boot_qemu(machine.kernel, root))
                 attach_symbols(guest, machine)
@@ -165,6 +166,20 @@ def test_a_page_with_a_closed_variable_is_never_opened(guest):
     assert [lender(guest)[name][1] for name in ("lent_scalar", "kept_scalar")] == [100, before]
 
 
+def test_every_site_is_reported_and_none_pushes_a_violation_out(guest):
+    def logged():
+        return int(guest.run("dmesg | grep -c 'doubtful: .*do_write_from_many_sites' || true"))
+
+    (lent, _), (kept, _) = (lender(guest)[name] for name in ("lent_scalar", "kept_scalar"))
+    with new_events(guest) as found:
+        assert do(guest, "write", kept, 1).status == KILLED
+        do(guest, "write_from_many_sites", lent)
+    assert found[0]["kind"] == "violation"
+    assert len(found) - 1 == logged() < SITES / 2
+    do(guest, "write_from_many_sites", lent)
+    assert logged() == SITES
+
+
 def test_an_opened_page_goes_back_to_the_kernel_with_no_trace(guest):
     for name in LENT[1:]:
         do(guest, "write_often", lender(guest)[name][0], OFTEN)
@@ -275,6 +290,23 @@ def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
         return do(each, "sum", each.symbol("ioread8_rep") + offset, 1, module=OUTSIDE).result
 
     assert (prefixes(unprotected), prefixes(guest)) == (0xF3, 0x06)
+
+
+def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
+    with new_events(guest) as found:
+        guest.run("insmod blob.ko")
+    places = (("input", 0), ("constant", 0), ("immediate", 1), ("table", 0))
+    rows = map(str.split, guest.run("grep ' blob_' /proc/kallsyms").splitlines())
+    symbols = {row[2]: int(row[0], 16) for row in rows}
+    prefixes = [
+        do(guest, "sum", symbols[f"blob_{name}"] + offset, 1, module=OUTSIDE).result
+        for name, offset in places
+    ]
+    assert guest.run("cat /sys/module/blob/parameters/signature; rmmod blob") == "QEMU"
+    assert prefixes == [0x06, 0xF3, 0xF3, 0xF3]
+    assert [e["message"].partition("+")[0] for e in found] == [
+        "what may be an ins is not trapped at blob_constant"
+    ]
 
 
 def test_a_refused_increment_is_not_the_first(unprotected, guest):
