@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
@@ -122,14 +122,18 @@ class _Analysis:
     def _number(self, address: int) -> int:
         return bisect_right(self._starts, address) - 1
 
+    def _may_be_array(self, span: range) -> bool:
+        """Of objects, that is. What a handler parses is a string or numbers."""
+        is_shaped = len(span) >= ARRAY_ALIGNMENT and span.start % ARRAY_ALIGNMENT == 0
+        return is_shaped and span.start not in self._pointers.parsed
+
     def _folded_into(self, number: int, sums: _Sums) -> Iterator[Instruction]:
         """The instructions whose address lies elsewhere, and can stand for this variable."""
         span = self._image.variables[number]
-        may_be_array = len(span) >= ARRAY_ALIGNMENT and span.start % ARRAY_ALIGNMENT == 0
-        if may_be_array and span.start not in self._pointers.parsed:
+        if self._may_be_array(span):
             fold = min(FOLD_FACTOR * len(span), LARGEST_FOLD)
             return (op for _, op in sums.within(range(span.start - fold, span.stop + fold)))
-        # It is too small to hold objects, or is a string or numbers. Only a near miss counts.
+        # Otherwise only a near miss counts.
         before = sums.within(range(span.start - FOLD_FACTOR * POINTER_SIZE, span.start))
         return (op for at, op in before if self._starts[self._number(at)] != at)
 
@@ -245,28 +249,35 @@ class _Analysis:
             for address in fate.stored_at
         )
 
-    def _opened_by(self, number: int, op: Instruction) -> set[int]:
-        """The variables whose address can escape through an instruction that names this one."""
-        fate = self._fate_of_result(op)
-        if not self.escapes(fate):
-            return set()
-        # A loop that runs backwards starts from the address after its array.
-        return {number, number - (fate.moves_back and self._starts[number] in self._taken_by(op))}
+    def _lies_beside(self, number: int, addresses: Sequence[int]) -> bool:
+        """Can one of these sorted addresses be a variable's end, or an element before its start?"""
+        span = self._image.variables[number]
+        is_named = (
+            number in self._users or number in self._takers or span.start in self._pointers.parsed
+        )
+        first = bisect_left(addresses, span.start - len(span) // 2)
+        is_near = first < bisect_right(addresses, span.stop)
+        return is_near and (self._may_be_array(span) or not is_named)
 
     def closed(self) -> list[range]:
-        opened = set(self._handed_out)
-        for number, takers in self._takers.items():
-            for op in takers:
-                if number in opened and op.mnemonic == Mnemonic.MOV:
-                    continue
-                opened |= self._opened_by(number, op)
+        got_out = set(self._pointers.others)
+        for op in chain(*self._takers.values()):
+            taken = self._taken_by(op)
+            if not got_out.issuperset(taken) and self.escapes(self._fate_of_result(op)):
+                got_out.update(taken)
+        addresses = sorted(got_out)
+        opened = self._handed_out | set(map(self._number, addresses))
         sums = self._sums.within(self._span)
         escaping = _Sums((at, op) for at, op in sums if self.escapes(self._fate_of_result(op)))
         return [
             span
             for number, span in enumerate(self._image.variables)
             if span.start in self._image.core_only
-            or not (number in opened or self._is_reached(number, escaping))
+            or not (
+                number in opened
+                or self._lies_beside(number, addresses)
+                or self._is_reached(number, escaping)
+            )
         ]
 
 

@@ -54,7 +54,6 @@ COMPARISONS = frozenset({Mnemonic.CMP, Mnemonic.TEST, Mnemonic.BT})
 READS = frozenset(
     {OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE}
 )
-SIGNED_IMMEDIATES = frozenset({OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64})
 
 FULL: dict[int, int] = {
     register: RegisterExt.full_register(register)
@@ -83,8 +82,6 @@ class Fate(NamedTuple):
     returned: int = 0
     # The addresses of the variables in which it is stored by name.
     stored_at: frozenset[int] = frozenset()
-    # Something is subtracted from it, so it may have been the end of the object before.
-    moves_back: bool = False
 
 
 ESCAPED = Fate(escapes=True)
@@ -126,14 +123,6 @@ def _effect(op: Instruction) -> _Effect:
     return _Effect(
         op, reads, writes, replaces, op.mnemonic not in COMPARISONS and (stores or not writes)
     )
-
-
-def _moves_back(op: Instruction) -> bool:
-    if op.mnemonic == Mnemonic.LEA:
-        return x86.displacement(op) < 0
-    if op.mnemonic == Mnemonic.ADD:
-        return op.op1_kind in SIGNED_IMMEDIATES and x86.signed(op.immediate(1)) < 0
-    return op.mnemonic in (Mnemonic.SUB, Mnemonic.DEC)
 
 
 @dataclass(frozen=True)
@@ -252,7 +241,7 @@ class PointerFlow:
                 return Fate(), [(op.next_ip, held & ~effect.replaces)]
             onward = [(op.next_ip, held | effect.writes)]
             if not effect.leaks:
-                return Fate(moves_back=_moves_back(op)), onward
+                return Fate(), onward
             place = named_address(op) if x86.stores(op) and not is_indexed(op) else None
             return Fate(stored_at=frozenset({place})) if place else ESCAPED, onward
         if flow == FlowControl.INDIRECT_CALL and op.memory_displacement in self._paravirt:
@@ -285,7 +274,7 @@ class PointerFlow:
     def _follow(self, start: int, held: int, depth: int) -> Fate:
         seen: dict[int, int] = {}
         pending = [(start, held)]
-        returned, stored_at, moves_back = 0, frozenset[int](), False
+        returned, stored_at = 0, frozenset[int]()
         while pending:
             address, held = pending.pop()
             known = seen.get(address, 0)
@@ -294,9 +283,8 @@ class PointerFlow:
             held = seen[address] = held | known
             effect = self._at(address)
             fate, onward = self._step(effect, held, depth)
-            moves_back |= fate.moves_back
             if fate.escapes:
-                return Fate(escapes=True, moves_back=moves_back)
+                return ESCAPED
             returned, stored_at = returned | fate.returned, stored_at | fate.stored_at
             pending += (each for each in onward if not self._runs_off(effect.op, each[0]))
             if other := self._code.side_edges.get(address):
@@ -304,4 +292,4 @@ class PointerFlow:
                 # A jump label that is a jump on disk can become a nop.
                 if effect.op.flow_control == FlowControl.UNCONDITIONAL_BRANCH:
                     pending.append((effect.op.next_ip, held))
-        return Fate(False, returned, stored_at, moves_back)
+        return Fate(False, returned, stored_at)

@@ -86,6 +86,14 @@ VARIABLES = {
     "by a fold past its end": ("lea subject + 96(,%rdi,8), %rbx; mov %rbx, (%rsi)", "", False),
     "near a sum that stays": ("lea subject - 32(,%rdi,8), %rbx; mov %rsi, (%rbx)", "", True),
     "near an address that is pushed": ("push $before", "", True),
+    "by its end alone": ("mov $subject + 32, %rdi; call g", KEEPS, False),
+    "by its end in data": ("nop", ".data; .quad subject + 32", False),
+    "from an element before": ("mov $subject - 8, %rbx; add $8, %rbx; mov %rbx, (%rsi)", "", False),
+    "from an end that is open": (
+        "mov $subject + 32, %rbx; sub $8, %rbx; mov %rbx, (%rsi)",
+        ".data; .quad holder",
+        False,
+    ),
     "in halves": (
         "mov $subject, %rbx; mov %ebx, (%rdi); shr $32, %rbx; mov %ebx, 4(%rdi)",
         "",
@@ -171,6 +179,12 @@ def test_a_large_element_makes_a_large_fold(analysis, assemble):
     closed = analysis.of_module(module, ()).variables
     assert (place_of(module, "array"), 8192) not in closed
     assert (place_of(module, "subject"), 32) in closed
+
+
+def test_a_small_array_that_code_names_only_by_its_end(analysis, assemble):
+    small = ".bss; .type small, @object; .size small, 4; small: .zero 4; variable next"
+    module = assemble("mov $small + 4, %rbx; dec %rbx; mov %rbx, (%rsi)", small)
+    assert (place_of(module, "small"), 4) not in analysis.of_module(module, ()).variables
 
 
 def test_the_core(kernel, analysis):
