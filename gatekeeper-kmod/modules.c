@@ -130,10 +130,19 @@ static int take_rewritten(const union module *module, const struct kd_descriptor
 	return 0;
 }
 
-/* Audit mode keeps nothing out; module_live() then tries again, and tells of a failure. */
+/* Has the user asked for more than the default, which lets a healthy module load? */
+static bool must_be_confined(const struct kd_sgt_module *row)
+{
+	const struct kd_conduct *conduct = &kd_rules->policy->conduct[row->compartment];
+
+	return !kd_rules->audit &&
+	       (kd_locked || kd_has_strict_level(row) || conduct->refuses_doubtful);
+}
+
+/* If the module is let in unattached, module_live() tries again, and tells of a failure. */
 static int take_stock(const union module *module, const struct kd_sgt_module *row, char *refusal)
 {
-	return kd_attach(row, module, false, 0, refusal) && !kd_rules->audit ? -EPERM : 0;
+	return kd_attach(row, module, false, 0, refusal) && must_be_confined(row) ? -EPERM : 0;
 }
 
 static void mend_span(const struct kd_span *span)

@@ -324,19 +324,28 @@ def test_a_changed_module_stops_apply(idle, change_the_stock_module):
     idle.run("rmmod vendor_table; modprobe vendor_client")
 
 
-def test_a_changed_module_is_kept_out_or_in_audit_named(attached, change_the_stock_module):
+def test_a_changed_module_loads_unconfined_and_is_named(attached, change_the_stock_module):
     change_the_stock_module(attached)
     attached.use("plain")
     attached.run("rmmod vendor_client vendor_table")
     with attached.new_events() as found:
+        attached.run("insmod /tmp/changed.ko; modprobe vendor_client")
+    assert ["vendor_table stays unconfined" in event["message"] for event in found] == [True]
+    result = attached.attempt("kofferdam-ctl status --json")
+    modules = document(result.stdout, "status")["compartments"]["vendor_table"]["modules"]
+    assert (result.status, modules["vendor_table"]["state"]) == (1, "unconfined")
+    attached.run("rmmod vendor_client vendor_table; modprobe vendor_client")
+
+
+def test_a_policy_that_refuses_keeps_it_out_but_for_audit(attached, change_the_stock_module):
+    change_the_stock_module(attached)
+    attached.use("refusing")
+    attached.run("rmmod vendor_client vendor_table")
+    with attached.new_events() as found:
         assert attached.attempt("insmod /tmp/changed.ko").status != 0
-        attached.use("plain", audit=True)
+        attached.use("refusing", audit=True)
         attached.run("insmod /tmp/changed.ko")
     assert ["vendor_table" in event["message"] for event in found] == [True, True]
-    report = document(attached.attempt("kofferdam-ctl status --json").stdout, "status")
-    assert (
-        report["compartments"]["vendor_table"]["modules"]["vendor_table"]["state"] == "unconfined"
-    )
     attached.run("rmmod vendor_table; modprobe vendor_client")
 
 
