@@ -21,7 +21,7 @@ from kofferdam.validation.counting import Counts, Symbols
 from kofferdam.validation.guest import Guest
 from kofferdam.validation.initramfs import Initramfs
 from kofferdam.validation.qemu import boot_qemu
-from kofferdam.vm import Machine, Mode, Setting, violations_in
+from kofferdam.vm import Machine, Mode, Setting, violations_of
 from kofferdam.workloads import Needs
 
 PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
@@ -150,6 +150,7 @@ def count(
         retrofit.guest.start(retrofit.command(0))
         retrofit.finish(deadline, io.BytesIO())
         events = retrofit.guest.events()
-    if found := violations_in(events):
+        found = violations_of(retrofit.guest, events)
+    if found:
         raise KofferdamError(f"the bundle stopped a benchmark, so nothing is reported: {found[0]}")
     return document | {"gates": Profile.of_events(events).to_json()}

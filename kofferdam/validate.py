@@ -21,7 +21,7 @@ from kofferdam.validation.bochs import boot_bochs
 from kofferdam.validation.guest import Guest
 from kofferdam.validation.initramfs import Initramfs
 from kofferdam.validation.qemu import QemuGuest, boot_qemu
-from kofferdam.vm import Machine, Mode, Setting, violations_in
+from kofferdam.vm import Machine, Mode, Setting, violations_of
 from kofferdam.workloads import Needs, Workload
 
 # The guests' logs must hold all that a long suite says.
@@ -99,9 +99,7 @@ class _Validation:
             yield validate_checks.compare_results(workload.name, *outcomes)
         events = self.guests[1].events()
         self.profile = Profile.of_events(events) - at_start
-        # Doubtful events can overwrite each other, and the counter misses no violation.
-        problems = violations_in(events) if self._read_status()["counters"]["violations"] else []
-        yield judged("monitor", "events", problems, "no violation")
+        yield judged("monitor", "events", violations_of(self.guests[1], events), "no violation")
         yield validate_checks.list_doubtful(events)
 
     def _errors(self, guest: Guest) -> Counter[str]:
@@ -162,8 +160,8 @@ class _Validation:
         if found or not has_rules:
             yield from validate_checks.judge_coverage(found, self.options.least_coverage, least)
         if has_rules:
-            # --min-entered counts rules only where there is no compartment to count.
-            least_rules = 0 if least and found else least
+            # Where --min-entered counts compartments, one rule at least must have run.
+            least_rules = 1 if least and found else least
             rules = self._read_status()["rules"]
             yield from validate_checks.judge_rules(idle_rules, rules, least_rules)
         # Committing a fault clears the log.

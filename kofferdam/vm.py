@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import re
 import shlex
 import sys
@@ -56,6 +57,12 @@ def violations_in(events: Iterable[Mapping[str, Any]]) -> list[str]:
         for event in events
         if event["kind"] in ("violation", "dropped") and event.get("action") != "allowed"
     ]
+
+
+def violations_of(guest: Guest, events: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Doubtful events can overwrite each other, but the guest's counter misses no violation."""
+    status = json.loads(guest.attempt("kofferdam-ctl status --json").stdout)
+    return violations_in(events) if status["counters"]["violations"] else []
 
 
 @dataclass(frozen=True)
