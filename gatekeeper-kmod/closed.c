@@ -62,12 +62,27 @@ static ulong room_in_module(const struct kd_sgt_module *row, ulong address, ulon
 	return size;
 }
 
-/* Besides static data, the core's key is on each CPU's rights word and on lists of the monitor's.
- */
+static bool is_in_module(const union module *module, ulong address)
+{
+#define HAS_ALIAS(base, size) alias_in(kd_span_at(module, base, size), address) ||
+	return KD_MODULE_REGIONS(HAS_ALIAS) false;
+}
+
+/* Has vmap made this address for the static data of a module outside? */
+static bool maps_module(ulong address)
+{
+	kd_list_for_each(module, const union module, &modules, list)
+		if (module != &__this_module && is_in_module(module, kd_direct_address(address)))
+			return true;
+	return false;
+}
+
+/* Besides static data, the core's key is on each CPU's rights word and on the monitor's lists. */
 static bool is_monitors(ulong address)
 {
-#define HAS_ALIAS(base, size) alias_in(kd_span_at(&__this_module, base, size), address) ||
-	if (KD_MODULE_REGIONS(HAS_ALIAS) in_vmalloc_space(address))
+	if (in_vmalloc_space(address))
+		return !maps_module(address);
+	if (is_in_module(&__this_module, address))
 		return true;
 	if (in_module_area(address))
 		return false;

@@ -2,9 +2,9 @@
 /* Decide whether a doubtful access goes ahead, count it, and report each site once. */
 #include "monitor.h"
 
-#define SITE_BITS 11
+#define SITE_BITS 12
 /* A site is in one of this many rows, from the one that it hashes to. */
-#define WINDOW 8
+#define WINDOW 64
 /* A site that has faulted this often is hot. */
 #define HOT 16
 
@@ -100,9 +100,8 @@ void kd_note_doubtful(struct kd_violation *violation)
 	violation->caller = kd_module_caller(violation->regs) ?: source;
 	row = row_of(source << 32 | (u32)violation->caller);
 	atomic_add(tallies[cpu_number()].accesses, 1);
-	/* A site must go on faulting until it is reported. */
 	violation->is_hot = row < 0 || READ_ONCE(faults[row]) >= HOT;
-	if (!violation->is_hot && READ_ONCE(is_reported[row]))
+	if (!violation->is_hot)
 		WRITE_ONCE(faults[row], READ_ONCE(faults[row]) + 1);
 	/* A report that would push an unread violation out of the ring waits for a later access. */
 	if (row >= 0 && !READ_ONCE(is_reported[row]) && kd_events_have_room() &&

@@ -60,6 +60,15 @@ static bool is_arithmetic_store(const union insn *insn)
 	return false;
 }
 
+/* Does it only read its memory operand, and set the arithmetic flags? */
+static bool is_arithmetic_load(const union insn *insn)
+{
+	u32 opcode = opcode_of(insn);
+
+	return (opcode < 0x3c && opcode % 8 < 4) || (opcode >= 0x80 && opcode <= 0x85) ||
+	       (opcode >> 1 == 0xf6 >> 1 && !digit_of(insn));
+}
+
 /* bts, btr or btc, as the digit that it has with an immediate; or 0. */
 static u32 bit_operation(const union insn *insn)
 {
@@ -242,6 +251,9 @@ bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 		break;
 	default:
 		has_failed = access == KD_WRITE && drop_store(&insn, regs);
+		/* Nor has a comparison with memory found a match. */
+		if (access == KD_READ && is_arithmetic_load(&insn))
+			regs->flags &= ~ARITHMETIC_FLAGS;
 	}
 	regs->ip += insn.length;
 	return has_failed;

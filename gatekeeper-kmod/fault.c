@@ -245,6 +245,12 @@ static bool protects_others(u64 entry, u32 rights)
 	       kd_key_owner(kd_holder_of(entry)) != &kd_sgt.compartments[kd_rights_number(rights)];
 }
 
+static bool links_table(u64 entry)
+{
+	return (entry & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT &&
+	       kd_mark_of(kd_entry_at((ulong)kd_table_of(entry)));
+}
+
 /*
  * Is a driver setting an entry that protects nobody else? It then calls set_pte() or its like, or
  * its imports give it entries and it changes one as the kernel's inline accessors do.
@@ -256,7 +262,7 @@ static bool sets_own_entry(const struct kd_violation *violation, enum kd_exit ex
 
 	if (KD_SEALS_TABLES || protects_others(entry, violation->rights))
 		return false;
-	return exit == KD_DIVERTED_LEAF || (module && module->sets_entries &&
+	return exit == KD_DIVERTED_LEAF || (module && module->sets_entries && !links_table(entry) &&
 					    (kd_access_is_atomic(violation->regs) ||
 					     (violation->address % sizeof(u64) == 0 &&
 					      kd_access_size(violation) == sizeof(u64))));

@@ -154,6 +154,13 @@ static enum kd_reason mend_instruction(const u8 *code, const struct kd_layout *l
 	return mended ? KD_NO_REASON : KD_NO_TACTIC;
 }
 
+/* After a kprobe's first byte, there is no telling where instructions start. */
+bool kd_is_probe(const u8 *code)
+{
+	return (*code == OP_INT3 || *code == OP_JMP) && kd_is_probed(code + BRANCH_SIZE - 1, 0) &&
+	       !ftrace_text_reserved(code - (BRANCH_SIZE - 1), code);
+}
+
 /* Make a patch pending for one of the instructions that hold the sequence. */
 static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context)
 {
@@ -165,10 +172,7 @@ static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context
 	if (!context->start)
 		return KD_UNKNOWN_CODE;
 	for (const u8 *code = context->start; code < sequence + size; code += layout.size) {
-		/* After a kprobe's first byte, there is no telling where instructions start. */
-		if ((*code == OP_INT3 || *code == OP_JMP) &&
-		    kd_is_probed(code + BRANCH_SIZE - 1, 0) &&
-		    !ftrace_text_reserved(code - (BRANCH_SIZE - 1), code))
+		if (kd_is_probe(code))
 			return KD_KERNELS_SITE;
 		if (!kd_decode_layout(code, &layout))
 			return KD_UNKNOWN_CODE;
@@ -205,6 +209,18 @@ static void tell_of_port_input(const u8 *code)
 	kd_report_notice(text);
 }
 
+/* The instruction that holds a byte, from one at or before it; or NULL. */
+static const u8 *instruction_around(const u8 *byte, const u8 *start)
+{
+	struct kd_layout layout;
+
+	for (; start && !kd_is_probe(start) && kd_decode_layout(start, &layout);
+	     start += layout.size)
+		if (start + layout.size > byte)
+			return start;
+	return NULL;
+}
+
 /* See port_input.c. One notice for a module's text is enough. */
 static void trap_port_input(const u8 *code, const u8 *end)
 {
@@ -214,13 +230,11 @@ static void trap_port_input(const u8 *code, const u8 *end)
 		const union module *module = kd_module_of((ulong)code);
 		const u8 *start = module ? kd_orc_boundary(code) ?: kd_reached_instruction(code)
 					 : context_of(code).start;
-		struct kd_layout layout;
+		const u8 *instruction = instruction_around(code, start);
 
-		while (start && kd_decode_layout(start, &layout) && start + layout.size <= code)
-			start += layout.size;
-		if (start) {
-			kd_trap_port_input(start, code);
-		} else if (module && module != told && !kd_is_named_data(code)) {
+		if (instruction && kd_trap_port_input(instruction, code))
+			continue;
+		if (module ? module != told && !kd_is_named_data(code) : start != NULL) {
 			tell_of_port_input(code);
 			told = module;
 		}

@@ -41,17 +41,23 @@ const u8 *kd_find_port_input(const u8 *code, const u8 *end)
 	return NULL;
 }
 
-/* Make a patch pending, if the prefix is that of an `ins` which starts at `instruction`. */
-void kd_trap_port_input(const u8 *instruction, const u8 *prefix)
+/*
+ * Make a patch pending, if the prefix is that of an `ins` which starts at `instruction`. Returns
+ * false if a kprobe is in the way.
+ */
+bool kd_trap_port_input(const u8 *instruction, const u8 *prefix)
 {
 	struct kd_patch patch;
 
 	if (prefix - instruction > 1 || !width_at(instruction, PREFIX_REP) ||
-	    kd_is_probed(prefix, 1) || kd_patches_within(prefix, prefix + 1, 0, 0))
-		return;
+	    kd_patches_within(prefix, prefix + 1, 0, 0))
+		return true;
+	if (kd_is_probed(prefix, 1))
+		return false;
 	kd_patch_init(&patch, (u8 *)prefix, 1, KD_PATCH_MEND);
 	*patch.new = OP_INVALID;
 	kd_patch_add(&patch);
+	return true;
 }
 
 /* The rest runs in the handler of invalid opcodes. This one needs readable code. */

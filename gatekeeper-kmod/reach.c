@@ -57,14 +57,18 @@ static bool falls_through(const u8 *opcode)
 	return true;
 }
 
-/* How far a direct jump, call or loop leads from its own end; 0 for any other instruction. */
-static long distance_of(const u8 *code, const struct kd_layout *layout)
+/* Is it a direct jump, call or loop? `distance` then gets how far it leads from its own end. */
+static bool is_branch(const u8 *code, const struct kd_layout *layout, long *distance)
 {
 	const u8 *opcode = code + layout->opcode, *field = code + layout->immediate;
 
 	if ((*opcode & 0xf0) == 0x70 || (*opcode & 0xfc) == 0xe0 || *opcode == 0xeb)
-		return (signed char)*field;
-	return kd_distance_field(code, layout) ? *(const s32 *)field : 0;
+		*distance = (signed char)*field;
+	else if (kd_distance_field(code, layout))
+		*distance = *(const s32 *)field;
+	else
+		return false;
+	return true;
 }
 
 /*
@@ -86,14 +90,14 @@ const u8 *kd_reached_instruction(const u8 *address)
 		ulong end;
 
 		next = offset + 1;
-		if (!is_start(offset) || !kd_decode_layout(code, &layout))
+		if (!is_start(offset) || kd_is_probe(code) || !kd_decode_layout(code, &layout))
 			continue;
 		if (code <= address && address < code + layout.size)
 			return code;
 		end = offset + layout.size;
 		if (falls_through(code + layout.opcode))
 			add_start(end, size);
-		if ((distance = distance_of(code, &layout)) && add_start(end + distance, size))
+		if (is_branch(code, &layout, &distance) && add_start(end + distance, size))
 			next = end + distance < next ? end + distance : next;
 	}
 	return NULL;

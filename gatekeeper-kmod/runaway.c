@@ -9,8 +9,8 @@
  */
 #include "monitor.h"
 
-/* A store this near to an overflow's last one is part of it. */
-#define STRIDE (PAGE_SIZE / 2)
+/* A store this near to an overflow's last one is part of it. A longer stride misses guards. */
+#define STRIDE PAGE_SIZE
 /* Following stops after this many steps with no refused store. */
 #define QUIET_STEPS 2048
 /* This many steps take a few seconds, which the lockup detectors allow. */

@@ -90,7 +90,8 @@ def notes(kernel: Kernel, sgt: Sgt) -> Iterator[str]:
     yield (
         "By default any other write is carried out and reported. A hot one stops faulting, unless "
         "its page holds something closed or sealed, as much of the core's static data does, or the "
-        "policy refuses some doubtful writes or seals page tables."
+        "policy refuses some doubtful writes or seals page tables. A granted write, as to init_net "
+        "or to a new cred, faults each time."
     )
     if setters := [m.name for m in sgt.files if m.sets_entries or _calls_setter(kernel, m)]:
         yield f"  These may set page-table entries, at a fault for each: {some(setters)}"
@@ -98,4 +99,9 @@ def notes(kernel: Kernel, sgt: Sgt) -> Iterator[str]:
         yield (
             "  These have an ins with no rep, which can lose input if it fills memory of another "
             f"compartment; put the two in one: {some(readers)}"
+        )
+    if strict := [m.name for m in sgt.files if m.strict]:
+        yield (
+            "  These are strict, and share a few thousand private stacks; with that many tasks "
+            f"asleep inside, the next one waits: {some(strict)}"
         )

@@ -236,6 +236,22 @@ def test_a_refused_load_clears_only_its_own_bytes(guest):
             assert outcome == (KILLED, ones ^ cleared)
 
 
+def test_a_refused_comparison_finds_no_match(guest):
+    with refusing(guest):
+        assert do(guest, "compare", guest.symbol("vfs_read"), 1) == (KILLED, 0)
+
+
+def test_a_driver_that_sets_entries_does_not_get_at_the_links_between_tables(unprotected, guest):
+    assert [do(each, "write_root").status for each in (unprotected, guest)] == [0, KILLED]
+
+
+def test_the_data_of_a_module_outside_is_not_closed_by_another_mapping(guest):
+    spare = do(guest, "find_spare", module=OUTSIDE).result
+    alias = do(guest, "map_again", spare, module=OUTSIDE).result
+    assert do(guest, "write", alias, 7).status == 0
+    assert do(guest, "sum", spare, 1, module=OUTSIDE).result == 7
+
+
 def test_a_driver_sets_its_own_page_table_entries(unprotected, guest):
     assert do(unprotected, "remap", number=42) == (0, 42)
     with new_events(guest) as found:
@@ -352,6 +368,15 @@ def test_an_overflow_stops_at_its_guard_page(
     assert found[0]["target"].startswith("heap:guard page")
     assert ("cannot be followed" in found[-1].get("message", "")) != comes_to_its_end
     assert do(guest, "count_pattern", min(far, far + 2 * step), past).result == 0
+
+
+@pytest.mark.parametrize("context", ["timer", "thread"])
+def test_nor_does_a_loop_that_writes_one_word_in_each_page(unprotected, guest, context):
+    inside = do(unprotected, "allocate", number=4 * PAGE_SIZE).result
+    far = beyond_guard(guest, do(guest, "allocate", number=PAGE_SIZE).result, PAGE_SIZE)
+    for each, start, landed in ((unprotected, inside, 3), (guest, far - PAGE_SIZE, 0)):
+        assert do(each, "overflow_in_strides", start, 4 * PAGE_SIZE, context) == (0, 1)
+        assert do(each, "count_pattern", start + PAGE_SIZE, 3 * PAGE_SIZE).result == landed
 
 
 def test_nor_does_a_task_leap_over_it_in_whole_pages(guest):
