@@ -33,7 +33,7 @@ enum status no_answer(int error)
 		return fail(FAILED, "the gatekeeper answers only to root with CAP_SYS_MODULE");
 	return fail(
 		FAILED,
-		"the gatekeeper does not answer (%s); use the kofferdam-ctl of the bundle that was applied",
+		"the gatekeeper does not answer (%s), so it is from another release; revert with the kofferdam-ctl of the bundle that was applied, and make that bundle again",
 		strerror(error));
 }
 
