@@ -36,8 +36,9 @@ CODE = "kfree"
 LARGE_PAGE = 2 << 20
 # Where compartments outnumber keys, each aims at so many others.
 FEW = 2
-# The events are slow to read in an emulator, so they are read once for so many faults.
-BATCH = 200
+# The events are slow to read in an emulator, so they are read once for so many faults. Past
+# half of the ring, the monitor would hold back the doubtful ones.
+BATCH = 120
 
 
 class Target(NamedTuple):
