@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -58,8 +59,9 @@ class QemuGuest(Guest):
         super().start(command)
 
     def qmp(self, command: str, **arguments: object) -> Any:
-        self.monitor.write(json.dumps({"execute": command, "arguments": arguments}))
-        self.monitor.flush()
+        # A buffer would keep what a dead QEMU has not taken, and fail again when it is closed.
+        request = json.dumps({"execute": command, "arguments": arguments})
+        os.write(self.monitor.fileno(), request.encode())
         for line in self.monitor:
             reply = json.loads(line)
             if "error" in reply:
@@ -118,7 +120,7 @@ def _arguments(
 def start_qemu(cpu: str, extra: Sequence[str], hardware: Hardware = SMALL) -> Iterator[QemuGuest]:
     """A guest that has only just been switched on. `extra` says what it boots."""
     (agent, their_agent), (monitor, their_monitor) = socket.socketpair(), socket.socketpair()
-    with host.scratch() as folder, agent, monitor, monitor.makefile("rw") as replies:
+    with host.scratch() as folder, agent, monitor, monitor.makefile("r") as replies:
         arguments = _arguments(folder, cpu, hardware, their_agent, their_monitor)
         command = [host.require(PROGRAM), *arguments, *extra]
         with emulator(folder, command, sockets=(their_agent, their_monitor)):
