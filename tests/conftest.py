@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(items):
         name = getattr(item, "callspec", None) and item.callspec.params.get("stock")
         if name and item.get_closest_marker("guest"):
             item.add_marker(pytest.mark.xdist_group(name))
+            if item.get_closest_marker("soak"):
+                continue
             if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_guest_"), name) != name:
                 item.add_marker(pytest.mark.boots)
             # `validate` and the matrix show the default seals in CI.

@@ -58,6 +58,8 @@ def booted(stock, lending, running):
                 attach_symbols(guest, machine)
                 mode = Mode.STOCK if way == "stock" else Mode.ENFORCE
                 machine.start(guest, mode, attach=way == "attached")
+                # What it has allocated before it is attached lies in the general heap.
+                guest.run("rmmod lender; modprobe lender" if way == "attached" else "true")
                 guest.run(f"insmod {OUTSIDE}.ko")
                 running[name] = guest, stack.pop_all()
         used.append(running[name][0])

@@ -88,7 +88,7 @@ class TestSeals:
         idle = assert_all_keyed(pair)
         guest.run("for i in $(seq 30); do sleep 100 >/dev/null 2>&1 & done")
         assert assert_all_keyed(pair) > idle + 100
-        guest.run("killall sleep")
+        guest.run("kill $(pidof sleep | tr ' ' '\\n' | grep -vxf /tmp/early)")
         pair.stock.run("true")
         found = table_keys(pair.stock, landmarks(pair.machine.image.kernel, pair.stock.symbol))
         assert set().union(*found.values()) == {Key.HEAP}
