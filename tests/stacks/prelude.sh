@@ -24,6 +24,8 @@ table() { dmsetup create "$1" --table "$2"; dmsetup mknodes; }
 retable() { dmsetup reload "$1" --table "$2"; dmsetup resume "$1"; }
 hex_key() { sha512sum /data | cut -c "1-$(($1 / 4))"; }
 array() { quiet mdadm --create /dev/md0 --run "$@"; }
+# md says "busy" while its thread looks whether there is work, as after each change.
+tell_array() { eventually sh -c "echo $2 >/sys/block/md0/md/$1"; }
 in_sync() { eventually holds /sys/block/md0/md/sync_action idle; }
 rebuilt() { eventually holds /sys/block/md0/md/degraded 0; in_sync; }
 # The block device that sysfs has below a folder.

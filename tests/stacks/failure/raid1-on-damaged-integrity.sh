@@ -12,7 +12,7 @@ damage /dev/ram0 200
 integritysetup open /dev/ram0 checked0
 fails intact /dev/mapper/checked0
 quiet mdadm --assemble /dev/md0 /dev/mapper/checked[01]
-echo repair >/sys/block/md0/md/sync_action
+tell_array sync_action repair
 in_sync
 intact /dev/md0
 intact /dev/mapper/checked0

@@ -2,5 +2,5 @@
 ram_disks
 array --level 1 --metadata 1.2 --raid-devices 2 --bitmap internal --assume-clean /dev/ram0 /dev/ram1
 file_systems /dev/md0 vfat
-echo check >/sys/block/md0/md/sync_action
+tell_array sync_action check
 in_sync

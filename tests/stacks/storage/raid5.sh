@@ -2,6 +2,6 @@
 ram_disks 14
 array --level 5 --raid-devices 3 --chunk 16 --assume-clean /dev/ram0 /dev/ram1 /dev/ram2
 file_systems /dev/md0
-echo check >/sys/block/md0/md/sync_action
+tell_array sync_action check
 in_sync
 holds /sys/block/md0/md/mismatch_cnt 0
