@@ -25,6 +25,6 @@ def assert_no_leak(rounds):
     """`rounds` does the work that many times, and says what is then in use."""
     before, after = rounds(5), rounds(LOADS)
     print(before, after)
-    assert (before["objects"], after["objects"]) == (0, 0)
+    assert (before["objects"], after["objects"]) == (0, 0), (before, after)
     # Less than a page a round; the slack is for the stacks and slabs that each CPU keeps.
     assert max(after[name] - before[name] for name in before) < 3 * LOADS

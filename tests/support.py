@@ -205,7 +205,7 @@ def new_events(guest):
 def no_events(guest):
     with new_events(guest) as found:
         yield
-    assert found == []
+    assert found == [], found
     assert status(guest)["problems"] == []
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from leaks import assert_no_leak, in_use
-from support import no_events, status
+from support import new_events, no_events, status
 
 from kofferdam import host
 from kofferdam.retrofit import make_bundle
@@ -73,6 +73,17 @@ def unload(guest):
     return "; ".join(f"until rmmod {name} 2>/dev/null; do sleep 0.1; done" for name in order)
 
 
+@contextmanager
+def only_hand_overs(guest):
+    """Stacked modules write each other's objects, and each site that does is reported once."""
+    with new_events(guest) as found:
+        yield
+    assert {(e["kind"], e.get("access")) for e in found} == {("doubtful", "write")}
+    assert {event["owner"] for event in found} <= status(guest)["compartments"].keys()
+    assert len({(event["source"], event["caller"]) for event in found}) == len(found)
+    assert status(guest)["problems"] == []
+
+
 def assert_shares(guest):
     compartments = status(guest)["compartments"].values()
     heaps = {name: row["heap"] for item in compartments for name, row in item["modules"].items()}
@@ -91,7 +102,7 @@ def assert_shares(guest):
 @pytest.mark.boots
 def test_attached_modules_give_the_stock_result(machine):
     with booted(machine, attach=True) as (guest, stock):
-        with no_events(guest):
+        with only_hand_overs(guest):
             assert {name: guest.run(f"/workloads/{name}") for name in EXPECTED} == stock
         assert guest.run("kofferdam-ctl revert") == "Protection is off."
         assert guest.run("/workloads/stacked") == stock["stacked"]
@@ -109,7 +120,7 @@ def test_a_soak_under_memory_pressure(machine):
     jobs = [["files", "stacked"], ["network", "dummy"], ["bridged"]]
     one = "{{ /workloads/{0} || echo status $?; }} >>/tmp/{0} 2>&1"
     loops = [*("; ".join(map(one.format, job)) for job in jobs), SQUEEZE]
-    with booted(machine) as (guest, stock), no_events(guest):
+    with booted(machine) as (guest, stock), only_hand_overs(guest):
         guest.run(PRESSURE)
         for number, loop in enumerate(loops):
             guest.run(
