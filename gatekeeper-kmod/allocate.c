@@ -22,7 +22,6 @@ static union kmem_cache *names_cachep;
 #endif
 
 const union vm_struct *find_vm_area(ulong address);
-void *kmem_cache_alloc_node(union kmem_cache *cache, u32 gfp, int node);
 
 /* wrapper.S builds this below the gate's copy of the stack arguments. */
 struct frame {

@@ -23,7 +23,6 @@ struct slab_part {
 };
 
 extern void *root_mem_cgroup;
-void *kmem_cache_alloc_node(union kmem_cache *cache, u32 gfp, int node);
 void list_sort(void *data, struct list_head *list,
 	       int (*compare)(void *, const struct list_head *, const struct list_head *));
 

@@ -47,6 +47,8 @@ union kmem_cache {
 extern ulong vmalloc_base, phys_base, max_pfn;
 extern u32 nr_node_ids, nr_online_nodes;
 extern union page *vmemmap_base;
+/* A static key, which begins with its count. */
+extern const int init_on_free;
 
 static inline bool in_direct_map(ulong address)
 {
@@ -141,6 +143,7 @@ void flush_tlb_all(void);
 union page *__alloc_pages(u32 gfp, u32 order, int node, void *nodes, u32 how);
 void __free_pages(union page *page, u32 order);
 void *kmem_cache_alloc(union kmem_cache *cache, u32 gfp);
+void *kmem_cache_alloc_node(union kmem_cache *cache, u32 gfp, int node);
 void *kmalloc_large_node(ulong size, u32 gfp, int node);
 ulong ksize(const void *object);
 void kfree(const void *object);

@@ -201,46 +201,6 @@ enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size)
 	return mend(sequence, size, &context);
 }
 
-static void tell_of_port_input(const u8 *code)
-{
-	char text[KD_TEXT_SIZE];
-
-	snprintf(text, sizeof(text), "what may be an ins is not trapped at %pS", code);
-	kd_report_notice(text);
-}
-
-/* The instruction that holds a byte, from one at or before it; or NULL. */
-static const u8 *instruction_around(const u8 *byte, const u8 *start)
-{
-	struct kd_layout layout;
-
-	for (; start && !kd_is_probe(start) && kd_decode_layout(start, &layout);
-	     start += layout.size)
-		if (start + layout.size > byte)
-			return start;
-	return NULL;
-}
-
-/* See port_input.c. One notice for a module's text is enough. */
-static void trap_port_input(const u8 *code, const u8 *end)
-{
-	const union module *told = NULL;
-
-	for (; (code = kd_find_port_input(code, end)); code++) {
-		const union module *module = kd_module_of((ulong)code);
-		const u8 *start = module ? kd_orc_boundary(code) ?: kd_reached_instruction(code)
-					 : context_of(code).start;
-		const u8 *instruction = instruction_around(code, start);
-
-		if (instruction && kd_trap_port_input(instruction, code))
-			continue;
-		if (module ? module != told && !kd_is_named_data(code) : start != NULL) {
-			tell_of_port_input(code);
-			told = module;
-		}
-	}
-}
-
 /*
  * `program` is for a BPF program that kallsyms cannot describe yet. Anyone can load one, so the
  * work for it is bounded, and it does not get to wait for free slots again and again.
@@ -256,7 +216,7 @@ static void mend_range(const u8 *code, const u8 *end, struct context *program)
 		next_collection = ktime_get_mono_fast_ns() + COLLECTION_NANOSECONDS;
 	}
 	if (!program)
-		trap_port_input(code, end);
+		kd_trap_port_input(code, end);
 	for (; budget && (code = kd_find_sequence(code, end, &size)); code++, budget--) {
 		struct context context;
 

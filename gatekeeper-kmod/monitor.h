@@ -193,9 +193,8 @@ bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word);
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
 bool kd_is_excused(const struct kd_violation *violation, u64 word);
 
-/* port_input.c. The second needs what kd_patch_add() does. */
-const u8 *kd_find_port_input(const u8 *code, const u8 *end);
-bool kd_trap_port_input(const u8 *instruction, const u8 *prefix);
+/* port_input.c. The first needs what kd_patch_add() does. */
+void kd_trap_port_input(const u8 *code, const u8 *end);
 bool kd_is_port_input(const struct pt_regs *regs);
 bool kd_port_input_drop(struct pt_regs *regs);
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);

@@ -27,12 +27,6 @@ static u64 *last_entry(ulong address, ulong *size)
 	}
 }
 
-static bool replace(u64 *slot, u64 was, u64 our_bits)
-{
-	return __atomic_compare_exchange_n(slot, &was, (was & ~KD_OUR_BITS) | our_bits, false,
-					   __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-}
-
 /*
  * In the fault handler. Returns whether the access will now succeed. This only adds rights, so no
  * other CPU is told: one that remembers the old key faults once more.
@@ -52,7 +46,7 @@ bool kd_page_open(ulong address, u32 holder)
 		return false;
 	if (!is_code && kd_room_before_closed(address & -size, holder, size) < size)
 		return false;
-	if (!replace(slot, was, key << PTE_KEY_SHIFT | record))
+	if (!kd_swap_our_bits(slot, &was, key << PTE_KEY_SHIFT | record))
 		return false;
 	atomic_add(*(is_code ? &code_pages : &data_pages), size / PAGE_SIZE);
 	return true;
@@ -68,7 +62,7 @@ static bool close_all(void)
 		u64 *slot = last_entry(address, &size), was = READ_ONCE(*slot);
 
 		if (was & KD_OPENED && was & PTE_PRESENT) {
-			replace(slot, was, (u64)kd_owners_key_of(was) << PTE_KEY_SHIFT);
+			kd_swap_our_bits(slot, &was, (u64)kd_owners_key_of(was) << PTE_KEY_SHIFT);
 			found = true;
 		}
 		irq_restore(flags);

@@ -18,6 +18,13 @@
  */
 #define KD_OPENED (1UL << 56)
 #define KD_OUR_BITS (PTE_KEY_MASK | KD_OPENED | (KD_KEYS - 1UL) << KD_MARK_SHIFT)
+
+/* Replace our bits in an entry, if it still is what it `was`. If not, that gets its value. */
+static inline bool kd_swap_our_bits(u64 *entry, u64 *was, u64 bits)
+{
+	return __atomic_compare_exchange_n(entry, was, (*was & ~KD_OUR_BITS) | bits, false,
+					   __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
 #define KD_KEY_TABLES (KD_SEALS_TABLES ? KD_KEY_SEALED : KD_KEY_CORE)
 /* A root takes two pages in a kernel that can isolate page tables. */
 #define KD_TABLE_ORDERS 2

@@ -58,9 +58,7 @@ static void put_key(u64 *entry, u64 mark)
 {
 	u64 was = READ_ONCE(*entry), bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT;
 
-	while (!__atomic_compare_exchange_n(entry, &was,
-					    (was & ~KD_OUR_BITS) | bits | mark << KD_MARK_SHIFT,
-					    false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+	while (!kd_swap_our_bits(entry, &was, bits | mark << KD_MARK_SHIFT))
 		;
 }
 

@@ -29,8 +29,6 @@ struct node_pool {
 } __attribute__((aligned(64)));
 
 extern const ulong _totalram_pages;
-/* A static key, which begins with its count. */
-extern const int init_on_free;
 void clear_page_erms(void *page);
 
 bool kd_table_pool_on;

@@ -27,8 +27,6 @@ struct cpu_lists {
 	struct free_list heaps[KD_HEAPS];
 } __attribute__((aligned(64)));
 
-extern const int init_on_free;
-
 /* It has the monitor's key. */
 static struct cpu_lists *cpus;
 

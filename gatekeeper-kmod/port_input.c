@@ -27,7 +27,7 @@ static u32 width_at(const u8 *code, u8 prefix)
 }
 
 /* The repeat prefix of the next bytes that look like a `rep ins`, or NULL. Needs readable code. */
-const u8 *kd_find_port_input(const u8 *code, const u8 *end)
+static const u8 *next_candidate(const u8 *code, const u8 *end)
 {
 	while (end - code > 2) {
 		u64 others = end - code >= 8 ? *(const u64 *)code ^ PREFIX_REP * EACH_BYTE : 0;
@@ -45,7 +45,7 @@ const u8 *kd_find_port_input(const u8 *code, const u8 *end)
  * Make a patch pending, if the prefix is that of an `ins` which starts at `instruction`. Returns
  * false if a kprobe is in the way.
  */
-bool kd_trap_port_input(const u8 *instruction, const u8 *prefix)
+static bool trap(const u8 *instruction, const u8 *prefix)
 {
 	struct kd_patch patch;
 
@@ -58,6 +58,45 @@ bool kd_trap_port_input(const u8 *instruction, const u8 *prefix)
 	*patch.new = OP_INVALID;
 	kd_patch_add(&patch);
 	return true;
+}
+
+static void tell_of_port_input(const u8 *code)
+{
+	char text[KD_TEXT_SIZE];
+
+	snprintf(text, sizeof(text), "what may be an ins is not trapped at %pS", code);
+	kd_report_notice(text);
+}
+
+/* The instruction that holds a byte, from one at or before it; or NULL. */
+static const u8 *instruction_around(const u8 *byte, const u8 *start)
+{
+	struct kd_layout layout;
+
+	for (; start && !kd_is_probe(start) && kd_decode_layout(start, &layout);
+	     start += layout.size)
+		if (start + layout.size > byte)
+			return start;
+	return NULL;
+}
+
+/* Make the patches for some code pending. One notice for a module is enough. */
+void kd_trap_port_input(const u8 *code, const u8 *end)
+{
+	const union module *told = NULL;
+
+	for (; (code = next_candidate(code, end)); code++) {
+		const union module *module = kd_module_of((ulong)code);
+		const u8 *start = kd_orc_boundary(code) ?: kd_reached_instruction(code);
+		const u8 *instruction = instruction_around(code, start);
+
+		if (instruction && trap(instruction, code))
+			continue;
+		if (module ? module != told && !kd_is_named_data(code) : start != NULL) {
+			tell_of_port_input(code);
+			told = module;
+		}
+	}
 }
 
 /* The rest runs in the handler of invalid opcodes. This one needs readable code. */

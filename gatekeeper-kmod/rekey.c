@@ -14,9 +14,7 @@ static bool set_key(ulong address, u32 key)
 	if (level != ENUM__pg_level__PG_LEVEL_4K && !in_vmalloc_space(address))
 		return false;
 	while (was & PTE_PRESENT)
-		if (__atomic_compare_exchange_n(entry, &was,
-						(was & ~KD_OUR_BITS) | (u64)key << PTE_KEY_SHIFT,
-						false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+		if (kd_swap_our_bits(entry, &was, (u64)key << PTE_KEY_SHIFT))
 			return true;
 	return false;
 }
