@@ -251,7 +251,7 @@ bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 		break;
 	default:
 		has_failed = access == KD_WRITE && drop_store(&insn, regs);
-		/* Nor has a comparison with memory found a match. */
+		/* A refused comparison with memory finds no match. */
 		if (access == KD_READ && is_arithmetic_load(&insn))
 			regs->flags &= ~ARITHMETIC_FLAGS;
 	}

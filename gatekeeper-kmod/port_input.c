@@ -60,14 +60,6 @@ static bool trap(const u8 *instruction, const u8 *prefix)
 	return true;
 }
 
-static void tell_of_port_input(const u8 *code)
-{
-	char text[KD_TEXT_SIZE];
-
-	snprintf(text, sizeof(text), "what may be an ins is not trapped at %pS", code);
-	kd_report_notice(text);
-}
-
 /* The instruction that holds a byte, from one at or before it; or NULL. */
 static const u8 *instruction_around(const u8 *byte, const u8 *start)
 {
@@ -80,7 +72,7 @@ static const u8 *instruction_around(const u8 *byte, const u8 *start)
 	return NULL;
 }
 
-/* Make the patches for some code pending. One notice for a module is enough. */
+/* Make a trap pending for each `rep ins` in some code. A module gets at most one notice. */
 void kd_trap_port_input(const u8 *code, const u8 *end)
 {
 	const union module *told = NULL;
@@ -93,7 +85,7 @@ void kd_trap_port_input(const u8 *code, const u8 *end)
 		if (instruction && trap(instruction, code))
 			continue;
 		if (module ? module != told && !kd_is_named_data(code) : start != NULL) {
-			tell_of_port_input(code);
+			kd_notice("what may be an ins is not trapped at %pS", code);
 			told = module;
 		}
 	}

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Tell code from data in a module's text where it has no ORC, by following a function's branches.
- */
+/* Tell code from data in a module with no ORC, by following a function's branches. */
 #include "insn.h"
 
 #define STT_OBJECT 1
@@ -31,7 +30,7 @@ static bool is_start(ulong offset)
 	return starts[offset / 8] >> offset % 8 & 1;
 }
 
-/* Returns whether that is news. */
+/* Mark an instruction's start. False if it is outside the function, or was marked already. */
 static bool add_start(ulong offset, ulong size)
 {
 	if (offset >= size || is_start(offset))

@@ -123,7 +123,7 @@ class _Analysis:
         return bisect_right(self._starts, address) - 1
 
     def _may_be_array(self, span: range) -> bool:
-        """Of objects, that is. What a handler parses is a string or numbers."""
+        """Can a variable be an array of objects? That of a sysctl or a parameter cannot."""
         is_shaped = len(span) >= ARRAY_ALIGNMENT and span.start % ARRAY_ALIGNMENT == 0
         return is_shaped and span.start not in self._pointers.parsed
 
@@ -133,7 +133,7 @@ class _Analysis:
         if self._may_be_array(span):
             fold = min(FOLD_FACTOR * len(span), LARGEST_FOLD)
             return (op for _, op in sums.within(range(span.start - fold, span.stop + fold)))
-        # Otherwise only a near miss counts.
+        # For any other variable, only an address just before it counts.
         before = sums.within(range(span.start - FOLD_FACTOR * POINTER_SIZE, span.start))
         return (op for at, op in before if self._starts[self._number(at)] != at)
 

@@ -10,7 +10,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iced_x86 import (
     Decoder,
@@ -55,18 +55,13 @@ READS = frozenset(
     {OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE}
 )
 
-FULL: dict[int, int] = {
-    register: RegisterExt.full_register(register)
-    for name, register in vars(Register).items()
-    if name.isupper()
-}
-
 _INFO = InstructionInfoFactory()
 
 
-def mask(registers: Iterable[int]) -> int:
+def mask(registers: Iterable[Any]) -> int:
     """A set of general registers, as a bit for each 64-bit one."""
-    return sum(1 << register - Register.RAX for register in {FULL[each] for each in registers})
+    whole: set[int] = set(map(RegisterExt.full_register, registers))
+    return sum(1 << register - Register.RAX for register in whole)
 
 
 IN_ORDER = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
