@@ -346,6 +346,10 @@ def test_a_policy_that_refuses_keeps_it_out_but_for_audit(attached, change_the_s
         attached.use("refusing", audit=True)
         attached.run("insmod /tmp/changed.ko")
     assert ["vendor_table" in event["message"] for event in found] == [True, True]
+    report = document(attached.attempt("kofferdam-ctl status --json").stdout, "status")
+    assert (
+        report["compartments"]["vendor_table"]["modules"]["vendor_table"]["state"] == "unconfined"
+    )
     attached.run("rmmod vendor_table; modprobe vendor_client")
 
 
