@@ -31,10 +31,13 @@ enum status no_answer(int error)
 {
 	if (error == EPERM || error == EACCES)
 		return fail(FAILED, "the gatekeeper answers only to root with CAP_SYS_MODULE");
+	if (error != ENOTTY)
+		return fail(FAILED,
+			    "the gatekeeper cannot be asked through /proc/" KD_PROC_NAME ": %s",
+			    strerror(error));
 	return fail(
 		FAILED,
-		"the gatekeeper does not answer (%s), so it is from another release; revert with the kofferdam-ctl of the bundle that was applied, and make that bundle again",
-		strerror(error));
+		"the gatekeeper is from another release; revert with the kofferdam-ctl of the bundle that was applied, and make that bundle again");
 }
 
 /* With no gatekeeper, everything is off. */
