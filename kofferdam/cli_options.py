@@ -16,8 +16,19 @@ if TYPE_CHECKING:
     from kofferdam.bundle import Bundle
     from kofferdam.vm import Machine
 
-PATH = click.Path(path_type=Path)
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class _NamedPath(click.Path):
+    """Refuses an empty word, such as an unset variable leaves. It would mean the working folder."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail("it is empty; for the working folder, write a dot.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH = _NamedPath(path_type=Path)
 
 
 class OnceCommand(click.Command):

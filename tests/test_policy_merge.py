@@ -197,3 +197,8 @@ def test_what_only_the_kernel_shows_is_traced_to_its_files(retrofit, tmp_path, f
 )
 def test_no_option_drops_a_value(line, tmp_path):
     assert_refused(kofferdam(*line.split(), cwd=tmp_path), 2, "is given twice")
+
+
+@pytest.mark.parametrize("line", ["vm bundle --copy", "retrofit --isolate fat -o", "scan"])
+def test_an_empty_path_is_not_the_working_folder(line, tmp_path):
+    assert_refused(kofferdam(*line.split(), "", cwd=tmp_path), 2, "it is empty")
