@@ -37,6 +37,7 @@ class Cause(Enum):
     KCFI = "kcfi"
     DISPUTED = "recovery-disputed"
     LIVEPATCH = "livepatch"
+    PORT_INPUT = "ins-without-rep"
     SEQUENCE = "unremovable-sequence"
 
 

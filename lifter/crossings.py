@@ -97,8 +97,6 @@ class Lifted:
     stores: tuple[NamedStore, ...]
     # It has jump tables, whose jumps have no gate.
     has_switches: bool = False
-    # It has an `ins` with no repeat prefix, which the monitor has no room to trap.
-    has_single_input: bool = False
 
 
 def module_btf(kernel: Kernel, module: Module) -> Btf | None:
@@ -326,6 +324,13 @@ class _Lifter:
                 yield Entry(function, frozenset(ways[function]), found, slots, site, reads)
 
 
+def _check_port_input(code: Code) -> None:
+    """The monitor traps an `ins` by its repeat prefix. One that faulted could lose its input."""
+    for insn in code.instructions:
+        if insn.op.mnemonic in PORT_INPUT and not insn.op.has_rep_prefix:
+            raise code.refuse(Cause.PORT_INPUT, insn.place, "has an ins with no rep")
+
+
 def lift_module(
     kernel: Kernel, module: Module, import_slots: Callable[[str], int | None]
 ) -> Lifted:
@@ -333,14 +338,11 @@ def lift_module(
     check_kind(module)
     lifter = _Lifter(kernel, module, import_slots)
     lifter.check_targets()
+    _check_port_input(lifter.code)
     return Lifted(
         module,
         tuple(sorted(lifter.entries(), key=lambda entry: module.is_init(entry.function.place))),
         tuple(lifter.exits()),
         tuple(dict.fromkeys(named_stores(lifter.code))),
         bool(lifter.switches),
-        any(
-            i.op.mnemonic in PORT_INPUT and not i.op.has_rep_prefix
-            for i in lifter.code.instructions
-        ),
     )

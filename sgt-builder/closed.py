@@ -95,11 +95,6 @@ def notes(kernel: Kernel, sgt: Sgt) -> Iterator[str]:
     )
     if setters := [m.name for m in sgt.files if m.sets_entries or _calls_setter(kernel, m)]:
         yield f"  These may set page-table entries, at a fault for each: {some(setters)}"
-    if readers := [m.name for m in sgt.files if m.lifted.has_single_input]:
-        yield (
-            "  These have an ins with no rep, which can lose input if it fills memory of another "
-            f"compartment; put the two in one: {some(readers)}"
-        )
     if strict := [m.name for m in sgt.files if m.strict]:
         yield (
             "  These are strict, and share a few thousand private stacks; with that many tasks "

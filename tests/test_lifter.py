@@ -17,7 +17,6 @@ from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import parse_module
 from kofferdam.lifter.stores import NamedStore
 from kofferdam.rewriter.gates import rewrite_module
-from kofferdam.sgt import closed
 from kofferdam.sgt.build import build_sgt
 
 IN_PLACE = {"__fentry__", "__x86_return_thunk", "BUG_func"}
@@ -134,6 +133,7 @@ REFUSED = [
     (Cause.CODE_ADDRESS, "nop", '.section .unknown_sites, "a"; .long f - .'),
     (Cause.NO_ORC, "call _printk", ""),
     (Cause.RESERVED, "call kofferdam_switch", ""),
+    (Cause.PORT_INPUT, "insw", ""),
     (Cause.KCFI, "__cfi_f:", ""),
     (Cause.LIVEPATCH, "nop", '.section .modinfo; .asciz "livepatch=Y"'),
 ]
@@ -145,10 +145,8 @@ def test_what_cannot_be_accounted_for_is_refused(lift_text, cause, body, after):
         lift_text(body, after)
 
 
-@pytest.mark.parametrize(("body", "is_named"), [("insw", True), ("rep insw", False)])
-def test_retrofit_names_an_ins_that_cannot_be_trapped(kernel, providers, lift_text, body, is_named):
-    notes = closed.notes(kernel, build_sgt(providers, [lift_text(body)], {}))
-    assert any("an ins with no rep" in note and "small" in note for note in notes) == is_named
+def test_an_ins_that_the_monitor_can_trap_is_taken(lift_text):
+    assert lift_text("rep insw").module.name == "small"
 
 
 def test_an_overridden_weak_function_is_left_alone(lift_text):
