@@ -155,7 +155,7 @@ static enum kd_reason mend_instruction(const u8 *code, const struct kd_layout *l
 }
 
 /* After a kprobe's first byte, there is no telling where instructions start. */
-bool kd_is_probe(const u8 *code)
+static bool is_probe(const u8 *code)
 {
 	return (*code == OP_INT3 || *code == OP_JMP) && kd_is_probed(code + BRANCH_SIZE - 1, 0) &&
 	       !ftrace_text_reserved(code - (BRANCH_SIZE - 1), code);
@@ -172,7 +172,7 @@ static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context
 	if (!context->start)
 		return KD_UNKNOWN_CODE;
 	for (const u8 *code = context->start; code < sequence + size; code += layout.size) {
-		if (kd_is_probe(code))
+		if (is_probe(code))
 			return KD_KERNELS_SITE;
 		if (!kd_decode_layout(code, &layout))
 			return KD_UNKNOWN_CODE;

@@ -195,6 +195,7 @@ bool kd_is_excused(const struct kd_violation *violation, u64 word);
 
 /* port_input.c. The first needs what kd_patch_add() does. */
 void kd_trap_port_input(const u8 *code, const u8 *end);
+bool kd_port_input_refuses(char *refusal);
 bool kd_is_port_input(const struct pt_regs *regs);
 bool kd_port_input_drop(struct pt_regs *regs);
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);

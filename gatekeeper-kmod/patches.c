@@ -15,7 +15,6 @@ static struct kd_patch *patches_end = patches;
 	kd_for_each(patch, patches, READ_ONCE(patches_end)) \
 		if (READ_ONCE(patch->site))
 
-void *get_kprobe(const void *address);
 void text_poke_sync(void);
 
 /* A patch that changes nothing yet. */
@@ -87,20 +86,6 @@ const u8 *kd_past_thunk(const u8 *target)
 		return target + KD_CALL_THUNK_SIZE;
 #endif
 	return target;
-}
-
-/* Has a kprobe, armed or not, a copy of these bytes? An optimised one takes five. Any context. */
-bool kd_is_probed(const u8 *site, u32 size)
-{
-	bool found = false;
-
-#if HAS__get_kprobe
-	__rcu_read_lock();
-	for (const u8 *address = site - (BRANCH_SIZE - 1); address < site + size; address++)
-		found |= get_kprobe(address) != NULL;
-	__rcu_read_unlock();
-#endif
-	return found;
 }
 
 /* Does the site hold what was written there? */

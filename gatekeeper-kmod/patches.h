@@ -72,7 +72,6 @@ const u8 *kd_orc_boundary(const u8 *address);
 /* mend.c */
 enum kd_area kd_area_of(const u8 *address);
 bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
-bool kd_is_probe(const u8 *code);
 u32 kd_distance_field(const u8 *code, const struct kd_layout *layout);
 enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size);
 

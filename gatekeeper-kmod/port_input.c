@@ -2,28 +2,34 @@
 /*
  * A CPU may read the port before the store of an `ins` faults, and a second try then loses that
  * input. So no `ins` may meet a key. While keys are on, each `rep ins` has an invalid opcode in
- * place of its repeat prefix. The monitor then judges the store, and only after that reads the
- * port.
+ * place of its own. The monitor then judges the store, and only after that reads the port. The
+ * instruction keeps its length, so a kprobe's copy of it traps in the same way.
  */
-#include "insn.h"
+#include "kprobes.h"
 
 #define OP_INS 0x6c
 #define PREFIX_OPERAND_SIZE 0x66
-/* push %es, which 64-bit mode does not have. */
-#define OP_INVALID 0x06
+/* push %ss, which 64-bit mode does not have. As with OP_INS, the next opcode is for wider input. */
+#define OP_TRAP 0x16
 #define PREFIX_REP 0xf3
 /* The most bytes that are read in one trap, with interrupts off. */
 #define MOST_BYTES 256
 #define EACH_BYTE 0x0101010101010101UL
 
-/* How many bytes the operand of an `ins` has, if this prefix leads to one; or 0. */
-static u32 width_at(const u8 *code, u8 prefix)
+/* The operand's bytes, if this is a `rep ins` whose opcode is OP_INS or OP_TRAP, as given; or 0. */
+static u32 width_at(const u8 *code, u8 opcode)
 {
 	bool has_prefix = false, is_narrow = false;
 
-	for (u32 left = 2; left && (*code == prefix || *code == PREFIX_OPERAND_SIZE); left--)
-		*(*code++ == prefix ? &has_prefix : &is_narrow) = true;
-	return !has_prefix || (*code & ~1) != OP_INS ? 0 : *code == OP_INS ? 1 : is_narrow ? 2 : 4;
+	for (u32 left = 2; left && (*code == PREFIX_REP || *code == PREFIX_OPERAND_SIZE); left--)
+		*(*code++ == PREFIX_REP ? &has_prefix : &is_narrow) = true;
+	return !has_prefix || (*code & ~1) != opcode ? 0 : *code == opcode ? 1 : is_narrow ? 2 : 4;
+}
+
+/* Of an instruction that width_at() has recognised. */
+static u32 length_of(const u8 *code)
+{
+	return code[1] == PREFIX_REP || code[1] == PREFIX_OPERAND_SIZE ? 3 : 2;
 }
 
 /* The repeat prefix of the next bytes that look like a `rep ins`, or NULL. Needs readable code. */
@@ -35,7 +41,7 @@ static const u8 *next_candidate(const u8 *code, const u8 *end)
 		/* None of these eight bytes is the prefix. */
 		if (!((others - EACH_BYTE) & ~others & EACH_BYTE << 7))
 			code += sizeof(others);
-		else if (*code++ == PREFIX_REP && width_at(code - 1, PREFIX_REP))
+		else if (*code++ == PREFIX_REP && width_at(code - 1, OP_INS))
 			return code - 1;
 	}
 	return NULL;
@@ -47,15 +53,16 @@ static const u8 *next_candidate(const u8 *code, const u8 *end)
  */
 static bool trap(const u8 *instruction, const u8 *prefix)
 {
+	const u8 *opcode = instruction + length_of(instruction) - 1;
 	struct kd_patch patch;
 
-	if (prefix - instruction > 1 || !width_at(instruction, PREFIX_REP) ||
-	    kd_patches_within(prefix, prefix + 1, 0, 0))
+	if (prefix - instruction > 1 || !width_at(instruction, OP_INS) ||
+	    kd_patches_within(opcode, opcode + 1, 0, 0))
 		return true;
-	if (kd_is_probed(prefix, 1))
+	if (kd_is_probed(opcode, 1))
 		return false;
-	kd_patch_init(&patch, (u8 *)prefix, 1, KD_PATCH_MEND);
-	*patch.new = OP_INVALID;
+	kd_patch_init(&patch, (u8 *)opcode, 1, KD_PATCH_MEND);
+	*patch.new = OP_TRAP | (*opcode & 1);
 	kd_patch_add(&patch);
 	return true;
 }
@@ -63,10 +70,10 @@ static bool trap(const u8 *instruction, const u8 *prefix)
 /* The instruction that holds a byte, from one at or before it; or NULL. */
 static const u8 *instruction_around(const u8 *byte, const u8 *start)
 {
+	u8 buffer[MAX_INSN_SIZE];
 	struct kd_layout layout;
 
-	for (; start && !kd_is_probe(start) && kd_decode_layout(start, &layout);
-	     start += layout.size)
+	for (; start && kd_decode_layout(kd_unprobed(start, buffer), &layout); start += layout.size)
 		if (start + layout.size > byte)
 			return start;
 	return NULL;
@@ -91,15 +98,43 @@ void kd_trap_port_input(const u8 *code, const u8 *end)
 	}
 }
 
+static bool covers_port_input(const union kprobe *probe)
+{
+	const u8 *first = (const u8 *)probe->addr;
+	u8 buffer[MAX_INSN_SIZE];
+	struct kd_layout layout;
+
+	for (const u8 *at = first; at < first + BRANCH_SIZE; at += layout.size) {
+		const u8 *code = kd_unprobed(at, buffer);
+
+		if (!kd_decode_layout(code, &layout))
+			return false;
+		if (width_at(code, OP_INS))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * A kprobe runs a copy of the instructions that it covers, so a `rep ins` under one cannot be
+ * trapped. A kprobe that comes later copies the trap. Call this while keys are off.
+ */
+bool kd_port_input_refuses(char *refusal)
+{
+	const union kprobe *probe;
+
+	kd_lock_kprobes();
+	if ((probe = kd_find_probe(covers_port_input)))
+		snprintf(refusal, KD_REFUSAL_SIZE, "a kprobe is on port input at %pS; remove it",
+			 (void *)probe->addr);
+	kd_unlock_kprobes();
+	return probe;
+}
+
 /* The rest runs in the handler of invalid opcodes. This one needs readable code. */
 bool kd_is_port_input(const struct pt_regs *regs)
 {
-	return width_at((const u8 *)regs->ip, OP_INVALID);
-}
-
-static u32 length_of(const u8 *code)
-{
-	return (code[1] & ~1) == OP_INS ? 2 : 3;
+	return width_at((const u8 *)regs->ip, OP_TRAP);
 }
 
 /* Skip the instruction, if it is such an `ins`. */
@@ -145,7 +180,7 @@ static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
 {
 	const u8 *code = (const u8 *)regs->ip;
-	u32 width = width_at(code, OP_INVALID), size = length_of(code);
+	u32 width = width_at(code, OP_TRAP), size = length_of(code);
 
 	/* The stores below have the core's rights, and fault as its own would. */
 	kofferdam_close(KD_RIGHTS_CORE);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Tell code from data in a module with no ORC, by following a function's branches. */
-#include "insn.h"
+#include "kprobes.h"
 
 #define STT_OBJECT 1
 #define STT_FUNC 2
@@ -39,6 +39,11 @@ static bool add_start(ulong offset, ulong size)
 	return true;
 }
 
+static bool is_indirect_jump(const u8 *opcode)
+{
+	return *opcode == 0xff && (opcode[1] & 0x30) == 0x20;
+}
+
 static bool falls_through(const u8 *opcode)
 {
 	switch (*opcode) {
@@ -50,10 +55,8 @@ static bool falls_through(const u8 *opcode)
 		return false;
 	case 0x0f: /* ud2 */
 		return opcode[1] != 0x0b;
-	case 0xff: /* jmp through a pointer */
-		return (opcode[1] & 0x30) != 0x20;
 	}
-	return true;
+	return !is_indirect_jump(opcode);
 }
 
 /* Is it a direct jump, call or loop? `distance` then gets how far it leads from its own end. */
@@ -71,35 +74,51 @@ static bool is_branch(const u8 *code, const struct kd_layout *layout, long *dist
 }
 
 /*
- * The instruction that holds an address, if direct branches lead there from its function's start;
- * or NULL. Needs text_mutex, the monitor's rights, and a module that stays.
+ * Follow a function's branches to the instruction that holds an address; NULL if none leads there.
+ * With `past_jumps`, what follows a jump or a return counts as reached too. `has_table` is set if
+ * the function jumps through a pointer.
  */
-const u8 *kd_reached_instruction(const u8 *address)
+static const u8 *follow(const struct elf_symbol *function, const u8 *address, bool past_jumps,
+			bool *has_table)
 {
-	const struct elf_symbol *function = symbol_around(address, STT_FUNC);
-	ulong size = function ? function->size : 0;
+	ulong size = function->size < LARGEST_FUNCTION ? function->size : LARGEST_FUNCTION;
 
-	size = size < LARGEST_FUNCTION ? size : LARGEST_FUNCTION;
 	memset(starts, 0, sizeof(starts));
 	add_start(0, size);
 	for (ulong offset = 0, next; offset < size; offset = next) {
-		const u8 *code = (const u8 *)function->value + offset;
+		const u8 *at = (const u8 *)function->value + offset, *code;
+		u8 buffer[MAX_INSN_SIZE];
 		struct kd_layout layout;
 		long distance;
 		ulong end;
 
 		next = offset + 1;
-		if (!is_start(offset) || kd_is_probe(code) || !kd_decode_layout(code, &layout))
+		if (!is_start(offset) || !kd_decode_layout(code = kd_unprobed(at, buffer), &layout))
 			continue;
-		if (code <= address && address < code + layout.size)
-			return code;
+		if (at <= address && address < at + layout.size)
+			return at;
 		end = offset + layout.size;
-		if (falls_through(code + layout.opcode))
+		*has_table |= is_indirect_jump(code + layout.opcode);
+		if (past_jumps || falls_through(code + layout.opcode))
 			add_start(end, size);
 		if (is_branch(code, &layout, &distance) && add_start(end + distance, size))
 			next = end + distance < next ? end + distance : next;
 	}
 	return NULL;
+}
+
+/*
+ * The instruction that holds an address, if control can get there from its function's start; or
+ * NULL. A jump table's cases follow the function's other jumps. Needs text_mutex, the monitor's
+ * rights, and a module that stays.
+ */
+const u8 *kd_reached_instruction(const u8 *address)
+{
+	const struct elf_symbol *function = symbol_around(address, STT_FUNC);
+	bool has_table = false;
+	const u8 *found = function ? follow(function, address, false, &has_table) : NULL;
+
+	return !found && has_table ? follow(function, address, true, &has_table) : found;
 }
 
 /* Does a symbol of its module say that an address in text holds data? */

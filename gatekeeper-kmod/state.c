@@ -222,6 +222,8 @@ static int check_fit(bool keys, char *refusal)
 		return refuse(-ENODEV, refusal, unfit);
 	if (KD_STRICT && keys && !kd_keyed && kd_strict_refuses(refusal))
 		return -EBUSY;
+	if (keys && !kd_keyed && kd_port_input_refuses(refusal))
+		return -EBUSY;
 	if (keys && kd_livepatches_refuse(refusal))
 		return -EBUSY;
 	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;

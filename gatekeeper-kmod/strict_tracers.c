@@ -1,15 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Has anyone else put a tracer, a probe or a livepatch on the kernel? See kd_strict_traced. */
-#include "monitor.h"
-
-#define KPROBE_BUCKETS 64
-
-struct hlist_node {
-	const struct hlist_node *next;
-};
+#include "kprobes.h"
 
 extern union ftrace_ops *ftrace_ops_list, ftrace_list_end;
-extern const struct hlist_node *kprobe_table[];
 #if HAS__klp_ftrace_handler
 extern char klp_ftrace_handler[];
 #else
@@ -34,15 +27,9 @@ static bool has_tracer(void)
 	return false;
 }
 
-static bool has_probe(void)
+static bool is_others(const union kprobe *probe)
 {
-#if HAS__kprobe_table
-	kd_for_each(bucket, kprobe_table, kprobe_table + KPROBE_BUCKETS)
-		for (const struct hlist_node *node = *bucket; node; node = node->next)
-			if (!is_ours(node))
-				return true;
-#endif
-	return false;
+	return !is_ours(probe);
 }
 
 /* These three come before the code is changed. Each has the lock of its kind. */
@@ -75,7 +62,7 @@ void kd_tracers_review(void)
 
 	kd_lock_kprobes();
 	mutex_lock(&ftrace_lock);
-	traced = has_probe() || has_tracer();
+	traced = kd_find_probe(is_others) || has_tracer();
 	mutex_lock(&module_mutex);
 	kd_list_for_each(module, const union module, &modules, list)
 		traced |= module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&

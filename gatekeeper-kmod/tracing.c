@@ -6,7 +6,7 @@
  * ftrace and kprobes allocate, and so may run any module's shrinker: none of this has the monitor's
  * rights.
  */
-#include "monitor.h"
+#include "kprobes.h"
 
 #define FTRACE_OPS_FL_SAVE_REGS (1 << 2)
 /* kernel.ftrace_enabled cannot be cleared while such an ops is registered. */
@@ -18,14 +18,6 @@
 #else
 #define UNMARKED(address) ((address) | 1UL << 63)
 #endif
-
-union kprobe {
-	BYTES(SIZE__kprobe);
-	MEMBER(kprobe, addr, ulong);
-	MEMBER(kprobe, nmissed, ulong);
-	MEMBER(kprobe, pre_handler, int (*)(union kprobe *, struct pt_regs *));
-	MEMBER(kprobe, post_handler, void (*)(union kprobe *, struct pt_regs *, ulong));
-};
 
 extern char ftrace_caller[], ftrace_regs_caller[], arch_rethook_trampoline[];
 extern union ftrace_ops *ftrace_ops_list, ftrace_list_end;

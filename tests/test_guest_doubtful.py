@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
+from iced_x86 import Decoder
 from support import (
     CORE_FILE,
     CORE_VARIABLE,
@@ -17,6 +18,7 @@ from support import (
     status,
 )
 
+from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.qemu import boot_qemu
 from kofferdam.validation.witness import PAGE_SIZE, observe
@@ -27,6 +29,9 @@ pytestmark = pytest.mark.guest
 INSIDE, OUTSIDE = "writer", "writer_outside"
 LENT = ("lent_scalar", "lent_object", "lent_page", "lent_area")
 OFTEN, SUMMED, SITES = 2000, 24, 300
+TRACING, PROBES = "cd /sys/kernel/tracing", "events/kprobes/enable"
+# The opcode of insb, and what the monitor puts in its place.
+INS, TRAP = 0x6C, 0x16
 FILLER = 0x5A5A5A5A5A5A5A5A
 
 
@@ -302,26 +307,65 @@ def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operat
 
 
 def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
-    def prefixes(each):
+    def opcode(each):
         place = kernel.address("ioread8_rep")
         offset = kernel.read(place, kernel.end_of(place) - place).index(b"\xf3\x6c")
-        return do(each, "sum", each.symbol("ioread8_rep") + offset, 1, module=OUTSIDE).result
+        return do(each, "sum", each.symbol("ioread8_rep") + offset + 1, 1, module=OUTSIDE).result
 
-    assert (prefixes(unprotected), prefixes(guest)) == (0xF3, 0x06)
+    assert (opcode(unprotected), opcode(guest)) == (INS, TRAP)
+
+
+@pytest.mark.boots
+def test_no_kprobe_hides_an_ins(stock, lending):
+    elf = parse_elf(stock.fixture(f"doubtful/{INSIDE}").read_bytes())
+    function = next(symbol for symbol in elf.symbols if symbol.name == "do_input")
+    code = elf.sections[function.section].data[function.value :][: function.size]
+    offset = code.index(b"\xf3\x6c")
+    after_ftrace_site = next(op.next_ip for op in Decoder(64, code) if op.is_call_near)
+    assert after_ftrace_site + 5 <= offset
+
+    def probe(at):
+        guest.run(f"{TRACING}; echo p {INSIDE}:do_input+{at} >>kprobe_events; echo 1 >{PROBES}")
+
+    def remove_probes():
+        guest.run(f"{TRACING}; echo 0 >{PROBES}; echo >kprobe_events")
+
+    def read_port():
+        address, _ = lender(guest)["lent_page"]
+        do(guest, "fill", address, 8)
+        assert do(guest, "input", address, 600).status == 0
+        return lender(guest)["lent_page"][1].to_bytes(8, "little")
+
+    with boot_qemu(lending.kernel, lending.root([])) as guest:
+        guest.run(f"modprobe {INSIDE}")
+        probe(offset)
+        refused = guest.attempt("kofferdam-ctl apply")
+        assert refused.status == 1
+        assert f"a kprobe is on port input at do_input+{offset:#x}" in refused.stderr
+        remove_probes()
+
+        probe(after_ftrace_site)
+        lending.start(guest, Mode.ENFORCE, attach=True)
+        start = int(guest.run("grep ' do_input\\s' /proc/kallsyms").split()[0], 16)
+        assert do(guest, "sum", start + offset + 1, 1).result == TRAP
+        probe(offset)
+        assert read_port() == b"QEMU\0\0\0\0"
+        remove_probes()
+        assert read_port() == b"QEMU\0\0\0\0"
 
 
 def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
     with new_events(guest) as found:
         guest.run("insmod blob.ko")
-    places = (("input", 0), ("constant", 0), ("immediate", 1), ("table", 0))
+    places = (("input", 1), ("case", 1), ("constant", 1), ("immediate", 2), ("table", 1))
     rows = map(str.split, guest.run("grep ' blob_' /proc/kallsyms").splitlines())
     symbols = {row[2]: int(row[0], 16) for row in rows}
-    prefixes = [
+    opcodes = [
         do(guest, "sum", symbols[f"blob_{name}"] + offset, 1, module=OUTSIDE).result
         for name, offset in places
     ]
     assert guest.run("cat /sys/module/blob/parameters/signature; rmmod blob") == "QEMU"
-    assert prefixes == [0x06, 0xF3, 0xF3, 0xF3]
+    assert opcodes == [TRAP, TRAP, INS, INS, INS + 1]
     assert [e["message"].partition("+")[0] for e in found] == [
         "what may be an ins is not trapped at blob_constant"
     ]
