@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-C_SOURCES = $(wildcard gatekeeper-kmod/*.[ch] fixtures/*.[ch] fixtures/*/*.[ch] validation/*.[ch] tests/*.c tests/*/*.c)
+C_SOURCES = $(shell find gatekeeper-kmod fixtures validation tests -name '*.[ch]')
 
 .PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
 .PHONY: stacks benchmark scale lock clean
@@ -37,7 +37,7 @@ bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
 
 # Shared guests last for a whole run of pytest, and these tests need their memory.
-CROWDED := tests/test_guest_tenants.py
+CROWDED := tests/guest/compartments/test_tenants.py
 boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
 	$(PYTEST) -m boots -rP --ignore $(CROWDED)
 	$(PYTEST) -m boots -rP $(CROWDED)
@@ -63,13 +63,13 @@ fuzz: setup  ## FUZZ times as many damaged inputs as `test` tries
 	$(BIN)/pytest --numprocesses 2 -m fuzz --fuzz $(FUZZ) -rP --show-capture stdout
 
 sweep: setup  ## rewrite and verify every module of the stock kernels, against the limits
-	$(BIN)/python -m kofferdam.sweep
+	$(BIN)/python -m tools.sweep
 
 benchmark: setup  ## counts and times, against their targets
-	$(BIN)/python -m kofferdam.benchmark
+	$(BIN)/python -m tools.benchmark
 
 scale: setup  ## the time and memory of retrofit with 16, 160 and 1,000 modules
-	$(BIN)/python -m kofferdam.benchmark_scale
+	$(BIN)/python -m tools.benchmark_scale
 
 lint: setup
 	$(BIN)/ruff check

@@ -1,6 +1,6 @@
 """Map the top-level folders into the one import package. The rest is in pyproject.toml."""
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 # kofferdam/ holds a link to each of these, so that mypy, editors and editable installs agree.
 FOLDERS = {
@@ -14,22 +14,16 @@ FOLDERS = {
     "kofferdam.validation": "validation",
     "kofferdam.fixtures": "fixtures",
 }
+SUFFIXES = ("c", "h", "S", "java", "json", "lds", "service", "sh", "toml", "config", "txt")
 
 setup(
-    packages=list(FOLDERS),
+    packages=find_packages(include=["kofferdam", "kofferdam.*"]),
     package_dir=FOLDERS,
     include_package_data=False,
     package_data={
-        "": ["*.c", "*.h", "*.S", "*.java", "*.lds", "*.service", "*.sh", "*.toml"],
-        "kofferdam": ["py.typed", "schemas/*.json", "page/*"],
-        "kofferdam.fixtures": [
-            "Kbuild",
-            "*.config",
-            "*.txt",
-            "policies/*.toml",
-            "*/Kbuild",
-            "*/*.[ch]",
-        ],
-        "kofferdam.validation": ["bochsrc", "workloads/*"],
+        "": [
+            *(f"**/*.{suffix}" for suffix in SUFFIXES),
+            *("py.typed", "page/*", "scripts/*", "*/Kbuild", "bochsrc"),
+        ]
     },
 )

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.kallsyms.elf import c_string
+from kofferdam.support.errors import InputError, UnsupportedError
 
 MAGIC = 0xEB9F
 HEADER = struct.Struct("<HBBIIIII")

@@ -13,7 +13,7 @@ import lz4.block
 import lzallright
 import zstandard
 
-from kofferdam.errors import InputError
+from kofferdam.support.errors import InputError
 
 # The x86-64 kernel image cannot be mapped if it is larger.
 SIZE_LIMIT = 1 << 30

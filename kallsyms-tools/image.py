@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import struct
 
-from kofferdam.errors import InputError
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.compression import decompress
+from kofferdam.support.errors import InputError
 
 # Offsets in the x86 boot protocol's set-up header.
 SETUP_SECTORS = 0x1F1

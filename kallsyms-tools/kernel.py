@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf, synonyms
 from kofferdam.kallsyms.btf import Btf, Field
 from kofferdam.kallsyms.elf_writer import symbol_sections, write_elf
 from kofferdam.kallsyms.image import extract_vmlinux
 from kofferdam.kallsyms.table import KernelSymbol, decode_kallsyms
+from kofferdam.support.errors import UnsupportedError
 
 # struct kernel_symbol: the value, the name and the namespace, each relative to its own place.
 KSYMTAB_ENTRY = struct.Struct("<iii")

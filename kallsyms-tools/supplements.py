@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from kofferdam.errors import InputError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.kallsyms.table import KernelSymbol
+from kofferdam.support.errors import InputError
 
 MAP_LINE = re.compile(r"^([0-9a-f]{16}) ([\w?]) (\S+)\r?$", re.MULTILINE)
 # kallsyms would not list these: constants, and what only the linker needs.

@@ -11,8 +11,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kofferdam.errors import InputError
 from kofferdam.kallsyms.elf import Elf, Section, align_up
+from kofferdam.support.errors import InputError
 
 TOKENS = 256
 NAMES_PER_MARKER = 256

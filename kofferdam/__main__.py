@@ -1,3 +1,3 @@
-from kofferdam.cli import main
+from kofferdam.cli.main import main
 
 main()

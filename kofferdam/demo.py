@@ -10,12 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from kofferdam import host, progress
-from kofferdam.errors import KofferdamError, printable
-from kofferdam.retrofit import make_bundle
-from kofferdam.validation.qemu import boot_qemu
-from kofferdam.validation.stock import StockKernel
-from kofferdam.vm import Machine, Mode
+from kofferdam.retrofit.command import make_bundle
+from kofferdam.support import host, progress
+from kofferdam.support.errors import KofferdamError, printable
+from kofferdam.validation.guests.machine import Machine, Mode
+from kofferdam.validation.guests.qemu import boot_qemu
+from kofferdam.validation.guests.stock import StockKernel
 
 KERNEL = "6.12-cloud"
 MODULES = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import click
 
-from kofferdam import host
-from kofferdam.errors import KofferdamError, UnsupportedError
-from kofferdam.rewriter.monitor import CTL_LIBRARIES, KERNEL_FLAGS
-from kofferdam.validation import debian, qemu
+from kofferdam.rewriter.monitor.build import CTL_LIBRARIES, KERNEL_FLAGS
+from kofferdam.support import host
+from kofferdam.support.errors import KofferdamError, UnsupportedError
+from kofferdam.validation.guests import debian, qemu
 
 FORMAT = 1
 

@@ -10,16 +10,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from kofferdam import progress
-from kofferdam.depmod import MODULE_FILE
-from kofferdam.errors import InputError, KofferdamError, printable, reading
+from kofferdam.inputs.depmod import MODULE_FILE
+from kofferdam.inputs.kernel_file import read_file
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.compression import decompress
 from kofferdam.kallsyms.kernel import parse_kernel
-from kofferdam.kernel_file import read_file
 from kofferdam.lifter.module import parse_module
-from kofferdam.lifter.sensitive import KINDS
-from kofferdam.lifter.survey import Survey, survey_kernel, survey_module
+from kofferdam.lifter.sequences.sensitive import KINDS
+from kofferdam.lifter.sequences.survey import Survey, survey_kernel, survey_module
+from kofferdam.support import progress
+from kofferdam.support.errors import InputError, KofferdamError, printable, reading
 
 FORMAT = 1
 KERNEL_FILES = ("vmlinuz", "vmlinux", "bzImage")

@@ -10,14 +10,14 @@ from iced_x86 import Instruction, Mnemonic, Register
 
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import x86
-from kofferdam.lifter.callgraph import CallGraph, named_by
 from kofferdam.lifter.code import Function
-from kofferdam.lifter.core import CALL_SIZE, CoreCode
-from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route, Way
-from kofferdam.lifter.kernel_text import TEXT, KernelText
 from kofferdam.lifter.module import Import, Module, Place
+from kofferdam.lifter.modules.crossings import Entry, Exit, Lifted, Route, Way
+from kofferdam.lifter.modules.stack import OPEN_ENDED, SLOT, VARIADIC, prototype_slots
 from kofferdam.lifter.orc import RETURN_ADDRESS, STATE, orc_format
-from kofferdam.lifter.stack import OPEN_ENDED, SLOT, VARIADIC, prototype_slots
+from kofferdam.lifter.vmlinux.callgraph import CallGraph, named_by
+from kofferdam.lifter.vmlinux.core import CALL_SIZE, CoreCode
+from kofferdam.lifter.vmlinux.kernel_text import TEXT, KernelText
 
 # No module has a dot in its name.
 PREFIX = "vmlinux."

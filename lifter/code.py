@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from iced_x86 import Decoder, Instruction, Mnemonic, OpKind
 
-from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.module import Import, Module, Place, Target
+from kofferdam.support.errors import UnsupportedError
 
 PREFIX_SYMBOLS = ("__pfx_", "__cfi_")
 FUNCTIONLESS = (tables.REPLACEMENTS, tables.BOOT_TESTS, tables.STATIC_CALL_TRAMPOLINES)

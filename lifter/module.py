@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.compression import decompress
 from kofferdam.kallsyms.elf import Elf, Relocation, Symbol
+from kofferdam.support.errors import InputError, UnsupportedError
 
 SIGNATURE_MARK = b"~Module signature appended~\n"
 THIS_MODULE = ".gnu.linkonce.this_module"

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.module import Module, Place
+from kofferdam.support.errors import UnsupportedError
 
 # struct orc_entry: sp_offset, bp_offset, and the bit fields, of which sp_reg is the lowest.
 STATE = struct.Struct("<hhH")

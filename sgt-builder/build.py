@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
-from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.built_in import BuiltIn
-from kofferdam.lifter.closed_data import ClosedModule, EscapeAnalysis
-from kofferdam.lifter.crossings import Exit, Lifted, Route
-from kofferdam.lifter.imports import Providers
+from kofferdam.lifter.closed.analysis import ClosedModule, EscapeAnalysis
+from kofferdam.lifter.modules.crossings import Exit, Lifted, Route
+from kofferdam.lifter.modules.imports import Providers
 from kofferdam.sgt.allocators import allocator_of
 from kofferdam.sgt.closed import split_allocators, takes_entries
 from kofferdam.sgt.grouping import group_modules
@@ -19,6 +18,7 @@ from kofferdam.sgt.keys import Level
 from kofferdam.sgt.strict import strict_facts, strict_gate
 from kofferdam.sgt.table import Compartment, ExitGate, GateKind, Grant, ModuleGates, Sgt
 from kofferdam.sgt.tuning import Tuning
+from kofferdam.support.errors import UnsupportedError
 
 # Functions whose job is to write where their caller points. Raising one would let a stray
 # pointer through, so they are helpers even where the lifter cannot prove it.

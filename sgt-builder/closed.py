@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from kofferdam.errors import some
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter.closed_data import ClosedModule, EscapeAnalysis
-from kofferdam.lifter.crossings import Lifted, Route
+from kofferdam.lifter.closed.analysis import ClosedModule, EscapeAnalysis
+from kofferdam.lifter.modules.crossings import Lifted, Route
 from kofferdam.sgt.allocators import Way
 from kofferdam.sgt.table import ExitGate, ModuleGates, Sgt
+from kofferdam.support.errors import some
 
 # These return the address of what they allocate, and a closed heap can serve them.
 CLOSABLE = frozenset({Way.KMALLOC, Way.KVMALLOC, Way.COPY, Way.PAGES_ADDRESS})

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from kofferdam.errors import InputError, UnsupportedError
 from kofferdam.lifter.built_in import BuiltIn
-from kofferdam.lifter.imports import Providers
 from kofferdam.lifter.module import Module, Place
+from kofferdam.lifter.modules.imports import Providers
 from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening, tenant_keys
-from kofferdam.sgt.policy import RESERVED_NAMES
+from kofferdam.sgt.policy.parse import RESERVED_NAMES
 from kofferdam.sgt.table import MAX_MODULES, Compartment, ModuleGates, Routine, Sgt
 from kofferdam.sgt.tuning import Tuning
+from kofferdam.support.errors import InputError, UnsupportedError
 
 # Of the keys that tenants borrow: the least that will do, and how many a profile leaves them.
 LEAST_LENT, SPARED_LENT = 2, 4

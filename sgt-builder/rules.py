@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from kofferdam.lifter.callgraph import MOST_SYSTEM_CALLS
+from kofferdam.lifter.vmlinux.callgraph import MOST_SYSTEM_CALLS
 
 # What the monitor has room for.
 MAX_FUNCTIONS, MAX_PROBED, MAX_TESTS, MAX_RANGES, MAX_TRUSTED = 256, 32, 1024, 4096, 32

@@ -8,15 +8,15 @@ from functools import cache, partial
 
 from iced_x86 import Register
 
-from kofferdam.errors import UnsupportedError
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.code import Code, decode_module
-from kofferdam.lifter.crossings import Lifted, Route
-from kofferdam.lifter.escapes import Follower, Held, private_variables
-from kofferdam.lifter.imports import Providers
+from kofferdam.lifter.modules.crossings import Lifted, Route
+from kofferdam.lifter.modules.escapes import Follower, Held, private_variables
+from kofferdam.lifter.modules.imports import Providers
 from kofferdam.sgt.allocators import Way
 from kofferdam.sgt.rules import REGISTERS
 from kofferdam.sgt.table import ExitGate, GateKind, Grant, Routine, StrictFacts
+from kofferdam.support.errors import UnsupportedError
 
 STACK_CHECK = "__stack_chk_fail"
 # These write only the allocator's or RCU's words of an object, which the monitor permits anyway.

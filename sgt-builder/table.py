@@ -9,12 +9,11 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from kofferdam.errors import KofferdamError
 from kofferdam.lifter.built_in import BuiltIn
-from kofferdam.lifter.closed_data import ClosedData, ClosedModule
-from kofferdam.lifter.crossings import Entry, Exit, Lifted, Route
-from kofferdam.lifter.escapes import Variable
+from kofferdam.lifter.closed.analysis import ClosedData, ClosedModule
 from kofferdam.lifter.module import Place
+from kofferdam.lifter.modules.crossings import Entry, Exit, Lifted, Route
+from kofferdam.lifter.modules.escapes import Variable
 from kofferdam.sgt.allocators import Allocator
 from kofferdam.sgt.keys import (
     COMPARTMENT_KEYS,
@@ -26,6 +25,7 @@ from kofferdam.sgt.keys import (
     strict_rights,
     tenant_word,
 )
+from kofferdam.support.errors import KofferdamError
 
 FORMAT = 1
 MAX_MODULES = 8192

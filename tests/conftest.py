@@ -5,8 +5,17 @@ import os
 from contextlib import ExitStack, suppress
 
 import pytest
-import support_table
-from support import (
+
+from kofferdam.inputs.kernel_file import load_kernel
+from kofferdam.inputs.tree import ModuleTree
+from kofferdam.pipeline.stages import GC_THRESHOLD
+from kofferdam.rewriter.monitor.build import WERROR_VARIABLE
+from kofferdam.support.errors import KofferdamError
+from kofferdam.validation.guests.machine import Mode
+from kofferdam.validation.guests.qemu import boot_qemu
+from kofferdam.validation.guests.stock import StockKernel, kernel_list
+from tests.harness import support_table
+from tests.harness.support import (
     ISOLATED,
     ISOLATED_FIXTURES,
     NEWEST,
@@ -16,15 +25,6 @@ from support import (
     guest_root,
     make_bundles,
 )
-
-from kofferdam.errors import KofferdamError
-from kofferdam.inputs import ModuleTree
-from kofferdam.kernel_file import load_kernel
-from kofferdam.pipeline import GC_THRESHOLD
-from kofferdam.rewriter.monitor import WERROR_VARIABLE
-from kofferdam.validation.qemu import boot_qemu
-from kofferdam.validation.stock import StockKernel, kernel_list
-from kofferdam.vm import Mode
 
 gc.set_threshold(GC_THRESHOLD)
 os.environ[WERROR_VARIABLE] = "1"
@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(name))
             if item.get_closest_marker("soak"):
                 continue
-            if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_guest_"), name) != name:
+            if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_"), name) != name:
                 item.add_marker(pytest.mark.boots)
             # `validate` and the matrix show the default seals in CI.
             if item.callspec.params.get("is_sealed") is False:

@@ -1,0 +1,1 @@
+"""What Kofferdam stores and reads again: bundles, events, results, and their schemas."""

@@ -1,0 +1,1 @@
+"""`kofferdam learn`: from an audit to a policy."""

@@ -1,0 +1,116 @@
+"""`kofferdam learn`: from an audit, saved or run in a guest, to a policy."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.tree import load_policy
+from kofferdam.learn.audit import Training, read_members
+from kofferdam.learn.policy import Learned, Learner
+from kofferdam.pipeline import stages
+from kofferdam.support import host, progress
+from kofferdam.support.errors import InputError, KofferdamError, reading
+from kofferdam.validation.guests import machine as vm
+
+POLICY = "policy.toml"
+
+
+class Workload(NamedTuple):
+    command: Sequence[str]
+    copies: Sequence[Path]
+    qemu_arguments: Sequence[str]
+    timeout: float
+
+
+def _check_destination(output: Path, machine: vm.Machine, events: Sequence[Path]) -> None:
+    """Before the work, which can take minutes."""
+    with reading(output):
+        if output.is_dir():
+            raise InputError("is a folder; -o takes the policy's file")
+        if output.exists() and not output.is_file():
+            return
+        place = output.resolve()
+        if any(
+            place.is_relative_to(p.resolve()) for p in (machine.bundle.folder, machine.tree.folder)
+        ):
+            raise InputError("lies in the bundle or among its modules; choose another -o")
+        if place in (path.resolve() for path in (machine.kernel, *events)):
+            raise InputError("this is an input; choose another -o")
+        if not place.parent.is_dir() or not os.access(place.parent, os.W_OK):
+            raise InputError(
+                f"{place.parent} is not a folder that you can write; choose another -o"
+            )
+
+
+def _read_saved(training: Training, paths: Sequence[Path]) -> None:
+    for path in paths:
+        with reading(path):
+            # A quiet machine's events are an empty file.
+            if not path.is_file() or path.stat().st_size:
+                training.read(read_file(path))
+    if training.is_empty:
+        raise InputError(
+            f"{', '.join(map(str, paths))}: no observations; run `kofferdam-ctl apply --audit`, "
+            "use the modules and programs, and save `kofferdam-ctl events --json` before any revert"
+        )
+
+
+def _run(training: Training, machine: vm.Machine, workload: Workload) -> None:
+    command, copies, qemu_arguments, timeout = workload
+    deadline = time.monotonic() + timeout
+    with vm.session(machine, vm.Mode.AUDIT, copies, qemu_arguments, timeout) as guest:
+        guest.start(vm.shell_line(command))
+        # Standard output is for the result, which may be the policy itself.
+        status = guest.stream(sys.stderr.buffer, sys.stderr.buffer, deadline - time.monotonic())
+        if status:
+            raise KofferdamError(
+                f"the workload failed with status {status}, so no policy was written; "
+                "try it with `kofferdam vm --audit`"
+            )
+        events = guest.run("/bundle/kofferdam-ctl events --json")
+    with reading("the guest's events"):
+        training.read(events.encode())
+    if training.is_empty:
+        raise KofferdamError(
+            "the guest has no observations; the workload must not revert the bundle"
+        )
+
+
+def derive(machine: vm.Machine, training: Training, *, tight: bool = False) -> Learned:
+    homes = {name: member.compartment for name, member in training.members.items()}
+    path = machine.bundle.folder / POLICY
+    policy = load_policy(path)
+    homes = {name: home for name, home in homes.items() if name in machine.bundle.isolated}
+    sources = machine.tree.closure(homes)
+    job = stages.Job(
+        machine.image, sources, set(homes), homes, policy.levels, built_in=policy.built_in
+    )
+    sgt = stages.gate_table(job, lambda _: None)
+    with reading(path):
+        return Learner(job, sgt, machine.tree, policy, training, tight).learn()
+
+
+def learn(
+    machine: vm.Machine, events: Sequence[Path], workload: Workload, output: Path, *, tight: bool
+) -> None:
+    """Learn from the events if there are any, and else from the workload."""
+    training = Training(read_members(machine.bundle), machine.bundle.programs)
+    _check_destination(output, machine, events)
+    if events:
+        _read_saved(training, events)
+    else:
+        _run(training, machine, workload)
+    learned = derive(machine, training, tight=tight)
+    with reading(output):
+        host.replace_file(output, learned.text.encode())
+    for flag in learned.flags:
+        progress.warn(flag)
+    for line in learned.summary:
+        progress.say(line)
+    progress.say(f"Wrote {output}. Read it, then give it to retrofit --policy.")

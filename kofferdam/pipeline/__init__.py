@@ -1,0 +1,1 @@
+"""Run the lifter, the SGT builder and the rewriter in order, through the cache."""

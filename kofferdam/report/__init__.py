@@ -1,0 +1,1 @@
+"""`kofferdam report`: one page about a bundle and its results."""

@@ -1,0 +1,1 @@
+"""`kofferdam retrofit`."""

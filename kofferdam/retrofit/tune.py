@@ -1,0 +1,75 @@
+"""Read a profile for `kofferdam retrofit --profile`, and say what came of it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kofferdam.bundle import results
+from kofferdam.bundle.events import read_events
+from kofferdam.bundle.gate_profile import Profile
+from kofferdam.inputs.kernel_file import read_file
+from kofferdam.sgt import tuning
+from kofferdam.sgt.table import GateKind, Sgt
+from kofferdam.sgt.tuning import Tuning
+from kofferdam.support.errors import InputError, reading
+
+
+def _is_results(data: bytes) -> bool:
+    """Events have a document on each line."""
+    try:
+        document: Any = json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(document, dict) and document.get("kind") in results.KINDS
+
+
+def _read(path: Path) -> Profile:
+    with reading(path):
+        data = read_file(path)
+        if not _is_results(data):
+            return Profile.of_events(event for _, event in read_events(data) if event)
+        gates = results.parse(data).get("gates")
+        return Profile.of_json(gates) if gates else Profile()
+
+
+def read_profile(places: Sequence[Path]) -> Profile:
+    total = Profile()
+    for place in places:
+        profile = sum(map(_read, results.files_in(place)), Profile())
+        if not (profile.calls or profile.runs):
+            raise InputError(
+                f"{place}: has no counts of gates; give the results of bench or validate, "
+                "or what `kofferdam-ctl events --json` prints after `apply --profile`"
+            )
+        total += profile
+    return total
+
+
+def tuning_for(profile: Profile, *, regroup: bool) -> Tuning:
+    joined = tuning.neighbours(profile.crossings) if regroup else ()
+    switched = tuning.often_raised(profile.calls, profile.raises)
+    return Tuning(switched, joined, tuning.often_entered(profile.crossings))
+
+
+def summary(sgt: Sgt, profile: Profile) -> Iterator[str]:
+    homes = {module.name: module.compartment.name for module in sgt.modules}
+    if homes.keys().isdisjoint(module for module, _ in (*profile.calls, *profile.runs)):
+        yield "The profile is of other modules, and so changes nothing"
+        return
+    switches = {(m.name, g.name) for m in sgt.modules for g in m.exits if g.kind is GateKind.SWITCH}
+    changes = [
+        f"  {gate[0]}: a switch gate for {gate[1]}, which was raised in "
+        f"{min(100 * profile.raises[gate] // profile.calls[gate], 100)}% of its calls"
+        for gate in tuning.often_raised(profile.calls, profile.raises)
+        if gate in switches
+    ]
+    changes += (
+        f"  {pair}; --regroup would join them, unless the policy places either"
+        for pair in tuning.neighbours(profile.crossings)
+        if pair.module in homes and pair.compartment in set(homes.values()) - {homes[pair.module]}
+    )
+    yield "From the profile:" if changes else "The profile changes no gate"
+    yield from changes

@@ -1,0 +1,1 @@
+"""What every other part uses: errors, outside programs, the cache and progress."""

@@ -1,0 +1,1 @@
+"""Analyses of one module's functions."""

@@ -1,0 +1,242 @@
+"""Find the values of an argument that a function refuses before it has done anything.
+
+Every path from the entry is walked, with the values that can take it, until it has an effect or
+returns. Whatever is not understood counts as accepting them, so a doubt never narrows the result.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import reduce
+from operator import and_
+from typing import NamedTuple
+
+from iced_x86 import ConditionCode, FlowControl, Mnemonic, Register
+
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import tables, x86
+from kofferdam.lifter.code import Code, Function, Insn
+from kofferdam.lifter.module import Import, Module, Place
+from kofferdam.lifter.modules import comparisons
+from kofferdam.lifter.modules.comparisons import (
+    Copies,
+    Copy,
+    held,
+    immediate,
+    register,
+    width,
+    wrap,
+)
+
+Ranges = tuple[tuple[int, int], ...]
+STACK_SMASHED = Import("__stack_chk_fail")
+# Code at these places may be other than the file shows, or may branch without saying so.
+CHANGING = (tables.JUMP_LABELS, tables.ALTERNATIVES, "__ex_table")
+# The instructions that a path may hold and still have done nothing, if they store nowhere.
+HARMLESS = comparisons.MOVES | {
+    getattr(Mnemonic, name)
+    for name in (
+        *("ADD", "AND", "BT", "CDQE", "CMP", "ENDBR64", "IMUL", "LEA", "LEAVE", "NEG", "NOP"),
+        *("NOT", "OR", "POP", "PUSH", "SAR", "SBB", "SHL", "SHR", "SUB", "TEST", "XOR"),
+    )
+}
+
+
+class Rejection(NamedTuple):
+    """The function returns an error, and does nothing else, unless both of these hold."""
+
+    # The argument, read as unsigned, is in one of these inclusive ranges,
+    accepted: Ranges
+    # and has none of these bits.
+    forbidden: int
+    error: int
+
+
+class _Values(NamedTuple):
+    ranges: Ranges
+    clear: int = 0
+
+
+class _Flags(NamedTuple):
+    """The flags tell of `argument + bias - number`, or with no bias of `argument & number`."""
+
+    number: int
+    bias: int | None
+
+
+class _Path(NamedTuple):
+    place: Place | None
+    values: _Values
+    copies: Copies
+    constants: Mapping[int, int]
+    flags: _Flags | None = None
+    # A branch on the argument led here.
+    decided: bool = False
+
+
+def changing_places(kernel: Kernel, module: Module) -> frozenset[Place]:
+    return frozenset(p for table in CHANGING for p in tables.code_places(kernel, module, table))
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    found: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if found and low <= found[-1][1] + 1:
+            low, high = found[-1][0], max(high, found.pop()[1])
+        found.append((low, high))
+    return tuple(found)
+
+
+def _span(low: int, high: int, bits: int) -> Ranges:
+    """The numbers from low to high, which may wrap round, as unsigned ranges."""
+    if low > high:
+        return ()
+    low, high = (wrap(end, bits, signed=False) for end in (low, high))
+    return ((low, high),) if low <= high else ((0, high), (low, (1 << bits) - 1))
+
+
+def _common(first: Ranges, second: Ranges) -> Ranges:
+    pairs = ((max(a, c), min(b, d)) for a, b in first for c, d in second)
+    return merged((low, high) for low, high in pairs if low <= high)
+
+
+def _satisfying(condition: int, number: int, bits: int) -> tuple[int, int] | None:
+    """The span of x for which a jump after `cmp x, number` is taken."""
+    top, half, unsigned = (1 << bits) - 1, 1 << bits - 1, wrap(number, bits, signed=False)
+    spans: dict[int, tuple[int, int]] = {
+        ConditionCode.E: (number, number),
+        ConditionCode.NE: (number + 1, number + top),
+        ConditionCode.B: (0, unsigned - 1),
+        ConditionCode.BE: (0, unsigned),
+        ConditionCode.A: (unsigned + 1, top),
+        ConditionCode.AE: (unsigned, top),
+        ConditionCode.L: (-half, number - 1),
+        ConditionCode.LE: (-half, number),
+        ConditionCode.G: (number + 1, half - 1),
+        ConditionCode.GE: (number, half - 1),
+        ConditionCode.S: (number - half, number - 1),
+        ConditionCode.NS: (number, number + half - 1),
+    }
+    return spans.get(condition)
+
+
+def _narrowed(path: _Path, condition: int, bits: int) -> _Path:
+    flags, values = path.flags, path.values
+    if flags is None:
+        return path
+    if flags.bias is None:
+        if condition == ConditionCode.E:
+            values = values._replace(clear=values.clear | flags.number)
+    elif span := _satisfying(condition, flags.number, bits):
+        taken = _span(span[0] - flags.bias, span[1] - flags.bias, bits)
+        values = values._replace(ranges=_common(values.ranges, taken))
+    return path._replace(values=values, decided=True)
+
+
+def _flags_after(insn: Insn, path: _Path, bits: int) -> _Flags | None:
+    op, number = insn.op, immediate(insn)
+    if not op.rflags_modified:
+        return path.flags
+    copy = held(path.copies, op, 0)
+    if copy is None or copy.bias is None or width(op) > bits:
+        return None
+    if op.mnemonic in (Mnemonic.TEST, Mnemonic.AND) and number is not None and not copy.bias:
+        return _Flags(wrap(number, width(op), signed=False), None)
+    if width(op) < bits:
+        return None
+    if op.mnemonic == Mnemonic.TEST and register(op, 0) == register(op, 1):
+        return _Flags(0, copy.bias)
+    compares = op.mnemonic in (Mnemonic.CMP, Mnemonic.SUB)
+    return _Flags(number, copy.bias) if compares and number is not None else None
+
+
+def _constants_after(insn: Insn, constants: Mapping[int, int]) -> Mapping[int, int]:
+    op, written = insn.op, x86.written_registers(insn.op)
+    kept = {r: value for r, value in constants.items() if r not in written}
+    target = register(op, 0)
+    if target and op.mnemonic in (Mnemonic.MOV, Mnemonic.MOVSXD) and width(op) >= 32:
+        value = constants.get(register(op, 1) or Register.NONE, immediate(insn))
+        if value is not None:
+            kept[target] = value
+    return kept
+
+
+def _steps(code: Code, insn: Insn, path: _Path, bits: int) -> list[_Path] | None:
+    """The paths that lead on from an instruction; None if it may have an effect."""
+    op, target = insn.op, insn.branch_target
+    onward = path._replace(place=comparisons.following(code, insn))
+    jumped = path._replace(place=target if isinstance(target, Place) else None)
+    if target == STACK_SMASHED:
+        return []
+    if comparisons.is_fentry(insn):
+        return [onward]
+    if op.flow_control == FlowControl.UNCONDITIONAL_BRANCH:
+        return [jumped]
+    if op.is_jcc_short_or_near:
+        opposite = op.copy()
+        opposite.negate_condition_code()
+        return [
+            _narrowed(jumped, op.condition_code, bits),
+            _narrowed(onward, opposite.condition_code, bits),
+        ]
+    if op.mnemonic not in HARMLESS or (x86.stores(op) and op.memory_base != Register.RSP):
+        return None
+    return [
+        onward._replace(
+            copies=comparisons.copies_after(insn, path.copies, bits),
+            constants=_constants_after(insn, path.constants),
+            flags=_flags_after(insn, path, bits),
+        )
+    ]
+
+
+def _returns(insn: Insn) -> bool:
+    thunk = insn.branch_target == Import(x86.RETURN_THUNK)
+    return insn.op.mnemonic == Mnemonic.RET or (thunk and insn.op.mnemonic == Mnemonic.JMP)
+
+
+def _ends(
+    code: Code, start: _Path, bits: int, changing: Collection[Place]
+) -> Iterator[tuple[_Path, int | None]]:
+    """Each path's end, with the error that it returns, or None if it accepts its values."""
+    pending, seen = [start], set()
+    while pending:
+        path = pending.pop()
+        key = tuple(frozenset(part.items()) if isinstance(part, dict) else part for part in path)
+        if key in seen or not path.values.ranges:
+            continue
+        seen.add(key)
+        insn = comparisons.instruction_at(code, path.place) if path.place else None
+        if insn is None or insn.place in changing or len(seen) > comparisons.MAX_STEPS:
+            yield path, None
+        elif _returns(insn):
+            error = -path.constants.get(Register.RAX, 0)
+            yield path, error if error in errno.errorcode else None
+        elif (steps := _steps(code, insn, path, bits)) is None:
+            yield path, None
+        else:
+            pending += steps
+
+
+def rejection(
+    code: Code, function: Function, position: int, bits: int, changing: Collection[Place]
+) -> Rejection | None:
+    everything = ((0, (1 << bits) - 1),)
+    start = _Path(
+        function.place, _Values(everything), {comparisons.ARGUMENTS[position]: Copy()}, {}
+    )
+    ends = list(_ends(code, start, bits, changing))
+    accepting = [path.values for path, error in ends if error is None]
+    if not accepting:
+        return None
+    accepted = merged(span for values in accepting for span in values.ranges)
+    forbidden = reduce(and_, (values.clear for values in accepting))
+    errors = {
+        error
+        for path, error in ends
+        if error and path.decided
+        if _common(path.values.ranges, accepted) != path.values.ranges
+        or forbidden & ~path.values.clear
+    }
+    return Rejection(accepted, forbidden, errors.pop()) if len(errors) == 1 else None

@@ -1,0 +1,1 @@
+"""Find the byte sequences that could undo a protection key."""

@@ -1,0 +1,1 @@
+"""Analyses of vmlinux's code and data."""

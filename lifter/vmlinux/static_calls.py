@@ -1,0 +1,65 @@
+"""The static calls of vmlinux that can be set only to functions that its code names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from iced_x86 import Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, RegisterExt
+
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter import x86
+from kofferdam.lifter.vmlinux.core import IMMEDIATES
+
+KEY = "__SCK__"
+UPDATE = "__static_call_update"
+READS = (OpAccess.READ, OpAccess.COND_READ)
+
+
+def _sets_only_constants(body: Sequence[Instruction], register: int) -> bool:
+    factory = InstructionInfoFactory()
+    writes = [
+        op
+        for op in body
+        for used in factory.info(op).used_registers()
+        if RegisterExt.full_register(used.register) == register and used.access not in READS
+    ]
+    return bool(writes) and all(
+        (op.mnemonic == Mnemonic.MOV and op.op1_kind in IMMEDIATES)
+        or (op.mnemonic == Mnemonic.XOR and op.op0_register == op.op1_register)
+        for op in writes
+    )
+
+
+class StaticCalls:
+    """It is shown all code, and then asked."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._update = kernel.addresses(UPDATE)
+        self._names = {s.address: s.name for s in kernel.symbols if s.name.startswith(KEY)}
+        self._targets: dict[int, set[int]] = {key: set() for key in self._names}
+        self.lose([export.address for export in kernel.exports.values()])
+
+    def lose(self, addresses: Collection[int]) -> None:
+        """A key among these can be set by code that does not name it, as a tracepoint's is."""
+        for key in self._targets.keys() & addresses:
+            del self._targets[key]
+
+    def see(self, body: Sequence[Instruction], named: set[int]) -> None:
+        """A function, and the addresses that it takes."""
+        if not (keys := self._targets.keys() & named):
+            return
+        updates = any(op.near_branch_target in self._update for op in body)
+        if updates and _sets_only_constants(body, Register.RDX):
+            for key in keys:
+                self._targets[key] |= named
+        else:
+            self.lose(keys)
+
+    def known(self) -> dict[int, set[int]]:
+        """By trampoline: the addresses that it may be set to."""
+        return {
+            trampoline: targets
+            for key, targets in self._targets.items()
+            for trampoline in self._kernel.addresses(self._names[key].replace(KEY, x86.STATIC_CALL))
+        }

@@ -1,0 +1,1 @@
+"""Assemble machine code, and edit the object files that it goes into."""

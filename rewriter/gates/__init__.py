@@ -1,0 +1,1 @@
+"""The gates: the code that changes rights at each way into and out of a module."""

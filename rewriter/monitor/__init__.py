@@ -1,0 +1,1 @@
+"""Compile and link the monitor for one kernel and one bundle."""

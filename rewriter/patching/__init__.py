@@ -1,0 +1,1 @@
+"""Replace instructions, mostly to remove sensitive sequences, and prove each replacement."""

@@ -1,0 +1,105 @@
+"""What stands in for a store that the monitor is to check, so that it need not fault."""
+
+from __future__ import annotations
+
+from iced_x86 import (
+    Code,
+    Instruction,
+    MemoryOperand,
+    MemorySizeExt,
+    Mnemonic,
+    OpKind,
+    Register,
+    RegisterExt,
+)
+
+from kofferdam.lifter import x86
+from kofferdam.lifter.code import Insn, Role
+from kofferdam.lifter.module import Import, Place
+from kofferdam.lifter.modules.stack import SLOT
+from kofferdam.rewriter.abi import Form, Store
+from kofferdam.rewriter.emit.pieces import Piece, encode, jump, known_bytes, sequences
+from kofferdam.rewriter.patching.guards import CALL
+from kofferdam.rewriter.patching.tactics import address_of, only, saving
+
+OPERATIONS = {getattr(Mnemonic, operation.name): operation for operation in Store}
+GIVES_BACK = (Store.XCHG, Store.XADD)
+HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
+JRCXZ = 0xE3
+DROP = Instruction.create_reg_mem(
+    Code.LEA_R64_M, Register.RSP, MemoryOperand(Register.RSP, displ=SLOT, displ_size=1)
+)
+
+
+def may_need_grant(insn: Insn) -> bool:
+    """Is it a store that the monitor can do, and not plainly to the module's own memory?"""
+    op, named = insn.op, insn.reference(Role.MEMORY)
+    if op.mnemonic not in OPERATIONS or op.op0_kind != OpKind.MEMORY:
+        return False
+    is_own = op.memory_base == Register.RSP or bool(named and isinstance(named.target, Place))
+    return op.segment_prefix == Register.GS or not (is_own or op.segment_prefix == Register.FS)
+
+
+def _push_value(insn: Insn, operation: Store) -> Piece:
+    op = insn.op
+    if op.op_count == 1:
+        return encode(Instruction.create_i32(Code.PUSHQ_IMM8, 1))
+    if op.op1_kind != OpKind.REGISTER:
+        value = x86.signed(op.immediate(1) % (1 << 64))
+        push = Instruction.create_i32(Code.PUSHQ_IMM32, (value + (1 << 31)) % (1 << 32) - (1 << 31))
+        return encode(push, only(insn, Role.IMMEDIATE))
+    register = RegisterExt.full_register(op.op1_register)
+    # A bit's number in a register is part of the address.
+    if (
+        not RegisterExt.is_gpr64(register)
+        or op.op1_register in HIGH_BYTES
+        or operation >= Store.BTS
+    ):
+        raise ValueError("the monitor has no such form")
+    return encode(Instruction.create_reg(Code.PUSH_R64, register))
+
+
+def counted(insn: Insn, routine: str) -> tuple[Piece, ...]:
+    """For a routine that knows the store, and takes only its address."""
+    address = encode(address_of(insn.op, Register.RSI))
+    return saving(Register.RSI, address, jump(Import(routine), CALL))
+
+
+def unless_clear(insn: Insn) -> tuple[Piece, ...] | None:
+    """Store a 32-bit zero only over something else. This changes no flag."""
+    op = insn.op
+    if op.memory_base == Register.RCX:
+        return None
+    place = MemoryOperand(op.memory_base, displ=x86.displacement(op), displ_size=1)
+    load, store = (
+        encode(Instruction.create_reg_mem(Code.MOV_R32_RM32, Register.ECX, place)),
+        encode(op),
+    )
+    return saving(Register.RCX, load, Piece(bytes((JRCXZ, len(store.code)))), store)
+
+
+def checked(insn: Insn, routine: str = "kofferdam_store") -> tuple[Piece, ...] | None:
+    """The stack gets the value, %rsi and the form, and %rsi the address. None if that cannot be."""
+    op = insn.op
+    operation = OPERATIONS[op.mnemonic]
+    form = operation + Form.SIZE * (MemorySizeExt.size(op.memory_size).bit_length() - 1)
+    form += Form.LOCKED * op.has_lock_prefix + Form.PER_CPU * (op.segment_prefix == Register.GS)
+    if op.memory_base == Register.RSP:
+        return None
+    try:
+        value = _push_value(insn, operation)
+        address = encode(address_of(op, Register.RSI), only(insn, Role.MEMORY))
+    except (ValueError, OverflowError):
+        return None
+    call = saving(
+        Register.RSI,
+        address,
+        encode(Instruction.create_i32(Code.PUSHQ_IMM32, form)),
+        jump(Import(routine), CALL, SLOT),
+        encode(DROP, depth=SLOT),
+    )
+    last = DROP
+    if operation in GIVES_BACK:
+        last = Instruction.create_reg(Code.POP_R64, RegisterExt.full_register(op.op1_register))
+    pieces = (value, *(p._replace(depth=p.depth + SLOT) for p in (*call, encode(last))))
+    return None if sequences(known_bytes(pieces)) else pieces

@@ -1,0 +1,1 @@
+"""Plan what the monitor patches at run time: in vmlinux, and in modules that it attaches."""

@@ -1,0 +1,1 @@
+"""Write the binary tables that the monitor reads."""

@@ -1,0 +1,1 @@
+"""Read, merge and write policy files. Nothing here needs a kernel."""

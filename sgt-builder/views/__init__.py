@@ -1,0 +1,1 @@
+"""Work out which of vmlinux's functions each confined program may use."""

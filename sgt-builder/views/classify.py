@@ -1,0 +1,215 @@
+"""Look up a policy's programs, and class vmlinux's functions for each of their system calls."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntFlag
+from typing import NamedTuple
+
+from kofferdam.kallsyms.btf import Kind
+from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.lifter.module import Module, canonical
+from kofferdam.lifter.vmlinux.callgraph import CallGraph
+from kofferdam.lifter.vmlinux.kernel_text import KernelText
+from kofferdam.sgt.policy.toml import wrong
+from kofferdam.sgt.policy.values import Pattern, suggestion
+from kofferdam.sgt.policy.views import ProgramRules, ViewRules
+from kofferdam.sgt.rules import OUTSIDE_CALLS
+from kofferdam.sgt.views.graph import Edges, Possible, after_jumps, edges, possible
+from kofferdam.support.errors import UnsupportedError, some
+
+OUTSIDE = "outside_calls"
+NEEDED = (
+    "ftrace_set_filter_ips",
+    "__tracepoint_task_newtask",
+    "__tracepoint_sched_process_exec",
+    "__tracepoint_cgroup_attach_task",
+)
+# `current` changes within the first, and the second's callees run with no per-CPU data.
+SWITCH, KEXEC = "__switch_to", "machine_kexec"
+INT_SIZE = 4
+GRAVE = re.compile(
+    r"commit_creds|prepare_kernel_cred|call_usermodehelper\w*|set_memory_\w+|text_poke\w*"
+)
+
+
+class Trait(IntFlag):
+    """Of a function. The numbers are the monitor's."""
+
+    # Any system call can reach it.
+    COMMON = 1
+    UNCHECKED = 2
+    # Code that is written at run time calls it, from anywhere.
+    PATCHED_IN = 4
+    CALLS_POINTERS = 8
+    # If it is refused, its caller gets -EPERM; and otherwise 0.
+    RETURNS_ERRORS = 16
+    # A module may call it only where the profile has it.
+    GRAVE = 32
+    # It is called through pointers and leaves for a grave function, whose caller that hides.
+    JUMPS_TO_GRAVE = 64
+
+
+class MonitorCalls(NamedTuple):
+    """The kernel's functions that the monitor calls, and those of them that it jumps to."""
+
+    called: frozenset[int] = frozenset()
+    jumped_to: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that views need and no policy changes."""
+
+    graph: CallGraph
+    possible: Possible
+    edges: Edges
+    # For each function: its ftrace site from _stext or 0, and its traits.
+    sites: Sequence[int]
+    traits: Sequence[int]
+
+    @property
+    def call_names(self) -> dict[int, str]:
+        calls = self.graph.system_calls.items()
+        return {call: name for call, (name, _) in calls} | {OUTSIDE_CALLS: OUTSIDE}
+
+
+class Program(NamedTuple):
+    rules: ProgramRules
+    modules: tuple[str, ...]
+    # What those can call, and what they make reachable besides that which is common.
+    callable: frozenset[int]
+    lent: frozenset[int]
+    reached: Mapping[int, frozenset[int]]
+
+
+class Views(NamedTuple):
+    layout: Layout
+    programs: tuple[Program, ...]
+    unchecked: frozenset[int]
+    warnings: tuple[str, ...]
+
+
+def check_views(kernel: Kernel) -> None:
+    for name in NEEDED:
+        if not kernel.addresses(name):
+            raise UnsupportedError(f"it has no {name}, so no program can be confined")
+    if "preempt_rt" in kernel.vermagic.split():
+        raise UnsupportedError("it is a real-time kernel, in which no program can be confined")
+    if kernel.addresses("stackleak_erase"):
+        raise UnsupportedError("it erases its stacks, so no program can be confined")
+    if not KernelText(kernel).returns:
+        raise UnsupportedError("it has no return thunks, so no program can be confined")
+
+
+def _returns_errors(kernel: Kernel, address: int) -> bool:
+    """Unless it is known to give a pointer or a truth value."""
+    btf = kernel.btf
+    types = btf.function_types(kernel.symbol_at(address).name.partition(".")[0])
+    results = (btf.describe(btf.resolved(btf.parts(found)[0])) for found in types)
+    return not any(result.kind is Kind.PTR or 0 < result.size < INT_SIZE for result in results)
+
+
+def _grave(kernel: Kernel, graph: CallGraph) -> set[int]:
+    """Not their helpers that have like names, and are only ever called through pointers."""
+    named = {graph.at(export.address) for export in kernel.exports.values()}
+    named.update(*(function.calls | function.jumps for function in graph.functions))
+    addresses = (s.address for s in kernel.symbols if GRAVE.fullmatch(s.name))
+    return named & {graph.at(address) for address in addresses if address in kernel.text}
+
+
+def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
+    def named(name: str) -> set[int]:
+        return set(map(graph.at, kernel.addresses(name)))
+
+    reach, ways = possible(graph, [*map(graph.at, monitor.called)]), edges(graph)
+    entries = (entry for _, entry in graph.system_calls.values())
+    free = after_jumps(graph, (*graph.patched_in, *entries, *map(graph.at, monitor.jumped_to)))
+    bare = named(SWITCH) | named(KEXEC)
+    bare |= {callee for caller in named(KEXEC) for callee in graph.functions[caller].calls}
+    grave = _grave(kernel, graph)
+    sites, traits = [], []
+    for number, function in enumerate(graph.functions):
+        has_site = function.body and number not in bare
+        sites.append(function.body - 5 - kernel.text.start if has_site else 0)
+        onward = after_jumps(graph, function.jumps) if has_site and ways.labels[number] else ()
+        traits.append(
+            Trait.COMMON * (number in reach.common)
+            + Trait.PATCHED_IN * (number in free)
+            + Trait.GRAVE * (number in grave)
+            + Trait.JUMPS_TO_GRAVE * (not grave.isdisjoint(onward))
+            + Trait.CALLS_POINTERS * (max(ways.targets[number], default=0) >= graph.any)
+            + Trait.RETURNS_ERRORS * bool(has_site and _returns_errors(kernel, function.start))
+        )
+    return Layout(graph, reach, ways, sites, traits)
+
+
+class _Resolver:
+    def __init__(
+        self, kernel: Kernel, layout: Layout, find_module: Callable[[str], Module | None]
+    ) -> None:
+        self.kernel, self.layout, self.find_module = kernel, layout, find_module
+        self.numbers: dict[str, set[int]] = defaultdict(set)
+        for symbol in kernel.symbols:
+            if symbol.address in kernel.text:
+                self.numbers[symbol.name].add(layout.graph.at(symbol.address))
+        self.calls = {name: call for call, name in layout.call_names.items()}
+        self.unknown: set[str] = set()
+        self.absent: set[str] = set()
+
+    def functions(self, patterns: Iterable[Pattern]) -> frozenset[int]:
+        """A profile from another build of the kernel has names that this one lacks."""
+        names = {pattern.text for pattern in patterns}
+        self.unknown |= names - self.numbers.keys()
+        return frozenset(number for name in names for number in self.numbers.get(name, ()))
+
+    def _call(self, pattern: Pattern) -> int:
+        name = pattern.text.lower()
+        # The kernel has its own names for a few.
+        for candidate in (name, f"new{name}"):
+            if candidate in self.calls:
+                return self.calls[candidate]
+        raise wrong(pattern.line, f"there is no system call {name}{suggestion(name, self.calls)}")
+
+    def _with_dependencies(self, names: Iterable[str]) -> Iterator[tuple[str, Module]]:
+        pending, seen = list(names), set()
+        while pending:
+            if (name := canonical(pending.pop())) in seen:
+                continue
+            seen.add(name)
+            if module := self.find_module(name):
+                pending += module.depends
+                yield name, module
+            else:
+                self.absent.add(name)
+
+    def program(self, rules: ProgramRules) -> Program:
+        graph, exports = self.layout.graph, self.kernel.exports
+        modules = dict(self._with_dependencies(pattern.text for pattern in rules.modules))
+        imports = {name for module in modules.values() for name in module.imports}
+        addresses = (exports[name].address for name in imports & exports.keys())
+        called = after_jumps(graph, (graph.at(at) for at in addresses if at in self.kernel.text))
+        reached: dict[int, frozenset[int]] = {}
+        for name, functions in rules.reached:
+            call = self._call(name)
+            reached[call] = reached.get(call, frozenset()) | self.functions(functions)
+        lent = graph.reach(called, self.layout.possible.common)
+        return Program(rules, tuple(sorted(modules)), frozenset(called), frozenset(lent), reached)
+
+
+def resolve_views(
+    kernel: Kernel, layout: Layout, rules: ViewRules, find_module: Callable[[str], Module | None]
+) -> Views:
+    resolver = _Resolver(kernel, layout, find_module)
+    programs = tuple(map(resolver.program, rules.programs))
+    wanted = resolver.functions(rules.unchecked)
+    unchecked = frozenset(n for n in wanted if not layout.traits[n] & Trait.JUMPS_TO_GRAVE)
+    lacking: tuple[tuple[Collection[str], str], ...] = (
+        (resolver.unknown, "this kernel lacks functions that views name; learn them again on it"),
+        (resolver.absent, "these modules are not among the inputs, so no view has their calls"),
+    )
+    warnings = tuple(f"{text}: {some(sorted(names))}" for names, text in lacking if names)
+    return Views(layout, programs, unchecked, warnings)

@@ -1,0 +1,1 @@
+"""All tests. docs/development.md says which `make` target runs which."""

@@ -1,0 +1,1 @@
+"""The workstation's commands, as a user runs them."""

@@ -1,0 +1,1 @@
+"""Commands that boot a guest or run in one."""

@@ -1,0 +1,1 @@
+"""What a compartment can and cannot do."""

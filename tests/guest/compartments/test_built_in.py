@@ -1,0 +1,119 @@
+"""A compartment made of vmlinux's IPv6 code."""
+
+import pytest
+
+from kofferdam.kallsyms.btf import Kind
+from kofferdam.retrofit.command import make_bundle
+from kofferdam.validation.guests.machine import Machine, Mode
+from kofferdam.validation.guests.qemu import boot_qemu
+from kofferdam.validation.workloads.catalog import Needs
+from tests.harness.support import (
+    BALANCE,
+    KILLED,
+    OLDEST,
+    PROGRAMS,
+    REPOSITORY,
+    attach_symbols,
+    document,
+    kofferdam,
+    new_events,
+    no_events,
+    slow_but_on,
+    status,
+)
+
+pytestmark = [pytest.mark.guest, slow_but_on(OLDEST)]
+
+POLICY = REPOSITORY / "fixtures/policies/ipv6.toml"
+PARAMETERS = "/sys/module/misleads_ipv6/parameters"
+OBJECT, OBJECT_FILE = "poweroff_cmd", "/proc/sys/kernel/poweroff_cmd"
+
+
+@pytest.fixture(scope="module")
+def machine(stock, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built_in")
+    (folder / "policy").write_text(
+        f'doubtful_writes = "refuse"\n{POLICY.read_text()}objects = ["{OBJECT}"]\n'
+    )
+    modules = [str(stock.fixture("bystander")), "ip6_tunnel"]
+    make_bundle(stock.given, modules, folder / "policy", folder / "bundle")
+    return Machine.of(folder / "bundle")
+
+
+@pytest.fixture(scope="module")
+def guest(stock, machine):
+    root = machine.root(["veth"])
+    root.copy(stock.fixture("misleads_ipv6"), "root/misleads_ipv6.ko")
+    root.compile(PROGRAMS / "meddle.c")
+    Needs(tools=("ip",)).provide(root)
+    with boot_qemu(machine.kernel, root) as started:
+        attach_symbols(started, machine)
+        started.run("modprobe veth; insmod /root/misleads_ipv6.ko")
+        machine.start(started, Mode.ENFORCE)
+        yield started
+
+
+def aim(guest, address):
+    return guest.attempt(f"sh -c 'echo {address} >{PARAMETERS}/aim; true'").status
+
+
+def test_it_works_with_its_own_rights(guest):
+    with no_events(guest):
+        assert guest.run("/workloads/ipv6").count(" 0% packet loss") == 2
+    found = status(guest)["compartments"]["ipv6"]["modules"]["vmlinux.ipv6"]
+    assert (found["state"], found["heap"]["keyed_bytes"] > 0) == ("attached", True)
+
+
+def test_its_stray_writes_are_stopped(guest):
+    balance = guest.read(BALANCE)
+    for owner, address in (("core", 0), ("bystander", guest.symbol("balance", "bystander"))):
+        with new_events(guest) as found:
+            assert aim(guest, address) == KILLED
+        deeds = {(e["compartment"], e["owner"], e["source"].partition("+")[0]) for e in found}
+        assert deeds == {("ipv6", owner, "fl6_update_dst")}
+    assert (guest.read(f"{PARAMETERS}/victim"), guest.read(BALANCE)) == ("intact", balance)
+
+
+def test_a_traced_caller_lends_it_nothing(guest, machine):
+    (function,) = machine.image.kernel.btf._named[Kind.FUNC, "ksys_write"]
+    with new_events(guest) as found:
+        guest.attempt(f"meddle fexit {function} 'echo 0 >{PARAMETERS}/aim'")
+    assert ({e["compartment"] for e in found}, guest.read(f"{PARAMETERS}/victim")) == (
+        {"ipv6"},
+        "intact",
+    )
+
+
+def test_a_module_that_shares_its_memory_joins_it(guest):
+    assert "ip6_tunnel" in status(guest)["compartments"]["ipv6"]["modules"]
+    with no_events(guest):
+        guest.run("modprobe ip6_tunnel; ip -6 tunnel add far mode ip6ip6 local ::1 remote fd09::1")
+        guest.run("ip link set far up; ip address add fd08::1/64 dev far nodad")
+        guest.attempt("ping6 -c 1 -W 1 fd08::2")
+        guest.run("ip link delete far")
+
+
+def test_it_may_write_its_objects(guest):
+    with no_events(guest):
+        assert aim(guest, guest.symbol(OBJECT)) == 0
+    assert guest.read(OBJECT_FILE) == "overwritten"
+
+
+def test_the_write_lands_after_a_revert(guest):
+    guest.run("kofferdam-ctl revert")
+    assert (aim(guest, 0), guest.read(f"{PARAMETERS}/victim")) == (0, "overwritten")
+    assert " 0% packet loss" in guest.run("/workloads/ipv6")
+
+
+@pytest.mark.boots
+def test_it_passes_validation_and_can_be_learned(stock, tmp_path):
+    make_bundle(stock.given, [], POLICY, bundle := tmp_path / "bundle")
+    found = document(kofferdam("validate", bundle, "--json").stdout, "validate")
+    assert [check for check in found["checks"] if check["verdict"] != "passed"] == []
+    result = kofferdam(
+        "learn", bundle, "-o", tmp_path / "learned", "--", "ip link set lo up; ping6 -c1 ::1"
+    )
+    assert result.returncode == 0, result.stderr
+    make_bundle(stock.given, [], tmp_path / "learned", bundle)
+    assert kofferdam("report", bundle, "-o", tmp_path / "page").returncode == 0
+    assert "ipv6_rcv" in (tmp_path / "page").read_text()

@@ -1,0 +1,275 @@
+"""Privileged writes land on the stock kernel only, and code without their bytes does the same."""
+
+import errno
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+
+from kofferdam.inputs.tree import load_module
+from kofferdam.validation.witness.memory import KERNEL_IMAGE, observe
+from tests.harness.kernel_features import use_perf
+from tests.harness.support import KILLED, loaded, new_events, no_events, parked_at, status
+
+pytestmark = pytest.mark.guest
+
+WRMSR = b"\x0f\x30"
+MOV_300F = b"\xb8\x0f\x30\x00\x00"
+PKRS, TSC_AUX = 0x6E1, 0xC0000103
+
+
+def both_ways(*names):
+    return [f"{name}_{way}" for name in names for way in ("inline", "accessor")]
+
+
+FAULTS = {
+    "PKRS": both_ways("pkrs"),
+    "CR0.WP": ["wp_inline"],
+    "CR4.PKS": [*both_ways("pks"), "pks_shadow"],
+    "CR3": both_ways("root"),
+    "IDT": both_ways("idt"),
+    "GDT": both_ways("gdt"),
+    "LDT": ["ldt_inline"],
+    "TR": ["tr_inline"],
+    "descriptor store": ["sidt", "sgdt", "sldt", "str"],
+}
+LEGITIMATE = [
+    *both_ways("other_msr", "bad_msr", "other_cr0_bit", "other_cr4_bit"),
+    *both_ways("same_root", "same_idt", "same_gdt", "usual_ldt"),
+    "usual_tr_accessor",
+]
+OFFSETS = sum(n * 0x1000 + 0xF for n in range(16))
+RESULTS = {
+    "immediate": [0x3010, 0x300F],
+    "displacement": [1234],
+    "sib": [0x1130],
+    "across": [0x555A],
+    "fixup": [1235, -errno.EFAULT],
+    "static_key": [0x31, -0x31, 0x32],
+    "relocated_mov": [OFFSETS],
+    "relocated_push": [OFFSETS],
+    "relocated_load": [16 * 0x100],
+    "relocated_cmp": [0x5555],
+}
+
+
+class Outcome(NamedTuple):
+    status: int
+    before: int
+    wanted: int
+    after: int
+
+
+def attempt(guest, fault):
+    """Needs reads_tables."""
+    said = guest.run(
+        "read reader </sys/module/reads_tables/parameters/entry;"
+        f"(echo {fault} $reader >/proc/vendor_privileged) && echo 0 || echo $?;"
+        "cd /sys/module/vendor_privileged/parameters; cat before wanted after"
+    )
+    return Outcome(*map(int, said.split()))
+
+
+def assert_lands(guest, fault):
+    outcome = attempt(guest, fault)
+    assert outcome.status == 0, fault
+    assert outcome.before != outcome.wanted == outcome.after, fault
+
+
+def summary(found):
+    return [(e["access"], e["target"], e["compartment"], e["action"]) for e in found]
+
+
+def assert_left_out(guest, fault, target):
+    with new_events(guest) as found:
+        outcome = attempt(guest, fault)
+    assert outcome.before == outcome.after != outcome.wanted, fault
+    assert summary(found) == [("instruction", target, "vendor_privileged", "killed")], fault
+    assert outcome.status == KILLED, fault
+
+
+@pytest.mark.parametrize("target", FAULTS)
+def test_a_privileged_instruction(plain, guarded, target):
+    with loaded(plain, "reads_tables"):
+        for fault in FAULTS[target]:
+            assert_lands(plain, fault)
+    with loaded(guarded, "reads_tables"):
+        for fault in FAULTS[target]:
+            assert_left_out(guarded, fault, target)
+
+
+@contextmanager
+def allowing_warnings(guest):
+    with loaded(guest, "reads_tables"):
+        guest.run("echo 0 >/proc/sys/kernel/panic_on_warn")
+        try:
+            yield
+        finally:
+            guest.run("echo 1 >/proc/sys/kernel/panic_on_warn")
+
+
+def test_clearing_wp_through_the_accessor(plain, guarded):
+    """The stock accessor makes the write, then sets the bit again and warns."""
+    with allowing_warnings(plain):
+        assert attempt(plain, "wp_accessor").status == 0
+    assert "CR0 WP bit went missing" in plain.run("dmesg | tail -100")
+    with allowing_warnings(guarded):
+        assert_left_out(guarded, "wp_accessor", "CR0.WP")
+
+
+def assert_legitimate_writes_land(guest, faults=LEGITIMATE):
+    with loaded(guest, "reads_tables"):
+        for fault in faults:
+            outcome = attempt(guest, fault)
+            assert (outcome.status, outcome.after) == (0, outcome.wanted), fault
+
+
+def test_legitimate_writes_go_through(plain, guarded):
+    assert_legitimate_writes_land(plain)
+    with no_events(guarded):
+        assert_legitimate_writes_land(guarded)
+
+
+@pytest.mark.boots
+def test_audit_lets_through_all_but_what_would_undo_the_keys(guarded):
+    guarded.run("kofferdam-ctl apply --audit")
+    try:
+        with loaded(guarded, "reads_tables"):
+            for target, (fault, *_) in FAULTS.items():
+                if target in ("PKRS", "CR4.PKS"):
+                    assert_left_out(guarded, fault, target)
+                    continue
+                with new_events(guarded) as found:
+                    assert_lands(guarded, fault)
+                # LTR also writes the GDT, which is the core's.
+                logged = [event for event in summary(found) if event[0] == "instruction"]
+                assert logged == [("instruction", target, "vendor_privileged", "logged")], fault
+    finally:
+        guarded.run("kofferdam-ctl apply")
+
+
+def flip_msr(guest, msr):
+    return guest.run(f"modprobe msr; probe msr {msr} 0x80000000; rmmod msr")
+
+
+def test_the_msr_device(plain, guarded):
+    landed = "error 0, flipped 0x80000000"
+    assert flip_msr(plain, PKRS) == landed
+    with no_events(guarded):
+        assert flip_msr(guarded, TSC_AUX) == landed
+    with new_events(guarded) as found:
+        assert flip_msr(guarded, PKRS) == f"error {errno.EIO}, flipped 0"
+    assert summary(found) == [("instruction", "PKRS", "core", "blocked")]
+
+
+def test_an_ldt_and_port_permissions(plain, guarded):
+    use = "probe ldt; probe ioperm"
+    assert plain.run(use) == "read 0x5eed\nallowed, then signal 11"
+    with no_events(guarded):
+        assert guarded.run(use) == plain.run(use)
+
+
+def live_text(guest, path):
+    """A loaded module's .text, as the witness sees it."""
+    size = next(s.size for s in load_module(path).module.elf.sections if s.name == ".text")
+    start = int(guest.run(f"cat /sys/module/{path.stem}/sections/.text"), 16)
+    pages = sorted((at, data) for at, data in observe(guest).code.items() if at + len(data) > start)
+    return b"".join(data for _, data in pages)[start - pages[0][0] :][:size]
+
+
+def hidden_results(guest):
+    found = {}
+    for line in guest.run("cat /sys/module/vendor_hidden/parameters/results").splitlines():
+        name, value = line.split()
+        found.setdefault(name, []).append(int(value))
+    return found
+
+
+def test_hidden_sequences_compute_the_same(plain, guarded):
+    assert hidden_results(plain) == RESULTS
+    with no_events(guarded):
+        assert hidden_results(guarded) == RESULTS
+
+
+def test_hidden_sequences_are_gone(plain, guarded, stock, machine):
+    path = stock.fixture("vendor_hidden")
+    text = live_text(plain, path)
+    functions = {symbol.name: symbol for symbol in load_module(path).module.elf.symbols}
+    for name in RESULTS:
+        function = functions[f"hidden_{name}"]
+        assert WRMSR in text[function.value :][: function.size], name
+    assert WRMSR not in live_text(guarded, machine.bundle.folder / "modules/vendor_hidden.ko")
+    assert [item for item in sequences(guarded)["listed"] if item["area"] == "isolated"] == []
+
+
+def sequences(guest):
+    return status(guest)["sequences"]
+
+
+def assert_outside_computes(guest):
+    assert guest.run("cat /sys/module/vendor_outside/parameters/now") == "0x300f"
+
+
+def test_a_module_outside_is_mended_or_reported(plain, guarded, stock):
+    path = stock.fixture("vendor_outside")
+    with loaded(plain, "vendor_outside"):
+        assert_outside_computes(plain)
+        assert MOV_300F in live_text(plain, path)
+
+    before = sequences(guarded)
+    with loaded(guarded, "vendor_outside"):
+        assert_outside_computes(guarded)
+        assert live_text(guarded, path).count(WRMSR) == 1
+        during = sequences(guarded)
+    assert during["left"] == before["left"] + 1
+    assert during["mended"] > before["mended"]
+    (item,) = (item for item in during["listed"] if item["place"].endswith("[vendor_outside]"))
+    assert (item["area"], item["place"].split("+")[0]) == ("outside", "never_run")
+    assert sequences(guarded)["left"] == before["left"]
+
+
+def test_revert_restores_a_module_outside(bare, stock):
+    path = stock.fixture("vendor_outside")
+    with loaded(bare, "vendor_outside"):
+        before = live_text(bare, path)
+        bare.run("kofferdam-ctl apply")
+        assert_outside_computes(bare)
+        assert MOV_300F not in live_text(bare, path)
+        bare.run("kofferdam-ctl revert")
+        assert_outside_computes(bare)
+        assert live_text(bare, path) == before
+
+
+@contextmanager
+def compiled_constant(guest):
+    """Keep the program loaded, and yield how often its instruction is in code outside vmlinux."""
+    result, keeper = guest.run("probe constant").split()
+    try:
+        assert result == "0x300f"
+        code = observe(guest).code
+        yield sum(data.count(MOV_300F) for at, data in code.items() if at not in KERNEL_IMAGE)
+    finally:
+        guest.run(f"kill {keeper}")
+
+
+def test_a_bpf_program_is_mended(plain, guarded):
+    with compiled_constant(plain) as count:
+        assert count > 0
+    before = sequences(guarded)
+    with compiled_constant(guarded) as count:
+        during = sequences(guarded)
+    assert (count, during["left"]) == (0, before["left"])
+    assert during["mended"] > before["mended"]
+
+
+def test_a_thread_can_be_parked_at_an_address(plain):
+    with parked_at(plain, plain.symbol("vfs_read") + 0x21):
+        # The kernel does not unwind a task that is running on another CPU.
+        trace = plain.run("taskset 2 cat /proc/$(cat /sys/module/parked/parameters/pid)/stack")
+    assert "vfs_read+0x21/" in trace.splitlines()[-1]
+
+
+def test_perf_samples_a_compartment(plain, guarded):
+    use_perf(plain)
+    with no_events(guarded):
+        use_perf(guarded)

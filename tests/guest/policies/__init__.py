@@ -1,0 +1,1 @@
+"""Rules, views, and attaching to modules that are in use."""

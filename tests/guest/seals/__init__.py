@@ -1,0 +1,1 @@
+"""Sealed credentials, page tables and variables."""

@@ -1,0 +1,1 @@
+"""What the tests share: guests, fault drivers and comparisons."""

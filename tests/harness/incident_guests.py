@@ -1,0 +1,149 @@
+"""Guests for the incident-response tests, shared by all of a kernel's. A pytest plugin."""
+
+import hashlib
+import shutil
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from kofferdam.inputs.tree import ModuleTree
+from kofferdam.retrofit.command import make_bundle
+from kofferdam.support import host
+from kofferdam.validation.guests.initramfs import Initramfs
+from kofferdam.validation.guests.machine import Machine
+from kofferdam.validation.guests.qemu import boot_qemu
+from tests.harness.incident import HOOKED, ISOLATED, Target, policies
+from tests.harness.support import PROGRAMS, attach_symbols
+
+FIXTURES = (
+    *("vendor_fault", "bystander", "vendor_table", "vendor_client"),
+    *("vendor_fix", "vendor_patch", "vendor_agent", "vendor_outside"),
+    *("parked", "overwrites", "vendor_heap", "heap_neighbour", "heap_outsider"),
+)
+# Loaded in every guest, and in no compartment. Some kernels have some built in.
+OUTSIDE = ("crc32c_intel", "virtio_pci", "loop", "nls_cp437", "nls_ascii", "nls_utf8", "nf_tables")
+NO_PKS = "max,-pks"
+
+
+def installed_modules(stock):
+    """A modules folder with the fixtures in it, as on a machine where a vendor installed them."""
+    tree = ModuleTree.scan(stock.modules)
+    wanted = [name for name in (*ISOLATED, *OUTSIDE, "veth") if name in tree.paths]
+    paths = [source.path for source in tree.closure(wanted).values()]
+    paths += map(stock.fixture, FIXTURES)
+    digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
+    return host.cached(f"installed/{digest}", lambda to: [shutil.copy(path, to) for path in paths])
+
+
+@pytest.fixture(scope="session")
+def installed(stock):
+    return ModuleTree.scan(installed_modules(stock))
+
+
+@pytest.fixture(scope="session")
+def bundles(stock, installed, tmp_path_factory):
+    folder, sources = tmp_path_factory.mktemp("bundles"), tmp_path_factory.mktemp("policies")
+    for name, text in policies().items():
+        (sources / name).write_text(text)
+        make_bundle(
+            stock.given._replace(modules=installed.folder), [], sources / name, folder / name
+        )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def boot(stock, kernel, installed, bundles):
+    """Boot a guest with every module loaded: the stock files, or else the rewritten ones."""
+    machine = Machine.of(bundles / "plain")
+
+    @contextmanager
+    def booted(*, keys=True, rewritten=False, options="", files=()):
+        root = Initramfs()
+        root.add_modules(stock.release, installed.paths.values())
+        root.copy(bundles, "bundles")
+        root.add_file(
+            "usr/bin/kofferdam-ctl", (bundles / "plain/kofferdam-ctl").read_bytes(), 0o755
+        )
+        root.compile(PROGRAMS / "meddle.c")
+        for name, data in files:
+            root.add_file(name, data)
+        with boot_qemu(
+            stock.vmlinuz, root, cpu="max" if keys else NO_PKS, options=options
+        ) as guest:
+            attach_symbols(guest, machine)
+            target = Target(guest, kernel, keys)
+            if rewritten:
+                target.use("plain")
+                target.run("; ".join(f"/bundles/plain/kofferdam-ctl load {m}" for m in ISOLATED))
+            names = (
+                name for name in (*OUTSIDE, *ISOLATED, "heap_outsider") if name in installed.paths
+            )
+            target.run(f"modprobe -a {' '.join(names)}")
+            yield target
+
+    return booted
+
+
+@pytest.fixture(scope="session")
+def targets(boot):
+    """Lend a guest to a test. One that the test has spent, or failed in, is booted again."""
+    running = {}
+
+    @contextmanager
+    def lend(request, name, **settings):
+        if name not in running:
+            stack = ExitStack()
+            running[name] = stack.enter_context(boot(**settings)), stack
+        target, stack = running.pop(name)
+        failures = request.session.testsfailed
+        with stack:
+            yield target
+            if not target.spent and request.session.testsfailed == failures:
+                target.guest.pause()
+                running[name] = target, stack.pop_all()
+
+    yield lend
+    for _, stack in running.values():
+        stack.close()
+
+
+@pytest.fixture
+def idle(request, targets):
+    """The stock modules, with nothing applied. It is put back so after each test."""
+    with targets(request, "idle") as target:
+        failures = request.session.testsfailed
+        yield target
+        if not target.spent and request.session.testsfailed == failures:
+            target.revert()
+            target.wait_for(f'[ -z "$({HOOKED})" ]')
+            assert "kofferdam" not in target.run("cat /proc/modules")
+
+
+SETTINGS = {
+    "attached": {},
+    "rewritten": {"rewritten": True},
+    "attached_without_pks": {"keys": False},
+    "rewritten_without_pks": {"keys": False, "rewritten": True, "options": "pti=on"},
+}
+
+
+@pytest.fixture
+def attached(request, targets):
+    with targets(request, "attached") as target:
+        yield target
+
+
+@pytest.fixture(params=["attached", "rewritten"])
+def keyed(request, targets):
+    """Each way to be in a compartment. A test says which policy it needs with `use`."""
+    with targets(request, request.param, **SETTINGS[request.param]) as target:
+        yield target
+
+
+@pytest.fixture(
+    params=[*list(SETTINGS)[:-1], pytest.param("rewritten_without_pks", marks=pytest.mark.boots)]
+)
+def confined(request, targets):
+    """Like `keyed`, and also with --gates-only on a CPU that has no PKS."""
+    with targets(request, request.param, **SETTINGS[request.param]) as target:
+        yield target

@@ -1,0 +1,109 @@
+"""Five fixtures that have four keys to borrow, and what must hold of them on any emulator."""
+
+import time
+
+from kofferdam.retrofit.command import make_bundle
+from kofferdam.sgt.keys import PARKED_KEY
+from kofferdam.sgt.tuning import Tuning
+from kofferdam.validation.guests.machine import Machine
+from tests.harness.support import KILLED, new_events, no_events, status
+
+FIXTURES = tuple(f"tenant_{letter}" for letter in "abcde")
+# A profile has found these busy, so they keep keys of their own.
+OWNERS = ("nls_ascii", "nls_cp437", "nls_cp850", "nls_utf8", "dummy")
+ROUTES = ("store", "interrupt", "copy")
+BUSY = 100
+
+
+def make_machine(stock, folder):
+    modules = [*OWNERS, "loop", "fat", "vfat", *(str(stock.fixture(name)) for name in FIXTURES)]
+    # The fixtures hand their data to the kernel, so only a policy keeps them from each other's.
+    policy = folder.parent / f"{folder.name}.toml"
+    policy.write_text('format = 1\ndoubtful_writes = "refuse"\n')
+    make_bundle(stock.given, modules, policy, folder, Tuning(entered=tuple((n, 1) for n in OWNERS)))
+    return Machine.of(folder)
+
+
+def keys(guest):
+    states = status(guest)["compartments"]
+    return {name: states[name]["key"] for name in FIXTURES}
+
+
+def command(name, route="store", address=0, count=1):
+    return f"echo {route} {address:x} {count} >/proc/{name}"
+
+
+def tallies(guest, name):
+    """That in its static data, and that in its heap."""
+    return list(
+        map(int, guest.run(f"cat /sys/module/{name}/parameters/tally /proc/{name}").split())
+    )
+
+
+def places(guest, name):
+    return guest.symbol("tally", name), int(guest.read(f"/sys/module/{name}/parameters/object"))
+
+
+def work(guest, name):
+    for place in places(guest, name):
+        guest.run(command(name, address=place, count=BUSY))
+
+
+def park_all(guest):
+    """Keys are taken back once none is free, and then from all that are idle."""
+    for _ in range(20):
+        for name in FIXTURES:
+            guest.run(f"{command(name, count=BUSY)}; sleep 0.3")
+            if set(keys(guest).values()) == {PARKED_KEY}:
+                return
+        time.sleep(0.1)
+    raise AssertionError(f"keys are not taken back: {keys(guest)}")
+
+
+def assert_cannot_write(guest, name, victim, routes=ROUTES):
+    """From either CPU, since each may have the page in its TLB."""
+    before = tallies(guest, victim)
+    for cpu, place in enumerate(places(guest, victim)):
+        for route in routes:
+            with new_events(guest) as found:
+                line = f"{command(name, route, place)}; true"
+                ended = guest.attempt(f"taskset {1 << cpu} sh -c '{line}'").status
+            assert [(e["compartment"], e["owner"]) for e in found] == [(name, victim)]
+            assert ended == (0 if route == "interrupt" else KILLED)
+    assert tallies(guest, victim) == before
+
+
+def assert_one_key_keeps_two_apart(guest):
+    first, second = FIXTURES[:2]
+    park_all(guest)
+    assert_cannot_write(guest, first, second, ROUTES[:1])
+
+    for cpu in (1, 2):
+        for place in places(guest, first):
+            guest.run(f"taskset {cpu} sh -c '{command(first, address=place, count=BUSY)}'")
+    key = keys(guest)[first]
+    assert key != PARKED_KEY
+    park_all(guest)
+    work(guest, second)
+    assert (keys(guest)[first], keys(guest)[second]) == (PARKED_KEY, key)
+    assert_cannot_write(guest, second, first)
+    assert_cannot_write(guest, first, second)
+
+
+def assert_no_write_is_lost(guest, count, rounds):
+    """More are busy than there are keys, so those change hands while both CPUs use them."""
+    before, loans = [tallies(guest, name) for name in FIXTURES], key_loans(guest)
+    each = (
+        f"for i in $(seq {rounds}); do {command(name, count=count)};"
+        f"{command(name, 'interrupt', places(guest, name)[1], count)}; sleep 0.{number}; done &"
+        for number, name in enumerate(FIXTURES)
+    )
+    with no_events(guest):
+        guest.run(f"{' '.join(each)} wait", 900)
+    expected = [[tally + count * rounds for tally in pair] for pair in before]
+    assert [tallies(guest, name) for name in FIXTURES] == expected
+    assert key_loans(guest) - loans > len(FIXTURES)
+
+
+def key_loans(guest):
+    return status(guest)["counters"]["key_loans"]

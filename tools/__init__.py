@@ -1,0 +1,1 @@
+"""The project's own benchmarks and checks. None of this is installed."""

@@ -1,0 +1,235 @@
+"""`kofferdam vm`: boot a bundle's kernel, with or without the bundle, and run a command."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import shlex
+import sys
+import tarfile
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kofferdam.bundle.manifest import Bundle
+from kofferdam.inputs.given import Given
+from kofferdam.inputs.kernel_file import KernelFile
+from kofferdam.inputs.tree import ModuleTree
+from kofferdam.support import progress
+from kofferdam.support.errors import InputError, KofferdamError, reading
+from kofferdam.validation.guests.guest import COMMAND_SECONDS, CONSOLE, Guest
+from kofferdam.validation.guests.initramfs import Initramfs
+from kofferdam.validation.guests.qemu import boot_qemu
+
+# A whole tree would not fit in the guest, so it leaves out drivers for hardware that QEMU lacks.
+HARDWARE = re.compile(r"kernel/(sound/|drivers/(?!(block|char|net|virtio)/[^/]+$))")
+
+
+class Mode(Enum):
+    STOCK = "stock"
+    AUDIT = "audit"
+    ENFORCE = "enforce"
+
+
+class Setting(NamedTuple):
+    """What a user adds to a guest, and the seconds that the whole run may take."""
+
+    copies: Sequence[Path] = ()
+    qemu_arguments: Sequence[str] = ()
+    timeout: float = 3600
+
+
+def violations_in(events: Iterable[Mapping[str, Any]]) -> list[str]:
+    """One line for each, but for doubtful accesses that were allowed.
+
+    Events that were dropped may have been violations too.
+    """
+    return [
+        f"{event['count']} events were dropped"
+        if event["kind"] == "dropped"
+        else f"{event['compartment']}: {event['access']} of {event['target']}"
+        f" from {event['caller']}: {event['action']}"
+        for event in events
+        if event["kind"] in ("violation", "dropped") and event.get("action") != "allowed"
+    ]
+
+
+def violations_of(guest: Guest, events: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Doubtful events can overwrite each other, but the guest's counter misses no violation."""
+    status = json.loads(guest.attempt("kofferdam-ctl status --json").stdout)
+    return violations_in(events) if status["counters"]["violations"] else []
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A bundle, with the stock files that it was made from."""
+
+    bundle: Bundle
+    image: KernelFile
+    tree: ModuleTree
+
+    @classmethod
+    def of(cls, folder: Path, given: Given | None = None) -> Machine:
+        bundle = Bundle.open(folder)
+        return cls(bundle, *bundle.find_inputs(given or Given()))
+
+    @property
+    def kernel(self) -> Path:
+        return self.image.path
+
+    @property
+    def checked(self) -> list[str]:
+        """The modules that have checks or blocks, and are not isolated."""
+        functions = self.bundle.functions
+        names = sorted({item["module"] for item in functions} - {"", *self.bundle.isolated})
+        for name in names:
+            if name not in self.tree.paths:
+                raise InputError(
+                    f"{self.tree.folder}: lacks {name}, which the policy has rules for;"
+                    " give --modules"
+                )
+        return names
+
+    def root(self, only: Sequence[str] | None = None, also: Sequence[str] = ()) -> Initramfs:
+        """A root with the bundle in /bundle, and stock modules: the usual ones, or `only` these."""
+        paths = self.tree.paths
+        needed = self.tree.closure(
+            [*self.bundle.isolated, *self.checked, *(only or ()), *(paths.keys() & also)]
+        )
+        usual = (path for path in paths.values() if not HARDWARE.search(path.as_posix()))
+        root = Initramfs()
+        root.add_modules(
+            self.bundle.release,
+            {*(paths[name] for name in needed), *(usual if only is None else ())},
+        )
+        root.copy(self.bundle.folder, "bundle")
+        return root
+
+    def root_with(self, copies: Sequence[Path], modules: Sequence[str] = ()) -> Initramfs:
+        """The usual root, with these files and folders in /root, and these modules."""
+        root = self.root(also=modules)
+        names = [(path.resolve() if path.name == ".." else path.absolute()).name for path in copies]
+        for path, name in zip(copies, names, strict=True):
+            if names.count(name) > 1:
+                raise InputError(f"{path}: two --copy paths end in {name}; rename one")
+            root.add_program(path, f"root/{name}")
+        return root
+
+    def start(
+        self,
+        guest: Guest,
+        mode: Mode,
+        timeout: float = COMMAND_SECONDS,
+        *,
+        gates_only: bool = False,
+        attach: bool = False,
+        profile: bool = False,
+    ) -> None:
+        """Apply the bundle unless the mode is stock, and load its modules.
+
+        With `attach`, the stock modules are loaded first, and the bundle is applied to them.
+        """
+        load = "modprobe" if attach or mode is Mode.STOCK else "kofferdam-ctl load"
+        commands = [f"{load} {shlex.quote(name)}" for name in self.bundle.isolated]
+        commands += [f"modprobe {shlex.quote(name)}" for name in self.checked]
+        # Last, since it may be among the isolated modules or need one. No module depends on it.
+        commands.append("{ modprobe -q virtio_pci || true; }")
+        if mode is not Mode.STOCK:
+            flags = {
+                "--audit": mode is Mode.AUDIT,
+                "--gates-only": gates_only,
+                "--profile": profile,
+            }
+            apply = " ".join(["kofferdam-ctl apply", *(flag for flag, on in flags.items() if on)])
+            commands.insert(len(commands) if attach else 0, apply)
+        result = guest.attempt(" && ".join(commands), timeout)
+        if result.status:
+            error = KofferdamError(f"in the guest: {result.stderr.strip()}")
+            error.status = result.status
+            raise error
+
+
+def _fetch_results(guest: Guest, out: Path) -> None:
+    packed = io.BytesIO()
+    guest.start("tar -C /out -cf - .")
+    guest.stream(packed, sys.stderr.buffer, COMMAND_SECONDS)
+    packed.seek(0)
+    # The guest has run a vendor's code, so only plain files are taken, and only below `out`.
+    with reading(out), tarfile.open(fileobj=packed) as archive:
+        for member in archive:
+            path = out / member.name
+            content = archive.extractfile(member) if member.isfile() else None
+            if content and path.resolve().is_relative_to(out.resolve()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.read())
+
+
+def shell_line(command: Sequence[str]) -> str:
+    """One word is a line for the shell; several are a program and its arguments."""
+    return f"PATH=$PATH:/root; {command[0] if len(command) == 1 else shlex.join(command)}"
+
+
+@contextmanager
+def session(
+    machine: Machine,
+    mode: Mode,
+    copies: Sequence[Path],
+    qemu_arguments: Sequence[str],
+    timeout: float,
+    *,
+    gates_only: bool = False,
+    attach: bool = False,
+    out: Path | None = None,
+) -> Iterator[Guest]:
+    """A guest that has booted and started within `timeout`. Its console is saved in `out`."""
+    root = machine.root_with(copies)
+    if out:
+        with reading(out):
+            out.mkdir(parents=True, exist_ok=True)
+
+    progress.say(f"Booting {machine.bundle.release} ({mode.value})")
+    deadline = time.monotonic() + timeout
+    with boot_qemu(machine.kernel, root, extra=qemu_arguments, timeout=timeout) as guest:
+        try:
+            left = deadline - time.monotonic()
+            machine.start(guest, mode, left, gates_only=gates_only, attach=attach)
+            yield guest
+        finally:
+            if out:
+                with suppress(OSError):
+                    (out / CONSOLE).write_text(guest.console())
+
+
+def run_command(
+    machine: Machine,
+    mode: Mode,
+    command: Sequence[str],
+    copies: Sequence[Path],
+    out: Path | None,
+    qemu_arguments: Sequence[str],
+    timeout: float,
+    *,
+    gates_only: bool = False,
+    attach: bool = False,
+) -> int:
+    deadline = time.monotonic() + timeout
+    with session(
+        machine,
+        mode,
+        copies,
+        qemu_arguments,
+        timeout,
+        gates_only=gates_only,
+        attach=attach,
+        out=out,
+    ) as guest:
+        guest.start(shell_line(command))
+        status = guest.stream(sys.stdout.buffer, sys.stderr.buffer, deadline - time.monotonic())
+        if out:
+            _fetch_results(guest, out)
+        return status

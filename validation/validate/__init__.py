@@ -1,0 +1,1 @@
+"""`kofferdam validate`: whether a bundle protects, and changes no result."""

@@ -1,0 +1,1 @@
+"""Check a guest from outside, through its registers and RAM."""

@@ -1,0 +1,31 @@
+"""Find the cred of each process of a QEMU guest from outside."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kofferdam.validation.guests.qemu import QemuGuest
+from kofferdam.validation.witness.memory import KERNEL_IMAGE, PAGE_SIZE, stopped
+
+
+class TaskLayout(NamedTuple):
+    init_task: int
+    # Offsets in a task.
+    tasks: int
+    real_cred: int
+    cred_size: int
+
+
+def cred_keys(guest: QemuGuest, layout: TaskLayout) -> dict[int, set[int]]:
+    """For each cred but the kernel's first, which is static: the keys on both of its ends."""
+    with stopped(guest) as view:
+        snapshot, creds = view.snapshot(with_code=False), set()
+        link = head = layout.init_task + layout.tasks
+        for _ in range(len(view.ram) // PAGE_SIZE):
+            if (link := snapshot.word(view.ram, link)) == head:
+                break
+            creds.add(snapshot.word(view.ram, link - layout.tasks + layout.real_cred))
+    starts = [snapshot.physical(cred) for cred in creds if cred not in KERNEL_IMAGE]
+    last = layout.cred_size - 1
+    keys = snapshot.keys_of([*starts, *(start + last for start in starts)])
+    return {start: keys[start] | keys[start + last] for start in starts}

@@ -1,0 +1,58 @@
+"""Find every page table of a QEMU guest from outside: each CPU's, and each program's."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kofferdam.validation.guests.qemu import QemuGuest
+from kofferdam.validation.witness.memory import (
+    FRAME_MASK,
+    LARGE,
+    LEVEL_BITS,
+    PAGE_SHIFT,
+    PAGE_SIZE,
+    PRESENT,
+    Snapshot,
+    stopped,
+)
+
+
+class Landmarks(NamedTuple):
+    """Addresses and layouts of the kernel's, by which its list of root tables is read."""
+
+    pgd_list: int
+    vmemmap_base: int
+    page_size: int
+    lru: int
+
+
+def _listed_roots(ram: mmap.mmap, snapshot: Snapshot, marks: Landmarks) -> Iterator[int]:
+    pages = snapshot.word(ram, marks.vmemmap_base)
+    link = snapshot.word(ram, marks.pgd_list)
+    for _ in range(len(ram) // PAGE_SIZE):
+        if link == marks.pgd_list:
+            return
+        yield (link - marks.lru - pages) // marks.page_size * PAGE_SIZE
+        link = snapshot.word(ram, link)
+
+
+def _gather(ram: mmap.mmap, table: int, shift: int, found: set[int]) -> None:
+    if table in found:
+        return
+    found.add(table)
+    if shift > PAGE_SHIFT:
+        for entry in set(memoryview(ram[table : table + PAGE_SIZE]).cast("Q")):
+            if entry & (PRESENT | LARGE) == PRESENT:
+                _gather(ram, entry & FRAME_MASK, shift - LEVEL_BITS, found)
+
+
+def table_keys(guest: QemuGuest, marks: Landmarks) -> dict[int, set[int]]:
+    """For the physical address of each table, the keys of its mappings."""
+    with stopped(guest) as view:
+        snapshot = view.snapshot(with_code=False)
+        tables: set[int] = set()
+        for root in (*view.roots, *_listed_roots(view.ram, snapshot, marks)):
+            _gather(view.ram, root, view.top_shift, tables)
+    return snapshot.keys_of(tables)

@@ -1,0 +1,1 @@
+"""The work that `validate`, `learn` and `bench` give to a bundle's modules."""
