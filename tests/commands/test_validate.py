@@ -62,6 +62,15 @@ def test_only_a_warning_of_a_new_kind_fails_the_log(line, verdict):
     assert compare_logs(both + line, both).verdict == verdict
 
 
+def test_advice_to_a_program_is_ignored_with_all_of_its_lines():
+    advice = (
+        "<4>[    2.000001] sctp: [Deprecated]: stress (pid 9) Use of int in maxseg socket option.\n"
+        "<4>[    2.000001] Use struct sctp_assoc_value instead\n"
+    )
+    assert compare_logs("", advice).verdict == "passed"
+    assert compare_logs("", advice + "<4>[    2.000002] I/O error\n").verdict == "failed"
+
+
 def test_the_taint_message_goes_to_whichever_module_comes_first():
     line = "<4>[    2.0] {}: loading out-of-tree module taints kernel.\n"
     assert compare_logs(line.format("vendor"), line.format("kofferdam")).verdict == "passed"

@@ -22,6 +22,8 @@ TIMING = re.compile(
     r"hrtimer: interrupt took|clocksource:|perf: interrupt took|hogged CPU|RT throttling"
     r"|DL replenish lagged|callbacks suppressed"
 )
+# Advice to a program. Whether one that runs for a set time gets that far depends on the pace too.
+DEPRECATED = re.compile(r"(?i)deprecated.*\bpid\b|\bpid\b.*deprecated")
 # What loading the monitor and the faults makes the kernel say. Violations have their own check.
 OURS = re.compile(r"kofferdam|due to kernel taint|TAINT_LIVEPATCH")
 # The kernel says each of these only for the first such module, which under a bundle is ours.
@@ -91,11 +93,14 @@ def compare_results(name: str, stock: Result, retrofit: Result) -> Check:
 
 def _messages(log: str) -> dict[str, tuple[int, str]]:
     """By what is left of each without its numbers: its level, and one example."""
-    lines = (match for line in log.splitlines() if (match := LOG_LINE.match(line)))
+    lines = [match for line in log.splitlines() if (match := LOG_LINE.match(line))]
+    # The lines of one message have the same level and time.
+    advice = {line[0].removesuffix(line[2]) for line in lines if DEPRECATED.search(line[2])}
     return {
         VARIES.sub("#", line[2]): (int(line[1]) % 8, line[2])
         for line in lines
         if not any(ignored.search(line[2]) for ignored in (TIMING, OURS, FIRST_TAINT))
+        and line[0].removesuffix(line[2]) not in advice
     }
 
 
