@@ -21,7 +21,7 @@ from kofferdam.support.errors import KofferdamError
 
 FRAME = struct.Struct("<cH")
 # Any warning or oops ends the guest, so that none can go unnoticed.
-KERNEL_OPTIONS = "console=ttyS0,115200 loglevel=5 panic=-1 panic_on_warn=1 oops=panic"
+KERNEL_OPTIONS = "console=ttyS0,115200 loglevel=5 printk.time=1 panic=-1 panic_on_warn=1 oops=panic"
 CONSOLE = "console.log"
 EMULATOR_LOG = "emulator.log"
 COMMAND_SECONDS = 180.0
