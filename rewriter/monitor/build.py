@@ -175,7 +175,7 @@ def _bind(kernel: Kernel, linked: elf.Elf, editor: ObjectEditor | None = None) -
 
 def called_names() -> set[str]:
     """More than the functions that the monitor calls, but known before it is built."""
-    sources = (path for path in SOURCES.glob("*.[chS]") if not path.name.startswith("ctl"))
+    sources = (path for path in SOURCES.rglob("*.[chS]") if not path.name.startswith("ctl"))
     found = (CALL.findall(path.read_text()) for path in sources)
     return {name for pairs in found for pair in pairs for name in pair}
 
@@ -198,8 +198,9 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
     if x86.RETURN_THUNK in kernel.exports:
         flags.append("-mfunction-return=thunk-extern")
 
-    def compile_one(source: Path) -> str:
-        output = f"{name}-{source.name}.o"
+    def compile_one(number: int, source: Path) -> str:
+        # Sources in different folders can have the same name.
+        output = f"{name}-{number}-{source.name}.o"
         try:
             host.run("gcc", *flags, "-c", source, "-o", output, cwd=folder)
         except UnsupportedError as error:
@@ -208,7 +209,7 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
         return output
 
     with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, sources))
+        objects = list(pool.map(compile_one, range(len(sources)), sources))
     script = SOURCES / "module.lds"
     host.run(
         "ld",
