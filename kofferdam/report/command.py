@@ -20,7 +20,7 @@ from kofferdam.support.errors import printable
 from kofferdam.validation.bench import output
 
 PAGE = host.PACKAGE / "report/page"
-CLAIMS = host.PACKAGE / "gatekeeper/ctl_invariants.h"
+CLAIMS = host.PACKAGE / "gatekeeper/ctl/invariants.h"
 CLAIM = re.compile(r'\{ "(.+?)", "(.+?)", ([\w |]+),\s+"(.+?)",\s+(?:NULL|"(.+?)") \}')
 
 

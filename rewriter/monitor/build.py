@@ -23,6 +23,20 @@ from kofferdam.rewriter.emit.annotate import annotate
 from kofferdam.rewriter.emit.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.emit.pieces import REL32
 from kofferdam.rewriter.monitor.header import explain_failure, generate_header, plain_header
+from kofferdam.rewriter.monitor.sources import (
+    CTL,
+    INCLUDE_PATH,
+    KPATCH,
+    LINKER_SCRIPT,
+    POLICY_MODULE,
+    SHARED_HEADERS,
+    SOURCES,
+    THIS_MODULE,
+    Feature,
+    kernel_sources,
+    monitor_units,
+    with_headers,
+)
 from kofferdam.rewriter.patching.module_patches import patch_monitor
 from kofferdam.rewriter.patching.stubs import add_stub_symbol, install
 from kofferdam.rewriter.plan.attach import add_gates, plan_attachment
@@ -37,7 +51,6 @@ from kofferdam.sgt.views.classify import MonitorCalls
 from kofferdam.support import cache, host
 from kofferdam.support.errors import UnsupportedError
 
-SOURCES = host.PACKAGE / "gatekeeper"
 # What the unwind_hint macro of asm.h leaves.
 HINT = re.compile(r"hint\.(\d+|framed)\.\d+")
 FRAMED = -16
@@ -67,8 +80,8 @@ KERNEL_FLAGS = (
     # What annotate() needs in order to derive ORC.
     *("-fomit-frame-pointer", "-ffixed-rbp", "-fno-reorder-blocks-and-partition"),
 )
-# The sources of the runtime kpatch and of a policy module.
-SMALL_MODULES = ("kpatch", "policy_module")
+# The generated header, facts.h, lies in the working folder.
+INCLUDE_FLAGS = ("-I.", *(f"-I{folder}" for folder in INCLUDE_PATH))
 CTL_LIBRARIES = ("-ljansson", "-lmd")
 # The gatekeeper is built with this for its identity, which is then made from the finished files.
 NO_IDENTITY = hashlib.sha256(b"no identity yet").hexdigest()[:32]
@@ -175,8 +188,7 @@ def _bind(kernel: Kernel, linked: elf.Elf, editor: ObjectEditor | None = None) -
 
 def called_names() -> set[str]:
     """More than the functions that the monitor calls, but known before it is built."""
-    sources = (path for path in SOURCES.rglob("*.[chS]") if not path.name.startswith("ctl"))
-    found = (CALL.findall(path.read_text()) for path in sources)
+    found = (CALL.findall(path.read_text()) for path in kernel_sources())
     return {name for pairs in found for pair in pairs for name in pair}
 
 
@@ -194,7 +206,7 @@ def _calls_of(kernel: Kernel, linked: elf.Elf) -> MonitorCalls:
 
 
 def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
-    flags = [*KERNEL_FLAGS, *werror(), "-I.", f"-I{SOURCES}", f'-DKD_MODULE_NAME="{name}"']
+    flags = [*KERNEL_FLAGS, *werror(), *INCLUDE_FLAGS, f'-DKD_MODULE_NAME="{name}"']
     if x86.RETURN_THUNK in kernel.exports:
         flags.append("-mfunction-return=thunk-extern")
 
@@ -210,7 +222,6 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
 
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_one, range(len(sources)), sources))
-    script = SOURCES / "module.lds"
     host.run(
         "ld",
         "-r",
@@ -218,7 +229,7 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
         "noexecstack",
         "--build-id=sha1",
         "-T",
-        script,
+        LINKER_SCRIPT,
         *objects,
         "-o",
         name,
@@ -234,16 +245,16 @@ def build_monitor(
     rewritten: Mapping[str, Rewritten],
     has_views: bool = False,
 ) -> Monitor:
-    unused = (
-        "ctl",
-        *["strict_"] * (not sgt.routines),
-        *["tenants"] * (not sgt.tenants),
-        *["views_", "views.c"] * (not has_views),
-        *["creds_"] * (not plan.credentials),
-        *["paging_seal"] * (not plan.paging.is_sealed),
-    )
-    sources = sorted(p for p in SOURCES.glob("*.[chS]") if not p.name.startswith(unused))
-    texts = [path.read_text() for path in sources]
+    wanted = {
+        Feature.STRICT: bool(sgt.routines),
+        Feature.VIRTUAL_KEYS: bool(sgt.tenants),
+        Feature.VIEWS: has_views,
+        Feature.CREDS: bool(plan.credentials),
+        Feature.SEALED_TABLES: plan.paging.is_sealed,
+    }
+    gatekeeper = [*monitor_units([feature for feature in Feature if wanted[feature]]), THIS_MODULE]
+    kpatch, policy = [KPATCH, THIS_MODULE], [POLICY_MODULE, THIS_MODULE]
+    texts = [path.read_text() for path in with_headers((*gatekeeper, KPATCH, POLICY_MODULE))]
     attachments = [plan_attachment(kernel, gates, plan) for gates in sgt.modules]
     files = {
         "sgt.bin": encode_sgt(kernel, sgt, rewritten, attachments),
@@ -257,11 +268,6 @@ def build_monitor(
         files["returns.bin"] = encode_returns(kernel)
     header = generate_header(kernel, plan, sgt, attachments, texts, files)
 
-    units = [path for path in sources if path.suffix != ".h"]
-    kpatch, policy = (
-        [path for path in units if path.stem in (own, "this_module")] for own in SMALL_MODULES
-    )
-    gatekeeper = [path for path in units if path.stem not in SMALL_MODULES]
     with host.scratch() as folder:
         (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{NO_IDENTITY}"\n')
         for name, data in files.items():
@@ -280,8 +286,8 @@ def build_monitor(
 
 def build_module(kernel: Kernel, name: str, sources: Sequence[Path]) -> bytes:
     """A small module that needs no gatekeeper, and so loads on the stock kernel too."""
-    units = [*sources, SOURCES / "this_module.S"]
-    header = plain_header(kernel, (path.read_text() for path in (*units, SOURCES / "asm.h")))
+    units = [*sources, THIS_MODULE]
+    header = plain_header(kernel, (path.read_text() for path in with_headers(units)))
     with host.scratch() as folder:
         (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{name}"\n')
         return _bind(kernel, _link(kernel, folder, name, units))
@@ -296,4 +302,5 @@ def build_static(sources: Sequence[Path], libraries: Sequence[str] = ()) -> byte
 
 
 def build_ctl() -> bytes:
-    return build_static(sorted(SOURCES.glob("ctl*.[cS]")), (f"-Wa,-I{SOURCES}", *CTL_LIBRARIES))
+    options = (f"-iquote{SHARED_HEADERS}", f"-Wa,-I{CTL}", *CTL_LIBRARIES)
+    return build_static(sorted(CTL.glob("*.[cS]")), options)

@@ -325,7 +325,7 @@ def generate_header(
     sources: Iterable[str],
     files: Mapping[str, bytes],
 ) -> str:
-    """`files` are those that tables.S takes in."""
+    """`files` are those that the monitor's tables/data.S takes in."""
     macros = _requested(kernel, sources)
     returns = files.get("returns.bin", b"")
     numbers = (

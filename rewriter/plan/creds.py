@@ -38,7 +38,7 @@ IDENTITY = (
 @dataclass(frozen=True)
 class Credentials:
     hooks: tuple[HookSite, ...] = ()
-    # Calls in the entry code, each with the name of its macro in creds_entry.S.
+    # Calls in the entry code, each with the name of its macro in creds/entry.S.
     system_calls: tuple[HookSite, ...] = ()
     # Where each function goes on after its ftrace site.
     entries: Mapping[str, int] = field(default_factory=dict)

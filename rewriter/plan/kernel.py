@@ -20,7 +20,7 @@ from kofferdam.support.errors import UnsupportedError
 
 
 class Trap(Enum):
-    """How the monitor wraps a handler. Each is a macro in the gatekeeper's entry.S."""
+    """How the monitor wraps a handler. Each is a macro in the monitor's trap/entry.S."""
 
     PLAIN = "plain"
     PAGE_FAULT = "page_fault"

@@ -69,7 +69,7 @@ class HookSite(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The arguments of TABLE_SOURCE, in paging_alloc.c."""
+    """The arguments of TABLE_SOURCE, in pgtable/alloc.c."""
 
     name: str
     allocator: str

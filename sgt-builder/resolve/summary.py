@@ -1,6 +1,6 @@
 """A policy in the form in which kofferdam-ctl tells what another one would take away.
 
-The manifest has it, and so has the monitor, for the policy in force. ctl_removals.c reads both.
+The manifest has it, and so has the monitor, for the policy in force. ctl/removals.c reads both.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "../../gatekeeper-kmod/abi.h"
+#include "../../gatekeeper-kmod/include/abi.h"
 
 static long must(long result, const char *what)
 {

@@ -39,7 +39,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-#include "../../gatekeeper-kmod/abi.h"
+#include "../../gatekeeper-kmod/include/abi.h"
 
 #define PAGE 4096
 #define MODULES 0xffffffffc0000000

@@ -105,7 +105,7 @@ def test_processes_can_share_it_while_they_evict(results):
 
 
 @pytest.mark.parametrize(
-    "name", ["rewriter/plan/kernel.py", "rewriter/gates/gates.S", "gatekeeper/main.c"]
+    "name", ["rewriter/plan/kernel.py", "rewriter/gates/gates.S", "gatekeeper/monitor/main/main.c"]
 )
 def test_a_changed_source_file_misses(results, tmp_path, name):
     package = tmp_path / "kofferdam"

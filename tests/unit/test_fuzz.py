@@ -26,7 +26,7 @@ from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.pipeline.stages import check_fit, claim_for
 from kofferdam.report import command
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.rewriter.monitor import build
+from kofferdam.rewriter.monitor import build, sources
 from kofferdam.rewriter.monitor.header import generate_header
 from kofferdam.rewriter.plan.attach import plan_attachment
 from kofferdam.rewriter.plan.kernel import Sealing, plan_kernel
@@ -233,7 +233,9 @@ def test_the_gate_table_as_the_workstation_reads_it(made, cases, tmp_path):
 def build_loader(core, plan, result, folder):
     kernel, sgt = core.kernel, result.sgt
     attachments = [plan_attachment(kernel, gates, plan) for gates in sgt.modules]
-    texts = (path.read_text() for path in build.SOURCES.glob("*.h"))
+    units = [sources.MONITOR / name for name in ("tables/sgt.c", "tables/policy.c")]
+    units.append(PROGRAMS / "fuzz_loader.c")
+    texts = (path.read_text() for path in sources.with_headers(units))
     files = {"functions.bin": encode_functions(kernel, sgt)[1]}
     header = generate_header(kernel, plan, sgt, attachments, texts, files)
     identity = result.built.gatekeeper_identity
@@ -246,8 +248,7 @@ def build_loader(core, plan, result, folder):
         *("gcc", *build.COMMON_FLAGS, "-ffreestanding", "-fno-strict-aliasing", "-no-pie", "-g"),
         *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wa,--noexecstack"),
         "-Werror",
-        *("-I.", f"-I{build.SOURCES}", PROGRAMS / "fuzz_loader.c", "idle.s"),
-        *(build.SOURCES / "sgt.c", build.SOURCES / "policy.c", "-l:libz.so.1", "-o", "loader"),
+        *(*build.INCLUDE_FLAGS, *units, "idle.s", "-l:libz.so.1", "-o", "loader"),
         cwd=folder,
     )
     return folder / "loader"

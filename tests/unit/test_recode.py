@@ -21,12 +21,13 @@ from kofferdam.inputs.tree import load_module
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import x86
 from kofferdam.lifter.sequences import sensitive
-from kofferdam.rewriter.monitor.build import COMMON_FLAGS, KERNEL_FLAGS, SOURCES
+from kofferdam.rewriter.monitor.build import COMMON_FLAGS, INCLUDE_FLAGS, KERNEL_FLAGS
+from kofferdam.rewriter.monitor.sources import MONITOR
 from kofferdam.rewriter.patching.proof import proves_equal
 from kofferdam.support import host
 from tests.harness.emulation import assert_same_behaviour
 
-UNITS = (SOURCES / "sequence.c", SOURCES / "recode.c")
+UNITS = (MONITOR / "x86/sequence.c", MONITOR / "x86/recode.c")
 SEQUENCES = tuple(
     map(bytes.fromhex, ("0f30", "0f22", "0f01c6", "0f0110", "0f0198", "0f01f0", "0f00d0", "0f0018"))
 )
@@ -90,7 +91,9 @@ class Slot(ctypes.Structure):
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("recode") / "recode.so"
-    host.run("gcc", *COMMON_FLAGS, "-Werror", "-shared", "-fPIC", *UNITS, "-o", path)
+    host.run(
+        "gcc", *COMMON_FLAGS, *INCLUDE_FLAGS, "-Werror", "-shared", "-fPIC", *UNITS, "-o", path
+    )
     loaded = ctypes.CDLL(path)
     pointer, address = ctypes.c_void_p, ctypes.c_ulong
     for function, result, arguments in (
@@ -323,7 +326,7 @@ def test_search_keeps_within_its_bounds(library):
 @pytest.mark.parametrize("returns", ["keep", "thunk-extern"])
 @pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.name)
 def test_own_code_holds_no_sequence(unit, returns, tmp_path):
-    flags = (*KERNEL_FLAGS, "-Werror", f"-mfunction-return={returns}")
+    flags = (*KERNEL_FLAGS, *INCLUDE_FLAGS, "-Werror", f"-mfunction-return={returns}")
     host.run("gcc", *flags, "-c", unit, "-o", tmp_path / "unit.o")
     code = [s.data for s in elf.parse_elf((tmp_path / "unit.o").read_bytes()).sections if s.is_code]
     assert any(code)

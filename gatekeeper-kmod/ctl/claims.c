@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: MIT
+/* What status claims, and what it admits to. docs/security.md has the details. */
+#include <string.h>
+
+#include "ctl.h"
+
+#define FINISH_OR_CLEAR "run apply to switch protection on, or revert to clear it"
+#define SEALED_TABLES \
+	"the monitor judges each write, but for those that clear, copy or write-protect entries in a few batches"
+#define OPEN_CREDS \
+	"the listed variables are sealed; credentials are not, nor is the state that security modules keep in the heap"
+
+/* What has a bearing on an invariant. */
+enum {
+	VIEWS = 1 << 0,
+	NEEDS_KEYS = 1 << 1,
+	RULES = 1 << 2,
+	TRUSTED = 1 << 3,
+	ATTACHED = 1 << 4,
+	UNCONFINED = 1 << 5,
+	TABLES = 1 << 6,
+	SEALS = 1 << 7,
+};
+
+/* The most that this release gives. */
+static const struct invariant {
+	const char *name, *title;
+	unsigned int traits;
+	const char *shortfall;
+	/* Takes its place unless all doubtful accesses are refused. NULL if they do not matter. */
+	const char *reporting_shortfall;
+} invariants[] = {
+#include "invariants.h"
+};
+
+bool uses_keys(const struct kd_status *state)
+{
+	return state->mode != KD_OFF && !state->gates_only;
+}
+
+static bool has_compartments(void)
+{
+	return !ask_monitor(KD_GET_MODULE, &(struct kd_module){});
+}
+
+static const char *why_off(const struct kd_status *state, const struct invariant *item,
+			   bool seals_creds)
+{
+	if (item->traits & VIEWS && !json_object_size(programs_in_use()))
+		return "programs are not confined";
+	if (state->mode == KD_OFF)
+		return "protection is off";
+	if (state->mode == KD_AUDIT)
+		return "violations are only logged";
+	if (item->traits & VIEWS)
+		return NULL;
+	if (uses_keys(state) && item->traits & SEALS && !seals_creds &&
+	    !json_array_size(seals_in_use()))
+		return "the policy leaves neither credentials nor a variable sealed";
+	if (uses_keys(state))
+		return state->cpus == state->cpus_with_keys ? NULL
+							    : "not every CPU enforces the keys";
+	if (item->traits & NEEDS_KEYS)
+		return has_compartments()		     ? "gates-only: there are no keys"
+		       : json_object_size(programs_in_use()) ? "no module is isolated"
+							     : "only checks and blocks are applied";
+	if (item->traits & RULES && !has_compartments() && !json_array_size(rules_in_use()))
+		return "no module is isolated, and the policy has no check or block";
+	if (item->traits & RULES && !json_array_size(enforced_by(state)))
+		return "there are no keys and no rule; a call through a pointer must only lead to a function";
+	return NULL;
+}
+
+static const char *naming(const char *reason, const char *title, const json_t *names)
+{
+	return json_array_size(names) ? text("%s; %s: %s", reason, title, joined(names)) : reason;
+}
+
+/* Adds those whose doubtful accesses are refused to `names`. Returns whether that is everyone. */
+static bool all_refuse(const struct kd_status *state, json_t *names)
+{
+	bool all = state->outside_refuses_doubtful;
+
+	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++) {
+		all &= !!row.refuses_doubtful;
+		if (row.refuses_doubtful && !has_text(names, FIELD(row.compartment)))
+			add_text(names, "%s", FIELD(row.compartment));
+	}
+	if (state->outside_refuses_doubtful)
+		add_text(names, "code outside the compartments");
+	return all;
+}
+
+static const char *why_partial(const struct kd_status *state, const struct invariant *item,
+			       bool seals_creds)
+{
+	const char *reason = item->shortfall;
+	json_t *refusing = json_array();
+
+	if (item->reporting_shortfall && !all_refuse(state, refusing))
+		reason = naming(item->reporting_shortfall, "doubtful accesses are refused for",
+				refusing);
+	if (!uses_keys(state) && item->traits & RULES)
+		reason =
+			has_compartments()
+				? "call rules, checks and blocks hold, but there are no keys, so a hijacked module can undo them"
+				: "only checks and blocks hold; no module is isolated, and there are no keys";
+	else if (!uses_keys(state) && !(item->traits & VIEWS))
+		reason = "a revert leaves the taint flags";
+	if (item->traits & TABLES && state->seals_tables)
+		reason = SEALED_TABLES;
+	if (item->traits & SEALS && !seals_creds)
+		reason = OPEN_CREDS;
+	if (item->traits & TRUSTED)
+		reason = naming(reason, "trusted to read and patch code", trusted_in_use());
+	if (item->traits & ATTACHED)
+		reason = naming(reason, "attached, and so with less than a rewritten module has",
+				modules_that_are(KD_ATTACHED));
+	if (item->traits & UNCONFINED)
+		reason = naming(reason, "not confined", modules_that_are(KD_UNCONFINED));
+	return reason;
+}
+
+json_t *invariants_of(const struct kd_status *state, bool seals_creds)
+{
+	json_t *all = json_object();
+
+	for (size_t i = 0; i < ARRAY_SIZE(invariants); i++) {
+		const struct invariant *item = &invariants[i];
+		const char *off = why_off(state, item, seals_creds);
+
+		json_object_set_new(all, item->name,
+				    json_pack("{s:s,s:s,s:s}", "title", item->title, "state",
+					      off ? "off" : "partial", "reason",
+					      off ?: why_partial(state, item, seals_creds)));
+	}
+	return all;
+}
+
+/* What an attached module lacks against a rewritten one. */
+json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
+{
+	json_t *lacks = json_array();
+
+	if (module->is_built_in) {
+		add_text(
+			lacks,
+			"its variables share pages with the core's, and so have the core's key; each write to one is a fault");
+		add_text(lacks, "what it allocated before apply stays in the general heap");
+	} else if (uses_keys(state)) {
+		add_text(lacks, "the privileged instructions that it means to use have no guard");
+		add_text(lacks, "its hidden sequences are mended only at run time");
+		add_text(
+			lacks,
+			"what it allocated before it was attached, and its buffers for file names, stay in the general heap");
+	}
+	if (module->ungated_calls)
+		add_text(lacks,
+			 module->is_built_in
+				 ? "%u of its calls are static, short or patched, and have no gate"
+				 : "%u of its calls are static calls, which have no gate",
+			 module->ungated_calls);
+	if (module->unhooked_entries)
+		add_text(
+			lacks,
+			"%u of its %u entries have no ftrace site, and run with their caller's rights",
+			module->unhooked_entries, module->entries);
+	if (module->tasks_inside)
+		add_text(
+			lacks,
+			"tasks that were inside before, such as %s, keep the core's rights until they leave",
+			FIELD(module->task_inside));
+	add_text(lacks, "each entry costs an ftrace hook");
+	return lacks;
+}
+
+static void add_missed(json_t *problems)
+{
+	json_t *rules = rules_in_use(), *unconfined = modules_that_are(KD_UNCONFINED), *item;
+	size_t i;
+
+	json_array_foreach(rules, i, item)
+		if (!strcmp(string_at(item, "state"), "missed"))
+			add_text(
+				problems,
+				"the %s on %s (line %s) is not in force: its module is another build, or its hook has been taken out",
+				string_at(item, "kind"), string_at(item, "function"),
+				rule_line(item));
+	json_array_foreach(unconfined, i, item)
+		add_text(problems, "the stock %s is loaded and not confined; see events",
+			 json_string_value(item));
+}
+
+/* Ways in which less is in force than was applied. */
+json_t *problems_of(const struct kd_status *state, const struct kd_tables *tables,
+		    const struct kd_creds *creds)
+{
+	bool keys = uses_keys(state);
+	const struct {
+		unsigned long count;
+		const char *what;
+	} faults[] = {
+		{ keys ? state->cpus - state->cpus_with_keys : 0, "CPUs do not enforce the keys" },
+		{ state->changed_sites,
+		  "of the monitor's patches to the kernel have been overwritten" },
+		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
+		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
+		{ tables->unkeyed, "page tables have no key; run apply again" },
+		{ creds->unkeyed, "tasks have a cred with no key; revert, and apply again" },
+		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
+		{ state->unjudged_calls,
+		  "calls got past a rule on a function with no ftrace site, while another kprobe's handler was running" },
+	};
+	json_t *problems = json_array();
+
+	if (state->stepped_down)
+		add_text(problems, "protection has stepped down for a livepatch; see events");
+	if (state->mode == KD_OFF)
+		return problems;
+	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
+		if (faults[i].count)
+			add_text(problems, "%lu %s", faults[i].count, faults[i].what);
+	add_missed(problems);
+	return problems;
+}
+
+static void explain_idle(const struct kd_status *state, json_t *notes)
+{
+	json_t *rewritten = modules_that_are(KD_REWRITTEN);
+
+	if (state->stuck_hooks)
+		add_text(notes, "the idle gatekeeper stays, " STUCK_HOOKS);
+	if (state->lingering)
+		add_text(
+			notes,
+			"the idle gatekeeper stays until tasks have returned through its gates (%u, the first %s); run revert again later",
+			state->lingering, FIELD(state->lingering_task));
+	if (json_array_size(rewritten))
+		add_text(notes, "the idle gatekeeper stays while rewritten modules are loaded: %s",
+			 joined(rewritten));
+	else if (!state->lingering && !state->stuck_hooks)
+		add_text(
+			notes,
+			"the gatekeeper is loaded but idle, and no policy is in force, as an apply or revert has not finished; " FINISH_OR_CLEAR);
+}
+
+static void explain_kpatch(const struct kd_status *state, json_t *notes)
+{
+	const char *way_out =
+		state->mode == KD_OFF ? FINISH_OR_CLEAR : "run apply again, or revert";
+
+	if (kpatch_is("transition"))
+		add_text(notes, "the runtime kpatch is being switched %s, and waits for %s; %s",
+			 kpatch_is("enabled") ? "on" : "off", blocking_task(), way_out);
+	else if (is_loaded(KPATCH) && !kpatch_is("enabled"))
+		add_text(notes, "the runtime kpatch is loaded but disabled; %s", way_out);
+	else if (is_loaded(KPATCH) && !uses_keys(state))
+		add_text(
+			notes,
+			"the runtime kpatch is enabled with no keys to open, as an apply or revert has not finished; %s",
+			way_out);
+	else if (!is_loaded(KPATCH) && uses_keys(state))
+		add_text(
+			notes,
+			"without the runtime kpatch, protection is whole and patching code is slower");
+}
+
+json_t *notes_of(const struct kd_status *state)
+{
+	json_t *notes = json_array(), *trusted = trusted_in_use(), *programs = programs_in_use(),
+	       *name;
+	const char *key;
+	size_t i;
+
+	if (state->mode == KD_OFF && is_loaded(GATEKEEPER))
+		explain_idle(state, notes);
+	explain_kpatch(state, notes);
+	json_object_foreach(programs, key, name)
+		if (!json_integer_value(json_object_get(name, "tasks")))
+			add_text(notes, "no task belongs to the program %s", key);
+	if (uses_keys(state))
+		add_iommu_note(notes);
+	if (state->has_pti)
+		add_text(
+			notes,
+			"page-table isolation is on, so the entry code can be read, and its loads of CR3 have no guard; no CPU with PKS needs pti=on");
+	if (state->lacks_vmap_hook)
+		add_text(
+			notes,
+			"in this kernel a mapping by vmap gets a key only for a compartment's own call and heap; I6 does not hold for others");
+	if (state->has_kexec_page)
+		add_text(
+			notes,
+			"a kernel is loaded for kexec or kdump, and the page with its last step is executable, with no key and no guards; I2 and I4 do not hold there");
+	if (state->traced)
+		add_text(
+			notes,
+			"a tracer, a kprobe or a livepatch has been in use, and hijacked code in a strict compartment can pass for one; when they have gone, run apply again");
+	if (uses_keys(state))
+		json_array_foreach(trusted, i, name)
+			add_text(notes, "%s is trusted: it " TRUST_WEAKENS,
+				 json_string_value(name));
+	return notes;
+}

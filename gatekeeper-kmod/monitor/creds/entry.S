@@ -1,0 +1,134 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* What the kernel's stores to creds are turned into, and what each system call begins with. */
+#include "asm.h"
+#include "pks/cpu.h"
+#include "creds/creds.h"
+
+#define USAGE_FORM (KD_FORM_LOCKED + KD_FORM_SIZE * (2 + SIZE__cred__usage / 8))
+
+	.text
+
+/* The address is in %rsi. Above the return address lie the form, that register and the value. */
+global_function kd_cred_store
+	.irp	register, rdi, rdx, rcx, r8, r9, r10, r11
+	push	%\register
+	.endr
+	/* struct kd_store */
+	pushfq
+	push	%rax
+	pushq	12 * 8(%rsp)
+	pushq	11 * 8(%rsp)
+	push	%rsi
+	mov	%rsp, %rdi
+	call	kd_checked_cred_store
+	add	$2 * 8, %rsp
+	pop	%rax
+	mov	%rax, 12 * 8(%rsp)
+	pop	%rax
+	popfq
+	.irp	register, r11, r10, r9, r8, rcx, rdx, rdi
+	pop	%\register
+	.endr
+	return_plainly
+end kd_cred_store
+
+/*
+ * Take a reference from the stash, or put one there, if it holds from `least` on and is not at the
+ * end of its range. %rsi has the count's address. The flags are those of a count that stays above 0.
+ */
+.macro count name, step, least, operation
+global_function \name
+	push	%rax
+	push	%rcx
+	push	%rdx
+	/* A compartment cannot write the stashes. */
+	testb	$2 << (2 * KD_KEY_CORE), WORD
+	jnz	1f
+	imul	$KD_STASH_FACTOR, %esi, %ecx
+	shr	$KD_STASH_HASH_SHIFT, %ecx
+	and	kd_stash_mask(%rip), %ecx
+	add	kd_stashes(%rip), %rcx
+	mov	(%rcx), %rax
+2:	lea	-\least(%rax), %rdx
+	sub	%rsi, %rdx
+	cmp	$KD_STASH_MOST - 1, %rdx
+	jae	1f
+	lea	\step(%rax), %rdx
+	lock cmpxchg %rdx, (%rcx)
+	jne	2b
+	and	$KD_STASH_MOST, %edx
+	pop	%rdx
+	pop	%rcx
+	pop	%rax
+	return_plainly
+1:	pop	%rdx
+	pop	%rcx
+	pop	%rax
+	push	$1
+	push	%rsi
+	push	$\operation + USAGE_FORM
+	call	kd_cred_store
+	lea	3 * 8(%rsp), %rsp
+	return_plainly
+end \name
+.endm
+
+	count	kd_cred_get, -1, 2, KD_STORE_INC
+	count	kd_cred_put, 1, 1, KD_STORE_DEC
+
+/* The flag is set only in a cred that lives for one system call, and that store may fault. */
+global_function kd_cred_clear_and_get
+	cmpl	$0, OFFSET__cred__non_rcu - OFFSET__cred__usage(%rsi)
+	je	kd_cred_get
+	movl	$0, OFFSET__cred__non_rcu - OFFSET__cred__usage(%rsi)
+	jmp	kd_cred_get
+end kd_cred_clear_and_get
+
+/* The entry code has saved the program's registers, and interrupts are off. */
+.macro compare_with_roll handler
+	mov	%gs:KD_CURRENT_TASK_PLACE(%rip), %rax
+	mov	%rax, %rcx
+	shr	$KD_ROLL_SHIFT, %rcx
+	and	kd_roll_mask(%rip), %rcx
+	add	kd_roll(%rip), %rcx
+	cmp	(%rcx), %rax
+	jne	1f
+	mov	8(%rcx), %rcx
+	cmp	OFFSET__task_struct__cred(%rax), %rcx
+	jne	1f
+	cmp	OFFSET__task_struct__real_cred(%rax), %rcx
+	je	\handler
+1:	push	%rdi
+	push	%rsi
+	call	kd_system_call_is_refused
+	pop	%rsi
+	pop	%rdi
+.endm
+
+/* These take the call's number from the saved registers. */
+.macro system_call_32 handler
+	compare_with_roll "\handler"
+	jmp	\handler
+.endm
+
+/* This one is given it, before or after the address of those. */
+.macro system_call handler
+	compare_with_roll "\handler"
+	test	%al, %al
+	jz	\handler
+	lea	8(%rsp), %rax
+	mov	$-1, %rcx
+	cmp	%rax, %rsi
+	cmove	%rcx, %rdi
+	cmovne	%rcx, %rsi
+	jmp	\handler
+.endm
+
+.macro hook number, handler, kind
+global_function kd_system_call_\number
+	\kind	"\handler"
+end kd_system_call_\number
+.endm
+
+#define HOOK(call, handler, kind, number) hook number, QUOTE(handler), kind;
+	KD_SYSTEM_CALL_SITES(HOOK)

@@ -1,0 +1,150 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Each open file holds a reference to a cred, and a change of the count would cost two writes of
+ * PKRS. So references are taken in advance, and entry.S hands those out and takes them back.
+ * They are real ones, so code that knows nothing of this stays right.
+ */
+#include "monitor.h"
+
+#define BATCH 32
+/* How long a stash can keep a cred from being freed. */
+#define MILLISECONDS 1000
+
+#define FEWEST_STASHES 512UL
+#define STASHES_PER_CPU 64
+
+struct kd_stash {
+	ulong word;
+} __attribute__((aligned(1 << KD_STASH_SHIFT)));
+
+static struct kd_stash few_stashes[FEWEST_STASHES] __core_writes;
+/* entry.S reads the mask first, and may be preempted before it reads the table. */
+struct kd_stash *kd_stashes = few_stashes;
+u32 kd_stash_mask = sizeof(few_stashes) - sizeof(struct kd_stash);
+
+extern u32 __num_online_cpus;
+void __put_cred(union cred *cred);
+
+static bool any_in_use __core_writes;
+
+static ulong *stash_of(const union cred *cred)
+{
+	u32 usage = (ulong)cred + OFFSET__cred__usage;
+	u32 offset = usage * KD_STASH_FACTOR >> KD_STASH_HASH_SHIFT & load_acquire(kd_stash_mask);
+
+	return (void *)READ_ONCE(kd_stashes) + offset;
+}
+
+/* More CPUs run more tasks at once, whose creds should seldom meet. Every stash is still empty. */
+void kd_stashes_start(void)
+{
+	ulong count = FEWEST_STASHES;
+	struct kd_stash *table;
+
+	while (count < 1UL << KD_STASH_MOST_BITS && count < STASHES_PER_CPU * __num_online_cpus)
+		count *= 2;
+	if (count == FEWEST_STASHES || !(table = vzalloc(count * sizeof(*table))))
+		return;
+	kd_set(kd_stashes, table);
+	if (kd_retag((ulong)table, count * sizeof(*table), KD_KEY_CORE))
+		kd_set(kd_stash_mask, (count - 1) * sizeof(*table));
+}
+
+static void await_readers(void)
+{
+	synchronize_rcu_tasks();
+	/* For interrupts on idle CPUs. */
+	synchronize_rcu();
+}
+
+/* Every stash is empty again, and no page has a key. */
+void kd_stashes_dissolve(void)
+{
+	struct kd_stash *table = kd_stashes;
+
+	if (table == few_stashes)
+		return;
+	WRITE_ONCE(kd_stash_mask, sizeof(few_stashes) - sizeof(*table));
+	await_readers();
+	WRITE_ONCE(kd_stashes, few_stashes);
+	await_readers();
+	vfree(table);
+}
+
+static bool is_of(ulong word, union cred *cred)
+{
+	return word && (word & ~KD_STASH_MOST) == (ulong)kd_usage_of(cred);
+}
+
+bool kd_is_stashed(union cred *cred)
+{
+	return is_of(READ_ONCE(*stash_of(cred)), cred);
+}
+
+/* Interrupts off, with the key open. The caller has a reference, so the count never gets to 0. */
+void kd_stash_fill(union cred *cred)
+{
+	ulong *stash = stash_of(cred), old = READ_ONCE(*stash);
+	kd_usage *usage = kd_usage_of(cred);
+
+	/* One with this flag lives for a single system call. */
+	if ((ulong)usage & KD_STASH_MOST || cred->non_rcu || (old && !is_of(old, cred)))
+		return;
+	atomic_add(*usage, BATCH);
+	if (__atomic_compare_exchange_n(stash, &old, (ulong)usage | BATCH, false, __ATOMIC_SEQ_CST,
+					__ATOMIC_RELAXED))
+		atomic_add(*usage, -(old & KD_STASH_MOST));
+	else
+		atomic_add(*usage, -BATCH);
+	if (!READ_ONCE(any_in_use)) {
+		WRITE_ONCE(any_in_use, true);
+		kd_keeper_wake();
+	}
+}
+
+/* The core can write a stash, so what it holds is not taken on trust. */
+static void release(ulong word)
+{
+	union cred *cred = (void *)(word & ~KD_STASH_MOST) - OFFSET__cred__usage;
+	struct kd_held held;
+	bool is_last;
+
+	if (!word || kd_cred_at((ulong)cred) != cred)
+		return;
+	held = kd_creds_enter();
+	is_last = !atomic_add(*(kd_usage *)kd_usage_of(cred), -(word & KD_STASH_MOST));
+	kd_leave(held);
+	if (is_last)
+		__put_cred(cred);
+}
+
+/* A task is about to give this one up. */
+void kd_stash_empty(union cred *cred)
+{
+	ulong *stash = stash_of(cred), old = READ_ONCE(*stash);
+
+	while (is_of(old, cred))
+		if (__atomic_compare_exchange_n(stash, &old, 0, false, __ATOMIC_SEQ_CST,
+						__ATOMIC_RELAXED))
+			return release(old);
+}
+
+void kd_stashes_empty(void)
+{
+	__atomic_store_n(&any_in_use, false, __ATOMIC_SEQ_CST);
+	kd_for_each(stash, kd_stashes, kd_stashes + (kd_stash_mask >> KD_STASH_SHIFT) + 1)
+		if (READ_ONCE(stash->word))
+			release(__atomic_exchange_n(&stash->word, 0, __ATOMIC_SEQ_CST));
+}
+
+/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+long kd_stashes_tend(void)
+{
+	static struct kd_timer timer __core_writes;
+
+	if (kd_timer_ends(&timer))
+		kd_stashes_empty();
+	if (!timer.due && READ_ONCE(any_in_use))
+		kd_timer_start(&timer, MILLISECONDS);
+	return kd_timer_left(&timer);
+}

@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The roll says which cred each task was last given, and each system call begins by comparing. A
+ * task's own pointers cannot be sealed, since they lie among its busiest data.
+ */
+#include "monitor.h"
+
+#define LEAST_ROWS 4096UL
+/* Twice the number of process IDs that there can be. */
+#define MOST_ROWS (8UL << 20)
+/* No task takes fewer pages, with its stack. */
+#define TASK_PAGES 6
+/* In each table. The keeper adds the next when a task needs more than half as many in the last. */
+#define PROBES 32
+/* In rows. Tasks lie close together, so the next place to try lies far away. */
+#define STRIDE 0x9e3779b1UL
+#define ENOSYS 38
+
+extern int max_threads;
+extern const ulong _totalram_pages;
+extern char do_syscall_64[];
+void ct_irq_enter(void);
+void ct_irq_exit(void);
+
+/* entry.S reads these, with interrupts off. No task is in the first row for a start. */
+static const struct kd_row nobody;
+const struct kd_row *kd_roll = &nobody;
+ulong kd_roll_mask;
+
+/* Sleeps. A table that could not be keyed is not used, and is keyed at the next attempt. */
+static bool add_table(ulong bytes)
+{
+	struct kd_roll_table *table = &kd_vault->roll[kd_vault->roll_tables];
+	u32 previous = kd_creds_open();
+	bool is_added = (table->rows = table->rows ?: vzalloc(bytes)) &&
+			kd_retag((ulong)table->rows, bytes, KD_KEY_SEALED);
+
+	if (is_added) {
+		table->mask = bytes - sizeof(struct kd_row);
+		store_release(kd_vault->roll_tables, kd_vault->roll_tables + 1);
+	}
+	WRITE_ONCE(kd_vault->roll_is_crowded, false);
+	kd_creds_close(previous);
+	return is_added;
+}
+
+/* A system call is quickest for a task in the first table, so that has room for all as a rule. */
+bool kd_roll_start(void)
+{
+	ulong rows = LEAST_ROWS;
+
+	while (rows < MOST_ROWS && rows < 2UL * max_threads && rows < _totalram_pages / TASK_PAGES)
+		rows *= 2;
+	if (!add_table(rows * sizeof(struct kd_row)))
+		return false;
+	kd_set(kd_roll, kd_vault->roll->rows);
+	kick_all_cpus_sync();
+	kd_set(kd_roll_mask, kd_vault->roll->mask);
+	return true;
+}
+
+/* In the keeper. */
+void kd_roll_tend(void)
+{
+	u32 count = kd_vault->roll_tables;
+
+	if (READ_ONCE(kd_vault->roll_is_crowded) && count < KD_ROLL_TABLES)
+		add_table(2 * (kd_vault->roll[count - 1].mask + sizeof(struct kd_row)));
+}
+
+void kd_roll_stop(void)
+{
+	kd_set(kd_roll_mask, 0);
+	kick_all_cpus_sync();
+	kd_set(kd_roll, &nobody);
+	kick_all_cpus_sync();
+}
+
+void kd_roll_dissolve(void)
+{
+	kd_for_each(table, kd_vault->roll, kd_vault->roll + KD_ROLL_TABLES)
+		vfree(table->rows);
+}
+
+static struct kd_row *probe(const union task_struct *task, ulong attempt)
+{
+	const struct kd_roll_table *table = &kd_vault->roll[attempt / PROBES];
+	ulong offset = ((ulong)task >> KD_ROLL_SHIFT) + attempt * STRIDE * sizeof(struct kd_row);
+
+	return (void *)table->rows + (offset & table->mask);
+}
+
+static ulong all_probes(void)
+{
+	return load_acquire(kd_vault->roll_tables) * PROBES;
+}
+
+/* A task's row, or NULL. Interrupts off. */
+struct kd_row *kd_row_of(const union task_struct *task)
+{
+	for (ulong attempt = 0, end = all_probes(); attempt < end; attempt++)
+		if (READ_ONCE(probe(task, attempt)->task) == task)
+			return probe(task, attempt);
+	return NULL;
+}
+
+/*
+ * Add a row for a task that has none, with the cred that it has. If there is no room, the task
+ * tries again at each of its system calls. Interrupts off, with the key open.
+ */
+void kd_row_add(const union task_struct *task)
+{
+	ulong attempt = 0, end = all_probes();
+
+	for (; attempt < end; attempt++) {
+		struct kd_row *row = probe(task, attempt);
+		const union task_struct *found = NULL;
+
+		if (__atomic_compare_exchange_n(&row->task, &found, task, false, __ATOMIC_RELAXED,
+						__ATOMIC_RELAXED) ||
+		    found == task) {
+			row->cred = kd_creds_of(task)->real_cred;
+			break;
+		}
+	}
+	if (attempt >= end - PROBES / 2 && !READ_ONCE(kd_vault->roll_is_crowded)) {
+		WRITE_ONCE(kd_vault->roll_is_crowded, true);
+		kd_keeper_wake();
+	}
+}
+
+/* Note the cred that a task has. Called by the task or by apply, with interrupts off and the key.
+ */
+void kd_roll_record(const union task_struct *task)
+{
+	bool is_contested = READ_ONCE(kd_vault->is_enrolling);
+	struct kd_row *row;
+
+	if (is_contested)
+		kd_spin_lock(&kd_vault->enrolment_locked);
+	if ((row = kd_row_of(task)))
+		row->cred = READ_ONCE(kd_creds_of(task)->real_cred);
+	else
+		kd_row_add(task);
+	if (is_contested)
+		store_release(kd_vault->enrolment_locked, false);
+}
+
+/*
+ * Interrupts off. If this task's pointers are not as its row says, report that and put them right.
+ * Inside a system call, `cred` may be another for a good reason.
+ */
+bool kd_roll_refuses(struct kd_row *row, bool may_override)
+{
+	union task_creds *task = kd_creds_of(current_task());
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	bool audit = kd_is_auditing(rules), is_real = may_override || task->cred == row->cred;
+	struct kd_held held;
+
+	if ((is_real && task->real_cred == row->cred) || !READ_ONCE(kd_creds_sealed))
+		return false;
+	kd_report(&(struct kd_violation){
+		.rights = KD_RIGHTS_CORE,
+		.owner = KD_CREDS_OWNER,
+		.source = (ulong)do_syscall_64,
+		.address = (ulong)(is_real ? &task->real_cred : &task->cred),
+		.target = is_real ? "task_struct.real_cred" : "task_struct.cred",
+		.access = KD_WRITE,
+		.action = audit ? KD_LOGGED : kd_response(rules, KD_RIGHTS_CORE),
+	});
+	if (audit) {
+		held = kd_creds_enter();
+		row->cred = task->real_cred;
+		kd_leave(held);
+		return false;
+	}
+	/* The task's own references are still with that one. */
+	store_release(task->real_cred, row->cred);
+	if (!may_override)
+		store_release(task->cred, row->cred);
+	return true;
+}
+
+/*
+ * At the start of a system call, with interrupts off and before the kernel's own entry work. The
+ * task is not in its first place, or has another cred. Returns whether the call is to be left out.
+ */
+bool kd_system_call_is_refused(void)
+{
+	const union task_struct *task = current_task();
+	struct kd_row *row;
+	bool is_refused;
+
+	if (!READ_ONCE(kd_creds_sealed))
+		return false;
+	/* It was being forked during apply, or while the roll was full. */
+	if (!(row = kd_row_of(task))) {
+		struct kd_held held = kd_creds_enter();
+
+		kd_row_add(task);
+		kd_leave(held);
+		return false;
+	}
+	if (kd_creds_of(task)->cred == row->cred && kd_creds_of(task)->real_cred == row->cred)
+		return false;
+	ct_irq_enter();
+	is_refused = kd_roll_refuses(row, false);
+	ct_irq_exit();
+	if (is_refused) {
+		kd_user_regs()->orig_ax = -1;
+		kd_user_regs()->ax = -ENOSYS;
+	}
+	return is_refused;
+}

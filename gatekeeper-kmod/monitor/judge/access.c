@@ -1,0 +1,185 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Find out what an instruction accesses, and carry out a run of a string instruction. */
+#include "x86/insn.h"
+
+#define X86_TRAP_PF 14
+#define OP_STORE_SEGMENT 0x8c
+#define WIDEST_VECTOR 64
+
+int insn_rip_relative(union insn *insn);
+int fixup_exception(struct pt_regs *regs, int trap, ulong error, ulong address);
+
+bool kd_insn_decode(union insn *insn, const struct pt_regs *regs)
+{
+	u32 previous = kofferdam_open_code();
+	int error =
+		insn_decode(insn, (void *)regs->ip, MAX_INSN_SIZE, ENUM__insn_mode__INSN_MODE_64);
+
+	kofferdam_close(previous);
+	return !error;
+}
+
+/* Needs readable code, which may end with its page. */
+bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
+{
+	u8 copy[MAX_INSN_SIZE], size = sizeof(copy), at;
+	union insn insn;
+
+	while (size && copy_from_kernel_nofault(copy, code, size))
+		size--;
+	if (insn_decode(&insn, copy, size, ENUM__insn_mode__INSN_MODE_64))
+		return false;
+	*layout = (struct kd_layout){ .size = insn.length };
+	at = layout->opcode =
+		BYTES_AT(insn, OFFSET__insn__prefixes) + BYTES_AT(insn, OFFSET__insn__rex_prefix);
+	at += BYTES_AT(insn, OFFSET__insn__vex_prefix) + BYTES_AT(insn, OFFSET__insn__opcode);
+	layout->modrm = BYTES_AT(insn, OFFSET__insn__modrm) ? at : 0;
+	at += BYTES_AT(insn, OFFSET__insn__modrm) + BYTES_AT(insn, OFFSET__insn__sib);
+	layout->displacement_size = BYTES_AT(insn, OFFSET__insn__displacement);
+	layout->displacement = layout->displacement_size ? at : 0;
+	at += layout->displacement_size;
+	layout->immediate_size = insn.length - at;
+	layout->immediate = layout->immediate_size ? at : 0;
+	return true;
+}
+
+/* Is the address in the instruction itself, so that no caller can have chosen it? */
+bool kd_access_is_named(const struct pt_regs *regs)
+{
+	union insn insn;
+
+	return kd_insn_decode(&insn, regs) && insn_rip_relative(&insn);
+}
+
+/* Of its memory operand, or more; 0 for the few that must never be stepped. */
+static ulong operand_size(const union insn *insn)
+{
+	u32 opcode = opcode_of(insn), last = opcode >> 8, digit = digit_of(insn);
+
+	if (BYTES_AT(*insn, OFFSET__insn__vex_prefix))
+		return WIDEST_VECTOR;
+	/* A load of %ss puts the trap off by an instruction, and the FPU saves whole states. */
+	if (opcode == 0x8e || (opcode & ~7) == 0xd8)
+		return 0;
+	if (opcode == OP_STORE_SEGMENT)
+		return sizeof(u16);
+	if ((u8)opcode != 0x0f)
+		return opcode & 1 ? insn->opnd_bytes : 1;
+	switch (last) {
+	case 0x00 ... 0x01:
+	case 0xae:
+		return 0;
+	case 0x90 ... 0x9f:
+	case 0xb0:
+	case 0xc0:
+		return 1;
+	case 0xc7:
+		return digit == 1 ? 2 * insn->opnd_bytes : 0;
+	case 0xa3 ... 0xad:
+	case 0xb1 ... 0xbf:
+	case 0xc1 ... 0xc3:
+		return insn->opnd_bytes;
+	}
+	return 16;
+}
+
+/* How many bytes the instruction takes from the address on; 0 unless it writes only those. */
+ulong kd_access_size(const struct kd_violation *violation)
+{
+	struct pt_regs *regs = violation->regs;
+	ulong size, address, *bit;
+	union insn insn;
+
+	if (!kd_insn_decode(&insn, regs) || insn.addr_bytes != sizeof(address))
+		return 0;
+	size = operand_size(&insn);
+	switch (opcode_of(&insn)) {
+	case OP_FIRST_STRING ... OP_LAST_STRING:
+		/* Its source, if the compartment could write the destination itself. */
+		address =
+			violation->access == KD_READ &&
+					!(kd_pkrs_of(violation->rights) >> 2 * kd_key_at(regs->di) &
+					  3) &&
+					!(kd_pkrs_of(violation->rights) >>
+						  2 * kd_key_at(regs->di + size - 1) &
+					  3)
+				? regs->si
+				: regs->di;
+		break;
+	case OP_BTS:
+	case OP_BTR:
+	case OP_BTC:
+		if (!(bit = register_operand(&insn, regs)))
+			return 0;
+		address = (ulong)insn_get_addr_ref(&insn, regs) +
+			  ((long)(*bit << (64 - 8 * size)) >> (64 - 8 * size + 3) & -size);
+		break;
+	default:
+		address = BYTES_AT(insn, OFFSET__insn__modrm)
+				  ? (ulong)insn_get_addr_ref(&insn, regs)
+				  : 0;
+	}
+	return address == violation->address ? size : 0;
+}
+
+/* If the code is prepared for this access to fail, let it fail. */
+bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address)
+{
+	u32 previous = kofferdam_open_code();
+	bool prepared = fixup_exception(regs, X86_TRAP_PF, error & ~PF_KEY, address);
+
+	kofferdam_close(previous);
+	return prepared;
+}
+
+/*
+ * Not from a user, or from what the code could not read itself. A copy onto its own source repeats
+ * a pattern, and one of 32-bit words may be from a device; a wider copy would do neither right.
+ */
+static bool can_copy(const struct kd_violation *violation, ulong width, ulong size)
+{
+	ulong source = violation->regs->si;
+
+	return source >= page_offset_base && width != sizeof(u32) &&
+	       violation->address - source >= size &&
+	       !(kd_pkrs_of(violation->rights) & KD_ACCESS_DISABLE(kd_key_at(source)));
+}
+
+/*
+ * A single step carries out one round of a string instruction. This does as many as fit in `room`,
+ * which ends with the page at the latest. Returns how many bytes it has written, if any.
+ */
+ulong kd_access_repeat(const struct kd_violation *violation, ulong room)
+{
+	struct pt_regs *regs = violation->regs;
+	ulong address = violation->address, width, size;
+	u32 opcode, previous;
+	union insn insn;
+
+	if (regs->di != address || regs->cx < 2 || room <= sizeof(u64) ||
+	    regs->flags & X86_EFLAGS_DF || !kd_insn_decode(&insn, regs) ||
+	    !insn_has_rep_prefix(&insn) || insn.addr_bytes != sizeof(address))
+		return 0;
+	opcode = opcode_of(&insn);
+	width = opcode & 1 ? insn.opnd_bytes : 1;
+	opcode &= ~1;
+	if (opcode == OP_MOVS && PAGE_SIZE - regs->si % PAGE_SIZE < room)
+		room = PAGE_SIZE - regs->si % PAGE_SIZE;
+	size = (room / width < regs->cx ? room / width : regs->cx) * width;
+	if (opcode != OP_STOS && (opcode != OP_MOVS || !can_copy(violation, width, size)))
+		return 0;
+	previous = kd_is_private_key(violation->key) ||
+				   (opcode == OP_MOVS && kd_is_private_key(kd_key_at(regs->si)))
+			   ? kd_open(KD_RIGHTS_OPEN)
+			   : 0;
+	if (opcode == OP_STOS)
+		for (ulong at = 0; at < size; at++)
+			((volatile u8 *)address)[at] = regs->ax >> 8 * (at & (width - 1));
+	else if (copy_from_kernel_nofault((void *)address, (void *)regs->si, size))
+		size = 0;
+	kofferdam_close(previous);
+	regs->di += size;
+	regs->si += opcode == OP_MOVS ? size : 0;
+	regs->cx -= size / width;
+	return size;
+}

@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The kernel's kprobes. */
+#pragma once
+
+#include "x86/insn.h"
+
+union kprobe {
+	BYTES(SIZE__kprobe);
+	/* In its bucket of kprobe_table. */
+	const union kprobe *next;
+	MEMBER(kprobe, addr, ulong);
+	MEMBER(kprobe, nmissed, ulong);
+	MEMBER(kprobe, pre_handler, int (*)(union kprobe *, struct pt_regs *));
+	MEMBER(kprobe, post_handler, void (*)(union kprobe *, struct pt_regs *, ulong));
+};
+
+const u8 *kd_unprobed(const u8 *code, u8 buffer[MAX_INSN_SIZE]);
+const union kprobe *kd_find_probe(bool (*matches)(const union kprobe *probe));

@@ -1,0 +1,344 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Where are the tasks? Each of these needs kd_lock. */
+#include "kernel/tasks.h"
+
+#define DEEPEST_TRACE 256
+#define TASK_INTERRUPTIBLE 0x001
+#define TASK_NOLOAD 0x400
+
+extern union task_struct init_task;
+int wake_up_state(union task_struct *task, u32 state);
+u32 stack_trace_save_tsk(union task_struct *task, ulong *entries, u32 size, u32 skip);
+
+union counted_task {
+	MEMBER(task_struct, start_time, u64);
+	MEMBER(task_struct, nvcsw, ulong);
+	MEMBER(task_struct, nivcsw, ulong);
+};
+
+/* A task, and how often it had left a CPU when its stack was found clear. */
+struct clear_task {
+	const union task_struct *task;
+	u64 start_time;
+	ulong switches;
+};
+
+extern char init_pid_ns[];
+extern int nr_threads;
+void *find_ge_pid(int number, void *namespace);
+int pid_nr_ns(void *pid, void *namespace);
+union task_struct *pid_task(void *pid, u32 type);
+
+char kd_awaited_task[KD_NAME_SIZE] __core_writes;
+static ulong trace[DEEPEST_TRACE] __core_writes;
+/* From kd_survey_begin() to kd_survey_end(), by PID. Of two tasks with one row, the last has it. */
+static struct clear_task *clear_tasks __core_writes;
+static u32 clear_bits __core_writes;
+/* The first that the last exact search found in a gate. */
+static char lingerer[KD_NAME_SIZE] __core_writes;
+
+static void name_task(char name[KD_NAME_SIZE], const union task_struct *task)
+{
+	snprintf(name, KD_NAME_SIZE, "%.15s[%d]", task->comm, task->pid);
+}
+
+/* Needs RCU, or all CPUs stopped. */
+void kd_search_tasks(struct kd_search *search,
+		     bool (*matches)(union task_struct *task, const struct kd_search *search))
+{
+	search->count = 0;
+	kd_list_for_each(leader, union task_struct, &init_task.tasks, tasks) {
+		const struct list_head *threads =
+			(void *)(leader->signal + OFFSET__signal_struct__thread_head);
+
+		kd_list_for_each(task, union task_struct, threads, thread_node)
+			if (matches(task, search) && !search->count++)
+				name_task(search->first, task);
+	}
+}
+
+struct look {
+	const struct kd_search *search;
+	bool found;
+};
+
+static bool look_at(void *cookie, ulong address)
+{
+	struct look *look = cookie;
+
+	look->found = look->search->is_at(look->search, address);
+	return !look->found;
+}
+
+static bool is_preempted_at(union task_struct *task, const struct kd_search *search)
+{
+	struct look look = { search, false };
+
+	if (task->bytes[OFFSET__task_struct__on_rq])
+		arch_stack_walk(look_at, &look, task, NULL);
+	return look.found;
+}
+
+/* All CPUs stopped. For code in which no task can go to sleep. */
+void kd_find_runnable(struct kd_search *search)
+{
+	kd_search_tasks(search, is_preempted_at);
+}
+
+bool kd_is_running(const union task_struct *task)
+{
+	return load_acquire(task->bytes[OFFSET__task_struct__on_cpu]);
+}
+
+/* How often a task has left a CPU. */
+ulong kd_switches_of(const union task_struct *task)
+{
+	const union counted_task *counted = (const void *)task;
+
+	return load_acquire(counted->nvcsw) + load_acquire(counted->nivcsw);
+}
+
+/* Where the unwinder gives up, as it does in BPF code, any word of the stack may be a frame. */
+static bool has_word_at(const union task_struct *task, const struct kd_search *search)
+{
+	const ulong *word = READ_ONCE(*(ulong **)(task->bytes + OFFSET__task_struct__thread__sp));
+	const ulong *end = (ulong *)(((ulong)word | (KD_THREAD_SIZE - 1)) + 1);
+
+	/* The task may end meanwhile, and its stack be unmapped. */
+	for (ulong value; word < end && !copy_from_kernel_nofault(&value, word, sizeof(value));
+	     word++)
+		if (search->is_at(search, value))
+			return true;
+	return false;
+}
+
+/* The answer holds if the task does not run meanwhile. */
+static bool has_frame_at(union task_struct *task, const struct kd_search *search)
+{
+	int count = stack_trace_save_tsk_reliable(task, trace, DEEPEST_TRACE);
+
+	if (count < 0)
+		return has_word_at(task, search);
+	kd_for_each(address, trace, trace + count)
+		if (search->is_at(search, *address))
+			return true;
+	return false;
+}
+
+static struct clear_task as_of_now(const union task_struct *task)
+{
+	const union counted_task *counted = (const void *)task;
+
+	return (struct clear_task){ task, counted->start_time, kd_switches_of(task) };
+}
+
+/* The scheduler counts a switch before it marks the task as off its CPU. */
+static bool has_not_run(const union task_struct *task, const struct clear_task *since)
+{
+	struct clear_task now;
+
+	if (kd_is_running(task))
+		return false;
+	now = as_of_now(task);
+	return !memcmp(&now, since, sizeof(now));
+}
+
+static struct clear_task *row_of(const union task_struct *task)
+{
+	return &clear_tasks[hash_address(task->pid, clear_bits)];
+}
+
+/*
+ * The task with the lowest PID from `*next` on, which then moves past it; or becomes 0 at the end.
+ * NULL if no task has that PID. Needs RCU.
+ */
+union task_struct *kd_next_task(int *next)
+{
+	void *pid = find_ge_pid(*next, init_pid_ns);
+
+	*next = pid ? pid_nr_ns(pid, init_pid_ns) + 1 : 0;
+	return pid ? pid_task(pid, ENUM__pid_type__PIDTYPE_PID) : NULL;
+}
+
+/* Like kd_search_tasks(), but it yields between tasks, and misses those that start meanwhile. */
+static void search_slowly(struct kd_search *search,
+			  bool (*matches)(union task_struct *task, const struct kd_search *search))
+{
+	search->count = 0;
+	for (int next = 1; next; kd_yield()) {
+		union task_struct *task;
+
+		__rcu_read_lock();
+		task = kd_next_task(&next);
+		if (task && matches(task, search) && !search->count++)
+			name_task(search->first, task);
+		__rcu_read_unlock();
+	}
+}
+
+static bool sleeps_at(union task_struct *task, const struct kd_search *search)
+{
+	struct clear_task before = as_of_now(task);
+
+	if (kd_is_running(task))
+		return false;
+	if (has_frame_at(task, search))
+		return has_not_run(task, &before);
+	if (clear_tasks)
+		*row_of(task) = before;
+	return false;
+}
+
+/*
+ * Unwind the tasks that are off their CPUs, with none stopped. If that finds no task, kd_find_any()
+ * for the same search has only those left to unwind that have run since. Without memory for the
+ * record, it unwinds all.
+ */
+void kd_survey_begin(struct kd_search *search)
+{
+	clear_bits = 34 - __builtin_clz(READ_ONCE(nr_threads));
+	clear_tasks = vzalloc(sizeof(*clear_tasks) << clear_bits);
+	search_slowly(search, sleeps_at);
+}
+
+void kd_survey_end(void)
+{
+	vfree(clear_tasks);
+	clear_tasks = NULL;
+}
+
+/* Only the threads that stop the CPUs are running. */
+static bool is_stopped_at(union task_struct *task, const struct kd_search *search)
+{
+	return !kd_is_running(task) && !(clear_tasks && has_not_run(task, row_of(task))) &&
+	       has_frame_at(task, search);
+}
+
+/* All CPUs stopped. It misses no task that could return to such a place. */
+void kd_find_any(struct kd_search *search)
+{
+	kd_search_tasks(search, is_stopped_at);
+}
+
+/* Frames of the module count, unless they have left it with its rights or lie inside an entry. */
+static bool came_without_gate(union task_struct *task, const struct kd_search *search)
+{
+	bool inside = false, has_rights = false;
+	u32 count = stack_trace_save_tsk(task, trace, DEEPEST_TRACE, 0);
+
+	kd_for_each(address, trace, trace + count) {
+		const struct kd_sgt_module *module = kd_module_at(*address);
+		const struct kd_sgt_gate *gate = module ? kd_gate_at(module, *address) : NULL;
+
+		if (*address == (ulong)kd_entered_return || (gate && gate->kind == KD_GATE_ENTRY))
+			inside = has_rights = false;
+		else if (gate)
+			has_rights |= gate->kind != KD_GATE_HELPER;
+		else
+			inside |= module == search->module && !has_rights;
+	}
+	return inside;
+}
+
+/* Tasks in `module` that came in through no gate. One that is running just now is not seen. */
+void kd_find_inside(struct kd_search *search)
+{
+	search_slowly(search, came_without_gate);
+}
+
+static bool is_in_gate(const struct kd_search *search __unused, ulong address)
+{
+	return within(address, kd_from_site, kd_wrapper_end) || kd_is_attached_gate(address);
+}
+
+static bool wake_if_in_gate(union task_struct *task, const struct kd_search *search)
+{
+	u32 count =
+		task->flags & PF_KTHREAD ? stack_trace_save_tsk(task, trace, DEEPEST_TRACE, 0) : 0;
+
+	kd_for_each(address, trace, trace + count)
+		if (is_in_gate(search, *address))
+			return wake_up_state(task, TASK_INTERRUPTIBLE | TASK_NOLOAD);
+	return false;
+}
+
+/* An idle thread would stay in its gate. Any wait may end early, and the next has no gate. */
+void kd_wake_lingering(void)
+{
+	search_slowly(&(struct kd_search){}, wake_if_in_gate);
+}
+
+int kd_stop_machine(int (*function)(void *), void *data)
+{
+	int result;
+
+	cpus_read_lock();
+	result = stop_machine_cpuslocked(function, data, NULL);
+	cpus_read_unlock();
+	return result;
+}
+
+static int find_any(void *search)
+{
+	kd_find_any(search);
+	return 0;
+}
+
+/* The CPUs are stopped only to confirm that there is none. */
+static void find_exactly(struct kd_search *search)
+{
+	kd_survey_begin(search);
+	if (!search->count)
+		kd_stop_machine(find_any, search);
+	kd_survey_end();
+}
+
+/* Tasks that have yet to return through the gatekeeper's code. Nothing may lead there any more. */
+void kd_find_lingering(struct kd_search *search)
+{
+	*search = (struct kd_search){ .is_at = is_in_gate };
+	find_exactly(search);
+	memcpy(lingerer, search->first, sizeof(lingerer));
+}
+
+static bool seems_to_linger(union task_struct *task, const struct kd_search *search)
+{
+	char name[KD_NAME_SIZE];
+
+	if (!kd_is_running(task))
+		return sleeps_at(task, search);
+	name_task(name, task);
+	return !strcmp(name, lingerer);
+}
+
+/* The same with no stop. A task that is running counts if kd_find_lingering() last named it. */
+void kd_peek_lingering(struct kd_search *search)
+{
+	*search = (struct kd_search){ .is_at = is_in_gate };
+	search_slowly(search, seems_to_linger);
+}
+
+/* For a search: is this frame at a hooked call that it made before the hook was in? */
+bool kd_is_unhooked(bool is_after_site, ulong address)
+{
+	static ulong callee __core_writes;
+	bool found = is_after_site && !kd_in_monitor(callee);
+
+	callee = address;
+	return found;
+}
+
+/* Wait until no task has such a frame. False if one still has after so many looks. */
+bool kd_await_none(bool (*is_at)(const struct kd_search *search, ulong address), u32 rounds)
+{
+	struct kd_search search = { .is_at = is_at };
+
+	for (; rounds; rounds--) {
+		find_exactly(&search);
+		if (!search.count)
+			return true;
+		msleep(100);
+	}
+	memcpy(kd_awaited_task, search.first, sizeof(kd_awaited_task));
+	return false;
+}

@@ -1,0 +1,411 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The order in which protection goes on, changes and goes off. It has three layers: the patches
+ * that keys need, attached modules and rules, and the keys on pages. All of this needs kd_lock.
+ */
+#include "monitor.h"
+#include "kernel/tasks.h"
+
+/* The kernel is patched for keys. */
+bool kd_keyed;
+bool kd_locked;
+/* A task may have a frame in the gatekeeper's wrapper or gates. */
+bool kd_gates_were_used;
+
+/* We hold a reference to ourselves. */
+static bool pinned;
+/* Keys went off, and not because anyone asked. */
+static bool stepped_down;
+static u32 kpatch_state;
+
+static int refuse(int error, char *refusal, const char *why)
+{
+	snprintf(refusal, KD_REFUSAL_SIZE, "%s", why);
+	return error;
+}
+
+static int explain(int error, char *refusal)
+{
+	if (error == -EBUSY)
+		refuse(error, refusal,
+		       "a kprobe or another patch is on code that the monitor patches; remove it");
+	else if (error == -ENOMEM)
+		refuse(error, refusal, "there is not enough memory; free some and try again");
+	return error;
+}
+
+/* For put_keys_on(), which waits for tasks that called an allocator before it was hooked. */
+static int explain_start(int error, char *refusal)
+{
+	if (error == -EAGAIN)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"the task %s stays inside an allocation that began before apply; try again, or end it",
+			kd_awaited_task);
+	return explain(error, refusal);
+}
+
+static int arm(u32 milliseconds, char *refusal)
+{
+	int error = kd_sites_patch(milliseconds, refusal);
+
+	if (error)
+		return explain(error, refusal);
+	if (KD_TENANTS)
+		kd_tenants_reset();
+	kd_keyed = true;
+	kd_key_failures = 0;
+	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
+	WRITE_ONCE(kofferdam_armed, KD_RIGHTS_OPEN);
+	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
+	synchronize_rcu_tasks();
+	kd_trampolines_adapt(true);
+	kd_verw_in_modules(true);
+	kd_realmode_hide(true);
+	return 0;
+}
+
+static void seal_tables(bool on __unused)
+{
+#if KD_SEALS_TABLES
+	kd_set(kd_tables_sealed, on);
+#endif
+}
+
+static int put_keys_on(void)
+{
+	int error;
+
+	if (KD_TENANTS && kd_holders_start())
+		return -ENOMEM;
+	if (!kd_pages_key_kernel()) {
+		kd_modules_key();
+		kd_pages_key_monitor();
+	}
+	if (kd_key_failures || !kd_policies_key() || kd_heap_start())
+		return -ENOMEM;
+	kd_heap_follow();
+	error = KD_SEALS_TABLES ? kd_tables_await_makers() : 0;
+	error = error ?: kd_tables_start() ?: kd_seals_follow();
+	if (error || (KD_SEALS_CREDS && (error = kd_creds_start())))
+		return error;
+	seal_tables(true);
+	return KD_STRICT ? kd_strict_start() : 0;
+}
+
+/*
+ * Keys come off first, so that from then on it does not matter which rights a task has.
+ * synchronize_rcu_tasks() waits for every task that was preempted in the middle of a gate.
+ */
+static int disarm(void)
+{
+	int error;
+
+	if (KD_STRICT)
+		kd_strict_stop();
+	if (KD_SEALS_CREDS)
+		kd_creds_stop();
+	seal_tables(false);
+	/* For whoever has been judged by the marks. */
+	if (KD_SEALS_TABLES)
+		synchronize_rcu_tasks();
+	kd_tables_stop();
+	kd_heap_stop();
+	if ((error = kd_pages_unkey()))
+		return error;
+	kd_heap_dissolve();
+	WRITE_ONCE(kd_enforcing, false);
+	WRITE_ONCE(kofferdam_armed, KD_DISARMED);
+	WRITE_ONCE(kofferdam_core, KD_DISARMED);
+	/* After this nothing lowers rights, */
+	synchronize_rcu_tasks();
+	/* after an interrupt every CPU has the core's, */
+	kick_all_cpus_sync();
+	/* and after this nothing is left that could write the rights word. */
+	synchronize_rcu_tasks();
+	kd_trampolines_adapt(false);
+	kd_verw_in_modules(false);
+	kd_realmode_hide(false);
+	error = kd_sites_restore();
+	if (error)
+		return error;
+	kd_sleepers_await();
+	kd_keyed = false;
+	return 0;
+}
+
+static void set_enforcing(bool enforcing)
+{
+	/* A guard that has let a value through must not take it for a bypass. */
+	if (enforcing && !kd_enforcing)
+		synchronize_rcu_tasks();
+	kd_set(kd_enforcing, enforcing);
+}
+
+static void count_patches(struct kd_status *status, bool of_modules)
+{
+	u32 previous = kofferdam_open_code();
+
+	mutex_lock(&text_mutex);
+	kd_patches_status(status);
+	if (of_modules)
+		kd_attached_status(status);
+	if (KD_VIEWS && of_modules)
+		kd_returns_status(status);
+	mutex_unlock(&text_mutex);
+	kofferdam_close(previous);
+}
+
+/* A kprobe that is not armed would still put our bytes back. */
+static bool can_restore(bool modules_too)
+{
+	struct kd_status status = {};
+
+	count_patches(&status, modules_too);
+	return !status.changed_sites && !status.probed_sites;
+}
+
+static int unpin(char *refusal)
+{
+	struct kd_search search = {};
+
+	if (kd_stuck_sites())
+		return refuse(-EINPROGRESS, refusal, "ftrace cannot take a hook out");
+	if (kd_gates_were_used) {
+		kd_wake_lingering();
+		/* For tasks on their way from ftrace to the wrapper, and those that are exiting. */
+		synchronize_rcu_tasks();
+		kd_find_lingering(&search);
+	}
+	if (search.count) {
+		snprintf(refusal, KD_REFUSAL_SIZE, "the task %s has yet to return through a gate",
+			 search.first);
+		return -EINPROGRESS;
+	}
+	kd_gates_were_used = false;
+	if (pinned)
+		module_put(&__this_module);
+	pinned = false;
+	return 0;
+}
+
+static void settle_views(void)
+{
+	if (KD_VIEWS)
+		kd_views_settle();
+}
+
+static int switch_off(char *refusal)
+{
+	int error = can_restore(true) ? 0 : -EBUSY;
+
+	if (!error && kd_keyed)
+		error = disarm();
+	/* The rules stay until nothing can fail, so that a revert that fails leaves them. */
+	if (!error)
+		error = kd_detach_all();
+	if (error)
+		return explain(error, refusal);
+	kd_rules_clear();
+	settle_views();
+	stepped_down = false;
+	return unpin(refusal);
+}
+
+static int check_fit(bool keys, char *refusal)
+{
+	const char *unfit = kd_cpu_unfit(keys && !kd_keyed);
+
+	if (kd_keyed && (!kd_is_armed() || kd_key_failures || (KD_STRICT && !kd_strict_is_on())))
+		return refuse(-EBUSY, refusal, "protection is only partly on; revert first");
+	if (unfit)
+		return refuse(-ENODEV, refusal, unfit);
+	if (KD_STRICT && keys && !kd_keyed && kd_strict_refuses(refusal))
+		return -EBUSY;
+	if (keys && !kd_keyed && kd_port_input_refuses(refusal))
+		return -EBUSY;
+	if (keys && kd_livepatches_refuse(refusal))
+		return -EBUSY;
+	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;
+}
+
+static int adopt_strays(void)
+{
+	struct kd_tables tables;
+
+	return kd_tables_check(&tables) ?: tables.unkeyed ? kd_tables_adopt() : 0;
+}
+
+/* Trusted modules are known by the rules, so those come before the keys. */
+static int go_forward(const struct kd_request *request, struct kd_policy *policy, char *refusal)
+{
+	bool audit = request->mode == KD_AUDIT, keys = !request->gates_only, had_keys = kd_keyed;
+	struct kd_manner manner = { audit, keys, .counts = audit || request->profile };
+	int error = manner.counts ? explain(kd_observe_init(), refusal) : 0;
+
+	kd_livepatches_review();
+	if (!error && keys && !had_keys)
+		error = arm(request->milliseconds, refusal);
+	if (error || (error = kd_modules_attach(request->milliseconds, refusal)))
+		return error;
+	if (keys)
+		kd_mend_all();
+	if (keys && !audit && kd_outside_refuses(policy, refusal))
+		return -EBUSY;
+	if (KD_VIEWS && (error = kd_views_prepare(policy, audit, refusal)))
+		return error;
+	if (audit)
+		set_enforcing(false);
+	if ((error = kd_rules_set(policy, manner, true, refusal)))
+		return error;
+	if (!keys)
+		return had_keys ? explain(disarm(), refusal) : 0;
+	set_enforcing(!audit);
+	if (KD_STRICT)
+		kd_tracers_review();
+	if (!had_keys)
+		return explain_start(put_keys_on(), refusal);
+	/* For a module that has only now been attached. */
+	kd_modules_key();
+	kd_heap_follow();
+	return explain(kd_seals_follow() ?: adopt_strays(), refusal);
+}
+
+static int apply(const struct kd_request *request, struct kd_policy *policy, char *refusal)
+{
+	struct kd_policy *before = kd_rules ? kd_rules->policy : NULL;
+	struct kd_manner was = before ? kd_manner_of(kd_rules) : (struct kd_manner){};
+	bool had_keys = was.keys = kd_keyed;
+	int error = check_fit(!request->gates_only, refusal);
+	char unused[KD_REFUSAL_SIZE];
+
+	if (error)
+		return error;
+	if (!pinned && !try_module_get(&__this_module))
+		return refuse(-ENODEV, refusal, "the gatekeeper is being unloaded");
+	kd_set(pinned, true);
+	if (!(error = go_forward(request, policy, refusal))) {
+		settle_views();
+		kd_set(stepped_down, false);
+		return 0;
+	}
+	if (!before) {
+		switch_off(unused);
+		return error;
+	}
+	if (kd_keyed && !had_keys)
+		disarm();
+	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
+	kd_rules_set(before, was, false, unused);
+	settle_views();
+	if (kd_is_armed()) {
+		kd_modules_key();
+		kd_seals_follow();
+	}
+	set_enforcing(kd_is_armed() && !kd_rules->audit);
+	return error;
+}
+
+int kd_request(struct kd_request *request)
+{
+	struct kd_policy *policy = kd_policy_named(request->policy);
+
+	if (kd_locked)
+		return refuse(-EROFS, request->refusal, "the state is locked until a reboot");
+	if (request->mode == KD_OFF)
+		return switch_off(request->refusal);
+	if (request->mode > KD_ENFORCE || !policy)
+		return refuse(-EINVAL, request->refusal,
+			      "the gatekeeper has no such policy or mode");
+	return apply(request, policy, request->refusal);
+}
+
+/* Give up the keys, and keep the rules. */
+int kd_step_down(char *refusal)
+{
+	int error;
+
+	if (kd_locked)
+		return refuse(-EROFS, refusal, "the state is locked");
+	if (!kd_rules)
+		return switch_off(refusal);
+	error = apply(&(struct kd_request){ .mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE,
+					    .gates_only = true,
+					    .profile = kd_rules->counts },
+		      kd_rules->policy, refusal);
+	if (!error)
+		stepped_down = true;
+	return error;
+}
+
+int kd_lock_state(char *refusal)
+{
+	if (!kd_rules)
+		return refuse(-EINVAL, refusal, "protection is off, so there is nothing to lock");
+	if (!kd_locked)
+		kd_notice("the state is locked until a reboot");
+	kd_set(kd_locked, true);
+	return 0;
+}
+
+static void describe_keys(struct kd_status *status)
+{
+	kd_cpu_status(status);
+	/* A revert that failed halfway has taken the keys off already. */
+	if (!kd_is_armed())
+		status->cpus_with_keys = 0;
+	status->unkeyed_code_pages = kd_pages_unkeyed_code();
+	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
+	if (KD_TENANTS)
+		kd_tenants_status(status);
+	status->has_pti = kd_has_pti;
+	status->lacks_vmap_hook = !KD_HOOKS_VMAP;
+	status->seals_tables = KD_SEALS_TABLES;
+#if KD_HAS_KEXEC_PAGE
+	extern const void *kexec_image, *kexec_crash_image;
+
+	status->has_kexec_page = READ_ONCE(kexec_image) || READ_ONCE(kexec_crash_image);
+#endif
+	status->key_failures = READ_ONCE(kd_key_failures);
+}
+
+void kd_status(struct kd_status *status)
+{
+	struct kd_search search;
+
+	*status = (struct kd_status){
+		.kpatch = READ_ONCE(kpatch_state),
+		.stepped_down = stepped_down,
+		.locked = kd_locked,
+	};
+	kd_events_status(status);
+	count_patches(status, true);
+	if (kd_keyed)
+		describe_keys(status);
+	if (kd_rules) {
+		status->mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE;
+		status->gates_only = !kd_rules->keys;
+		status->profile = kd_rules->counts;
+		/* A revert that failed after the keys had come off. */
+		if (kd_rules->keys && !kd_keyed)
+			status->cpus = 1;
+		kd_rules_status(status);
+		if (KD_VIEWS)
+			kd_views_status(status);
+	} else if (kd_gates_were_used || kd_stuck_sites()) {
+		kd_peek_lingering(&search);
+		status->stuck_hooks = kd_stuck_sites();
+		status->lingering = search.count;
+		memcpy(status->lingering_task, search.first, KD_NAME_SIZE);
+	}
+}
+
+/* Without the kpatch, the kernel's own reads of code take the slow way, through faults. */
+void kofferdam_kpatch_changed(enum kd_kpatch state)
+{
+	kd_set(kpatch_state, state);
+	if (state != KD_KPATCH_ENABLED && kd_is_armed())
+		kd_notice(
+			"the runtime kpatch was %s; protection is whole, and patching code is slower",
+			state == KD_KPATCH_REPLACED ? "replaced" : "removed");
+}

@@ -1,0 +1,107 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The key and the mark of a single page table. */
+#include "monitor.h"
+#include "pks/watch.h"
+
+/* Any context, and any mapping of the page. */
+bool kd_is_table(ulong address)
+{
+	return kd_mark_of(kd_entry_at(kd_direct_address(address)));
+}
+
+static u64 *small_entry(ulong address)
+{
+	u32 level;
+	u64 *entry = lookup_address(address, &level);
+
+	return level == ENUM__pg_level__PG_LEVEL_4K ? entry : NULL;
+}
+
+/* Needs writable tables. No CPU caches these bits. */
+void kd_table_mark(const void *table, enum kd_mark mark)
+{
+	u64 *entry = small_entry((ulong)table);
+	u64 was = entry ? READ_ONCE(*entry) : 0;
+
+	/* A revert may be taking it off. */
+	while (kd_mark_of(was) &&
+	       !__atomic_compare_exchange_n(entry, &was,
+					    (was & ~KD_MARK_MASK) | (u64)mark << KD_MARK_SHIFT,
+					    false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+		;
+}
+
+/*
+ * The image has a mapping of its own. The tables that the kernel booted with lie there, and it
+ * covers free memory too: gaps, init code, and the rest of its last large page.
+ */
+static ulong alias_of(ulong table)
+{
+	ulong address = image_address(table);
+	const void *end = (void *)(((ulong)_end + PMD_SIZE - 1) & -PMD_SIZE);
+
+	return within(address, _stext, end) && kd_entry_at(address) ? address : 0;
+}
+
+/* Any context. The monitor's data holds the tables of the real-mode trampoline. */
+bool kd_table_has_key(const u64 *table)
+{
+	u64 entry = kd_entry_at((ulong)table);
+	ulong alias = alias_of((ulong)table);
+
+	return kd_key_of(entry) == KD_KEY_MONITOR ||
+	       (kd_key_of(entry) == KD_KEY_TABLES && kd_mark_of(entry) &&
+		(!alias || kd_key_at(alias) == KD_KEY_TABLES));
+}
+
+static void put_key(u64 *entry, u64 mark)
+{
+	u64 was = READ_ONCE(*entry), bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT;
+
+	while (!kd_swap_our_bits(entry, &was, bits | mark << KD_MARK_SHIFT))
+		;
+}
+
+/* Returns 0, or an address whose large page has to be split first. Needs writable tables. */
+static ulong try_to_key(struct kd_watch watch)
+{
+	for (u32 i = 0; i < watch.pages; i++) {
+		ulong table = (ulong)watch.table + i * PAGE_SIZE, alias = alias_of(table);
+
+		if (kd_table_has_key((u64 *)table))
+			continue;
+		if (!small_entry(table))
+			return table;
+		if (alias && !small_entry(alias))
+			return alias;
+		if (alias)
+			put_key(small_entry(alias), KD_NO_TABLE);
+		put_key(small_entry(table), watch.mark);
+	}
+	return 0;
+}
+
+/*
+ * Key the table that a slot watches, unless it is freed first. With `is_last_use` the slot ceases
+ * to watch it in the same step. The key holds after the next flush of all TLBs. Returns false if
+ * there is no memory to split a large page. Sleeps.
+ */
+bool kd_table_key_watched(u32 slot, bool is_last_use)
+{
+	for (ulong split = 0, large;; split = large) {
+		u32 previous = kd_open_tables();
+		ulong flags = irq_save();
+		struct kd_watch watch = kd_watch_claim(slot);
+
+		large = watch.table ? try_to_key(watch) : 0;
+		if (watch.table)
+			kd_watch_release(slot, is_last_use && !large ? (struct kd_watch){} : watch);
+		irq_restore(flags);
+		kofferdam_close(previous);
+		if (!large)
+			return true;
+		kd_table_pool_refill();
+		if (large == split || !kd_retag_split(large))
+			return false;
+	}
+}

@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * A stray is a table that the kernel got without a key, because the pool was empty and the caller
+ * could not wait for a change of keys. The keeper keys each one singly, a moment later. Only when
+ * more strays wait than there are slots does the mender look for them by a walk.
+ */
+#include "monitor.h"
+#include "pks/watch.h"
+
+#define STRAY_SLOTS (~0UL << KD_WALK_SLOTS)
+#define RETRY_MILLISECONDS 500
+#define AGAIN_MILLISECONDS 5000
+
+/* Requests for a walk, and how many of them the last walk that succeeded came after. */
+static ulong requested __core_writes, served __core_writes;
+
+/* Any context. The heaps are on. */
+void kd_strays_request_walk(void)
+{
+	atomic_add(requested, 1);
+	kd_mender_wake();
+}
+
+/* Any context. The heaps are on, and the table is still the caller's alone. */
+void kd_stray_add(u64 *table, u32 order, enum kd_mark mark)
+{
+	for (u64 used = READ_ONCE(kd_watch_slots), free; (free = ~used & STRAY_SLOTS);) {
+		if (__atomic_compare_exchange_n(&kd_watch_slots, &used, used | (free & -free),
+						false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {
+			kd_watch_set(__builtin_ctzl(free),
+				     (struct kd_watch){ table, mark, 1 << order });
+			kd_keeper_wake();
+			return;
+		}
+	}
+	kd_strays_request_walk();
+}
+
+/* Returns the slot that watches this stray, or 0. Any context, and no %gs. */
+WITHOUT_GS u32 kd_stray_slot(const u64 *table)
+{
+	for (u64 left = load_acquire(kd_watch_slots) & STRAY_SLOTS; left; left &= left - 1) {
+		struct kd_watch watch = kd_watch_peek(__builtin_ctzl(left));
+
+		if (watch.table && (ulong)table - (ulong)watch.table < watch.pages * PAGE_SIZE)
+			return __builtin_ctzl(left);
+	}
+	return 0;
+}
+
+/* Whether any table without a key may be a stray. Any context, and no %gs. */
+WITHOUT_GS bool kd_strays_are_lost(void)
+{
+	return load_acquire(served) != READ_ONCE(requested);
+}
+
+/*
+ * An entry is about to lead to this table. If it is a stray, it gets that level along with its key.
+ * If not, the keeper has finished with it. Any context but NMI.
+ */
+bool kd_stray_link(const u64 *table, u32 level)
+{
+	u32 slot = kd_stray_slot(table);
+	struct kd_watch watch;
+	ulong flags;
+
+	if (!slot)
+		return false;
+	flags = irq_save();
+	watch = kd_watch_claim(slot);
+	if (watch.table == table && watch.mark == KD_LOOSE)
+		watch.mark = level;
+	if (watch.table)
+		kd_watch_release(slot, watch);
+	irq_restore(flags);
+	return watch.table == table && watch.mark == level;
+}
+
+static void free_slot(u32 slot)
+{
+	kd_watch_clear(slot);
+	__atomic_fetch_and(&kd_watch_slots, ~(1UL << slot), __ATOMIC_RELEASE);
+}
+
+static long retry_if(bool has_failed)
+{
+	struct kd_timer retry = {};
+
+	if (has_failed)
+		kd_timer_start(&retry, RETRY_MILLISECONDS);
+	return kd_timer_left(&retry);
+}
+
+/* In the keeper. This and the next return in how many jiffies they are due again, or 0. */
+long kd_strays_key(void)
+{
+	u64 waiting = READ_ONCE(kd_watch_slots) & STRAY_SLOTS;
+	bool has_failed = false;
+
+	for (u64 left = waiting; left; left &= left - 1) {
+		u32 slot = __builtin_ctzl(left);
+
+		/* kd_stray_add() has yet to fill it, and wakes the keeper after that. */
+		if (!kd_watch_is_set(slot))
+			continue;
+		if (kd_table_key_watched(slot, true))
+			free_slot(slot);
+		else
+			has_failed = true;
+	}
+	if (waiting)
+		flush_tlb_all();
+	return retry_if(has_failed);
+}
+
+/* In the mender. */
+long kd_strays_walk(void)
+{
+	static struct kd_timer again __core_writes;
+	ulong requests = READ_ONCE(requested);
+	bool is_new = requests != served;
+
+	if (!is_new && !kd_timer_ends(&again))
+		return kd_timer_left(&again);
+	/* For whoever was preempted before linking a stray. */
+	synchronize_rcu_tasks();
+	if (kd_tables_adopt()) {
+		kd_timer_start(&again, RETRY_MILLISECONDS);
+		return kd_timer_left(&again);
+	}
+	store_release(served, requests);
+	/* For whoever sleeps before linking one, as a fault does that waits for a disk. */
+	if (is_new)
+		kd_timer_start(&again, AGAIN_MILLISECONDS);
+	return kd_timer_left(&again);
+}
+
+/* The heaps are off. */
+void kd_strays_forget(void)
+{
+	for (u32 slot = KD_WALK_SLOTS; slot < KD_WATCH_SLOTS; slot++)
+		free_slot(slot);
+	served = requested;
+}

@@ -1,0 +1,152 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Page tables. Each has a key in the direct map, and a mark there in bits that the CPU ignores.
+ * The marks are themselves in tables, so they are as safe as what they describe.
+ */
+#pragma once
+
+#include "memory.h"
+#include "pks/rights.h"
+
+#define PMD_SIZE (1UL << 21)
+#define KD_TABLES_OWNER "page tables"
+#define KD_MARK_SHIFT 52
+#define KD_MARK_MASK (7UL << KD_MARK_SHIFT)
+/*
+ * A page that doubtful accesses keep hitting is opened: it gets key 0 and this bit, and the four
+ * bits from KD_MARK_SHIFT on hold the key that it had. It still belongs to that key's owner.
+ */
+#define KD_OPENED (1UL << 56)
+#define KD_OUR_BITS (PTE_KEY_MASK | KD_OPENED | (KD_KEYS - 1UL) << KD_MARK_SHIFT)
+
+/* Replace our bits in an entry, if it still is what it `was`. If not, that gets its value. */
+static inline bool kd_swap_our_bits(u64 *entry, u64 *was, u64 bits)
+{
+	return __atomic_compare_exchange_n(entry, was, (*was & ~KD_OUR_BITS) | bits, false,
+					   __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+#define KD_KEY_TABLES (KD_SEALS_TABLES ? KD_KEY_SEALED : KD_KEY_CORE)
+/* A root takes two pages in a kernel that can isolate page tables. */
+#define KD_TABLE_ORDERS 2
+
+/* Between the first two come the levels, from 1 for a PTE. Only sealed tables are told apart. */
+enum kd_mark {
+	KD_NO_TABLE,
+	KD_ROOT = 5,
+	/* It has been handed out, and gets its level when an entry first leads to it. */
+	KD_LOOSE,
+	KD_POOLED,
+};
+
+/* Unused blocks, linked through their first words. */
+struct kd_free_list {
+	void *first;
+	u32 count;
+	bool locked;
+};
+
+static inline __attribute__((always_inline)) enum kd_mark kd_mark_of(u64 entry)
+{
+	return entry & KD_OPENED ? KD_NO_TABLE : (entry & KD_MARK_MASK) >> KD_MARK_SHIFT;
+}
+
+static inline u32 kd_key_of(u64 entry)
+{
+	return (entry & PTE_KEY_MASK) >> PTE_KEY_SHIFT;
+}
+
+/* The key that an entry has, or had before its page was opened. */
+static inline u32 kd_owners_key_of(u64 entry)
+{
+	return entry & KD_OPENED ? entry >> KD_MARK_SHIFT & (KD_KEYS - 1) : kd_key_of(entry);
+}
+
+extern u32 kd_top_shift;
+extern u64 init_top_pgt[];
+
+static inline u32 kd_root_level(void)
+{
+	return (kd_top_shift - PAGE_SHIFT) / LEVEL_BITS + 1;
+}
+
+static inline bool kd_is_link(u64 entry, u32 level)
+{
+	return level > 1 && (entry & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT;
+}
+
+static inline __attribute__((always_inline)) u64 *kd_table_of(u64 entry)
+{
+	return (u64 *)(page_offset_base + (entry & PTE_FRAME));
+}
+
+/*
+ * The entry that maps an address of the kernel's, or 0. `next` is the first address that may have
+ * another. Every page that is freed comes here, and lookup_address() takes four times as long.
+ */
+static inline __attribute__((always_inline)) u64 kd_walk(ulong address, ulong *next)
+{
+	const u64 *table = init_top_pgt;
+
+	for (u32 shift = kd_top_shift;; shift -= LEVEL_BITS) {
+		u64 entry = READ_ONCE(table[address >> shift & (LEVEL_ENTRIES - 1)]);
+
+		if (shift == PAGE_SHIFT || (entry & (PTE_PRESENT | PTE_LARGE)) != PTE_PRESENT) {
+			*next = (address | ((shift == PAGE_SHIFT ? PAGE_SIZE : PMD_SIZE) - 1)) + 1;
+			return entry & PTE_PRESENT ? entry : 0;
+		}
+		table = (u64 *)(page_offset_base + (entry & PTE_FRAME));
+	}
+}
+
+/* The monitor is about to write tables, itself or through the kernel. See kofferdam_close(). */
+static inline u32 kd_open_tables(void)
+{
+	return KD_SEALS_TABLES ? kd_open(KD_RIGHTS_RETAGGER) : 0;
+}
+
+/* pgtable/pool.c */
+extern bool kd_table_pool_on;
+int kd_table_pool_start(void);
+void kd_table_pool_stop(void);
+void kd_table_pool_dissolve(void);
+union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve);
+bool kd_table_pool_give(union page *page, u32 order);
+bool kd_table_pool_grow(u32 node, u32 order);
+void kd_table_pool_refill(void);
+void kd_table_pool_tend(void);
+ulong kd_table_pool_spare(void);
+ulong kd_table_pool_shrink(ulong most);
+ulong kd_table_pool_bytes(void);
+
+/* retag.c */
+bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark);
+
+/* pgtable/keys.c */
+bool kd_is_table(ulong address);
+void kd_table_mark(const void *table, enum kd_mark mark);
+bool kd_table_has_key(const u64 *table);
+bool kd_table_key_watched(u32 slot, bool is_last_use);
+
+/* pgtable/unkeyed.c */
+void kd_stray_add(u64 *table, u32 order, enum kd_mark mark);
+u32 kd_stray_slot(const u64 *table);
+bool kd_stray_link(const u64 *table, u32 level);
+void kd_strays_request_walk(void);
+bool kd_strays_are_lost(void);
+long kd_strays_key(void);
+long kd_strays_walk(void);
+void kd_strays_forget(void);
+
+/* pgtable/walk.c */
+void kd_tables_init(void);
+int kd_tables_start(void);
+void kd_tables_stop(void);
+int kd_tables_adopt(void);
+int kd_tables_check(struct kd_tables *tables);
+
+/* pgtable/sealed_tables/seal.c, which only a bundle that seals them has */
+struct kd_violation;
+extern bool kd_tables_sealed;
+bool kd_table_write(struct kd_violation *violation, bool *is_done);
+void kd_tables_settle(ulong start, ulong count);
+int kd_tables_await_makers(void);

@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * An access is doubtful if a key forbids it, but a correct module may have been given the address.
+ * Unless the policy refuses those, the monitor carries it out and reports it once for each site.
+ * Memory to which no other module can have a pointer is closed, and a write to it is a violation.
+ */
+#pragma once
+
+#include "tables/policy.h"
+
+struct kd_violation;
+
+/* doubtful.c */
+int kd_doubtful_init(void);
+void kd_doubtful_exit(void);
+void kd_doubtful_reset(void);
+void kd_doubtful_forget(const union module *module);
+void kd_doubtful_status(struct kd_status *status);
+bool kd_refuses_doubtful(u32 rights);
+void kd_note_doubtful(struct kd_violation *violation);
+bool kd_allow_doubtful(struct kd_violation *violation);
+
+/* judge/closed.c */
+void kd_closed_locate(const struct kd_sgt_module *row, const union module *module, ulong *bases);
+ulong kd_room_before_closed(ulong address, u32 holder, ulong size);
+
+/* judge/opened.c */
+bool kd_page_open(ulong address, u32 holder);
+void kd_opened_review(const struct kd_rules *rules);
+void kd_opened_status(struct kd_status *status);

@@ -1,0 +1,372 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Send the calls that leave a stock module through its gates in the gatekeeper, and undo that.
+ * Its entries are hooked with the rules. All of this needs kd_lock.
+ */
+#include "monitor.h"
+#include "kernel/tasks.h"
+
+#define LONGEST_CALL 6
+#define LONGEST_PAUSE 320
+
+union find_symbol_arg {
+	BYTES(SIZE__find_symbol_arg);
+	MEMBER(find_symbol_arg, name, const char *);
+	MEMBER(find_symbol_arg, gplok, bool);
+	MEMBER(find_symbol_arg, sym, const s32 *);
+};
+
+extern u8 *const kd_attached_gates[];
+
+/* What each call was. The loader has rewritten indirect ones to suit the CPU. */
+static struct saved {
+	bool chosen;
+	u8 old[LONGEST_CALL];
+} saved[KD_CALLS + 1];
+/* Where each import and each granted variable is. */
+static ulong imports[KD_EXITS + 1];
+static ulong granted[KD_NAMED_GRANTS + 1];
+
+struct attaching {
+	struct kd_search search;
+	struct kd_loaded loaded;
+};
+
+static ulong gates_of(const struct kd_sgt_module *row)
+{
+	return (ulong)kd_attached_gates[row - kd_sgt.modules];
+}
+
+/* The last module whose gates begin at or before an address, or the first. They lie in order. */
+const struct kd_sgt_module *kd_gates_before(ulong address)
+{
+	const struct kd_sgt_module *row = kd_sgt.modules;
+
+	for (u32 count = KD_MODULES; count > 1; count -= count / 2)
+		if (gates_of(row + count / 2) <= address)
+			row += count / 2;
+	return row;
+}
+
+bool kd_is_attached_gate(ulong address)
+{
+	const struct kd_sgt_module *row = kd_gates_before(address);
+
+	return KD_MODULES && address - gates_of(row) < row->attached.gates_size;
+}
+
+/* Any context. */
+bool kd_attached_may_write(const struct kd_sgt_module *row, ulong address)
+{
+	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
+		if (address - granted[grant - kd_sgt.named_grants] - grant->offset < grant->size)
+			return true;
+	return false;
+}
+
+static u32 size_of(const struct kd_sgt_call *call)
+{
+	return call->opcode_size + sizeof(s32);
+}
+
+/* Where a call is, or NULL if it is not one to patch or has gone with the init code. */
+static u8 *site_of(const struct kd_loaded *loaded, const struct kd_sgt_call *call)
+{
+	return saved[call - kd_sgt.calls].chosen ? (u8 *)kd_address_of(loaded, call->place) : NULL;
+}
+
+static void encode(u8 *bytes, const struct kd_sgt_call *call, const u8 *site, ulong target)
+{
+	s32 distance = target - (ulong)site - size_of(call);
+
+	memcpy(bytes, call->opcode, call->opcode_size);
+	memcpy(bytes + call->opcode_size, &distance, sizeof(distance));
+}
+
+static bool leads_to(const struct kd_sgt_call *call, const u8 *site, ulong target)
+{
+	const u8 *reached = site + size_of(call) + *(s32 *)(site + call->opcode_size);
+
+	return !memcmp(site, call->opcode, call->opcode_size) &&
+	       (ulong)kd_past_thunk(reached) == target;
+}
+
+static bool has_call_within(const struct kd_sgt_module *row, const struct kd_loaded *loaded,
+			    ulong start, ulong end)
+{
+	kd_for_each_row(call, kd_sgt.calls, row->calls) {
+		ulong site = (ulong)site_of(loaded, call);
+
+		if (site && site < end && site + size_of(call) > start)
+			return true;
+	}
+	return false;
+}
+
+bool kd_attached_within(ulong start, ulong end)
+{
+	const struct kd_sgt_module *row = kd_module_at(start);
+
+	return row && kd_loaded(row)->presence == KD_ATTACHED &&
+	       has_call_within(row, kd_loaded(row), start, end);
+}
+
+/* Needs module_mutex. A weak import that nothing exports is 0. */
+static ulong look_up(u32 name)
+{
+#if ARGUMENTS__find_symbol == 1
+	bool find_symbol(union find_symbol_arg * argument);
+	union find_symbol_arg argument = {};
+	const s32 *row;
+
+	argument.name = kd_sgt.pool + name;
+	argument.gplok = true;
+	row = find_symbol(&argument) ? argument.sym : NULL;
+#else
+	const s32 *find_symbol(const char *, void *owner, void *crc, void *licence, bool gpl,
+			       bool warn);
+	const s32 *row = find_symbol(kd_sgt.pool + name, NULL, NULL, NULL, true, false);
+#endif
+	return row ? (ulong)row + *row : 0;
+}
+
+/* A task may linger in these gates from an earlier attach, but then nothing has moved. */
+static void bind_imports(const struct kd_sgt_module *row)
+{
+	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
+		granted[grant - kd_sgt.named_grants] =
+			row->is_built_in ? (ulong)_stext : look_up(grant->name);
+	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
+		ulong target = imports[exit - kd_sgt.exits] = !*exit->fields ? 0
+							      : row->is_built_in
+								      ? (ulong)_stext + exit->callee
+								      : look_up(exit->name);
+
+		for (u32 i = 0; target && i < ARRAY_SIZE(exit->fields) && exit->fields[i]; i++) {
+			s32 *field = (s32 *)(gates_of(row) + exit->fields[i]);
+			s32 distance = target - (ulong)(field + 1);
+
+			if (*field != distance)
+				kd_patches_set_field(field, distance);
+		}
+	}
+}
+
+static bool choose_calls(const struct kd_sgt_module *row, const struct kd_loaded *loaded,
+			 char *refusal)
+{
+	memset(&saved[row->calls.first], 0, row->calls.count * sizeof(*saved));
+	kd_for_each_row(call, kd_sgt.calls, row->calls) {
+		bool is_direct = !kd_sgt.exits[call->exit].is_indirect;
+		ulong place = kd_address_of(loaded, call->place);
+		const u8 *site = (u8 *)place;
+		u32 size = size_of(call);
+		bool differs;
+
+		if (!site || (is_direct && !imports[call->exit]))
+			continue;
+		differs = is_direct && !leads_to(call, site, imports[call->exit]);
+		if (kd_is_probed(site, size) ||
+		    (!call->optional && (differs || kd_patches_within(site, site + size, 0, 0)))) {
+			snprintf(refusal, KD_REFUSAL_SIZE,
+				 "a kprobe or another patch is on the call at %pS; remove it",
+				 site);
+			return false;
+		}
+		if (call->optional &&
+		    (differs || has_call_within(row, loaded, place, place + size)))
+			continue;
+		memcpy(saved[call - kd_sgt.calls].old, site, size);
+		saved[call - kd_sgt.calls].chosen = true;
+	}
+	return true;
+}
+
+/* The loader turns a retpoline into a shorter call and a nop, between which a task can return. */
+static bool is_inside_call(const struct kd_search *search, ulong address)
+{
+	const struct kd_loaded *loaded = &((const struct attaching *)search)->loaded;
+
+	return (kd_in_span(&loaded->text, address) || kd_in_span(&loaded->init_text, address)) &&
+	       has_call_within(search->module, loaded, address, address);
+}
+
+/* No CPU may be running the module. */
+static int write_calls(const struct attaching *attaching)
+{
+	const struct kd_sgt_module *row = attaching->search.module;
+
+	kd_gates_were_used = true;
+	kd_loaded_set(row, &attaching->loaded);
+	kd_for_each_row(call, kd_sgt.calls, row->calls) {
+		u8 *site = site_of(&attaching->loaded, call), bytes[LONGEST_CALL];
+
+		if (!site)
+			continue;
+		encode(bytes, call, site, gates_of(row) + call->gate);
+		text_poke(site, bytes, size_of(call));
+	}
+	return 0;
+}
+
+/* All CPUs stopped. */
+static int write_if_clear(void *data)
+{
+	struct attaching *attaching = data;
+
+	kd_find_any(&attaching->search);
+	return attaching->search.count ? -EAGAIN : write_calls(attaching);
+}
+
+/* Tasks that sleep are unwound before the stop, and only those that have run since in it. */
+static int write_running(struct attaching *attaching)
+{
+	int error;
+
+	kd_survey_begin(&attaching->search);
+	error = attaching->search.count ? -EAGAIN : kd_patch_stopped(write_if_clear, attaching);
+	kd_survey_end();
+	return error;
+}
+
+static void lock_code(void)
+{
+	kd_lock_kprobes();
+	cpus_read_lock();
+	mutex_lock(&module_mutex);
+	mutex_lock(&text_mutex);
+}
+
+static void unlock_code(void)
+{
+	mutex_unlock(&text_mutex);
+	mutex_unlock(&module_mutex);
+	cpus_read_unlock();
+	kd_unlock_kprobes();
+}
+
+static int attempt(struct attaching *attaching, bool has_run, char *refusal)
+{
+	const struct kd_sgt_module *row = attaching->search.module;
+	int error = -EBUSY;
+
+	lock_code();
+	if (row->is_built_in ||
+	    !kd_code_differs(attaching->loaded.module, &row->attached, !has_run, refusal)) {
+		bind_imports(row);
+		if (choose_calls(row, &attaching->loaded, refusal))
+			error = has_run ? write_running(attaching) : write_calls(attaching);
+	}
+	unlock_code();
+	return error;
+}
+
+/* All or nothing. A module that has run may have a task in the way, which is waited for. */
+int kd_attach(const struct kd_sgt_module *row, const union module *module, bool has_run,
+	      u32 milliseconds, char *refusal)
+{
+	struct attaching attaching = {
+		.search = { .is_at = is_inside_call, .module = row },
+		.loaded = { .presence = KD_ATTACHED,
+			    .module = module,
+			    .form = &row->attached,
+			    .gates = { gates_of(row), row->attached.gates_size },
+			    .text = kd_text_of(module) },
+	};
+	u32 previous = kd_open(KD_RIGHTS_MONITOR), waited = 0, pause = 10;
+	int error = -EBUSY;
+
+	if (row->is_built_in)
+		attaching.loaded.text = (struct kd_span){ (ulong)_stext, _etext - _stext };
+	if (!has_run)
+		attaching.loaded.init_text = kd_init_text_of(module);
+	if (kd_has_strict_level(row))
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"%s is strict, so its stock file cannot be attached; use kofferdam-ctl load",
+			row->name);
+	else if (!row->is_built_in && !kd_has_build_id(module, &row->build_id))
+		snprintf(refusal, KD_REFUSAL_SIZE,
+			 "%s is not the build that the bundle was made for; retrofit again",
+			 row->name);
+	else
+		error = attempt(&attaching, has_run, refusal);
+	/* No lock but kd_lock is held meanwhile, since that task may need one to get out. */
+	while (error == -EAGAIN && waited < milliseconds && !msleep_interruptible(pause)) {
+		waited += pause;
+		pause = pause < LONGEST_PAUSE ? 2 * pause : pause;
+		error = attempt(&attaching, has_run, refusal);
+	}
+	if (error == -EAGAIN)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"the task %s stays inside a call of %s that must be patched; try again, or end it",
+			attaching.search.first, row->name);
+	kofferdam_close(previous);
+	return error;
+}
+
+u32 kd_ungated_calls(const struct kd_sgt_module *row)
+{
+	u32 count = row->ungated_calls;
+
+	/* In a module these are alternatives that the loader has not chosen. */
+	kd_for_each_row(call, kd_sgt.calls, row->calls)
+		count += row->is_built_in && !saved[call - kd_sgt.calls].chosen;
+	return count;
+}
+
+/* Needs text_mutex, and readable code. */
+void kd_attached_status(struct kd_status *status)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		if (kd_loaded(row)->presence != KD_ATTACHED)
+			continue;
+		kd_for_each_row(call, kd_sgt.calls, row->calls) {
+			const u8 *site = site_of(kd_loaded(row), call);
+
+			if (!site)
+				continue;
+			status->probed_sites += kd_is_probed(site, size_of(call));
+			status->changed_sites +=
+				!leads_to(call, site, gates_of(row) + call->gate) &&
+				!kd_patches_within(site, site + size_of(call), KD_PATCH_MEND, 0);
+		}
+	}
+}
+
+/* All CPUs stopped. A task in a gate returns to the end of its call, which is safe either way. */
+static int restore_calls(void *unused __unused)
+{
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		if (kd_loaded(row)->presence != KD_ATTACHED)
+			continue;
+		kd_for_each_row(call, kd_sgt.calls, row->calls) {
+			u8 *site = site_of(kd_loaded(row), call);
+
+			if (site)
+				text_poke(site, saved[call - kd_sgt.calls].old, size_of(call));
+		}
+		kd_loaded_clear(row);
+	}
+	return 0;
+}
+
+/* Keys are off, and so every mend has been taken back. */
+int kd_detach_all(void)
+{
+	struct kd_status status = {};
+	bool any = false;
+	int error = 0;
+
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		any |= kd_loaded(row)->presence == KD_ATTACHED;
+	lock_code();
+	kd_attached_status(&status);
+	if (status.changed_sites || status.probed_sites)
+		error = -EBUSY;
+	else if (any)
+		error = kd_patch_stopped(restore_calls, NULL);
+	unlock_code();
+	return error;
+}

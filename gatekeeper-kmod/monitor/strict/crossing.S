@@ -1,0 +1,204 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * What strict gates call, to change rights and stacks together. The gate has made a frame on %rbp.
+ *
+ * After a write of PKRS, where to go on and on which stack comes from the rights word and from our
+ * tables. The word is set before rights are lowered and after they are raised. An interrupt in
+ * between gives back strict rights, and rewind() in trap/strict/traps.c allows for that.
+ */
+#include "pks/pkrs.h"
+
+.macro routine name
+global_function \name
+	unwind_hint framed
+.endm
+
+.macro label name
+	.globl	\name
+\name:
+.endm
+
+/* Any interrupt from here to the store of the word starts it again. */
+.macro raise
+	mov	$KD_RIGHTS_CORE, %eax
+	write_rights $KD_RIGHTS_CORE
+	compare_gs
+	jne	kd_gate_abused
+.endm
+
+.macro begin_activation
+	.irp	register, rbx, r12, r13, r14, r15
+	push	%\register
+	.endr
+	pushfq
+.endm
+
+	.text
+
+/* The core calls, and %r10 has a stack. Comes back on that, with the compartment's rights. */
+routine kofferdam_enter
+	begin_activation
+.Lhas_stack:
+	push	%r10
+	mov	%rsp, KD_STACK_ACTIVATION(%r10)
+	mov	KD_STACK_WORD(%r10), %rax
+	mov	%rax, WORD
+label	kd_enter_switch
+	mov	KD_STACK_TOP(%r10), %rsp
+	mov	%rcx, %r10
+	mov	%rdx, %r11
+	write_rights WORD
+	check_gs enter
+	mov	%r10, %rcx
+	mov	%r11, %rdx
+.Lentered:
+	pushq	-8(%rbp)
+	return
+	look_again enter
+end kofferdam_enter
+
+/* Another compartment calls, no stack is at hand, or protection is off. %r10 numbers the callee. */
+routine kofferdam_enter_slowly
+	begin_activation
+	mov	WORD, %eax
+	mov	%eax, KD_ACTIVATION_CALLER - 8(%rsp)
+	mov	$KD_RIGHTS_CORE, %eax
+	call	kofferdam_switch
+	.irp	register, rdi, rsi, rdx, rcx, r8, r9
+	push	%\register
+	.endr
+	mov	%r10, %rdi
+	call	kd_stack_take
+	.irp	register, r9, r8, rcx, rdx, rsi, rdi
+	pop	%\register
+	.endr
+	mov	%rax, %r10
+	test	%rax, %rax
+	jnz	.Lhas_stack
+	push	%rax
+	jmp	.Lentered
+end kofferdam_enter_slowly
+
+/* The end of every entry gate. It counts the entry's write of PKRS too. */
+routine kofferdam_leave
+	mov	%rax, %r10
+	mov	%rdx, %r11
+	testb	$KD_IS_STRICT, WORD
+	jz	3f
+label	kd_leave_raise
+	raise
+	movzwl	STACK_INDEX, %eax
+	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
+	lea	KD_ACTIVATION_FRAME(%rsp), %rbp
+	movq	$KD_RIGHTS_CORE, WORD
+label	kd_leave_raised
+	cld
+	addq	$2, CPU(KD_CPU_WRITES)
+	cmpl	$0, KD_ACTIVATION_CALLER(%rsp)
+	jne	4f
+	mov	(%rsp), %rax
+	mov	KD_STACK_SPARE(%rax), %rcx
+	xchg	%rax, %gs:(%rcx)
+	test	%rax, %rax
+	js	2f
+1:	.set	at, 16
+	.irp	register, r15, r14, r13, r12, rbx
+	mov	at(%rsp), %\register
+	.set	at, at + 8
+	.endr
+	mov	%r10, %rax
+	mov	%r11, %rdx
+	leave
+	return
+2:	mov	%rax, (%rsp)
+	/* It never had its own rights, or has lost them to a revert. */
+3:	lea	-KD_ACTIVATION_FRAME(%rbp), %rsp
+4:	mov	(%rsp), %rdi
+	mov	%r10, %rbx
+	mov	%r11, %r12
+	call	kd_stack_give
+	mov	%rbx, %r10
+	mov	%r12, %r11
+	mov	KD_ACTIVATION_CALLER(%rsp), %eax
+	call	kofferdam_switch
+	jmp	1b
+end kofferdam_leave
+
+/*
+ * An exit gate has pushed twice its number. It goes on below the activation with the core's rights,
+ * and with every register as it was, since some callees in assembly must keep them all.
+ */
+routine kofferdam_depart
+	push	%rax
+	push	%rcx
+	push	%rdx
+label	kd_depart_raise
+	raise
+	mov	KD_DEPART_DEPTH - 8(%rsp), %edx
+	and	$2 * (KD_DEPARTURES - 1), %edx
+	mov	WORD, %eax
+	cmp	%eax, kd_departure_rights(, %rdx, 2)
+	jne	kd_gate_abused
+	movzwl	STACK_INDEX, %eax
+	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
+	movq	$KD_RIGHTS_CORE, WORD
+label	kd_depart_raised
+	cld
+	addq	$2, CPU(KD_CPU_WRITES)
+	pushq	kd_departures(, %rdx, 4)
+	mov	-24(%rbp), %rax
+	mov	-32(%rbp), %rcx
+	mov	-40(%rbp), %rdx
+	return
+end kofferdam_depart
+
+/* The end of every exit gate, with %rsp at the activation. The compartment has chosen %rbp. */
+routine kofferdam_resume
+	cmpl	$KD_RIGHTS_CORE, kofferdam_strict(%rip)
+	jne	1f
+	push	%rax
+	mov	8(%rsp), %rax
+	popq	KD_STACK_KEPT(%rax)
+	mov	%rcx, KD_STACK_KEPT + 8(%rax)
+	mov	%rdx, KD_STACK_KEPT + 16(%rax)
+	mov	KD_STACK_WORD(%rax), %rax
+	mov	%rax, WORD
+label	kd_resume_switch
+	mov	%rbp, %rsp
+	write_rights WORD
+	check_gs resume
+	movzwl	STACK_INDEX, %eax
+	mov	kd_stacks + KD_STACK_KEPT + 16(, %rax, 8), %rdx
+	mov	kd_stacks + KD_STACK_KEPT + 8(, %rax, 8), %rcx
+	mov	kd_stacks + KD_STACK_KEPT(, %rax, 8), %rax
+1:	leave
+	return
+	look_again resume
+end kofferdam_resume
+
+/* Put right what has been changed, and then have kd_strict_trap() abandon the call. */
+routine kd_gate_abused
+	cli
+	mend_gs
+	mov	WORD, %eax
+	write_rights WORD
+	compare_gs
+	jne	kd_gate_abused
+	movzwl	STACK_INDEX, %eax
+	and	$KD_WORD_STACK_MASK, %eax
+	jz	kd_abuse_trap
+	mov	kd_stacks + KD_STACK_TOP(, %rax, 8), %rax
+	/* If it can, the trap leaves the frames as they are, for the event's stack trace. */
+	sub	%rsp, %rax
+	cmp	$KD_THREAD_SIZE / 2, %rax
+	jb	kd_abuse_trap
+	add	%rax, %rsp
+label	kd_abuse_trap
+	ud2
+end kd_gate_abused
+
+global_function kd_switch_abused
+	push	%rbp
+	mov	%rsp, %rbp
+	jmp	kd_gate_abused
+end kd_switch_abused

@@ -1,0 +1,87 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Changes to code, and the code that they lead to. Unless it says otherwise, each function needs
+ * text_mutex, and the monitor's rights if keys are on.
+ */
+#pragma once
+
+#include "kernel.h"
+#include "abi.h"
+#include "x86/recode.h"
+
+#define OP_CALL 0xe8
+#define OP_JMP 0xe9
+#define OP_INT3 0xcc
+#define BRANCH_SIZE 5
+
+/* Besides the plan's KD_WHEN_*: a call of a handler or a hooked function, or made at run time. */
+#define KD_PATCH_CALL 0x10
+#define KD_PATCH_MEND 0x20
+/* Of the kernel's read-only data. */
+#define KD_PATCH_DATA 0x40
+
+struct kd_patch {
+	u8 *site;
+	/* A slot that the new bytes lead to, or NULL. */
+	u8 *slot;
+	u8 size, flags;
+	bool written;
+	/* So far only its first byte has been written, and with a trap. */
+	bool is_trap;
+	u8 old[KD_PATCH_SIZE], new[KD_PATCH_SIZE];
+};
+
+/* patches.c */
+void kd_patch_init(struct kd_patch *patch, u8 *site, u32 size, u32 flags);
+bool kd_patch_aim(struct kd_patch *patch, u32 field, const void *target);
+bool kd_patch_veneer(struct kd_patch *patch, u32 field, const void *target);
+void kd_patch_add(const struct kd_patch *patch);
+const u8 *kd_past_thunk(const u8 *target);
+bool kd_is_probed(const u8 *site, u32 size);
+bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking);
+bool kd_patches_led_to(const u8 *start, const u8 *end, const u8 *target);
+bool kd_patches_surround(ulong address);
+bool kd_patches_pending(void);
+void kd_patches_write(void);
+void kd_patches_write_branch(const u8 *site);
+bool kd_patches_write_traps(void);
+void kd_patches_replace_traps(void);
+u8 *kd_patches_slot_of_trap(ulong address);
+void kd_patches_drop_pending(void);
+void kd_patches_collect(void);
+void kd_patches_set_field(s32 *field, s32 value);
+void kd_patches_forget(const u8 *start, const u8 *end);
+void kd_patches_restore(void);
+void kd_patches_status(struct kd_status *status);
+void kd_patches_for_handover(bool on);
+
+/* planned.c */
+bool kd_planned_prepare(void);
+enum kd_reason kd_planned_excuse(ulong address);
+ulong kd_origin(ulong address);
+
+/* slots.c */
+extern u32 kd_slots_used;
+u8 *kd_slot_next(const u8 *after);
+void kd_slot_take(u8 *slot, const struct kd_slot *content, const u8 *site, u32 size, bool called);
+void kd_slot_retire(const u8 *slot);
+void kd_slots_reclaim(void);
+ulong kd_slot_origin(ulong address);
+const u8 *kd_orc_boundary(const u8 *address);
+
+/* rewrite/rewrite.c */
+enum kd_area kd_area_of(const u8 *address);
+bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
+u32 kd_distance_field(const u8 *code, const struct kd_layout *layout);
+enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size);
+
+/* These take the locks and the rights that they need. */
+void kd_mend_with(void (*function)(void));
+void kd_mend_all(void);
+void kd_mend_new_code(const u8 *start, ulong size, bool may_fault);
+void kd_mend_static_call(const u8 *site);
+void kd_mend_forget(ulong start, ulong size);
+bool kd_get_sequence(struct kd_sequence *sequence);
+
+/* rewrite/sites.c. Also needs the CPU hotplug lock. */
+int kd_sites_write_pending(void);

@@ -1,0 +1,118 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * The wrapper of interrupts and exceptions in a strict compartment. Its frame lies where the
+ * compartment can write it, so the handler gets a copy on the kernel's stack, and the way back is
+ * through that copy. Like a gate, it can be jumped into: it gives back nothing but strict rights,
+ * or those of one step that the monitor has judged.
+ */
+#include "pks/pkrs.h"
+
+	.section .rodata
+/* The limit of this segment is the CPU's number. Not every emulator has rdpid. */
+object kd_cpu_selector
+	.long	0x7b
+end kd_cpu_selector
+
+	.text
+
+/* The entry code trusts %gs when it has interrupted the kernel. */
+global_function kd_mend_gs
+	mend_gs
+	return
+end kd_mend_gs
+
+/* In place of the call of the handler that %r8 numbers. %r10 is for rewind(). */
+global_function kd_strict_wrap
+	mov	%rsp, %r10
+	.globl	kd_wrap_raise, kd_wrap_raised
+kd_wrap_raise:
+	mov	$MSR_PKRS, %ecx
+	rdmsr
+	mov	%eax, %r9d
+	cmp	$KD_RIGHTS_CORE, %eax
+	je	1f
+	mov	$KD_RIGHTS_CORE, %eax
+	write_rights $KD_RIGHTS_CORE
+1:	cli
+	cld
+	compare_gs
+	jne	kd_gate_abused
+	mov	WORD, %r11
+	test	$KD_IS_STRICT, %r11b
+	jz	kd_gate_abused
+	cmp	$KD_TRAPS, %r8
+	jae	kd_gate_abused
+	mov	%rsp, %rdx
+	movzbl	kd_trap_kinds(%r8), %eax
+	sub	$KD_TRAP_DEBUG, %eax
+	cmp	$KD_TRAP_READER - KD_TRAP_DEBUG, %eax
+	ja	2f
+	/* The next of its kind would overwrite a copy, so this one stays on its own stack. */
+	mov	%rsp, %rax
+	sub	%gs:cea_exception_stacks(%rip), %rax
+	cmp	$SIZE__cea_exception_stacks, %rax
+	jae	kd_gate_abused
+	jmp	3f
+2:	unwind_hint framed
+	movzwl	STACK_INDEX, %eax
+	and	$KD_WORD_STACK_MASK, %eax
+	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
+	sub	$2 * KD_TRAP_ROOM, %rsp
+3:	unwind_hint 8
+	movq	$KD_RIGHTS_CORE, WORD
+kd_wrap_raised:
+	lea	8(%rsp), %rdi
+	push	%rsi
+	push	%rdi
+	sub	$KD_TRAP_FRAME_SIZE - 24, %rsp
+	push	%r11
+	mov	%rsp, %rdi
+	mov	%r8d, %esi
+	mov	%r9d, %ecx
+	call	kd_strict_trap_enter
+	test	%rax, %rax
+	jz	4f
+	mov	KD_TRAP_FRAME_SIZE - 16(%rsp), %rdi
+	mov	KD_TRAP_FRAME_SIZE - 8(%rsp), %rsi
+	call	go_to_handler
+4:	mov	%rsp, %rdi
+	call	kd_trap_end
+	/* From the store of the word on, an NMI may lower the rights, so nothing is pushed. */
+	pop	%rdx
+	pop	%rdi
+	add	$KD_TRAP_FRAME_SIZE - 16, %rsp
+	test	%al, %al
+	jz	5f
+	mov	%rdx, WORD
+	cmp	$KD_RIGHTS_CORE, %edi
+	jne	kd_write_pkrs
+5:	return
+end kd_strict_wrap
+
+/* By a return, since a handler has no endbr64. */
+function go_to_handler
+	push	%rax
+	unwind_hint 8
+	return
+end go_to_handler
+
+/* kd_strict_trap() reports the violation that %rdi points to. */
+global_function kd_report_confined
+	ud2
+	return
+end kd_report_confined
+
+/* Strict rights could not even panic. %edi numbers the guard. */
+global_function kd_strict_bypassed
+	unwind_hint framed
+	mov	$KD_RIGHTS_CORE, %eax
+	write_rights $KD_RIGHTS_CORE
+	cli
+	cld
+	mend_gs
+	movq	$KD_RIGHTS_CORE, WORD
+	mov	%gs:cea_exception_stacks(%rip), %rsp
+	add	$OFFSET__cea_exception_stacks__MCE_stack + SIZE__cea_exception_stacks__MCE_stack, %rsp
+	call	kd_guard_bypassed
+	ud2
+end kd_strict_bypassed

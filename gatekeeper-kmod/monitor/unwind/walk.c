@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Questions about who called the code that faulted. They run inside the fault handler. No walk
+ * passes an interrupt's entry: what was interrupted has no say in what the handler may do. Nor do a
+ * compartment's callers lend it their privileges, though its code be part of vmlinux.
+ */
+#include "monitor.h"
+
+struct caller {
+	const char *start, *end;
+	u32 privilege;
+};
+
+#define CALLER(start, end, privilege) { start, end, privilege },
+static const struct caller callers[] = { KD_CALLERS(CALLER) };
+
+struct walk {
+	bool (*step)(struct walk *walk, ulong address);
+	u32 wanted, frames;
+	bool found, is_moved;
+	enum kd_exit exit;
+	const struct kd_sgt_gate *gate;
+	ulong address;
+	const struct kd_writer *writers;
+};
+
+/* Moved code counts as the place that it was moved from. */
+static bool consume(void *cookie, ulong address)
+{
+	struct walk *walk = cookie;
+	ulong origin = kd_origin(address);
+
+	walk->frames++;
+	walk->is_moved = origin != address;
+	return walk->step(walk, origin);
+}
+
+static bool find_exit(struct walk *walk, ulong address)
+{
+	const struct kd_sgt_module *module = kd_module_at(address);
+	const struct kd_sgt_gate *gate;
+
+	/* A checked store is the module's own, though no gate leads to it. */
+	if (KD_STRICT && address == (ulong)kd_store_return)
+		return false;
+	/* An attached module's entry has left by a tail call. */
+	if (address == (ulong)kd_entered_return) {
+		walk->exit = KD_DIVERTED;
+		return false;
+	}
+	/* An attached module's thread has returned, which it does through no gate. */
+	if (in_thread_start(address))
+		walk->exit = KD_BORROWED;
+	if (!module)
+		return !in_entry_text(address);
+	/* The monitor has turned a store of the module's own into a call; see creds/rewrite.c. */
+	if (kd_compartment_of(module)->rights != walk->wanted ||
+	    (walk->is_moved && !module->is_built_in))
+		return false;
+	gate = walk->gate = kd_gate_at(module, address);
+	if (!gate || gate->kind == KD_GATE_ENTRY)
+		walk->exit = walk->frames > 2 ? KD_DIVERTED : KD_DIVERTED_LEAF;
+	else if (gate->kind == KD_GATE_BORROW)
+		walk->exit = KD_BORROWED;
+	return false;
+}
+
+static struct walk walk_to_exit(struct pt_regs *regs, u32 rights)
+{
+	struct walk walk = { .step = find_exit, .wanted = rights, .exit = KD_UNPRIVILEGED };
+
+	if (kd_is_believed(rights) && !kd_module_at(kd_origin(regs->ip)))
+		arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk;
+}
+
+/* How did the compartment that has these rights last leave its code? */
+enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
+{
+	return walk_to_exit(regs, rights).exit;
+}
+
+/* By which gate, if by any. */
+const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights)
+{
+	return walk_to_exit(regs, rights).gate;
+}
+
+static bool find_start(struct walk *walk, ulong address)
+{
+	walk->found = kd_module_at(address) || in_entry_text(address) || in_thread_start(address) ||
+		      address == (ulong)kd_entered_return;
+	if (!kd_in_monitor(address) && __module_address(address))
+		walk->address = address;
+	return !walk->found;
+}
+
+/* Does the trace break off in a module outside, which may have no unwind data? */
+bool kd_trace_breaks_off(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_start };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return !walk.found && walk.address;
+}
+
+static bool find_privilege(struct walk *walk, ulong address)
+{
+	const union module *module;
+
+	if (kd_module_at(address))
+		return false;
+	if (in_kernel_text(address)) {
+		kd_for_each(caller, callers, callers + ARRAY_SIZE(callers))
+			if (within(address, caller->start, caller->end))
+				walk->found |= (caller->privilege & walk->wanted) != 0;
+		return !walk->found && !in_entry_text(address);
+	}
+	/* A livepatch stands in for the kernel's code, be that a reader or a module's function. */
+	module = __module_address(address);
+	walk->found = module && is_livepatch(module);
+	/* Any other module's reading is its own. */
+	if (walk->wanted != KD_MAY_INTERPOSER)
+		return module == &__this_module;
+	walk->found |= is_ftrace_trampoline(address) || is_bpf_text_address(address);
+	return !walk->found;
+}
+
+/* Is the fault the doing of a function that the plan gives this privilege? */
+bool kd_is_called_by(struct pt_regs *regs, u32 privilege)
+{
+	struct walk walk = { .step = find_privilege, .wanted = privilege };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_writer(struct walk *walk, ulong address)
+{
+	const union module *module;
+
+	kd_for_each(writer, walk->writers, walk->writers + walk->wanted)
+		walk->found |= address - (ulong)_stext - writer->offset < writer->size;
+	if (kd_module_at(address))
+		return false;
+	if (in_kernel_text(address))
+		return !walk->found && !in_entry_text(address);
+	/* Tracers and our own hooks come between. A livepatch may have replaced the writer. */
+	module = __module_address(address);
+	walk->found = module && kd_is_others_livepatch(module);
+	return !walk->found && (!module || module == &__this_module);
+}
+
+/* Is one of these the instruction's function, or a caller with no module in between? */
+bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32 count)
+{
+	struct walk walk = { .step = find_writer, .wanted = count, .writers = writers };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+/* The instruction may be in memset or the like, so the next frame counts too. */
+static bool find_housekeeper(struct walk *walk, ulong address)
+{
+#define IS_IN(start, end) { start, end, 0 },
+	static const struct caller housekeepers[] = { KD_HOUSEKEEPERS(IS_IN){} };
+
+	walk->found = kd_in_monitor(address) && !kd_module_at(address);
+	kd_for_each(function, housekeepers, housekeepers + ARRAY_SIZE(housekeepers))
+		walk->found |= within(address, function->start, function->end);
+	return !walk->found && !walk->wanted++;
+}
+
+/* Is this the slab allocator, RCU or the monitor, keeping its books inside an object? */
+bool kd_is_housekeeping(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_housekeeper };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_trusted(struct walk *walk, ulong address)
+{
+	if (kd_module_at(address))
+		return false;
+	if (in_kernel_text(address))
+		return !in_entry_text(address);
+	walk->found = kd_is_trusted(__module_address(address));
+	return !walk->found && kd_in_monitor(address);
+}
+
+/* Is the innermost module on the stack one that the policy trusts? */
+bool kd_is_trusted_code(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_trusted };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_owner(struct walk *walk, ulong address)
+{
+	const struct kd_sgt_module *module = kd_module_at(address);
+
+	walk->found = module && kd_owns(kd_compartment_of(module), walk->wanted);
+	return !walk->found && !in_entry_text(address);
+}
+
+/* Is the compartment with this key among the callers? */
+bool kd_is_called_from(struct pt_regs *regs, u32 key)
+{
+	struct walk walk = { .step = find_owner, .wanted = key };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.found;
+}
+
+static bool find_isolated(struct walk *walk, ulong address)
+{
+	const struct kd_sgt_module *module = kd_module_at(address);
+	const struct kd_sgt_gate *gate = module ? kd_gate_at(module, address) : NULL;
+
+	if (!module)
+		return !in_entry_text(address);
+	/* After a tail call, a gate is all that is left; its name still tells which function. */
+	walk->address = address;
+	return gate && gate->kind != KD_GATE_ENTRY;
+}
+
+static bool find_module(struct walk *walk, ulong address)
+{
+	if (kd_module_at(address))
+		return find_isolated(walk, address);
+	if (in_module_area(address) && !kd_in_monitor(address) && !walk->address)
+		walk->address = address;
+	return !walk->address && !in_entry_text(address);
+}
+
+/* The innermost place in any module or BPF program, or 0. */
+ulong kd_module_caller(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_module };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.address;
+}
+
+/* The innermost place in an isolated module, or 0. */
+ulong kd_isolated_caller(struct pt_regs *regs)
+{
+	struct walk walk = { .step = find_isolated };
+
+	arch_stack_walk(consume, &walk, current_task(), regs);
+	return walk.address;
+}

@@ -1,0 +1,315 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Judge a confined task as it enters and leaves a function. This runs in any context and with any
+ * rights, and with interrupts off for as long as it looks at the rules.
+ */
+#include "monitor.h"
+
+#define TS_COMPAT 0x0002
+/* Below this the frames of the monitor and of an interrupt could reach the shadow stack. */
+#define LOWEST_PLACE (KD_BADGE_OFFSET + sizeof(struct kd_badge) + 2048)
+/* In a frame's place: its function may leave for a grave one by a jump. */
+#define NAMES_GRAVE 1UL
+
+_Static_assert(offsetof(struct kd_badge, depth) + KD_BADGE_OFFSET == KD_BADGE_DEPTH, "entry.S");
+
+extern char kd_view_nothing[], return_to_handler[], arch_rethook_trampoline[];
+
+/* A shadow stack from another epoch may have frames that no entry or return has cleared. */
+u16 kd_view_epoch;
+
+struct visit {
+	const struct kd_rules *rules;
+	const struct kd_policy *policy;
+	const struct kd_program *program;
+	u32 call, function;
+};
+
+const char *kd_views_check(const struct kd_policy *policy)
+{
+	ulong listed = KD_COUNT(policy, listed);
+
+	if (KD_COUNT(policy, nodes) != KD_FUNCTIONS ||
+	    KD_COUNT(policy, programs) > KD_MAX_PROGRAMS ||
+	    KD_COUNT(policy, system_calls) != KD_SYSTEM_CALLS)
+		return "its views are for another kernel";
+	kd_for_each(node, policy->nodes, policy->nodes_end)
+		if (!in_kernel_text((ulong)_stext + node->site) ||
+		    !kd_rows_fit(node->targets, listed) || !kd_rows_fit(node->labels, listed))
+			return "a function's row is out of range";
+	kd_for_each(call, policy->system_calls, policy->system_calls_end)
+		if (call->name[KD_CALL_NAME_SIZE - 1] || !kd_rows_fit(call->own, listed))
+			return "a system call's row is out of range";
+	kd_for_each(module, policy->modules, policy->modules_end)
+		if (module->name[KD_NAME_SIZE - 1])
+			return "a name has no end";
+	kd_for_each(program, policy->programs, policy->programs_end) {
+		if (program->name[KD_NAME_SIZE - 1] || program->cgroup[KD_MAX_PATH - 1] ||
+		    program->tag <= KD_BYSTANDER || program->response > KD_PANIC ||
+		    !kd_rows_fit(program->modules, KD_COUNT(policy, modules)) ||
+		    !kd_rows_fit(program->callable, listed) || !kd_rows_fit(program->lent, listed))
+			return "a program's row is out of range";
+		kd_for_each(bitmap, program->bitmaps, program->bitmaps + KD_SYSTEM_CALLS)
+			if (*bitmap >= KD_COUNT(policy, bitmaps))
+				return "a view is out of range";
+	}
+	return NULL;
+}
+
+const struct kd_program *kd_program_tagged(const struct kd_policy *policy, u32 tag)
+{
+	kd_for_each(program, policy->programs, policy->programs_end)
+		if (program->tag == tag)
+			return program;
+	return NULL;
+}
+
+/* Faults, signals and 32-bit calls share the last view. */
+static u32 current_call(void)
+{
+	u32 number = kd_user_regs()->orig_ax;
+	u32 status = *(u32 *)(current_task()->bytes + OFFSET__task_struct__thread_info__status);
+
+	return number < KD_SYSTEM_CALLS && !(status & TS_COMPAT) ? number : KD_SYSTEM_CALLS - 1;
+}
+
+static bool begin_visit(struct visit *visit, const struct kd_badge *badge)
+{
+	if (!(visit->rules = load_acquire(kd_rules)))
+		return false;
+	visit->policy = visit->rules->policy;
+	visit->program = kd_program_tagged(visit->policy, READ_ONCE(badge->tag));
+	visit->call = visit->program ? current_call() : 0;
+	return visit->program;
+}
+
+static bool is_reached(const struct visit *visit)
+{
+	const u64 *words = visit->policy->bitmaps[visit->program->bitmaps[visit->call]].words;
+
+	return words[visit->function / 64] >> visit->function % 64 & 1;
+}
+
+static bool is_among(const struct visit *visit, struct kd_rows list)
+{
+	return kd_policy_lists(visit->policy, list, visit->function);
+}
+
+static bool is_possible(const struct visit *visit)
+{
+	return visit->policy->nodes[visit->function].traits & KD_NODE_COMMON ||
+	       is_among(visit, visit->policy->system_calls[visit->call].own) ||
+	       is_among(visit, visit->program->lent);
+}
+
+/* A tracer's or a wrapper's, which has the real return address in its own keeping. */
+static bool is_stand_in(ulong address)
+{
+#if HAS__return_to_handler
+	if (address == (ulong)return_to_handler)
+		return true;
+#endif
+#if HAS__arch_rethook_trampoline
+	if (address == (ulong)arch_rethook_trampoline)
+		return true;
+#endif
+	return in_module_area(address) &&
+	       (kd_in_monitor(address)
+			? !kd_module_at(address)
+			: is_ftrace_trampoline(address) || is_bpf_text_address(address));
+}
+
+/* Such a function is called only by name, and only by the kernel. */
+static bool is_withheld(const struct visit *visit)
+{
+	return visit->policy->nodes[visit->function].traits & KD_NODE_GRAVE && !is_reached(visit);
+}
+
+/* It imports the function, or has been given a pointer to it. */
+static bool module_may_call(const struct visit *visit, bool has_pointers)
+{
+	const struct kd_node *callee = &visit->policy->nodes[visit->function];
+
+	return !is_withheld(visit) && ((has_pointers && callee->labels.count) ||
+				       is_among(visit, visit->program->callable));
+}
+
+static bool kernel_may_call(const struct visit *visit, ulong from)
+{
+	const struct kd_policy *policy = visit->policy;
+	const struct kd_node *caller = &policy->nodes[kd_function_at(from - 1)];
+	const struct kd_node *callee = &policy->nodes[visit->function];
+
+	if (callee->traits & KD_NODE_PATCHED_IN || is_among(visit, caller->targets))
+		return true;
+	if (is_withheld(visit))
+		return false;
+	kd_for_each_row(label, policy->listed, callee->labels)
+		if (kd_policy_lists(policy, caller->targets, *label))
+			return true;
+	/* By way of a module, which has left for it by a jump. */
+	return caller->traits & KD_NODE_CALLS_POINTERS && module_may_call(visit, false);
+}
+
+static bool lists_module(const struct visit *visit, const char *name)
+{
+	kd_for_each_row(module, visit->policy->modules, visit->program->modules)
+		if (!strcmp(module->name, name))
+			return true;
+	return false;
+}
+
+/* NULL for a livepatch, which calls whatever the kernel does, and for code that has no owner. */
+static const char *module_name_at(ulong address)
+{
+	const struct kd_sgt_module *isolated = kd_module_at(address);
+	const union module *module = isolated ? NULL : kd_module_of(address);
+
+	if (isolated)
+		return isolated->is_built_in ? NULL : isolated->name;
+	return module && module != &__this_module && !is_livepatch(module) ? module->name : NULL;
+}
+
+static bool may_call(const struct visit *visit, ulong from)
+{
+	const char *name;
+
+	if (in_kernel_text(from - 1))
+		return kernel_may_call(visit, from) || is_stand_in(from);
+	if (!in_module_area(from))
+		return false;
+	if (!(name = module_name_at(from)))
+		return true;
+	if (visit->rules->audit)
+		kd_profile_module(visit->program, name);
+	return lists_module(visit, name) && module_may_call(visit, true);
+}
+
+/* Is the deed to be undone? */
+static bool report(const struct visit *visit, enum kd_access access, ulong source, ulong target)
+{
+	bool audit = visit->rules->audit;
+
+	/* Until a program has a profile, an audit only makes one. */
+	if (kd_is_reporting() || (audit && !visit->program->has_profile))
+		return false;
+	kd_report(&(struct kd_violation){
+		.rights = kd_is_armed() ? (u32)kd_this_cpu->word : KD_RIGHTS_CORE,
+		.key = KD_KEY_CODE,
+		.source = source,
+		.address = target,
+		.subject = target,
+		.owner = visit->program->name,
+		.callee = visit->policy->system_calls[visit->call].name,
+		.access = access,
+		.action = audit ? KD_LOGGED : kd_action_for(visit->program->response),
+	});
+	return !audit;
+}
+
+/* Forget the frames below this place. A function that is not checked has returned for them. */
+static void unwind_to(struct kd_badge *badge, ulong place)
+{
+	u16 epoch = READ_ONCE(kd_view_epoch);
+	u32 depth = badge->epoch == epoch && badge->depth <= KD_SHADOW_FRAMES ? badge->depth : 0;
+
+	while (depth && badge->places[depth - 1] < place)
+		depth--;
+	badge->depth = depth;
+	badge->epoch = epoch;
+}
+
+/* Take the frame at this place, and give its return address; or 0. */
+static ulong pop(struct kd_badge *badge, ulong place)
+{
+	unwind_to(badge, place);
+	if (!badge->depth || (badge->places[badge->depth - 1] & ~NAMES_GRAVE) != place)
+		return 0;
+	return (long)badge->addresses[--badge->depth];
+}
+
+static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong from)
+{
+	ulong place = (ulong)top - ((ulong)badge - KD_BADGE_OFFSET);
+	struct visit visit = { .function = kd_function_at(site) };
+	bool is_confined = begin_visit(&visit, badge), is_hardened, is_tail_call, is_named;
+	enum kd_access wrong = KD_NOTICE;
+	u32 traits;
+
+	if (visit.rules && visit.rules->audit)
+		kd_profile_count(visit.function);
+	/* Interrupts have stacks of their own, unless they come from user mode. */
+	if (place >= KD_THREAD_SIZE)
+		return 0;
+	/* A tail call leaves the frame of the function that made it. */
+	is_tail_call = pop(badge, place) == *top && *top;
+	if (!is_confined || preempt_count() & PREEMPT_NOT_TASK)
+		return 0;
+	traits = visit.policy->nodes[visit.function].traits;
+	is_named =
+		is_tail_call && traits & KD_NODE_GRAVE && badge->places[badge->depth] & NAMES_GRAVE;
+	is_hardened = is_tail_call || badge->depth || traits & KD_NODE_JUMPS_TO_GRAVE;
+	if (visit.rules->audit) {
+		kd_profile_reach(visit.program, visit.call, visit.function);
+		/* So that the profile has the module, whatever its callee is. */
+		if (in_module_area(from))
+			may_call(&visit, from);
+	}
+	if (!is_reached(&visit)) {
+		is_hardened = true;
+		wrong = is_possible(&visit) ? wrong : KD_UNREACHABLE;
+	}
+	if (!is_hardened)
+		return 0;
+	if (wrong == KD_NOTICE && !is_named && !may_call(&visit, from))
+		wrong = KD_STRAY_CALL;
+	if (wrong != KD_NOTICE && report(&visit, wrong, from, site))
+		return (ulong)(traits & KD_NODE_RETURNS_ERRORS ? kd_view_refusal : kd_view_nothing);
+	if (badge->depth < KD_SHADOW_FRAMES && place >= LOWEST_PLACE && *top == (ulong)(s32)*top) {
+		badge->places[badge->depth] =
+			place | (traits & KD_NODE_JUMPS_TO_GRAVE ? NAMES_GRAVE : 0);
+		badge->addresses[badge->depth++] = *top;
+	}
+	return 0;
+}
+
+/*
+ * `top` holds the return address, which is `from` unless a tracer has just replaced it. Gives what
+ * is to run in the function's place, or 0.
+ */
+ulong kd_view_enter(ulong site, ulong *top, ulong from)
+{
+	struct kd_badge *badge = kd_badge_of(current_task());
+	ulong flags, instead;
+
+	if (READ_ONCE(badge->is_inside))
+		return 0;
+	flags = irq_save();
+	WRITE_ONCE(badge->is_inside, true);
+	barrier();
+	instead = judge_entry(badge, site, top, from);
+	barrier();
+	WRITE_ONCE(badge->is_inside, false);
+	irq_restore(flags);
+	return instead;
+}
+
+void kd_view_leave(ulong *top)
+{
+	struct kd_badge *badge = kd_badge_of(current_task());
+	ulong place = (ulong)top - ((ulong)badge - KD_BADGE_OFFSET), flags, expected;
+	struct visit visit;
+
+	if (READ_ONCE(badge->is_inside) || place >= KD_THREAD_SIZE)
+		return;
+	flags = irq_save();
+	WRITE_ONCE(badge->is_inside, true);
+	barrier();
+	expected = pop(badge, place);
+	if (expected && expected != *top && !is_stand_in(*top) && !is_stand_in(expected) &&
+	    begin_visit(&visit, badge) && report(&visit, KD_STRAY_RETURN, expected, *top))
+		*top = expected;
+	barrier();
+	WRITE_ONCE(badge->is_inside, false);
+	irq_restore(flags);
+}
