@@ -205,12 +205,13 @@ def _calls_of(kernel: Kernel, linked: elf.Elf) -> MonitorCalls:
     return MonitorCalls(frozenset(found[True] | found[False]), frozenset(found[False]))
 
 
-def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
+def compile_units(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> list[Path]:
+    """Make an object file of each source of the module `name`, in a folder that has facts.h."""
     flags = [*KERNEL_FLAGS, *werror(), *INCLUDE_FLAGS, f'-DKD_MODULE_NAME="{name}"']
     if x86.RETURN_THUNK in kernel.exports:
         flags.append("-mfunction-return=thunk-extern")
 
-    def compile_one(number: int, source: Path) -> str:
+    def compile_one(number: int, source: Path) -> Path:
         # Sources in different folders can have the same name.
         output = f"{name}-{number}-{source.name}.o"
         try:
@@ -218,10 +219,15 @@ def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> e
         except UnsupportedError as error:
             explain_failure(kernel, str(error))
             raise
-        return output
+        return folder / output
 
     with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, range(len(sources)), sources))
+        return list(pool.map(compile_one, range(len(sources)), sources))
+
+
+def _link(kernel: Kernel, folder: Path, name: str, sources: Sequence[Path]) -> elf.Elf:
+    # The linker records these names, so they must not have the folder's.
+    objects = [path.name for path in compile_units(kernel, folder, name, sources)]
     host.run(
         "ld",
         "-r",

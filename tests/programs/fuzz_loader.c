@@ -1,9 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The monitor's sgt.c and policy.c in user space, under the sanitizers. Standard input has tables,
+ * The monitor's readers of tables in user space, under the sanitizers. Standard input has tables,
  * each after its kind and its size. Whatever is taken is then used as the monitor would use it.
  */
-#include "monitor.h"
+#include "memory.h"
+#include "pks/domain.h"
+#include "pks/owner.h"
+#include "pks/rights.h"
+#include "state/in_force.h"
+#include "state/state.h"
+#include "main/policy_store.h"
 
 void *malloc(ulong size);
 void *calloc(ulong count, ulong size);
@@ -111,7 +117,8 @@ static void use_policy(const struct kd_policy *policy)
 
 static bool takes(u32 is_policy, const void *data, u32 size)
 {
-	if (is_policy ? kofferdam_offer_policy(data, size) : !!kd_sgt_load(data, size))
+	if (is_policy ? kofferdam_offer_policy(data, size)
+		      : kd_sgt_load(data, size) || kd_domains_check())
 		return false;
 	if (is_policy)
 		use_policy(kd_policy_named(((const struct kd_policy_header *)data)->identity));

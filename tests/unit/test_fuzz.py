@@ -233,8 +233,8 @@ def test_the_gate_table_as_the_workstation_reads_it(made, cases, tmp_path):
 def build_loader(core, plan, result, folder):
     kernel, sgt = core.kernel, result.sgt
     attachments = [plan_attachment(kernel, gates, plan) for gates in sgt.modules]
-    units = [sources.MONITOR / name for name in ("tables/sgt.c", "tables/policy.c")]
-    units.append(PROGRAMS / "fuzz_loader.c")
+    names = ("tables/sgt", "tables/policy", "pks/domain", "pks/owner", "main/policy_store")
+    units = [*(sources.MONITOR / f"{name}.c" for name in names), PROGRAMS / "fuzz_loader.c"]
     texts = (path.read_text() for path in sources.with_headers(units))
     files = {"functions.bin": encode_functions(kernel, sgt)[1]}
     header = generate_header(kernel, plan, sgt, attachments, texts, files)
@@ -242,7 +242,10 @@ def build_loader(core, plan, result, folder):
     (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
     # Locks, keys and the log have no part in parsing.
     idle = ("mutex_lock", "mutex_unlock", "_printk", "kd_open", "kofferdam_close", "kd_retag")
-    stubs = "".join(f".globl {name}\n{name}: ret\n" for name in (*idle, "_stext", "_etext"))
+    # Nor have the kernel's addresses and page tables.
+    idle += ("_stext", "_etext", "page_offset_base", "phys_base")
+    idle += ("init_top_pgt", "kd_top_shift", "kd_direct_address")
+    stubs = "".join(f".globl {name}\n{name}: ret\n" for name in idle)
     (folder / "idle.s").write_text(stubs)
     host.run(
         *("gcc", *build.COMMON_FLAGS, "-ffreestanding", "-fno-strict-aliasing", "-no-pie", "-g"),

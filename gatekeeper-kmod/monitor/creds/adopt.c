@@ -3,7 +3,8 @@
  * The creds from before apply stay where they are, since the kernel compares their addresses, and
  * their pages get the key. No list leads to them all, so they are told by their content.
  */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "creds/creds.h"
 
 #define FIRST_ROOM 4096
 #define MOST_REFERENCES (1 << 30)

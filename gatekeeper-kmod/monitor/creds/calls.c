@@ -3,7 +3,11 @@
  * The kernel's functions that make, hand out and free creds. Each is diverted here just past its
  * ftrace site, whoever calls it, and runs with the sealed key. These may sleep.
  */
-#include "monitor.h"
+#include "state/loaded.h"
+#include "unwind/walk.h"
+#include "report/doubtful.h"
+#include "report/violations.h"
+#include "creds/creds.h"
 
 #define TS_COMPAT 2
 #define X32_BIT 0x40000000

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * Sealed credentials. A cred is a draft from when it is prepared until a task gets it, and only a
- * draft can be filled in. Files named creds_* are built only for a bundle that seals them.
+ * draft can be filled in. This folder is built only for a bundle that seals them.
  */
 #pragma once
 
@@ -19,7 +19,7 @@
 
 #ifndef __ASSEMBLER__
 #include "memory.h"
-#include "abi.h"
+#include "pks/owner.h"
 #include "pks/rights.h"
 
 #define KD_COUNT_SITE_BITS 8
@@ -171,11 +171,10 @@ static inline struct kd_cred_cpu *kd_cred_cpu(u32 cpu)
 	return kd_vault->cpus + cpu * kd_vault->cpu_bytes;
 }
 
-/* state.c. The first four need kd_lock. */
+/* state.c. The first three need kd_lock. */
 int kd_creds_start(void);
 void kd_creds_stop(void);
 void kd_creds_dissolve(void);
-bool kd_creds_check(struct kd_creds *creds);
 void kd_creds_seal(void);
 long kd_creds_tend(void);
 struct kd_held kd_creds_enter(void);
@@ -258,4 +257,20 @@ bool kd_is_own_draft(const union cred *cred);
 bool kd_is_cred_caller(ulong address);
 bool kd_is_under_cred_caller(void);
 enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word);
+
+/* Is a sealed page that is no table one of creds? The image's data has the key too. */
+static inline bool kd_is_for_creds(u32 key, ulong address)
+{
+	return KD_SEALS_CREDS && key == KD_KEY_SEALED && !kd_is_core_data(address);
+}
+
+/* For kofferdam-ctl. Needs kd_lock. */
+#if KD_SEALS_CREDS
+bool kd_creds_check(struct kd_creds *creds);
+#else
+static inline bool kd_creds_check(struct kd_creds *creds __unused)
+{
+	return false;
+}
+#endif
 #endif

@@ -3,7 +3,10 @@
  * Which modules import the kernel's functions for creds? The loader keeps no list of a module's
  * imports, so a module outside is known by its references. All of this runs with interrupts off.
  */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "state/loaded.h"
+#include "text/patches.h"
+#include "creds/creds.h"
 
 #define HINT_BITS 5
 

@@ -4,7 +4,11 @@
  * CPU a cache of each list. An unused cred is all zeroes but for its link, which meets
  * init_on_free.
  */
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "kernel/wakers.h"
+#include "pks/pages.h"
+#include "heap/heap.h"
+#include "creds/creds.h"
 
 /* How many move between a CPU and a node at once. */
 #define BATCH 32

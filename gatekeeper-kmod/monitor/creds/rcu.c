@@ -3,7 +3,7 @@
  * Dead creds wait for a grace period. RCU would link its queue through them, and fault on each, so
  * every CPU gathers its own in small batches, and gives RCU one callback for a batch.
  */
-#include "monitor.h"
+#include "creds/creds.h"
 
 #define BATCH 32
 /* A batch is larger only if there was no memory for a head. Its rest then waits again. */

@@ -4,7 +4,9 @@
  * PKRS. So references are taken in advance, and entry.S hands those out and takes them back.
  * They are real ones, so code that knows nothing of this stays right.
  */
-#include "monitor.h"
+#include "kernel/wakers.h"
+#include "pks/pages.h"
+#include "creds/creds.h"
 
 #define BATCH 32
 /* How long a stash can keep a cred from being freed. */
@@ -43,11 +45,10 @@ void kd_stashes_start(void)
 
 	while (count < 1UL << KD_STASH_MOST_BITS && count < STASHES_PER_CPU * __num_online_cpus)
 		count *= 2;
-	if (count == FEWEST_STASHES || !(table = vzalloc(count * sizeof(*table))))
+	if (count == FEWEST_STASHES || !(table = kd_core_memory(count * sizeof(*table))))
 		return;
 	kd_set(kd_stashes, table);
-	if (kd_retag((ulong)table, count * sizeof(*table), KD_KEY_CORE))
-		kd_set(kd_stash_mask, (count - 1) * sizeof(*table));
+	kd_set(kd_stash_mask, (count - 1) * sizeof(*table));
 }
 
 static void await_readers(void)

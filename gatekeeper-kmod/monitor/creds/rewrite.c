@@ -3,7 +3,13 @@
  * No plan knows where modules have inlined get_cred() and put_cred(). The first fault at such a
  * place shows it, and the mender then turns it into the call that the plan makes in vmlinux.
  */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "kernel/modules.h"
+#include "kernel/wakers.h"
+#include "pks/pages.h"
+#include "rewrite/rewrite.h"
+#include "rules/rules.h"
+#include "creds/creds.h"
 
 /* In a noted address, which has this bit until it has been tried. */
 #define FRESH (1UL << 63)

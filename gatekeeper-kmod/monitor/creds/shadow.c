@@ -3,7 +3,10 @@
  * The roll says which cred each task was last given, and each system call begins by comparing. A
  * task's own pointers cannot be sealed, since they lie among its busiest data.
  */
-#include "monitor.h"
+#include "kernel/wakers.h"
+#include "pks/pages.h"
+#include "report/violations.h"
+#include "creds/creds.h"
 
 #define LEAST_ROWS 4096UL
 /* Twice the number of process IDs that there can be. */

@@ -4,7 +4,9 @@
  * So no other kind shares their pages, though that cache is merged with others, and after a revert
  * the kernel can free them as it does any. All of this sleeps, and needs the sealed key open.
  */
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "pks/pages.h"
+#include "creds/creds.h"
 
 #define SMALLEST_BATCH 128
 #define LARGEST_BATCH (1 << 13)

@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The order in which credentials are sealed and released, and the checker. */
-#include "monitor.h"
+#include "kernel/sleepers.h"
+#include "kernel/tasks.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "state/state.h"
+#include "events/ring.h"
+#include "creds/creds.h"
 
 #define STRAY_ROUNDS 10
 

@@ -4,8 +4,8 @@
  * sorts the creds from before apply: one that a task or an open file has is no draft, and any other
  * may be a draft of the task that has its address on the stack.
  */
-#include "monitor.h"
 #include "kernel/tasks.h"
+#include "creds/creds.h"
 
 #define WORDS_AT_ONCE 32
 /* For a task that keeps changing between running and sleeping. */

@@ -1,6 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Judge a write to a cred, be it a fault or a store that the plan has turned into a call. */
-#include "monitor.h"
+#include "x86/stores.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "text/patches.h"
+#include "unwind/walk.h"
+#include "report/doubtful.h"
+#include "judge/access.h"
+#include "creds/creds.h"
 
 #define COUNTING                                                                          \
 	(1 << KD_STORE_ADD | 1 << KD_STORE_INC | 1 << KD_STORE_XADD | 1 << KD_STORE_SUB | \

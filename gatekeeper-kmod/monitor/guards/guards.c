@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What the guards of privileged instructions ask of the monitor. */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/strict/level.h"
+#include "state/loaded.h"
+#include "unwind/walk.h"
+#include "judge/access.h"
+#include "guards/guards.h"
 
 #define MSR_DISTANCE(signature) ((signature).mark >> 8 & 0xff)
 /* All CPUs' entry areas lie in the fourth 512 GiB from the top. */
@@ -13,10 +18,7 @@ struct signature {
 	u32 mark;
 } __attribute__((packed));
 
-/* Whether a bad value in a register can only mean that a guard was bypassed. */
-bool kd_enforcing;
-/* What a CPU that is coming up loads into CR3. */
-ulong kofferdam_boot_root;
+char kd_parked_idt[PAGE_SIZE] __attribute__((aligned(PAGE_SIZE)));
 static const void *idt_in_use;
 /* A hash table from the address of a GDT to its CPU's number plus 1. It is at most half full. */
 static u16 gdt_owners[4 * 8 * SIZE__cpumask];

@@ -159,43 +159,19 @@ global_function kofferdam_may_store
 	return_plainly
 end kofferdam_may_store
 
-/*
- * Only the rights in the word, those of a single step, or the core's get past it. It writes no
- * memory. A CPU that comes up for the first time has no number in its GDT yet.
- */
-global_function kd_write_pkrs
-	mov	%edi, %eax
-	mov	$MSR_PKRS, %ecx
-	xor	%edx, %edx
-	wrmsr
-	cmp	$MSR_PKRS, %ecx
-	jne	2f
-	cmp	%eax, WORD
-	je	3f
-	cmpq	$0, WORD
-	js	3f
-	cmp	$KD_RIGHTS_CORE, %eax
-	jne	4f
-	if_confined 2f
-3:
 #if KD_STRICT
-	lsl	kd_cpu_selector(%rip), %ecx
-	jnz	1f
-	check_gs written
+/* Strict rights could not even panic. %edi numbers the guard. */
+global_function kd_strict_bypassed
+	unwind_hint framed
+	mov	$KD_RIGHTS_CORE, %eax
+	write_rights $KD_RIGHTS_CORE
+	cli
+	cld
+	mend_gs
+	movq	$KD_RIGHTS_CORE, WORD
+	mov	%gs:cea_exception_stacks(%rip), %rsp
+	add	$OFFSET__cea_exception_stacks__MCE_stack + SIZE__cea_exception_stacks__MCE_stack, %rsp
+	call	kd_guard_bypassed
+	ud2
+end kd_strict_bypassed
 #endif
-1:	return
-4:
-#if KD_TENANTS
-	/* A tenant's word only names its rights, and those may have changed since they were read. */
-	mov	WORD, %edi
-	test	$KD_IS_TENANT, %edi
-	jz	2f
-	shr	$KD_TENANT_SHIFT, %edi
-	mov	kofferdam_tenants(, %rdi, KD_TENANT_SIZE), %edi
-	cmp	%eax, %edi
-	je	3b
-	jmp	kd_write_pkrs
-#endif
-2:	abused	1b
-	look_again written
-end kd_write_pkrs

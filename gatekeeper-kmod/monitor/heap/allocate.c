@@ -4,7 +4,14 @@
  * context. Whatever cannot be served from a pool, the kernel's own function serves as on stock.
  */
 #include "kernel/arguments.h"
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
+#include "state/loaded.h"
+#include "text/patches.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
+#include "heap/strict/private.h"
 
 #define VM_IOREMAP 1
 
@@ -178,8 +185,8 @@ static bool retag(const struct request *request, ulong address, ulong size)
 static void key_in_place(const struct request *request, ulong address, ulong size)
 {
 	if (request->key && !(request->gfp & GFP__MOVABLE) &&
-	    kd_holder_at(address) == KD_KEY_HEAP && !(KD_STRICT && kd_unkeyed_key(address)) &&
-	    !retag(request, address, size) && KD_STRICT && request->is_strict)
+	    kd_holder_at(address) == KD_KEY_HEAP && !kd_unkeyed_key(address) &&
+	    !retag(request, address, size) && request->is_strict)
 		kd_unkeyed_add(address, size, request->open_key);
 	count(request, address, size);
 }
@@ -198,14 +205,10 @@ static void key_device(const struct request *request, ulong start, ulong size)
 static void key_alias(const struct request *request, ulong start)
 {
 	ulong size = request->size * PAGE_SIZE;
-	u32 key;
 
 	if (kd_may_retag(request->gfp))
 		kd_retag_alias(start, size);
-	for (ulong at = start; KD_STRICT && in_vmalloc_space(at) && at < start + size;
-	     at += PAGE_SIZE)
-		if ((key = kd_unkeyed_key(at)))
-			kd_rekey(at, key);
+	kd_unkeyed_alias(start, size);
 }
 
 static void key_area(const struct request *request, ulong address)
@@ -243,7 +246,7 @@ static ulong move(const struct request *request, void *buffer, ulong size)
 /* Is a buffer of the kmalloc family in none of the compartments' heaps? */
 static bool is_general(ulong buffer)
 {
-	return kd_holder_at(buffer) == KD_KEY_HEAP && !(KD_STRICT && kd_unkeyed_key(buffer));
+	return kd_holder_at(buffer) == KD_KEY_HEAP && !kd_unkeyed_key(buffer);
 }
 
 static bool must_move(const struct request *request, ulong buffer, ulong size)

@@ -3,7 +3,13 @@
  * The slab caches whose pages come from a pool: a set for each compartment's kmalloc, and those
  * that its modules make.
  */
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "kernel/sleepers.h"
+#include "pks/domain.h"
+#include "state/loaded.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
+#include "heap/strict/private.h"
 
 #define PREFIX "kofferdam-"
 /* A cache is in one of this many rows, from the one that it hashes to. */
@@ -124,7 +130,7 @@ void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fou
 	kd_sleeper_enter();
 	slab = allocate_slab(cache, gfp, third, fourth);
 	kd_offer_end(offer);
-	if (KD_STRICT && users && slab && kd_is_strict(kd_key_owner(key)->rights) &&
+	if (users && slab && kd_is_strict_key(key) &&
 	    kd_holder_at(page_address(slab)) == KD_KEY_HEAP)
 		kd_unkeyed_add(page_address(slab), kd_slab_bytes(slab), kd_open_key(key));
 	kd_heap_leave(users);
@@ -223,9 +229,7 @@ union kmem_cache *kd_cache_for(u32 heap, ulong size, u32 gfp)
 	if (gfp & GFP__DMA)
 		set = dma_sets[kd_open_key(key)];
 	/* An audit must be able to tell whose each object is, too. */
-	if (size < KD_TAG_GRAIN &&
-	    (kd_is_private_key(key) ||
-	     (KD_STRICT && !READ_ONCE(kd_enforcing) && kd_is_strict(kd_key_owner(key)->rights))))
+	if (size < KD_TAG_GRAIN && (kd_is_private_key(key) || kd_audits_strict_key(key)))
 		size = KD_TAG_GRAIN;
 	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
 		i++;

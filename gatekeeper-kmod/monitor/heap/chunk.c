@@ -3,7 +3,11 @@
  * A chunk is a run of pages that have a heap's key, between guard pages that have the monitor's. An
  * overflow ends at those, and the first holds the chunk's record.
  */
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "pks/vkeys/vkeys.h"
 #include "heap/chunk.h"
+#include "heap/heap.h"
 
 /* The chunk around an address of the direct map, or NULL. Any context, with no lock. */
 struct chunk *kd_chunk_of(ulong address)

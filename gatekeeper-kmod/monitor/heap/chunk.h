@@ -2,7 +2,8 @@
 /* The record in the first page of a pool's chunk, and what the pools' files share. */
 #pragma once
 
-#include "monitor.h"
+#include "pks/rights.h"
+#include "heap/pools.h"
 
 /* A block is at most a quarter of its chunk, since the outer quarters have the guard pages. */
 #define GUARD_ORDERS 2

@@ -1,31 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Stand in for the page allocator: hand a pool's pages to the slab allocator, and take back every
- * page table and every page with a compartment's key, whoever frees it. All of this runs in any
- * context.
+ * Stand in for the page allocator: make a pool's pages look like its own, and hand them to the slab
+ * allocator. Unless a function says otherwise, it runs in any context.
  */
-#include "monitor.h"
-#include "pks/watch.h"
+#include "kernel/sleepers.h"
+#include "pks/pages.h"
+#include "heap/memcg.h"
+#include "heap/pools.h"
 
 #define STATE_FLAGS ((1UL << ENUM__pageflags____NR_PAGEFLAGS) - 1)
-#define FOLIO_ORDER_MASK 0xff
-
-/* The bit of a page's owner that says it has been charged as kernel memory. */
-#if OPTIONAL_SIZE__page__memcg_data
-#define OWNER memcg_data
-#define CHARGED 2
-#elif OPTIONAL_SIZE__page__mem_cgroup
-#define OWNER mem_cgroup
-#define CHARGED ~0UL
-#endif
 
 void prep_compound_page(union page *page, u32 order);
-int __memcg_kmem_charge_page(union page *page, u32 gfp, int order);
-void __memcg_kmem_uncharge_page(union page *page, int order);
-/* Here and below, a kernel's function may take fewer arguments than it is given. */
-void free_unref_page(union page *page, u32 order, int flags);
-void __free_pages_ok(union page *page, u32 order, int flags);
-
 /* A task's offer is in one of this many rows, from the one that it hashes to. */
 #define WINDOW 4
 #define LEAST_OFFER_BITS 8
@@ -50,24 +35,6 @@ bool kd_frames_are_sound(const union page *page __unused, u32 order __unused)
 			return false;
 #endif
 	return true;
-}
-
-/* On a real-time kernel this takes a lock that may sleep. */
-static void uncharge(union page *page __unused, u32 order __unused)
-{
-#if HAS____memcg_kmem_uncharge_page
-	if (page->OWNER & CHARGED)
-		__memcg_kmem_uncharge_page(page, order);
-#endif
-}
-
-static bool charge(union page *page __unused, u32 order __unused, u32 gfp __unused)
-{
-#if HAS____memcg_kmem_charge_page
-	return !(gfp & GFP__ACCOUNT) || !__memcg_kmem_charge_page(page, gfp, order);
-#else
-	return true;
-#endif
 }
 
 /* Make a block that has no reference and no charge left into single, unused pages. */
@@ -126,6 +93,25 @@ void kd_frames_release(union page *page)
 	if (!READ_ONCE(page->_refcount))
 		store_release(page->_refcount, 1);
 	__free_pages(page, 0);
+}
+
+/*
+ * Take the key off a list of single pages, wipe them and give them to the kernel. Returns how many
+ * there were. Needs a context that may sleep, which can be reclaim.
+ */
+ulong kd_release_keyed(union page *pages)
+{
+	u32 previous = pages ? kd_open_tables() : 0;
+	ulong count = 0;
+
+	for (union page *page = pages; page; page = kd_next_page(page))
+		kd_rekey(page_address(page), KD_KEY_HEAP);
+	kofferdam_close(previous);
+	if (pages)
+		flush_tlb_all();
+	for (; pages; count++)
+		kd_frames_release(kd_pop_page(&pages));
+	return count;
 }
 
 /* Tells an interrupt from the task that it has interrupted. */
@@ -207,7 +193,7 @@ static union page *accept(struct kd_offer *offer, u32 gfp, u32 order, bool is_fr
 		       is_frozen);
 }
 
-/* Only the slab allocator's calls come to these. They may sleep. */
+/* Only the slab allocator's calls come to these. They may sleep, and may take fewer arguments. */
 #define PAGE_SOURCE(name, is_frozen)                                                   \
 	union page *name(u32 gfp, u32 order, int node, void *nodes, u32 how);          \
 	union page *kd_hook_##name(u32 gfp, u32 order, int node, void *nodes, u32 how) \
@@ -228,122 +214,4 @@ PAGE_SOURCE(__alloc_frozen_pages, true)
 #endif
 #if HAS__alloc_frozen_pages
 PAGE_SOURCE(alloc_frozen_pages, true)
-#endif
-
-/* Every page that is freed goes through one of the following. */
-static bool is_keyed(const union page *page)
-{
-	ulong next;
-	u64 entry;
-
-	kd_watch_freed(page);
-	entry = kd_walk(page_address(page), &next);
-	return entry & KD_OUR_BITS &&
-	       (kd_owners_key_of(entry) >= KD_KEY_FIRST_COMPARTMENT || kd_mark_of(entry));
-}
-
-static bool is_ours(const union page *page)
-{
-	return is_keyed(page) || (KD_STRICT && kd_unkeyed_key(page_address(page)));
-}
-
-static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)
-{
-	bool has_key;
-	ulong flags;
-
-	uncharge(page, order);
-	if (kd_table_pool_give(page, order))
-		return true;
-	flags = irq_save();
-	has_key = KD_STRICT && kd_unkeyed_key(page_address(page))
-			  ? kd_unkeyed_forget(page, order)
-			  : kd_holder_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
-	if (has_key)
-		kd_pool_give(page, order);
-	irq_restore(flags);
-	return has_key;
-}
-
-static bool take_back(union page *page, u32 order)
-{
-	return is_ours(page) && give_to_pool(page, order);
-}
-
-#if ARGUMENTS__free_unref_page > 2
-/* With flags it can be given a run of single pages as one block, and only some may have a key. */
-static bool take_back_some(union page *page, u32 order, int flags)
-{
-	bool any = false;
-
-	if (!flags || !order || page->flags >> ENUM__pageflags__PG_head & 1)
-		return false;
-	kd_for_each(each, page, page + (1 << order))
-		any |= is_ours(each);
-	kd_for_each(each, page, page + (any ? 1 << order : 0))
-		if (!take_back(each, 0))
-			free_unref_page(each, 0, flags);
-	return any;
-}
-#else
-#define take_back_some(page, order, flags) false
-#endif
-
-void kd_hook_free_unref_page(union page *page, u32 order, int flags)
-{
-	if (ARGUMENTS__free_unref_page == 1)
-		order = 0;
-	if (!take_back_some(page, order, flags) && !take_back(page, order))
-		free_unref_page(page, order, flags);
-}
-
-void kd_hook___free_pages_ok(union page *page, u32 order, int flags)
-{
-	if (!take_back(page, order))
-		__free_pages_ok(page, order, flags);
-}
-
-#if HAS__free_unref_page_list
-void free_unref_page_list(struct list_head *pages);
-
-void kd_hook_free_unref_page_list(struct list_head *pages)
-{
-	for (struct list_head *link = pages->next, *next; link != pages; link = next) {
-		union page *page = (void *)link - offsetof(union page, lru);
-
-		next = link->next;
-		if (!is_ours(page))
-			continue;
-		list_del(link);
-		kd_hook_free_unref_page(page, 0, 0);
-	}
-	free_unref_page_list(pages);
-}
-#endif
-
-#if HAS__free_unref_folios
-union folio_batch {
-	MEMBER(folio_batch, nr, u8);
-	struct {
-		char before_folios[OFFSET__folio_batch__folios];
-		union page *folios[SIZE__folio_batch__folios / sizeof(void *)];
-	};
-};
-
-void free_unref_folios(union folio_batch *batch);
-
-void kd_hook_free_unref_folios(union folio_batch *batch)
-{
-	u32 kept = 0;
-
-	for (u32 i = 0; i < batch->nr; i++) {
-		union page *page = batch->folios[i];
-		bool is_large = page->flags >> ENUM__pageflags__PG_head & 1;
-
-		if (!take_back(page, is_large ? page[1].flags & FOLIO_ORDER_MASK : 0))
-			batch->folios[kept++] = page;
-	}
-	batch->nr = kept;
-	free_unref_folios(batch);
-}
 #endif

@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Switch the private heaps on and off, and count what each allocating import has been given. */
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "pks/rights.h"
+#include "state/in_force.h"
+#include "state/loaded.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
 
 /* One for each CPU, in the general heap, so that a compartment counts with its own rights. */
 struct tally {
@@ -58,22 +63,17 @@ void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed)
 
 int kd_heap_init(void)
 {
-	kd_threads_init();
 	tallies = vzalloc(nr_cpu_ids * sizeof(*tallies));
-	if (!tallies || (KD_STRICT && kd_unkeyed_init()))
-		return -ENOMEM;
-	return kd_offers_init() ?: kd_pools_init();
+	return tallies ? 0 : -ENOMEM;
 }
 
+/* The pools, the threads and the shrinker have been started. */
 int kd_heap_start(void)
 {
-	int error;
-
-	if ((error = kd_pools_start() ?: kd_threads_start() ?: kd_shrinker_start()))
-		return error;
 	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
 		memset(tally->exits, 0, sizeof(tally->exits));
 	kd_set(on, true);
+	kd_heap_follow();
 	return 0;
 }
 
@@ -144,22 +144,11 @@ void kd_heap_stop(void)
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
 		while (load_acquire(tallies[cpu].users))
 			msleep(10);
-	kd_shrinker_stop();
-	kd_threads_stop();
 }
 
-/* The monitor's own pages have lost their key. Objects in use stay, in the general heap. */
+/* No page has a key any more. Objects in use stay, in the general heap. */
 void kd_heap_dissolve(void)
 {
-	kd_retag_nothing();
-	if (KD_SEALS_CREDS)
-		kd_creds_dissolve();
-	if (KD_TENANTS)
-		kd_holders_dissolve();
-	kd_threads_quiet();
-	kd_table_pool_dissolve();
-	if (KD_STRICT)
-		kd_unkeyed_dissolve();
 	kd_pools_dissolve();
 	kd_caches_dissolve();
 	memset(followed, 0, sizeof(followed));
@@ -168,10 +157,6 @@ void kd_heap_dissolve(void)
 void kd_heap_exit(void)
 {
 	vfree(tallies);
-	kd_offers_exit();
-	kd_pools_exit();
-	if (KD_STRICT)
-		kd_unkeyed_exit();
 }
 
 bool kd_get_allocator(struct kd_allocator *allocator)

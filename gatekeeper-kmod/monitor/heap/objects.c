@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What lies at an address in a private heap? These run inside the fault handler. */
-#include "monitor.h"
+#include "unwind/walk.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
+#include "heap/strict/private.h"
 
 /* How far back the start of a vmalloc area is looked for. */
 #define LARGEST_LOAN (16UL << 20)
@@ -153,7 +156,7 @@ bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key)
 	if (!kd_is_called_from(regs, key))
 		return false;
 	/* A private stack is lent if its entry is among this task's. */
-	if (KD_STRICT && kd_stack_at(address))
+	if (kd_stack_at(address))
 		return (ulong)kd_stack_at(address)->activation - (ulong)&start < KD_THREAD_SIZE;
 	start = start_of(address, key);
 	return start && is_held(regs, start);

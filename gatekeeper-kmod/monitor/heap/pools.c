@@ -4,7 +4,11 @@
  * Each heap has a pool of chunks for each NUMA node. The keeper holds a reserve in it, and gives
  * back what has gone unused for a while; the shrinker gives back the rest.
  */
+#include "kernel/wakers.h"
+#include "pks/pages.h"
 #include "heap/chunk.h"
+#include "heap/heap.h"
+#include "heap/strict/private.h"
 
 #define FIRST_CHUNK_ORDER 4
 /* In pages. A reserve starts at the first, plus one for each of a node's CPUs up to the second. */
@@ -376,7 +380,7 @@ static void begin_period(void)
 long kd_pools_tend(void)
 {
 	static struct kd_timer period __core_writes, gathering __core_writes;
-	bool is_behind = KD_STRICT && kd_unkeyed_tend();
+	bool is_behind = kd_unkeyed_tend();
 
 	for_each_pool(pool) if (READ_ONCE(pool->wants_refill)) refill(pool);
 	if (kd_timer_ends(&gathering))

@@ -3,7 +3,11 @@
  * Each CPU's way into the pools. It has a short free list for each heap, so that a block that is
  * freed and taken again touches nothing that another CPU uses. A CPU's lock comes before a pool's.
  */
+#include "kernel/wakers.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
 #include "heap/chunk.h"
+#include "heap/heap.h"
 
 #define BLOCKS 13
 #define MOST_PAGES 48

@@ -3,7 +3,10 @@
  * New mappings of pages that have a key: by vmap, vm_map_ram and ioremap. Each entry has the key
  * from the moment that it is written. These run in their callers' context, and may sleep.
  */
-#include "monitor.h"
+#include "kernel/sleepers.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
+#include "heap/heap.h"
 
 int ioremap_page_range(ulong start, ulong end, ulong physical, u64 protection);
 

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Hooks for the parts of the kernel that make, inspect or hand over the code that we patch. */
-#include "monitor.h"
+#include "kernel/sleepers.h"
+#include "pks/rights.h"
+#include "state/loaded.h"
+#include "rewrite/rewrite.h"
+#include "strict/strict.h"
 
 void arch_static_call_transform(void *site, void *trampoline, void *function, bool tail);
 void machine_kexec(void *image);
@@ -53,7 +57,7 @@ int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
 	bool moved;
 
 	/* It asks about each new probe, too. */
-	if (KD_STRICT && first == last)
+	if (first == last)
 		kd_tracers_notice_probe();
 	if (jump_label_text_reserved(first, last))
 		return true;

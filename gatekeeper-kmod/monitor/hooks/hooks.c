@@ -3,7 +3,13 @@
  * What the kernel's calls of a few functions are retargeted to. Safety depends on these, so they
  * are not in the runtime kpatch, which can be unloaded or replaced at any time.
  */
-#include "monitor.h"
+#include "kernel/sleepers.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "text/adapt.h"
+#include "text/patches.h"
+#include "strict/strict.h"
 
 #define CPA_ARRAYS 6
 
@@ -90,8 +96,7 @@ void *kd_hook_remove_vm_area(const void *address)
 	if (may_have_keys) {
 		kd_pages_lock();
 		kd_pages_release((ulong)address);
-		if (KD_STRICT)
-			kd_strict_forget((ulong)address);
+		kd_strict_forget((ulong)address);
 	}
 	area = remove_vm_area(address);
 	if (may_have_keys)
@@ -106,8 +111,7 @@ void kd_hook_ftrace_replace_code(int flags)
 	u32 previous;
 
 	kd_sleeper_enter();
-	if (KD_STRICT)
-		kd_tracers_notice_ftrace();
+	kd_tracers_notice_ftrace();
 	previous = kofferdam_open_code();
 	ftrace_replace_code(flags);
 	kofferdam_close(previous);

@@ -1,10 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Find out what an instruction accesses, and carry out a run of a string instruction. */
-#include "x86/insn.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "pks/vkeys/vkeys.h"
+#include "judge/access.h"
 
 #define X86_TRAP_PF 14
 #define OP_STORE_SEGMENT 0x8c
 #define WIDEST_VECTOR 64
+#define LOCK_PREFIX 0xf0
+/* What the kernel puts in its place while there is only one CPU. */
+#define UNLOCKED_PREFIX 0x3e
 
 int insn_rip_relative(union insn *insn);
 int fixup_exception(struct pt_regs *regs, int trap, ulong error, ulong address);
@@ -19,36 +26,23 @@ bool kd_insn_decode(union insn *insn, const struct pt_regs *regs)
 	return !error;
 }
 
-/* Needs readable code, which may end with its page. */
-bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
-{
-	u8 copy[MAX_INSN_SIZE], size = sizeof(copy), at;
-	union insn insn;
-
-	while (size && copy_from_kernel_nofault(copy, code, size))
-		size--;
-	if (insn_decode(&insn, copy, size, ENUM__insn_mode__INSN_MODE_64))
-		return false;
-	*layout = (struct kd_layout){ .size = insn.length };
-	at = layout->opcode =
-		BYTES_AT(insn, OFFSET__insn__prefixes) + BYTES_AT(insn, OFFSET__insn__rex_prefix);
-	at += BYTES_AT(insn, OFFSET__insn__vex_prefix) + BYTES_AT(insn, OFFSET__insn__opcode);
-	layout->modrm = BYTES_AT(insn, OFFSET__insn__modrm) ? at : 0;
-	at += BYTES_AT(insn, OFFSET__insn__modrm) + BYTES_AT(insn, OFFSET__insn__sib);
-	layout->displacement_size = BYTES_AT(insn, OFFSET__insn__displacement);
-	layout->displacement = layout->displacement_size ? at : 0;
-	at += layout->displacement_size;
-	layout->immediate_size = insn.length - at;
-	layout->immediate = layout->immediate_size ? at : 0;
-	return true;
-}
-
 /* Is the address in the instruction itself, so that no caller can have chosen it? */
 bool kd_access_is_named(const struct pt_regs *regs)
 {
 	union insn insn;
 
 	return kd_insn_decode(&insn, regs) && insn_rip_relative(&insn);
+}
+
+bool kd_access_is_atomic(const struct pt_regs *regs)
+{
+	union insn insn;
+	u8 prefix;
+
+	if (!kd_insn_decode(&insn, regs))
+		return false;
+	prefix = insn.bytes[OFFSET__insn__prefixes__value];
+	return prefix == LOCK_PREFIX || prefix == UNLOCKED_PREFIX || opcode_of(&insn) == OP_XCHG;
 }
 
 /* Of its memory operand, or more; 0 for the few that must never be stepped. */

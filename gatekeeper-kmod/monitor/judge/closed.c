@@ -1,24 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Look up what the lifter has proved closed: memory that no other module has a pointer to. */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/owner.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "state/loaded.h"
+#include "heap/pools.h"
+#include "judge/judge.h"
 
-/* Find where the data sections of an isolated module lie. Stripped of its symbols, it has none. */
-void kd_closed_locate(const struct kd_sgt_module *row, const union module *module, ulong *bases)
-{
-	char symbol[KD_NAME_SIZE + KD_TEXT_SIZE];
-
-	for (u32 i = 0; i < KD_DATA_SECTIONS; i++) {
-		const struct kd_sgt_data *data = &row->data[i];
-		ulong anchor = 0;
-
-		snprintf(symbol, sizeof(symbol), "%s:%s", module->name, kd_sgt.pool + data->anchor);
-		if (data->closed.count)
-			anchor = module_kallsyms_lookup_name(symbol);
-		WRITE_ONCE(bases[i], anchor ? anchor - data->anchor_offset : 0);
-	}
-}
-
-/* The rest runs inside the fault handler. These ranges are sorted, and count from the same base. */
+/* All of this runs in the fault handler. These ranges are sorted, and count from the same base. */
 static ulong room_among(const struct kd_sgt_closed *range, const struct kd_sgt_closed *end,
 			long offset, ulong size)
 {

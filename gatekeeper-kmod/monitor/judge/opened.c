@@ -5,7 +5,9 @@
  * readable. An opened page is open to all, so none is opened under a policy that refuses doubtful
  * accesses.
  */
-#include "monitor.h"
+#include "pks/vkeys/vkeys.h"
+#include "state/state.h"
+#include "judge/judge.h"
 
 static bool may_open;
 /* Since they were last closed. Some may have been freed since. */

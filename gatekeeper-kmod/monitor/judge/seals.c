@@ -3,7 +3,12 @@
  * Variables of vmlinux that only named functions may write. Their pages have the sealed key, so
  * their neighbours' writes fault too, and are carried out here.
  */
-#include "monitor.h"
+#include "x86/stores.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "judge/access.h"
+#include "judge/judge.h"
 
 /* No instruction of the kernel's writes more of a variable at once, but for vectors. */
 #define WIDEST_STORE 64
@@ -45,15 +50,6 @@ int kd_seals_follow(void)
 static ulong offset_of(ulong address)
 {
 	return image_address(kd_direct_address(address)) - (ulong)_stext;
-}
-
-/* Is this on a page of the image's data? Pages in its gaps are the page allocator's. */
-bool kd_is_core_data(ulong address)
-{
-	ulong place = (ulong)_stext + offset_of(address);
-
-#define HOLDS(start, end) (((ulong)(start) & PAGE_MASK) <= place && place < PAGE_ALIGN(end)) ||
-	return KD_CORE_DATA(HOLDS) false;
 }
 
 /* Carry out the core's write to a neighbour, if it is of a usual kind. */

@@ -14,5 +14,21 @@ union kprobe {
 	MEMBER(kprobe, post_handler, void (*)(union kprobe *, struct pt_regs *, ulong));
 };
 
+bool kd_is_probed(const u8 *site, u32 size);
 const u8 *kd_unprobed(const u8 *code, u8 buffer[MAX_INSN_SIZE]);
 const union kprobe *kd_find_probe(bool (*matches)(const union kprobe *probe));
+
+/* Keeps kprobes from coming and going. */
+static inline void kd_lock_kprobes(void)
+{
+#if HAS__kprobe_mutex
+	mutex_lock(&kprobe_mutex);
+#endif
+}
+
+static inline void kd_unlock_kprobes(void)
+{
+#if HAS__kprobe_mutex
+	mutex_unlock(&kprobe_mutex);
+#endif
+}

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* NUMA nodes: where a page or a CPU is, and which the page allocator would try. Any context. */
-#include "monitor.h"
+#include "kernel/nodes.h"
 
 #define MASK_WORDS (SIZE__nodemask_scratch__mask1 / sizeof(ulong))
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Find out whether any task is still inside one of the gatekeeper's hooks. */
-#include "kernel/sleepers.h"
 #include "memory.h"
+#include "kernel/sleepers.h"
 
 struct kd_sleepers *kd_sleepers;
 

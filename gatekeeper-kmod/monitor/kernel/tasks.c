@@ -1,14 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Where are the tasks? Each of these needs kd_lock. */
+#include "memory.h"
+#include "kernel/modules.h"
 #include "kernel/tasks.h"
 
-#define DEEPEST_TRACE 256
-#define TASK_INTERRUPTIBLE 0x001
-#define TASK_NOLOAD 0x400
-
 extern union task_struct init_task;
-int wake_up_state(union task_struct *task, u32 state);
-u32 stack_trace_save_tsk(union task_struct *task, ulong *entries, u32 size, u32 skip);
 
 union counted_task {
 	MEMBER(task_struct, start_time, u64);
@@ -30,14 +26,11 @@ int pid_nr_ns(void *pid, void *namespace);
 union task_struct *pid_task(void *pid, u32 type);
 
 char kd_awaited_task[KD_NAME_SIZE] __core_writes;
-static ulong trace[DEEPEST_TRACE] __core_writes;
+static ulong trace[KD_DEEPEST_TRACE] __core_writes;
 /* From kd_survey_begin() to kd_survey_end(), by PID. Of two tasks with one row, the last has it. */
 static struct clear_task *clear_tasks __core_writes;
 static u32 clear_bits __core_writes;
-/* The first that the last exact search found in a gate. */
-static char lingerer[KD_NAME_SIZE] __core_writes;
-
-static void name_task(char name[KD_NAME_SIZE], const union task_struct *task)
+void kd_name_task(char name[KD_NAME_SIZE], const union task_struct *task)
 {
 	snprintf(name, KD_NAME_SIZE, "%.15s[%d]", task->comm, task->pid);
 }
@@ -53,7 +46,7 @@ void kd_search_tasks(struct kd_search *search,
 
 		kd_list_for_each(task, union task_struct, threads, thread_node)
 			if (matches(task, search) && !search->count++)
-				name_task(search->first, task);
+				kd_name_task(search->first, task);
 	}
 }
 
@@ -115,7 +108,7 @@ static bool has_word_at(const union task_struct *task, const struct kd_search *s
 /* The answer holds if the task does not run meanwhile. */
 static bool has_frame_at(union task_struct *task, const struct kd_search *search)
 {
-	int count = stack_trace_save_tsk_reliable(task, trace, DEEPEST_TRACE);
+	int count = stack_trace_save_tsk_reliable(task, trace, KD_DEEPEST_TRACE);
 
 	if (count < 0)
 		return has_word_at(task, search);
@@ -161,8 +154,8 @@ union task_struct *kd_next_task(int *next)
 }
 
 /* Like kd_search_tasks(), but it yields between tasks, and misses those that start meanwhile. */
-static void search_slowly(struct kd_search *search,
-			  bool (*matches)(union task_struct *task, const struct kd_search *search))
+void kd_search_slowly(struct kd_search *search,
+		      bool (*matches)(union task_struct *task, const struct kd_search *search))
 {
 	search->count = 0;
 	for (int next = 1; next; kd_yield()) {
@@ -171,12 +164,12 @@ static void search_slowly(struct kd_search *search,
 		__rcu_read_lock();
 		task = kd_next_task(&next);
 		if (task && matches(task, search) && !search->count++)
-			name_task(search->first, task);
+			kd_name_task(search->first, task);
 		__rcu_read_unlock();
 	}
 }
 
-static bool sleeps_at(union task_struct *task, const struct kd_search *search)
+bool kd_sleeps_at(union task_struct *task, const struct kd_search *search)
 {
 	struct clear_task before = as_of_now(task);
 
@@ -198,7 +191,7 @@ void kd_survey_begin(struct kd_search *search)
 {
 	clear_bits = 34 - __builtin_clz(READ_ONCE(nr_threads));
 	clear_tasks = vzalloc(sizeof(*clear_tasks) << clear_bits);
-	search_slowly(search, sleeps_at);
+	kd_search_slowly(search, kd_sleeps_at);
 }
 
 void kd_survey_end(void)
@@ -220,54 +213,6 @@ void kd_find_any(struct kd_search *search)
 	kd_search_tasks(search, is_stopped_at);
 }
 
-/* Frames of the module count, unless they have left it with its rights or lie inside an entry. */
-static bool came_without_gate(union task_struct *task, const struct kd_search *search)
-{
-	bool inside = false, has_rights = false;
-	u32 count = stack_trace_save_tsk(task, trace, DEEPEST_TRACE, 0);
-
-	kd_for_each(address, trace, trace + count) {
-		const struct kd_sgt_module *module = kd_module_at(*address);
-		const struct kd_sgt_gate *gate = module ? kd_gate_at(module, *address) : NULL;
-
-		if (*address == (ulong)kd_entered_return || (gate && gate->kind == KD_GATE_ENTRY))
-			inside = has_rights = false;
-		else if (gate)
-			has_rights |= gate->kind != KD_GATE_HELPER;
-		else
-			inside |= module == search->module && !has_rights;
-	}
-	return inside;
-}
-
-/* Tasks in `module` that came in through no gate. One that is running just now is not seen. */
-void kd_find_inside(struct kd_search *search)
-{
-	search_slowly(search, came_without_gate);
-}
-
-static bool is_in_gate(const struct kd_search *search __unused, ulong address)
-{
-	return within(address, kd_from_site, kd_wrapper_end) || kd_is_attached_gate(address);
-}
-
-static bool wake_if_in_gate(union task_struct *task, const struct kd_search *search)
-{
-	u32 count =
-		task->flags & PF_KTHREAD ? stack_trace_save_tsk(task, trace, DEEPEST_TRACE, 0) : 0;
-
-	kd_for_each(address, trace, trace + count)
-		if (is_in_gate(search, *address))
-			return wake_up_state(task, TASK_INTERRUPTIBLE | TASK_NOLOAD);
-	return false;
-}
-
-/* An idle thread would stay in its gate. Any wait may end early, and the next has no gate. */
-void kd_wake_lingering(void)
-{
-	search_slowly(&(struct kd_search){}, wake_if_in_gate);
-}
-
 int kd_stop_machine(int (*function)(void *), void *data)
 {
 	int result;
@@ -285,37 +230,12 @@ static int find_any(void *search)
 }
 
 /* The CPUs are stopped only to confirm that there is none. */
-static void find_exactly(struct kd_search *search)
+void kd_find_exactly(struct kd_search *search)
 {
 	kd_survey_begin(search);
 	if (!search->count)
 		kd_stop_machine(find_any, search);
 	kd_survey_end();
-}
-
-/* Tasks that have yet to return through the gatekeeper's code. Nothing may lead there any more. */
-void kd_find_lingering(struct kd_search *search)
-{
-	*search = (struct kd_search){ .is_at = is_in_gate };
-	find_exactly(search);
-	memcpy(lingerer, search->first, sizeof(lingerer));
-}
-
-static bool seems_to_linger(union task_struct *task, const struct kd_search *search)
-{
-	char name[KD_NAME_SIZE];
-
-	if (!kd_is_running(task))
-		return sleeps_at(task, search);
-	name_task(name, task);
-	return !strcmp(name, lingerer);
-}
-
-/* The same with no stop. A task that is running counts if kd_find_lingering() last named it. */
-void kd_peek_lingering(struct kd_search *search)
-{
-	*search = (struct kd_search){ .is_at = is_in_gate };
-	search_slowly(search, seems_to_linger);
 }
 
 /* For a search: is this frame at a hooked call that it made before the hook was in? */
@@ -334,7 +254,7 @@ bool kd_await_none(bool (*is_at)(const struct kd_search *search, ulong address),
 	struct kd_search search = { .is_at = is_at };
 
 	for (; rounds; rounds--) {
-		find_exactly(&search);
+		kd_find_exactly(&search);
 		if (!search.count)
 			return true;
 		msleep(100);

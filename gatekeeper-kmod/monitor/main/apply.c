@@ -3,14 +3,21 @@
  * The order in which protection goes on, changes and goes off. It has three layers: the patches
  * that keys need, attached modules and rules, and the keys on pages. All of this needs kd_lock.
  */
-#include "monitor.h"
-#include "kernel/tasks.h"
-
-/* The kernel is patched for keys. */
-bool kd_keyed;
-bool kd_locked;
-/* A task may have a frame in the gatekeeper's wrapper or gates. */
-bool kd_gates_were_used;
+#include "kernel/sleepers.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "state/state.h"
+#include "events/ring.h"
+#include "text/adapt.h"
+#include "heap/heap.h"
+#include "pgtable/pgtable.h"
+#include "judge/judge.h"
+#include "rewrite/rewrite.h"
+#include "rules/rules.h"
+#include "trap/trap.h"
+#include "main/life_cycle.h"
+#include "main/main.h"
+#include "main/policy_store.h"
 
 /* We hold a reference to ourselves. */
 static bool pinned;
@@ -34,7 +41,7 @@ static int explain(int error, char *refusal)
 	return error;
 }
 
-/* For put_keys_on(), which waits for tasks that called an allocator before it was hooked. */
+/* For the step `start`, which waits for tasks that called an allocator before it was hooked. */
 static int explain_start(int error, char *refusal)
 {
 	if (error == -EAGAIN)
@@ -47,12 +54,11 @@ static int explain_start(int error, char *refusal)
 
 static int arm(u32 milliseconds, char *refusal)
 {
-	int error = kd_sites_patch(milliseconds, refusal);
+	int error = kd_sites_patch(kd_sites, kd_sites_end, milliseconds, refusal);
 
 	if (error)
 		return explain(error, refusal);
-	if (KD_TENANTS)
-		kd_tenants_reset();
+	kd_run(arm);
 	kd_keyed = true;
 	kd_key_failures = 0;
 	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
@@ -65,34 +71,6 @@ static int arm(u32 milliseconds, char *refusal)
 	return 0;
 }
 
-static void seal_tables(bool on __unused)
-{
-#if KD_SEALS_TABLES
-	kd_set(kd_tables_sealed, on);
-#endif
-}
-
-static int put_keys_on(void)
-{
-	int error;
-
-	if (KD_TENANTS && kd_holders_start())
-		return -ENOMEM;
-	if (!kd_pages_key_kernel()) {
-		kd_modules_key();
-		kd_pages_key_monitor();
-	}
-	if (kd_key_failures || !kd_policies_key() || kd_heap_start())
-		return -ENOMEM;
-	kd_heap_follow();
-	error = KD_SEALS_TABLES ? kd_tables_await_makers() : 0;
-	error = error ?: kd_tables_start() ?: kd_seals_follow();
-	if (error || (KD_SEALS_CREDS && (error = kd_creds_start())))
-		return error;
-	seal_tables(true);
-	return KD_STRICT ? kd_strict_start() : 0;
-}
-
 /*
  * Keys come off first, so that from then on it does not matter which rights a task has.
  * synchronize_rcu_tasks() waits for every task that was preempted in the middle of a gate.
@@ -101,19 +79,10 @@ static int disarm(void)
 {
 	int error;
 
-	if (KD_STRICT)
-		kd_strict_stop();
-	if (KD_SEALS_CREDS)
-		kd_creds_stop();
-	seal_tables(false);
-	/* For whoever has been judged by the marks. */
-	if (KD_SEALS_TABLES)
-		synchronize_rcu_tasks();
-	kd_tables_stop();
-	kd_heap_stop();
+	kd_run(stop);
 	if ((error = kd_pages_unkey()))
 		return error;
-	kd_heap_dissolve();
+	kd_run(dissolve);
 	WRITE_ONCE(kd_enforcing, false);
 	WRITE_ONCE(kofferdam_armed, KD_DISARMED);
 	WRITE_ONCE(kofferdam_core, KD_DISARMED);
@@ -149,9 +118,7 @@ static void count_patches(struct kd_status *status, bool of_modules)
 	mutex_lock(&text_mutex);
 	kd_patches_status(status);
 	if (of_modules)
-		kd_attached_status(status);
-	if (KD_VIEWS && of_modules)
-		kd_returns_status(status);
+		kd_run(patch_status, status);
 	mutex_unlock(&text_mutex);
 	kofferdam_close(previous);
 }
@@ -165,11 +132,20 @@ static bool can_restore(bool modules_too)
 	return !status.changed_sites && !status.probed_sites;
 }
 
+static u32 stuck_hooks(void)
+{
+	u32 count = 0;
+
+	kd_for_each_call(call, stuck_hooks)
+		count += (*call)();
+	return count;
+}
+
 static int unpin(char *refusal)
 {
 	struct kd_search search = {};
 
-	if (kd_stuck_sites())
+	if (stuck_hooks())
 		return refuse(-EINPROGRESS, refusal, "ftrace cannot take a hook out");
 	if (kd_gates_were_used) {
 		kd_wake_lingering();
@@ -189,12 +165,6 @@ static int unpin(char *refusal)
 	return 0;
 }
 
-static void settle_views(void)
-{
-	if (KD_VIEWS)
-		kd_views_settle();
-}
-
 static int switch_off(char *refusal)
 {
 	int error = can_restore(true) ? 0 : -EBUSY;
@@ -207,7 +177,7 @@ static int switch_off(char *refusal)
 	if (error)
 		return explain(error, refusal);
 	kd_rules_clear();
-	settle_views();
+	kd_run(settle);
 	stepped_down = false;
 	return unpin(refusal);
 }
@@ -216,13 +186,11 @@ static int check_fit(bool keys, char *refusal)
 {
 	const char *unfit = kd_cpu_unfit(keys && !kd_keyed);
 
-	if (kd_keyed && (!kd_is_armed() || kd_key_failures || (KD_STRICT && !kd_strict_is_on())))
+	if (kd_keyed && (!kd_is_armed() || kd_key_failures || kd_strict_is_missing()))
 		return refuse(-EBUSY, refusal, "protection is only partly on; revert first");
 	if (unfit)
 		return refuse(-ENODEV, refusal, unfit);
-	if (KD_STRICT && keys && !kd_keyed && kd_strict_refuses(refusal))
-		return -EBUSY;
-	if (keys && !kd_keyed && kd_port_input_refuses(refusal))
+	if (keys && !kd_keyed && kd_try(refuse_keys, refusal))
 		return -EBUSY;
 	if (keys && kd_livepatches_refuse(refusal))
 		return -EBUSY;
@@ -241,7 +209,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 {
 	bool audit = request->mode == KD_AUDIT, keys = !request->gates_only, had_keys = kd_keyed;
 	struct kd_manner manner = { audit, keys, .counts = audit || request->profile };
-	int error = manner.counts ? explain(kd_observe_init(), refusal) : 0;
+	int error = manner.counts ? explain(kd_try(start_counting), refusal) : 0;
 
 	kd_livepatches_review();
 	if (!error && keys && !had_keys)
@@ -252,7 +220,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		kd_mend_all();
 	if (keys && !audit && kd_outside_refuses(policy, refusal))
 		return -EBUSY;
-	if (KD_VIEWS && (error = kd_views_prepare(policy, audit, refusal)))
+	if ((error = kd_try(prepare_rules, policy, audit, refusal)))
 		return error;
 	if (audit)
 		set_enforcing(false);
@@ -261,10 +229,9 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	if (!keys)
 		return had_keys ? explain(disarm(), refusal) : 0;
 	set_enforcing(!audit);
-	if (KD_STRICT)
-		kd_tracers_review();
+	kd_run(review);
 	if (!had_keys)
-		return explain_start(put_keys_on(), refusal);
+		return explain_start(kd_try(start), refusal);
 	/* For a module that has only now been attached. */
 	kd_modules_key();
 	kd_heap_follow();
@@ -285,7 +252,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		return refuse(-ENODEV, refusal, "the gatekeeper is being unloaded");
 	kd_set(pinned, true);
 	if (!(error = go_forward(request, policy, refusal))) {
-		settle_views();
+		kd_run(settle);
 		kd_set(stepped_down, false);
 		return 0;
 	}
@@ -297,7 +264,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		disarm();
 	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
 	kd_rules_set(before, was, false, unused);
-	settle_views();
+	kd_run(settle);
 	if (kd_is_armed()) {
 		kd_modules_key();
 		kd_seals_follow();
@@ -355,9 +322,7 @@ static void describe_keys(struct kd_status *status)
 	if (!kd_is_armed())
 		status->cpus_with_keys = 0;
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
-	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
-	if (KD_TENANTS)
-		kd_tenants_status(status);
+	kd_run(key_status, status);
 	status->has_pti = kd_has_pti;
 	status->lacks_vmap_hook = !KD_HOOKS_VMAP;
 	status->seals_tables = KD_SEALS_TABLES;
@@ -378,7 +343,7 @@ void kd_status(struct kd_status *status)
 		.stepped_down = stepped_down,
 		.locked = kd_locked,
 	};
-	kd_events_status(status);
+	kd_run(status, status);
 	count_patches(status, true);
 	if (kd_keyed)
 		describe_keys(status);
@@ -389,12 +354,10 @@ void kd_status(struct kd_status *status)
 		/* A revert that failed after the keys had come off. */
 		if (kd_rules->keys && !kd_keyed)
 			status->cpus = 1;
-		kd_rules_status(status);
-		if (KD_VIEWS)
-			kd_views_status(status);
-	} else if (kd_gates_were_used || kd_stuck_sites()) {
+		kd_run(rule_status, status);
+	} else if (kd_gates_were_used || stuck_hooks()) {
 		kd_peek_lingering(&search);
-		status->stuck_hooks = kd_stuck_sites();
+		status->stuck_hooks = stuck_hooks();
 		status->lingering = search.count;
 		memcpy(status->lingering_task, search.first, KD_NAME_SIZE);
 	}

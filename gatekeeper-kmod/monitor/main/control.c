@@ -1,6 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 /* /proc/kofferdam, through which kofferdam-ctl does everything. */
-#include "monitor.h"
+#include "state/state.h"
+#include "events/ring.h"
+#include "heap/heap.h"
+#include "report/observe.h"
+#include "pgtable/pgtable.h"
+#include "judge/judge.h"
+#include "judge/strict/edge.h"
+#include "rewrite/rewrite.h"
+#include "rules/rules.h"
+#include "creds/creds.h"
+#include "views/views.h"
+#include "main/life_cycle.h"
+#include "main/main.h"
+#include "main/policy_store.h"
 
 void *memdup_user(const void *from, ulong size);
 
@@ -35,11 +48,11 @@ static long dispatch_locked(u32 command, void *data)
 	case KD_GET_SEAL:
 		return found(kd_get_seal(data));
 	case KD_GET_CREDS:
-		return found(KD_SEALS_CREDS && kd_creds_check(data));
+		return found(kd_creds_check(data));
 	case KD_GET_PROGRAM:
-		return found(KD_VIEWS && kd_get_program(data));
+		return found(kd_get_program(data));
 	case KD_GET_SIGHT:
-		return found(KD_VIEWS && kd_get_sight(data));
+		return found(kd_get_sight(data));
 	default:
 		return found(kd_get_trusted(data));
 	}
@@ -54,7 +67,7 @@ static long dispatch(u32 command, void *data)
 	if (command == KD_GET_EVENT)
 		return found(kd_get_event(data));
 	if (command == KD_GET_OBSERVATION)
-		return found(kd_get_observation(data));
+		return found(kd_get_observation(data) || kd_get_sighting(data));
 	if (command == KD_GET_SUMMARY)
 		return found(kd_get_summary(data));
 	/* The walk grows with the machine, and module loading needs kd_lock. */
@@ -63,8 +76,8 @@ static long dispatch(u32 command, void *data)
 	mutex_lock(&kd_lock);
 	error = dispatch_locked(command, data);
 	mutex_unlock(&kd_lock);
-	if (KD_SEALS_CREDS && command == KD_SET_MODE)
-		kd_creds_seal();
+	if (command == KD_SET_MODE)
+		kd_run(after_request);
 	return error;
 }
 

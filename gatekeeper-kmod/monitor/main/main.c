@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Loading and unloading. */
-#include "monitor.h"
-
-union mutex kd_lock __core_writes;
+#include "pks/domain.h"
+#include "state/state.h"
+#include "main/life_cycle.h"
+#include "main/main.h"
 
 extern const char kofferdam_sgt[], kofferdam_sgt_end[];
 
@@ -14,15 +15,6 @@ static bool is_planned_kernel(void)
 	return !copy_from_kernel_nofault(build_id, __start_notes + KD_BUILD_ID_OFFSET,
 					 sizeof(build_id)) &&
 	       !memcmp(build_id, KD_BUILD_ID, sizeof(build_id));
-}
-
-/* What each CPU has in the general heap. */
-static void free_counters(void)
-{
-	kd_heap_exit();
-	kd_runaway_exit();
-	kd_doubtful_exit();
-	kd_sleepers_exit();
 }
 
 int init_module(void)
@@ -38,22 +30,19 @@ int init_module(void)
 		_printk(KERN_ERR "this kernel's ftrace crashes under retbleed=stuff\n");
 		return -ENODEV;
 	}
-	problem = kd_sgt_load(kofferdam_sgt, kofferdam_sgt_end - kofferdam_sgt);
+	problem =
+		kd_sgt_load(kofferdam_sgt, kofferdam_sgt_end - kofferdam_sgt) ?: kd_domains_check();
 	if (problem) {
 		_printk(KERN_ERR "the gate table is damaged: %s\n", problem);
 		return -EINVAL;
 	}
 	__mutex_init(&kd_lock, "kofferdam", NULL);
-	if (KD_TENANTS)
-		kd_tenants_init();
-	kd_cpu_init();
-	kd_pages_init();
-	kd_events_init();
-	error = kd_sleepers_init() ?: kd_doubtful_init() ?: kd_runaway_init() ?: kd_heap_init() ?: kd_modules_init();
+	kd_run(init);
+	error = kd_try(allocate) ?: kd_modules_init();
 	if (!error && (error = kd_control_init()))
 		kd_modules_exit();
 	if (error)
-		free_counters();
+		kd_run(free);
 	return error;
 }
 
@@ -62,12 +51,6 @@ void cleanup_module(void)
 {
 	kd_control_exit();
 	kd_modules_exit();
-	kd_events_exit();
-	kd_observe_exit();
-	kd_policies_exit();
-	if (KD_VIEWS)
-		kd_profile_exit();
-	if (KD_STRICT)
-		kd_stacks_exit();
-	free_counters();
+	kd_run(exit);
+	kd_run(free);
 }

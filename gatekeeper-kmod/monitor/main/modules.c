@@ -1,6 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Follow modules as they come and go: admit them, attach them, and give their data its key. */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "state/loaded.h"
+#include "state/state.h"
+#include "events/ring.h"
+#include "text/adapt.h"
+#include "text/fingerprint.h"
+#include "heap/heap.h"
+#include "report/doubtful.h"
+#include "rewrite/rewrite.h"
+#include "rules/rules.h"
+#include "strict/strict.h"
+#include "main/life_cycle.h"
+#include "main/main.h"
 
 /* For a module that was starting while protection went on. */
 #define LATE_ATTACH_MILLISECONDS 2000
@@ -127,6 +141,7 @@ static int take_rewritten(const union module *module, const struct kd_descriptor
 				   .gates = { descriptor->gates, row->rewritten.gates_size },
 				   .moved = { descriptor->moved.start, descriptor->moved.size },
 			   });
+	kd_run(module_admitted, row);
 	return 0;
 }
 
@@ -228,8 +243,7 @@ static int module_coming(const union module *module)
 	char refusal[KD_REFUSAL_SIZE];
 	int error;
 
-	if (KD_STRICT)
-		kd_tracers_notice_module(module);
+	kd_run(module_coming, module);
 	/* The vendor's fix matters more than our keys. */
 	if (function && !step_down_for(module, function))
 		return -EBUSY;

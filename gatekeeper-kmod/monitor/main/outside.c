@@ -1,14 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Modules in no compartment: those that are trusted, and those that stand in the way of keys. */
-#include "monitor.h"
-
-/* Interrupts off. */
-bool kd_is_trusted(const union module *module)
-{
-	const struct kd_rules *rules = load_acquire(kd_rules);
-
-	return module && rules && kd_policy_trusts(rules->policy, module->name);
-}
+/* Modules in no compartment: those that stand in the way of keys. */
+#include "x86/recode.h"
+#include "kernel/modules.h"
+#include "pks/rights.h"
+#include "main/main.h"
 
 static bool names_function(const char *symbol, const char *function)
 {
@@ -85,11 +80,6 @@ bool kd_livepatches_refuse(char *refusal)
 				 function);
 	mutex_unlock(&module_mutex);
 	return function;
-}
-
-bool kd_is_others_livepatch(const union module *module)
-{
-	return is_livepatch(module) && strcmp(module->name, KD_KPATCH_NAME);
 }
 
 /* While this is set, every entry gate switches: a replacement may write where the original did not.

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The monitor's one shrinker, through which its pools give memory back under pressure. */
-#include "monitor.h"
+#include "pks/rights.h"
+#include "main/life_cycle.h"
+#include "main/main.h"
 
 #define NAME "kofferdam"
 #define DEFAULT_SEEKS 2
@@ -39,34 +41,14 @@ void shrinker_free(union shrinker *shrinker);
 int register_shrinker(union shrinker *shrinker, const char *name, ...);
 void unregister_shrinker(union shrinker *shrinker);
 
-/*
- * `spare` says about how many pages a pool could give back. `shrink` gives back about as many as
- * it is asked for, and returns how many. Both run inside any allocation that may sleep, with that
- * caller's rights and locks: they must not allocate, wait for the keeper, or call kd_retag().
- * kd_release_keyed() takes keys off without that.
- */
-static const struct member {
-	ulong (*spare)(void);
-	ulong (*shrink)(ulong pages);
-} members[] = {
-#if KD_SEALS_CREDS
-	{ kd_cred_pool_spare, kd_cred_pool_shrink },
-#endif
-	{ kd_pools_spare, kd_pools_shrink },
-	{ kd_table_pool_spare, kd_table_pool_shrink },
-#if KD_STRICT
-	{ kd_stacks_spare, kd_stacks_shrink },
-#endif
-};
-
 static union shrinker *registered;
 
 static ulong count(union shrinker *shrinker __unused, union shrink_control *control __unused)
 {
 	ulong pages = 0;
 
-	kd_for_each(member, members, members + ARRAY_SIZE(members))
-		pages += member->spare();
+	kd_for_each(pool, kd_life_cycle.pools, kd_life_cycle.pools + KD_MOST_CALLS)
+		pages += pool->spare ? pool->spare() : 0;
 	return pages;
 }
 
@@ -75,9 +57,9 @@ static ulong scan(union shrinker *shrinker __unused, union shrink_control *contr
 	union reclaim_state *state = ((union reclaiming_task *)current_task())->reclaim_state;
 	ulong freed = 0;
 
-	kd_for_each(member, members, members + ARRAY_SIZE(members))
-		if (freed < control->nr_to_scan)
-			freed += member->shrink(control->nr_to_scan - freed);
+	kd_for_each(pool, kd_life_cycle.pools, kd_life_cycle.pools + KD_MOST_CALLS)
+		if (pool->shrink && freed < control->nr_to_scan)
+			freed += pool->shrink(control->nr_to_scan - freed);
 	/* Reclaim counts only this as progress, and not what a shrinker returns. */
 	if (state)
 		state->reclaimed += freed;

@@ -4,7 +4,12 @@
  * answer at once, the kernel's own allocator decides, with the caller's flags: whether there is
  * memory, and on which node. So nothing fails or waits for memory that would not on a stock kernel.
  */
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "kernel/sleepers.h"
+#include "pks/pages.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
+#include "pgtable/pgtable.h"
 
 struct request {
 	u32 gfp, order;

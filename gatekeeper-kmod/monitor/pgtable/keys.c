@@ -1,35 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The key and the mark of a single page table. */
-#include "monitor.h"
+/* Give a single page table its key. */
+#include "pks/pages.h"
 #include "pks/watch.h"
-
-/* Any context, and any mapping of the page. */
-bool kd_is_table(ulong address)
-{
-	return kd_mark_of(kd_entry_at(kd_direct_address(address)));
-}
-
-static u64 *small_entry(ulong address)
-{
-	u32 level;
-	u64 *entry = lookup_address(address, &level);
-
-	return level == ENUM__pg_level__PG_LEVEL_4K ? entry : NULL;
-}
-
-/* Needs writable tables. No CPU caches these bits. */
-void kd_table_mark(const void *table, enum kd_mark mark)
-{
-	u64 *entry = small_entry((ulong)table);
-	u64 was = entry ? READ_ONCE(*entry) : 0;
-
-	/* A revert may be taking it off. */
-	while (kd_mark_of(was) &&
-	       !__atomic_compare_exchange_n(entry, &was,
-					    (was & ~KD_MARK_MASK) | (u64)mark << KD_MARK_SHIFT,
-					    false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-		;
-}
+#include "pgtable/pgtable.h"
 
 /*
  * The image has a mapping of its own. The tables that the kernel booted with lie there, and it
@@ -70,13 +43,13 @@ static ulong try_to_key(struct kd_watch watch)
 
 		if (kd_table_has_key((u64 *)table))
 			continue;
-		if (!small_entry(table))
+		if (!kd_small_entry(table))
 			return table;
-		if (alias && !small_entry(alias))
+		if (alias && !kd_small_entry(alias))
 			return alias;
 		if (alias)
-			put_key(small_entry(alias), KD_NO_TABLE);
-		put_key(small_entry(table), watch.mark);
+			put_key(kd_small_entry(alias), KD_NO_TABLE);
+		put_key(kd_small_entry(table), watch.mark);
 	}
 	return 0;
 }

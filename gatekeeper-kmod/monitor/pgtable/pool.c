@@ -5,7 +5,13 @@
  * the core's data, and so cost it no switch. A block on a list has a reference, or memory hotplug
  * would take it for free and wait for ever.
  */
-#include "monitor.h"
+#include "kernel/nodes.h"
+#include "kernel/wakers.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
+#include "pgtable/pgtable.h"
 
 /* In blocks: what a CPU takes from its node or gives back at once, and the most that it keeps. */
 #define BATCH(order) ((order) ? 4u : 16u)
@@ -304,7 +310,7 @@ static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong mos
 }
 
 /* In the keeper. */
-void kd_table_pool_tend(void)
+long kd_table_pool_tend(void)
 {
 	kd_table_pool_refill();
 	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++)
@@ -316,6 +322,7 @@ void kd_table_pool_tend(void)
 			if (READ_ONCE(list->count) > most_kept(order))
 				kd_keeper_wake();
 		}
+	return 0;
 }
 
 static ulong pages_beyond(const struct kd_free_list *list, u32 order, u32 spared)
@@ -359,16 +366,11 @@ ulong kd_table_pool_shrink(ulong most)
 	return load_acquire(kd_table_pool_on) ? release_all(most, true) : 0;
 }
 
-static ulong nodes_size(void)
-{
-	return nr_node_ids * sizeof(*nodes);
-}
-
 /* These three need kd_lock. */
 int kd_table_pool_start(void)
 {
-	kd_set(nodes, vzalloc(nodes_size()));
-	if (!nodes || !kd_retag((ulong)nodes, nodes_size(), KD_KEY_CORE))
+	kd_set(nodes, kd_core_memory(nr_node_ids * sizeof(*nodes)));
+	if (!nodes)
 		return -ENOMEM;
 	for (u32 node = 0; node < nr_node_ids; node++)
 		nodes[node].wants_refill = kd_node_has_memory(node);

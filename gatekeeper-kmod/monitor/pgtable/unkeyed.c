@@ -4,10 +4,11 @@
  * could not wait for a change of keys. The keeper keys each one singly, a moment later. Only when
  * more strays wait than there are slots does the mender look for them by a walk.
  */
-#include "monitor.h"
+#include "kernel/wakers.h"
+#include "pks/cpu.h"
 #include "pks/watch.h"
+#include "pgtable/pgtable.h"
 
-#define STRAY_SLOTS (~0UL << KD_WALK_SLOTS)
 #define RETRY_MILLISECONDS 500
 #define AGAIN_MILLISECONDS 5000
 
@@ -24,7 +25,7 @@ void kd_strays_request_walk(void)
 /* Any context. The heaps are on, and the table is still the caller's alone. */
 void kd_stray_add(u64 *table, u32 order, enum kd_mark mark)
 {
-	for (u64 used = READ_ONCE(kd_watch_slots), free; (free = ~used & STRAY_SLOTS);) {
+	for (u64 used = READ_ONCE(kd_watch_slots), free; (free = ~used & KD_STRAY_SLOTS);) {
 		if (__atomic_compare_exchange_n(&kd_watch_slots, &used, used | (free & -free),
 						false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {
 			kd_watch_set(__builtin_ctzl(free),
@@ -36,44 +37,10 @@ void kd_stray_add(u64 *table, u32 order, enum kd_mark mark)
 	kd_strays_request_walk();
 }
 
-/* Returns the slot that watches this stray, or 0. Any context, and no %gs. */
-WITHOUT_GS u32 kd_stray_slot(const u64 *table)
-{
-	for (u64 left = load_acquire(kd_watch_slots) & STRAY_SLOTS; left; left &= left - 1) {
-		struct kd_watch watch = kd_watch_peek(__builtin_ctzl(left));
-
-		if (watch.table && (ulong)table - (ulong)watch.table < watch.pages * PAGE_SIZE)
-			return __builtin_ctzl(left);
-	}
-	return 0;
-}
-
 /* Whether any table without a key may be a stray. Any context, and no %gs. */
 WITHOUT_GS bool kd_strays_are_lost(void)
 {
 	return load_acquire(served) != READ_ONCE(requested);
-}
-
-/*
- * An entry is about to lead to this table. If it is a stray, it gets that level along with its key.
- * If not, the keeper has finished with it. Any context but NMI.
- */
-bool kd_stray_link(const u64 *table, u32 level)
-{
-	u32 slot = kd_stray_slot(table);
-	struct kd_watch watch;
-	ulong flags;
-
-	if (!slot)
-		return false;
-	flags = irq_save();
-	watch = kd_watch_claim(slot);
-	if (watch.table == table && watch.mark == KD_LOOSE)
-		watch.mark = level;
-	if (watch.table)
-		kd_watch_release(slot, watch);
-	irq_restore(flags);
-	return watch.table == table && watch.mark == level;
 }
 
 static void free_slot(u32 slot)
@@ -94,7 +61,7 @@ static long retry_if(bool has_failed)
 /* In the keeper. This and the next return in how many jiffies they are due again, or 0. */
 long kd_strays_key(void)
 {
-	u64 waiting = READ_ONCE(kd_watch_slots) & STRAY_SLOTS;
+	u64 waiting = READ_ONCE(kd_watch_slots) & KD_STRAY_SLOTS;
 	bool has_failed = false;
 
 	for (u64 left = waiting; left; left &= left - 1) {

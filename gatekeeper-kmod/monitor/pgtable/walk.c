@@ -5,8 +5,11 @@
  * length at most, and yields in between. It relies on the kernel unlinking a table before freeing
  * it.
  */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
 #include "pks/watch.h"
+#include "text/adapt.h"
+#include "pgtable/pgtable.h"
 
 #define USER_ENTRIES (LEVEL_ENTRIES / 2)
 #define PMD_LEVEL 2

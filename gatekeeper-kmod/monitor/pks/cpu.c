@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Switch PKS on and off on a CPU, and say whether this machine can run with it. */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/strict/level.h"
 
 #define CPUID_PKS (1u << 31)
-#define CR4_FSGSBASE (1UL << 16)
 #define CR4_FRED (1UL << 32)
 
 extern const char *const x86_cap_flags[];
@@ -47,8 +47,6 @@ static bool kernel_has_feature(const char *name)
 void kd_cpu_init(void)
 {
 	kd_has_pti = kernel_has_feature("pti");
-	kd_guards_list_gdts();
-	kd_tables_init();
 }
 
 /* Why protection cannot be switched on here, or NULL. */
@@ -56,6 +54,7 @@ const char *kd_cpu_unfit(bool for_keys)
 {
 	u32 last_leaf, unused;
 	u16 code_segment;
+	const char *unfit;
 
 	asm("mov %%cs, %0" : "=r"(code_segment));
 	if (code_segment & 3)
@@ -67,12 +66,8 @@ const char *kd_cpu_unfit(bool for_keys)
 		return "this CPU has no PKS";
 	if (read_cr4() & CR4_FRED)
 		return "FRED is in use; boot with fred=off";
-	if (KD_STRICT && kd_has_pti)
-		return "strict gates do not work with page-table isolation; boot without pti=on";
-	if (KD_STRICT && kd_tracks_call_depth())
-		return "strict gates do not work with call depth tracking; boot without retbleed=stuff";
-	if (KD_STRICT && !(read_cr4() & CR4_FSGSBASE))
-		return "strict gates need FSGSBASE; boot without nofsgsbase";
+	if ((unfit = kd_strict_unfit(read_cr4())))
+		return unfit;
 	if (read_cr4() & CR4_PKS)
 		return "something else is using PKS";
 #if HAS__uniproc_patched

@@ -32,8 +32,6 @@
 #define WORD CPU(KD_CPU_WORD)
 /* clang-format on */
 #else
-#include "kernel.h"
-#include "abi.h"
 #include "pks/paging.h"
 
 #define CR0_WP (1UL << 16)
@@ -92,6 +90,9 @@ static inline struct kd_cpu *kd_cpu(u32 cpu)
 	return (struct kd_cpu *)(kd_cpu_page(cpu) + KD_CPU_OFFSET);
 }
 
+/* A return thunk counts call depth through %gs, which a CPU lacks as it comes up and in a kexec. */
+#define WITHOUT_GS __attribute__((function_return("keep")))
+
 static inline u32 kd_read_pkrs(void)
 {
 	u32 low, high;
@@ -104,7 +105,6 @@ static inline u32 kd_read_pkrs(void)
 extern bool kd_has_pti;
 
 void kd_cpu_init(void);
-void kd_guards_list_gdts(void);
 void kd_write_pkrs(u32 rights);
 const char *kd_cpu_unfit(bool for_keys);
 void kd_cpu_enable(void);

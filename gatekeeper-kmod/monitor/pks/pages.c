@@ -3,7 +3,9 @@
  * Put keys on pages and take them off. The kernel's own change_page_attr does the work: it splits
  * large pages, covers the direct map and the image's mapping, and flushes every CPU.
  */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
 
 /* What a sweep does to a page. */
 enum rule {
@@ -14,11 +16,16 @@ enum rule {
 	EVERY_PAGE,
 };
 
+/* From link/module.lds */
+extern char kd_rodata_start[], kd_rodata_end[], kd_data_start[], kd_data_end[];
+
 /* Held around each change, and around each unmapping, so that no page goes away in a sweep. */
 static union mutex lock __core_writes;
 static bool keys_on;
 ulong kd_key_failures;
 u32 kd_top_shift;
+/* What a CPU that is coming up loads into CR3. */
+ulong kofferdam_boot_root;
 
 void kd_pages_init(void)
 {
@@ -36,7 +43,7 @@ void kd_pages_unlock(void)
 	mutex_unlock(&lock);
 }
 
-/* These five run in any context. */
+/* These four run in any context. */
 u64 kd_entry_at(ulong address)
 {
 	ulong next;
@@ -49,13 +56,6 @@ u32 kd_key_at(ulong address)
 	ulong next;
 
 	return kd_key_of(kd_walk(address, &next));
-}
-
-u32 kd_holder_at(ulong address)
-{
-	ulong next;
-
-	return kd_holder_of(kd_walk(address, &next));
 }
 
 /* The same byte in the direct map. The address is mapped. */

@@ -9,6 +9,7 @@
 #include "pks/rights.h"
 
 #define PMD_SIZE (1UL << 21)
+#define LEVEL_SIZE(level) (PAGE_SIZE << ((level) - 1) * LEVEL_BITS)
 #define KD_TABLES_OWNER "page tables"
 #define KD_MARK_SHIFT 52
 #define KD_MARK_MASK (7UL << KD_MARK_SHIFT)
@@ -62,6 +63,7 @@ static inline u32 kd_owners_key_of(u64 entry)
 }
 
 extern u32 kd_top_shift;
+extern ulong kofferdam_boot_root;
 extern u64 init_top_pgt[];
 
 static inline u32 kd_root_level(void)
@@ -104,49 +106,15 @@ static inline u32 kd_open_tables(void)
 	return KD_SEALS_TABLES ? kd_open(KD_RIGHTS_RETAGGER) : 0;
 }
 
-/* pgtable/pool.c */
-extern bool kd_table_pool_on;
-int kd_table_pool_start(void);
-void kd_table_pool_stop(void);
-void kd_table_pool_dissolve(void);
-union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve);
-bool kd_table_pool_give(union page *page, u32 order);
-bool kd_table_pool_grow(u32 node, u32 order);
-void kd_table_pool_refill(void);
-void kd_table_pool_tend(void);
-ulong kd_table_pool_spare(void);
-ulong kd_table_pool_shrink(ulong most);
-ulong kd_table_pool_bytes(void);
+/* NULL if the page has no entry of its own. */
+static inline u64 *kd_small_entry(ulong address)
+{
+	u32 level;
+	u64 *entry = lookup_address(address, &level);
 
-/* retag.c */
-bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark);
+	return level == ENUM__pg_level__PG_LEVEL_4K ? entry : NULL;
+}
 
-/* pgtable/keys.c */
+/* marks.c */
 bool kd_is_table(ulong address);
 void kd_table_mark(const void *table, enum kd_mark mark);
-bool kd_table_has_key(const u64 *table);
-bool kd_table_key_watched(u32 slot, bool is_last_use);
-
-/* pgtable/unkeyed.c */
-void kd_stray_add(u64 *table, u32 order, enum kd_mark mark);
-u32 kd_stray_slot(const u64 *table);
-bool kd_stray_link(const u64 *table, u32 level);
-void kd_strays_request_walk(void);
-bool kd_strays_are_lost(void);
-long kd_strays_key(void);
-long kd_strays_walk(void);
-void kd_strays_forget(void);
-
-/* pgtable/walk.c */
-void kd_tables_init(void);
-int kd_tables_start(void);
-void kd_tables_stop(void);
-int kd_tables_adopt(void);
-int kd_tables_check(struct kd_tables *tables);
-
-/* pgtable/sealed_tables/seal.c, which only a bundle that seals them has */
-struct kd_violation;
-extern bool kd_tables_sealed;
-bool kd_table_write(struct kd_violation *violation, bool *is_done);
-void kd_tables_settle(ulong start, ulong count);
-int kd_tables_await_makers(void);

@@ -7,7 +7,7 @@
 
 #include "asm.h"
 #include "pks/cpu.h"
-#include "strict/strict.h"
+#include "pks/strict/level.h"
 
 #define STACK_INDEX CPU(KD_CPU_WORD + KD_WORD_STACK_SHIFT / 8)
 #define CPU_NUMBER_MASK 0xfff
@@ -28,6 +28,17 @@
 	mov	__per_cpu_offset(, %rcx, 8), %rax
 	wrgsbase %rax
 .Lsound\@:
+.endm
+
+/* A function of the strict level, whose caller has made a frame on %rbp. */
+.macro routine name
+global_function \name
+	unwind_hint framed
+.endm
+
+.macro label name
+	.globl	\name
+\name:
 .endm
 
 /* Write %eax, which must be `rights`. Clobbers %rcx and %rdx. */

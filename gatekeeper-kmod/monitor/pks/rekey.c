@@ -3,7 +3,7 @@
  * Change the key in an entry that maps nobody else's memory. Unlike kd_retag(), this takes no lock,
  * allocates nothing and tells no other CPU, so it works in reclaim and in atomic context.
  */
-#include "monitor.h"
+#include "pks/pages.h"
 
 static bool set_key(ulong address, u32 key)
 {
@@ -34,23 +34,4 @@ bool kd_rekey(ulong address, u32 key)
 		set_key(image_address(address), key);
 	kofferdam_close(previous);
 	return is_done;
-}
-
-/*
- * Take the key off a list of single pages, wipe them and give them to the kernel. Returns how many
- * there were. Needs a context that may sleep, which can be reclaim.
- */
-ulong kd_release_keyed(union page *pages)
-{
-	u32 previous = pages ? kd_open_tables() : 0;
-	ulong count = 0;
-
-	for (union page *page = pages; page; page = kd_next_page(page))
-		kd_rekey(page_address(page), KD_KEY_HEAP);
-	kofferdam_close(previous);
-	if (pages)
-		flush_tlb_all();
-	for (; pages; count++)
-		kd_frames_release(kd_pop_page(&pages));
-	return count;
 }

@@ -3,7 +3,9 @@
  * Keys on heap pages. Unlike pages.c, this takes no lock, since it runs inside allocations and
  * their reclaim: each caller owns the pages that it changes.
  */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "pks/sealed_tables/settle.h"
+#include "pks/vkeys/vkeys.h"
 
 #define PF_WQ_WORKER 0x00000020
 #define WQ_MEM_RECLAIM (1 << 3)
@@ -58,7 +60,7 @@ static bool change_bits(ulong *start, u32 count, u64 set, u64 clear, bool split,
 	error = change_page_attr_set_clr(start, count, set, clear, split,
 					 pages ? CPA_PAGES_ARRAY : 0, pages);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
-	if (KD_SEALS_TABLES && start)
+	if (start)
 		kd_tables_settle(first, count);
 	kofferdam_close(previous);
 	return !error;
@@ -217,4 +219,21 @@ void kd_retag_nothing(void)
 bool kd_retag_parked(ulong start, ulong end, u32 key)
 {
 	return strip_between(start, end, 1 << key);
+}
+
+/* Cleared memory with the core's key. Sleeps. */
+void *kd_core_memory(ulong size)
+{
+	void *memory = vzalloc(size);
+
+	if (!memory || kd_retag((ulong)memory, size, KD_KEY_CORE))
+		return memory;
+	kd_core_memory_free(memory, size);
+	return NULL;
+}
+
+void kd_core_memory_free(void *memory, ulong size)
+{
+	if (kd_retag((ulong)memory, size, KD_KEY_HEAP))
+		vfree(memory);
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Opening a key for a while. The rights follow the task, so the caller may sleep meanwhile. */
-#include "monitor.h"
+#include "pks/cpu.h"
 
 u32 kofferdam_core = KD_DISARMED;
 /* The same for guards, which are made for a kernel and not for a bundle: it is KD_RIGHTS_OPEN. */

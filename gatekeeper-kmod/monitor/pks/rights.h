@@ -2,8 +2,8 @@
 /* Changing rights from C. The runtime kpatch imports those that are named kofferdam_*. */
 #pragma once
 
-#include "kernel.h"
 #include "abi.h"
+#include "kernel.h"
 
 /* A tenant's number has no bits in PKRS. */
 #define KD_ACCESS_DISABLE(key) ((key) < KD_KEYS ? 1u << 2 * (key) : 0)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The slots in which page tables are watched; see watch.h. Any context. */
-#include "monitor.h"
+#include "pks/cpu.h"
 #include "pks/watch.h"
 
 /* A slot is a table's address with these bits. With only the last, its table has been freed. */
@@ -81,4 +81,38 @@ void kd_watch_end(ulong address)
 
 	for (u64 left = READ_ONCE(kd_watch_slots); left; left &= left - 1)
 		change(__builtin_ctzl(left), address, 0, FREED, &was);
+}
+
+/* Returns the slot that watches this stray, or 0. Any context, and no %gs. */
+WITHOUT_GS u32 kd_stray_slot(const u64 *table)
+{
+	for (u64 left = load_acquire(kd_watch_slots) & KD_STRAY_SLOTS; left; left &= left - 1) {
+		struct kd_watch watch = kd_watch_peek(__builtin_ctzl(left));
+
+		if (watch.table && (ulong)table - (ulong)watch.table < watch.pages * PAGE_SIZE)
+			return __builtin_ctzl(left);
+	}
+	return 0;
+}
+
+/*
+ * An entry is about to lead to this table. If it is a stray, it gets that level along with its key.
+ * If not, the keeper has finished with it. Any context but NMI.
+ */
+bool kd_stray_link(const u64 *table, u32 level)
+{
+	u32 slot = kd_stray_slot(table);
+	struct kd_watch watch;
+	ulong flags;
+
+	if (!slot)
+		return false;
+	flags = irq_save();
+	watch = kd_watch_claim(slot);
+	if (watch.table == table && watch.mark == KD_LOOSE)
+		watch.mark = level;
+	if (watch.table)
+		kd_watch_release(slot, watch);
+	irq_restore(flags);
+	return watch.table == table && watch.mark == level;
 }

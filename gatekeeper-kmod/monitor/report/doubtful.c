@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Decide whether a doubtful access goes ahead, count it, and report each site once. */
-#include "monitor.h"
+#include "memory.h"
+#include "kernel/modules.h"
+#include "pks/domain.h"
+#include "text/patches.h"
+#include "unwind/walk.h"
+#include "report/doubtful.h"
+#include "report/violations.h"
 
 #define SITE_BITS 12
 /* A site is in one of this many rows, from the one that it hashes to. */

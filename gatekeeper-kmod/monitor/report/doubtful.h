@@ -6,7 +6,8 @@
  */
 #pragma once
 
-#include "tables/policy.h"
+#include "abi.h"
+#include "kernel.h"
 
 struct kd_violation;
 
@@ -19,12 +20,3 @@ void kd_doubtful_status(struct kd_status *status);
 bool kd_refuses_doubtful(u32 rights);
 void kd_note_doubtful(struct kd_violation *violation);
 bool kd_allow_doubtful(struct kd_violation *violation);
-
-/* judge/closed.c */
-void kd_closed_locate(const struct kd_sgt_module *row, const union module *module, ulong *bases);
-ulong kd_room_before_closed(ulong address, u32 holder, ulong size);
-
-/* judge/opened.c */
-bool kd_page_open(ulong address, u32 holder);
-void kd_opened_review(const struct kd_rules *rules);
-void kd_opened_status(struct kd_status *status);

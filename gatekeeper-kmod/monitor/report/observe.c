@@ -3,7 +3,12 @@
  * Count what compartments do in an audit or a profile. The counts are in the general
  * heap, so that they cost no change of rights; nothing is decided by them here.
  */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/domain.h"
+#include "pks/pages.h"
+#include "state/loaded.h"
+#include "heap/strict/private.h"
+#include "report/observe.h"
 
 #define SIGN (1UL << 63)
 /* A module's calls are counted for so many compartments, the core among them. */
@@ -36,9 +41,7 @@ int kd_observe_init(void)
 {
 	if (!seen)
 		kd_set(seen, vzalloc(sizeof(*seen)));
-	if (!seen)
-		return -ENOMEM;
-	return KD_STRICT ? kd_sightings_init() ?: kd_observe_open() : 0;
+	return seen ? 0 : -ENOMEM;
 }
 
 /* Strict compartments count too, and cannot write the general heap. Needs kd_lock. */
@@ -52,8 +55,6 @@ int kd_observe_open(void)
 void kd_observe_exit(void)
 {
 	vfree(seen);
-	if (KD_STRICT)
-		kd_sightings_exit();
 }
 
 /* One for each test of the policy in force. Only after kd_observe_init(). */
@@ -210,6 +211,21 @@ void kd_observation_name(struct kd_observation *observation, const struct kd_sgt
 	memcpy(observation->compartment, kd_compartment_of(module)->name, KD_NAME_SIZE);
 }
 
+static u32 rows_of(const struct kd_sgt_module *module)
+{
+	return module->exits.count + 2 * PLACES + module->entries.count;
+}
+
+/* The first index that kd_get_observation() does not use. */
+u32 kd_observation_rows(void)
+{
+	u32 rows = 1;
+
+	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end)
+		rows += rows_of(module);
+	return rows;
+}
+
 bool kd_get_observation(struct kd_observation *observation)
 {
 	/* Index 0 is for the count of lost observations. */
@@ -224,7 +240,7 @@ bool kd_get_observation(struct kd_observation *observation)
 		observation->index = first;
 	}
 	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end) {
-		u32 end = first + module->exits.count + 2 * PLACES + module->entries.count;
+		u32 end = first + rows_of(module);
 
 		for (; observation->index < end; observation->index++) {
 			const char *name =
@@ -237,5 +253,5 @@ bool kd_get_observation(struct kd_observation *observation)
 		}
 		first = end;
 	}
-	return KD_STRICT && kd_get_sighting(observation, first);
+	return false;
 }

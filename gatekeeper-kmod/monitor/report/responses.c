@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What follows a violation, and which compartments are in quarantine. */
-#include "monitor.h"
+#include "pks/domain.h"
+#include "pks/rights.h"
+#include "state/state.h"
+#include "events/ring.h"
+#include "report/violations.h"
 
 static bool quarantined[KD_COMPARTMENTS + 1];
 

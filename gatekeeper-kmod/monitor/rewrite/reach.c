@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Tell code from data in a module with no ORC, by following a function's branches. */
 #include "kernel/kprobes.h"
+#include "kernel/modules.h"
+#include "rewrite/rewrite.h"
 
 #define STT_OBJECT 1
 #define STT_FUNC 2

@@ -4,12 +4,15 @@
  * by static calls and by the BPF JIT, and those in modules outside. A branch gets a veneer, and
  * any other instruction of five bytes or more is moved to a slot.
  */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "kernel/modules.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "rewrite/port_input.h"
+#include "rewrite/rewrite.h"
 
-#define OP_ESCAPE 0x0f
 #define OP_SYSTEM 0x00
 #define OP_NOP 0x1f
-#define OP_JCC 0x80
 /* A BPF program's first instructions are patched when something attaches to it. */
 #define BPF_PROLOGUE_SIZE 9
 /* Anyone can load a filter, so generated code cannot have every slot. */
@@ -65,16 +68,6 @@ static struct context context_of(const u8 *sequence)
 		context.floor = context.start + BPF_PROLOGUE_SIZE;
 	}
 	return context;
-}
-
-/* The offset of a branch's 32-bit distance, or 0. */
-u32 kd_distance_field(const u8 *code, const struct kd_layout *layout)
-{
-	const u8 *opcode = code + layout->opcode;
-	bool branches = *opcode == OP_CALL || *opcode == OP_JMP ||
-			(*opcode == OP_ESCAPE && (opcode[1] & 0xf0) == OP_JCC);
-
-	return branches && layout->immediate_size == sizeof(s32) ? layout->immediate : 0;
 }
 
 /* Does the kernel expect these very bytes at this very address? */

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Find the sequences that are left without a guard, in all executable memory as it is now. */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "state/loaded.h"
+#include "rewrite/rewrite.h"
 
 /* The module must stay, if there is one. */
 enum kd_area kd_area_of(const u8 *code)

@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Patch code that may be running, and switch PKS, on all CPUs at once; and undo both. */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "kernel/tasks.h"
+#include "pks/cpu.h"
+#include "state/state.h"
+#include "text/adapt.h"
+#include "guards/guards.h"
+#include "rewrite/rewrite.h"
 
 #define NMI_VECTOR 2
 #define PAUSE_MILLISECONDS 20
@@ -22,8 +28,6 @@ struct rendezvous {
 
 extern char kd_parked_nmi[];
 extern u32 __num_online_cpus;
-
-char kd_parked_idt[PAGE_SIZE] __attribute__((aligned(PAGE_SIZE)));
 
 static void wait_for(const u32 *counter, u32 value)
 {
@@ -159,7 +163,8 @@ static void unlock_kernel_text(void)
 }
 
 /* These two are all or nothing. No page has a key when they run, and gates are not armed. */
-int kd_sites_patch(u32 milliseconds, char *refusal)
+int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
+		   char *refusal)
 {
 	struct kd_search search = { .is_at = is_inside_patch };
 	u32 waited = 0;
@@ -171,7 +176,7 @@ int kd_sites_patch(u32 milliseconds, char *refusal)
 	/* Such a task needs only a turn on a CPU, and these locks are held meanwhile. */
 	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
 		milliseconds = LONGEST_WAIT_MILLISECONDS;
-	if (kd_planned_prepare())
+	if (kd_planned_prepare(sites, sites_end))
 		while ((error = stop_and_patch(write_plan, &search, kd_cpu_enable)) == -EAGAIN &&
 		       (waited += PAUSE_MILLISECONDS) < milliseconds)
 			msleep(PAUSE_MILLISECONDS);

@@ -3,8 +3,13 @@
  * Send the calls that leave a stock module through its gates in the gatekeeper, and undo that.
  * Its entries are hooked with the rules. All of this needs kd_lock.
  */
-#include "monitor.h"
-#include "kernel/tasks.h"
+#include "kernel/kprobes.h"
+#include "pks/strict/level.h"
+#include "state/loaded.h"
+#include "state/state.h"
+#include "text/fingerprint.h"
+#include "rewrite/rewrite.h"
+#include "rules/rules.h"
 
 #define LONGEST_CALL 6
 #define LONGEST_PAUSE 320
@@ -16,53 +21,18 @@ union find_symbol_arg {
 	MEMBER(find_symbol_arg, sym, const s32 *);
 };
 
-extern u8 *const kd_attached_gates[];
-
 /* What each call was. The loader has rewritten indirect ones to suit the CPU. */
 static struct saved {
 	bool chosen;
 	u8 old[LONGEST_CALL];
 } saved[KD_CALLS + 1];
-/* Where each import and each granted variable is. */
+/* Where each import is. */
 static ulong imports[KD_EXITS + 1];
-static ulong granted[KD_NAMED_GRANTS + 1];
 
 struct attaching {
 	struct kd_search search;
 	struct kd_loaded loaded;
 };
-
-static ulong gates_of(const struct kd_sgt_module *row)
-{
-	return (ulong)kd_attached_gates[row - kd_sgt.modules];
-}
-
-/* The last module whose gates begin at or before an address, or the first. They lie in order. */
-const struct kd_sgt_module *kd_gates_before(ulong address)
-{
-	const struct kd_sgt_module *row = kd_sgt.modules;
-
-	for (u32 count = KD_MODULES; count > 1; count -= count / 2)
-		if (gates_of(row + count / 2) <= address)
-			row += count / 2;
-	return row;
-}
-
-bool kd_is_attached_gate(ulong address)
-{
-	const struct kd_sgt_module *row = kd_gates_before(address);
-
-	return KD_MODULES && address - gates_of(row) < row->attached.gates_size;
-}
-
-/* Any context. */
-bool kd_attached_may_write(const struct kd_sgt_module *row, ulong address)
-{
-	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
-		if (address - granted[grant - kd_sgt.named_grants] - grant->offset < grant->size)
-			return true;
-	return false;
-}
 
 static u32 size_of(const struct kd_sgt_call *call)
 {
@@ -134,7 +104,7 @@ static ulong look_up(u32 name)
 static void bind_imports(const struct kd_sgt_module *row)
 {
 	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
-		granted[grant - kd_sgt.named_grants] =
+		kd_granted[grant - kd_sgt.named_grants] =
 			row->is_built_in ? (ulong)_stext : look_up(grant->name);
 	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
 		ulong target = imports[exit - kd_sgt.exits] = !*exit->fields ? 0
@@ -143,7 +113,7 @@ static void bind_imports(const struct kd_sgt_module *row)
 								      : look_up(exit->name);
 
 		for (u32 i = 0; target && i < ARRAY_SIZE(exit->fields) && exit->fields[i]; i++) {
-			s32 *field = (s32 *)(gates_of(row) + exit->fields[i]);
+			s32 *field = (s32 *)(kd_gates_of(row) + exit->fields[i]);
 			s32 distance = target - (ulong)(field + 1);
 
 			if (*field != distance)
@@ -203,7 +173,7 @@ static int write_calls(const struct attaching *attaching)
 
 		if (!site)
 			continue;
-		encode(bytes, call, site, gates_of(row) + call->gate);
+		encode(bytes, call, site, kd_gates_of(row) + call->gate);
 		text_poke(site, bytes, size_of(call));
 	}
 	return 0;
@@ -270,7 +240,7 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 		.loaded = { .presence = KD_ATTACHED,
 			    .module = module,
 			    .form = &row->attached,
-			    .gates = { gates_of(row), row->attached.gates_size },
+			    .gates = { kd_gates_of(row), row->attached.gates_size },
 			    .text = kd_text_of(module) },
 	};
 	u32 previous = kd_open(KD_RIGHTS_MONITOR), waited = 0, pause = 10;
@@ -329,7 +299,7 @@ void kd_attached_status(struct kd_status *status)
 				continue;
 			status->probed_sites += kd_is_probed(site, size_of(call));
 			status->changed_sites +=
-				!leads_to(call, site, gates_of(row) + call->gate) &&
+				!leads_to(call, site, kd_gates_of(row) + call->gate) &&
 				!kd_patches_within(site, site + size_of(call), KD_PATCH_MEND, 0);
 		}
 	}

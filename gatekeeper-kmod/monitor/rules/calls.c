@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Judge a call that leaves a compartment. Runs with the compartment's rights, in any context. */
-#include "monitor.h"
+#include "tables/functions.h"
+#include "pks/cpu.h"
+#include "state/loaded.h"
+#include "report/observe.h"
+#include "judge/strict/edge.h"
 
 static u32 sort_core_call(ulong offset)
 {

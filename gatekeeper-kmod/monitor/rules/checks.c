@@ -4,7 +4,12 @@
  * and with interrupts off for as long as it looks at the rules.
  */
 #include "kernel/arguments.h"
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "state/loaded.h"
+#include "events/ring.h"
+#include "report/observe.h"
+#include "report/violations.h"
+#include "rules/rules.h"
 
 struct hooked {
 	const struct kd_rules *rules;

@@ -4,9 +4,17 @@
  * put that in force. What either the old or the new rules need is hooked before the one store
  * that changes them, so each call is judged wholly by one or the other.
  */
-#include "monitor.h"
+#include "pks/rights.h"
+#include "state/loaded.h"
+#include "state/state.h"
+#include "text/fingerprint.h"
+#include "heap/heap.h"
+#include "report/doubtful.h"
+#include "report/observe.h"
+#include "judge/judge.h"
+#include "rules/rules.h"
+#include "rules/tracing.h"
 
-const struct kd_rules *kd_rules;
 /* A gate whose byte is set asks the monitor before each call. */
 u8 kofferdam_watched[KD_EXITS + 1];
 

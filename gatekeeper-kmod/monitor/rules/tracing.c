@@ -7,6 +7,11 @@
  * rights.
  */
 #include "kernel/kprobes.h"
+#include "text/patches.h"
+#include "unwind/call.h"
+#include "unwind/labels.h"
+#include "rules/rules.h"
+#include "rules/tracing.h"
 
 #define FTRACE_OPS_FL_SAVE_REGS (1 << 2)
 /* kernel.ftrace_enabled cannot be cleared while such an ops is registered. */
@@ -114,12 +119,9 @@ static bool is_ftraces(ulong callee, ulong site __unused)
 	if (callee && callee == UNMARKED(ftrace_find_rec_direct(site)))
 		return true;
 #endif
-#if KD_VIEWS
-	if (callee == (ulong)kd_view_from_site)
-		return true;
-#endif
-	return callee == (ulong)kd_from_site || callee == (ulong)ftrace_caller ||
-	       callee == (ulong)ftrace_regs_caller || is_ftrace_trampoline(callee);
+	return kd_is_view_hook(callee) || callee == (ulong)kd_from_site ||
+	       callee == (ulong)ftrace_caller || callee == (ulong)ftrace_regs_caller ||
+	       is_ftrace_trampoline(callee);
 }
 
 /* Some kernels choose the second form on AMD's CPUs. */
@@ -372,7 +374,7 @@ void kd_trace_only(const struct kd_rules *rules)
 /* With no rules in force: sites that may still lead to the gatekeeper. */
 u32 kd_stuck_sites(void)
 {
-	return traced + (KD_VIEWS ? kd_views_stuck() : 0);
+	return traced;
 }
 
 /* kprobes steps over a probe that is hit while the CPU is in the handler of another. */

@@ -4,9 +4,12 @@
  * context: a span's size is set last and cleared first. The loader waits for an RCU grace period
  * before it frees a module, which covers the fault handler's use of a descriptor.
  */
-#include "monitor.h"
+#include "tables/functions.h"
+#include "pks/rights.h"
+#include "state/loaded.h"
 
 struct kd_loaded kd_all_loaded[KD_MODULES + 1];
+ulong kd_granted[KD_NAMED_GRANTS + 1];
 
 /* Modules lie no lower than this, however large the image is. */
 #define MODULES_START 0xffffffffa0000000UL
@@ -28,6 +31,22 @@ static void publish(struct kd_span *span, const struct kd_span *value)
 	store_release(span->size, value->size);
 }
 
+/* Find where the data sections of an isolated module lie. Stripped of its symbols, it has none. */
+static void locate_data(const struct kd_sgt_module *row, const union module *module, ulong *bases)
+{
+	char symbol[KD_NAME_SIZE + KD_TEXT_SIZE];
+
+	for (u32 i = 0; i < KD_DATA_SECTIONS; i++) {
+		const struct kd_sgt_data *data = &row->data[i];
+		ulong anchor = 0;
+
+		snprintf(symbol, sizeof(symbol), "%s:%s", module->name, kd_sgt.pool + data->anchor);
+		if (data->closed.count)
+			anchor = module_kallsyms_lookup_name(symbol);
+		WRITE_ONCE(bases[i], anchor ? anchor - data->anchor_offset : 0);
+	}
+}
+
 void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 {
 	struct kd_loaded *loaded = kd_loaded(row);
@@ -37,7 +56,7 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 		add_to_index(row, &new->text);
 	add_to_index(row, &new->init_text);
 	loaded->module = new->module;
-	kd_closed_locate(row, new->module, loaded->data);
+	locate_data(row, new->module, loaded->data);
 	WRITE_ONCE(loaded->form, new->form);
 	store_release(loaded->descriptor, new->descriptor);
 	store_release(loaded->presence, new->presence);
@@ -46,8 +65,6 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	publish(&loaded->text, &new->text);
 	publish(&loaded->init_text, &new->init_text);
 	kofferdam_close(previous);
-	if (kd_has_strict_level(row))
-		kd_strict_follow(row);
 }
 
 /* `form` stays, for a reader that has just found the module. */
@@ -65,6 +82,24 @@ void kd_loaded_clear(const struct kd_sgt_module *row)
 	kd_for_each(base, loaded->data, loaded->data + KD_DATA_SECTIONS)
 		WRITE_ONCE(*base, 0);
 	kofferdam_close(previous);
+}
+
+/* The last module whose gates begin at or before an address, or the first. They lie in order. */
+static const struct kd_sgt_module *gates_before(ulong address)
+{
+	const struct kd_sgt_module *row = kd_sgt.modules;
+
+	for (u32 count = KD_MODULES; count > 1; count -= count / 2)
+		if (kd_gates_of(row + count / 2) <= address)
+			row += count / 2;
+	return row;
+}
+
+bool kd_is_attached_gate(ulong address)
+{
+	const struct kd_sgt_module *row = gates_before(address);
+
+	return KD_MODULES && address - kd_gates_of(row) < row->attached.gates_size;
 }
 
 static bool holds(const struct kd_sgt_module *row, ulong address)
@@ -95,7 +130,7 @@ const struct kd_sgt_module *kd_module_at(ulong address)
 		return KD_BUILT_IN && in_kernel_text(address) ? built_in_at(address) : NULL;
 	if (HAS_INDEX && address >= MODULES_START) {
 		found = kd_in_monitor(address)
-				? kd_gates_before(address)
+				? gates_before(address)
 				: kd_sgt.modules +
 					  READ_ONCE(rows_by_page[(address - MODULES_START) /
 								 PAGE_SIZE]);
@@ -105,38 +140,6 @@ const struct kd_sgt_module *kd_module_at(ulong address)
 		if (holds(row, address))
 			return row;
 	return NULL;
-}
-
-/* The module must stay for some other reason. */
-const union module *kd_module_of(ulong address)
-{
-	const union module *module;
-
-	__rcu_read_lock();
-	module = __module_address(address);
-	__rcu_read_unlock();
-	return module;
-}
-
-/* A module that has started and is not stopping. It stays for as long as kd_lock is held. */
-const union module *kd_find_live(const char *name)
-{
-	const union module *found = NULL;
-
-	mutex_lock(&module_mutex);
-	kd_list_for_each(module, const union module, &modules, list)
-		if (module->state == ENUM__module_state__MODULE_STATE_LIVE &&
-		    !strcmp(module->name, name))
-			found = module;
-	mutex_unlock(&module_mutex);
-	return found;
-}
-
-bool kd_in_monitor(ulong address)
-{
-	struct kd_span text = kd_text_of(&__this_module);
-
-	return kd_in_span(&text, address);
 }
 
 /* Has the rewriter moved instructions of the isolated module at this address? */
@@ -187,122 +190,4 @@ bool kd_is_entry(const struct kd_sgt_module *module, ulong address)
 		return is_attached_entry(module, address);
 	return gate && gate->kind == KD_GATE_ENTRY &&
 	       address == READ_ONCE(kd_loaded(module)->gates.start) + gate->offset;
-}
-
-static bool may_write(const struct kd_sgt_module *row, ulong address)
-{
-	const struct kd_descriptor *descriptor = load_acquire(kd_loaded(row)->descriptor);
-
-	if (load_acquire(kd_loaded(row)->presence) == KD_ATTACHED)
-		return kd_attached_may_write(row, address);
-	if (descriptor)
-		kd_for_each_span(span, descriptor, KD_SPANS_GRANTED)
-			if (kd_in_span(span, address))
-				return true;
-	return false;
-}
-
-/* Interrupts off. */
-bool kd_is_named_writer(u32 rights, u32 key)
-{
-	const struct kd_rules *rules = load_acquire(kd_rules);
-	const struct kd_sgt_compartment *owner = kd_key_owner(key);
-
-	return rules && owner &&
-	       kd_policy_lists(rules->policy,
-			       rules->policy->conduct[owner - kd_sgt.compartments].writers,
-			       kd_rights_number(rights));
-}
-
-/* Interrupts off. */
-bool kd_is_granted(u32 rights, ulong address, u32 key)
-{
-	/* Of these a strict compartment gets the reference counts, and no whole object. */
-	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
-		if (address - (ulong)_stext - grant->offset < grant->size &&
-		    (!kd_is_strict(rights) || grant->size <= sizeof(u64)))
-			return true;
-	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (kd_compartment_of(row)->rights == rights && may_write(row, address))
-			return true;
-	return kd_is_named_writer(rights, key);
-}
-
-_Static_assert(ARRAY_SIZE((struct kd_module){}.writers) == KD_MAX_NAMED_WRITERS, "abi.h disagrees");
-
-static u32 others_with(u32 key)
-{
-	u32 found = 0;
-
-	kd_for_each(other, kd_sgt.compartments, kd_sgt.compartments_end)
-		if (other->opened & KD_WRITE_DISABLE(key) && !kd_owns(other, key))
-			found |= 1 << (other - kd_sgt.compartments);
-	return found;
-}
-
-static void describe_conduct(struct kd_module *module, const struct kd_sgt_module *row)
-{
-	const struct kd_policy *policy = kd_rules->policy;
-
-	module->response = policy->conduct[row->compartment].response;
-	module->refuses_doubtful = policy->conduct[row->compartment].refuses_doubtful;
-	module->restricted = policy->conduct[row->compartment].is_restricted;
-	kd_for_each_row(writer, policy->listed, policy->conduct[row->compartment].writers)
-		module->writers[module->writer_count++] = *writer;
-	module->private_heap = kd_rules->keys && policy->conduct[row->compartment].private_heap;
-	kd_for_each_key(key, kd_compartment_of(row)) {
-		module->pool_bytes += kd_pool_bytes(key);
-		if (!kd_is_tenant(key))
-			module->sharers[key] = others_with(key);
-	}
-	if (kd_strict_is_on() && kd_has_strict_level(row)) {
-		module->open_key = kd_compartment_of(row)->open_key;
-		module->is_hidden = !!(KD_RIGHTS_CORE & KD_ACCESS_DISABLE(module->key));
-		module->stacks = kd_stacks_count(kd_compartment_of(row));
-	}
-	module->quarantined = kd_is_quarantined(row->compartment);
-	for (u32 i = 0; i < row->exits.count; i++)
-		module->denied_calls += !!kd_policy_denial(policy, row->exits.first + i);
-	kd_for_each_row(entry, kd_sgt.entries, row->entries)
-		module->failing_entries +=
-			entry->site != KD_NO_SITE && kd_policy_fails(policy, entry);
-}
-
-/* Needs kd_lock. */
-bool kd_get_module(struct kd_module *module)
-{
-	const struct kd_sgt_module *row = kd_sgt.modules + module->index;
-	struct kd_search search = { .module = row };
-
-	if (row >= kd_sgt.modules_end)
-		return false;
-	*module = (struct kd_module){
-		.index = module->index,
-		.key = kd_compartment_of(row)->key,
-		.presence = kd_loaded(row)->presence,
-		.number = row->compartment,
-		.response = KD_KILL,
-		.entries = row->entries.count,
-	};
-	if (kd_is_tenant(module->key)) {
-		module->is_tenant = true;
-		module->key = kd_keyed ? kd_tenant_key(module->key) : KD_KEY_PARKED;
-	}
-	memcpy(module->name, row->name, KD_NAME_SIZE);
-	memcpy(module->compartment, kd_compartment_of(row)->name, KD_NAME_SIZE);
-	if (kd_rules)
-		describe_conduct(module, row);
-	if (module->presence == KD_ABSENT && kd_find_live(row->name))
-		module->presence = KD_UNCONFINED;
-	if (module->presence != KD_ATTACHED)
-		return true;
-	if (kd_is_armed())
-		kd_find_inside(&search);
-	module->tasks_inside = search.count;
-	memcpy(module->task_inside, search.first, KD_NAME_SIZE);
-	module->ungated_calls = kd_ungated_calls(row);
-	module->is_built_in = row->is_built_in;
-	kd_for_each_row(entry, kd_sgt.entries, row->entries)
-		module->unhooked_entries += entry->site == KD_NO_SITE;
-	return true;
 }

@@ -8,16 +8,6 @@
  */
 #include "pks/pkrs.h"
 
-.macro routine name
-global_function \name
-	unwind_hint framed
-.endm
-
-.macro label name
-	.globl	\name
-\name:
-.endm
-
 /* Any interrupt from here to the store of the word starts it again. */
 .macro raise
 	mov	$KD_RIGHTS_CORE, %eax
@@ -175,30 +165,3 @@ label	kd_resume_switch
 	return
 	look_again resume
 end kofferdam_resume
-
-/* Put right what has been changed, and then have kd_strict_trap() abandon the call. */
-routine kd_gate_abused
-	cli
-	mend_gs
-	mov	WORD, %eax
-	write_rights WORD
-	compare_gs
-	jne	kd_gate_abused
-	movzwl	STACK_INDEX, %eax
-	and	$KD_WORD_STACK_MASK, %eax
-	jz	kd_abuse_trap
-	mov	kd_stacks + KD_STACK_TOP(, %rax, 8), %rax
-	/* If it can, the trap leaves the frames as they are, for the event's stack trace. */
-	sub	%rsp, %rax
-	cmp	$KD_THREAD_SIZE / 2, %rax
-	jb	kd_abuse_trap
-	add	%rax, %rsp
-label	kd_abuse_trap
-	ud2
-end kd_gate_abused
-
-global_function kd_switch_abused
-	push	%rbp
-	mov	%rsp, %rbp
-	jmp	kd_gate_abused
-end kd_switch_abused

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Switch the strict level on and off, and follow its modules. Most of this needs kd_lock. */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "state/loaded.h"
+#include "heap/strict/private.h"
+#include "report/observe.h"
+#include "strict/strict.h"
 
-u32 kofferdam_strict = KD_DISARMED;
 /* For each exit of a strict module: whose it is, and where its gate goes on. */
 u32 kd_departure_rights[KD_DEPARTURES];
 ulong kd_departures[KD_DEPARTURES];
@@ -47,12 +50,15 @@ void kd_strict_stop(void)
 	synchronize_rcu_tasks();
 }
 
-/* The module has come. Its rows stay when it goes, since it can be entered until it is freed. */
+/* A rewritten module has come. Its rows stay when it goes, since it can be entered until it is
+ * freed. */
 void kd_strict_follow(const struct kd_sgt_module *row)
 {
 	const struct kd_loaded *loaded = kd_loaded(row);
 	u32 previous;
 
+	if (!kd_has_strict_level(row))
+		return;
 	kd_pages_lock();
 	previous = kd_open(KD_RIGHTS_MONITOR);
 	texts[row - kd_sgt.modules] = loaded->text.start;
@@ -89,4 +95,9 @@ u32 kd_strict_data_key(const struct kd_sgt_module *row, ulong page)
 			if (span->start < page + PAGE_SIZE && page < span->start + span->size)
 				return kd_compartment_of(row)->key;
 	return kd_compartment_of(row)->open_key;
+}
+
+void kd_strict_status(struct kd_status *status)
+{
+	status->traced = kd_strict_is_on() && READ_ONCE(kd_strict_traced);
 }

@@ -4,7 +4,10 @@
  * a crossing, and not two exceptions. One that has no grant is done with the caller's rights, and
  * faults as the instruction would have.
  */
-#include "monitor.h"
+#include "x86/stores.h"
+#include "pks/cpu.h"
+#include "heap/strict/private.h"
+#include "judge/strict/edge.h"
 
 /* kofferdam_store has pushed this as far as `flags`, and the stub the rest; see stores.py. */
 struct frame {

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Has anyone else put a tracer, a probe or a livepatch on the kernel? See kd_strict_traced. */
 #include "kernel/kprobes.h"
+#include "kernel/modules.h"
+#include "heap/strict/private.h"
+#include "rules/tracing.h"
+#include "strict/strict.h"
 
 extern union ftrace_ops *ftrace_ops_list, ftrace_list_end;
 #if HAS__klp_ftrace_handler
@@ -8,9 +12,6 @@ extern char klp_ftrace_handler[];
 #else
 #define klp_ftrace_handler NULL
 #endif
-
-/* The core's rights must be able to set it from any hook. */
-bool kd_strict_traced __core_writes;
 
 static bool is_ours(const void *address)
 {

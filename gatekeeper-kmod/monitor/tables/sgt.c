@@ -1,58 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Check the switch gate table, and look things up in it. It never changes afterwards. */
-#include "monitor.h"
+#include "tables/sgt.h"
 
 #define ARRAYS 11
 
 struct kd_sgt kd_sgt;
-
-/* Tenants come last, and in order. */
-static bool is_sound_tenant(const struct kd_sgt_compartment *tenant, bool has_predecessor)
-{
-	u32 key = tenant->key, word = KD_RIGHTS_OPEN | KD_WRITE_DISABLE(KD_KEY_CORE) | KD_IS_TENANT;
-
-	return key < KD_HOLDERS && tenant->open_key == key && tenant->last_key == key &&
-	       (!has_predecessor || tenant[-1].key < key) && !tenant->opened &&
-	       tenant->rights == (word | key << KD_TENANT_SHIFT) && !tenant->name[KD_NAME_SIZE - 1];
-}
-
-static const char *check_compartments(const struct kd_sgt *sgt)
-{
-	u32 used = 0, strict = 0, circles = 0, opened = 0;
-
-	kd_for_each(compartment, sgt->compartments, sgt->compartments_end) {
-		u32 key = compartment->key, open = compartment->open_key,
-		    last = compartment->last_key;
-		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
-
-		if (kd_is_tenant(key)) {
-			if (!is_sound_tenant(compartment, compartment > sgt->compartments))
-				return "a tenant has no number of its own";
-			used = ~0u;
-			continue;
-		}
-		if (key < KD_KEY_FIRST_COMPARTMENT || key > open || open > last ||
-		    last >= KD_KEY_FIRST_LENT || used >> key ||
-		    open != key + kd_is_private_key(key) || (key == open && open != last))
-			return "a compartment has no key of its own";
-		used |= 1u << last;
-		for (u32 other = KD_KEY_FIRST_COMPARTMENT; other < KD_KEYS; other++)
-			if (other < key || other > last)
-				closed |= KD_WRITE_DISABLE(other);
-			else if (other > open)
-				circles |= KD_WRITE_DISABLE(other);
-		if (key != open)
-			closed = (closed | KD_IS_STRICT) & ~(3u << 2 * key);
-		if (compartment->rights != (closed & ~compartment->opened) ||
-		    compartment->name[KD_NAME_SIZE - 1] || compartment->strict_index != strict)
-			return "a compartment has the wrong rights";
-		strict += key != open;
-		opened |= compartment->opened;
-	}
-	if (opened != circles)
-		return "a compartment has a key that is no circle's";
-	return NULL;
-}
 
 static bool is_fingerprint(const struct kd_sgt *sgt, ulong at)
 {
@@ -187,7 +139,7 @@ const char *kd_sgt_load(const void *data, ulong size)
 	    sgt->routines_end - sgt->routines != KD_ROUTINES ||
 	    sgt->named_grants_end - sgt->named_grants != KD_NAMED_GRANTS)
 		return "its counts do not fit its size";
-	return check_compartments(sgt) ?: check_modules(sgt) ?: check_rows(sgt);
+	return check_modules(sgt) ?: check_rows(sgt);
 }
 
 const struct kd_sgt_module *kd_sgt_find(const char *name)
@@ -198,36 +150,7 @@ const struct kd_sgt_module *kd_sgt_find(const char *name)
 	return NULL;
 }
 
-u32 kd_rights_number(u32 rights)
-{
-	if (kd_tenant_of(rights))
-		return kofferdam_tenants[kd_tenant_of(rights)].compartment;
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
-		if (compartment->rights == rights)
-			return compartment - kd_sgt.compartments;
-	return kd_core_number();
-}
-
 const char *kd_compartment_name(u32 number)
 {
 	return number < kd_core_number() ? kd_sgt.compartments[number].name : "core";
-}
-
-const struct kd_sgt_compartment *kd_key_owner(u32 key)
-{
-	if (kd_is_tenant(key))
-		return &kd_sgt.compartments[kofferdam_tenants[key].compartment];
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
-		if (kd_owns(compartment, key))
-			return compartment;
-	return NULL;
-}
-
-const char *kd_key_name(u32 key)
-{
-	if (kd_key_owner(key))
-		return kd_key_owner(key)->name;
-	if (key == KD_KEY_SEALED)
-		return "sealed";
-	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";
 }

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The switch gate table as the monitor reads it. encode_sgt.py writes these layouts. */
+/* The switch gate table as the monitor reads it. rewriter/tables/sgt.py writes these layouts. */
 #pragma once
 
-#include "kernel.h"
 #include "abi.h"
+#include "kernel.h"
 
 /* Of the SGT and of a policy. The counts of their arrays follow, and then the arrays. */
 struct kd_table_header {
@@ -206,7 +206,4 @@ static inline u32 kd_core_number(void)
 const char *kd_table_check(const void *data, ulong size, u32 magic, u32 format);
 const char *kd_sgt_load(const void *data, ulong size);
 const struct kd_sgt_module *kd_sgt_find(const char *name);
-u32 kd_rights_number(u32 rights);
 const char *kd_compartment_name(u32 number);
-const struct kd_sgt_compartment *kd_key_owner(u32 key);
-const char *kd_key_name(u32 key);

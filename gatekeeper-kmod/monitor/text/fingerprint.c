@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Is a module in memory the one that was planned for? fingerprint.py describes its code. */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "kernel/modules.h"
+#include "text/fingerprint.h"
+#include "text/patches.h"
 
 #define NT_GNU_BUILD_ID 3
 #define OP_NOP_BYTE 0x90

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The table of every change that the monitor has made to code, or is about to. */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "pks/pages.h"
+#include "text/patches.h"
 
 #define MARGIN (KD_LONGEST_SEQUENCE - 1)
 

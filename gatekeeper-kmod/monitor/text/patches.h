@@ -5,14 +5,9 @@
  */
 #pragma once
 
-#include "kernel.h"
 #include "abi.h"
+#include "kernel.h"
 #include "x86/recode.h"
-
-#define OP_CALL 0xe8
-#define OP_JMP 0xe9
-#define OP_INT3 0xcc
-#define BRANCH_SIZE 5
 
 /* Besides the plan's KD_WHEN_*: a call of a handler or a hooked function, or made at run time. */
 #define KD_PATCH_CALL 0x10
@@ -31,13 +26,18 @@ struct kd_patch {
 	u8 old[KD_PATCH_SIZE], new[KD_PATCH_SIZE];
 };
 
+/* A call in vmlinux that is sent to the monitor. */
+struct kd_site {
+	u8 *call;
+	const u8 *original, *replacement;
+};
+
 /* patches.c */
 void kd_patch_init(struct kd_patch *patch, u8 *site, u32 size, u32 flags);
 bool kd_patch_aim(struct kd_patch *patch, u32 field, const void *target);
 bool kd_patch_veneer(struct kd_patch *patch, u32 field, const void *target);
 void kd_patch_add(const struct kd_patch *patch);
 const u8 *kd_past_thunk(const u8 *target);
-bool kd_is_probed(const u8 *site, u32 size);
 bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking);
 bool kd_patches_led_to(const u8 *start, const u8 *end, const u8 *target);
 bool kd_patches_surround(ulong address);
@@ -56,7 +56,7 @@ void kd_patches_status(struct kd_status *status);
 void kd_patches_for_handover(bool on);
 
 /* planned.c */
-bool kd_planned_prepare(void);
+bool kd_planned_prepare(const struct kd_site *sites, const struct kd_site *sites_end);
 enum kd_reason kd_planned_excuse(ulong address);
 ulong kd_origin(ulong address);
 
@@ -68,20 +68,3 @@ void kd_slot_retire(const u8 *slot);
 void kd_slots_reclaim(void);
 ulong kd_slot_origin(ulong address);
 const u8 *kd_orc_boundary(const u8 *address);
-
-/* rewrite/rewrite.c */
-enum kd_area kd_area_of(const u8 *address);
-bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
-u32 kd_distance_field(const u8 *code, const struct kd_layout *layout);
-enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size);
-
-/* These take the locks and the rights that they need. */
-void kd_mend_with(void (*function)(void));
-void kd_mend_all(void);
-void kd_mend_new_code(const u8 *start, ulong size, bool may_fault);
-void kd_mend_static_call(const u8 *site);
-void kd_mend_forget(ulong start, ulong size);
-bool kd_get_sequence(struct kd_sequence *sequence);
-
-/* rewrite/sites.c. Also needs the CPU hotplug lock. */
-int kd_sites_write_pending(void);

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The patch plan for vmlinux. encode.py writes these layouts, and trap/entry.S lists the calls. */
-#include "monitor.h"
+/* The patch plan for vmlinux. rewriter/tables/vmlinux.py writes these layouts. */
+#include "kernel/kprobes.h"
+#include "pks/cpu.h"
+#include "text/patches.h"
 
 struct kd_planned {
 	/* From _stext, and from kd_moved. */
@@ -65,11 +67,11 @@ static bool is_as_planned(const struct kd_planned *row, const u8 *code)
 }
 
 /* Compare each site's bytes, and make its patch pending. False if any is not as it should be. */
-bool kd_planned_prepare(void)
+bool kd_planned_prepare(const struct kd_site *sites, const struct kd_site *sites_end)
 {
 	struct kd_patch patch;
 
-	kd_for_each(site, kd_sites, kd_sites_end) {
+	kd_for_each(site, sites, sites_end) {
 		kd_patch_init(&patch, site->call, BRANCH_SIZE, KD_PATCH_CALL);
 		if ((*site->call != OP_CALL && *site->call != OP_JMP) ||
 		    kd_past_thunk(site->call + BRANCH_SIZE + *(s32 *)(site->call + 1)) !=

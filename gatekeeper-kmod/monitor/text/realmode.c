@@ -4,7 +4,8 @@
  * guard. It runs at its physical address, under a root table of its own; but that shares its lower
  * levels with the direct map, which makes it executable for everyone. So it gets its own.
  */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "text/adapt.h"
 
 /* Present, writable, accessed and dirty. */
 #define TABLE_FLAGS 0x63

@@ -3,7 +3,8 @@
  * Room in the gatekeeper's text for instructions that are moved at run time. Each slot has rows
  * of its own in the gatekeeper's ORC table, which get the state of the instruction's old place.
  */
-#include "monitor.h"
+#include "kernel/modules.h"
+#include "text/patches.h"
 
 #define ORC_SP_REGISTER 0xf
 

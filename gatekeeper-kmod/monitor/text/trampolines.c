@@ -3,7 +3,8 @@
  * An ftrace trampoline loads its ftrace_ops from its own page, which would fault on every traced
  * call. So the load becomes a jump to the unused end of that page, where the value is an immediate.
  */
-#include "monitor.h"
+#include "x86/insn.h"
+#include "text/adapt.h"
 
 #define LOAD_SIZE 7
 #define OP_MOVABS_RDX 0xba48

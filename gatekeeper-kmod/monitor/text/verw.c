@@ -5,7 +5,8 @@
  * Which of those instructions exist is decided at boot or at load, so they are found in the live
  * bytes, and pointed at a copy of the operand. With page-table isolation its page has no key.
  */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "text/adapt.h"
 
 #define VERW_OPCODE_SIZE 3
 #define VERW_SIZE 7

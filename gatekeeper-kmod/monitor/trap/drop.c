@@ -3,14 +3,16 @@
  * Leave out an instruction whose access is refused. Where it has a result, that says "failed": no
  * lock has been taken, no bit was clear, and no count has reached zero. Runs in the trap handlers.
  */
-#include "x86/insn.h"
+#include "x86/stores.h"
+#include "pks/pages.h"
+#include "judge/access.h"
+#include "trap/trap.h"
 
 #define X86_EFLAGS_CF 0x001UL
 #define ARITHMETIC_FLAGS 0x8d5UL
 
 #define OP_MOVSXD 0x63
 #define OP_XCHG_BYTE 0x86
-#define OP_XCHG 0x87
 #define OP_LOAD_BYTE 0x8a
 #define OP_LOAD 0x8b
 #define OP_PUSHF 0x9c
@@ -31,10 +33,6 @@
 #define OP_CMPXCHG_DOUBLE 0xc70f
 #define DIGIT_BTS 5
 #define DIGIT_BTR 6
-#define LOCK_PREFIX 0xf0
-/* What the kernel puts in its place while there is only one CPU. */
-#define UNLOCKED_PREFIX 0x3e
-
 /* Does it read its memory operand, write it back, and set the arithmetic flags? */
 static bool is_arithmetic_store(const union insn *insn)
 {
@@ -127,17 +125,6 @@ struct kd_peek kd_access_peek(struct pt_regs *regs)
 		peek.store = peek.store_end = (ulong)insn_get_addr_ref(&insn, regs);
 	}
 	return peek;
-}
-
-bool kd_access_is_atomic(const struct pt_regs *regs)
-{
-	union insn insn;
-	u8 prefix;
-
-	if (!kd_insn_decode(&insn, regs))
-		return false;
-	prefix = insn.bytes[OFFSET__insn__prefixes__value];
-	return prefix == LOCK_PREFIX || prefix == UNLOCKED_PREFIX || opcode_of(&insn) == OP_XCHG;
 }
 
 /* As a move of this many bytes would write a register. */

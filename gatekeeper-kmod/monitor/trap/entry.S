@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What patched calls and gates enter, and the table of the patched calls. */
+/* What patched calls and indirect gates enter, and the table of the patched calls. */
 #include "pks/pkrs.h"
 
 /* struct kd_site */
@@ -136,98 +136,6 @@ function kd_hook_cpu_startup_entry
 	jmp	cpu_startup_entry
 end kd_hook_cpu_startup_entry
 
-/* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
-global_function kofferdam_switch
-#if KD_STRICT
-	/* A strict compartment has come to another's gate, and not through one of its own. */
-	testb	$KD_IS_STRICT, WORD
-	jnz	kd_switch_abused
-#endif
-	test	$2 << (2 * KD_KEY_MONITOR), %eax
-	jnz	kd_switch
-	/* A rights word from before protection was on: the caller is the core. */
-	mov	$KD_RIGHTS_CORE, %eax
-	jmp	kd_switch
-end kofferdam_switch
-
-/* Change from any rights to those in %eax, by way of the core's. Clobbers only the flags. */
-global_function kd_switch
-	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
-	jne	3f
-	cmp	%eax, WORD
-	je	3f
-	push	%rcx
-	push	%rdx
-	mov	$MSR_PKRS, %ecx
-	xor	%edx, %edx
-	cmpl	$KD_RIGHTS_CORE, WORD
-	je	1f
-	push	%rax
-	mov	$KD_RIGHTS_CORE, %eax
-	wrmsr
-	cmp	$MSR_PKRS, %ecx
-	jne	5f
-	cmp	$KD_RIGHTS_CORE, %eax
-	jne	5f
-	check_gs raised
-	if_confined 5f
-4:	movl	$KD_RIGHTS_CORE, WORD
-	incq	CPU(KD_CPU_WRITES)
-	pop	%rax
-	cmp	$KD_RIGHTS_CORE, %eax
-	je	2f
-#if KD_STRICT
-	mov	$MSR_PKRS, %ecx
-	xor	%edx, %edx
-#endif
-1:	incq	CPU(KD_CPU_WRITES)
-	mov	%eax, WORD
-#if KD_TENANTS
-	test	$KD_IS_TENANT, %eax
-	jnz	7f
-#endif
-	wrmsr
-	cmp	$MSR_PKRS, %ecx
-	jne	6f
-	cmp	%eax, WORD
-	jne	6f
-#if KD_STRICT
-	check_gs lowered
-	mov	WORD, %eax
-#endif
-2:	pop	%rdx
-	pop	%rcx
-3:	return
-5:	abused	4b
-6:	abused	2b
-	look_again raised
-	look_again lowered
-#if KD_TENANTS
-	/* As in lower_tenant, in gates.S. */
-7:	shr	$KD_TENANT_SHIFT, %eax
-	cmpb	$0xff, kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
-	je	8f
-	incb	kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
-8:	mov	kofferdam_tenants(, %rax, KD_TENANT_SIZE), %eax
-	mov	$MSR_PKRS, %ecx
-	xor	%edx, %edx
-	wrmsr
-	cmp	$MSR_PKRS, %ecx
-	jne	6b
-	mov	%eax, %ecx
-	mov	WORD, %eax
-	test	$KD_IS_TENANT, %eax
-	jz	6b
-	shr	$KD_TENANT_SHIFT, %eax
-	cmp	%ecx, kofferdam_tenants(, %rax, KD_TENANT_SIZE)
-	jne	8b
-	check_gs lent
-	mov	WORD, %eax
-	jmp	2b
-	look_again lent
-#endif
-end kd_switch
-
 /*
  * An indirect gate has pushed its target; replace it with a verdict. Runs with the compartment's
  * rights, and keeps every register.
@@ -257,10 +165,3 @@ end kofferdam_sort_call
 
 	.local	kd_call_bait
 	.comm	kd_call_bait, 8, 8
-
-/* Takes NMIs while the entry text is being patched. GS is the kernel's: all CPUs are stopped. */
-global_function kd_parked_nmi
-	endbr64
-	movb	$1, CPU(KD_CPU_NMI_PENDING)
-	iretq
-end kd_parked_nmi

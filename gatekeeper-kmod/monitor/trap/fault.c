@@ -1,74 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Judge a key fault. Runs with the core's rights and interrupts off, possibly inside an NMI. */
-#include "monitor.h"
+#include "pks/domain.h"
+#include "pks/vkeys/vkeys.h"
+#include "state/loaded.h"
+#include "report/doubtful.h"
+#include "report/observe.h"
+#include "pgtable/sealed_tables/seal.h"
+#include "judge/access.h"
+#include "judge/judge.h"
+#include "judge/strict/edge.h"
+#include "creds/creds.h"
+#include "trap/runaway.h"
 
 extern char kd_call_trap[], kd_call_trap_end[];
-extern char kprobe_insn_slots[], kprobe_optinsn_slots[];
-bool __is_insn_slot_addr(void *cache, ulong address);
-
-/* A probed instruction runs from a copy, where the unwinder cannot tell whose it is. */
-static bool is_probed(ulong ip __unused)
-{
-#if HAS__kprobe_insn_slots
-	if (__is_insn_slot_addr(kprobe_insn_slots, ip))
-		return true;
-#endif
-#if HAS__kprobe_optinsn_slots
-	if (__is_insn_slot_addr(kprobe_optinsn_slots, ip))
-		return true;
-#endif
-	return false;
-}
-
-/* Is this the kernel writing for its own reasons, though it has a compartment's rights? */
-static bool is_kernels_own_write(struct pt_regs *regs)
-{
-	return (in_kernel_text(kd_origin(regs->ip)) && kd_access_is_named(regs)) ||
-	       is_probed(regs->ip) || kd_is_called_by(regs, KD_MAY_INTERPOSER);
-}
-
-/* A strict compartment's callers are known from the kernel's stack, whatever its own says. */
-static bool is_lent(const struct kd_violation *violation, u64 word)
-{
-	struct pt_regs regs = kd_is_strict(word) ? kd_callers_regs(kd_stack_of(word)->activation)
-						 : *violation->regs;
-
-	return violation->key >= KD_KEY_FIRST_COMPARTMENT &&
-	       kd_is_lent(&regs, violation->address, violation->key);
-}
-
-/* Is a module that works on other file systems' files writing the VFS's part of an inode? */
-static bool is_stacked_write(const struct kd_violation *violation, u64 word)
-{
-	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (row->uses_inodes && kd_compartment_of(row)->rights == (u32)word)
-			return !kd_is_strict(word) && kd_is_in_inode(violation->address);
-	return false;
-}
-
-/* These two kinds of hand-over are certain enough to be carried out whatever the policy says. */
-static bool is_handed_over(const struct kd_violation *violation, u64 word)
-{
-	return is_stacked_write(violation, word) || is_lent(violation, word);
-}
-
-/* A write to the core's data or another compartment's that is granted, or is the kernel's own. */
-static bool is_granted(const struct kd_violation *violation, u64 word, enum kd_exit exit)
-{
-	ulong last = violation->address + (violation->size ?: 1) - 1;
-
-	return exit >= KD_DIVERTED ||
-	       (kd_is_granted(word, violation->address, violation->key) &&
-		kd_is_granted(word, last, violation->key)) ||
-	       (kd_is_believed(word) && is_kernels_own_write(violation->regs));
-}
-
-bool kd_is_excused(const struct kd_violation *violation, u64 word)
-{
-	return is_granted(violation, word, kd_last_exit(violation->regs, word)) ||
-	       is_handed_over(violation, word);
-}
-
 static enum kd_outcome refuse_call(struct pt_regs *regs, u32 rights)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
@@ -205,8 +149,8 @@ static enum kd_outcome judge_foreign(struct kd_violation *violation, ulong error
 
 	if (kd_is_strict(word) || (hits_closed(violation, room) && !may_be_others(violation)) ||
 	    !kd_allow_doubtful(violation))
-		return is_handed_over(violation, word) ? KD_STEP
-						       : refuse_access(violation, error, word);
+		return kd_is_handed_over(violation, word) ? KD_STEP
+							  : refuse_access(violation, error, word);
 	if (violation->is_hot && kd_page_open(address, violation->key))
 		return KD_RESUME;
 	return kd_key_at(address) != KD_KEY_SEALED && kd_access_repeat(violation, room) ? KD_RESUME
@@ -280,7 +224,8 @@ static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, 
 
 		if (exit == KD_BORROWED && !kd_is_strict(word))
 			return KD_RAISE;
-		if (exit != KD_DIVERTED && !(kd_is_believed(word) && is_kernels_own_write(regs))) {
+		if (exit != KD_DIVERTED &&
+		    !(kd_is_believed(word) && kd_is_kernels_own_write(regs))) {
 			snprintf(violation->place, KD_TEXT_SIZE, "page table+0x%lx",
 				 violation->address % PAGE_SIZE);
 			return sets_own_entry(violation, exit) && kd_allow_doubtful(violation)
@@ -288,14 +233,11 @@ static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, 
 				       : refuse_access(violation, error, word);
 		}
 	}
-#if KD_SEALS_TABLES
 	if (!kd_table_write(violation, &is_done))
 		return refuse_access(violation, error, word);
-#endif
 	return is_done ? KD_RESUME : KD_STEP;
 }
 
-#if KD_SEALS_CREDS
 /* To a strict compartment a cred is part of the general heap too, for which it needs a grant. */
 static enum kd_outcome judge_cred(struct kd_violation *violation, ulong error, u64 word)
 {
@@ -310,7 +252,6 @@ static enum kd_outcome judge_cred(struct kd_violation *violation, ulong error, u
 		return refuse_access(violation, error, word);
 	return is_done ? KD_RESUME : KD_STEP;
 }
-#endif
 
 enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word)
 {
@@ -336,10 +277,8 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_access(&violation, error, word);
 	if (key == KD_KEY_TABLES && kd_is_table(address))
 		return judge_table(&violation, error, word);
-#if KD_SEALS_CREDS
-	if (key == KD_KEY_SEALED && !kd_is_core_data(address))
+	if (kd_is_for_creds(key, address))
 		return judge_cred(&violation, error, word);
-#endif
 	if (key == KD_KEY_SEALED) {
 		if (!kd_is_compartment(word) && kd_seals_pass(regs, address))
 			return KD_RESUME;
@@ -362,11 +301,12 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 				count_raise(kd_last_gate(regs, word));
 			return KD_RAISE;
 		}
-		if (KD_STRICT && key >= KD_KEY_FIRST_COMPARTMENT && exit == KD_UNPRIVILEGED &&
+		if (key >= KD_KEY_FIRST_COMPARTMENT && exit == KD_UNPRIVILEGED &&
 		    kd_strict_admits(&violation))
 			return KD_STEP;
-		return is_granted(&violation, word, exit) ? KD_STEP
-							  : judge_foreign(&violation, error, word);
+		return kd_write_is_granted(&violation, word, exit)
+			       ? KD_STEP
+			       : judge_foreign(&violation, error, word);
 	}
 	return refuse_access(&violation, error, word);
 }

@@ -7,7 +7,14 @@
  * stores. The loop then runs to its end and releases its locks. Code that cannot be followed, or
  * does not stop, is ended as an oops would end it. All of this runs in the trap handlers.
  */
-#include "monitor.h"
+#include "pks/domain.h"
+#include "pks/owner.h"
+#include "pks/strict/level.h"
+#include "state/loaded.h"
+#include "events/ring.h"
+#include "heap/pools.h"
+#include "report/violations.h"
+#include "trap/runaway.h"
 
 /* A store this near to an overflow's last one is part of it. A longer stride misses guards. */
 #define STRIDE PAGE_SIZE

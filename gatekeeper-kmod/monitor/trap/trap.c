@@ -3,7 +3,14 @@
  * The slow path of the interrupt wrappers, and single steps. All of it runs with interrupts off,
  * before the kernel's own entry work or after it, and possibly inside an NMI.
  */
-#include "monitor.h"
+#include "pks/owner.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "pks/vkeys/vkeys.h"
+#include "judge/access.h"
+#include "guards/guards.h"
+#include "trap/runaway.h"
+#include "trap/strict/traps.h"
 
 /* A step sets the trap flag and switches interrupts off, and keeps these in the word. */
 #define STEP_FLAGS (X86_EFLAGS_IF | X86_EFLAGS_TF)

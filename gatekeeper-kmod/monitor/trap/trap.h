@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pks/cpu.h"
+#include "text/patches.h"
 
 /*
  * To carry out one access, the task resumes with a key open, the trap flag set and interrupts
@@ -36,10 +37,25 @@ struct kd_trap {
 _Static_assert(sizeof(struct kd_trap) == KD_TRAP_FRAME_SIZE, "entry.S disagrees");
 
 /* entry.S lists the calls that are retargeted, with the handlers' first. */
-struct kd_site {
-	u8 *call;
-	const u8 *original, *replacement;
-};
 extern const struct kd_site kd_sites[], kd_sites_end[];
 
 bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held);
+
+/* fault.c */
+bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word);
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
+
+/* port_input.c */
+bool kd_is_port_input(const struct pt_regs *regs);
+bool kd_port_input_drop(struct pt_regs *regs);
+enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);
+
+/* drop.c */
+struct kd_peek {
+	/* Where the instruction stores, or 0; and where a string instruction would get to. */
+	ulong store, store_end;
+	/* It neither reads nor changes the interrupt flag, the trap flag or PKRS. */
+	bool can_be_stepped;
+};
+struct kd_peek kd_access_peek(struct pt_regs *regs);
+bool kd_access_drop(struct pt_regs *regs, enum kd_access access);

@@ -18,8 +18,8 @@
 #define KD_CALL_ENTER 3
 
 #ifndef __ASSEMBLER__
-#include "kernel.h"
 #include "abi.h"
+#include "kernel.h"
 
 struct kd_call {
 	/* The function's stack arguments, if it is wrapped. */
@@ -49,9 +49,4 @@ _Static_assert(offsetof(struct kd_call, key) == KD_CALL_KEY, "rules/wrapper.S di
 _Static_assert(offsetof(struct kd_call, is_wide) == KD_CALL_IS_WIDE, "rules/wrapper.S disagrees");
 _Static_assert(offsetof(struct kd_call, next) == KD_CALL_NEXT, "rules/wrapper.S disagrees");
 
-extern char kd_from_site[], kd_from_ftrace[], kd_wrapper_end[];
-/* Where a wrapped function returns to, and where one that was entered does. */
-extern char kd_wrapped_return[], kd_entered_return[];
-/* Where a wide call returns to first. Its slots and one of those two addresses lie above. */
-extern char kd_wide_return[];
 #endif

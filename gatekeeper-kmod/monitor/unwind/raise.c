@@ -4,7 +4,10 @@
  * instructions. This knows only plain frames of vmlinux and of the monitor, and remembers each. It
  * gives up at anything else, and walk.c then decides. Interrupts off, possibly inside an NMI.
  */
-#include "monitor.h"
+#include "state/loaded.h"
+#include "text/patches.h"
+#include "unwind/labels.h"
+#include "unwind/walk.h"
 
 #define MEMORY_BITS 8
 #define MOST_FRAMES 32

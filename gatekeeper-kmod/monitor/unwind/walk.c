@@ -4,7 +4,12 @@
  * passes an interrupt's entry: what was interrupted has no say in what the handler may do. Nor do a
  * compartment's callers lend it their privileges, though its code be part of vmlinux.
  */
-#include "monitor.h"
+#include "pks/strict/level.h"
+#include "state/in_force.h"
+#include "state/loaded.h"
+#include "text/patches.h"
+#include "unwind/labels.h"
+#include "unwind/walk.h"
 
 struct caller {
 	const char *start, *end;
@@ -41,7 +46,7 @@ static bool find_exit(struct walk *walk, ulong address)
 	const struct kd_sgt_gate *gate;
 
 	/* A checked store is the module's own, though no gate leads to it. */
-	if (KD_STRICT && address == (ulong)kd_store_return)
+	if (kd_is_store_return(address))
 		return false;
 	/* An attached module's entry has left by a tail call. */
 	if (address == (ulong)kd_entered_return) {
@@ -181,13 +186,21 @@ bool kd_is_housekeeping(struct pt_regs *regs)
 	return walk.found;
 }
 
+/* Interrupts off. */
+static bool is_trusted(const union module *module)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+
+	return module && rules && kd_policy_trusts(rules->policy, module->name);
+}
+
 static bool find_trusted(struct walk *walk, ulong address)
 {
 	if (kd_module_at(address))
 		return false;
 	if (in_kernel_text(address))
 		return !in_entry_text(address);
-	walk->found = kd_is_trusted(__module_address(address));
+	walk->found = is_trusted(__module_address(address));
 	return !walk->found && kd_in_monitor(address);
 }
 

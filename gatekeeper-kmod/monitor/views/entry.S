@@ -4,7 +4,7 @@
  * ABI does not ask it to, so %r11 and the flags are free at both.
  */
 #include "asm.h"
-#include "tables/views.h"
+#include "views/views.h"
 
 .macro find_stack
 	mov	%gs:KD_CURRENT_TASK_PLACE(%rip), %r11

@@ -3,7 +3,12 @@
  * Have the functions that views check call the monitor. As with rules, what either the old or the
  * new policy needs is hooked before the one store that changes it.
  */
-#include "monitor.h"
+#include "x86/insn.h"
+#include "tables/functions.h"
+#include "pks/rights.h"
+#include "unwind/labels.h"
+#include "rules/tracing.h"
+#include "views/views.h"
 
 static union ftrace_ops ops __core_writes;
 /* Each function's site, from _stext, if it is in the filter. `ops` is registered if any is. */

@@ -3,7 +3,10 @@
  * What an audit sees of programs. It is in the general heap, so that it costs no change of rights;
  * nothing is decided by it here.
  */
-#include "monitor.h"
+#include "memory.h"
+#include "pks/rights.h"
+#include "state/in_force.h"
+#include "views/views.h"
 
 #define REACH_BITS 19
 #define REACHES (1 << REACH_BITS)

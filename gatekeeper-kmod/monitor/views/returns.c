@@ -3,7 +3,11 @@
  * Send the returns of checked functions to the shadow stack. Each is five bytes, since the kernel
  * is built to be able to put a thunk there; it has made them a jump to one, or a ret.
  */
-#include "monitor.h"
+#include "kernel/kprobes.h"
+#include "tables/functions.h"
+#include "pks/rights.h"
+#include "rewrite/rewrite.h"
+#include "views/views.h"
 
 #define PLAIN_RETURN "\xc3\xcc\xcc\xcc\xcc"
 #define PAGES_PER_STOP 128

@@ -3,7 +3,11 @@
  * Which tasks are confined. One joins a program when it comes to match all its selectors, and then
  * stays in it, as do its descendants, whatever they run and whoever they become.
  */
-#include "monitor.h"
+#include "kernel/tasks.h"
+#include "tables/functions.h"
+#include "pks/rights.h"
+#include "rules/tracing.h"
+#include "views/views.h"
 
 #define POINTER_AT(object, offset) READ_ONCE(*(const char **)((const char *)(object) + (offset)))
 

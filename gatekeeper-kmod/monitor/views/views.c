@@ -3,7 +3,12 @@
  * Judge a confined task as it enters and leaves a function. This runs in any context and with any
  * rights, and with interrupts off for as long as it looks at the rules.
  */
-#include "monitor.h"
+#include "tables/functions.h"
+#include "pks/cpu.h"
+#include "state/loaded.h"
+#include "events/ring.h"
+#include "report/violations.h"
+#include "views/views.h"
 
 #define TS_COMPAT 0x0002
 /* Below this the frames of the monitor and of an interrupt could reach the shadow stack. */

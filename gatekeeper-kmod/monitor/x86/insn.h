@@ -2,11 +2,18 @@
 /* The kernel's instruction decoder. */
 #pragma once
 
-#include "monitor.h"
+#include "kernel.h"
+#include "x86/recode.h"
 
 #define MAX_INSN_SIZE 15
 #define X86_EFLAGS_DF 0x400
 
+#define OP_CALL 0xe8
+#define OP_JMP 0xe9
+#define OP_INT3 0xcc
+#define BRANCH_SIZE 5
+#define OP_ESCAPE 0x0f
+#define OP_XCHG 0x87
 #define OP_FIRST_STRING 0xa4
 #define OP_MOVS 0xa4
 #define OP_STOS 0xaa
@@ -30,8 +37,9 @@ bool insn_has_rep_prefix(union insn *insn);
 int insn_get_modrm_reg_off(union insn *insn, struct pt_regs *regs);
 void *insn_get_addr_ref(union insn *insn, struct pt_regs *regs);
 
-/* judge/access.c. Decodes the instruction that `regs` are about to run. */
-bool kd_insn_decode(union insn *insn, const struct pt_regs *regs);
+/* insn.c */
+bool kd_decode_layout(const u8 *code, struct kd_layout *layout);
+u32 kd_distance_field(const u8 *code, const struct kd_layout *layout);
 
 static inline u32 opcode_of(const union insn *insn)
 {

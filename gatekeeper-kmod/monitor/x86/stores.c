@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Run a store that is given as data. The CPU works out its results and its flags. */
-#include "monitor.h"
+#include "x86/stores.h"
 
 #define CARRY 0x001UL
 #define ARITHMETIC 0x8d5UL

@@ -3,7 +3,7 @@
  * Read the plain and the atomic stores that compilers make, so that one can be carried out with no
  * second exception. The kernel's decoder takes five times the instructions. Any context.
  */
-#include "monitor.h"
+#include "x86/stores.h"
 
 #define LOCK 0xf0
 /* What the kernel makes of a lock prefix while it has one CPU. */

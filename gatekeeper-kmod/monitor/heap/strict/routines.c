@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The functions of strict modules, by which grants and private objects are known. Any context. */
-#include "monitor.h"
+#include "state/in_force.h"
+#include "state/loaded.h"
+#include "heap/strict/private.h"
 
 /* A module's last row stands for its static data, and for code that is in no function. */
 const struct kd_sgt_routine *kd_rest_of(const struct kd_sgt_module *row)

@@ -4,7 +4,10 @@
  * unmapped pages. The area's page tables are made beforehand, so a stack can be mapped in any
  * context but an NMI.
  */
-#include "monitor.h"
+#include "kernel/sleepers.h"
+#include "pks/pages.h"
+#include "heap/pools.h"
+#include "heap/strict/private.h"
 
 #define SIZE KD_THREAD_SIZE
 #define PAGES (SIZE / PAGE_SIZE)

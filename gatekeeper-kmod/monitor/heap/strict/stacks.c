@@ -3,7 +3,13 @@
  * Private stacks. Each entry takes one and gives it back, in any context, so there is no lock.
  * It looks on its own CPU, then among the free ones, and makes one if it finds none.
  */
-#include "monitor.h"
+#include "kernel/wakers.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "events/ring.h"
+#include "heap/heap.h"
+#include "heap/pools.h"
+#include "heap/strict/private.h"
 
 #define SIZE KD_THREAD_SIZE
 /* The keeper has this many ready, beyond those that are held back for atomic context. */
@@ -38,7 +44,6 @@ enum state {
 	FREE,
 };
 
-struct kd_stack kd_stacks[KD_STACKS] __core_writes;
 /* The highest place that has been used. */
 static u32 made __core_writes;
 static long free_counts[KD_STRICT] __core_writes;
@@ -288,6 +293,14 @@ bool kd_stacks_refill(void)
 			shelve(stack);
 		}
 	return true;
+}
+
+/* In the keeper. */
+long kd_stacks_tend(void)
+{
+	if (kd_strict_is_on())
+		kd_stacks_refill();
+	return 0;
 }
 
 /* These two are the shrinker's, and count in pages. */

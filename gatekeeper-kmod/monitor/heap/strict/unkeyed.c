@@ -4,7 +4,10 @@
  * its pool is empty in atomic context. Their owner is recorded until they are freed. The fault
  * handler carries out the owner's writes to them, and the keeper gives them their key meanwhile.
  */
-#include "monitor.h"
+#include "kernel/wakers.h"
+#include "pks/pages.h"
+#include "events/ring.h"
+#include "heap/strict/private.h"
 
 /* No block of the page allocator spans two leaves. */
 #define LEAF_FRAMES 2048
@@ -138,6 +141,16 @@ u32 kd_unkeyed_key(ulong address)
 				   : NULL;
 
 	return record ? READ_ONCE(*record) & KEY_MASK : 0;
+}
+
+/* Give a new mapping of pages the keys that have been recorded for them. */
+void kd_unkeyed_alias(ulong start, ulong size)
+{
+	u32 key;
+
+	for (ulong at = start; in_vmalloc_space(at) && at < start + size; at += PAGE_SIZE)
+		if ((key = kd_unkeyed_key(at)))
+			kd_rekey(at, key);
 }
 
 /* A block is being freed. Returns whether any of it has a key by now. Interrupts off. */

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What of the core's lies at an address? This runs inside the fault handler, and takes no lock. */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "state/loaded.h"
+#include "judge/strict/edge.h"
 
 #define MAPPING_FLAGS 3
 #define SKB_CACHES "skbuff_"

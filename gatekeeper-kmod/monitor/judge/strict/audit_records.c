@@ -3,7 +3,8 @@
  * Count, in audit mode, what the strict level would stop, for `kofferdam learn`. There is far more
  * of that than the ring of events holds. Nothing is decided by these counts.
  */
-#include "monitor.h"
+#include "report/observe.h"
+#include "judge/strict/edge.h"
 
 #define BITS 12
 #define PROBES 64
@@ -108,9 +109,11 @@ static const struct kd_sgt_module *module_of(u32 routine)
 	return row;
 }
 
-/* The first from the observation's index on; these are numbered from `first`. */
-bool kd_get_sighting(struct kd_observation *observation, u32 first)
+/* The first from the observation's index on; they follow those of kd_get_observation(). */
+bool kd_get_sighting(struct kd_observation *observation)
 {
+	u32 first = kd_observation_rows();
+
 	for (; sightings && observation->index - first < 1 << BITS; observation->index++) {
 		const struct sighting *row = &sightings[observation->index - first];
 		bool is_exit;

@@ -3,7 +3,16 @@
  * Judge what crosses a strict compartment's edge: its writes to the core's memory, others' use of
  * its private memory, and the pointers that it hands out. Interrupts off, possibly inside an NMI.
  */
-#include "monitor.h"
+#include "pks/domain.h"
+#include "pks/vkeys/vkeys.h"
+#include "state/loaded.h"
+#include "events/ring.h"
+#include "text/patches.h"
+#include "heap/heap.h"
+#include "heap/strict/private.h"
+#include "judge/access.h"
+#include "judge/judge.h"
+#include "judge/strict/edge.h"
 
 /* After this many faults on one owner's memory, say how to settle it. */
 #define BOUNCES 1000

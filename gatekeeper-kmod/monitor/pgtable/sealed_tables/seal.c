@@ -4,20 +4,30 @@
  * write faults and is judged by what it would map. The kernel's setters come here with no fault,
  * and a few functions that change many entries have the key for the whole call.
  */
-#include "monitor.h"
+#include "x86/stores.h"
+#include "kernel/sleepers.h"
+#include "kernel/tasks.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
+#include "pks/watch.h"
+#include "text/patches.h"
+#include "unwind/walk.h"
+#include "report/violations.h"
+#include "pgtable/pgtable.h"
+#include "pgtable/sealed_tables/seal.h"
 
-#define LEVEL_SIZE(level) (PAGE_SIZE << ((level) - 1) * LEVEL_BITS)
 /* What an entry that only narrows or ages a mapping leaves as it was. */
 #define IDENTITY (PTE_FRAME | PTE_KEY_MASK | KD_MARK_MASK | PTE_LARGE | PTE_USER | PTE_PRESENT)
 #define MAKER_ROUNDS 50
 #define WRITABLE_CODE "writable code"
 
 /* Until this is set, the levels are kept but nothing is refused. */
-bool kd_tables_sealed;
+static bool is_sealed;
 
 static bool is_judged(void)
 {
-	return READ_ONCE(kd_tables_sealed) && (u32)kd_this_cpu->word != KD_RIGHTS_RETAGGER;
+	return READ_ONCE(is_sealed) && (u32)kd_this_cpu->word != KD_RIGHTS_RETAGGER;
 }
 
 static ulong frame_of(u64 entry, u32 level)
@@ -195,13 +205,13 @@ bool kd_table_write(struct kd_violation *violation, bool *is_done)
 	const char *problem = "a module's own write";
 	struct kd_faulted faulted;
 
-	if (is_kernels(kd_origin(regs->ip)) || !kd_tables_sealed) {
+	if (is_kernels(kd_origin(regs->ip)) || !is_sealed) {
 		if (!(previous = kd_open(KD_RIGHTS_HANDLER)))
 			return true;
 		if (kd_store_decode(regs, &faulted) && faulted.store.address == violation->address)
 			*is_done = !(problem = attempt(regs, &faulted));
 		else
-			problem = mark == KD_LOOSE || !kd_tables_sealed ? NULL : "a block copy";
+			problem = mark == KD_LOOSE || !is_sealed ? NULL : "a block copy";
 		kofferdam_close(previous);
 	}
 	if (problem)
@@ -265,38 +275,6 @@ void kd_hook_set_entry(u64 *slot, u64 new)
 	}
 KD_TABLE_BATCHES(BATCH)
 
-static void settle(ulong address)
-{
-	const u64 *table = init_top_pgt;
-
-	for (u32 level = kd_root_level(); level > 1; level--) {
-		u64 entry = READ_ONCE(table[address / LEVEL_SIZE(level) % LEVEL_ENTRIES]);
-
-		if (!kd_is_link(entry, level))
-			break;
-		table = kd_table_of(entry);
-		if (!kd_stray_link(table, level - 1) &&
-		    kd_mark_of(kd_entry_at((ulong)table)) == KD_LOOSE)
-			kd_table_mark(table, level - 1);
-	}
-}
-
-/*
- * The monitor has changed these pages, and still has the tables open. In a kernel that has no
- * setters to hook, it has not seen the links to the tables that it split off.
- */
-void kd_tables_settle(ulong start, ulong count)
-{
-	for (ulong at = start; !KD_HOOKS_SETTERS && at < start + count * PAGE_SIZE;
-	     at += PAGE_SIZE) {
-		ulong direct = kd_direct_address(at);
-
-		settle(at);
-		settle(direct);
-		settle(image_address(direct));
-	}
-}
-
 static bool is_unhooked_call(const struct kd_search *search __unused, ulong address)
 {
 	return kd_is_unhooked(KD_TABLE_SITES(KD_IS_AFTER) false, address);
@@ -308,6 +286,20 @@ int kd_tables_await_makers(void)
 	return kd_await_none(is_unhooked_call, MAKER_ROUNDS) ? 0 : -EAGAIN;
 }
 
+/* These two need kd_lock. */
+int kd_tables_seal(void)
+{
+	kd_set(is_sealed, true);
+	return 0;
+}
+
+void kd_tables_unseal(void)
+{
+	kd_set(is_sealed, false);
+	/* For whoever has been judged by the marks. */
+	synchronize_rcu_tasks();
+}
+
 /* Any context, and no %gs. */
 WITHOUT_GS bool kd_is_known_root(ulong cr3)
 {
@@ -317,5 +309,5 @@ WITHOUT_GS bool kd_is_known_root(ulong cr3)
 	ulong next;
 	u64 own = kd_walk((ulong)root, &next);
 
-	return !kd_tables_sealed || kd_mark_of(own) == KD_ROOT || (may_be_stray && !kd_key_of(own));
+	return !is_sealed || kd_mark_of(own) == KD_ROOT || (may_be_stray && !kd_key_of(own));
 }

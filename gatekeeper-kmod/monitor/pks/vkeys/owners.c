@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Which tenant each page frame is of. A record counts only while the page has a tenant's key. */
-#include "monitor.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
 
 #define LEAF_FRAMES (PAGE_SIZE / sizeof(u16))
 
@@ -9,23 +10,6 @@ extern const ulong max_possible_pfn;
 /* All of it has the core's key. */
 static u16 **leaves;
 static ulong leaf_count;
-
-void kd_core_memory_free(void *memory, ulong size)
-{
-	if (kd_retag((ulong)memory, size, KD_KEY_HEAP))
-		vfree(memory);
-}
-
-/* Cleared memory with the core's key. Sleeps. */
-void *kd_core_memory(ulong size)
-{
-	void *memory = vzalloc(size);
-
-	if (!memory || kd_retag((ulong)memory, size, KD_KEY_CORE))
-		return memory;
-	kd_core_memory_free(memory, size);
-	return NULL;
-}
 
 /* These two need kd_lock. No page has a tenant's key. */
 int kd_holders_start(void)

@@ -4,7 +4,9 @@
  * the key back goes over those alone. A set grows only while its key is nobody's, so it needs no
  * lock.
  */
-#include "monitor.h"
+#include "kernel/sleepers.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
 
 #define FIRST_BITS 9
 

@@ -5,7 +5,11 @@
  * each page gets that as it faults. Both only add rights, so they need no other CPU and are safe in
  * any context. Taking a key back needs them all, so the lender thread does that, ahead of need.
  */
-#include "monitor.h"
+#include "kernel/wakers.h"
+#include "tables/sgt.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
 
 /* A module's init makes a few writes, and is not worth a key. */
 #define WRITES_FOR_A_KEY 16

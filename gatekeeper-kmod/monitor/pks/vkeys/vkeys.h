@@ -2,7 +2,7 @@
 /*
  * A tenant is a compartment with no key of its own, in a bundle that has more of them than keys.
  * Wherever the monitor names a compartment by its key, a tenant has a number above the keys. The
- * files named tenants* are built only for a bundle that has any.
+ * files in this folder are built only for a bundle that has any.
  */
 #pragma once
 
@@ -46,10 +46,6 @@ static inline u32 kd_mapped_key(u32 key)
 
 #define for_each_lent_key(key) for (u32 key = KD_KEY_FIRST_LENT; key < KD_KEY_PARKED; key++)
 
-/* pks/retag.c and main/threads.c */
-bool kd_retag_parked(ulong start, ulong end, u32 key);
-void kd_lender_wake(void);
-
 /* regions.c */
 int kd_regions_start(void);
 void kd_regions_dissolve(void);
@@ -58,8 +54,6 @@ bool kd_regions_are_full(u32 key);
 void kd_regions_park(u32 keys);
 
 /* owners.c */
-void *kd_core_memory(ulong size);
-void kd_core_memory_free(void *memory, ulong size);
 int kd_holders_start(void);
 void kd_holders_dissolve(void);
 bool kd_holders_record(ulong start, ulong size, u32 tenant);

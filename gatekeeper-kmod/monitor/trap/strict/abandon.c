@@ -3,7 +3,11 @@
  * When a strict compartment's stack or control flow is ruined, the entry's caller is still sound.
  * So the entry is made to return an error. Whatever the compartment has locked stays locked.
  */
-#include "monitor.h"
+#include "pks/cpu.h"
+#include "pks/domain.h"
+#include "heap/strict/private.h"
+#include "report/violations.h"
+#include "trap/strict/traps.h"
 
 #define TASK_RUNNING 0
 

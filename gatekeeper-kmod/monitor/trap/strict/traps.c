@@ -3,7 +3,13 @@
  * Take over the frame of a trap in a strict compartment, which may have made it up. This has the
  * core's rights and interrupts off.
  */
-#include "monitor.h"
+#include "x86/insn.h"
+#include "pks/domain.h"
+#include "pks/pages.h"
+#include "heap/strict/private.h"
+#include "report/violations.h"
+#include "trap/strict/traps.h"
+#include "trap/trap.h"
 
 #define UD2_SIZE 2
 

@@ -7,12 +7,6 @@
  */
 #include "pks/pkrs.h"
 
-	.section .rodata
-/* The limit of this segment is the CPU's number. Not every emulator has rdpid. */
-object kd_cpu_selector
-	.long	0x7b
-end kd_cpu_selector
-
 	.text
 
 /* The entry code trusts %gs when it has interrupted the kernel. */
@@ -95,24 +89,3 @@ function go_to_handler
 	unwind_hint 8
 	return
 end go_to_handler
-
-/* kd_strict_trap() reports the violation that %rdi points to. */
-global_function kd_report_confined
-	ud2
-	return
-end kd_report_confined
-
-/* Strict rights could not even panic. %edi numbers the guard. */
-global_function kd_strict_bypassed
-	unwind_hint framed
-	mov	$KD_RIGHTS_CORE, %eax
-	write_rights $KD_RIGHTS_CORE
-	cli
-	cld
-	mend_gs
-	movq	$KD_RIGHTS_CORE, WORD
-	mov	%gs:cea_exception_stacks(%rip), %rsp
-	add	$OFFSET__cea_exception_stacks__MCE_stack + SIZE__cea_exception_stacks__MCE_stack, %rsp
-	call	kd_guard_bypassed
-	ud2
-end kd_strict_bypassed

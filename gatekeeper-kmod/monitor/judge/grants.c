@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: GPL-2.0
+/* What the switch gate table and the policy let a compartment write, besides its own memory. */
+#include "pks/domain.h"
+#include "pks/owner.h"
+#include "pks/strict/level.h"
+#include "state/loaded.h"
+#include "judge/judge.h"
+
+static bool attached_may_write(const struct kd_sgt_module *row, ulong address)
+{
+	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
+		if (address - kd_granted[grant - kd_sgt.named_grants] - grant->offset < grant->size)
+			return true;
+	return false;
+}
+
+static bool may_write(const struct kd_sgt_module *row, ulong address)
+{
+	const struct kd_descriptor *descriptor = load_acquire(kd_loaded(row)->descriptor);
+
+	if (load_acquire(kd_loaded(row)->presence) == KD_ATTACHED)
+		return attached_may_write(row, address);
+	if (descriptor)
+		kd_for_each_span(span, descriptor, KD_SPANS_GRANTED)
+			if (kd_in_span(span, address))
+				return true;
+	return false;
+}
+
+/* Interrupts off. */
+bool kd_is_named_writer(u32 rights, u32 key)
+{
+	const struct kd_rules *rules = load_acquire(kd_rules);
+	const struct kd_sgt_compartment *owner = kd_key_owner(key);
+
+	return rules && owner &&
+	       kd_policy_lists(rules->policy,
+			       rules->policy->conduct[owner - kd_sgt.compartments].writers,
+			       kd_rights_number(rights));
+}
+
+/* Interrupts off. */
+bool kd_is_granted(u32 rights, ulong address, u32 key)
+{
+	/* Of these a strict compartment gets the reference counts, and no whole object. */
+	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
+		if (address - (ulong)_stext - grant->offset < grant->size &&
+		    (!kd_is_strict(rights) || grant->size <= sizeof(u64)))
+			return true;
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
+		if (kd_compartment_of(row)->rights == rights && may_write(row, address))
+			return true;
+	return kd_is_named_writer(rights, key);
+}

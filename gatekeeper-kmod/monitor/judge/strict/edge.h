@@ -1,0 +1,59 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Judge what crosses the edge of a strict compartment. */
+#pragma once
+
+#include "pks/owner.h"
+#include "pks/pages.h"
+#include "pks/strict/level.h"
+#include "report/violations.h"
+
+/* addresses.c */
+#define KD_MEMORY_NONE (KD_MEMORY_PACKET + 1)
+struct kd_place {
+	u32 memory;
+	/* For an object: its cache, which the kernel's first instances and struct pages lack. */
+	const union kmem_cache *cache;
+	const char *name;
+	ulong size;
+	/* In the object, or as a variable's is counted; and how many bytes follow in the same. */
+	ulong offset, room;
+};
+void kd_place_of(struct kd_place *place, ulong address, const struct kd_activation *activation);
+bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_regs *regs,
+			ulong top);
+bool kd_is_way_back(ulong address, const struct kd_activation *activation);
+bool kd_is_per_cpu(ulong address, ulong start, ulong size);
+
+/* audit_records.c */
+int kd_sightings_init(void);
+void kd_sightings_exit(void);
+bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size);
+
+/* faults.c */
+bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
+		      ulong address, ulong size);
+bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done);
+bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
+		    const ulong *arguments, const struct kd_activation *activation);
+
+static inline bool kd_is_cred_page(ulong address)
+{
+	return KD_SEALS_CREDS && kd_key_at(address) == KD_KEY_SEALED && !kd_is_table(address) &&
+	       !kd_is_core_data(address);
+}
+
+/* These are called whether or not the bundle has a strict compartment. */
+#if KD_STRICT
+bool kd_strict_admits(struct kd_violation *violation);
+bool kd_get_sighting(struct kd_observation *observation);
+#else
+static inline bool kd_strict_admits(struct kd_violation *violation __unused)
+{
+	return false;
+}
+
+static inline bool kd_get_sighting(struct kd_observation *observation __unused)
+{
+	return false;
+}
+#endif

@@ -1,0 +1,28 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The kernel's modules, and where their text is. */
+#pragma once
+
+#include "kernel.h"
+
+struct kd_span {
+	ulong start, size;
+};
+
+#define kd_span_at(module, base, size)                           \
+	((struct kd_span){ *(ulong *)((module)->bytes + (base)), \
+			   *(u32 *)((module)->bytes + (size)) })
+#define kd_text_of(module) kd_span_at(module, KD_MODULE_TEXT_BASE, KD_MODULE_TEXT_SIZE)
+#define kd_init_text_of(module) \
+	kd_span_at(module, KD_MODULE_INIT_TEXT_BASE, KD_MODULE_INIT_TEXT_SIZE)
+
+static inline bool kd_in_span(const struct kd_span *span, ulong address)
+{
+	ulong size = load_acquire(span->size);
+
+	return address - READ_ONCE(span->start) < size;
+}
+
+const union module *kd_module_of(ulong address);
+const union module *kd_find_live(const char *name);
+bool kd_in_monitor(ulong address);
+bool kd_is_others_livepatch(const union module *module);

@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Wake the monitor's threads, and keep the timers by which their work falls due. */
+#include "kernel/wakers.h"
+
+extern const volatile ulong jiffies;
+ulong __msecs_to_jiffies(u32 milliseconds);
+
+struct kd_thread kd_threads[KD_THREADS] __core_writes;
+
+void kd_timer_start(struct kd_timer *timer, u32 milliseconds)
+{
+	timer->due = (jiffies + __msecs_to_jiffies(milliseconds)) ?: 1;
+}
+
+bool kd_timer_ends(struct kd_timer *timer)
+{
+	bool has_ended = timer->due && (long)(timer->due - jiffies) <= 0;
+
+	if (has_ended)
+		timer->due = 0;
+	return has_ended;
+}
+
+/* In jiffies; 0 only if it is not running. */
+long kd_timer_left(const struct kd_timer *timer)
+{
+	long left = timer->due - jiffies;
+
+	return !timer->due ? 0 : left > 0 ? left : 1;
+}
+
+/* These work in any context. */
+void kd_keeper_wake(void)
+{
+	irq_work_queue(&kd_threads[KD_KEEPER].waker);
+}
+
+void kd_mender_wake(void)
+{
+	irq_work_queue(&kd_threads[KD_MENDER].waker);
+}
+
+void kd_lender_wake(void)
+{
+	irq_work_queue(&kd_threads[KD_LENDER].waker);
+}
+
+static void wake(union irq_work *waker)
+{
+	complete(&((struct kd_thread *)waker)->work);
+}
+
+/* A thread can be woken before it is started. */
+void kd_threads_init(void)
+{
+	kd_for_each(thread, kd_threads, kd_threads + KD_THREADS) {
+		list_init((void *)thread->work.bytes + OFFSET__completion__wait__task_list);
+		init_hard_irq_work(&thread->waker, wake);
+	}
+}
+
+/* Nothing wakes them any more. */
+void kd_threads_quiet(void)
+{
+	kd_for_each(thread, kd_threads, kd_threads + KD_THREADS)
+		irq_work_sync(&thread->waker);
+}

@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Ask the monitor's threads for work, now or after a time. main/threads.c runs them. */
+#pragma once
+
+#include "kernel.h"
+
+union completion {
+	BYTES(SIZE__completion);
+};
+
+struct kd_thread {
+	union irq_work waker;
+	union completion work;
+	bool is_stopping;
+} __attribute__((aligned(sizeof(long))));
+
+enum {
+	KD_KEEPER,
+	KD_MENDER,
+	KD_LENDER,
+	KD_THREADS,
+};
+
+extern struct kd_thread kd_threads[KD_THREADS];
+void complete(union completion *completion);
+
+void kd_threads_init(void);
+void kd_threads_quiet(void);
+void kd_keeper_wake(void);
+void kd_mender_wake(void);
+void kd_lender_wake(void);
+
+/* For the work of those threads. It is not running while it is zero. */
+struct kd_timer {
+	ulong due;
+};
+
+void kd_timer_start(struct kd_timer *timer, u32 milliseconds);
+bool kd_timer_ends(struct kd_timer *timer);
+long kd_timer_left(const struct kd_timer *timer);

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Every page table has a key: it comes from a pool, or is given the key a moment later. */
+#pragma once
+
+#include "pks/paging.h"
+
+/* pool.c */
+extern bool kd_table_pool_on;
+int kd_table_pool_start(void);
+void kd_table_pool_stop(void);
+void kd_table_pool_dissolve(void);
+union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve);
+bool kd_table_pool_give(union page *page, u32 order);
+bool kd_table_pool_grow(u32 node, u32 order);
+void kd_table_pool_refill(void);
+long kd_table_pool_tend(void);
+ulong kd_table_pool_spare(void);
+ulong kd_table_pool_shrink(ulong most);
+ulong kd_table_pool_bytes(void);
+
+/* keys.c */
+bool kd_table_has_key(const u64 *table);
+bool kd_table_key_watched(u32 slot, bool is_last_use);
+
+/* unkeyed.c */
+void kd_stray_add(u64 *table, u32 order, enum kd_mark mark);
+void kd_strays_request_walk(void);
+bool kd_strays_are_lost(void);
+long kd_strays_key(void);
+long kd_strays_walk(void);
+void kd_strays_forget(void);
+
+/* walk.c */
+void kd_tables_init(void);
+int kd_tables_start(void);
+void kd_tables_stop(void);
+int kd_tables_adopt(void);
+int kd_tables_check(struct kd_tables *tables);

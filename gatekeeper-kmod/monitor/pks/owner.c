@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Who owns an address, by the key in the page-table entry that maps it. Any context. */
+#include "pks/owner.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
+
+u32 kd_holder_at(ulong address)
+{
+	ulong next;
+
+	return kd_holder_of(kd_walk(address, &next));
+}
+
+const struct kd_sgt_compartment *kd_key_owner(u32 key)
+{
+	if (kd_is_tenant(key))
+		return &kd_sgt.compartments[kofferdam_tenants[key].compartment];
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
+		if (kd_owns(compartment, key))
+			return compartment;
+	return NULL;
+}
+
+const char *kd_key_name(u32 key)
+{
+	if (kd_key_owner(key))
+		return kd_key_owner(key)->name;
+	if (key == KD_KEY_SEALED)
+		return "sealed";
+	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";
+}
+
+/* Is this on a page of the image's data? Pages in its gaps are the page allocator's. */
+bool kd_is_core_data(ulong address)
+{
+	ulong place = image_address(kd_direct_address(address));
+
+#define HOLDS(start, end) (((ulong)(start) & PAGE_MASK) <= place && place < PAGE_ALIGN(end)) ||
+	return KD_CORE_DATA(HOLDS) false;
+}

@@ -1,0 +1,138 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The monitor's writes of PKRS, for gates and for C. */
+#include "pks/pkrs.h"
+
+	.text
+
+/* Gates change to the rights in %eax, which may be a compartment's, a reader's or the core's. */
+global_function kofferdam_switch
+#if KD_STRICT
+	/* A strict compartment has come to another's gate, and not through one of its own. */
+	testb	$KD_IS_STRICT, WORD
+	jnz	kd_switch_abused
+#endif
+	test	$2 << (2 * KD_KEY_MONITOR), %eax
+	jnz	kd_switch
+	/* A rights word from before protection was on: the caller is the core. */
+	mov	$KD_RIGHTS_CORE, %eax
+	jmp	kd_switch
+end kofferdam_switch
+
+/* Change from any rights to those in %eax, by way of the core's. Clobbers only the flags. */
+global_function kd_switch
+	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
+	jne	3f
+	cmp	%eax, WORD
+	je	3f
+	push	%rcx
+	push	%rdx
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+	cmpl	$KD_RIGHTS_CORE, WORD
+	je	1f
+	push	%rax
+	mov	$KD_RIGHTS_CORE, %eax
+	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	5f
+	cmp	$KD_RIGHTS_CORE, %eax
+	jne	5f
+	check_gs raised
+	if_confined 5f
+4:	movl	$KD_RIGHTS_CORE, WORD
+	incq	CPU(KD_CPU_WRITES)
+	pop	%rax
+	cmp	$KD_RIGHTS_CORE, %eax
+	je	2f
+#if KD_STRICT
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+#endif
+1:	incq	CPU(KD_CPU_WRITES)
+	mov	%eax, WORD
+#if KD_TENANTS
+	test	$KD_IS_TENANT, %eax
+	jnz	7f
+#endif
+	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	6f
+	cmp	%eax, WORD
+	jne	6f
+#if KD_STRICT
+	check_gs lowered
+	mov	WORD, %eax
+#endif
+2:	pop	%rdx
+	pop	%rcx
+3:	return
+5:	abused	4b
+6:	abused	2b
+	look_again raised
+	look_again lowered
+#if KD_TENANTS
+	/* As in lower_tenant, in gates.S. */
+7:	shr	$KD_TENANT_SHIFT, %eax
+	cmpb	$0xff, kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
+	je	8f
+	incb	kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
+8:	mov	kofferdam_tenants(, %rax, KD_TENANT_SIZE), %eax
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	6b
+	mov	%eax, %ecx
+	mov	WORD, %eax
+	test	$KD_IS_TENANT, %eax
+	jz	6b
+	shr	$KD_TENANT_SHIFT, %eax
+	cmp	%ecx, kofferdam_tenants(, %rax, KD_TENANT_SIZE)
+	jne	8b
+	check_gs lent
+	mov	WORD, %eax
+	jmp	2b
+	look_again lent
+#endif
+end kd_switch
+
+/*
+ * Only the rights in the word, those of a single step, or the core's get past it. It writes no
+ * memory. A CPU that comes up for the first time has no number in its GDT yet.
+ */
+global_function kd_write_pkrs
+	mov	%edi, %eax
+	mov	$MSR_PKRS, %ecx
+	xor	%edx, %edx
+	wrmsr
+	cmp	$MSR_PKRS, %ecx
+	jne	2f
+	cmp	%eax, WORD
+	je	3f
+	cmpq	$0, WORD
+	js	3f
+	cmp	$KD_RIGHTS_CORE, %eax
+	jne	4f
+	if_confined 2f
+3:
+#if KD_STRICT
+	lsl	kd_cpu_selector(%rip), %ecx
+	jnz	1f
+	check_gs written
+#endif
+1:	return
+4:
+#if KD_TENANTS
+	/* A tenant's word only names its rights, and those may have changed since they were read. */
+	mov	WORD, %edi
+	test	$KD_IS_TENANT, %edi
+	jz	2f
+	shr	$KD_TENANT_SHIFT, %edi
+	mov	kofferdam_tenants(, %rdi, KD_TENANT_SIZE), %edi
+	cmp	%eax, %edi
+	je	3b
+	jmp	kd_write_pkrs
+#endif
+2:	abused	1b
+	look_again written
+end kd_write_pkrs

@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* A violation, its report, and what follows it. */
+#pragma once
+
+#include "state/in_force.h"
+
+struct kd_violation {
+	/* NULL if no trap has led to it. */
+	struct pt_regs *regs;
+	u32 rights;
+	u32 key;
+	ulong source;
+	/* For a doubtful access: the place in a module that led to it, and whether it is frequent.
+	 */
+	ulong caller;
+	bool is_hot;
+	/* The size is known only for a strict compartment's access. */
+	ulong address, size;
+	/* What was aimed at, if that is not the address, and perhaps whose that is. */
+	const char *target, *target_module;
+	/* Room for the strict level's name for the address; and who was to be given that. */
+	char *place;
+	const char *callee;
+	/* Tells it from other violations at the same place, for folding. */
+	ulong subject;
+	/* The rule that it broke, and that rule's counter. */
+	const struct kd_test *test;
+	ulong *hits;
+	/* If the key does not say whose the target is. */
+	const char *owner;
+	enum kd_access access;
+	enum kd_action action;
+};
+
+/* violations.c */
+void kd_report(const struct kd_violation *violation);
+bool kd_events_have_room(void);
+void kd_violations_status(struct kd_status *status);
+
+/* responses.c */
+enum kd_action kd_action_for(enum kd_response response);
+enum kd_action kd_response(const struct kd_rules *rules, u32 rights);
+void kd_quarantine(u32 rights);
+bool kd_is_quarantined(u32 compartment);
+void kd_quarantine_review(void);
+int kd_release(const char *name);

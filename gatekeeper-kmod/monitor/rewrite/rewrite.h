@@ -1,0 +1,32 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Change code that may be running: apply the plan, and rewrite what no plan could know. */
+#pragma once
+
+#include "text/patches.h"
+
+/* sites.c */
+int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
+		   char *refusal);
+int kd_sites_restore(void);
+int kd_patch_stopped(int (*patch)(void *), void *data);
+/* Needs text_mutex and the CPU hotplug lock. */
+int kd_sites_write_pending(void);
+
+/* scan.c */
+enum kd_area kd_area_of(const u8 *address);
+bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
+bool kd_get_sequence(struct kd_sequence *sequence);
+
+/* rewrite.c. This one needs text_mutex, and readable code. */
+enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size);
+
+/* These take the locks and the rights that they need. */
+void kd_mend_with(void (*function)(void));
+void kd_mend_all(void);
+void kd_mend_new_code(const u8 *start, ulong size, bool may_fault);
+void kd_mend_static_call(const u8 *site);
+void kd_mend_forget(ulong start, ulong size);
+
+/* reach.c */
+const u8 *kd_reached_instruction(const u8 *address);
+bool kd_is_named_data(const u8 *address);

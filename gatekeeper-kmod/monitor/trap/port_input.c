@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Carry out a `rep ins` that rewrite/port_input.c has turned into a trap: judge the store, and only
+ * then read the port. Runs in the handler of invalid opcodes.
+ */
+#include "x86/insn.h"
+#include "pks/pages.h"
+#include "pks/vkeys/vkeys.h"
+#include "rewrite/port_input.h"
+#include "trap/trap.h"
+
+/* The most bytes that are read in one trap, with interrupts off. */
+#define MOST_BYTES 256
+
+/* Needs readable code. */
+bool kd_is_port_input(const struct pt_regs *regs)
+{
+	return width_at((const u8 *)regs->ip, OP_TRAP);
+}
+
+/* Skip the instruction, if it is such an `ins`. */
+bool kd_port_input_drop(struct pt_regs *regs)
+{
+	u32 previous = kofferdam_open_code();
+	bool is_one = kd_is_port_input(regs);
+
+	if (is_one) {
+		regs->ip += length_of((const u8 *)regs->ip);
+		regs->cx = 0;
+	}
+	kofferdam_close(previous);
+	return is_one;
+}
+
+static u32 read_port(u16 port, u32 width)
+{
+	u32 value = 0;
+
+	if (width == sizeof(u8))
+		asm volatile("inb %w1, %b0" : "+a"(value) : "d"(port));
+	else if (width == sizeof(u16))
+		asm volatile("inw %w1, %w0" : "+a"(value) : "d"(port));
+	else
+		asm volatile("inl %w1, %0" : "+a"(value) : "d"(port));
+	return value;
+}
+
+/* KD_STEP means that a compartment may store at an address; anything else, how it goes on. */
+static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
+{
+	u64 entry = kd_entry_at(address);
+	u32 key = kd_key_of(entry), holder = kd_holder_of(entry);
+
+	if (!kd_is_compartment(word) || (long)address >= 0 || !(kd_pkrs_of(word) >> 2 * key & 3) ||
+	    (kd_is_tenant(holder) && holder == kd_tenant_of(word)))
+		return KD_STEP;
+	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, holder, word);
+}
+
+/* Carry out some rounds of the instruction. It runs again until its count is 0. */
+enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
+{
+	const u8 *code = (const u8 *)regs->ip;
+	u32 width = width_at(code, OP_TRAP), size = length_of(code);
+
+	/* The stores below have the core's rights, and fault as its own would. */
+	kofferdam_close(KD_RIGHTS_CORE);
+	for (u32 left = MOST_BYTES / width; left && regs->cx; left--, regs->cx--) {
+		ulong last = regs->di + width - 1;
+		enum kd_outcome outcome = judge(regs, regs->di, word);
+		u32 value;
+
+		if (outcome == KD_STEP && (last ^ regs->di) & PAGE_MASK)
+			outcome = judge(regs, last & PAGE_MASK, word);
+		if (outcome != KD_STEP)
+			return outcome;
+		value = read_port(regs->dx, width);
+		memcpy((void *)regs->di, &value, width);
+		regs->di += regs->flags & X86_EFLAGS_DF ? -(long)width : width;
+	}
+	regs->ip += regs->cx ? 0 : size;
+	return KD_RESUME;
+}

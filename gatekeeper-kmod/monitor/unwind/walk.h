@@ -1,0 +1,33 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Questions about the callers of the running code. */
+#pragma once
+
+#include "tables/policy.h"
+
+/* walk.c */
+enum kd_exit {
+	/* It has not left, or left through a helper gate, or the unwinder cannot tell. */
+	KD_UNPRIVILEGED,
+	KD_BORROWED,
+	/*
+	 * With no gate. The verifier has shown that it makes no such call itself, so this is one
+	 * that the kernel patched in: ftrace, and with it any livepatch, a paravirt operation, or
+	 * an attached module's static call.
+	 */
+	KD_DIVERTED,
+	/* That too, and the fault is in the very function that it was sent to, as in set_pte(). */
+	KD_DIVERTED_LEAF,
+};
+enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
+const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights);
+bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
+bool kd_is_called_from(struct pt_regs *regs, u32 key);
+bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32 count);
+bool kd_is_housekeeping(struct pt_regs *regs);
+bool kd_is_trusted_code(struct pt_regs *regs);
+ulong kd_isolated_caller(struct pt_regs *regs);
+bool kd_trace_breaks_off(struct pt_regs *regs);
+ulong kd_module_caller(struct pt_regs *regs);
+
+/* raise.c */
+const struct kd_sgt_gate *kd_lending_gate(const struct pt_regs *regs, u32 rights);

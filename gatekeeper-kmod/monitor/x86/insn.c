@@ -1,0 +1,39 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Find the parts of an instruction, with the kernel's decoder. */
+#include "x86/insn.h"
+
+#define OP_JCC 0x80
+
+/* Needs readable code, which may end with its page. */
+bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
+{
+	u8 copy[MAX_INSN_SIZE], size = sizeof(copy), at;
+	union insn insn;
+
+	while (size && copy_from_kernel_nofault(copy, code, size))
+		size--;
+	if (insn_decode(&insn, copy, size, ENUM__insn_mode__INSN_MODE_64))
+		return false;
+	*layout = (struct kd_layout){ .size = insn.length };
+	at = layout->opcode =
+		BYTES_AT(insn, OFFSET__insn__prefixes) + BYTES_AT(insn, OFFSET__insn__rex_prefix);
+	at += BYTES_AT(insn, OFFSET__insn__vex_prefix) + BYTES_AT(insn, OFFSET__insn__opcode);
+	layout->modrm = BYTES_AT(insn, OFFSET__insn__modrm) ? at : 0;
+	at += BYTES_AT(insn, OFFSET__insn__modrm) + BYTES_AT(insn, OFFSET__insn__sib);
+	layout->displacement_size = BYTES_AT(insn, OFFSET__insn__displacement);
+	layout->displacement = layout->displacement_size ? at : 0;
+	at += layout->displacement_size;
+	layout->immediate_size = insn.length - at;
+	layout->immediate = layout->immediate_size ? at : 0;
+	return true;
+}
+
+/* The offset of a branch's 32-bit distance, or 0. */
+u32 kd_distance_field(const u8 *code, const struct kd_layout *layout)
+{
+	const u8 *opcode = code + layout->opcode;
+	bool branches = *opcode == OP_CALL || *opcode == OP_JMP ||
+			(*opcode == OP_ESCAPE && (opcode[1] & 0xf0) == OP_JCC);
+
+	return branches && layout->immediate_size == sizeof(s32) ? layout->immediate : 0;
+}
