@@ -6,7 +6,6 @@
 #include "memory.h"
 #include "pks/domain.h"
 #include "pks/owner.h"
-#include "pks/rights.h"
 #include "state/in_force.h"
 #include "state/state.h"
 #include "main/policy_store.h"
@@ -66,8 +65,7 @@ static void use_sgt(void)
 	static volatile char keys[KD_KEYS], allocators[KD_ALLOCATORS];
 
 	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end) {
-		sink += !kd_sgt_find(module->name) +
-			kd_rights_number(kd_compartment_of(module)->rights);
+		sink += !kd_sgt_find(module->name) + kd_domain_with(kd_rights_of(module)).number;
 		kd_for_each_key(key, kd_compartment_of(module))
 			keys[key] = *kd_key_name(key);
 		for (u32 i = 0; i < module->build_id.size; i++)

@@ -202,7 +202,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 		return false;
 	module = kd_module_at(kd_isolated_caller(NULL));
 	violation = (struct kd_violation){
-		.rights = module ? kd_compartment_of(module)->rights : KD_RIGHTS_CORE,
+		.domain = kd_domain_of(module),
 		.owner = KD_CREDS_OWNER,
 		.source = from,
 		.address = (ulong)new,
@@ -211,7 +211,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 	};
 	if (is_doubtful(new) && kd_allow_doubtful(&violation))
 		return false;
-	violation.action = audit ? KD_LOGGED : kd_response(rules, violation.rights);
+	violation.action = audit ? KD_LOGGED : kd_response(rules, violation.domain);
 	kd_report(&violation);
 	return !audit;
 }

@@ -163,13 +163,13 @@ bool kd_roll_refuses(struct kd_row *row, bool may_override)
 	if ((is_real && task->real_cred == row->cred) || !READ_ONCE(kd_creds_sealed))
 		return false;
 	kd_report(&(struct kd_violation){
-		.rights = KD_RIGHTS_CORE,
+		.domain = KD_CORE_DOMAIN,
 		.owner = KD_CREDS_OWNER,
 		.source = (ulong)do_syscall_64,
 		.address = (ulong)(is_real ? &task->real_cred : &task->cred),
 		.target = is_real ? "task_struct.real_cred" : "task_struct.cred",
 		.access = KD_WRITE,
-		.action = audit ? KD_LOGGED : kd_response(rules, KD_RIGHTS_CORE),
+		.action = audit ? KD_LOGGED : kd_response(rules, KD_CORE_DOMAIN),
 	});
 	if (audit) {
 		held = kd_creds_enter();

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What the guards of privileged instructions ask of the monitor. */
 #include "pks/cpu.h"
+#include "pks/domain.h"
 #include "pks/strict/level.h"
 #include "state/loaded.h"
 #include "unwind/walk.h"
@@ -149,13 +150,14 @@ static bool correct(u32 guard, ulong *value)
 bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
+	struct kd_domain domain = kd_domain_with(rights);
 	struct pt_regs at_trap = *regs;
 	struct kd_violation violation = {
 		.regs = &at_trap,
-		.rights = rights,
+		.domain = domain,
 		.key = KD_KEY_MONITOR,
 		.access = KD_INSTRUCTION,
-		.action = kd_response(rules, rights),
+		.action = kd_response(rules, domain),
 	};
 	struct signature signature;
 	u8 guard;
@@ -166,7 +168,7 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 	regs->ip += sizeof(signature);
 	regs->flags |= X86_EFLAGS_ZF;
 	if (!kd_is_armed() ||
-	    (guard == KD_GUARD_STORE && kd_last_exit(&at_trap, rights) == KD_BORROWED))
+	    (guard == KD_GUARD_STORE && kd_last_exit(&at_trap, domain) == KD_BORROWED))
 		return true;
 
 	violation.target = registers[guard];

@@ -5,6 +5,7 @@
  */
 #include "kernel/arguments.h"
 #include "kernel/nodes.h"
+#include "pks/domain.h"
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
 #include "state/loaded.h"
@@ -163,7 +164,7 @@ static ulong before(const struct request *request)
 static void count(const struct request *request, ulong address, ulong bytes)
 {
 	const struct kd_sgt_module *row = &kd_sgt.modules[request->exit->module];
-	bool is_keyed = request->key && kd_owns(kd_compartment_of(row), kd_holder_at(address));
+	bool is_keyed = request->key && kd_owns(kd_compartment_of(row), kd_owner_at(address));
 
 	kd_heap_count(request->exit, bytes,
 		      is_keyed && (request->heap == request->key || kd_is_closed_heap(address)));
@@ -184,9 +185,8 @@ static bool retag(const struct request *request, ulong address, ulong size)
 /* Whole pages that no pool could give get the key where they are, and so have no guard page. */
 static void key_in_place(const struct request *request, ulong address, ulong size)
 {
-	if (request->key && !(request->gfp & GFP__MOVABLE) &&
-	    kd_holder_at(address) == KD_KEY_HEAP && !kd_unkeyed_key(address) &&
-	    !retag(request, address, size) && request->is_strict)
+	if (request->key && !(request->gfp & GFP__MOVABLE) && kd_owner_at(address) == KD_KEY_HEAP &&
+	    !kd_unkeyed_key(address) && !retag(request, address, size) && request->is_strict)
 		kd_unkeyed_add(address, size, request->open_key);
 	count(request, address, size);
 }
@@ -246,7 +246,7 @@ static ulong move(const struct request *request, void *buffer, ulong size)
 /* Is a buffer of the kmalloc family in none of the compartments' heaps? */
 static bool is_general(ulong buffer)
 {
-	return kd_holder_at(buffer) == KD_KEY_HEAP && !kd_unkeyed_key(buffer);
+	return kd_owner_at(buffer) == KD_KEY_HEAP && !kd_unkeyed_key(buffer);
 }
 
 static bool must_move(const struct request *request, ulong buffer, ulong size)
@@ -423,7 +423,7 @@ static const struct kd_sgt_routine *caller_of(const struct kd_sgt_module *row,
 	    copy_from_kernel_nofault(&caller, gate + 1, sizeof(caller)) ||
 	    kd_module_at(caller) != row)
 		return NULL;
-	return kd_routine_at(kd_origin(caller) - 1, kd_compartment_of(row)->rights);
+	return kd_routine_at(kd_origin(caller) - 1, kd_rights_of(row));
 }
 
 /* `gate` is the frame of a strict gate. */

@@ -5,7 +5,6 @@
  */
 #include "kernel/nodes.h"
 #include "kernel/sleepers.h"
-#include "pks/domain.h"
 #include "state/loaded.h"
 #include "heap/heap.h"
 #include "heap/pools.h"
@@ -131,7 +130,7 @@ void *kd_hook_allocate_slab(union kmem_cache *cache, u32 gfp, int third, int fou
 	slab = allocate_slab(cache, gfp, third, fourth);
 	kd_offer_end(offer);
 	if (users && slab && kd_is_strict_key(key) &&
-	    kd_holder_at(page_address(slab)) == KD_KEY_HEAP)
+	    kd_owner_at(page_address(slab)) == KD_KEY_HEAP)
 		kd_unkeyed_add(page_address(slab), kd_slab_bytes(slab), kd_open_key(key));
 	kd_heap_leave(users);
 	kd_sleeper_leave();
@@ -357,12 +356,11 @@ bool kd_cache_is_private(const union kmem_cache *cache)
 }
 
 /* A strict compartment's, though a slab of it may lack its key. */
-bool kd_cache_is_of(const union kmem_cache *cache, u32 rights)
+bool kd_cache_is_of(const union kmem_cache *cache, struct kd_domain domain)
 {
 	const struct served *row = find(cache);
 
-	return row && kd_key_owner(kd_heap_key(READ_ONCE(row->heap))) ==
-			      &kd_sgt.compartments[kd_rights_number(rights)];
+	return row && kd_domain_owns(domain, kd_heap_key(READ_ONCE(row->heap)));
 }
 
 /* A strict module takes an object of its own cache, which stays as widely shared as that is. */

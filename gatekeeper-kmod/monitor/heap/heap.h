@@ -6,7 +6,7 @@
 #pragma once
 
 #include "memory.h"
-#include "tables/sgt.h"
+#include "tables/domain.h"
 
 /* Of the largest object in a private kmalloc cache. */
 #define KD_LARGEST_OBJECT 8192
@@ -59,7 +59,7 @@ void kd_cache_forget(const union kmem_cache *cache);
 void kd_caches_forget(const struct kd_sgt_module *row);
 void kd_caches_dissolve(void);
 bool kd_cache_is_private(const union kmem_cache *cache);
-bool kd_cache_is_of(const union kmem_cache *cache, u32 rights);
+bool kd_cache_is_of(const union kmem_cache *cache, struct kd_domain domain);
 void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u32 key,
 		   u8 tag);
 u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared);

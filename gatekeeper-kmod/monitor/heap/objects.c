@@ -14,7 +14,7 @@ static const union kmem_cache *cache_at(ulong address, ulong *offset)
 	const union kmem_cache *cache;
 	const union page *slab;
 
-	if (!in_direct_map(address) || kd_holder_at(address) < KD_KEY_FIRST_COMPARTMENT)
+	if (!in_direct_map(address) || kd_owner_at(address) < KD_KEY_FIRST_COMPARTMENT)
 		return NULL;
 	slab = head_page(page_at(address));
 	cache = READ_ONCE(slab->slab_cache);
@@ -64,7 +64,7 @@ static ulong start_of(ulong address, u32 key)
 		return page_address(head_page(page_at(address)));
 	/* An area lies between unmapped pages. */
 	while (in_vmalloc_space(start) && address - start < LARGEST_LOAN) {
-		if (kd_holder_at(start - PAGE_SIZE) != key)
+		if (kd_owner_at(start - PAGE_SIZE) != key)
 			return start;
 		start -= PAGE_SIZE;
 	}

@@ -43,7 +43,7 @@ static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)
 	flags = irq_save();
 	has_key = kd_unkeyed_key(page_address(page))
 			  ? kd_unkeyed_forget(page, order)
-			  : kd_holder_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
+			  : kd_owner_at(page_address(page)) >= KD_KEY_FIRST_COMPARTMENT;
 	if (has_key)
 		kd_pool_give(page, order);
 	irq_restore(flags);

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What the switch gate table and the policy let a compartment write, besides its own memory. */
-#include "pks/domain.h"
 #include "pks/owner.h"
 #include "pks/strict/level.h"
 #include "state/loaded.h"
@@ -28,7 +27,7 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 }
 
 /* Interrupts off. */
-bool kd_is_named_writer(u32 rights, u32 key)
+bool kd_is_named_writer(struct kd_domain domain, u32 key)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	const struct kd_sgt_compartment *owner = kd_key_owner(key);
@@ -36,19 +35,19 @@ bool kd_is_named_writer(u32 rights, u32 key)
 	return rules && owner &&
 	       kd_policy_lists(rules->policy,
 			       rules->policy->conduct[owner - kd_sgt.compartments].writers,
-			       kd_rights_number(rights));
+			       domain.number);
 }
 
 /* Interrupts off. */
-bool kd_is_granted(u32 rights, ulong address, u32 key)
+bool kd_is_granted(struct kd_domain domain, ulong address, u32 key)
 {
 	/* Of these a strict compartment gets the reference counts, and no whole object. */
 	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
 		if (address - (ulong)_stext - grant->offset < grant->size &&
-		    (!kd_is_strict(rights) || grant->size <= sizeof(u64)))
+		    (!kd_is_strict_domain(domain) || grant->size <= sizeof(u64)))
 			return true;
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		if (kd_compartment_of(row)->rights == rights && may_write(row, address))
+		if (kd_is_in_domain(row, domain) && may_write(row, address))
 			return true;
-	return kd_is_named_writer(rights, key);
+	return kd_is_named_writer(domain, key);
 }

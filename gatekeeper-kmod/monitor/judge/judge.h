@@ -2,18 +2,16 @@
 /* What bears on whether an access may go ahead. */
 #pragma once
 
-#include "unwind/walk.h"
 #include "report/violations.h"
+#include "judge/decide.h"
 
 /* grants.c */
-bool kd_is_named_writer(u32 rights, u32 key);
-bool kd_is_granted(u32 rights, ulong address, u32 key);
+bool kd_is_named_writer(struct kd_domain domain, u32 key);
+bool kd_is_granted(struct kd_domain domain, ulong address, u32 key);
 
-/* excuses.c */
-bool kd_is_kernels_own_write(struct pt_regs *regs);
-bool kd_is_handed_over(const struct kd_violation *violation, u64 word);
-bool kd_write_is_granted(const struct kd_violation *violation, u64 word, enum kd_exit exit);
-bool kd_is_excused(const struct kd_violation *violation, u64 word);
+/* facts.c */
+enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target target, u64 word);
+bool kd_is_overrun(const struct kd_violation *violation);
 
 /* closed.c */
 ulong kd_room_before_closed(ulong address, u32 holder, ulong size);

@@ -7,6 +7,7 @@
 #include "pks/cpu.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
+#include "unwind/walk.h"
 #include "judge/access.h"
 #include "judge/judge.h"
 

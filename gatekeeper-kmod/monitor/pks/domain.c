@@ -54,12 +54,12 @@ const char *kd_domains_check(void)
 	return NULL;
 }
 
-u32 kd_rights_number(u32 rights)
+struct kd_domain kd_compartment_with(u32 rights)
 {
 	if (kd_tenant_of(rights))
-		return kofferdam_tenants[kd_tenant_of(rights)].compartment;
+		return (struct kd_domain){ kofferdam_tenants[kd_tenant_of(rights)].compartment };
 	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
 		if (compartment->rights == rights)
-			return compartment - kd_sgt.compartments;
-	return kd_core_number();
+			return (struct kd_domain){ compartment - kd_sgt.compartments };
+	return KD_CORE_DOMAIN;
 }

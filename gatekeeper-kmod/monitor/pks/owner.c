@@ -4,7 +4,7 @@
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
 
-u32 kd_holder_at(ulong address)
+u32 kd_owner_at(ulong address)
 {
 	ulong next;
 

@@ -2,7 +2,6 @@
 /* Decide whether a doubtful access goes ahead, count it, and report each site once. */
 #include "memory.h"
 #include "kernel/modules.h"
-#include "pks/domain.h"
 #include "text/patches.h"
 #include "unwind/walk.h"
 #include "report/doubtful.h"
@@ -115,16 +114,15 @@ void kd_note_doubtful(struct kd_violation *violation)
 		kd_report(violation);
 }
 
-/* Does the policy refuse the doubtful accesses of code that has these rights? Interrupts off. */
-bool kd_refuses_doubtful(u32 rights)
+/* Does the policy refuse the doubtful accesses of this domain? Interrupts off. */
+bool kd_refuses_doubtful(struct kd_domain domain)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
-	u32 number = kd_rights_number(rights);
 
 	if (!rules)
 		return false;
-	return number == kd_core_number() ? rules->policy->header->outside_refuses_doubtful
-					  : rules->policy->conduct[number].refuses_doubtful;
+	return kd_is_core(domain) ? rules->policy->header->outside_refuses_doubtful
+				  : rules->policy->conduct[domain.number].refuses_doubtful;
 }
 
 /*
@@ -133,7 +131,7 @@ bool kd_refuses_doubtful(u32 rights)
  */
 bool kd_allow_doubtful(struct kd_violation *violation)
 {
-	if (kd_refuses_doubtful(violation->rights))
+	if (kd_refuses_doubtful(violation->domain))
 		return false;
 	kd_note_doubtful(violation);
 	return true;

@@ -6,8 +6,7 @@
  */
 #pragma once
 
-#include "abi.h"
-#include "kernel.h"
+#include "tables/domain.h"
 
 struct kd_violation;
 
@@ -17,6 +16,6 @@ void kd_doubtful_exit(void);
 void kd_doubtful_reset(void);
 void kd_doubtful_forget(const union module *module);
 void kd_doubtful_status(struct kd_status *status);
-bool kd_refuses_doubtful(u32 rights);
+bool kd_refuses_doubtful(struct kd_domain domain);
 void kd_note_doubtful(struct kd_violation *violation);
 bool kd_allow_doubtful(struct kd_violation *violation);

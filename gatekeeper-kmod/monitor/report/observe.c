@@ -136,7 +136,7 @@ static bool is_gated(const struct kd_hook *hook, const struct kd_call *call, u32
 		return from != hook->module || gate;
 	if (from != hook->module || !gate || gate->kind != KD_GATE_ENTRY ||
 	    &kd_sgt.entries[from->entries.first + gate->entry] != hook->entry ||
-	    (kd_is_armed() && (u32)word != kd_compartment_of(from)->rights))
+	    (kd_is_armed() && (u32)word != kd_rights_of(from)))
 		return false;
 	if (kd_is_strict(word))
 		*caller = kd_stack_of(word)->activation->caller;
@@ -157,7 +157,7 @@ void kd_observe_entry(const struct kd_hook *hook, const struct kd_call *call)
 	if (is_gated(hook, call, &caller)) {
 		atomic_add(row->gated, 1);
 		count_traffic(seen->crossings[hook->module - kd_sgt.modules],
-			      kd_rights_number(caller));
+			      kd_domain_with(caller).number);
 	}
 	/* Last, so that a row with a count has bounds. */
 	atomic_add(row->count, 1);

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What follows a violation, and which compartments are in quarantine. */
-#include "pks/domain.h"
 #include "pks/rights.h"
 #include "state/state.h"
 #include "events/ring.h"
@@ -35,18 +34,17 @@ enum kd_action kd_action_for(enum kd_response response)
 }
 
 /* Interrupts off. `rules` may be NULL. */
-enum kd_action kd_response(const struct kd_rules *rules, u32 rights)
+enum kd_action kd_response(const struct kd_rules *rules, struct kd_domain domain)
 {
-	u32 number = kd_rights_number(rights);
-	bool has_choice = rules && !rules->audit && number != kd_core_number();
+	bool has_choice = rules && !rules->audit && !kd_is_core(domain);
 
-	return kd_action_for(has_choice ? rules->policy->conduct[number].response : KD_KILL);
+	return kd_action_for(has_choice ? rules->policy->conduct[domain.number].response : KD_KILL);
 }
 
 /* Any context, with the monitor's rights. It waits for nothing: each later entry sees it. */
-void kd_quarantine(u32 rights)
+void kd_quarantine(struct kd_domain domain)
 {
-	__atomic_store_n(&quarantined[kd_rights_number(rights)], true, __ATOMIC_SEQ_CST);
+	__atomic_store_n(&quarantined[domain.number], true, __ATOMIC_SEQ_CST);
 }
 
 bool kd_is_quarantined(u32 compartment)

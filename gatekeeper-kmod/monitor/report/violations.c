@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Turn a violation into an event, and respond to it. Any context, NMIs included. */
 #include "pks/cpu.h"
-#include "pks/domain.h"
 #include "pks/owner.h"
 #include "pks/strict/level.h"
 #include "state/loaded.h"
@@ -68,8 +67,7 @@ static void describe(struct kd_event *event, const struct kd_violation *violatio
 {
 	event->action = violation->action;
 	event->address = violation->address;
-	snprintf(event->compartment, KD_NAME_SIZE, "%s",
-		 kd_compartment_name(kd_rights_number(violation->rights)));
+	snprintf(event->compartment, KD_NAME_SIZE, "%s", kd_domain_name(violation->domain));
 	snprintf(event->owner, KD_NAME_SIZE, "%s", violation->owner ?: kd_key_name(violation->key));
 	name_address(event->source, kd_origin(violation->source) ?: origin);
 	name_address(event->caller, origin);
@@ -133,7 +131,7 @@ static void report(const struct kd_violation *violation)
 	if (violation->hits)
 		atomic_add(*violation->hits, 1);
 	if (violation->action == KD_QUARANTINED)
-		kd_quarantine(violation->rights);
+		kd_quarantine(violation->domain);
 	if (violation->action == KD_ALLOWED || !fold(violation, origin))
 		record(violation, origin);
 	kd_this_cpu->reporting = outer;

@@ -2,11 +2,15 @@
 /* A violation, its report, and what follows it. */
 #pragma once
 
+#include "tables/domain.h"
 #include "state/in_force.h"
 
 struct kd_violation {
 	/* NULL if no trap has led to it. */
 	struct pt_regs *regs;
+	/* Who answers for it. */
+	struct kd_domain domain;
+	/* For a key fault: the rights with which the access was tried. */
 	u32 rights;
 	u32 key;
 	ulong source;
@@ -16,6 +20,8 @@ struct kd_violation {
 	bool is_hot;
 	/* The size is known only for a strict compartment's access. */
 	ulong address, size;
+	/* For a doubtful write to data: the bytes on its page before the first closed one. */
+	ulong room;
 	/* What was aimed at, if that is not the address, and perhaps whose that is. */
 	const char *target, *target_module;
 	/* Room for the strict level's name for the address; and who was to be given that. */
@@ -39,8 +45,8 @@ void kd_violations_status(struct kd_status *status);
 
 /* responses.c */
 enum kd_action kd_action_for(enum kd_response response);
-enum kd_action kd_response(const struct kd_rules *rules, u32 rights);
-void kd_quarantine(u32 rights);
+enum kd_action kd_response(const struct kd_rules *rules, struct kd_domain domain);
+void kd_quarantine(struct kd_domain domain);
 bool kd_is_quarantined(u32 compartment);
 void kd_quarantine_review(void);
 int kd_release(const char *name);

@@ -2,6 +2,7 @@
 /* Judge a call that leaves a compartment. Runs with the compartment's rights, in any context. */
 #include "tables/functions.h"
 #include "pks/cpu.h"
+#include "pks/domain.h"
 #include "state/loaded.h"
 #include "report/observe.h"
 #include "judge/strict/edge.h"
@@ -23,7 +24,7 @@ static u32 sort(ulong target, u32 rights)
 	if (in_kernel_text(target))
 		return sort_core_call(target - (ulong)_stext);
 	module = kd_module_at(target);
-	if (module && kd_compartment_of(module)->rights == rights)
+	if (module && kd_rights_of(module) == rights)
 		return KD_VERDICT_HELPER;
 	if (module)
 		return kd_is_entry(module, target) ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
@@ -43,7 +44,7 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 				     const struct kd_sgt_module *to, ulong target)
 {
 	const struct kd_conduct *conduct = &rules->policy->conduct[from->compartment];
-	u32 rights = kd_compartment_of(from)->rights;
+	u32 rights = kd_rights_of(from);
 	u32 into = to ? to->compartment : kd_core_number();
 
 	if (into == from->compartment)
@@ -72,7 +73,7 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	/* The callee is to get the core's rights, and the caller may have skipped a question. */
 	bool is_vetted =
 		kd_strict_is_on() && kd_has_strict_level(module) && gate->kind == KD_GATE_SWITCH;
-	u32 number = gate->exit, rights = kd_compartment_of(module)->rights;
+	u32 number = gate->exit, rights = kd_rights_of(module);
 	const struct kd_sgt_exit *exit = &kd_sgt.exits[number];
 	struct kd_violation violation;
 	long refusal = -EPERM;
@@ -105,10 +106,10 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 		};
 		refusal = denial->result;
 	}
-	violation.rights = rights;
+	violation.domain = kd_domain_of(module);
 	violation.subject = violation.address ?: number;
 	violation.access = KD_CALL;
-	violation.action = rules->audit ? KD_LOGGED : kd_response(rules, violation.rights);
+	violation.action = rules->audit ? KD_LOGGED : kd_response(rules, violation.domain);
 	kd_report(&violation);
 	if (!rules->audit)
 		asked->result = refusal;

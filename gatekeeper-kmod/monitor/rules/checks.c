@@ -5,6 +5,7 @@
  */
 #include "kernel/arguments.h"
 #include "pks/cpu.h"
+#include "pks/domain.h"
 #include "state/loaded.h"
 #include "events/ring.h"
 #include "report/observe.h"
@@ -87,7 +88,7 @@ static void report(const struct hooked *at, const struct kd_test *test, enum kd_
 	if (kd_is_reporting())
 		return;
 	kd_report(&(struct kd_violation){
-		.rights = module ? kd_compartment_of(module)->rights : KD_RIGHTS_CORE,
+		.domain = kd_domain_of(module),
 		.key = module ? kd_compartment_of(module)->key : KD_KEY_CORE,
 		.source = at->call->return_address,
 		.address = value,
@@ -189,7 +190,7 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	if (verdict == KD_CALL_REFUSE || !hook->entry || !kd_is_armed() ||
 	    kd_loaded(hook->module)->presence != KD_ATTACHED)
 		return verdict;
-	own = kd_compartment_of(hook->module)->rights;
+	own = kd_rights_of(hook->module);
 	if ((u32)kd_this_cpu->word == own)
 		return verdict;
 	*entering = own;

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Switch the strict level on and off, and follow its modules. Most of this needs kd_lock. */
+#include "pks/domain.h"
 #include "pks/pages.h"
 #include "state/loaded.h"
 #include "heap/strict/private.h"
@@ -64,11 +65,11 @@ void kd_strict_follow(const struct kd_sgt_module *row)
 	texts[row - kd_sgt.modules] = loaded->text.start;
 	kd_departures[KD_EXITS + kd_compartment_of(row)->strict_index] = (ulong)kd_store_departed;
 	store_release(kd_departure_rights[KD_EXITS + kd_compartment_of(row)->strict_index],
-		      kd_compartment_of(row)->rights);
+		      kd_rights_of(row));
 	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
 		kd_departures[exit - kd_sgt.exits] = loaded->gates.start + exit->departed;
 		store_release(kd_departure_rights[exit - kd_sgt.exits],
-			      exit->departed ? kd_compartment_of(row)->rights : 0);
+			      exit->departed ? kd_rights_of(row) : 0);
 	}
 	kofferdam_close(previous);
 	kd_pages_unlock();

@@ -60,7 +60,7 @@ static enum kd_outcome end_now(struct pt_regs *regs, u32 rights, const char *why
 {
 	if (why)
 		kd_notice("%s: %s at %pS, so it is ended as by an oops",
-			  kd_compartment_name(kd_rights_number(rights)), why, (void *)regs->ip);
+			  kd_domain_name(kd_domain_with(rights)), why, (void *)regs->ip);
 	regs->di = SIGKILL;
 	regs->ip = (ulong)rewind_stack_and_make_dead;
 	return KD_RAISE;
@@ -133,7 +133,7 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 	peek = kd_access_peek(violation->regs);
 	own->guard = guard;
 	own->is_killed = is_killed;
-	own->is_upwards = kd_holder_at(guard - PAGE_SIZE) >= KD_KEY_FIRST_COMPARTMENT;
+	own->is_upwards = kd_owner_at(guard - PAGE_SIZE) >= KD_KEY_FIRST_COMPARTMENT;
 	own->start = address;
 	own->end = peek.store ? peek.store_end : address;
 	return KD_FOLLOW;

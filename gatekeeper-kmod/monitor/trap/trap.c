@@ -108,7 +108,7 @@ static enum kd_outcome write_parked(const struct kd_trap *trap, ulong address, u
 
 	/* The size is exact only up to a word. */
 	if (room < sizeof(long) && (size = kd_access_size(&write)) > room && size <= sizeof(long)) {
-		u32 next = kd_holder_at(address + room);
+		u32 next = kd_owner_at(address + room);
 
 		if (next != KD_KEY_HEAP && next != kd_tenant_of(trap->word))
 			return kd_judge_fault(trap->regs, trap->error, address + room, next,

@@ -4,6 +4,7 @@
  * instructions. This knows only plain frames of vmlinux and of the monitor, and remembers each. It
  * gives up at anything else, and walk.c then decides. Interrupts off, possibly inside an NMI.
  */
+#include "pks/domain.h"
 #include "state/loaded.h"
 #include "text/patches.h"
 #include "unwind/labels.h"
@@ -115,7 +116,7 @@ const struct kd_sgt_gate *kd_lending_gate(const struct pt_regs *regs, u32 rights
 
 			if (module)
 				return frame && gate && gate->kind == KD_GATE_BORROW &&
-						       kd_compartment_of(module)->rights == rights
+						       kd_rights_of(module) == rights
 					       ? gate
 					       : NULL;
 			if (!(step = work_out(address)).depth)

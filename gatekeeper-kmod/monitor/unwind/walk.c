@@ -59,8 +59,7 @@ static bool find_exit(struct walk *walk, ulong address)
 	if (!module)
 		return !in_entry_text(address);
 	/* The monitor has turned a store of the module's own into a call; see creds/rewrite.c. */
-	if (kd_compartment_of(module)->rights != walk->wanted ||
-	    (walk->is_moved && !module->is_built_in))
+	if (module->compartment != walk->wanted || (walk->is_moved && !module->is_built_in))
 		return false;
 	gate = walk->gate = kd_gate_at(module, address);
 	if (!gate || gate->kind == KD_GATE_ENTRY)
@@ -70,25 +69,25 @@ static bool find_exit(struct walk *walk, ulong address)
 	return false;
 }
 
-static struct walk walk_to_exit(struct pt_regs *regs, u32 rights)
+static struct walk walk_to_exit(struct pt_regs *regs, struct kd_domain domain)
 {
-	struct walk walk = { .step = find_exit, .wanted = rights, .exit = KD_UNPRIVILEGED };
+	struct walk walk = { .step = find_exit, .wanted = domain.number, .exit = KD_UNPRIVILEGED };
 
-	if (kd_is_believed(rights) && !kd_module_at(kd_origin(regs->ip)))
+	if (kd_trusts_trace_of(domain) && !kd_module_at(kd_origin(regs->ip)))
 		arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk;
 }
 
-/* How did the compartment that has these rights last leave its code? */
-enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights)
+/* How did a compartment last leave its code? */
+enum kd_exit kd_last_exit(struct pt_regs *regs, struct kd_domain domain)
 {
-	return walk_to_exit(regs, rights).exit;
+	return walk_to_exit(regs, domain).exit;
 }
 
 /* By which gate, if by any. */
-const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights)
+const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, struct kd_domain domain)
 {
-	return walk_to_exit(regs, rights).gate;
+	return walk_to_exit(regs, domain).gate;
 }
 
 static bool find_start(struct walk *walk, ulong address)

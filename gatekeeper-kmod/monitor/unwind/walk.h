@@ -2,6 +2,7 @@
 /* Questions about the callers of the running code. */
 #pragma once
 
+#include "tables/domain.h"
 #include "tables/policy.h"
 
 /* walk.c */
@@ -18,8 +19,8 @@ enum kd_exit {
 	/* That too, and the fault is in the very function that it was sent to, as in set_pte(). */
 	KD_DIVERTED_LEAF,
 };
-enum kd_exit kd_last_exit(struct pt_regs *regs, u32 rights);
-const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, u32 rights);
+enum kd_exit kd_last_exit(struct pt_regs *regs, struct kd_domain domain);
+const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, struct kd_domain domain);
 bool kd_is_called_by(struct pt_regs *regs, u32 privilege);
 bool kd_is_called_from(struct pt_regs *regs, u32 key);
 bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32 count);

@@ -5,6 +5,7 @@
  */
 #include "tables/functions.h"
 #include "pks/cpu.h"
+#include "pks/domain.h"
 #include "state/loaded.h"
 #include "events/ring.h"
 #include "report/violations.h"
@@ -199,7 +200,7 @@ static bool report(const struct visit *visit, enum kd_access access, ulong sourc
 	if (kd_is_reporting() || (audit && !visit->program->has_profile))
 		return false;
 	kd_report(&(struct kd_violation){
-		.rights = kd_is_armed() ? (u32)kd_this_cpu->word : KD_RIGHTS_CORE,
+		.domain = kd_is_armed() ? kd_domain_with(kd_this_cpu->word) : KD_CORE_DOMAIN,
 		.key = KD_KEY_CODE,
 		.source = source,
 		.address = target,

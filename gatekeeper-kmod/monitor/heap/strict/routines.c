@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The functions of strict modules, by which grants and private objects are known. Any context. */
+#include "pks/domain.h"
 #include "state/in_force.h"
 #include "state/loaded.h"
 #include "heap/strict/private.h"
@@ -19,7 +20,7 @@ const struct kd_sgt_routine *kd_routine_at(ulong address, u32 rights)
 	bool is_moved;
 	u32 place;
 
-	if (!row || !row->routines.count || kd_compartment_of(row)->rights != rights)
+	if (!row || !row->routines.count || kd_rights_of(row) != rights)
 		return NULL;
 	loaded = kd_loaded(row);
 	if ((is_moved = kd_in_span(&loaded->moved, address)))

@@ -42,6 +42,12 @@ static inline bool kd_is_cred_page(ulong address)
 	       !kd_is_core_data(address);
 }
 
+/* Can kd_strict_admits() have anything to say of memory with this owner? */
+static inline bool kd_may_be_shared(u32 owner)
+{
+	return KD_STRICT && owner >= KD_KEY_FIRST_COMPARTMENT;
+}
+
 /* These are called whether or not the bundle has a strict compartment. */
 #if KD_STRICT
 bool kd_strict_admits(struct kd_violation *violation);

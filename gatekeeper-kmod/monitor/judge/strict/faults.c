@@ -8,6 +8,7 @@
 #include "state/loaded.h"
 #include "events/ring.h"
 #include "text/patches.h"
+#include "unwind/walk.h"
 #include "heap/heap.h"
 #include "heap/strict/private.h"
 #include "judge/access.h"
@@ -73,13 +74,12 @@ static ulong unasked(u32 rights, ulong address, const struct kd_place *place)
 	/* The flag that asks for preemption. */
 	if (place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset - count < sizeof(u32))
 		return 1;
-	if (place->cache && kd_cache_is_of(place->cache, rights))
+	if (place->cache && kd_cache_is_of(place->cache, kd_domain_with(rights)))
 		return place->room;
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
 		const union module_per_cpu *module = (void *)READ_ONCE(kd_loaded(row)->module);
 
-		if (place->memory == KD_MEMORY_PER_CPU &&
-		    kd_compartment_of(row)->rights == rights && module &&
+		if (place->memory == KD_MEMORY_PER_CPU && kd_rights_of(row) == rights && module &&
 		    kd_is_per_cpu(address, module->percpu, module->percpu_size))
 			return 1;
 	}
@@ -189,7 +189,7 @@ static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
 		*is_done = kd_access_repeat(violation, room);
 		return true;
 	}
-	if (kd_is_excused(violation, word))
+	if (kd_judge_access(violation, KD_TARGET_DATA, word) == KD_ALLOW)
 		return true;
 	name_place(violation->place, &place, address);
 	if (!routine || place.memory == KD_MEMORY_NONE || !kd_is_auditing(kd_rules))
@@ -282,9 +282,9 @@ static const struct kd_sgt_routine *maker_of(ulong address, u32 key)
 bool kd_strict_admits(struct kd_violation *violation)
 {
 	const struct kd_sgt_routine *routine = maker_of(violation->address, violation->key);
-	const char *name = kd_compartment_name(kd_rights_number(violation->rights));
+	const char *name = kd_domain_name(violation->domain);
 
-	if (kd_is_named_writer(violation->rights, violation->key))
+	if (kd_is_named_writer(violation->domain, violation->key))
 		return true;
 	if (!routine)
 		return false;
@@ -304,7 +304,7 @@ static bool lets_in(struct kd_violation *violation, bool *is_done)
 	bool is_permitted, is_shared;
 
 	if (kd_is_compartment(violation->rights) &&
-	    kd_last_exit(violation->regs, violation->rights) == KD_UNPRIVILEGED)
+	    kd_last_exit(violation->regs, violation->domain) == KD_UNPRIVILEGED)
 		return kd_strict_admits(violation);
 	routine = owner_of(violation, &place, &is_permitted);
 	is_shared = routine && kd_routine_shares(routine);
@@ -342,8 +342,8 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 	/* The core cannot write code, creds or the monitor's data. Other closed pages it may. */
 	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(kd_mapped_key(key))) ||
 	    key == KD_KEY_CODE || key == KD_KEY_MONITOR ||
-	    kd_is_granted(KD_RIGHTS_CORE, address, key) || kd_is_named_writer(own->rights, key) ||
-	    kd_is_cred_page(address))
+	    kd_is_granted(KD_CORE_DOMAIN, address, key) ||
+	    kd_is_named_writer(kd_domain_of(row), key) || kd_is_cred_page(address))
 		return true;
 	kd_for_each(other, kd_sgt.modules, kd_sgt.modules_end) {
 		const struct kd_descriptor *descriptor = load_acquire(kd_loaded(other)->descriptor);
@@ -361,7 +361,8 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 		    const ulong *arguments, const struct kd_activation *activation)
 {
 	const struct kd_sgt_module *row = &kd_sgt.modules[exit->module];
-	u32 number = exit - kd_sgt.exits, rights = kd_compartment_of(row)->rights, private = 0;
+	u32 number = exit - kd_sgt.exits, private = 0;
+	struct kd_domain domain = kd_domain_of(row);
 
 	for (u32 i = 0; exit->pointers >> i; i++) {
 		ulong address = arguments[i];
@@ -370,7 +371,7 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 
 		if (!(exit->pointers >> i & 1) || address < page_offset_base)
 			continue;
-		key = kd_holder_at(address);
+		key = kd_owner_at(address);
 		private |= (key == kd_compartment_of(row)->key) << i;
 		is_way_back = address - (ulong)activation + KD_THREAD_SIZE < 2 * KD_THREAD_SIZE &&
 			      kd_is_activation(activation) && kd_is_way_back(address, activation);
@@ -379,14 +380,14 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 			continue;
 		if (!rules->audit || kd_sight(KD_SEEN_POINTER, number, NULL, 0))
 			kd_report(&(struct kd_violation){
-				.rights = rights,
+				.domain = domain,
 				.key = key,
 				.address = address,
 				.target = is_way_back ? "stack" : NULL,
 				.subject = number,
 				.callee = kd_sgt.pool + exit->name,
 				.access = KD_POINTER,
-				.action = rules->audit ? KD_LOGGED : kd_response(rules, rights),
+				.action = rules->audit ? KD_LOGGED : kd_response(rules, domain),
 			});
 		if (!rules->audit)
 			return false;

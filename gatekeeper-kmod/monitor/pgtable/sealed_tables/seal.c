@@ -226,14 +226,14 @@ static __attribute__((noinline)) bool refuses(u64 *slot, const char *problem, ul
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	bool audit = kd_is_auditing(rules);
 	struct kd_violation violation = {
-		.rights = KD_RIGHTS_CORE,
+		.domain = KD_CORE_DOMAIN,
 		.key = KD_KEY_SEALED,
 		.source = source,
 		.address = (ulong)slot,
 		.place = place,
 		.owner = KD_TABLES_OWNER,
 		.access = KD_WRITE,
-		.action = audit ? KD_LOGGED : kd_response(rules, KD_RIGHTS_CORE),
+		.action = audit ? KD_LOGGED : kd_response(rules, KD_CORE_DOMAIN),
 	};
 
 	describe(&violation, problem);

@@ -29,7 +29,7 @@
 #define KD_HEADROOM (2 * 8 * KD_MAX_SLOTS)
 
 #ifndef __ASSEMBLER__
-#include "tables/sgt.h"
+#include "tables/domain.h"
 #include "pks/rights.h"
 
 /* What an entry leaves on the stack that it was called on, out of the compartment's reach. */
@@ -113,6 +113,18 @@ static inline struct pt_regs kd_callers_regs(const struct kd_activation *activat
 static inline bool kd_has_strict_level(const struct kd_sgt_module *row)
 {
 	return kd_is_strict(kd_compartment_of(row)->rights);
+}
+
+static inline bool kd_is_strict_domain(struct kd_domain domain)
+{
+	return KD_STRICT && !kd_is_core(domain) &&
+	       kd_is_strict(kd_sgt.compartments[domain.number].rights);
+}
+
+/* Like kd_is_believed(), for a domain. */
+static inline bool kd_trusts_trace_of(struct kd_domain domain)
+{
+	return !kd_is_strict_domain(domain) || READ_ONCE(kd_strict_traced);
 }
 
 static inline bool kd_is_private_key(u32 key)

@@ -19,9 +19,9 @@ static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violati
 	struct pt_regs at_trap = *regs;
 
 	violation->regs = &at_trap;
-	violation->rights = word;
+	violation->domain = kd_domain_with(word);
 	violation->source = regs->ip;
-	violation->action = kd_response(load_acquire(kd_rules), word);
+	violation->action = kd_response(load_acquire(kd_rules), violation->domain);
 	/* Even audit mode cannot go on from here, but it ends no task. */
 	if (kd_is_auditing(kd_rules))
 		violation->action = KD_BLOCKED;
@@ -43,7 +43,7 @@ static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violati
 bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
 {
 	struct kd_violation violation = {
-		.key = kd_sgt.compartments[kd_rights_number(word)].key,
+		.key = kd_sgt.compartments[kd_domain_with(word).number].key,
 		.access = KD_WRITE,
 	};
 

@@ -85,7 +85,7 @@ static void copy_frame(struct frame *copy, const struct frame *frame, const stru
 	if (!kd_is_on_stack(stack, (ulong)frame, sizeof(*frame)) &&
 	    (ulong)stack->activation - (ulong)frame > KD_TRAP_ROOM)
 		panic("kofferdam: %s has left its stack\n",
-		      kd_compartment_name(kd_rights_number(stack->word)));
+		      kd_domain_name(kd_domain_with(stack->word)));
 	memcpy(copy, frame, sizeof(*frame));
 }
 
@@ -169,8 +169,8 @@ void kd_strict_report(struct pt_regs *regs, u32 rights)
 		violation.callee = if_ours(violation.callee);
 		violation.place = NULL;
 		if (violation.action > KD_BLOCKED) {
-			violation.rights = rights;
-			violation.action = kd_response(rules, rights);
+			violation.domain = kd_domain_with(rights);
+			violation.action = kd_response(rules, violation.domain);
 		}
 		kd_report(&violation);
 	}
