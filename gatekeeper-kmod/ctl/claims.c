@@ -10,28 +10,17 @@
 #define OPEN_CREDS \
 	"the listed variables are sealed; credentials are not, nor is the state that security modules keep in the heap"
 
-/* What has a bearing on an invariant. */
-enum {
-	VIEWS = 1 << 0,
-	NEEDS_KEYS = 1 << 1,
-	RULES = 1 << 2,
-	TRUSTED = 1 << 3,
-	ATTACHED = 1 << 4,
-	UNCONFINED = 1 << 5,
-	TABLES = 1 << 6,
-	SEALS = 1 << 7,
-};
+/*
+ * invariants.json has the most that this release gives; `kofferdam report` reads it too. Each row
+ * has a title, the traits that bear on it, and its shortfall. If doubtful accesses matter to it,
+ * its reporting_shortfall is given instead, unless all of them are refused.
+ */
+extern const char invariants_json[];
 
-/* The most that this release gives. */
-static const struct invariant {
-	const char *name, *title;
-	unsigned int traits;
-	const char *shortfall;
-	/* Takes its place unless all doubtful accesses are refused. NULL if they do not matter. */
-	const char *reporting_shortfall;
-} invariants[] = {
-#include "invariants.h"
-};
+static bool has_trait(const json_t *item, const char *trait)
+{
+	return has_text(json_object_get(item, "traits"), trait);
+}
 
 bool uses_keys(const struct kd_status *state)
 {
@@ -43,30 +32,29 @@ static bool has_compartments(void)
 	return !ask_monitor(KD_GET_MODULE, &(struct kd_module){});
 }
 
-static const char *why_off(const struct kd_status *state, const struct invariant *item,
-			   bool seals_creds)
+static const char *why_off(const struct kd_status *state, const json_t *item, bool seals_creds)
 {
-	if (item->traits & VIEWS && !json_object_size(programs_in_use()))
+	if (has_trait(item, "views") && !json_object_size(programs_in_use()))
 		return "programs are not confined";
 	if (state->mode == KD_OFF)
 		return "protection is off";
 	if (state->mode == KD_AUDIT)
 		return "violations are only logged";
-	if (item->traits & VIEWS)
+	if (has_trait(item, "views"))
 		return NULL;
-	if (uses_keys(state) && item->traits & SEALS && !seals_creds &&
+	if (uses_keys(state) && has_trait(item, "seals") && !seals_creds &&
 	    !json_array_size(seals_in_use()))
 		return "the policy leaves neither credentials nor a variable sealed";
 	if (uses_keys(state))
 		return state->cpus == state->cpus_with_keys ? NULL
 							    : "not every CPU enforces the keys";
-	if (item->traits & NEEDS_KEYS)
+	if (has_trait(item, "needs_keys"))
 		return has_compartments()		     ? "gates-only: there are no keys"
 		       : json_object_size(programs_in_use()) ? "no module is isolated"
 							     : "only checks and blocks are applied";
-	if (item->traits & RULES && !has_compartments() && !json_array_size(rules_in_use()))
+	if (has_trait(item, "rules") && !has_compartments() && !json_array_size(rules_in_use()))
 		return "no module is isolated, and the policy has no check or block";
-	if (item->traits & RULES && !json_array_size(enforced_by(state)))
+	if (has_trait(item, "rules") && !json_array_size(enforced_by(state)))
 		return "there are no keys and no rule; a call through a pointer must only lead to a function";
 	return NULL;
 }
@@ -91,47 +79,46 @@ static bool all_refuse(const struct kd_status *state, json_t *names)
 	return all;
 }
 
-static const char *why_partial(const struct kd_status *state, const struct invariant *item,
-			       bool seals_creds)
+static const char *why_partial(const struct kd_status *state, const json_t *item, bool seals_creds)
 {
-	const char *reason = item->shortfall;
+	const char *reason = string_at(item, "shortfall");
+	const char *reporting = json_string_value(json_object_get(item, "reporting_shortfall"));
 	json_t *refusing = json_array();
 
-	if (item->reporting_shortfall && !all_refuse(state, refusing))
-		reason = naming(item->reporting_shortfall, "doubtful accesses are refused for",
-				refusing);
-	if (!uses_keys(state) && item->traits & RULES)
+	if (reporting && !all_refuse(state, refusing))
+		reason = naming(reporting, "doubtful accesses are refused for", refusing);
+	if (!uses_keys(state) && has_trait(item, "rules"))
 		reason =
 			has_compartments()
 				? "call rules, checks and blocks hold, but there are no keys, so a hijacked module can undo them"
 				: "only checks and blocks hold; no module is isolated, and there are no keys";
-	else if (!uses_keys(state) && !(item->traits & VIEWS))
+	else if (!uses_keys(state) && !has_trait(item, "views"))
 		reason = "a revert leaves the taint flags";
-	if (item->traits & TABLES && state->seals_tables)
+	if (has_trait(item, "tables") && state->seals_tables)
 		reason = SEALED_TABLES;
-	if (item->traits & SEALS && !seals_creds)
+	if (has_trait(item, "seals") && !seals_creds)
 		reason = OPEN_CREDS;
-	if (item->traits & TRUSTED)
+	if (has_trait(item, "trusted"))
 		reason = naming(reason, "trusted to read and patch code", trusted_in_use());
-	if (item->traits & ATTACHED)
+	if (has_trait(item, "attached"))
 		reason = naming(reason, "attached, and so with less than a rewritten module has",
 				modules_that_are(KD_ATTACHED));
-	if (item->traits & UNCONFINED)
+	if (has_trait(item, "unconfined"))
 		reason = naming(reason, "not confined", modules_that_are(KD_UNCONFINED));
 	return reason;
 }
 
 json_t *invariants_of(const struct kd_status *state, bool seals_creds)
 {
-	json_t *all = json_object();
+	json_t *all = json_object(), *invariants = json_loads(invariants_json, 0, NULL), *item;
+	const char *name;
 
-	for (size_t i = 0; i < ARRAY_SIZE(invariants); i++) {
-		const struct invariant *item = &invariants[i];
+	json_object_foreach(invariants, name, item) {
 		const char *off = why_off(state, item, seals_creds);
 
-		json_object_set_new(all, item->name,
-				    json_pack("{s:s,s:s,s:s}", "title", item->title, "state",
-					      off ? "off" : "partial", "reason",
+		json_object_set_new(all, name,
+				    json_pack("{s:s,s:s,s:s}", "title", string_at(item, "title"),
+					      "state", off ? "off" : "partial", "reason",
 					      off ?: why_partial(state, item, seals_creds)));
 	}
 	return all;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The files that install writes, as strings. */
+/* The files that install writes, and the table of invariants, as strings. */
 .macro embed name, file
 	.globl	\name
 \name:
@@ -15,5 +15,6 @@
 	embed	early_script, boot/early.sh
 	embed	initramfs_tools_hook, boot/initramfs_tools.sh
 	embed	dracut_module, boot/dracut.sh
+	embed	invariants_json, invariants.json
 
 	.section .note.GNU-stack, "", @progbits

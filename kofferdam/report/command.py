@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import re
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,8 +20,7 @@ from kofferdam.support.errors import printable
 from kofferdam.validation.bench import output
 
 PAGE = host.PACKAGE / "report/page"
-CLAIMS = host.PACKAGE / "gatekeeper/ctl/invariants.h"
-CLAIM = re.compile(r'\{ "(.+?)", "(.+?)", ([\w |]+),\s+"(.+?)",\s+(?:NULL|"(.+?)") \}')
+CLAIMS = host.PACKAGE / "gatekeeper/ctl/invariants.json"
 
 
 def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -30,14 +29,15 @@ def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping
         return dict(validation["status"]["invariants"])
     found = {}
     reports = bundle.manifest["policy"].get("reports_doubtful")
-    for name, title, traits, refusing, reporting in CLAIM.findall(CLAIMS.read_text()):
-        shortfall = reporting if reporting and reports else refusing
-        found[name] = {"title": title, "state": "partial", "reason": shortfall}
-        if "VIEWS" in traits and not bundle.programs:
+    for name, claim in json.loads(CLAIMS.read_text()).items():
+        traits, reporting = claim["traits"], claim.get("reporting_shortfall")
+        shortfall = reporting if reporting and reports else claim["shortfall"]
+        found[name] = {"title": claim["title"], "state": "partial", "reason": shortfall}
+        if "views" in traits and not bundle.programs:
             found[name] |= {"state": "off", "reason": "programs are not confined"}
-        if not bundle.needs_keys and re.search("NEEDS_KEYS|RULES", traits):
+        if not bundle.needs_keys and ("needs_keys" in traits or "rules" in traits):
             found[name] |= {"state": "off", "reason": "no module is isolated"}
-        if "RULES" in traits and not bundle.isolated and bundle.functions:
+        if "rules" in traits and not bundle.isolated and bundle.functions:
             found[name] |= {"state": "partial", "reason": "only checks and blocks hold"}
     return found
 

@@ -27,7 +27,7 @@ from kofferdam.rewriter.patching.proof import proves_equal
 from kofferdam.support import host
 from tests.harness.emulation import assert_same_behaviour
 
-UNITS = (MONITOR / "x86/sequence.c", MONITOR / "x86/recode.c")
+UNITS = tuple(MONITOR / f"x86/{name}.c" for name in ("sequence", "operand", "recode"))
 SEQUENCES = tuple(
     map(bytes.fromhex, ("0f30", "0f22", "0f01c6", "0f0110", "0f0198", "0f01f0", "0f00d0", "0f0018"))
 )

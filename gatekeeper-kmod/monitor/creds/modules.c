@@ -38,7 +38,10 @@ static bool find_module(void *cookie, ulong address)
 	return false;
 }
 
-/* The innermost address on the stack that is a module's, or 0. The walk ends at an interrupt. */
+/*
+ * The innermost address on the stack that is a module's, or 0. The walk ends at an interrupt.
+ * Unlike kd_module_caller(), this passes over BPF programs and trampolines, and stops at a gate.
+ */
 ulong kd_calling_module(struct pt_regs *regs)
 {
 	ulong address = 0;
