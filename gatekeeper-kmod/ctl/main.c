@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* kofferdam-ctl: the command line. */
 #include <fcntl.h>
+#include <getopt.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,33 +13,61 @@
 
 #define LONGEST_SECONDS 3600
 
+enum {
+	JSON = 1 << 0,
+	AUDIT = 1 << 1,
+	PROFILE = 1 << 2,
+	FOLLOW = 1 << 3,
+	GATES_ONLY = 1 << 4,
+	ALLOW_REMOVAL = 1 << 5,
+	REQUIRE = 1 << 6,
+	TIMEOUT = 1 << 7,
+	OUTPUT = 1 << 8,
+};
+
+static const struct option long_options[] = {
+	{ "json", no_argument, NULL, JSON },
+	{ "audit", no_argument, NULL, AUDIT },
+	{ "profile", no_argument, NULL, PROFILE },
+	{ "follow", no_argument, NULL, FOLLOW },
+	{ "gates-only", no_argument, NULL, GATES_ONLY },
+	{ "allow-removal", no_argument, NULL, ALLOW_REMOVAL },
+	{ "require", required_argument, NULL, REQUIRE },
+	{ "timeout", required_argument, NULL, TIMEOUT },
+	{},
+};
+
 static const struct command {
 	const char *name, *usage, *help;
 	enum status (*run)(const struct options *options);
 	bool changes_kernel;
-	int most_operands;
+	int most_operands, options;
 } commands[] = {
 	{ "check", "[--json] [--gates-only] [--allow-removal]",
-	  "would apply work here? Changes nothing", command_check, false, 0 },
+	  "would apply work here? Changes nothing", command_check, false, 0,
+	  JSON | GATES_ONLY | ALLOW_REMOVAL },
 	{ "apply", "[--audit] [--profile] [--gates-only] [--allow-removal] [--timeout S]",
-	  "check, then switch protection on; attaches to loaded modules", command_apply, true, 0 },
+	  "check, then switch protection on; attaches to loaded modules", command_apply, true, 0,
+	  AUDIT | PROFILE | GATES_ONLY | ALLOW_REMOVAL | TIMEOUT },
 	{ "load", "NAME [PARAM=VALUE...]", "load a module of the bundle, and what it depends on",
-	  command_load, true, INT_MAX },
+	  command_load, true, INT_MAX, 0 },
 	{ "status", "[--json] [--require audit|enforce|keys]",
-	  "what is in force; compartments; rules; counters", command_status, false, 0 },
+	  "what is in force; compartments; rules; counters", command_status, false, 0,
+	  JSON | REQUIRE },
 	{ "events", "[--json] [--follow]", "violations and doubtful accesses, one a line",
-	  command_events, false, 0 },
-	{ "release", "COMPARTMENT", "end a quarantine", command_release, true, 1 },
+	  command_events, false, 0, JSON | FOLLOW },
+	{ "release", "COMPARTMENT", "end a quarantine", command_release, true, 1, 0 },
 	{ "revert", "[--timeout S]", "back to stock behaviour, without a reboot", command_revert,
-	  true, 0 },
-	{ "lock", "", "no apply, release or revert until reboot", command_lock, true, 0 },
+	  true, 0, TIMEOUT },
+	{ "lock", "", "no apply, release or revert until reboot", command_lock, true, 0, 0 },
 	{ "install", "[--audit] [--gates-only] [--allow-removal]",
-	  "apply this bundle at each boot of its kernel", command_install, true, 0 },
-	{ "uninstall", "", "apply no bundle at boot", command_uninstall, true, 0 },
+	  "apply this bundle at each boot of its kernel", command_install, true, 0,
+	  AUDIT | GATES_ONLY | ALLOW_REMOVAL },
+	{ "uninstall", "", "apply no bundle at boot", command_uninstall, true, 0, 0 },
 	{ "boot", "early|late|done", "what an installed bundle's hooks and units run", command_boot,
-	  true, 1 },
+	  true, 1, 0 },
 	{ "collect", "-o ARCHIVE", "gather this machine's kernel and modules; needs no bundle",
-	  command_collect, false, 0 },
+	  command_collect, false, 0, OUTPUT },
 };
 
 static enum status usage(FILE *stream, enum status status)
@@ -94,44 +123,55 @@ static enum requirement parse_requirement(const char *word)
 	return found;
 }
 
-static enum status parse(const struct command *command, char **words, struct options *options)
+/*
+ * The option in the next word, or 0 unless that word is one option in full. So a new option can
+ * never make a script's abbreviation ambiguous. `optarg` is NULL if a value is missing.
+ */
+static int next_option(int count, char **words)
 {
-	json_t *given = json_array();
+	const char *word = words[optind];
+	int found = getopt_long(count, words, "+:o:", long_options, NULL);
 
-	for (; *words && **words == '-'; words++) {
-		bool takes_value = strstr(command->usage, text("%s ", *words));
-
-		if (takes_value && has_text(given, *words))
-			return misused(command, text("%s is given twice", *words));
-		add_text(given, "%s", *words);
-		if (!strcmp(*words, "--require") && takes_value) {
-			if (!(options->requirement = parse_requirement(*++words)))
-				return misused(command, "--require takes audit, enforce or keys");
-			continue;
-		}
-		if (!strcmp(*words, "--timeout") && strstr(command->usage, *words)) {
-			options->milliseconds = parse_seconds(*++words);
-			if (!options->milliseconds)
-				return misused(
-					command,
-					text("--timeout takes a number of seconds, above 0 and up to %d",
-					     LONGEST_SECONDS));
-			continue;
-		}
-		if (!strcmp(*words, "-o") && strstr(command->usage, "-o ") && words[1]) {
-			options->output = *++words;
-			continue;
-		}
-		if (!strstr(command->usage, text("[%s]", *words)))
-			return misused(command, text("unexpected %s", *words));
-		options->json |= !strcmp(*words, "--json");
-		options->audit |= !strcmp(*words, "--audit");
-		options->profile |= !strcmp(*words, "--profile");
-		options->follow |= !strcmp(*words, "--follow");
-		options->gates_only |= !strcmp(*words, "--gates-only");
-		options->allow_removal |= !strcmp(*words, "--allow-removal");
+	if (found == ':') {
+		found = optopt;
+		optarg = NULL;
 	}
-	if (strstr(command->usage, "-o ") && !options->output)
+	for (const struct option *option = long_options; option->name; option++)
+		if (option->val == found)
+			return strcmp(word + strlen("--"), option->name) ? 0 : found;
+	return strcmp(word, "-o") ? 0 : OUTPUT;
+}
+
+/* The first word is the command's name. */
+static enum status parse(const struct command *command, int count, char **words,
+			 struct options *options)
+{
+	int given = 0;
+
+	for (const char *word; (word = words[optind]) && *word == '-';) {
+		int option = next_option(count, words) & command->options;
+
+		if (option & given & (REQUIRE | TIMEOUT | OUTPUT))
+			return misused(command, text("%s is given twice", word));
+		given |= option;
+		if (!option || (option == OUTPUT && !(options->output = optarg)))
+			return misused(command, text("unexpected %s", word));
+		if (option == REQUIRE && !(options->requirement = parse_requirement(optarg)))
+			return misused(command, "--require takes audit, enforce or keys");
+		if (option == TIMEOUT && !(options->milliseconds = parse_seconds(optarg)))
+			return misused(
+				command,
+				text("--timeout takes a number of seconds, above 0 and up to %d",
+				     LONGEST_SECONDS));
+	}
+	options->json = given & JSON;
+	options->audit = given & AUDIT;
+	options->profile = given & PROFILE;
+	options->follow = given & FOLLOW;
+	options->gates_only = given & GATES_ONLY;
+	options->allow_removal = given & ALLOW_REMOVAL;
+	words += optind;
+	if (command->options & OUTPUT && !options->output)
 		return misused(command, "-o is missing");
 	if (command->most_operands && !*words)
 		return misused(command, "a name is missing");
@@ -142,7 +182,7 @@ static enum status parse(const struct command *command, char **words, struct opt
 	return FINE;
 }
 
-static enum status run(const struct command *command, char **words)
+static enum status run(const struct command *command, int count, char **words)
 {
 	struct options options = { .milliseconds = DEFAULT_MILLISECONDS };
 	enum status status;
@@ -150,7 +190,7 @@ static enum status run(const struct command *command, char **words)
 	for (char **word = words; *word; word++)
 		if (is_help(*word))
 			return usage(stdout, FINE);
-	status = parse(command, words, &options);
+	status = parse(command, count, words, &options);
 	if (status)
 		return status;
 	if (geteuid())
@@ -171,7 +211,7 @@ static enum status dispatch(int count, char **words)
 		return usage(stdout, FINE);
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		if (!strcmp(words[1], commands[i].name))
-			return run(&commands[i], words + 2);
+			return run(&commands[i], count - 1, words + 1);
 	return fail(UNUSABLE, "no command %s; see kofferdam-ctl --help", words[1]);
 }
 
