@@ -27,13 +27,6 @@ const union module *kd_find_live(const char *name)
 	return found;
 }
 
-bool kd_in_monitor(ulong address)
-{
-	struct kd_span text = kd_text_of(&__this_module);
-
-	return kd_in_span(&text, address);
-}
-
 bool kd_is_others_livepatch(const union module *module)
 {
 	return is_livepatch(module) && strcmp(module->name, KD_KPATCH_NAME);

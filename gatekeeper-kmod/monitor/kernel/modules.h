@@ -22,7 +22,13 @@ static inline bool kd_in_span(const struct kd_span *span, ulong address)
 	return address - READ_ONCE(span->start) < size;
 }
 
+static inline bool kd_in_monitor(ulong address)
+{
+	struct kd_span text = kd_text_of(&__this_module);
+
+	return kd_in_span(&text, address);
+}
+
 const union module *kd_module_of(ulong address);
 const union module *kd_find_live(const char *name);
-bool kd_in_monitor(ulong address);
 bool kd_is_others_livepatch(const union module *module);
