@@ -131,7 +131,8 @@ def test_what_holds_whatever_the_other_facts(paths):
         if target == "forbidden":
             assert verdict == "refuse"
         if verdict == "allow_as_core":
-            assert known["borrowed"] and not known["is_strict"]
+            assert known["borrowed"]
+            assert not known["is_strict"]
         if verdict == "allow_doubtful":
             assert not known["refuses_doubtful"] or (target == "code" and known["own_code"])
         if target == "code" and known["is_write"] and verdict != "refuse":

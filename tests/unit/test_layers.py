@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from kofferdam.kallsyms import elf
+from kofferdam.pipeline import stages
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.rewriter.monitor import build
 from kofferdam.rewriter.monitor.sources import MONITOR, Feature, included_by, monitor_units
@@ -21,8 +22,6 @@ level = "strict"
 functions = ["ndisc_mc_map"]
 [seal]
 page_tables = true
-[program.shell]
-executable = "/bin/sh"
 """
 # Small modules, and more of them than there are keys.
 MODULES = [f"nls_cp{page}" for page in (437, 737, 775, 850, 852, 855, 857, 860, 861, 862, 863)]
@@ -68,11 +67,16 @@ def references(newest, tmp_path_factory):
     def build_afresh(kind, key, compute):
         return compute() if kind == "retrofit" else stage(kind, key, compute)
 
+    def build_with_views(kernel, plan, sgt, rewritten, _):
+        """No policy may have both views and a strict compartment, but the two compile together."""
+        return build.build_monitor(kernel, plan, sgt, rewritten, has_views=True)
+
     folder = tmp_path_factory.mktemp("layers")
     (folder / "policy").write_text(EVERY_FEATURE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "compile_units", compile_and_read)
         patch.setattr(cache, "stage", build_afresh)
+        patch.setattr(stages, "build_monitor", build_with_views)
         make_bundle(newest.given, MODULES, folder / "policy", folder / "bundle")
     assert set(symbols) == set(map(name_of, monitor_units(tuple(Feature))))
     homes = {s.name: f for f, each in symbols.items() for s in each if s.section != elf.SHN_UNDEF}
