@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
  * The gates of a module at the strict level. They hold no write of PKRS: the routines in the
- * monitor's strict/crossing.S change rights and stacks together. Each keeps its frame on %rbp, which is
- * how the unwinder gets from one stack to the other. INDEX numbers the strict compartments.
+ * monitor's strict/crossing.S change rights and stacks together. Each keeps its frame on %rbp,
+ * which is how the unwinder gets from one stack to the other. INDEX numbers the strict compartments.
  */
 	.include "gates.S"
 
