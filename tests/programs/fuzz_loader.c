@@ -1,9 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The monitor's sgt.c and policy.c in user space, under the sanitizers. Standard input has tables,
+ * The monitor's readers of tables in user space, under the sanitizers. Standard input has tables,
  * each after its kind and its size. Whatever is taken is then used as the monitor would use it.
  */
-#include "monitor.h"
+#include "memory.h"
+#include "pks/domain.h"
+#include "pks/owner.h"
+#include "state/in_force.h"
+#include "state/state.h"
+#include "main/policy_store.h"
 
 void *malloc(ulong size);
 void *calloc(ulong count, ulong size);
@@ -60,8 +65,7 @@ static void use_sgt(void)
 	static volatile char keys[KD_KEYS], allocators[KD_ALLOCATORS];
 
 	kd_for_each(module, kd_sgt.modules, kd_sgt.modules_end) {
-		sink += !kd_sgt_find(module->name) +
-			kd_rights_number(kd_compartment_of(module)->rights);
+		sink += !kd_sgt_find(module->name) + kd_domain_with(kd_rights_of(module)).number;
 		kd_for_each_key(key, kd_compartment_of(module))
 			keys[key] = *kd_key_name(key);
 		for (u32 i = 0; i < module->build_id.size; i++)
@@ -111,7 +115,8 @@ static void use_policy(const struct kd_policy *policy)
 
 static bool takes(u32 is_policy, const void *data, u32 size)
 {
-	if (is_policy ? kofferdam_offer_policy(data, size) : !!kd_sgt_load(data, size))
+	if (is_policy ? kofferdam_offer_policy(data, size)
+		      : kd_sgt_load(data, size) || kd_domains_check())
 		return false;
 	if (is_policy)
 		use_policy(kd_policy_named(((const struct kd_policy_header *)data)->identity));

@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The order in which credentials are sealed and released, and the checker. */
+#include "kernel/sleepers.h"
+#include "kernel/tasks.h"
+#include "pks/cpu.h"
+#include "pks/pages.h"
+#include "state/state.h"
+#include "events/ring.h"
+#include "creds/creds.h"
+
+#define STRAY_ROUNDS 10
+
+struct kd_vault *kd_vault;
+bool kd_creds_on, kd_creds_sealed;
+/* How often the pool has come on. */
+static ulong starts;
+
+/* Any context and any rights. kd_leave() undoes it. */
+struct kd_held kd_creds_enter(void)
+{
+	struct kd_held held = kd_enter_sealed();
+
+	if (held.rights)
+		kd_count(cred_openings);
+	return held;
+}
+
+/* The same with interrupts as they were, so the caller may sleep until it closes. */
+u32 kd_creds_open(void)
+{
+	struct kd_held held = kd_creds_enter();
+
+	kd_sleeper_enter();
+	irq_restore(held.flags);
+	return held.rights;
+}
+
+void kd_creds_close(u32 previous)
+{
+	kd_sleeper_leave();
+	kofferdam_close(previous);
+}
+
+static bool make_vault(void)
+{
+	const ulong line = sizeof(struct kd_cred_node);
+	ulong cpu_bytes = sizeof(struct kd_cred_cpu) + nr_node_ids * sizeof(struct kd_cred_list);
+	ulong bytes;
+	struct kd_vault *vault;
+
+	_Static_assert(sizeof(*vault) <= PAGE_SIZE, "the vault has outgrown its page");
+	cpu_bytes = (cpu_bytes + line - 1) / line * line;
+	bytes = PAGE_SIZE + nr_node_ids * line + nr_cpu_ids * cpu_bytes;
+	if (!(vault = vzalloc(bytes)))
+		return false;
+	vault->nodes = (void *)vault + PAGE_SIZE;
+	vault->cpus = vault->nodes + nr_node_ids;
+	vault->cpu_bytes = cpu_bytes;
+	for (u32 node = 0; node < nr_node_ids; node++)
+		vault->nodes[node].source = node;
+	kd_set(kd_vault, vault);
+	return kd_cred_batches_start(vault) && kd_retag((ulong)vault, bytes, KD_KEY_SEALED);
+}
+
+static bool is_unhooked_call(const struct kd_search *search __unused, ulong address)
+{
+	return kd_is_unhooked(KD_CRED_SITES(KD_IS_AFTER) false, address);
+}
+
+/* The hooks are in, and the heaps are on. Nothing is refused before kd_creds_seal(). */
+int kd_creds_start(void)
+{
+	kd_for_each_possible_cpu(cpu)
+		kd_cpu(cpu)->cred_openings = kd_cpu(cpu)->cred_faults = 0;
+	/* One that sleeps on would get a cred with no key, which could not be committed. */
+	if (!kd_await_none(is_unhooked_call, STRAY_ROUNDS))
+		return -EAGAIN;
+	if (!make_vault() || !kd_roll_start())
+		return -ENOMEM;
+	kd_stashes_start();
+	kd_cred_pool_start();
+	kd_set(starts, starts + 1);
+	kd_set(kd_creds_on, true);
+	/* After this every cred of the kernel's own is filled in, and none goes back to it. */
+	synchronize_rcu_tasks();
+	return 0;
+}
+
+static bool seal(struct kd_early_creds *found)
+{
+	if (!kd_creds_adopt(found))
+		return false;
+	kd_creds_enrol_tasks();
+	kd_set(kd_creds_sealed, true);
+	/* This takes the free places beside the adopted creds. */
+	kd_cred_pool_fill();
+	return true;
+}
+
+/* The number of the start that is yet to be sealed, or 0. Needs kd_lock. */
+static ulong unsealed_start(void)
+{
+	return kd_creds_on && !kd_creds_sealed ? starts : 0;
+}
+
+/*
+ * The end of apply, which takes kd_lock itself. The search grows with memory, so modules can load
+ * meanwhile, and another request may revert.
+ */
+void kd_creds_seal(void)
+{
+	struct kd_early_creds found = {};
+	ulong start;
+	bool is_whole;
+
+	mutex_lock(&kd_lock);
+	start = unsealed_start();
+	mutex_unlock(&kd_lock);
+	if (!start)
+		return;
+	is_whole = kd_creds_find(&found);
+	mutex_lock(&kd_lock);
+	if (unsealed_start() == start && !(is_whole && seal(&found)))
+		kd_notice("there is not enough memory to seal credentials; apply again");
+	mutex_unlock(&kd_lock);
+	vfree(found.addresses);
+}
+
+/* Nothing is refused from here on. The pool still takes back what is freed. */
+void kd_creds_stop(void)
+{
+	kd_set(kd_creds_sealed, false);
+	kd_set(kd_creds_on, false);
+	kick_all_cpus_sync();
+	kd_roll_stop();
+	kd_stashes_empty();
+}
+
+/* No page has a key any more. Creds in use stay where they are. */
+void kd_creds_dissolve(void)
+{
+	if (!kd_vault)
+		return;
+	kd_cred_batches_dissolve();
+	kd_cred_pool_dissolve();
+	kd_stashes_dissolve();
+	kd_roll_dissolve();
+	kd_creds_disown();
+	vfree(kd_vault);
+	kd_vault = NULL;
+}
+
+/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+long kd_creds_tend(void)
+{
+	long pool, stashes;
+
+	if (!READ_ONCE(kd_creds_on))
+		return 0;
+	kd_roll_tend();
+	pool = kd_cred_pool_tend();
+	stashes = kd_stashes_tend();
+	return pool && (!stashes || pool < stashes) ? pool : stashes;
+}
+
+static bool is_unkeyed(union task_struct *task, const struct kd_search *search __unused)
+{
+	union cred *cred = READ_ONCE(kd_creds_of(task)->real_cred);
+
+	return cred && cred != &init_cred && kd_cred_at((ulong)cred) != cred;
+}
+
+static bool is_any(union task_struct *task __unused, const struct kd_search *search __unused)
+{
+	return true;
+}
+
+bool kd_creds_check(struct kd_creds *creds)
+{
+	struct kd_search tasks = {}, unkeyed = {};
+
+	if (!kd_creds_sealed)
+		return false;
+	__rcu_read_lock();
+	kd_search_tasks(&tasks, is_any);
+	kd_search_tasks(&unkeyed, is_unkeyed);
+	__rcu_read_unlock();
+	*creds = (struct kd_creds){
+		.tasks = tasks.count,
+		.unkeyed = unkeyed.count,
+		.adopted = kd_adopted_count,
+		.pool_bytes = READ_ONCE(kd_vault->objects) * cred_jar->size,
+	};
+	kd_for_each_possible_cpu(cpu) {
+		creds->openings += READ_ONCE(kd_cpu(cpu)->cred_openings);
+		creds->faults += READ_ONCE(kd_cpu(cpu)->cred_faults);
+	}
+	return true;
+}

@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Modules in no compartment: those that stand in the way of keys. */
+#include "x86/recode.h"
+#include "kernel/modules.h"
+#include "pks/rights.h"
+#include "main/main.h"
+
+static bool names_function(const char *symbol, const char *function)
+{
+	static const char prefix[] = ".klp.sym.vmlinux.";
+	ulong size = strlen(function);
+
+	if (!strncmp(symbol, prefix, sizeof(prefix) - 1))
+		symbol += sizeof(prefix) - 1;
+	return !strncmp(symbol, function, size) && (!symbol[size] || symbol[size] == ',');
+}
+
+/* A livepatch names what it replaces by a pointer to a string of its own. */
+static const char *replaced_in(const union module *module, struct kd_span span)
+{
+#define REPLACED(function) "replaces " function,
+	static const char *const deeds[] = { KD_IRREPLACEABLE(REPLACED) NULL };
+	const ulong *words = (ulong *)span.start;
+	char name[KD_TEXT_SIZE];
+
+	kd_for_each(word, words, words + (words ? span.size / sizeof(*word) : 0)) {
+		if (!in_module_area(*word) || kd_module_of(*word) != module)
+			continue;
+		for (const char *const *deed = deeds; *deed; deed++) {
+			const char *function = *deed + sizeof("replaces");
+			ulong size = strlen(function) + 1;
+
+			if (size <= sizeof(name) &&
+			    !copy_from_kernel_nofault(name, (void *)*word, size) &&
+			    !memcmp(name, function, size))
+				return *deed;
+		}
+	}
+	return NULL;
+}
+
+static const char *replaced_by(const union module *module)
+{
+	u32 previous = kofferdam_open_code();
+#define SEARCH(base, size) replaced_in(module, kd_span_at(module, base, size)) ?:
+	const char *deed = KD_MODULE_REGIONS(SEARCH) NULL;
+
+	kofferdam_close(previous);
+	return deed;
+}
+
+/* What a livepatch does that would go round a hook, as in "calls NAME"; or NULL. */
+const char *kd_bypassed_hook(const union module *module)
+{
+#define NAME(function) "calls " #function,
+	static const char *const hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
+	const union mod_kallsyms *table = module->kallsyms;
+
+	if (!is_livepatch(module))
+		return NULL;
+	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab)
+		kd_for_each(function, hooked, hooked + ARRAY_SIZE(hooked))
+			if (names_function(table->strtab + symbol->name,
+					   *function + sizeof("calls")))
+				return *function;
+	return replaced_by(module);
+}
+
+/* Does a loaded livepatch stand in the way of keys? Needs kd_lock. */
+bool kd_livepatches_refuse(char *refusal)
+{
+	const char *function = NULL;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		if (!function && module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
+		    (function = kd_bypassed_hook(module)))
+			snprintf(refusal, KD_REFUSAL_SIZE,
+				 "the livepatch %s %s, which the monitor must see", module->name,
+				 function);
+	mutex_unlock(&module_mutex);
+	return function;
+}
+
+/* While this is set, every entry gate switches: a replacement may write where the original did not.
+ */
+bool kofferdam_patched;
+
+/* Before a livepatch is enabled, and after it is disabled. Needs kd_lock. */
+void kd_livepatches_review(void)
+{
+	bool found = false, was = kofferdam_patched;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		found |= module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
+			 module->state != ENUM__module_state__MODULE_STATE_GOING &&
+			 kd_is_others_livepatch(module);
+	mutex_unlock(&module_mutex);
+	kd_set(kofferdam_patched, found);
+	/* A task may have been preempted in a gate, just after its test. */
+	if (found && !was)
+		synchronize_rcu_tasks();
+}
+
+static const u8 *first_sequence(const struct kd_span *text)
+{
+	u32 size;
+
+	return kd_find_sequence((u8 *)text->start, (u8 *)text->start + text->size, &size);
+}
+
+/* Does the policy refuse this module for what is left after mending? Needs module_mutex. */
+bool kd_is_too_sensitive(const union module *module, const struct kd_policy *policy, char *refusal)
+{
+	const u8 *place;
+	u32 previous;
+
+	if (!policy->header->refuses_sensitive || module == &__this_module ||
+	    kd_sgt_find(module->name) || kd_policy_trusts(policy, module->name))
+		return false;
+	previous = kofferdam_open_code();
+	place = first_sequence(&kd_text_of(module));
+	if (!place && module->state == ENUM__module_state__MODULE_STATE_COMING)
+		place = first_sequence(&kd_init_text_of(module));
+	kofferdam_close(previous);
+	if (place)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"on_sensitive refuses the sequence at %pS; isolate that module, or trust it",
+			place);
+	return place;
+}
+
+/* Needs kd_lock. */
+bool kd_outside_refuses(const struct kd_policy *policy, char *refusal)
+{
+	bool refused = false;
+
+	mutex_lock(&module_mutex);
+	kd_list_for_each(module, const union module, &modules, list)
+		if (!refused && module->state != ENUM__module_state__MODULE_STATE_UNFORMED)
+			refused = kd_is_too_sensitive(module, policy, refusal);
+	mutex_unlock(&module_mutex);
+	return refused;
+}

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Patch code that may be running, and switch PKS, on all CPUs at once; and undo both. */
+#include "kernel/kprobes.h"
+#include "kernel/tasks.h"
+#include "pks/cpu.h"
+#include "state/state.h"
+#include "text/adapt.h"
+#include "guards/guards.h"
+#include "rewrite/rewrite.h"
+
+#define NMI_VECTOR 2
+#define PAUSE_MILLISECONDS 20
+#define LONGEST_WAIT_MILLISECONDS 1000
+
+struct idt_gate {
+	u16 low, segment, bits, middle;
+	u32 high, reserved;
+};
+
+struct rendezvous {
+	/* One CPU runs the first; if that works, each runs the second, which may be NULL. */
+	int (*patch)(void *data);
+	void (*then)(void);
+	void *data;
+	int error;
+	u32 cpus, arrived, done, switched;
+};
+
+extern char kd_parked_nmi[];
+extern u32 __num_online_cpus;
+
+static void wait_for(const u32 *counter, u32 value)
+{
+	while (load_acquire(*counter) != value)
+		asm volatile("pause");
+}
+
+/*
+ * On every CPU, with interrupts off. An NMI could still run code that is half written, so for
+ * this moment NMIs go to a stub that only notes them, and they are raised again afterwards.
+ */
+static int patch_stopped(void *data)
+{
+	struct descriptor_table parked = { sizeof(kd_parked_idt) - 1, kd_parked_idt }, kernels;
+	struct rendezvous *meeting = data;
+	u32 leaf = 0;
+	bool leader, nmi;
+
+	asm volatile("sidt %0" : "=m"(kernels));
+	kofferdam_load_idt(&parked);
+	leader = atomic_add(meeting->arrived, 1) == meeting->cpus;
+	if (leader) {
+		/* This runs in another task than the one that asked for it. */
+		u32 previous = kd_open(KD_RIGHTS_MONITOR);
+
+		meeting->error = meeting->patch(meeting->data);
+		kofferdam_close(previous);
+		store_release(meeting->done, 1);
+	}
+	wait_for(&meeting->done, 1);
+	/* Serialise, so that this CPU fetches the new bytes. */
+	asm volatile("cpuid" : "+a"(leaf) : : "ebx", "ecx", "edx", "memory");
+
+	if (!meeting->error && meeting->then)
+		meeting->then();
+	atomic_add(meeting->switched, 1);
+	wait_for(&meeting->switched, meeting->cpus);
+
+	kofferdam_load_idt(&kernels);
+	nmi = kd_this_cpu->nmi_pending;
+	kd_this_cpu->nmi_pending = 0;
+	if (nmi)
+		asm volatile("int %0" : : "i"(NMI_VECTOR) : "memory");
+	return 0;
+}
+
+static void prepare_parked_idt(void)
+{
+	struct idt_gate *nmi = (struct idt_gate *)kd_parked_idt + NMI_VECTOR;
+	struct descriptor_table kernels;
+
+	asm volatile("sidt %0" : "=m"(kernels));
+	memcpy(kd_parked_idt, kernels.base, sizeof(kd_parked_idt));
+	nmi->low = (ulong)kd_parked_nmi;
+	nmi->middle = (ulong)kd_parked_nmi >> 16;
+	nmi->high = (ulong)kd_parked_nmi >> 32;
+}
+
+static int stop_and_patch(int (*patch)(void *), void *data, void (*then)(void))
+{
+	struct rendezvous meeting = { patch, then, data, .cpus = __num_online_cpus };
+
+	if (!kd_keyed) {
+		prepare_parked_idt();
+		kd_guards_init();
+	}
+	return stop_machine_cpuslocked(patch_stopped, &meeting, __cpu_online_mask) ?: meeting.error;
+}
+
+/* Run `patch` with the monitor's rights. Needs the CPU hotplug lock and text_mutex. */
+int kd_patch_stopped(int (*patch)(void *), void *data)
+{
+	return stop_and_patch(patch, data, NULL);
+}
+
+static bool is_inside_patch(const struct kd_search *search __unused, ulong address)
+{
+	return kd_patches_surround(address);
+}
+
+/* All CPUs stopped. text_mutex has been held since the bytes were compared. */
+static int write_pending(void *data)
+{
+	struct kd_search *search = data;
+
+	/* Was a task preempted between two instructions that are to become one? */
+	kd_find_runnable(search);
+	if (search->count)
+		return -EAGAIN;
+	kd_patches_write();
+	return 0;
+}
+
+/* This fails with EAGAIN only for a patch of more than one instruction. */
+int kd_sites_write_pending(void)
+{
+	struct kd_search search = { .is_at = is_inside_patch };
+	int error = kd_patches_pending() ? kd_patch_stopped(write_pending, &search) : 0;
+
+	kd_patches_drop_pending();
+	return error;
+}
+
+static int write_plan(void *search)
+{
+	int error = write_pending(search);
+
+	if (!error)
+		kd_verw_in_entry_text(true);
+	return error;
+}
+
+static int restore_plan(void *unused __unused)
+{
+	kd_patches_restore();
+	kd_verw_in_entry_text(false);
+	return 0;
+}
+
+static void lock_kernel_text(void)
+{
+	kd_lock_kprobes();
+	cpus_read_lock();
+	mutex_lock(&text_mutex);
+}
+
+static void unlock_kernel_text(void)
+{
+	kd_slots_reclaim();
+	mutex_unlock(&text_mutex);
+	cpus_read_unlock();
+	kd_unlock_kprobes();
+}
+
+/* These two are all or nothing. No page has a key when they run, and gates are not armed. */
+int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
+		   char *refusal)
+{
+	struct kd_search search = { .is_at = is_inside_patch };
+	u32 waited = 0;
+	int error = -EBUSY;
+
+	/* The wrappers must never see a word of 0. */
+	kd_cpu_set_words(KD_RIGHTS_CORE);
+	lock_kernel_text();
+	/* Such a task needs only a turn on a CPU, and these locks are held meanwhile. */
+	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
+		milliseconds = LONGEST_WAIT_MILLISECONDS;
+	if (kd_planned_prepare(sites, sites_end))
+		while ((error = stop_and_patch(write_plan, &search, kd_cpu_enable)) == -EAGAIN &&
+		       (waited += PAUSE_MILLISECONDS) < milliseconds)
+			msleep(PAUSE_MILLISECONDS);
+	kd_patches_drop_pending();
+	unlock_kernel_text();
+	if (error)
+		kd_cpu_set_words(0);
+	if (error == -EAGAIN)
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"the task %s stays stopped inside code that the monitor patches; try again",
+			search.first);
+	return error;
+}
+
+int kd_sites_restore(void)
+{
+	struct kd_status status = {};
+	int error = -EBUSY;
+
+	lock_kernel_text();
+	kd_patches_status(&status);
+	if (!status.changed_sites && !status.probed_sites)
+		error = stop_and_patch(restore_plan, NULL, kd_cpu_disable);
+	unlock_kernel_text();
+	if (!error)
+		kd_cpu_set_words(0);
+	return error;
+}

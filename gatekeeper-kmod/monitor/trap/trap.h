@@ -1,0 +1,61 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* What the wrappers keep while a handler runs. */
+#pragma once
+
+#include "pks/cpu.h"
+#include "text/patches.h"
+
+/*
+ * To carry out one access, the task resumes with a key open, the trap flag set and interrupts
+ * off. The state of that step is in the rights word, so it nests under an NMI like the rights do.
+ */
+#define KD_STEPPING (1UL << 63)
+/* The step is one of a series; see runaway.c. */
+#define KD_FOLLOWING (1UL << 47)
+
+/* What is to become of code that has trapped. */
+enum kd_outcome {
+	KD_RESUME,
+	/* It goes on with the core's rights. */
+	KD_RAISE,
+	/* Its instruction is carried out, with the key open. */
+	KD_STEP,
+	/* It goes on in single steps, with its own rights. */
+	KD_FOLLOW,
+};
+
+struct kd_trap {
+	/* What the interrupted code gets back. In a gate, the two can differ. */
+	u64 word;
+	u32 pkrs;
+	/* The top of the debug stack, if it had to be moved. */
+	ulong debug_stack;
+	bool may_sleep;
+	struct pt_regs *regs;
+	ulong error;
+};
+_Static_assert(sizeof(struct kd_trap) == KD_TRAP_FRAME_SIZE, "entry.S disagrees");
+
+/* entry.S lists the calls that are retargeted, with the handlers' first. */
+extern const struct kd_site kd_sites[], kd_sites_end[];
+
+bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held);
+
+/* fault.c */
+bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word);
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
+
+/* port_input.c */
+bool kd_is_port_input(const struct pt_regs *regs);
+bool kd_port_input_drop(struct pt_regs *regs);
+enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);
+
+/* drop.c */
+struct kd_peek {
+	/* Where the instruction stores, or 0; and where a string instruction would get to. */
+	ulong store, store_end;
+	/* It neither reads nor changes the interrupt flag, the trap flag or PKRS. */
+	bool can_be_stepped;
+};
+struct kd_peek kd_access_peek(struct pt_regs *regs);
+bool kd_access_drop(struct pt_regs *regs, enum kd_access access);
