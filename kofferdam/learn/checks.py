@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from kofferdam.kallsyms.btf import ENUMS, CType, Kind
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.learn import text
 from kofferdam.learn.audit import Argument, Span, Visit
 from kofferdam.lifter.code import Code, Function, decode_module
 from kofferdam.lifter.module import Module, Place
@@ -27,7 +26,7 @@ from kofferdam.sgt.policy.parse import Pattern
 from kofferdam.sgt.resolve import functions
 from kofferdam.sgt.resolve.checks_reading import positions
 from kofferdam.sgt.rules import REGISTERS
-from kofferdam.support.errors import InputError, some
+from kofferdam.support.errors import InputError, counted, some
 
 # These say that a value is wrong. Others, such as ECHILD and EAGAIN, are steps of a protocol.
 BAD_VALUE = frozenset(
@@ -175,7 +174,7 @@ class Adviser:
                 saw = f"only {low}" if low == high else f"{low} to {high}"
                 reason = (
                     f"argument {number.name} of {function.label} {finding}. "
-                    f"Training saw {saw}, in {text.counted(visit.times, 'call')}."
+                    f"Training saw {saw}, in {counted(visit.times, 'call')}."
                 )
                 keys: dict[str, object] = {"function": function.label, "argument": number.name}
                 if function.signature is None:

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kofferdam.learn import text
 from kofferdam.learn.audit import Training, Violation
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.rules import CORE, NAMED_MEMORY
+from kofferdam.support.errors import counted
 
 # As the kernel prints a place: symbol+offset/size, then any module in brackets.
 OFFSET = re.compile(r"\+0x[0-9a-f]+(/0x[0-9a-f]+)?")
@@ -62,7 +63,7 @@ def _deed(training: Training, violation: Violation) -> str:
 
 def _flag(training: Training, violation: Violation, count: int) -> Flag:
     compartment, access, target, owner, caller, line = violation
-    times = f"from {caller}, {text.counted(count, 'time')}"
+    times = f"from {caller}, {counted(count, 'time')}"
     if access in RULE_HITS:
         return Flag(
             f"{target} {RULE_HITS[access]} (line {line} of the bundle's policy; {times}). "
@@ -80,7 +81,7 @@ def _flag(training: Training, violation: Violation, count: int) -> Flag:
         return Flag(
             f"{message} If it is meant, merge the two: remove [compartment.{owner}], "
             f"and give [compartment.{compartment}] this line.",
-            tuple(text.pair("modules", _modules(training, compartment, owner))),
+            tuple(writer.pair("modules", _modules(training, compartment, owner))),
         )
     return Flag(message)
 
@@ -119,12 +120,12 @@ def gap_flags(training: Training) -> Iterator[Flag]:
         yield Flag("the monitor had no room for all that the programs did; audit fewer at a time.")
     if training.unobserved:
         yield Flag(
-            f"the monitor had no room for {text.counted(training.unobserved, 'observation')}, so "
+            f"the monitor had no room for {counted(training.unobserved, 'observation')}, so "
             "this policy may refuse what the audit let through. Audit it, and learn again."
         )
     if training.dropped:
         yield Flag(
-            f"the monitor dropped {text.counted(training.dropped, 'event')}, "
+            f"the monitor dropped {counted(training.dropped, 'event')}, "
             "so there may have been violations that are not listed here."
         )
     if idle := sorted(training.members.keys() - training.active):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kofferdam.inputs.tree import ModuleTree, TreeIndex
-from kofferdam.learn import text
 from kofferdam.learn.audit import Training
 from kofferdam.learn.calls import Calls, choose_calls, power_of
 from kofferdam.learn.checks import Adviser, Evidence, Suggestion
@@ -16,12 +15,14 @@ from kofferdam.learn.strict import StrictLearner
 from kofferdam.learn.views import view_flags, view_paragraphs, view_summary
 from kofferdam.pipeline import stages
 from kofferdam.sgt.keys import Level
+from kofferdam.sgt.policy import toml, writer
 from kofferdam.sgt.policy.parse import FORMAT, Group, Pattern, Policy
 from kofferdam.sgt.resolve.checks_reading import locate
 from kofferdam.sgt.resolve.functions import Finder
 from kofferdam.sgt.resolve.grants import compartment_named
 from kofferdam.sgt.rules import Response
 from kofferdam.sgt.table import Compartment, Sgt
+from kofferdam.support.errors import counted
 
 MAX_SUGGESTIONS = 5
 MAX_FLAGS = 20
@@ -39,13 +40,28 @@ def _texts(patterns: Sequence[Pattern]) -> list[str]:
     return [pattern.text for pattern in patterns]
 
 
+def kept_tables(policy_text: str) -> Iterator[list[str]]:
+    """The tables that a learned policy copies from the bundle's, each below its comments."""
+    document, lines = toml.load(policy_text).value, policy_text.split("\n")
+    assert isinstance(document, dict)
+    for name in ("check", "block", "grant", "outside", "seal"):
+        if found := document.get(name):
+            several = isinstance(found.value, list)
+            for node in found.value if several else [found]:
+                keys = {key: item.value for key, item in node.value.items()}
+                yield [
+                    *writer.remarks(lines, node),
+                    *writer.table(f"[[{name}]]" if several else f"[{name}]", keys),
+                ]
+
+
 def _deny_calls(kept: Sequence[Pattern], calls: Calls | None) -> Iterator[str]:
     groups = {"From the bundle's policy": _texts(kept), **(calls.denied if calls else {})}
     if any(groups.values()):
         yield "deny_calls = ["
         for reason, patterns in groups.items():
             if patterns:
-                yield from (*text.comment(reason, text.INDENT), *text.rows(patterns))
+                yield from (*writer.comment(reason, writer.INDENT), *writer.rows(patterns))
         yield "]"
 
 
@@ -65,17 +81,19 @@ def _power_flags(compartment: str, calls: Calls) -> Iterator[Flag]:
 
 def _flag_paragraphs(flags: Sequence[Flag]) -> Iterator[Paragraph]:
     for message, remedy in flags[:MAX_FLAGS]:
-        yield [*text.comment(f"FLAG: {message}"), *text.disabled(remedy)]
+        yield [*writer.comment(f"FLAG: {message}"), *writer.disabled(remedy)]
     if len(flags) > MAX_FLAGS:
-        yield text.comment(f"FLAG: `kofferdam learn` printed {len(flags) - MAX_FLAGS} more flags.")
+        yield writer.comment(
+            f"FLAG: `kofferdam learn` printed {len(flags) - MAX_FLAGS} more flags."
+        )
 
 
 def _check_paragraph(suggestion: Suggestion) -> Paragraph:
-    lines = text.table("[[check]]", suggestion.keys)
+    lines = writer.table("[[check]]", suggestion.keys)
     if suggestion.is_safe:
-        return [*text.comment(f"Learned: {suggestion.reason}"), *lines]
+        return [*writer.comment(f"Learned: {suggestion.reason}"), *lines]
     label = "FLAG" if suggestion.evidence is Evidence.UNCHECKED_INDEX else "Suggestion"
-    return [*text.comment(f"{label}: {suggestion.reason}"), *text.disabled(lines)]
+    return [*writer.comment(f"{label}: {suggestion.reason}"), *writer.disabled(lines)]
 
 
 @dataclass(frozen=True)
@@ -116,9 +134,9 @@ class Learner:
         return StrictLearner(kernel, self.sgt, self.training, compartment, self.tight)
 
     def _strict_keys(self, compartment: Compartment, group: Group) -> Iterator[str]:
-        yield from text.pair("level", "strict")
+        yield from writer.pair("level", "strict")
         if group.level is Level.HIDDEN:
-            yield from text.pair("private_memory", "hidden")
+            yield from writer.pair("private_memory", "hidden")
         learner = self._strict(compartment)
         for key, kept, learned in (
             ("shared", group.shared, learner.shared()),
@@ -126,46 +144,46 @@ class Learner:
             ("checked_stores", group.checked_stores, learner.checked()),
         ):
             if names := list(dict.fromkeys((*_texts(kept), *learned))):
-                yield from text.pair(key, names)
+                yield from writer.pair(key, names)
         sharers = learner.shared_with()
         for other, kept in group.shared_with:
             name = compartment_named(self.sgt, other.text) or other.text
             sharers[name] = [*_texts(kept), *sharers.get(name, ())]
         for name, patterns in sharers.items():
             if patterns:
-                yield from text.pair(f"shared_with.{text.value(name)}", [*dict.fromkeys(patterns)])
+                yield from writer.pair(("shared_with", name), [*dict.fromkeys(patterns)])
 
     def _compartment(self, compartment: Compartment, calls: Calls | None) -> Iterator[str]:
         group = self._group(compartment)
-        yield f"[compartment.{compartment.name}]"
+        yield f"[{writer.key('compartment', compartment.name)}]"
         for name in self._files(compartment):
             if not self.tree.paths[name].is_relative_to(self.tree.folder):
-                yield from text.comment(f"{name} is from elsewhere; give its file to --isolate.")
+                yield from writer.comment(f"{name} is from elsewhere; give its file to --isolate.")
         for key, names in (
             ("modules", self._modules(compartment)),
             ("functions", _texts(group.functions)),
             ("objects", _texts(group.objects)),
         ):
-            yield from text.pair(key, names) if names else ()
+            yield from writer.pair(key, names) if names else ()
         if group.level:
             yield from self._strict_keys(compartment, group)
         if group.on_violation is not Response.KILL:
-            yield from text.pair("on_violation", group.on_violation.name.lower())
+            yield from writer.pair("on_violation", group.on_violation.name.lower())
         if not group.private_heap:
-            yield from text.pair("heap", "general")
+            yield from writer.pair("heap", "general")
         if group.refuses_doubtful is not None and not group.level:
-            yield from text.pair(
+            yield from writer.pair(
                 "doubtful_writes", "refuse" if group.refuses_doubtful else "report"
             )
         if group.writable_by:
-            yield from text.pair("writable_by", _texts(group.writable_by))
+            yield from writer.pair("writable_by", _texts(group.writable_by))
         if group.can_call is not None:
-            yield from text.pair("can_call", _texts(group.can_call))
+            yield from writer.pair("can_call", _texts(group.can_call))
         elif calls:
-            yield from text.pair("can_call", calls.reach)
+            yield from writer.pair("can_call", calls.reach)
         yield from _deny_calls(group.deny_calls, calls)
         if calls:
-            yield from text.comment(self._coverage(compartment, calls))
+            yield from writer.comment(self._coverage(compartment, calls))
 
     def _coverage(self, compartment: Compartment, calls: Calls) -> str:
         entries = sum(len(self.training.members[name].entries) for name in compartment.modules)
@@ -200,14 +218,14 @@ class Learner:
         for compartment, found in calls.items():
             if found:
                 flags += _power_flags(compartment.name, found)
-                denied = text.counted(sum(map(len, found.denied.values())), "call")
+                denied = counted(sum(map(len, found.denied.values())), "call")
                 summary.append(f"Compartment {compartment.name}: {denied} newly denied")
         grants = []
         for compartment in (compartment for compartment in calls if compartment.level):
             tables, grant_flags = self._strict(compartment).grants()
             grants += tables
             flags += (*grant_flags, *self._strict(compartment).sharing_flags())
-            summary.append(f"Compartment {compartment.name}: {text.counted(len(tables), 'grant')}")
+            summary.append(f"Compartment {compartment.name}: {counted(len(tables), 'grant')}")
         flags += doubtful_flags(self.training)
         suggestions = self._suggestions()
         indexes = [s for s in suggestions if s.evidence is Evidence.UNCHECKED_INDEX]
@@ -222,12 +240,12 @@ class Learner:
             "Read each FLAG before you enforce it. Denied calls are globs, so that a kernel "
             "without one gives only a warning."
         )
-        refuses = text.pair("doubtful_writes", "refuse") if self.policy.refuses_doubtful else ()
+        refuses = writer.pair("doubtful_writes", "refuse") if self.policy.refuses_doubtful else ()
         paragraphs = [
-            [*text.comment(heading), f"format = {FORMAT}", *refuses],
+            [*writer.comment(heading), *writer.pair("format", FORMAT), *refuses],
             *_flag_paragraphs(flags + unshown),
             *(list(self._compartment(*item)) for item in calls.items()),
-            *text.kept_tables(self.policy.text),
+            *kept_tables(self.policy.text),
             *grants,
             *map(_check_paragraph, shown),
             *view_paragraphs(self.policy.views, self.training, tight=self.tight),

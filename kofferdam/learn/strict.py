@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from kofferdam.kallsyms.btf import AGGREGATES, Field
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.learn import text
 from kofferdam.learn.audit import Training, Write
 from kofferdam.learn.calls import pattern_for
 from kofferdam.learn.flags import Flag
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.rules import MAX_TYPE_SLACK, Memory, memory_word
 from kofferdam.sgt.table import REST, Compartment, Sgt
 from kofferdam.support.errors import some
@@ -184,8 +184,8 @@ class StrictLearner:
                 continue
             seen = sorted({function for _, function in writers[subject]})
             keys = {"function": self._writers(subject, writers[subject])}
-            table = text.table("[[grant]]", keys | self._keys(subject, offsets[subject]))
-            found.tables.append([*text.comment(f"Learned from {some(seen)}"), *table])
+            table = writer.table("[[grant]]", keys | self._keys(subject, offsets[subject]))
+            found.tables.append([*writer.comment(f"Learned from {some(seen)}"), *table])
         return found
 
     def _flags(self, subject: Subject) -> Iterator[Flag]:

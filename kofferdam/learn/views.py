@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from kofferdam.learn import text
 from kofferdam.learn.audit import Training
 from kofferdam.learn.calls import power_of
 from kofferdam.learn.flags import Flag
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.policy.views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import NO_USER, Response
+from kofferdam.support.errors import counted
 
 # A check adds about a tenth to an average call, for every task. At most this share of calls pay.
 CHECKED_SHARE = 0.001
@@ -26,29 +27,29 @@ def busiest(calls: Mapping[str, int]) -> list[str]:
 
 def _program(rules: ProgramRules, training: Training) -> Iterator[str]:
     """A profile only grows, so that one audit can add to another."""
-    yield f"[program.{rules.name}]"
+    yield f"[{writer.key('program', rules.name)}]"
     for key, item, default in (
         ("executable", rules.executable, ""),
         ("cgroup", rules.cgroup, ""),
         ("user", rules.user, NO_USER),
         ("on_violation", rules.on_violation.name.lower(), Response.KILL.name.lower()),
     ):
-        yield from text.pair(key, item) if item != default else ()
+        yield from writer.pair(key, item) if item != default else ()
     modules = {pattern.text for pattern in rules.modules} | training.callers[rules.name]
-    yield from text.pair("modules", sorted(modules)) if modules else ()
+    yield from writer.pair("modules", sorted(modules)) if modules else ()
     reached = {call: set(names) for call, names in training.reached[rules.name].items()}
     for kept, patterns in rules.reached:
         reached.setdefault(kept.text, set()).update(pattern.text for pattern in patterns)
     for call, names in sorted(reached.items()):
-        yield from text.pair(f"reached.{text.value(call)}", sorted(names))
+        yield from writer.pair(("reached", call), sorted(names))
 
 
 def view_paragraphs(rules: ViewRules, training: Training, *, tight: bool) -> Iterator[list[str]]:
     kept = [pattern.text for pattern in rules.unchecked]
     if unchecked := [] if tight else busiest(training.function_calls) or kept:
         yield [
-            *text.comment("The busiest functions of all tasks. --tight has them checked too."),
-            *text.table("[views]", {"unchecked": unchecked}),
+            *writer.comment("The busiest functions of all tasks. --tight has them checked too."),
+            *writer.table("[views]", {"unchecked": unchecked}),
         ]
     yield from (list(_program(program, training)) for program in rules.programs)
 
@@ -65,4 +66,4 @@ def view_flags(rules: ViewRules, training: Training) -> Iterator[Flag]:
 
 def view_summary(rules: ViewRules, training: Training) -> Iterator[str]:
     for program in rules.programs:
-        yield f"Program {program.name}: {text.counted(len(training.reached[program.name]), 'view')}"
+        yield f"Program {program.name}: {counted(len(training.reached[program.name]), 'view')}"

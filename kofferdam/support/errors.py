@@ -38,6 +38,10 @@ def some(names: Sequence[str], shown: int = 8) -> str:
     return ", ".join(names[:shown]) + more
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 @contextmanager
 def reading(name: object) -> Iterator[None]:
     """Name the file in errors raised while parsing it.

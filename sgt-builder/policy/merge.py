@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, groupby
 from typing import Any, cast
 
-from kofferdam.sgt.policy import text
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.policy.parse import Policy, read_policy, top_level
 from kofferdam.sgt.policy.toml import Line, Node, decode, load, wrong
 from kofferdam.sgt.policy.values import matches
@@ -79,9 +79,7 @@ def _merge(first: Node, second: Node, path: _Path = ()) -> Node:
     if isinstance(one, str) and isinstance(other, str) and path[-1] not in PATH_KEYS:
         one, other = one.lower(), other.lower()
     if one != other:
-        cause = (
-            f"{'.'.join(path)} is {text.value(second):.80} here, and {text.value(first):.80} there"
-        )
+        cause = f"{'.'.join(path)} is {writer.value(second):.80} here, and {writer.value(first):.80} there"
         raise _conflict(second.line, first.line, cause)
     return first
 
@@ -103,43 +101,47 @@ def _check_seals(policy: Policy) -> None:
                 raise _conflict(excluded.line, included.line, cause)
 
 
-def _pair(key: str, node: Node) -> Iterator[str]:
+def _pair(path: _Path, node: Node) -> Iterator[str]:
     """Items from different lines stay on different lines, so that each line has one source."""
     if isinstance(node.value, dict) and node.value:
         for item in node.value.values():
-            yield from _pair(f"{key}.{text.value(item.key)}", item)
+            yield from _pair((*path, item.key), item)
         return
     items = node.value if isinstance(node.value, list) else []
     runs = [list(run) for _, run in groupby(items, lambda item: str(item.line))]
     if len(runs) > 1:
-        yield from (f"{key} = [", *(row for run in runs for row in text.rows(run)), "]")
+        yield from (
+            f"{writer.key(*path)} = [",
+            *(row for run in runs for row in writer.rows(run)),
+            "]",
+        )
     else:
-        yield from text.pair(key, node.value)
+        yield from writer.pair(path, node.value)
 
 
 def _table(header: str, node: Node, sources: _Sources) -> Iterator[str]:
     line, keys = _line(node), _keys(node)
     yield ""
     if header.startswith("[["):
-        yield from text.remarks(sources[line.file], node)
+        yield from writer.remarks(sources[line.file], node)
     yield header
     for key, item in keys.items():
-        yield from _pair(key, item) if key != "origin" else ()
+        yield from _pair((key,), item) if key != "origin" else ()
     if header.strip("[]") in RULES:
         earlier = f", from {keys['origin'].value}" if "origin" in keys else ""
-        yield from text.pair("origin", f"{line.file}:{line.number}{earlier}")
+        yield from writer.pair("origin", f"{line.file}:{line.number}{earlier}")
 
 
 def _write(document: Node, sources: _Sources) -> Iterator[str]:
     """The text of a sound policy."""
     keys = _keys(document)
-    yield from text.comment(f"Merged by `kofferdam retrofit` from {', '.join(sources)}.")
+    yield from writer.comment(f"Merged by `kofferdam retrofit` from {', '.join(sources)}.")
     for key, node in keys.items():
-        yield from () if isinstance(node.value, dict | list) else _pair(key, node)
+        yield from () if isinstance(node.value, dict | list) else _pair((key,), node)
     for key, node in keys.items():
         if key in NAMED_TABLES:
             for item in _keys(node).values():
-                yield from _table(f"[{key}.{item.key}]", item, sources)
+                yield from _table(f"[{writer.key(key, item.key)}]", item, sources)
         elif isinstance(node.value, dict):
             yield from _table(f"[{key}]", node, sources)
     # The rules on one function run in this order.

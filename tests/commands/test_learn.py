@@ -10,7 +10,6 @@ import pytest
 from kofferdam.inputs.kernel_file import KernelFile
 from kofferdam.inputs.tree import ModuleTree, TreeIndex, place
 from kofferdam.kallsyms.elf import parse_elf
-from kofferdam.learn import text as learn_text
 from kofferdam.learn.audit import Training, read_members
 from kofferdam.learn.calls import pattern_for
 from kofferdam.learn.command import derive
@@ -20,6 +19,7 @@ from kofferdam.lifter.modules.comparisons import argument_uses
 from kofferdam.lifter.modules.rejections import rejection
 from kofferdam.pipeline.stages import Job, gate_table
 from kofferdam.retrofit.command import make_bundle
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.sgt.resolve.checks import resolve_checks
 from kofferdam.sgt.resolve.conduct import resolve_conduct
@@ -291,8 +291,11 @@ def test_violations_are_flagged_and_allow_nothing(audited, learned):
 
 def test_no_name_leaves_its_string():
     whole = HOSTILE.replace("\ud800", "")
-    assert tomllib.loads("\n".join(learn_text.pair("a", [whole] * 2))) == {"a": [whole] * 2}
-    assert tomllib.loads("\n".join(learn_text.pair("a", HOSTILE))).keys() == {"a"}
+    assert tomllib.loads("\n".join(writer.pair("a", [whole] * 2))) == {"a": [whole] * 2}
+    assert tomllib.loads("\n".join(writer.pair("a", HOSTILE))).keys() == {"a"}
+    lines = writer.pair(("a", whole), whole) + writer.comment(HOSTILE)
+    assert tomllib.loads("\n".join(lines)) == {"a": {whole: whole}}
+    assert all(line.isprintable() for line in lines)
 
 
 def test_a_pattern_takes_in_no_allowed_call():

@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from kofferdam.learn.text import kept_tables
+from kofferdam.learn.policy import kept_tables
 from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.lifter.vmlinux.credentials import Use
 from kofferdam.rewriter.plan.creds import plan_credentials

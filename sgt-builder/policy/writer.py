@@ -1,9 +1,12 @@
-"""Write TOML. Names come from binaries and events, so none may end a string or a comment."""
+"""Write a policy's lines. Names come from binaries, so none may end a string or a comment."""
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import tomlkit
 
 from kofferdam.sgt.policy import toml
 from kofferdam.sgt.policy.toml import Node
@@ -13,35 +16,36 @@ WIDTH = 100
 INDENT = "    "
 
 
-def _escaped(character: str) -> str:
-    if character in '"\\':
-        return "\\" + character
-    if "\ud800" <= character <= "\udfff":  # TOML has no way to write half a character
-        return "\ufffd"
-    return character if character.isprintable() else f"\\U{ord(character):08x}"
+def _visible(quoted: str) -> str:
+    """Escape the unprintable characters beyond ASCII, which tomlkit leaves as they are."""
+    # TOML has no way to write a lone surrogate.
+    whole = re.sub(r"[\ud800-\udfff]", "\ufffd", quoted)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in whole)
+
+
+def key(*names: str) -> str:
+    """A key, which is dotted if there are several names."""
+    return _visible(tomlkit.key(names).as_string())
 
 
 def value(item: object) -> str:
     if isinstance(item, Node):
         return value(item.value)
-    if isinstance(item, bool):
-        return str(item).lower()
-    if isinstance(item, int):
-        return str(item)
     if isinstance(item, dict):
-        pairs = (f"{value(node.key)} = {value(node)}" for node in item.values())
+        pairs = (f"{key(node.key)} = {value(node)}" for node in item.values())
         return f"{{ {', '.join(pairs)} }}"
     if isinstance(item, list | tuple):
         return f"[{', '.join(map(value, item))}]"
-    return '"' + "".join(map(_escaped, str(item))) + '"'
+    return _visible(tomlkit.item(item).as_string())
 
 
-def pair(key: str, item: object) -> list[str]:
-    """A key and its value, on several lines if it is a long list."""
-    line = f"{key} = {hex(item) if key == 'mask' and isinstance(item, int) else value(item)}"
+def pair(name: str | tuple[str, ...], item: object) -> list[str]:
+    """A key and its value, on several lines if it is a long list. A tuple makes a dotted key."""
+    left = key(name) if isinstance(name, str) else key(*name)
+    line = f"{left} = {hex(item) if left == 'mask' and isinstance(item, int) else value(item)}"
     if len(line) <= WIDTH or not isinstance(item, list | tuple):
         return [line]
-    return [f"{key} = [", *rows(item), "]"]
+    return [f"{left} = [", *rows(item), "]"]
 
 
 def rows(items: Iterable[object]) -> list[str]:
@@ -56,7 +60,7 @@ def rows(items: Iterable[object]) -> list[str]:
 
 
 def table(header: str, keys: Mapping[str, object]) -> list[str]:
-    return [header, *(line for key, item in keys.items() for line in pair(key, item))]
+    return [header, *(line for name, item in keys.items() for line in pair(name, item))]
 
 
 def comment(text: str, indent: str = "") -> list[str]:
@@ -65,6 +69,11 @@ def comment(text: str, indent: str = "") -> list[str]:
         printable(text), WIDTH, initial_indent=start, subsequent_indent=start,
         break_long_words=False, break_on_hyphens=False,
     )  # fmt: skip
+
+
+def disabled(lines: Iterable[str]) -> list[str]:
+    """Lines that take effect once their first character is removed."""
+    return [f"#{line}" for line in lines]
 
 
 def _last_line(node: Node) -> int:
