@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from kofferdam.cli.options import (
     PATH,
     OnceCommand,
+    apply_options,
     guest_options,
     input_options,
     open_bundle,
@@ -70,8 +71,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--suite", is_flag=True, help="Also run stress-ng's file, network and memory classes."
 )
-@click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
-@click.option("--attach", is_flag=True, help="Load the vendor's modules first, then apply.")
+@apply_options
 @click.option("--bochs", is_flag=True, help="Use Bochs, which enforces IBT, in place of QEMU.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit's XML there.")
 def validate(

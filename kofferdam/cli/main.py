@@ -12,7 +12,14 @@ import click
 
 from kofferdam import __version__
 from kofferdam.cli import deploy, evidence
-from kofferdam.cli.options import PATH, OnceCommand, guest_options, input_options, open_machine
+from kofferdam.cli.options import (
+    PATH,
+    OnceCommand,
+    apply_options,
+    guest_options,
+    input_options,
+    open_machine,
+)
 from kofferdam.inputs.given import Given
 from kofferdam.support.errors import InputError, KofferdamError, printable, reading
 
@@ -141,8 +148,7 @@ def retrofit(
 @input_options
 @click.option("--stock", is_flag=True, help="Load the vendor's modules, and apply nothing.")
 @click.option("--audit", is_flag=True, help="Log violations and let them through.")
-@click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
-@click.option("--attach", is_flag=True, help="Load the vendor's modules first, then apply.")
+@apply_options
 @guest_options(600)
 @click.option(
     "--out", type=PATH, metavar="DIR", help="Receives the guest's /out, and its console log."

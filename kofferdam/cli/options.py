@@ -96,6 +96,16 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
     return kernel(modules(sources(_supplement_options(gather))))
 
 
+def apply_options(command: Command) -> Command:
+    gates_only = click.option(
+        "--gates-only", is_flag=True, help="Apply the rules, and no memory keys."
+    )
+    attach = click.option(
+        "--attach", is_flag=True, help="Load the vendor's modules first, then apply."
+    )
+    return gates_only(attach(command))
+
+
 def guest_options(seconds: int) -> Callable[[Command], Command]:
     timeout = click.option(
         "--timeout",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 from kofferdam.lifter.built_in import lift_built_in
 from kofferdam.lifter.modules.crossings import Lifted
@@ -14,18 +14,18 @@ from kofferdam.sgt.policy.parse import Group
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Pattern, is_glob, suggestion
 from kofferdam.sgt.resolve.functions_code import EVALUATION, THUNKS, stem
+from kofferdam.support.graph import reachable
 
 
 def _needed(graph: CallGraph, roots: Iterable[int]) -> set[int]:
     """These, and all that they call by name."""
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        if (number := pending.pop()) < graph.any and number not in graph.dispatchers:
-            more = (graph.functions[number].calls | graph.functions[number].jumps) - found
-            found |= more
-            pending += more
-    return found
+
+    def callees(number: int) -> Set[int]:
+        if number >= graph.any or number in graph.dispatchers:
+            return set()
+        return graph.functions[number].calls | graph.functions[number].jumps
+
+    return reachable(roots, callees)
 
 
 def _matching(pattern: Pattern, named: Mapping[str, set[int]], what: str) -> set[int]:

@@ -14,11 +14,11 @@ from kofferdam.sgt.policy.parse import Block, Check, Policy
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.resolve.checks_reading import locate
 from kofferdam.sgt.resolve.checks_values import allowed, refusal
-from kofferdam.sgt.resolve.functions import Finder, Function, ModuleIndex, Owner, listing
+from kofferdam.sgt.resolve.functions import Finder, Function, ModuleIndex, Owner
 from kofferdam.sgt.resolve.functions_code import Callers, Vmlinux, stem
 from kofferdam.sgt.resolve.refusal import why_vital_by_name
 from kofferdam.sgt.rules import Checked, Reading, Test
-from kofferdam.support.errors import printable
+from kofferdam.support.errors import printable, some
 
 LONGEST_CALLERS = 40
 # BTF does not say which pointers are users'. Those mostly point to one of these.
@@ -185,10 +185,10 @@ def _reached(callers: Callers, index: ModuleIndex) -> Iterator[str]:
     if callers.direct is None:
         yield "direct callers: unknown, as its module's code cannot be decoded"
     else:
-        yield f"direct callers: {listing(sorted(callers.direct), LONGEST_CALLERS) or 'none'}"
+        yield f"direct callers: {some(sorted(callers.direct), LONGEST_CALLERS) or 'none'}"
     if callers.exported_as:
         users = sorted({user for name in callers.exported_as for user in index.importing(name)})
-        yield f"exported, and imported by: {listing(users, LONGEST_CALLERS) or 'no module'}"
+        yield f"exported, and imported by: {some(users, LONGEST_CALLERS) or 'no module'}"
     if callers.address_taken:
         yield "its address is taken; calls through a pointer are covered too"
 
@@ -230,7 +230,7 @@ def resolve_checks(kernel: Kernel, policy: Policy, index: ModuleIndex) -> Resolv
         function = target.function
         if left := [c.label for c in function.clones if (c.owner, c.place) not in targets]:
             doubt = f"a rule on {function.label} does not cover the compiler's clones"
-            doubts.append((target.applied[0].rule.line, f"{doubt}: {listing(left)}"))
+            doubts.append((target.applied[0].rule.line, f"{doubt}: {some(left)}"))
     functions = tuple(_checked(target, doubts) for target in targets.values())
     _check_room(functions)
     return Resolved(

@@ -12,8 +12,9 @@ from kofferdam.lifter.modules.stack import LARGEST_IN_REGISTERS, SLOT
 from kofferdam.sgt.policy.checks import MAX_OFFSET, RETURN, TYPES, Check, Scalar
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Number, Pattern, spelling, suggestion
-from kofferdam.sgt.resolve.functions import Function, listing
+from kofferdam.sgt.resolve.functions import Function
 from kofferdam.sgt.rules import MAX_OFFSETS, REGISTERS, Reading
+from kofferdam.support.errors import some
 
 STEP = re.compile(r"\[(\d+)\]|(\w+)")
 SIZES = (1, 2, 4, 8)
@@ -139,7 +140,7 @@ def _member(btf: Btf, cursor: _Cursor, type_: CType, name: str, line: int) -> _C
         raise wrong(line, f"BTF gives {type_.name} no fields; read {cursor.subject} by offset")
     real = spelling(name, members)
     if real is None:
-        way_out = suggestion(name, members) or f"; it has {listing(members)}"
+        way_out = suggestion(name, members) or f"; it has {some(list(members))}"
         raise wrong(line, f"{type_.name} has no field {name}{way_out}")
     field = members[real]
     member = btf.describe(field.type)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from kofferdam.kallsyms.btf import POINTER_SIZE, CType, Kind
+from kofferdam.lifter.modules.rejections import merged
 from kofferdam.sgt.policy.checks import Block, Check, Form, Outcome
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.resolve.checks_reading import Located
@@ -24,16 +24,6 @@ def _limits(bits: int, signed: bool) -> tuple[int, int]:
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
 
 
-def _merged(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    found: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if found and low <= found[-1][1] + 1:
-            found[-1] = found[-1][0], max(found[-1][1], high)
-        else:
-            found.append((low, high))
-    return tuple(found)
-
-
 def _passes_mask(low: int, high: int, forbidden: int) -> bool:
     """Is there a number in the range that has none of these bits?"""
     while low <= high and (clash := low & forbidden):
@@ -50,7 +40,7 @@ def allowed(check: Check, located: Located) -> Allowed:
         if low < least or high > most:
             value = low if low < least else high
             raise wrong(line, f"{subject} is from {least} to {most}, so it is never {value}")
-    ranges, forbidden = _merged((low, high) for low, high, _ in check.allow), 0
+    ranges, forbidden = merged((low, high) for low, high, _ in check.allow), 0
     if check.mask:
         mask, line = check.mask
         if mask >> bits:

@@ -20,10 +20,9 @@ from kofferdam.sgt.resolve.functions_code import (
     is_declared,
     stem,
 )
-from kofferdam.support.errors import InputError
+from kofferdam.support.errors import InputError, some
 
 REFERENCE = re.compile(r"(?:([\w-]+):)?([\w$][\w.$]*)(?:#([0-9]{1,4}))?", re.ASCII)
-LONGEST_LIST = 8
 
 Owner = Vmlinux | ModuleCode
 
@@ -85,14 +84,8 @@ class Function(NamedTuple):
         return f"{self.label} has no BTF"
 
 
-def listing(names: Iterable[str], longest: int = LONGEST_LIST) -> str:
-    names = list(names)
-    more = f" and {len(names) - longest} more" if len(names) > longest else ""
-    return ", ".join(names[:longest]) + more
-
-
 def _labels(symbols: Iterable[Symbol]) -> str:
-    return listing(f'"{symbol.label}"' for symbol in symbols)
+    return some([f'"{symbol.label}"' for symbol in symbols])
 
 
 def _symbols(owner: Owner, source_name: str) -> list[Symbol]:

@@ -22,6 +22,7 @@ from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Pattern, is_glob, matches, spelling, suggestion
 from kofferdam.sgt.resolve.security_state import BUSY, KNOWN, State
 from kofferdam.sgt.rules import Seal
+from kofferdam.support.graph import reachable
 
 # The CPU or the monitor writes these where no fault can be taken, or they have a key of their own.
 UNSEALABLE = ("_pgt", "_pgts", "idt_table", "in_suspend", "saved_context")
@@ -58,17 +59,17 @@ class _Resolver:
     def code_of(self, names: Iterable[str]) -> tuple[range, ...]:
         """A function that ends in a jump has left the stack, so its private callee counts too."""
         kernel = self.kernel
-        pending = [address for name in names for address in self.functions[name]]
-        found: set[int] = set()
-        while pending:
-            if (address := pending.pop()) in found:
-                continue
-            found.add(address)
-            for op in self.core.instructions(address):
-                if x86.is_direct_branch(op) and not x86.is_call(op):
-                    start, _, name = kernel.symbol_at(op.near_branch_target)
-                    if start not in self._exported and not name.startswith(x86.STATIC_CALL):
-                        pending.append(start)
+
+        def tail_callees(address: int) -> set[int]:
+            code = self.core.instructions(address)
+            jumps = (op for op in code if x86.is_direct_branch(op) and not x86.is_call(op))
+            return {
+                start
+                for start, _, name in (kernel.symbol_at(op.near_branch_target) for op in jumps)
+                if start not in self._exported and not name.startswith(x86.STATIC_CALL)
+            }
+
+        found = reachable({at for name in names for at in self.functions[name]}, tail_callees)
         return tuple(self._from_text(range(at, kernel.end_of(at))) for at in sorted(found))
 
     def _from_text(self, span: range) -> range:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from kofferdam.sgt.policy.views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import OUTSIDE_CALLS
 from kofferdam.sgt.views.graph import Edges, Possible, after_jumps, edges, possible
 from kofferdam.support.errors import UnsupportedError, some
+from kofferdam.support.graph import reachable
 
 OUTSIDE = "outside_calls"
 NEEDED = (
@@ -174,21 +175,19 @@ class _Resolver:
                 return self.calls[candidate]
         raise wrong(pattern.line, f"there is no system call {name}{suggestion(name, self.calls)}")
 
-    def _with_dependencies(self, names: Iterable[str]) -> Iterator[tuple[str, Module]]:
-        pending, seen = list(names), set()
-        while pending:
-            if (name := canonical(pending.pop())) in seen:
-                continue
-            seen.add(name)
-            if module := self.find_module(name):
-                pending += module.depends
-                yield name, module
-            else:
-                self.absent.add(name)
+    def _with_dependencies(self, names: Iterable[str]) -> dict[str, Module]:
+        def dependencies(name: str) -> set[str]:
+            module = self.find_module(name)
+            return set(map(canonical, module.depends if module else ()))
+
+        wanted = reachable(map(canonical, names), dependencies)
+        modules = {name: module for name in wanted if (module := self.find_module(name))}
+        self.absent |= wanted - modules.keys()
+        return modules
 
     def program(self, rules: ProgramRules) -> Program:
         graph, exports = self.layout.graph, self.kernel.exports
-        modules = dict(self._with_dependencies(pattern.text for pattern in rules.modules))
+        modules = self._with_dependencies(pattern.text for pattern in rules.modules)
         imports = {name for module in modules.values() for name in module.imports}
         addresses = (exports[name].address for name in imports & exports.keys())
         called = after_jumps(graph, (graph.at(at) for at in addresses if at in self.kernel.text))

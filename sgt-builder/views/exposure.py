@@ -7,6 +7,7 @@ from typing import Any
 
 from kofferdam.sgt.rules import NO_USER, OUTSIDE_CALLS
 from kofferdam.sgt.views.classify import Program, Views
+from kofferdam.support.graph import reachable
 
 FORMAT = 1
 
@@ -23,13 +24,8 @@ class _Scale:
 
     def _with_unhooked(self, functions: frozenset[int]) -> set[int]:
         """A profile cannot see a function with no site, so all that these name count as reached."""
-        found, pending = set(functions), list(functions)
-        while pending:
-            function = self.graph.functions[pending.pop()]
-            more = ((function.calls | function.jumps) & self.unhooked) - found
-            found |= more
-            pending += more
-        return found
+        every = self.graph.functions
+        return reachable(functions, lambda n: (every[n].calls | every[n].jumps) & self.unhooked)
 
     def call(self, program: Program, call: int) -> dict[str, int]:
         reach = self.views.layout.possible

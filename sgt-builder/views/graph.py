@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kofferdam.lifter.vmlinux.callgraph import CallGraph
 from kofferdam.sgt.rules import OUTSIDE_CALLS
+from kofferdam.support.graph import reachable
 
 # It sets its own number aside, and so ends as if it were no system call.
 FORGETS_NUMBER = "rt_sigreturn"
@@ -38,14 +39,7 @@ def possible(graph: CallGraph, roots: Collection[int]) -> Possible:
 
 def after_jumps(graph: CallGraph, nodes: Iterable[int]) -> set[int]:
     """These, with all that their functions lead to by direct and indirect jumps."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        if (node := pending.pop()) < graph.any:
-            more = graph.functions[node].jumps - found
-            found |= more
-            pending += more
-    return found
+    return reachable(set(nodes), lambda n: graph.functions[n].jumps if n < graph.any else set())
 
 
 def edges(graph: CallGraph) -> Edges:
@@ -63,15 +57,7 @@ def edges(graph: CallGraph) -> Edges:
     unlisted = graph.members[1].difference(*graph.members[2:])
     onward[untyped] &= after_jumps(graph, (n for n in unlisted if graph.functions[n].body))
 
-    def closed(node: int) -> frozenset[int]:
-        found, pending = {node, untyped}, [node, untyped]
-        while pending and graph.any not in found:
-            more = onward[pending.pop()] - found
-            found |= more
-            pending += more
-        return frozenset(found)
-
-    chains = {node: closed(node) for node in onward}
+    chains = {n: frozenset(reachable((n, untyped), onward.__getitem__, graph.any)) for n in onward}
     targets = []
     for caller in graph.functions:
         after = after_jumps(graph, caller.calls)
