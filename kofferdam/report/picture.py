@@ -75,7 +75,7 @@ def draw(table: Mapping[str, Any], profile: Profile) -> Picture:
     boxes = []
     for item in compartments:
         name, own = item["name"], item["modules"]
-        subtitle = f"key {item['key']}, {item.get('level', 'guarded')}: {', '.join(own)}"
+        subtitle = f"key {item['key']}, {item['level']}: {', '.join(own)}"
         calls = (
             count
             for (module, target), count in profile.calls.items()

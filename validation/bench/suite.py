@@ -57,10 +57,8 @@ class Benchmark(NamedTuple):
 
     def describe(self, bundle: Bundle, stock: float, retrofit: float) -> dict[str, Any]:
         """What counted and timed results have in common. The strict level has no targets."""
-        is_strict = any(module.get("strict") for module in bundle.manifest["modules"].values())
-        targets = (
-            SEALED_TARGETS if bundle.manifest.get("policy", {}).get("page_tables") else TARGETS
-        )
+        is_strict = any(module["strict"] for module in bundle.manifest["modules"].values())
+        targets = SEALED_TARGETS if bundle.manifest["policy"]["page_tables"] else TARGETS
         target = None if is_strict else targets.get(self.name, targets.get(self.group))
         # Noise can make a difference of two times negative.
         is_sound = min(stock, retrofit) > 0

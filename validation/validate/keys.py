@@ -277,7 +277,7 @@ def _entry_pages(snapshot: Snapshot, places: Places) -> list[Mapped]:
 def _table_check(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Check:
     marks = landmarks(places.kernel, places.of_kernel)
     found = table_keys(guest, marks)
-    key = Key.SEALED if (status.get("page_tables") or {}).get("sealed") else Key.CORE
+    key = Key.SEALED if (status["page_tables"] or {}).get("sealed") else Key.CORE
     # The monitor's data holds a few.
     bare = [table for table, keys in found.items() if keys not in ({key}, {Key.MONITOR})]
     problems = [f"{len(bare)} lack their key, such as the one at {at:#x}" for at in bare[:1]]
@@ -307,7 +307,7 @@ def _opened_check(snapshot: Snapshot) -> Check:
 
 def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
     snapshot = observe_settled(guest, Key.CODE)
-    readable = _entry_pages(snapshot, places) if status.get("entry_code_readable") else []
+    readable = _entry_pages(snapshot, places) if status["entry_code_readable"] else []
     off = [f"CPU {cpu} has PKS off" for cpu, on in enumerate(snapshot.pks_enabled) if not on]
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
 
@@ -325,7 +325,7 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
 
     yield _opened_check(snapshot)
     yield _table_check(guest, places, status)
-    if status.get("credentials"):
+    if status["credentials"]:
         yield _cred_check(guest, places)
 
     found = set(sequences.unguarded(snapshot))
