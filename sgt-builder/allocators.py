@@ -13,7 +13,7 @@ from kofferdam.sgt.rules import MAX_SLOTS, REGISTERS
 
 
 class Way(IntEnum):
-    """The numbers are the monitor's, whose allocate.c has a case for each."""
+    """A family of allocators. The monitor uses the same numbers, and has a case for each."""
 
     KMALLOC = 1
     KVMALLOC = 2
@@ -28,15 +28,15 @@ class Way(IntEnum):
     END_CACHE = 10
     OBJECT = 11
     OBJECTS = 12
-    # The same, and their freeing, in a module that takes scratch buffers from the cache of names.
+    # Allocating and freeing objects, in a module that takes scratch buffers from names_cachep.
     SCRATCH = 13
     END_SCRATCH = 14
     VMAP = 15
     IOMAP = 16
-    # These stay in the general heap, and are counted apart.
+    # Memory from these stays in the general heap, and the monitor counts it separately.
     PER_CPU = 17
     EMBEDDED = 18
-    # These stay there and are not counted, so their gates are plain ones.
+    # Memory from these stays in the general heap uncounted, so they get ordinary exit gates.
     BUFFER = 19
     UNKNOWN = 20
 
@@ -92,7 +92,7 @@ NONE = 0xFF
 
 class Allocator(NamedTuple):
     way: Way
-    # Positions of arguments, or NONE: the size, order or count; the flags; the cache or the pages.
+    # Argument positions, or NONE. `size` is a size, order or count, and `subject` a cache or pages.
     size: int = NONE
     flags: int = NONE
     subject: int = NONE
@@ -132,7 +132,7 @@ def _positions(way: Way, signature: Signature) -> Allocator:
 
 
 def allocator_of(kernel: Kernel, module: Module, name: str, slots: int) -> Allocator | None:
-    """What an import of vmlinux is to the heap, if anything."""
+    """Describe an import from vmlinux as an allocator, or return None if it is not one."""
     stem = name.removesuffix(SUFFIX)
     way = next((way for way, names in FAMILIES.items() if re.fullmatch(names, stem)), None)
     takes_scratch = module.imports.keys() >= SCRATCH_IMPORTS

@@ -37,13 +37,13 @@ HELPERS = re.compile(
     re.VERBOSE,
 )
 
-# These never return, so the task must give up the compartment's rights on the way in.
+# Functions that never return. The task must give up the compartment's rights on the way in.
 FINAL = re.compile(
     r"__module_put_and(_kthread)?_exit|(kthread_)?complete_and_exit|(kthread_|do_)exit|kthread_do_exit"
 )
 
 # The first object of each of these kinds is static, and all later ones are in the general heap.
-# Inline code reaches them through pointers, without knowing which sort it has.
+# Inline code cannot tell which it points to, so every compartment is granted the static one.
 FIRST_INSTANCES = (
     ("init_task", "task_struct"),
     ("init_net", "net"),
@@ -165,7 +165,7 @@ def build_sgt(
     tuning: Tuning | None = None,
     analysis: EscapeAnalysis | None = None,
 ) -> Sgt:
-    """Without an `analysis`, no memory of a module is closed."""
+    """Build the gate table. Without an `analysis`, no memory of a module is closed."""
     tuning = tuning or Tuning()
     kernel = providers.kernel
     lifted = sorted(lifted, key=lambda item: item.module.name)

@@ -1,4 +1,4 @@
-"""What the default refuses another compartment, and what `retrofit` says of that beforehand."""
+"""Closed memory, which no other compartment may write even by default, and the notes on it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from kofferdam.sgt.allocators import Way
 from kofferdam.sgt.table import ExitGate, ModuleGates, Sgt
 from kofferdam.support.errors import some
 
-# These return the address of what they allocate, and a closed heap can serve them.
+# Allocators that return the address of their memory, so that a closed heap can serve them.
 CLOSABLE = frozenset({Way.KMALLOC, Way.KVMALLOC, Way.COPY, Way.PAGES_ADDRESS})
-# These allocate nothing that a compartment's heap holds.
+# Allocators whose memory is never in a compartment's heap.
 NO_MEMORY = frozenset(
     {Way.NEW_CACHE, Way.END_CACHE, Way.END_SCRATCH, Way.VMAP, Way.IOMAP, Way.PER_CPU, Way.EMBEDDED}
 )

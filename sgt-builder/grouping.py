@@ -1,4 +1,4 @@
-"""Decide which modules share a compartment, and which compartments have keys of their own."""
+"""Decide which modules share a compartment."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kofferdam.sgt.table import MAX_MODULES, Compartment, ModuleGates, Routine, 
 from kofferdam.sgt.tuning import Tuning
 from kofferdam.support.errors import InputError, UnsupportedError
 
-# Of the keys that tenants borrow: the least that will do, and how many a profile leaves them.
+# Hardware keys that virtual keys share: the fewest that work, and how many a profile leaves.
 LEAST_LENT, SPARED_LENT = 2, 4
 
 
@@ -53,7 +53,7 @@ def group_modules(
     levels: Mapping[str, Level],
     tuning: Tuning,
 ) -> tuple[Compartment, ...]:
-    """`placed` gives the compartment that the policy chose for a module; that choice is final."""
+    """Group the modules. `assigned` has the compartments that the policy chose, which are final."""
     if len(modules) > MAX_MODULES:
         raise UnsupportedError(
             f"{len(modules)} modules are more than the {MAX_MODULES} that a bundle can isolate"
@@ -110,12 +110,12 @@ def _count(compartments: Iterable[Compartment]) -> int:
 
 
 def _owners(compartments: Sequence[Compartment]) -> set[str]:
-    """Those that keep keys of their own. If not all can, the others become tenants."""
+    """The compartments that get hardware keys of their own. Any others get virtual keys."""
     if _count(compartments) <= len(COMPARTMENT_KEYS):
         return {c.name for c in compartments}
     sharers = {name for c in compartments for names in c.circles for name in names}
     fixed = [c for c in compartments if c.level or c.name in sharers]
-    # One key is for parking.
+    # One key is the eviction key.
     left = len(COMPARTMENT_KEYS) - _count(fixed) - 1
     if left < LEAST_LENT:
         raise UnsupportedError(
@@ -131,7 +131,7 @@ def _owners(compartments: Sequence[Compartment]) -> set[str]:
 
 
 def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
-    """Those with keys of their own come first."""
+    """Give each compartment its keys. Those with hardware keys of their own come first."""
     compartments = sorted(compartments, key=lambda c: c.name)
     names = _owners(compartments)
     owners = [c for c in compartments if c.name in names]
@@ -152,7 +152,7 @@ def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
 
 
 def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
-    """With these in place of those that have their numbers, and a key for each set of sharers."""
+    """Replace the routines that have these numbers, and give each sharing group a key."""
     rows = [(gates, changed.get(number, old)) for number, (gates, old) in enumerate(sgt.routines)]
 
     def with_circles(own: Compartment) -> Compartment:

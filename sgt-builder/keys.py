@@ -22,18 +22,19 @@ class Key(IntEnum):
 
 
 COMPARTMENT_KEYS = range(len(Key), KEY_COUNT)
-# With more compartments than that, the last key is for memory that no compartment may write just
-# now. Those before it that are nobody's own are lent out.
+# With more compartments than keys, the last key marks evicted pages, which no compartment may
+# write. The keys before it that no compartment owns are shared among the virtual keys.
 PARKED_KEY = COMPARTMENT_KEYS[-1]
-# Bytes by which an instruction's constant could become a sensitive sequence.
+# Bytes that can start a sensitive sequence, and so must not occur in a gate's constants.
 OPENERS = frozenset(b"\x0f\x62\xc4")
 
 
 class Level(IntEnum):
     GUARDED = 0
-    # It has two keys: a private one, and the next for its stacks and what it shares with the core.
+    # The compartment has a private key, and the next key for its stacks and what it shares with the
+    # core.
     STRICT = 1
-    # That, and no one else can read what has its private key.
+    # Like STRICT, and nobody else can even read the memory that has the private key.
     HIDDEN = 2
 
 
@@ -41,25 +42,25 @@ def _deny(key: int, bits: int = WRITE_DISABLE) -> int:
     return bits << 2 * key
 
 
-# None of these is 0, which in the rights word means that protection is off. In a bundle with strict
-# compartments, the last two also lack their private keys.
+# None of these values is 0, which as the current domain means that protection is off. In a bundle
+# with strict compartments, readers and the core are also denied the private keys.
 MONITOR_RIGHTS = _deny(Key.CODE) | _deny(Key.SEALED)
 READER_RIGHTS = MONITOR_RIGHTS | _deny(Key.MONITOR)
 CORE_RIGHTS = READER_RIGHTS | _deny(Key.CODE, ACCESS_DISABLE)
 
 
 def closure(key: int, level: Level) -> int:
-    """What a compartment adds to the rights of all others."""
+    """The PKRS bits that a compartment at this level sets in the rights of all other code."""
     return _deny(key, (0, WRITE_DISABLE, WRITE_DISABLE | ACCESS_DISABLE)[level])
 
 
 def reader_rights(closed: int) -> int:
-    """Hibernation and /proc/kcore read all memory."""
+    """The rights of code readers. Hibernation and /proc/kcore read even hidden memory."""
     return READER_RIGHTS | closed & opening(COMPARTMENT_KEYS)
 
 
 def opening(keys: Iterable[int]) -> int:
-    """The bits that must be clear for these to be written."""
+    """The PKRS bits that must be clear for pages with these keys to be written."""
     return sum(map(_deny, keys))
 
 
@@ -73,13 +74,14 @@ def compartment_rights(key: int) -> int:
     return CORE_RIGHTS | _deny(Key.CORE) | others
 
 
-# No rights deny access to this key, so the bit marks a rights word that is not itself for PKRS.
+# No PKRS value disables access to Key.SHARED, so that bit is free to mark a domain which holds a
+# virtual key, and must be looked up before it is written to PKRS.
 IS_TENANT = _deny(Key.SHARED, ACCESS_DISABLE)
 TENANT_SHIFT = 16
 
 
 def tenant_keys() -> Iterator[int]:
-    """A tenant has no key of its own. Each is known by one of these numbers in place of one."""
+    """The numbers of virtual keys, for compartments that have no hardware key of their own."""
     return (key for key in count(KEY_COUNT) if OPENERS.isdisjoint(key.to_bytes(2, "little")))
 
 

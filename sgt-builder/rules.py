@@ -36,12 +36,12 @@ class Response(IntEnum):
 
 
 class Reading(NamedTuple):
-    """How to get at a number."""
+    """Where a checked number is, and how to read it."""
 
     # An index into REGISTERS, or past them for a stack slot; None for the return value.
     position: int | None
-    # Each is added to the value so far, which is then read through: a pointer at each but the
-    # last, and `size` bytes at that. With none, the number is the low `size` bytes of the value.
+    # Each offset is added to the value so far, which is then dereferenced: as a pointer, or for the
+    # last offset as `size` bytes. With no offsets, the number is the value's low `size` bytes.
     offsets: tuple[int, ...]
     size: int
     signed: bool
@@ -52,46 +52,47 @@ class Reading(NamedTuple):
 
 
 class Test(NamedTuple):
-    """One check, or with no reading a block."""
+    """A check or, if `reading` is None, a block."""
 
     line: int
     # What is read, in the policy's words, such as attr->nla_len.
     subject: str
     reading: Reading | None
-    # The number must lie in one of these inclusive ranges, if there are any,
+    # The number must lie in one of these inclusive ranges, if there are any.
     ranges: tuple[tuple[int, int], ...]
-    # and have none of these bits.
+    # The number must have none of these bits.
     forbidden: int
-    # What the caller gets otherwise, as a signed or unsigned 64-bit number.
+    # What the caller gets if the test fails, as a signed or unsigned 64-bit number.
     otherwise: int
 
 
 class Checked(NamedTuple):
     """A function, with all the tests on it in the policy's order."""
 
-    # Both are empty for vmlinux.
+    # `module` and `build_id` are empty for vmlinux.
     module: str
     build_id: str
     name: str
-    # From _stext, or the start of the module's text, to its ftrace site. If it has none, it is
-    # `probed`, and this leads to its first instruction after any endbr64.
+    # The offset of the function's ftrace site from _stext, or from the start of its module's text.
+    # A function with no site is `probed`, and the offset is of its first instruction after any
+    # endbr64.
     offset: int
     probed: bool
-    # Stack slots that it takes.
+    # How many stack slots the function's arguments take.
     slots: int
     tests: tuple[Test, ...]
-    # The position of a pointer and a size: the function gets a copy of that much, which is
-    # what the tests read.
+    # The position of a pointer argument, and a size. That many bytes are copied, the tests read the
+    # copy, and the function is handed it.
     copy: tuple[int, int] | None = None
 
 
 class Conduct(NamedTuple):
-    """What a compartment may call, and what follows if it does wrong."""
+    """What a compartment may call, who may write it, and the response to its violations."""
 
     response: Response = Response.KILL
     # The compartments, CORE among them, that it may call through a pointer; None for all.
     reach: frozenset[str] | None = None
-    # Functions that it may call through a pointer though CORE is not in reach, from _stext.
+    # Functions, as offsets from _stext, that it may call through a pointer without CORE in reach.
     callable: frozenset[int] = frozenset()
     # Direct calls that are refused: the module, the gate's index in its exits, and the result
     # that the module gets instead, which fits in 32 signed bits.
@@ -106,7 +107,7 @@ class Conduct(NamedTuple):
 class Memory(IntEnum):
     """What a strict compartment can be granted. The numbers are the monitor's."""
 
-    # In a slab cache, or a struct page.
+    # An object in a slab cache, or a struct page.
     OBJECT = 0
     VARIABLE = 1
     PER_CPU_VARIABLE = 2
@@ -129,14 +130,14 @@ WHOLE = range((1 << 32) - 1)
 
 
 class Permit(NamedTuple):
-    """Some of the SGT's routines may write these bytes of each object of a kind."""
+    """A resolved [[grant]]: a range of the SGT's routines may write these bytes of such objects."""
 
     routines: range
     memory: Memory
     # An object is known by its cache's name if that is given, and otherwise by its type's size.
     cache: str
     type_size: int
-    # A variable's are counted from _stext, or from the start of the per-CPU area.
+    # The bytes. For a variable they count from _stext, or from the start of the per-CPU area.
     span: range
 
 
@@ -158,7 +159,7 @@ class Seal(NamedTuple):
 @dataclass(frozen=True)
 class Rules:
     functions: tuple[Checked, ...] = ()
-    # By compartment. One that is left out has the defaults.
+    # Each compartment's policy, by name. One that is left out has the defaults.
     conduct: Mapping[str, Conduct] = field(default_factory=dict)
     trusted: tuple[str, ...] = ()
     refuses_sensitive: bool = False

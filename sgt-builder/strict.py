@@ -19,11 +19,12 @@ from kofferdam.sgt.table import ExitGate, GateKind, Grant, Routine, StrictFacts
 from kofferdam.support.errors import UnsupportedError
 
 STACK_CHECK = "__stack_chk_fail"
-# These write only the allocator's or RCU's words of an object, which the monitor permits anyway.
+# Freeing functions. They write only the allocator's or RCU's words of an object, which the monitor
+# permits anyway.
 FREES = re.compile(
     r"kv?free\w*|vfree|kmem_cache_free\w*|_*free_pages\w*|call_rcu\w*|kv?realloc\w*|ksize"
 )
-# What these give is never private.
+# Allocators whose memory is never private.
 NO_OBJECT = frozenset(
     {Way.NEW_CACHE, Way.END_CACHE, Way.END_SCRATCH, Way.VMALLOC, Way.VMAP, Way.IOMAP}
     | {Way.PER_CPU, Way.EMBEDDED}
@@ -31,7 +32,7 @@ NO_OBJECT = frozenset(
 
 
 def strict_gate(providers: Providers, gate: ExitGate) -> ExitGate:
-    """No callee borrows the compartment's rights, since it could not write its own stack."""
+    """Adapt an exit gate to the strict level, where a borrowing callee could not write its stack."""
     # The monitor stands in for the stack protector's panic, and needs the stack as it is.
     if gate.kind is GateKind.HELPER or gate.name == STACK_CHECK:
         return gate._replace(kind=GateKind.HELPER)

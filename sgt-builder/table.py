@@ -34,14 +34,15 @@ REST = "*"
 
 
 class GateKind(IntEnum):
-    """The numbers are those of the table that the monitor reads."""
+    """The kinds of gate. The monitor's table uses the same numbers."""
 
     # Code that gates share, and that nothing may enter or return to with raised rights.
     SUPPORT = 0
     ENTRY = 1
     # The callee keeps the compartment's rights and is never raised.
     HELPER = 2
-    # The callee keeps them until it faults on the core's data; it is then raised.
+    # The callee keeps the compartment's rights until it faults on the core's data, and is then
+    # raised.
     BORROW = 3
     # The callee gets the core's rights at once.
     SWITCH = 4
@@ -54,24 +55,26 @@ class Compartment(NamedTuple):
     # Why modules that the user did not group are together.
     reasons: tuple[str, ...] = ()
     level: Level = Level.GUARDED
-    # What the bundle's strict compartments deny to all others, and how many come before this one.
+    # The PKRS bits that the bundle's strict compartments set in all other code's rights.
     closed: int = 0
+    # How many strict compartments come before this one.
     strict_index: int = 0
-    # Each set of compartments that shares some of its memory has a key, after its open one.
+    # The sets of other compartments that may write part of its memory. Each has a key, after
+    # `open_key`.
     circles: tuple[tuple[str, ...], ...] = ()
-    # For the keys of its own circles, and of those that it is in.
+    # The PKRS bits to clear for its own sharing groups, and for those that it is a member of.
     opened: int = 0
-    # How often a profile saw it entered.
+    # How often a profile saw the compartment entered.
     entered: int = 0
 
     @property
     def is_tenant(self) -> bool:
-        """It borrows a key while it is busy, and `key` is only its number."""
+        """Is `key` a virtual key? The compartment then holds a shared hardware key while it is busy."""
         return self.key >= KEY_COUNT
 
     @property
     def open_key(self) -> int:
-        """Of the memory that the core may write."""
+        """The key of the memory that the core may write."""
         return self.key + bool(self.level)
 
     @property
@@ -127,19 +130,19 @@ class Routine(NamedTuple):
     place: Place | None = None
     size: int = 0
     allocates: bool = False
-    # The core gets a pointer to something that it allocates.
+    # The core gets a pointer to something that the function allocates.
     escapes: bool = False
-    # The policy has its stores rewritten into calls of the monitor.
+    # The policy has the function's stores rewritten into calls of the monitor.
     is_checked: bool = False
     # The other compartments that may write what it allocates.
     sharers: tuple[str, ...] = ()
 
 
 class StrictFacts(NamedTuple):
-    # By address, with those in init code last.
+    # The functions by address, with those in init code last.
     routines: tuple[Routine, ...]
     private: tuple[Variable, ...]
-    # Others' variables that it imports, and so may hand to the core.
+    # Imported variables, which the module may hand to the core.
     imported: tuple[Grant, ...]
     rest: Routine = Routine(REST)
 
@@ -150,13 +153,13 @@ class ModuleGates:
     compartment: Compartment
     exits: tuple[ExitGate, ...]
     grants: tuple[Grant, ...]
-    # Exit gates are numbered through the whole table.
+    # The number of the module's first exit gate. They are numbered through the whole table.
     first_exit: int
-    # It works on other file systems' inodes.
+    # The module works on other file systems' inodes.
     uses_inodes: bool = False
     strict: StrictFacts | None = None
     closed: ClosedModule = field(default_factory=ClosedModule)
-    # Its imports give it pointers to page-table entries.
+    # The module's imports give it pointers to page-table entries.
     sets_entries: bool = False
 
     @property
@@ -172,7 +175,7 @@ class ModuleGates:
         return self.lifted.entries
 
     def switches_for(self, entry: Entry) -> bool:
-        """Beside a strict compartment, some callers can read what this one must not."""
+        """Does this entry switch rights? Beside a strict compartment even a read-only one must."""
         return not entry.only_reads or bool(self.compartment.closed)
 
     def general_heap(self) -> Iterator[tuple[str, str, list[str]]]:
@@ -187,7 +190,7 @@ class ModuleGates:
 class Sgt:
     compartments: tuple[Compartment, ...]
     modules: tuple[ModuleGates, ...]
-    # In vmlinux, for every compartment.
+    # Grants in vmlinux that every compartment has.
     grants: tuple[Grant, ...]
     # Functions of vmlinux that are helpers when they are called through a pointer, too.
     helpers: frozenset[int]
@@ -201,7 +204,7 @@ class Sgt:
         _require(
             all(key >= COMPARTMENT_KEYS.start for key in keys), "a compartment has a reserved key"
         )
-        _require(bool(self.lent_keys) == bool(self.tenants), "tenants have no key to borrow")
+        _require(bool(self.lent_keys) == bool(self.tenants), "virtual keys have no hardware key")
         placed = Counter(name for c in self.compartments for name in c.modules)
         _require(placed == Counter(m.name for m in self.modules), "a module is not placed once")
         for module in self.modules:
@@ -218,7 +221,7 @@ class Sgt:
 
     @property
     def files(self) -> list[ModuleGates]:
-        """The modules that are no parts of vmlinux."""
+        """The modules that are files, as opposed to built-in parts of vmlinux."""
         return [module for module in self.modules if not module.built_in]
 
     @property
@@ -232,7 +235,7 @@ class Sgt:
 
     @cached_property
     def routines(self) -> list[tuple[ModuleGates, Routine]]:
-        """As the monitor numbers them: each module's by address, and then its REST."""
+        """The strict functions in the monitor's order: each module's by address, and then its REST."""
         return [
             (module, routine)
             for module in self.modules

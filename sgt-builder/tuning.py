@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from kofferdam.sgt.rules import CORE
 
-# Fewer uses say too little.
+# A gate that was used less often than this says too little to tune by.
 LEAST_USES = 20
-# A raise costs about four times as much as a switch, but behind a switch callbacks pay too.
+# A borrow gate becomes a switch gate if this share of its calls is raised. A raise costs about four
+# times as much as a switch, but behind a switch callbacks pay too.
 RAISED_SHARE = 1 / 3
-# Of all the entries into a module.
+# A compartment is a module's neighbour if it makes this share of the entries into it.
 NEIGHBOUR_SHARE = 1 / 4
 
 Counts = Mapping[tuple[str, str], int]

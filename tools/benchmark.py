@@ -65,11 +65,11 @@ def timed(*command: str | Path, cache: Path) -> tuple[float, float]:
 
 
 def times(stock: StockKernel, folder: Path, bundle: Path) -> Iterator[Figure]:
-    """The commands, starting from an empty cache. They leave a bundle behind."""
+    """Time the commands, starting from an empty cache. They leave a bundle in `bundle`."""
     run = partial(timed, cache=folder / "cache")
     yield Figure("symbols: seconds", run(*KOFFERDAM, "symbols", stock.vmlinuz)[0], 2)
 
-    # Without symbols, which would slow objdump down.
+    # Give objdump the text without symbols, which would slow it down.
     text = folder / "text"
     run(*KOFFERDAM, "symbols", stock.vmlinuz, "--elf", text)
     host.run("objcopy", "--strip-all", "--only-section=.text", text)
@@ -90,7 +90,7 @@ def times(stock: StockKernel, folder: Path, bundle: Path) -> Iterator[Figure]:
 
 
 def response_times(stock: StockKernel, folder: Path) -> Iterator[Figure]:
-    """Policies that the cache has not seen, for a kernel that it has, on a mounted file system."""
+    """Time new policies, for a kernel that is in the cache, applied to a mounted file system."""
     built = []
     for number, text in enumerate(POLICIES.values()):
         policy = folder / f"policy{number}.toml"

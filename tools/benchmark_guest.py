@@ -49,7 +49,7 @@ class Operation(NamedTuple):
     title: str
     command: str
     repeats: int
-    # Of PKRS writes at the guarded level.
+    # The most PKRS writes allowed at the guarded level.
     limit: int | None
 
 
@@ -95,7 +95,7 @@ def _per_operation(guest: Guest, operation: Operation) -> dict[str, float]:
 
 
 def _kib_in_use(guest: Guest) -> int:
-    """After some work. Free pages that a CPU keeps at hand are not in MemFree."""
+    """The memory in use after some work. MemFree leaves out the CPUs' own lists of free pages."""
     guest.run("; ".join(item.command.format(100) for item in OPERATIONS))
     said = guest.run(SETTLE)
     sizes = dict(re.findall(r"(Mem\w+): +(\d+)", said))
@@ -133,7 +133,7 @@ def guarded_counts(stock: StockKernel, machine: Machine, folder: Path) -> Iterat
 
 
 def strict_counts(stock: StockKernel, folder: Path) -> Iterator[Figure]:
-    """For FAT and nf_tables, with a policy that is learned from the same operations."""
+    """Count FAT and nf_tables at the strict level, with a policy learned from the same work."""
     audited, policy, learned = (folder / name for name in ("audited", "learned.toml", "learned"))
     make_bundle(stock.given, (), FIXTURES / "policies/strict.toml", audited)
     machine = Machine.of(audited)

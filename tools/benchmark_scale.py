@@ -14,7 +14,7 @@ from kofferdam.validation.guests.stock import StockKernel, kernel_list
 from tools.benchmark import KOFFERDAM, timed
 
 COUNTS = (16, 160, 1000)
-# What a MiB of code adds in the last step, as a multiple of what it adds in the first.
+# The most that a MiB of code may cost in the last step, as a multiple of its cost in the first.
 LIMIT = 1.5
 MIB = 1 << 20
 
@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 def _measure(stock: StockKernel, tree: ModuleTree, names: list[str]) -> Point:
-    """With an empty cache."""
+    """Retrofit these modules with an empty cache."""
     progress.say(f"Retrofitting {len(names)} modules")
     sections = (section for name in names for section in tree.load(name).module.elf.sections)
     code = sum(section.size for section in sections if section.is_code) / MIB

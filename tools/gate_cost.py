@@ -9,7 +9,7 @@ from kofferdam.rewriter.verify.listing import Address, Line, Listing
 from kofferdam.rewriter.verify.module import MAIN_GATES, RETURN_THUNK
 
 SWITCHING_GATES = ("__kofferdam_entry_", "__kofferdam_switch_")
-# What strict gates go through in the gatekeeper.
+# The gatekeeper's routines that strict gates call.
 ROUTINES = ("kofferdam_enter", "kofferdam_leave", "kofferdam_depart", "kofferdam_resume")
 ASK = Address("kofferdam_ask", 0)
 ALLOCATE = Address("kofferdam_allocate", 0)
@@ -23,7 +23,7 @@ def _returns(line: Line) -> bool:
 
 
 def strict_routines(gatekeeper: bytes) -> Routines:
-    """Each is straight code up to its first return."""
+    """The instructions of each of ROUTINES, which is straight code up to its first return."""
     listing = Listing(gatekeeper)
     starts = {line.at: number for number, line in enumerate(listing.lines)}
     found = {}
@@ -58,9 +58,9 @@ def _path(lines: dict[Address, Line], at: Address, routines: Routines) -> Iterat
 class Cost(NamedTuple):
     there: int
     back: int
-    # Of those on the way there, the pushes that copy stack arguments.
+    # How many of the instructions on the way there are pushes that copy stack arguments.
     copies: int
-    # Of PKRS, on the way that has more.
+    # PKRS writes, in the direction that has more.
     writes: int
     allocates: bool
 

@@ -25,7 +25,7 @@ def _check(event: object, validator: jsonschema.Draft202012Validator) -> None:
 
 
 def read_events(data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """Each with its line's number. None stands for a last line that is cut off."""
+    """Yield each event with its line number. The event is None if the last line is cut off."""
     validator = jsonschema.Draft202012Validator(schema("event"))
     lines = data.decode(json.detect_encoding(data), "replace").rstrip().split("\n")
     for number, line in enumerate(lines, 1):

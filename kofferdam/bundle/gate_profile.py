@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-# A module, and a function or a compartment.
+# A module's name, paired with the name of a function or a compartment.
 Pair = tuple[str, str]
-# For each kind of observation: what names its subject, and the counter for each of its numbers.
+# For each kind of observation: the event field that names its subject, and the Profile counter that
+# each of its numeric fields goes into.
 OBSERVED = {
     "call": ("function", {"count": "calls", "raises": "raises"}),
     "entry": ("function", {"count": "runs", "gated": "entries"}),
@@ -19,13 +20,13 @@ OBSERVED = {
 
 @dataclass
 class Profile:
-    # By import or register: the calls through that exit, and those whose callee had to be raised.
+    # Calls through each exit gate, by import or register, and how many of them were raised.
     calls: Counter[Pair] = field(default_factory=Counter)
     raises: Counter[Pair] = field(default_factory=Counter)
-    # By function: how often it ran, and how often it was entered through its gate.
+    # How often each function ran, and how often it was entered through its gate.
     runs: Counter[Pair] = field(default_factory=Counter)
     entries: Counter[Pair] = field(default_factory=Counter)
-    # By the compartment whose rights the caller had.
+    # Entries into each module, by the caller's compartment.
     crossings: Counter[Pair] = field(default_factory=Counter)
 
     @property
@@ -34,7 +35,7 @@ class Profile:
 
     @classmethod
     def of_events(cls, events: Iterable[Mapping[str, Any]]) -> Profile:
-        """The counts are totals, so the largest stands; and for an import, its busiest gate."""
+        """Events hold running totals, so keep the largest. An import counts as its busiest gate."""
         profile = cls()
         for event in events:
             subject, numbers = OBSERVED.get(event.get("seen", ""), ("", {}))

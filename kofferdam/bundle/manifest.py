@@ -1,4 +1,4 @@
-"""The bundle folder and its manifest."""
+"""Open a bundle folder, and check it against its manifest."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def encode_manifest(manifest: object) -> bytes:
 
 
 def check_destination(folder: Path) -> None:
-    """Replace only what holds nothing but an earlier bundle."""
+    """Refuse an output folder that holds anything but an earlier bundle."""
     with reading(folder):
         if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
             raise InputError("exists and is not a folder; choose another -o")
@@ -108,7 +108,8 @@ def write_bundle(
         files[VIEWS] = json.dumps(result.exposure, indent=1).encode() + b"\n"
     isolated = {module.name for module in result.sgt.files}
     strict = {module.name for module in result.sgt.modules if module.strict}
-    # ftrace takes no hook on a function that has no symbol, or is not in its table.
+    # A module is attachable only if the lifter took it as it is. ftrace cannot hook a function that
+    # has no symbol or is missing from its table.
     lifted = {module.name: module.lifted.module for module in result.sgt.modules}
     manifest = {
         "format": FORMAT,
@@ -207,7 +208,7 @@ class Bundle:
 
     @property
     def is_outdated(self) -> bool:
-        """Its gatekeeper refuses every doubtful access, and so can corrupt healthy work."""
+        """The first release's gatekeeper refuses every doubtful access, which can corrupt data."""
         return "reports_doubtful" not in self.manifest["policy"]
 
     @property
@@ -216,7 +217,7 @@ class Bundle:
 
     @property
     def functions(self) -> list[Any]:
-        """Those that have checks or blocks."""
+        """The functions that have checks or blocks."""
         return list(self.manifest["policy"]["functions"])
 
     def _document(self, name: str) -> Any:
@@ -230,17 +231,17 @@ class Bundle:
 
     @cached_property
     def table(self) -> Any:
-        """The gate table, as table.py describes it."""
+        """The contents of sgt.json."""
         return self._document(SGT)
 
     @property
     def rewrites(self) -> Any:
-        """By module, as listing.py describes them."""
+        """The rewritten instructions in rewrites.json, by module."""
         return self._document(REWRITES)["rewrites"]
 
     @cached_property
     def views(self) -> Any:
-        """As views_exposure.py describes them. None if no program is confined."""
+        """The contents of views.json, or None if no program is confined."""
         return self._document(VIEWS) if VIEWS in self.manifest["files"] else None
 
     @property
@@ -248,7 +249,7 @@ class Bundle:
         return list(self.views["programs"]) if self.views else []
 
     def _as_recorded(self, given: Given) -> Given:
-        """Fill in what is still where it was. A package that is there is unpacked again."""
+        """Fill in the inputs that the user left out from the manifest, if they still exist."""
         inputs = self.manifest["inputs"]
 
         def kept(key: str) -> Path | None:

@@ -42,7 +42,7 @@ def file_for(kind: str, results: Path) -> Path:
 
 
 def check_destination(file: Path, bundle: Bundle, *inputs: Path) -> None:
-    """Before the work, which can take minutes."""
+    """Refuse an unusable output file before the work starts, since that can take minutes."""
     with reading(file):
         if file.is_dir():
             raise InputError("is a folder; name a file")
@@ -105,7 +105,7 @@ def files_in(results: Path) -> Iterator[Path]:
 
 
 def read(places: Sequence[Path], bundle: Bundle) -> dict[str, dict[str, Any]]:
-    """By kind. Results for another bundle would vouch for code that they never ran."""
+    """Read results by kind. Refuse another bundle's, which would vouch for code they never ran."""
     found = {}
     for file in (file for place in places for file in files_in(place)):
         with reading(file):

@@ -14,12 +14,12 @@ from kofferdam.lifter.module import SIGNATURE_MARK
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, UnsupportedError, reading
 
-# struct module_signature. Of a PKCS#7 one, it has only that kind and the length.
+# struct module_signature. A PKCS#7 signature fills in only id_type and sig_len.
 TRAILER = struct.Struct(">2xB5xI")
 PKCS7 = 2
 CERTIFICATE = "signer.der"
-# kofferdam-ctl offers it to the kernel, to learn whether the key is trusted. It is no module, and
-# is as long as an ELF header so that the kernel gets as far as its signature.
+# kofferdam-ctl offers this signed file to the kernel, to learn whether the key is trusted. It is
+# not a module, but is long enough for an ELF header, so the kernel goes on to check its signature.
 PROBE = "signed.probe"
 PROBE_TEXT = b"Kofferdam asks whether its key is trusted.\n".ljust(128, b"\n")
 # The variable in which the kernel's own build takes a passphrase or a PIN.
@@ -28,7 +28,7 @@ TOKEN = "pkcs11:"
 
 
 def unsigned(image: bytes) -> bytes:
-    """The kernel looks only at the last signature."""
+    """Strip every signature from a module. The kernel would check only the last."""
     while image.endswith(SIGNATURE_MARK):
         end = len(image) - len(SIGNATURE_MARK) - TRAILER.size
         image = image[: max(end - TRAILER.unpack_from(image, end)[1], 0)]
@@ -45,7 +45,7 @@ class _Signer:
         return host.run("openssl", *arguments, cwd=self.folder)
 
     def take_certificate(self, path: Path) -> bytes:
-        """PEM or DER. Returns the latter, which is what mokutil takes."""
+        """Read a PEM or DER certificate, and return it as DER, which mokutil takes."""
         with reading(path):
             data = read_file(path)
         (self.folder / "given").write_bytes(data)
@@ -61,7 +61,7 @@ class _Signer:
         return (self.folder / CERTIFICATE).read_bytes()
 
     def _ways_to_key(self) -> list[tuple[str, ...]]:
-        """A token is reached by an engine, or in newer OpenSSLs by a provider."""
+        """The OpenSSL arguments to try. A token needs an engine or, in newer ones, a provider."""
         if not self.key.startswith(TOKEN):
             return [("-inkey", str(Path(self.key).absolute()))]
         ways = (
@@ -102,7 +102,7 @@ class _Signer:
 
 
 def sign_bundle(folder: Path, key: str, certificate: Path, digest: str) -> int:
-    """All or nothing. Returns how many modules are signed."""
+    """Sign every module or, on failure, none. Return how many were signed."""
     bundle = Bundle.open(folder)
     if Path.cwd().is_relative_to(folder.resolve()):
         raise InputError(f"{folder}: is the working folder, and is replaced; sign it from outside")

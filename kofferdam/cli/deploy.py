@@ -16,7 +16,7 @@ from kofferdam.support.errors import printable, reading
     "--key", required=True, metavar="KEY", help="The private key: a PEM file, or a PKCS#11 URI."
 )
 @click.option(
-    "--cert", type=PATH, required=True, metavar="CERT", help="Its certificate, as PEM or DER."
+    "--cert", type=PATH, required=True, metavar="CERT", help="The key's certificate, as PEM or DER."
 )
 @click.option(
     "--hash",
@@ -24,7 +24,7 @@ from kofferdam.support.errors import printable, reading
     type=click.Choice(["sha256", "sha384", "sha512"]),
     default="sha256",
     show_default=True,
-    help="One that the kernel has built in.",
+    help="A hash that the kernel has built in.",
 )
 def sign(bundle: Path, key: str, cert: Path, digest: str) -> None:
     """Sign every module of a bundle, for kernels that load only signed ones."""

@@ -39,7 +39,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         "--output",
         type=PATH,
         metavar="RESULTS",
-        help="Save them in this folder or .json file.",
+        help="Save the results in this folder or .json file.",
     )
     bundle = click.argument("bundle", type=PATH)
     return bundle(input_options(scripts(guest_options(LONG_RUN_SECONDS)(as_json(output(command))))))
@@ -73,7 +73,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @apply_options
 @click.option("--bochs", is_flag=True, help="Use Bochs, which enforces IBT, in place of QEMU.")
-@click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit's XML there.")
+@click.option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")
 def validate(
     bundle: Path,
     given: Given,
@@ -137,12 +137,14 @@ def validate(
     type=click.IntRange(1, 100),
     default=3,
     metavar="N",
-    help="How often to count each; the least stands. 3 by default.",
+    help="How often to count each benchmark; the lowest count is kept. 3 by default.",
 )
 @click.option(
-    "--kit", type=PATH, metavar="DIR", help="Only write what runs them on a real machine."
+    "--kit", type=PATH, metavar="DIR", help="Only write a kit that runs them on a real machine."
 )
-@click.option("--times", type=PATH, metavar="FILE", help="Only read what that has printed.")
+@click.option(
+    "--times", type=PATH, metavar="FILE", help="Only read the times that a kit has printed."
+)
 def bench(
     bundle: Path,
     given: Given,

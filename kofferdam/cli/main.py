@@ -56,7 +56,7 @@ def doctor(as_json: bool) -> None:
 @click.argument("kernel", type=PATH)
 @click.option("--elf", type=PATH, metavar="FILE", help="Write a symbolised ELF file instead.")
 @click.option(
-    "--system-map", type=PATH, metavar="FILE", help="Add what kallsyms leaves out from this."
+    "--system-map", type=PATH, metavar="FILE", help="Add the symbols that kallsyms leaves out."
 )
 def symbols(kernel: Path, elf: Path | None, system_map: Path | None) -> None:
     """Print the symbols of a kernel, or of the one in a package or root, in System.map form."""
@@ -113,9 +113,7 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     metavar="FILE",
     help="Choose gates by these results of bench or validate, or saved events. Repeatable.",
 )
-@click.option(
-    "--regroup", is_flag=True, help="Also join modules that the profile has call each other."
-)
+@click.option("--regroup", is_flag=True, help="Also group the modules that often call each other.")
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The folder to make."
 )
@@ -190,7 +188,7 @@ def vm(
     help="Saved output of kofferdam-ctl events --json, after apply --audit. Repeatable.",
 )
 @click.option(
-    "--tight", is_flag=True, help="Deny all unmade calls that can fail, and check all functions."
+    "--tight", is_flag=True, help="Deny every unused call that can fail, and check all functions."
 )
 @guest_options(600)
 @click.option(

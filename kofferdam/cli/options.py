@@ -20,7 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 class _NamedPath(click.Path):
-    """Refuses an empty word, such as an unset variable leaves. It would mean the working folder."""
+    """Refuses an empty path, as from an unset variable, which would mean the working folder."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":
@@ -68,13 +68,13 @@ def _supplement_options(command: Command) -> Command:
         "--system-map",
         type=PATH,
         metavar="FILE",
-        help="That or a debug vmlinux, if kallsyms lists no data.",
+        help="A System.map or a debug vmlinux, if kallsyms lists no data.",
     )
     return btf(system_map(command))
 
 
 def input_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as one argument, `given`."""
+    """Add the options that name the inputs, and pass them to the command as `given`."""
 
     @functools.wraps(command)
     def gather(**arguments: Any) -> None:

@@ -15,7 +15,7 @@ from kofferdam.kallsyms.compression import SIZE_LIMIT, limit_for
 from kofferdam.kallsyms.elf import LONGEST_NAME
 from kofferdam.support.errors import InputError, UnsupportedError
 
-# Above a vendor's debug package, which is the largest that there is.
+# These limits leave room for a vendor's debug package, the largest kind of input.
 TOTAL_LIMIT, MOST_ENTRIES = 32 << 30, 500_000
 BLOCK = 1 << 16
 WANTED = re.compile(
@@ -29,7 +29,7 @@ AGAIN = "copy it again, or give a .deb, an .rpm, a root folder or what collect h
 
 
 class _Member(io.RawIOBase):
-    """An entry's content, as a file."""
+    """The content of an archive entry, as a readable file."""
 
     def __init__(self, entry: Any) -> None:
         self._blocks = entry.get_blocks(BLOCK)
@@ -45,7 +45,7 @@ class _Member(io.RawIOBase):
 
 
 def is_archive(head: bytes, name: str) -> bool:
-    """A compressed one is known only by its name, since a kernel can be compressed too."""
+    """Recognise an archive. A compressed one goes by its name, as kernels are compressed too."""
     is_tar = head.startswith(b"ustar", TAR_MAGIC_AT) or re.search(r"\.(tar\.\w+|t[gx]z)$", name)
     return bool(is_tar) or head.startswith((DEB, RPM, PLAIN_CPIO))
 
@@ -61,7 +61,7 @@ def _library() -> Any:
 
 
 def _entries(archive: Any) -> Iterator[Any]:
-    """Of a .deb, those of the archive inside it."""
+    """The entries of an archive. For a .deb, the entries of its inner data.tar."""
     for entry in archive:
         if not archive.format_name.startswith(b"ar"):
             yield entry
@@ -79,7 +79,7 @@ def _inside(name: str | bytes) -> PurePosixPath:
 
 @dataclass
 class _Unpacker:
-    """It makes no link, so that nothing is written or read outside `root`."""
+    """Unpacks entries. It creates no symlink, so nothing outside `root` is written or read."""
 
     root: Path
     room: int
@@ -123,7 +123,7 @@ class _Unpacker:
 
 
 def _unpack_from(file: io.BufferedIOBase, unpacker: _Unpacker) -> bool:
-    """Returns whether more follows, as after the microcode in an initramfs."""
+    """Unpack one archive. Return whether another follows, as after an initramfs's microcode."""
     start = file.tell()
     is_plain = file.read(len(PLAIN_CPIO)) == PLAIN_CPIO
     file.seek(start)
@@ -139,7 +139,7 @@ def _unpack_from(file: io.BufferedIOBase, unpacker: _Unpacker) -> bool:
 
 
 class _Forward(io.RawIOBase):
-    """The rest of a file. The library would seek from its start."""
+    """A file from its current position, with no seek(). libarchive would seek from offset 0."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file = file

@@ -16,7 +16,7 @@ MODULE_FILE = re.compile(r"(.+)\.ko(\.(xz|zst|gz))?")
 CONFIGURATION = tuple(
     f"{top}/depmod.d" for top in ("etc", "run", "usr/local/lib", "usr/lib", "lib")
 )
-# Stands for every folder that the order does not name.
+# In depmod's search order, this word stands for every folder that the order does not name.
 REST = "built-in"
 WEAK = "weak-updates"
 # With no configuration, depmod puts `updates` first, and leaves the others to chance.
@@ -45,7 +45,10 @@ def _settings(folders: Sequence[Path]) -> Iterator[list[str]]:
 
 
 def _applies(pattern: str, release: str) -> bool:
-    """depmod takes it for a regular expression, of which only these parts are ever used."""
+    """Match an override's kernel pattern.
+
+    Of depmod's regex syntax, only what is used in practice.
+    """
     parts = re.split(r"\.?\*", pattern)
     return all(part.strip("^$").replace("\\", "") in release for part in parts)
 
@@ -63,7 +66,7 @@ class _Order:
         self.chosen = {row[0] for row in rows(folder / "modules.dep")}
 
     def rank(self, name: str, path: Path) -> tuple[bool, bool, int, bool]:
-        """`path` is from the tree's folder. The least wins."""
+        """The sort key of a module file, whose `path` is relative to the tree. The lowest wins."""
         rest = self.search.index(REST) if REST in self.search else len(self.search)
         named = (i for i, folder in enumerate(self.search) if path.is_relative_to(folder))
         overridden = name in self.overrides and path.is_relative_to(self.overrides[name])
@@ -84,15 +87,15 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _target(path: Path, folder: Path) -> Path:
-    """A link in weak-updates names its target from the root of the machine that it is on."""
+    """Resolve a symlink, such as one in weak-updates, against the root that holds the tree."""
     root = roots.root_of(folder)
     return roots.within(root, path.relative_to(root)) if root and path.is_symlink() else path
 
 
 def choose(folders: Sequence[Path], weak: Sequence[Path] = ()) -> dict[str, Path]:
-    """By name, as if the folders had been installed into the first.
+    """Choose a file for each module name, as if all folders had been installed into the first.
 
-    Those in `weak` lie in other releases' trees, and count as linked into its weak-updates.
+    The `weak` folders lie in other releases' trees, and count as linked into weak-updates.
     """
     order, found = _Order(*folders, *(folder.parent for folder in weak)), []
     for number, folder in enumerate((*folders, *weak)):

@@ -23,7 +23,7 @@ INSTALLED, SINGLE_JAR = "GHIDRA_INSTALL_DIR", "KOFFERDAM_GHIDRA_JAR"
 
 
 def _launcher() -> tuple[list[str], Path]:
-    """The command, and a file that tells one Ghidra from another."""
+    """The command that starts Ghidra, and a file that identifies this installation."""
     if folder := os.environ.get(INSTALLED):
         program = Path(folder, "support/analyzeHeadless").absolute()
         if not os.access(program, os.X_OK):
@@ -39,13 +39,13 @@ def _launcher() -> tuple[list[str], Path]:
 
 
 def run_script(image: bytes, script: str, *arguments: str, seconds: float = SECONDS) -> str:
-    """What Ghidra says. Its exit status is 0 even if the script has failed."""
+    """Run a script on a module and return Ghidra's log. Ghidra exits with 0 even if it fails."""
     with host.scratch() as folder, (folder / "log").open("w+", errors="replace") as log:
         (folder / "module.ko").write_bytes(image)
         command = [*_launcher()[0], str(folder), "project", "-import", str(folder / "module.ko")]
         command += ["-noanalysis", "-readOnly", "-scriptPath", str(SCRIPTS.resolve())]
         command += ["-postScript", script, *arguments]
-        # Its launcher starts Java as a child, so all of the group must end.
+        # Ghidra's launcher starts Java as a child, so the whole process group must be killed.
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder, process_group=0
         ) as process:

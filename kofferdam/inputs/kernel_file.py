@@ -42,7 +42,10 @@ def is_elf(path: Path) -> bool:
 
 
 def _debug_section(path: Path, build_id: str, name: str) -> bytes | None:
-    """Of a debug vmlinux, which can be too large to be read whole. None if it has no such one."""
+    """Look for a section in a debug vmlinux, which can be too large to read whole.
+
+    Return None if the section is absent, the data if it is .BTF, and otherwise empty bytes.
+    """
     try:
         with path.open("rb") as stream:
             file: Any = ELFFile(stream)
@@ -93,15 +96,15 @@ def _symbols_in(path: Path, build_id: str) -> str:
 class Build(NamedTuple):
     release: str
     build_id: str
-    # It has its own types and data symbols.
+    # The image has its own BTF and data symbols.
     is_whole: bool
     tracing_breaks_stuffing: bool
 
 
 class KernelFile:
-    """An image that is parsed, which takes seconds, only if the cache has no answer.
+    """A kernel image. Parsing takes seconds, so it happens only if the cache has no answer.
 
-    `types` and `system_map` count only if the image lacks what they have.
+    The `types` and `system_map` files are used only if the image lacks BTF or data symbols.
     """
 
     def __init__(
@@ -119,7 +122,7 @@ class KernelFile:
 
     @cached_property
     def bare(self) -> Kernel:
-        """As the image alone gives it."""
+        """The kernel as parsed from the image alone, without `types` or `system_map`."""
         with reading(self.path):
             return parse_kernel(self._data)
 

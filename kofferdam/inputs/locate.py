@@ -18,7 +18,7 @@ from kofferdam.support.errors import InputError, KofferdamError, reading, some
 UNIFIED_FOLDERS = ("boot/EFI/Linux", "boot/efi/EFI/Linux", "efi/EFI/Linux")
 # Where a unified image's kernel is put, beside the files of its initramfs.
 UNIFIED_KERNEL = "boot/vmlinuz-unified"
-# A package that is built for one release is linked into the others from these, when installed.
+# Installing a package that was built for one release links these folders into other releases.
 LINKED_FOLDERS = ("extra", "updates")
 
 
@@ -33,12 +33,12 @@ def _is_unified(path: Path) -> bool:
 
 
 def is_container(path: Path) -> bool:
-    """Is this a thing for --from, and no loose image?"""
+    """Is this a folder or an archive for --from, rather than a kernel image?"""
     return path.is_dir() or (path.is_file() and archives.is_archive(_head(path), path.name))
 
 
 def _root_for(source: Path) -> Path:
-    """Files are unpacked into the cache, under their hash."""
+    """The root folder of a --from source. A file is unpacked into the cache, under its hash."""
 
     def unpack(root: Path) -> None:
         if not _is_unified(source):
@@ -68,7 +68,7 @@ def _images(root: Path) -> Iterator[Path]:
 
 
 def _plain(image: Path) -> Path:
-    """An emulator cannot boot a unified image as it is."""
+    """The kernel inside a unified image, which an emulator cannot boot; any other image as it is."""
     return _root_for(image) / UNIFIED_KERNEL if image.is_file() and _is_unified(image) else image
 
 
@@ -83,7 +83,7 @@ def _running_kernel() -> Path:
 
 
 def _only_kernel(given: Given, tops: Sequence[Path], build_id: str | None) -> Path:
-    """`build_id` says which is meant, if there are several."""
+    """Find the one kernel in the sources. If they have several, `build_id` chooses."""
     builds: dict[str | None, Path] = {}
     unusable = None
     for image in dict.fromkeys(image for root in tops for image in _images(root)):
@@ -136,10 +136,11 @@ def _folders(given: Given, image: KernelFile) -> list[Path]:
     release, tops = image.build.release, _roots(given)
     found = [given.modules] if given.modules else []
     found += filter(None, (roots.modules_in(root, release) for root in tops))
-    # The kernel's own come first, since depmod's files are there.
+    # The kernel's own modules come first, since depmod's files are with them.
     found.sort(key=lambda folder: folder != given.modules and not (folder / "kernel").is_dir())
     if not found and not tops:
-        # Beside its boot folder, as in an unpacked package; installed; or in a unified image.
+        # Look beside the kernel's boot folder, as in an unpacked package; then on this machine;
+        # then in the unpacked unified image.
         named = (given.kernel or image.path).absolute()
         beside = (
             roots.root_of(named.parent),

@@ -14,7 +14,7 @@ MOST_LINKS = 40
 def follow(
     path: PurePosixPath, link_at: Callable[[PurePosixPath], str | None]
 ) -> PurePosixPath | None:
-    """Where a path from the root leads, as under chroot; None if its links go round."""
+    """Resolve a path as chroot would. Return None if its symlinks form a loop."""
     done, pending, links = PurePosixPath(), list(reversed(path.parts)), 0
     while pending:
         part = pending.pop()
@@ -30,7 +30,7 @@ def follow(
 
 
 def within(root: Path, name: str | Path) -> Path:
-    """The file that has this name for a program whose root that is. It need not exist."""
+    """The file that `name` means inside `root`. It need not exist."""
 
     def link_at(path: PurePosixPath) -> str | None:
         return str((root / path).readlink()) if (root / path).is_symlink() else None
@@ -39,7 +39,7 @@ def within(root: Path, name: str | Path) -> Path:
 
 
 def matching(root: Path, folder: str, glob: str) -> list[Path]:
-    """What exists of the names in a folder that match."""
+    """The existing files that match `glob` in a folder inside `root`."""
     try:
         names = sorted(path.name for path in within(root, folder).glob(glob))
         return [path for name in names if (path := within(root, f"{folder}/{name}")).exists()]
@@ -48,7 +48,7 @@ def matching(root: Path, folder: str, glob: str) -> list[Path]:
 
 
 def root_of(modules: Path) -> Path | None:
-    """For a lib/modules/RELEASE folder."""
+    """The root that holds a lib/modules/RELEASE folder, or None for any other path."""
     match = MODULES_FOLDER.fullmatch(modules.as_posix())
     return Path(match[1] or "/") if match else None
 

@@ -1,4 +1,4 @@
-"""Read what the user hands in: the module tree, the modules to isolate, and the policy."""
+"""A kernel's module tree: which file holds each module, and what the modules need and define."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Source(NamedTuple):
 class Facts(NamedTuple):
     name: str
     depends: tuple[str, ...]
-    # Without the suffixes that the compiler gives to clones.
+    # Function names, without the suffixes that the compiler gives to clones.
     functions: frozenset[str]
     imports: frozenset[str]
 
@@ -45,7 +45,7 @@ def load_module(path: Path) -> Source:
 
 
 def load_policy(*paths: Path) -> Policy:
-    """Several files are merged. Each line of the result then names its own file."""
+    """Read the policy. Several files are merged, and each line then remembers its own file."""
     contents = {}
     for path in paths:
         with reading(path):
@@ -67,7 +67,10 @@ class ModuleTree:
 
     @classmethod
     def scan(cls, folder: Path, *others: Path, weak: Sequence[Path] = ()) -> ModuleTree:
-        """`others` hold more modules of the same release, from other packages."""
+        """Index a modules folder.
+
+        `others` hold more modules of that release, from other packages.
+        """
         if not folder.is_dir():
             raise InputError(
                 f"{folder}: no such folder; --modules takes a lib/modules/RELEASE folder"
@@ -156,12 +159,12 @@ class ModuleTree:
 
     @property
     def digest(self) -> str:
-        """Of every module's name and content."""
+        """A digest of every module's name and content."""
         return cache.digest(sorted((n, self._digests[path]) for n, path in self.paths.items()))
 
     @cached_property
     def facts(self) -> dict[str, Facts]:
-        """About each module that can be read. Unpacking them all takes seconds."""
+        """The facts of each readable module. They are cached, as unpacking all takes seconds."""
         paths = sorted(path for path in self.paths.values() if path.is_relative_to(self.folder))
 
         def read() -> list[Facts | None]:

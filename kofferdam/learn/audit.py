@@ -19,7 +19,7 @@ class Member(NamedTuple):
 
     compartment: str
     entries: frozenset[str]
-    # The imports that it calls directly, and the names of all its exit gates.
+    # The imports that the module calls directly, and the names of all its exit gates.
     calls: frozenset[str]
     exits: frozenset[str]
 
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 class Argument(NamedTuple):
-    """What a register held, read as a signed number of 32 bits and of 64."""
+    """The range that an argument register held, read as a signed 32-bit and 64-bit number."""
 
     narrow: Span
     wide: Span
@@ -52,7 +52,7 @@ class Visit(NamedTuple):
 
 
 class Write(NamedTuple):
-    """By a function of a strict module, to the core's memory."""
+    """A write to the core's memory by a function of a strict module."""
 
     module: str
     function: str
@@ -69,7 +69,7 @@ class Violation(NamedTuple):
     target: str
     owner: str
     caller: str
-    # For a check or block, its line in the policy.
+    # The policy line of the check or block that was hit, or 0.
     line: int
 
     @classmethod
@@ -101,19 +101,24 @@ def read_members(bundle: Bundle) -> dict[str, Member]:
 
 @dataclass
 class Training:
-    """All that was seen. The monitor's counts are totals, so a repeated line adds nothing."""
+    """All that an audit recorded.
+
+    The monitor's counts are totals, so a repeated line adds nothing.
+    """
 
     members: Mapping[str, Member]
     programs: Collection[str] = ()
-    # By module: the imports that it called, and the compartments that it called through a pointer.
+    # Each module paired with the imports that it called, and with the compartments that it called
+    # through a pointer.
     calls: set[tuple[str, str]] = field(default_factory=set)
     pointer_calls: set[tuple[str, str]] = field(default_factory=set)
     visits: dict[tuple[str, str], Visit] = field(default_factory=dict)
-    # At the strict level. By module: whose memory the core used, and who got a protected pointer.
+    # Strict modules only. `shared` pairs a module with each function whose memory the core used,
+    # and `pointers` with each import that was passed a protected pointer.
     writes: set[Write] = field(default_factory=set)
     shared: set[tuple[str, str]] = field(default_factory=set)
     pointers: set[tuple[str, str]] = field(default_factory=set)
-    # Whose memory another compartment used, and which.
+    # A module, its function whose memory another compartment used, and that compartment.
     sharers: set[tuple[str, str, str]] = field(default_factory=set)
     # How often each function's own stores faulted.
     stores: dict[tuple[str, str], int] = field(default_factory=dict)
@@ -124,7 +129,7 @@ class Training:
     profile_is_full: bool = False
     # Observations for which the monitor had no room.
     unobserved: int = 0
-    # These two are keyed by what tells one event from another, since saved files may overlap.
+    # Saved files may overlap, so these counts are keyed by the fields that identify an event.
     _violations: dict[tuple[Violation, int, str], int] = field(default_factory=dict)
     _dropped: dict[str, int] = field(default_factory=dict)
     doubtful: set[Violation] = field(default_factory=set)
@@ -181,7 +186,7 @@ class Training:
                 raise _foreign(f"has no program {name}")
             self.callers[name].update(seen.get("modules", ()))
             for call, functions in seen.get("reached", {}).items():
-                # What is not a system call of this kernel is known only by its number.
+                # The monitor gives only a number if this kernel has no such system call.
                 if not call.isdigit():
                     self.reached[name].setdefault(call, set()).update(functions)
 

@@ -1,7 +1,7 @@
 """Choose which of a compartment's calls to deny.
 
-A list of what is allowed would not outlive a release, which renames hundreds of imports, nor a
-workload that takes another path. So what is listed is denied, and each for a reason.
+An allow-list would break with the next release, which renames hundreds of imports, or with a
+workload that takes another path. So the policy gets a deny-list, with a reason for each entry.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from kofferdam.sgt.resolve.conduct import deniable, refusal_value
 from kofferdam.sgt.rules import CORE
 from kofferdam.sgt.table import ModuleGates
 
-# What each of these lets its caller do. A name is matched without its leading underscores.
+# Powerful functions, by what they let a caller do. Names are matched without leading underscores.
 POWERS = {
     "load modules": r"request_module",
     "run programs": r"call_usermodehelper\w* | kernel_execve | fork_usermode_driver",
@@ -52,10 +52,10 @@ POWERS = {
         """,
 }
 _POWERS = {power: re.compile(names, re.VERBOSE) for power, names in POWERS.items()}
-# A module that has used a power needs these to put things back, perhaps only as it is unloaded.
+# A module that has used a powerful function needs these to undo it, perhaps only on unloading.
 RESTORES = re.compile(r"set_(memory|pages)_(rw|nx|p|wb|array_wb|encrypted)|revert_creds")
 ALLOCATES = re.compile(r"\w*(alloc|dup)\w*|(get_)?(free|zeroed)_pages?\w*")
-# Any change of workload or of release may bring these into use.
+# Common functions, which any change of workload or of release may bring into use.
 EVERYDAY = re.compile(
     r"""
       \w*(print|scanf|_log|ratelimit)\w* | (sized_)?(str|mem|kstrto|match_|utf\d|hex|bin2|seq_)\w*
@@ -66,7 +66,7 @@ EVERYDAY = re.compile(
     """,
     re.VERBOSE,
 )
-# An audit of a module that is in use already sees none of these.
+# Set-up functions. An audit that starts while a module is already in use sees none of them.
 SETS_UP = re.compile(r"(\w+_)?(register|init|create|setup|parse|mount|get_tree)(_\w+)?")
 SECTIONS = {Way.INIT: ".init.text", Way.EXIT: ".exit.text"}
 UNUSED = "Never called, and unlike all that was"
@@ -81,11 +81,11 @@ class Calls:
     made: frozenset[str]
     # Patterns for deny_calls, by the reason for them.
     denied: dict[str, list[str]]
-    # Never made, and left allowed.
+    # Calls that were never made, but stay allowed.
     spared: tuple[str, ...]
-    # Of those, the ones that --tight would deny.
+    # How many of the spared calls --tight would deny.
     refusable: int
-    # The powerful ones that were made, or that are left allowed for another reason.
+    # The powerful calls that stay allowed, because they were made or for another reason.
     powerful: tuple[str, ...]
 
 
@@ -118,7 +118,7 @@ def _untried(module: ModuleGates, training: Training) -> Iterator[str]:
 
 
 class _Habits:
-    """What a compartment's work was like: the families that it called, and what it handled."""
+    """What a compartment did in training: the function families and structures that it used."""
 
     def __init__(
         self, providers: Providers, modules: Collection[ModuleGates], training: Training
@@ -148,14 +148,15 @@ class _Habits:
         )
 
     def can_fail(self, name: str) -> bool:
-        """Is its caller ready for an error? Otherwise it would go on with a wrong result."""
+        """Is this function's caller ready for an error? If not, it would go on with a wrong result."""
         results = results_of(self.providers)
         function = results.exported(name)
         if function is None or not refusal_value(self.providers, name):
             return False
         if results.can_return_errno(function) or results.can_return_error_pointer(function):
             return True
-        # Its result may come through a pointer, as a security hook's does. Then go by its callers.
+        # The result may come from an indirect call, as with security hooks. Then go by whether the
+        # module's call sites test it.
         tests = (
             not site.is_tail and results.tested_for(results.spot(m.lifted.module, site.instruction))
             for m in self.modules
@@ -176,10 +177,10 @@ class _Habits:
 
 
 def pattern_for(name: str, allowed: Iterable[str]) -> str | None:
-    """A glob, since a plain name is an error on a kernel that lacks it.
+    """A glob that matches `name` and nothing in `allowed`, or None if there is none.
 
-    The star also covers a suffix such as _noprof. Where it would take in an allowed call, brackets
-    make a glob that means only this name.
+    A plain name would be an error on a kernel that lacks it. A trailing star also covers suffixes
+    such as _noprof. If the star would match an allowed call, brackets make an exact glob instead.
     """
     plain = re.sub(r"[^\w.$]", "?", name, flags=re.ASCII)
     exact = plain if "?" in plain else f"{plain[:-1]}[{plain[-1]}]"
@@ -195,7 +196,7 @@ def choose_calls(
     already_denied: Collection[str],
     tight: bool,
 ) -> Calls:
-    """`modules` are those of one compartment; `already_denied` is its deny_calls so far."""
+    """Choose what to deny to one compartment's `modules`, beyond its `already_denied` patterns."""
     habits = _Habits(providers, modules, training)
     (own,) = {module.compartment.name for module in modules}
 

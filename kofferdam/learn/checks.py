@@ -28,7 +28,7 @@ from kofferdam.sgt.resolve.checks_reading import positions
 from kofferdam.sgt.rules import REGISTERS
 from kofferdam.support.errors import InputError, counted, some
 
-# These say that a value is wrong. Others, such as ECHILD and EAGAIN, are steps of a protocol.
+# Errors that mean a bad argument. Others, such as ECHILD and EAGAIN, are steps of a protocol.
 BAD_VALUE = frozenset(
     {errno.EINVAL, errno.ERANGE, errno.EDOM, errno.E2BIG, errno.EOVERFLOW, errno.EOPNOTSUPP}
 )
@@ -38,7 +38,7 @@ ERROR_NAMES = {**errno.errorcode, errno.EOPNOTSUPP: "EOPNOTSUPP"}
 
 
 class Evidence(IntEnum):
-    """The most telling comes first."""
+    """Why a check is suggested, most important first."""
 
     UNCHECKED_INDEX = 0
     REJECTED = 1
@@ -82,7 +82,7 @@ def _number(name: str | int, position: int, bits: int, signed: bool, seen: Argum
     low, high = seen.wide if bits > 32 else seen.narrow
     if high < 0 and not signed and bits >= 32:
         low, high = low + (1 << bits), high + (1 << bits)
-    # The monitor's signed bounds say nothing of values that they do not hold in order.
+    # The monitor records signed bounds. If they do not fit this type, assume its whole range.
     span = Span(low, high) if least <= low <= high <= most else Span(least, most)
     return _Number(name, position, bits, signed, span)
 
@@ -122,9 +122,10 @@ def _allow(ranges: Ranges) -> dict[str, object]:
 
 
 def _own_limits(number: _Number, found: Rejection) -> dict[str, object] | None:
-    """The test that the function makes itself, if all that was seen passes it."""
+    """The keys of a check that repeats the function's own test, if all recorded values pass it."""
     ranges, (low, high) = number.ranges(found.accepted), number.seen
-    # Only the ends are known, so any of the bits in which the values between them differ was set.
+    # Only the lowest and highest values are known, so assume that any bit which varies between them
+    # was set.
     bits_seen = low | (1 << (low ^ high).bit_length()) - 1 if low >= 0 else -1
     if bits_seen & found.forbidden or not any(a <= low and high <= b for a, b in ranges):
         return None
@@ -152,7 +153,7 @@ def _guess(number: _Number, uses: Uses) -> tuple[Evidence, str, dict[str, object
 
 
 class Adviser:
-    """For the entries of one module."""
+    """Suggests checks for the entries of one module."""
 
     def __init__(self, kernel: Kernel, finder: functions.Finder, module: Module) -> None:
         self.finder, self.module = finder, module

@@ -29,7 +29,7 @@ class Workload(NamedTuple):
 
 
 def _check_destination(output: Path, machine: vm.Machine, events: Sequence[Path]) -> None:
-    """Before the work, which can take minutes."""
+    """Refuse an unusable output file before the work starts, since that can take minutes."""
     with reading(output):
         if output.is_dir():
             raise InputError("is a folder; -o takes the policy's file")

@@ -12,9 +12,9 @@ from kofferdam.sgt.policy import writer
 from kofferdam.sgt.rules import CORE, NAMED_MEMORY
 from kofferdam.support.errors import counted
 
-# As the kernel prints a place: symbol+offset/size, then any module in brackets.
+# The kernel prints an address as symbol+offset/size, followed by any module in brackets.
 OFFSET = re.compile(r"\+0x[0-9a-f]+(/0x[0-9a-f]+)?")
-# What these events tell of is in the observations too, and goes into the policy.
+# Strict-level violations with these targets are observations too, so the policy grants them.
 LEARNED = re.compile("|".join(("(heap|static|private|shared|per-cpu):.*", *NAMED_MEMORY)))
 RULE_HITS = {
     "argument": "failed a check",
@@ -23,15 +23,15 @@ RULE_HITS = {
     "block": "was called in spite of a block",
 }
 VIEW_HITS = {
-    "unreachable": "entered the unreachable",
-    "stray_call": "came by no known call to",
+    "unreachable": "entered the unreachable function",
+    "stray_call": "made a call that the kernel's call graph does not have, to",
     "stray_return": "was sent by a changed return address to",
 }
 
 
 class Flag(NamedTuple):
     message: str
-    # Lines of policy that would allow it, or guard against it. They are written commented out.
+    # Policy lines that would allow or prevent the flagged access. They are written commented out.
     remedy: tuple[str, ...] = ()
 
 

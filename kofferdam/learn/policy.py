@@ -101,7 +101,7 @@ class Learner:
     job: stages.Job
     sgt: Sgt
     tree: ModuleTree
-    # The bundle's own.
+    # The policy of the bundle that was audited.
     policy: Policy
     training: Training
     tight: bool
@@ -124,7 +124,7 @@ class Learner:
         return [module.name for module in self.sgt.files if module.name in compartment.modules]
 
     def _modules(self, compartment: Compartment) -> list[str]:
-        """The policy's globs are kept, since another release may have other modules for them."""
+        """The `modules` list. Globs are kept, since they may match more in another release."""
         patterns = _texts(self._group(compartment).modules)
         matched = {name for pattern in patterns for name in self.tree.match(pattern)}
         return patterns + [name for name in self._files(compartment) if name not in matched]
@@ -229,7 +229,7 @@ class Learner:
         flags += doubtful_flags(self.training)
         suggestions = self._suggestions()
         indexes = [s for s in suggestions if s.evidence is Evidence.UNCHECKED_INDEX]
-        # However many indexes there are, they leave room for the checks that are safe.
+        # Safe checks take their places first, however many unchecked indexes there are.
         safe = [s for s in suggestions if s.is_safe][:MAX_SUGGESTIONS]
         others = [s for s in suggestions if not s.is_safe][: max(MAX_SUGGESTIONS - len(safe), 1)]
         shown = [s for s in suggestions if s in safe or s in others]

@@ -23,15 +23,15 @@ TYPES = {"skbuff_head_cache": "sk_buff", "filp": "file", "net_namespace": "net"}
 SUFFIX = re.compile(r"_(cachep?|jar|pool)$")
 # A member that is larger than this is named by its own members.
 LARGEST_FIELD = 32
-# What these grants open cannot be told from much else.
+# Kinds of memory for which a grant cannot be narrowed, and all that it then opens.
 BROAD = {
     Memory.PAGES: "any page that is no slab and no file's, those of processes among them",
     Memory.VMALLOC: "all of vmalloc's memory, other tasks' stacks among it",
     Memory.MODULES: "the static data of every module outside",
 }
-# With this many functions seen writing something broad, others are taken to do so too.
+# If this many functions wrote a broad kind of memory, the whole module gets the grant.
 MANY_WRITERS = 4
-# A function whose stores have faulted this often has them checked.
+# A function whose stores have faulted this often is listed in checked_stores.
 HOT = 50
 
 
@@ -39,7 +39,7 @@ class Subject(NamedTuple):
     """What one grant is about."""
 
     memory: Memory
-    # A cache or a variable.
+    # The name of a slab cache or a variable.
     name: str = ""
     type: str = ""
 
@@ -111,7 +111,7 @@ class StrictLearner:
         return ""
 
     def _subject(self, write: Write) -> tuple[Subject, int]:
-        """With the offset in it."""
+        """What a write hit, and the offset within it."""
         kernel = self.kernel
         if write.memory is Memory.OBJECT:
             type_ = self._type_of(write.cache, write.object_size)
@@ -153,7 +153,10 @@ class StrictLearner:
         return keys
 
     def _writers(self, subject: Subject, writers: set[tuple[str, str]]) -> list[str]:
-        """Other work takes other paths to the same objects, so most grants are for all."""
+        """The `function` list of a grant.
+
+        Most cover whole modules, as other work takes other paths.
+        """
         functions = {function for _, function in writers}
         is_narrow = self.tight or (subject.breadth and len(functions) < MANY_WRITERS)
         if not is_narrow:

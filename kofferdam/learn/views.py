@@ -12,12 +12,13 @@ from kofferdam.sgt.policy.views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import NO_USER, Response
 from kofferdam.support.errors import counted
 
-# A check adds about a tenth to an average call, for every task. At most this share of calls pay.
+# A view's check makes an average call about a tenth slower, for every task. So at most this share
+# of all calls is checked.
 CHECKED_SHARE = 0.001
 
 
 def busiest(calls: Mapping[str, int]) -> list[str]:
-    """The fewest functions that leave only that share of the calls. None of them gives a power."""
+    """The functions to leave unchecked: the fewest that cover the other calls, bar powerful ones."""
     left, found = sum(calls.values()) * (1 - CHECKED_SHARE), []
     for name, count in sorted(calls.items(), key=lambda item: (-item[1], item[0])):
         found += [name] if left > 0 and not power_of(name) else []
@@ -26,7 +27,7 @@ def busiest(calls: Mapping[str, int]) -> list[str]:
 
 
 def _program(rules: ProgramRules, training: Training) -> Iterator[str]:
-    """A profile only grows, so that one audit can add to another."""
+    """Write a [program.NAME]. Earlier entries are kept, so that one audit can add to another."""
     yield f"[{writer.key('program', rules.name)}]"
     for key, item, default in (
         ("executable", rules.executable, ""),

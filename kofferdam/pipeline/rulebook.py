@@ -34,13 +34,13 @@ class Retrofit:
     built: Built
     rules: Rules
     policy: PolicyModule
-    # Lines for the user: about the checks and blocks, and about each compartment.
+    # Lines for the user: `report` is on checks, seals and views, and the other on each compartment.
     report: tuple[str, ...]
     conduct_report: Mapping[str, tuple[str, ...]]
     seal: SealRules
     # What views leave open to each program, if there are any.
     exposure: dict[str, Any] | None
-    # What kofferdam-ctl compares one policy with another by.
+    # The summary by which kofferdam-ctl compares two policies.
     summary: dict[str, Any]
 
 
@@ -49,7 +49,7 @@ class Rulebook:
     """A policy, with the inputs in which its names are looked up."""
 
     policy: Policy
-    # None for a merged policy, whose lines name their own files.
+    # The policy's file. None for a merged policy, whose lines name their own files.
     path: Path | None
     job: Job
     tree: ModuleTree
@@ -60,7 +60,7 @@ class Rulebook:
         return next((f" by line {line}" for line in lines), "")
 
     def trusted(self) -> tuple[str, ...]:
-        """An agent is seldom among the inputs, so a name need not be known."""
+        """The trusted modules. A security agent is seldom among the inputs, so any name will do."""
         names = []
         with reading(self.path):
             for text, line in self.policy.trusted:

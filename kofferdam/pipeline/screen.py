@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 class Attempt(NamedTuple):
     name: str
     outcome: Outcome
-    # The process that made it, and its peak MiB so far.
+    # The worker's process ID, and its peak memory so far in MiB.
     process: int
     peak: float
 
@@ -53,7 +53,7 @@ class _Worker:
         self.dependency = lru_cache(KEPT_MODULES)(lambda name: load_module(paths[name]).module)
 
     def _rewrite(self, name: str) -> tuple[Rewritten, Claim, list[str]]:
-        """The last is what is wrong with its gates for attaching."""
+        """Return the rewritten module, the verifier's claim, and any problems with attaching."""
         kernel, source = self.kernel, load_module(self.paths[name])
         needed = (other for other in source.module.depends if other in self.paths)
         providers = Providers(kernel, (source.module, *map(self.dependency, needed)), self.core)
@@ -64,7 +64,7 @@ class _Worker:
         return result, claim_for(kernel, gates, result), attached_problems(kernel, gates)
 
     def outcome(self, name: str) -> Outcome:
-        """The lifter's view of the module is freed before the verifier builds its own."""
+        """Rewrite and verify a module. The lifter's data is freed first, to save memory."""
         try:
             result, claim, when_attached = self._rewrite(name)
         except Refusal as refusal:
@@ -74,7 +74,7 @@ class _Worker:
         return Outcome(result.tactics)
 
 
-# A worker's process has one.
+# In a worker process, this holds its one _Worker.
 _workers: list[_Worker] = []
 
 
@@ -85,7 +85,7 @@ def _start(kernel: Kernel, paths: Mapping[str, Path]) -> None:
 
 
 def peak() -> float:
-    """This process's, in MiB."""
+    """This process's peak memory, in MiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

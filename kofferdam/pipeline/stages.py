@@ -54,17 +54,17 @@ CTL = "kofferdam-ctl"
 KERNEL = "vmlinux"
 TACTICS_FORMAT = 1
 REWRITES, REWRITES_FORMAT = "rewrites.json", 1
-# Steps that are not one of the two for each module.
+# Progress steps, besides the two for each module.
 FIXED_STEPS = 3
 # A large module is millions of tuples with no cycle, which the collector would go over many times.
 GC_THRESHOLD = 200_000
-# What changes where gcc finds its parts, headers and libraries.
+# Environment variables that change where gcc finds its programs, headers and libraries.
 GCC_VARIABLES = ("COMPILER_PATH", "CPATH", "C_INCLUDE_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH")
 
 
 @dataclass(frozen=True)
 class Built:
-    """All of a bundle that its rules do not change."""
+    """The parts of a bundle that do not depend on the policy's rules."""
 
     gatekeeper_identity: str
     policy_template: bytes
@@ -124,7 +124,7 @@ def toolchain() -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """What is to be isolated, and how. None of a policy's rules bear on it."""
+    """What to isolate, and how. It does not depend on the policy's rules."""
 
     image: KernelFile
     # The isolated modules and all that they depend on.
@@ -167,7 +167,10 @@ class Job:
 
 
 def _stage(kind: str, key: tuple[object, ...], compute: Callable[[Step], T], step: Step) -> T:
-    """A result from the cache reports the same steps as the run that made it."""
+    """Run a cached stage.
+
+    A cached result reports the same progress steps as the run that made it.
+    """
     taken: list[str] = []
 
     def take(title: str) -> None:
@@ -219,7 +222,7 @@ def _gate_table(job: Job, step: Step) -> Sgt:
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:
-    """`sgt` is the job's gate table, with what the policy says of its strict functions."""
+    """Build the bundle's files. `sgt` must include the policy's settings for strict functions."""
     tools = toolchain()
     routines = cache.digest([routine for _, routine in sgt.routines])
     key = tools, job.key, routines, job.sealing, job.has_views
@@ -227,7 +230,7 @@ def build(job: Job, sgt: Sgt, step: Step) -> Built:
 
 
 def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
-    # This needs only gcc, so it can have another core meanwhile.
+    # Building kofferdam-ctl needs only gcc, so it runs on another core meanwhile.
     background = ThreadPoolExecutor(1)
     ctl = background.submit(cache.stage, "ctl", (tools,), build_ctl)
     background.shutdown(wait=False)
@@ -255,7 +258,7 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
                 result = rewritten[gates.name]
                 verify_module(result.image, claim_for(kernel, gates, result))
 
-    # Building is mostly waiting for gcc.
+    # Building the monitor mostly waits for gcc, so verify in the meantime.
     with ThreadPoolExecutor(1) as beside:
         verified = beside.submit(verify)
         with reading(image.path):

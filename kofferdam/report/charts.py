@@ -16,7 +16,7 @@ class Bar(NamedTuple):
     label: str
     length: float
     is_bad: bool
-    # Where the target lies.
+    # The position of the target's mark on the bar.
     mark: float | None = None
 
 

@@ -43,13 +43,16 @@ def _invariants(bundle: Bundle, validation: Mapping[str, Any] | None) -> Mapping
 
 
 def _as_text(value: object) -> object:
-    """Escaping keeps a name from being markup, and this shows its control characters."""
+    """Make a name's control characters visible.
+
+    Jinja's escaping then keeps it from being markup.
+    """
     is_plain = isinstance(value, str) and not isinstance(value, Markup)
     return printable(str(value)) if is_plain else value
 
 
 def _inlined(name: str) -> dict[str, Markup]:
-    """The browser runs no script and no style but those with these digests."""
+    """A file's text, and its digest for the Content-Security-Policy, which allows nothing else."""
     text = (PAGE / name).read_text()
     digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
     return {"text": Markup(text), "digest": Markup(f"'sha256-{digest}'")}

@@ -11,7 +11,7 @@ from kofferdam.learn.calls import power_of
 from kofferdam.lifter.modules.crossings import Route
 from kofferdam.sgt.table import GateKind
 
-# How many imports are listed for no more than being given the core's rights.
+# How many imports are listed only because they run with the core's rights.
 RAISED_SHOWN = 10
 
 
@@ -47,7 +47,7 @@ def gates(bundle: Bundle, profile: Profile) -> Iterator[Gate]:
 
 
 def validated(coverage: Mapping[str, Any]) -> dict[tuple[str, str, str], str]:
-    """By module, direction and name. Validation says nothing of the gates that are not here."""
+    """Whether validation used each gate, by module, direction and name. Some are not counted."""
     return {
         (module, direction, name): state
         for compartment in coverage.values()
@@ -59,7 +59,7 @@ def validated(coverage: Mapping[str, Any]) -> dict[tuple[str, str, str], str]:
 
 
 def riskiest(bundle: Bundle, profile: Profile) -> list[Risk]:
-    """First the powers that the policy leaves open, then those it denies, then the busiest."""
+    """List the powerful imports that are allowed, then the denied ones, then the busiest raised."""
     imports = {
         (gate.module, gate.name): gate
         for gate in gates(bundle, profile)

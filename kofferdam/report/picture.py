@@ -22,7 +22,7 @@ class Box(NamedTuple):
     subtitle: str
     entries: int
     exits: int
-    # In the runs that were counted.
+    # How often the compartment was entered and left, in the runs that were counted.
     entered: int
     left: int
 
@@ -47,7 +47,7 @@ def _shortened(text: str) -> str:
 
 
 def _arc(rows: tuple[int, int]) -> tuple[str, tuple[float, float]]:
-    # It leaves above the middle of a box and arrives below, so that two ways do not overlap.
+    # An arc leaves above a box's middle and arrives below it, so opposite arcs do not overlap.
     start, end = rows[0] * ROW_HEIGHT + 20, rows[1] * ROW_HEIGHT + 36
     bulge = RIGHT_EDGE + min(FIRST_BULGE + BULGE_STEP * abs(rows[0] - rows[1]), WIDEST_BULGE)
     path = f"M{RIGHT_EDGE} {start} C{bulge} {start} {bulge} {end} {RIGHT_EDGE} {end}"

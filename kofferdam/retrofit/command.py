@@ -20,7 +20,7 @@ from kofferdam.sgt.tuning import Tuning
 from kofferdam.support import progress
 from kofferdam.support.errors import InputError, reading, some
 
-# Steps besides the pipeline's.
+# Progress steps, besides the pipeline's.
 OWN_STEPS = 2
 
 
@@ -38,7 +38,7 @@ def _warn_of_dependents(tree: inputs.ModuleTree, isolated: set[str]) -> None:
 
 
 def _the_rest(image: KernelFile, tree: inputs.ModuleTree, named: set[str]) -> set[str]:
-    """What `--isolate all` adds. A module that is asked for by name is still refused if need be."""
+    """The modules that `--isolate all` adds. A named module is never skipped; it gets its error."""
     obstacles = screen.obstacles(image, tree)
     _warn(f"{name} stays outside: {obstacles[name]}" for name in sorted(obstacles.keys() - named))
     return tree.paths.keys() - obstacles.keys() - named
@@ -159,7 +159,7 @@ def summary(result: rulebook.Retrofit, output: Path) -> Iterator[str]:
         yield from _describe(result, compartment)
     if lent := result.sgt.lent_keys:
         tenants = len(result.sgt.tenants)
-        yield f"Keys {lent[0]} to {lent[-1]} are lent to the busiest of {tenants} compartments"
+        yield f"Keys {lent[0]} to {lent[-1]} are shared in turns by {tenants} compartments"
     yield from result.report
     if result.sgt.compartments or result.seal.asks_for_keys:
         yield f"Kernel: sensitive sequences: {_counts(result.built.tactics[stages.KERNEL])}"

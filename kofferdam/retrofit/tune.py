@@ -18,7 +18,7 @@ from kofferdam.support.errors import InputError, reading
 
 
 def _is_results(data: bytes) -> bool:
-    """Events have a document on each line."""
+    """Tell a results file, which is one JSON document, from events, which have one on each line."""
     try:
         document: Any = json.loads(data)
     except (ValueError, RecursionError):

@@ -29,10 +29,10 @@ BLOCK = 4096  # what the smallest entry takes on disk
 # A process evicts at its first write, and again whenever it has added this share of the limit.
 EVICTION_SHARE = 64
 SEAL_SIZE = hashlib.sha256().digest_size
-# Nothing else is ever removed, should the folder turn out to be somebody's own.
+# Only files with such names are ever removed, in case the folder also holds a user's own.
 ENTRY = re.compile(r"[a-z]+-[0-9a-f]{64}")
 SOURCE_SUFFIXES = (".py", ".c", ".h", ".S", ".lds", ".json", ".sh", ".service")
-# Those whose version can change a result.
+# The libraries whose version can change a result.
 LIBRARIES = ("angr", "capstone", "iced-x86", "lz4", "lzallright", "pyelftools", "zstandard")
 
 _added: dict[Path, int] = {}
@@ -43,7 +43,7 @@ def folder() -> Path:
 
 
 def digest(*parts: object) -> str:
-    """Parts are bytes, or plain values whose repr() says all about them."""
+    """Hash the parts, which must be bytes or plain values that repr() describes completely."""
     total = hashlib.sha256()
     for part in parts:
         data = part if isinstance(part, bytes) else repr(part).encode()
@@ -61,7 +61,7 @@ def _sources() -> str:
     return digest(*parts)
 
 
-# Taken at import, when the files are still those that this process runs.
+# The digest is taken at import, when the files are still those that this process runs.
 SOURCES = _sources()
 
 

@@ -33,7 +33,7 @@ def printable(text: str) -> str:
 
 
 def some(names: Sequence[str], shown: int = 8) -> str:
-    """The first few, for a message."""
+    """Join the first few names for a message, and count the rest."""
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more
 

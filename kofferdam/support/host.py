@@ -1,4 +1,4 @@
-"""The workstation's side of things: outside programs, scratch folders and the cache."""
+"""Use the workstation: run outside programs, write files atomically, and keep cached folders."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ class Outcome(NamedTuple):
 class Check:
     line: int
     functions: tuple[Pattern, ...]
-    # A name, a position in digits, one of REGISTERS, or RETURN.
+    # The argument's name, its position in digits, one of REGISTERS, or RETURN.
     argument: Pattern
     field: Pattern | None
     offset: Number | None

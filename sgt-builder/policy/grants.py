@@ -17,7 +17,7 @@ class GrantRule(NamedTuple):
     line: int
     functions: tuple[Pattern, ...]
     memory: Memory
-    # The cache's or the variable's.
+    # The name of the cache or the variable.
     name: Pattern | None
     type: Pattern | None
     fields: tuple[Pattern, ...]

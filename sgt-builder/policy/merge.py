@@ -16,7 +16,7 @@ from kofferdam.support.errors import InputError, reading
 RULES = ("check", "block")
 TABLE_LISTS = (*RULES, "grant")
 NAMED_TABLES = ("compartment", "program")
-# Every other text is a choice, in any letter case.
+# Keys whose text is case-sensitive. Every other text is a choice, in any letter case.
 PATH_KEYS = ("executable", "cgroup")
 
 _Path = tuple[str, ...]
@@ -89,7 +89,7 @@ def _are_apart(line: int, other: int) -> bool:
 
 
 def _check_seals(policy: Policy) -> None:
-    """Within one file, exclude takes from include. No file may take from another's."""
+    """Refuse one file's seal.exclude of what another includes. Within a file, that is allowed."""
     for included in policy.seal.include:
         for excluded in policy.seal.exclude:
             one, other = (pattern.text.partition(".")[0] for pattern in (included, excluded))
@@ -102,7 +102,7 @@ def _check_seals(policy: Policy) -> None:
 
 
 def _pair(path: _Path, node: Node) -> Iterator[str]:
-    """Items from different lines stay on different lines, so that each line has one source."""
+    """Write a key and its value. Each line has one source, so items from two lines stay apart."""
     if isinstance(node.value, dict) and node.value:
         for item in node.value.values():
             yield from _pair((*path, item.key), item)
@@ -133,7 +133,7 @@ def _table(header: str, node: Node, sources: _Sources) -> Iterator[str]:
 
 
 def _write(document: Node, sources: _Sources) -> Iterator[str]:
-    """The text of a sound policy."""
+    """The lines of a merged policy that has been checked."""
     keys = _keys(document)
     yield from writer.comment(f"Merged by `kofferdam retrofit` from {', '.join(sources)}.")
     for key, node in keys.items():
@@ -144,7 +144,7 @@ def _write(document: Node, sources: _Sources) -> Iterator[str]:
                 yield from _table(f"[{writer.key(key, item.key)}]", item, sources)
         elif isinstance(node.value, dict):
             yield from _table(f"[{key}]", node, sources)
-    # The rules on one function run in this order.
+    # Keep the order of the files and their lines, since the rules on one function run in it.
     order = {file: place for place, file in enumerate(sources)}
     tables = [(key, item) for key in TABLE_LISTS if key in keys for item in _items(keys[key])]
     for key, item in sorted(tables, key=lambda pair: (order[_line(pair[1]).file], pair[1].line)):
@@ -152,7 +152,7 @@ def _write(document: Node, sources: _Sources) -> Iterator[str]:
 
 
 def _traced(written: Node, source: Node) -> Node:
-    """`written` has been read back from the text of `source`, and gets to know its lines."""
+    """Give each node of `written`, which was read back from the text of `source`, its origin."""
     value = written.value
     if isinstance(value, dict):
         value = {key: _traced(item, _keys(source).get(key, source)) for key, item in value.items()}
@@ -162,7 +162,10 @@ def _traced(written: Node, source: Node) -> Node:
 
 
 def merge_policies(files: Mapping[str, bytes]) -> Policy:
-    """The result is read from its own text, so that this text alone gives the same bundle."""
+    """Merge policy files.
+
+    The result is parsed from its own text, which so gives the same bundle.
+    """
     sources, documents = {}, []
     for name, data in files.items():
         with reading(name):
@@ -190,7 +193,10 @@ def _disagreement(one: Test, other: Test) -> str | None:
 
 
 def require_agreement(functions: Sequence[Checked]) -> None:
-    """Two files can spell one function differently, so this comes after names are looked up."""
+    """Refuse conflicting rules.
+
+    Names must be resolved first, as files can spell them differently.
+    """
     for function in functions:
         for one, other in combinations(function.tests, 2):
             if _are_apart(one.line, other.line) and (cause := _disagreement(one, other)):

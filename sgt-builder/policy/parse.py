@@ -55,7 +55,7 @@ class Group(NamedTuple):
     name: str
     modules: tuple[Pattern, ...]
     on_violation: Response = Response.KILL
-    # None allows all that its modules import.
+    # None allows every call that the compartment's modules import.
     can_call: tuple[Pattern, ...] | None = None
     deny_calls: tuple[Pattern, ...] = ()
     writable_by: tuple[Pattern, ...] = ()
@@ -66,10 +66,10 @@ class Group(NamedTuple):
     checked_stores: tuple[Pattern, ...] = ()
     # Other compartments, each with the names of what it may write.
     shared_with: tuple[tuple[Pattern, tuple[Pattern, ...]], ...] = ()
-    # Of vmlinux.
+    # The functions and variables of vmlinux that belong to the compartment.
     functions: tuple[Pattern, ...] = ()
     objects: tuple[Pattern, ...] = ()
-    # None leaves it to the policy's top level.
+    # None means the setting at the policy's top level.
     refuses_doubtful: bool | None = None
 
 
@@ -84,12 +84,12 @@ class Policy:
     grants: tuple[GrantRule, ...] = ()
     seal: SealRules = field(default_factory=SealRules)
     views: ViewRules = field(default_factory=ViewRules)
-    # For all that say nothing of their own, and for code in no compartment.
+    # The default for compartments with no setting of their own, and for code in no compartment.
     refuses_doubtful: bool = False
     outside_refuses_doubtful: bool | None = None
 
     def refusing(self, compartments: Iterable[str]) -> frozenset[str]:
-        """Those of these compartments, and CORE, whose doubtful accesses are refused."""
+        """Among these compartments and CORE, the ones whose doubtful accesses are refused."""
         own = {group.name: group.refuses_doubtful for group in self.groups}
         own[CORE] = self.outside_refuses_doubtful
         return frozenset(
@@ -212,7 +212,7 @@ def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:
 def top_level(document: Node) -> dict[str, Node]:
     keys = values.table(document, "", None)
     version = keys.get("format")
-    # A later format may have other keys, so this comes first.
+    # A later format may have other keys, so check the format before the keys.
     if version and (given := values.number(version).value) != FORMAT:
         raise wrong(version.line, f"format is {given}, but this release reads format = {FORMAT}")
     values.table(document, "", POLICY_KEYS)

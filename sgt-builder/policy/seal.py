@@ -16,10 +16,10 @@ class SealRules(NamedTuple):
     page_tables: bool = False
     # Each variable, with its writers.
     symbols: tuple[tuple[Pattern, tuple[Pattern, ...]], ...] = ()
-    # Of the known security state.
+    # Patterns that choose among the known variables of resolve/security_state.py.
     include: tuple[Pattern, ...] = ()
     exclude: tuple[Pattern, ...] = ()
-    # None if the policy does not say. They are then sealed if anything else asks for keys.
+    # None if the policy does not say. Credentials are then sealed whenever keys are in use.
     credentials: bool | None = None
 
     @property

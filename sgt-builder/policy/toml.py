@@ -1,4 +1,4 @@
-"""TOML whose keys may be in any letter case, and whose values know their line."""
+"""Read TOML whose keys may be in any letter case, and keep the line of each value."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Node(NamedTuple):
 
     value: object
     line: int
-    # Its key as it is spelled, or that of the array that it is in.
+    # The value's key as it is spelled. An item of an array has the array's key.
     key: str
 
 
@@ -165,7 +165,7 @@ class _Locator:
 
 
 def _statement(text: str, before: tuple[int, int]) -> list[_Token]:
-    """The header, or key and value, that is being read at a position, up to there."""
+    """The tokens of the header or key-value pair that contains a position, up to that position."""
     statement: list[_Token] = []
     depth = 0
     for token in _tokens(text):

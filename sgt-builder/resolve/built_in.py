@@ -18,7 +18,7 @@ from kofferdam.support.graph import reachable
 
 
 def _needed(graph: CallGraph, roots: Iterable[int]) -> set[int]:
-    """These, and all that they call by name."""
+    """The given functions, and all that they call or jump to by name."""
 
     def callees(number: int) -> Set[int]:
         if number >= graph.any or number in graph.dispatchers:
@@ -29,7 +29,7 @@ def _needed(graph: CallGraph, roots: Iterable[int]) -> set[int]:
 
 
 def _matching(pattern: Pattern, named: Mapping[str, set[int]], what: str) -> set[int]:
-    """A function's clones and cold part go with it, and so do its namesakes."""
+    """All that a pattern matches, including a function's clones, cold part and namesakes."""
     text, line = pattern
     names = fnmatch.filter(named, text)
     if not names:
@@ -41,7 +41,7 @@ def _matching(pattern: Pattern, named: Mapping[str, set[int]], what: str) -> set
 def lift_groups(
     core: CoreCode, graph: CallGraph, groups: Sequence[Group], reserved: Collection[str]
 ) -> Iterator[Lifted]:
-    """`reserved` has the functions that the monitor calls. It needs their rights left alone."""
+    """Lift each built-in compartment. None gets a `reserved` function, which the monitor calls."""
     kernel, data = core.kernel, core.kernel.between("_sdata", "_end")
     functions: dict[str, set[int]] = defaultdict(set)
     variables: dict[str, set[int]] = defaultdict(set)

@@ -21,7 +21,7 @@ from kofferdam.sgt.rules import Checked, Reading, Test
 from kofferdam.support.errors import printable, some
 
 LONGEST_CALLERS = 40
-# BTF does not say which pointers are users'. Those mostly point to one of these.
+# BTF does not mark user pointers, but most of them point to one of these types.
 UNTYPED = ("char", "void")
 INLINING = (
     "A rule covers its function's entry. Copies that the compiler inlined into other functions "
@@ -51,7 +51,7 @@ class _Target:
     applied: list[_Applied] = field(default_factory=list)
 
 
-# A line of the policy, and what is doubtful there.
+# Warnings, each with its line in the policy.
 _Doubts = list[tuple[int, str]]
 
 
@@ -143,7 +143,7 @@ def _checked(target: _Target, doubts: _Doubts) -> Checked:
 
 def _check_room(functions: Sequence[Checked]) -> None:
     tests = [test for function in functions for test in function.tests]
-    # Each thing, by the line that asks for it.
+    # For each limit: what is counted, the most that fit, and the policy line of each item.
     needs = (
         ("functions", rules.MAX_FUNCTIONS, [f.tests[0].line for f in functions]),
         (
@@ -217,7 +217,7 @@ def resolve_checks(kernel: Kernel, policy: Policy, index: ModuleIndex) -> Resolv
     if not in_order:
         return Resolved()
     finder = Finder(kernel, index)
-    # By place, because a function can have several names.
+    # Targets are keyed by address, because a function can have several names.
     targets: dict[tuple[Owner, Place], _Target] = {}
     doubts: _Doubts = []
     for rule in in_order:

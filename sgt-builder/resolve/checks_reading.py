@@ -28,10 +28,10 @@ class _Cursor:
     subject: str
     type: CType | None
     position: int | None
-    # Where the pointers are that lead here from the argument; None while still in the argument.
+    # The offsets of the pointers that lead here from the argument; None while still inside it.
     offsets: tuple[int, ...] | None = None
     bit: int = 0
-    # Its width, if it is a bit field.
+    # The value's width if it is a bit field, and otherwise 0.
     bits: int = 0
     # What the argument points to, once that has been followed.
     pointee: CType | None = None

@@ -1,4 +1,4 @@
-"""Hold the numbers of a rule against their types: what it allows, and what it returns."""
+"""Check a rule's numbers against their C types: what it allows, and what it returns."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _choices(result: CType) -> str:
 
 
 def refusal(function: Function, rule: Check | Block) -> tuple[int, str | None]:
-    """What the caller of a refused function gets, and a doubt about that."""
+    """What the caller of a refused function gets, and any warning about that value."""
     outcome, key = rule.outcome, "otherwise" if isinstance(rule, Check) else "returns"
     if function.signature is None:
         doubt = f"{function.why_untyped}; with no {key}, its caller gets 0, which may mean success"

@@ -1,4 +1,4 @@
-"""Look up what each compartment may call, and what follows when it does wrong."""
+"""Resolve each compartment's policy: what it may call, and the response to a violation."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ __all__ = ["ResolvedConduct", "deniable", "refusal_value", "resolve_conduct"]
 class ResolvedConduct(NamedTuple):
     conduct: Mapping[str, Conduct]
     warnings: tuple[str, ...]
-    # Lines about each compartment.
+    # Lines for the user about each compartment.
     report: Mapping[str, tuple[str, ...]]
 
 
@@ -66,7 +66,7 @@ class _World:
         return self.homes.get(provider.name, CORE) if provider else CORE
 
     def addresses(self, function: str) -> set[int]:
-        """From _stext. Static functions can share a name, and then it means them all."""
+        """A function's offsets from _stext. A name that static functions share means them all."""
         kernel = self.providers.kernel
         exported = self.providers.core_function(function)
         found = (exported,) if exported else kernel.addresses(function)
@@ -90,7 +90,7 @@ class _World:
 
 
 class _Resolver:
-    """One compartment's rules."""
+    """Resolves the policy of one compartment."""
 
     def __init__(self, world: _World, group: Group) -> None:
         self.world, self.group, self.providers = world, group, world.providers
@@ -264,14 +264,14 @@ class _Resolver:
 def resolve_conduct(
     providers: Providers, sgt: Sgt, policy: Policy, index: ModuleIndex | None = None
 ) -> ResolvedConduct:
-    """With `index`, functions of modules that are not in the bundle are known to be real."""
+    """Resolve every compartment. With `index`, a rule may name functions of modules outside."""
     world = _World(providers, sgt, policy, index)
     conduct, report = {}, {}
     warnings: list[str] = []
     room = MAX_CALLABLE
     for group in policy.groups:
         resolver = _Resolver(world, group)
-        # One with no module is looked up too, so that its typos are found.
+        # A compartment with no module is resolved too, so that its typos are found.
         found = resolver.resolve()
         if not resolver.modules:
             continue

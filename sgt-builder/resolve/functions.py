@@ -46,12 +46,12 @@ class Symbol(NamedTuple):
     owner: Owner
     name: str
     place: Place
-    # Its number among the functions of this name in its owner, from 1; 0 if it is the only one.
+    # The function's number among those of this name in its owner, from 1; 0 if it is the only one.
     rank: int
 
     @property
     def label(self) -> str:
-        """How a policy names it beyond doubt."""
+        """The name that identifies this function unambiguously in a policy."""
         return f"{self.owner.name}:{self.name}" + (f"#{self.rank}" if self.rank else "")
 
     @property
@@ -68,7 +68,7 @@ class Function(NamedTuple):
     site: Site
     signature: Signature | None
     slots: int
-    # Copies that the compiler made of it, which a rule on it does not cover.
+    # The compiler's clones of the function, which a rule on it does not cover.
     clones: tuple[Symbol, ...]
 
     @property
@@ -99,7 +99,7 @@ def _symbols(owner: Owner, source_name: str) -> list[Symbol]:
 
 
 def _signature(symbol: Symbol, site: Site) -> Signature | None:
-    """BTF has no addresses, so among namesakes it does not say whose prototype it gives."""
+    """The function's prototype, if certain. BTF has no addresses to tell namesakes apart by."""
     btf = symbol.owner.btf
     if btf is None or symbol.is_clone or symbol.rank:
         return None

@@ -64,12 +64,12 @@ def stem(name: str) -> str:
 
 
 def is_declared(btf: Btf, name: str) -> bool:
-    """BTF gives a function in assembly as void f(void), whatever it takes and returns."""
+    """Has BTF a real prototype? It gives every assembly function as void f(void)."""
     return any(p.argument_sizes or p.return_size for p in btf.prototypes(name))
 
 
 def _refuse_loop(code: Iterable[Instruction], start: range) -> None:
-    """A kprobe cannot tell a jump back to its place from a new call."""
+    """Refuse a function that jumps back to its start, which a kprobe would take for a new call."""
     if any(
         not x86.is_call(op) and op.near_branch_target in start
         for op in code
@@ -83,7 +83,7 @@ def _whole(name: str) -> str:
 
 
 class Vmlinux:
-    """Its places are addresses, in a section numbered 0."""
+    """The functions of vmlinux. Each Place has section 0, and an address for its offset."""
 
     name, build_id = VMLINUX, ""
 
@@ -226,7 +226,7 @@ class ModuleCode:
 
     @cached_property
     def _code(self) -> Code | None:
-        """A module that cannot be isolated can still have rules."""
+        """The decoded module, or None. A module that cannot be decoded can still have rules."""
         try:
             return decode_module(self.module)
         except UnsupportedError:

@@ -11,7 +11,7 @@ from kofferdam.lifter.modules.returns import Shows, results_of
 from kofferdam.lifter.modules.signatures import Returns, Signature, signatures
 from kofferdam.sgt.table import ExitGate, ModuleGates
 
-# Why each of these is always made. A name is matched without its leading underscores.
+# Functions that are never refused, by reason. Names are matched without leading underscores.
 VITAL = {
     "takes or releases a lock, or marks a critical section": r"""
           (?!\w*_lock_file)(\w+_)?(un|try)?lock(_\w+)? | (raw_)?spin_\w+ | queued_\w+_slowpath
@@ -56,7 +56,7 @@ VITAL = {
         """,
 }
 _VITAL = {reason: re.compile(names, re.VERBOSE) for reason, names in VITAL.items()}
-# These return how much was left undone, so 0 would be taken for success.
+# Functions that return how many bytes were left undone, so that 0 would mean success.
 COUNTS_FAILURES = re.compile(r"_*(copy_(from|to)|clear)_user")
 
 
@@ -67,7 +67,7 @@ def _signatures(providers: Providers, name: str) -> tuple[Signature, ...]:
 
 
 def _returns(providers: Providers, name: str) -> Returns | None:
-    """Static functions can share an export's name. If they disagree, its type is unknown."""
+    """What kind of result a function has, or None if its static namesakes disagree."""
     kinds = {signature.returns for signature in _signatures(providers, name)}
     return kinds.pop() if len(kinds) == 1 else None
 
@@ -129,7 +129,7 @@ def refusal_value(providers: Providers, name: str) -> int:
 
 
 def gate_refusal(providers: Providers, module: ModuleGates, gate: ExitGate) -> int:
-    """Like `refusal_value`, but for a pointer the callers' own tests count for more."""
+    """Like `refusal_value`, but a pointer result follows what the call sites test for."""
     if _returns(providers, gate.name) is Returns.POINTER:
         results = results_of(providers)
         calls = (site.instruction for site in gate.sites if not site.is_tail)

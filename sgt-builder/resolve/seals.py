@@ -24,7 +24,8 @@ from kofferdam.sgt.resolve.security_state import BUSY, KNOWN, State
 from kofferdam.sgt.rules import Seal
 from kofferdam.support.graph import reachable
 
-# The CPU or the monitor writes these where no fault can be taken, or they have a key of their own.
+# Suffixes of variables that cannot be sealed: the CPU or the monitor writes them where no fault can
+# be taken, or they have a key of their own.
 UNSEALABLE = ("_pgt", "_pgts", "idt_table", "in_suspend", "saved_context")
 
 
@@ -45,7 +46,7 @@ class _Resolver:
 
     @cached_property
     def functions(self) -> dict[str, list[int]]:
-        """With its clones and its cold parts."""
+        """The addresses of each function of vmlinux, including its clones and cold parts."""
         found: dict[str, list[int]] = {}
         for address, _, name in self.kernel.symbols:
             if address in self.kernel.text and not name.startswith(PREFIX_SYMBOLS):
@@ -57,7 +58,10 @@ class _Resolver:
         return {export.address for export in self.kernel.exports.values()}
 
     def code_of(self, names: Iterable[str]) -> tuple[range, ...]:
-        """A function that ends in a jump has left the stack, so its private callee counts too."""
+        """The code of these writers, and of the unexported functions that they tail-call.
+
+        A function that ends in a jump has left the stack, so the monitor sees only its callee.
+        """
         kernel = self.kernel
 
         def tail_callees(address: int) -> set[int]:
@@ -82,7 +86,7 @@ class _Resolver:
         return Seal(name, self._from_text(span), self.code_of(writers))
 
     def spans(self, state: State) -> Iterator[range]:
-        """None if this kernel lacks it or one of its writers, or has made it read-only."""
+        """A variable's addresses; none if it is read-only, or it or a writer is not in this kernel."""
         kernel = self.kernel
         variable, _, member = state.name.partition(".")
         field = kernel.btf.field(variable, member) if member else None

@@ -19,8 +19,8 @@ class State(NamedTuple):
     # A variable, or a member of one whose structure has its name.
     name: str
     writers: tuple[str, ...]
-    # Sealed unless its page holds one of BUSY. The others are by default only if that page is
-    # known to be seldom written, since each write to it is a fault.
+    # If true, the variable is sealed unless its page holds one of BUSY. If false, it is sealed by
+    # default only on a page that is known to be seldom written, since each write there faults.
     is_always_sealed: bool = False
 
 

@@ -33,7 +33,7 @@ def _refused(test: Test, reading: Reading) -> Iterator[tuple[int, int]]:
         start = max(start, high + 1)
     if allowed and start < WORD:
         yield start, WORD - 1
-    # A number above the one with all the allowed bits must have another, unless it is negative.
+    # A number larger than the mask of allowed bits has a forbidden bit, unless it is negative.
     bits = reading.bits or 8 * reading.size
     largest = ~test.forbidden % (1 << bits)
     if test.forbidden and not (reading.signed and largest >> (bits - 1)):
@@ -41,7 +41,7 @@ def _refused(test: Test, reading: Reading) -> Iterator[tuple[int, int]]:
 
 
 def _rule(function: Checked, test: Test, origin: str, kernel_build: str) -> dict[str, Any]:
-    """JSON's numbers have no room for 64 bits, so those are strings in hex."""
+    """Summarise a check or block. JSON numbers cannot hold 64 bits, so those are hex strings."""
     rule: dict[str, Any] = {
         "kind": "check" if test.reading else "block",
         "module": function.module,
@@ -64,7 +64,7 @@ def _rule(function: Checked, test: Test, origin: str, kernel_build: str) -> dict
 
 
 def _limits(policy: Policy, sgt: Sgt, rules: Rules) -> _Lists:
-    """Each title says what it means for a name to go from its list."""
+    """Lists of restrictions. Each title says what it means when a name leaves its list."""
     conduct = rules.conduct.items()
     yield "no longer isolated", [module.name for module in sgt.modules]
     yield "no longer strict", [item.name for item in sgt.compartments if item.level]
@@ -91,7 +91,7 @@ def _limits(policy: Policy, sgt: Sgt, rules: Rules) -> _Lists:
 
 
 def _permissions(policy: Policy, sgt: Sgt, rules: Rules) -> _Lists:
-    """Each title says what it means for a name to come into its list."""
+    """Lists of permissions. Each title says what it means when a name joins its list."""
     yield "newly trusted", list(rules.trusted)
     for name in (compartment.name for compartment in sgt.compartments):
         own = rules.conduct.get(name)

@@ -1,4 +1,4 @@
-"""Look up a policy's programs, and class vmlinux's functions for each of their system calls."""
+"""Resolve a policy's programs, and classify vmlinux's functions for each of their system calls."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ NEEDED = (
     "__tracepoint_sched_process_exec",
     "__tracepoint_cgroup_attach_task",
 )
-# `current` changes within the first, and the second's callees run with no per-CPU data.
+# Never hooked: `current` changes inside __switch_to, and machine_kexec's callees run with no
+# per-CPU data.
 SWITCH, KEXEC = "__switch_to", "machine_kexec"
 INT_SIZE = 4
 GRAVE = re.compile(
@@ -38,19 +39,20 @@ GRAVE = re.compile(
 
 
 class Trait(IntFlag):
-    """Of a function. The numbers are the monitor's."""
+    """The flags of a function. The monitor uses the same names and numbers."""
 
-    # Any system call can reach it.
+    # Any system call can reach the function.
     COMMON = 1
     UNCHECKED = 2
-    # Code that is written at run time calls it, from anywhere.
+    # Code that is written at run time calls the function, from anywhere.
     PATCHED_IN = 4
     CALLS_POINTERS = 8
-    # If it is refused, its caller gets -EPERM; and otherwise 0.
+    # If the function is refused, its caller gets -EPERM rather than 0.
     RETURNS_ERRORS = 16
-    # A module may call it only where the profile has it.
+    # A sensitive function, which a module may call only where the profile has it.
     GRAVE = 32
-    # It is called through pointers and leaves for a grave function, whose caller that hides.
+    # The function is called through pointers and tail-calls a sensitive one, which hides the
+    # caller.
     JUMPS_TO_GRAVE = 64
 
 
@@ -63,7 +65,7 @@ class MonitorCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """All that views need and no policy changes."""
+    """The part of the views that does not depend on the policy."""
 
     graph: CallGraph
     possible: Possible
@@ -81,7 +83,7 @@ class Layout:
 class Program(NamedTuple):
     rules: ProgramRules
     modules: tuple[str, ...]
-    # What those can call, and what they make reachable besides that which is common.
+    # The functions that the modules import, and all that those reach beyond the common ones.
     callable: frozenset[int]
     lent: frozenset[int]
     reached: Mapping[int, frozenset[int]]
@@ -107,7 +109,7 @@ def check_views(kernel: Kernel) -> None:
 
 
 def _returns_errors(kernel: Kernel, address: int) -> bool:
-    """Unless it is known to give a pointer or a truth value."""
+    """Assume that a function can return an errno, unless it returns a pointer or a small integer."""
     btf = kernel.btf
     types = btf.function_types(kernel.symbol_at(address).name.partition(".")[0])
     results = (btf.describe(btf.resolved(btf.parts(found)[0])) for found in types)
@@ -115,7 +117,7 @@ def _returns_errors(kernel: Kernel, address: int) -> bool:
 
 
 def _grave(kernel: Kernel, graph: CallGraph) -> set[int]:
-    """Not their helpers that have like names, and are only ever called through pointers."""
+    """The sensitive functions, without the similarly named helpers that only pointers lead to."""
     named = {graph.at(export.address) for export in kernel.exports.values()}
     named.update(*(function.calls | function.jumps for function in graph.functions))
     addresses = (s.address for s in kernel.symbols if GRAVE.fullmatch(s.name))
@@ -162,14 +164,17 @@ class _Resolver:
         self.absent: set[str] = set()
 
     def functions(self, patterns: Iterable[Pattern]) -> frozenset[int]:
-        """A profile from another build of the kernel has names that this one lacks."""
+        """Look up functions.
+
+        A profile from another build of the kernel may name some that are absent.
+        """
         names = {pattern.text for pattern in patterns}
         self.unknown |= names - self.numbers.keys()
         return frozenset(number for name in names for number in self.numbers.get(name, ()))
 
     def _call(self, pattern: Pattern) -> int:
         name = pattern.text.lower()
-        # The kernel has its own names for a few.
+        # The kernel names a few system calls differently, such as newstat.
         for candidate in (name, f"new{name}"):
             if candidate in self.calls:
                 return self.calls[candidate]

@@ -23,7 +23,10 @@ class _Scale:
         return sum(self.graph.functions[n].instructions for n in nodes if n < self.graph.any)
 
     def _with_unhooked(self, functions: frozenset[int]) -> set[int]:
-        """A profile cannot see a function with no site, so all that these name count as reached."""
+        """Add the callees that have no ftrace site.
+
+        A profile cannot see them, so they count too.
+        """
         every = self.graph.functions
         return reachable(functions, lambda n: (every[n].calls | every[n].jumps) & self.unhooked)
 

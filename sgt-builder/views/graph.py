@@ -9,7 +9,7 @@ from kofferdam.lifter.vmlinux.callgraph import CallGraph
 from kofferdam.sgt.rules import OUTSIDE_CALLS
 from kofferdam.support.graph import reachable
 
-# It sets its own number aside, and so ends as if it were no system call.
+# This system call resets its own number, and so ends as if it were outside any system call.
 FORGETS_NUMBER = "rt_sigreturn"
 
 
@@ -38,7 +38,7 @@ def possible(graph: CallGraph, roots: Collection[int]) -> Possible:
 
 
 def after_jumps(graph: CallGraph, nodes: Iterable[int]) -> set[int]:
-    """These, with all that their functions lead to by direct and indirect jumps."""
+    """The given nodes, and all that their functions lead to by direct and indirect jumps."""
     return reachable(set(nodes), lambda n: graph.functions[n].jumps if n < graph.any else set())
 
 

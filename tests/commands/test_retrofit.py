@@ -181,7 +181,7 @@ def test_all_takes_each_module_that_can_be_isolated(oldest, tmp_path):
     options = ("--kernel", oldest.vmlinuz, "--modules", tree, "--policy", tmp_path / "policy")
     result = kofferdam("retrofit", *options, "--isolate", "all", "-o", tmp_path / "bundle")
     assert (result.returncode, result.stdout.count("(borrows a key)")) == (0, 12), result.stderr
-    assert "Keys 6 to 14 are lent to the busiest of 12 compartments" in result.stdout
+    assert "Keys 6 to 14 are shared in turns by 12 compartments" in result.stdout
     assert re.findall(r"(\w+) stays outside", result.stderr) == ["damaged", "kvm", "vfat"]
     assert "line 3 of the policy: zz* matches no module" in result.stderr
 

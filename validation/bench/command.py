@@ -26,12 +26,12 @@ from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.workloads.catalog import Needs
 
 PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
-# For each operation, by how many faults two undisturbed rounds may differ.
+# By how many faults for each operation two undisturbed rounds may differ.
 STRAY_FAULTS = 0.05
 
 
 def _windows_in(rounds: int) -> int:
-    """bench.sh makes one to warm up, and then a small one and a large one in each round."""
+    """Count bench.sh's windows: one to warm up, then a small and a large one in each round."""
     return 1 + 2 * rounds
 
 

@@ -36,11 +36,11 @@ int qemu_plugin_version = QEMU_RELEASE >= 900 ? 2 : 1;
 enum {
 	FOLLOWS_PKRS_WRITE = 1,
 	LOADS_CR3 = 2,
-	/* No block, but one stop of the CPUs, whose `runs` are the instructions that it took. */
+	/* The row is for one stop of the CPUs, and `runs` is how many instructions that took. */
 	IS_STOP = 4,
 };
 
-/* As it is written out. A row of zeros ends a window. */
+/* A row of the output. A row of zeros ends a window. */
 struct row {
 	uint64_t address, runs;
 	uint32_t instructions, flags;

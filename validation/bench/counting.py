@@ -19,16 +19,16 @@ from kofferdam.support.errors import UnsupportedError
 from kofferdam.validation.guests import qemu
 from kofferdam.validation.guests.guest import Guest
 
-# See counter.c.
+# A row of the plugin's output, and its flags, as counter.c writes them.
 ROW = struct.Struct("<QQII")
 FOLLOWS_PKRS_WRITE, LOADS_CR3, IS_STOP = 1, 2, 4
 EXCEPTION_ENTRY = "asm_exc_"
 KERNEL_HALF = 1 << 63
 KERNEL, USER = "vmlinux", "user space"
-# The same addresses and the same work on every boot. Some kernels would write their static data
-# each time that a real-time server wakes, to limit its share.
+# These options give the same addresses and the same work on every boot. Without the last, some
+# kernels write their static data whenever a real-time server wakes, to limit its share.
 KERNEL_OPTIONS = "nokaslr norandmaps sysctl.kernel.sched_rt_runtime_us=-1"
-# With none, a card's interrupt would always land in the driver that has just kicked it.
+# With no delay, a card's interrupt would always land in the driver that has just kicked it.
 CARD_DELAY_INSTRUCTIONS = 5000
 
 
@@ -93,7 +93,7 @@ def stops(window: list[Block]) -> list[int]:
 
 
 class Symbols:
-    """Of a guest that has no KASLR. `files` has the module that it has loaded under each name."""
+    """The symbols of a guest without KASLR. `files` has the file of each loaded module."""
 
     def __init__(self, guest: Guest, kernel: Kernel, files: Mapping[str, Path]) -> None:
         listing = guest.run("cd /sys/module; grep -H . */sections/.*text* || true")
@@ -127,7 +127,7 @@ class Symbols:
 
 @dataclass
 class Counts:
-    """Of one window, or of one operation."""
+    """The counts of one window, or of one operation."""
 
     totals: Counter[str] = field(default_factory=Counter)
     instructions: Counter[Function] = field(default_factory=Counter)

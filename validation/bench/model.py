@@ -9,7 +9,7 @@ from typing import Any
 from kofferdam.rewriter.abi import GATEKEEPER
 from kofferdam.validation.bench.counting import Counts, Function
 
-# In cycles. The second and the third are from the BULKHEAD paper.
+# Prices in cycles. Those of a PKRS write and an address-space switch are the BULKHEAD paper's.
 PRICES = {"instructions": 1, "pkrs_writes": 185, "address_space_switches": 300, "faults": 1000}
 ASSUMPTIONS = (
     "This is a model, and no measurement of time: counts from an emulator, at fixed prices.",
@@ -45,7 +45,7 @@ def _largest(amounts: Counter[Function], operations: int, key: str) -> Iterator[
 
 
 def profile(stock: Counts, retrofit: Counts, operations: int) -> dict[str, Any]:
-    """For one operation. The causes add up to all the cycles that the retrofit adds."""
+    """Break down one operation's added cycles. The causes sum to all that the retrofit adds."""
     added = retrofit.instructions.copy()
     added.subtract(stock.instructions)
     causes = dict.fromkeys(("gates", "monitor", "other_code"), 0)
@@ -68,7 +68,7 @@ def profile(stock: Counts, retrofit: Counts, operations: int) -> dict[str, Any]:
 
 
 def own_instructions(row: Mapping[str, Any]) -> float:
-    """Those of the gates and the monitor, which vary less than all that an operation adds."""
+    """The instructions of the gates and the monitor, which vary less than the total added."""
     return float(sum(row["profile"]["added_cycles"][cause] for cause in ("gates", "monitor")))
 
 

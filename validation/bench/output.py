@@ -33,7 +33,7 @@ def is_over(row: Row) -> bool:
 
 
 def caption(document: Row) -> list[str]:
-    """What the figures are. Every display of them has this."""
+    """The lines that say how the figures were obtained. Every display of them shows these."""
     if document["method"] == "model":
         return list(document["assumptions"])
     machine = document["machine"]
@@ -50,7 +50,7 @@ def percent(value: float) -> str:
 
 
 def figures(row: Row) -> dict[str, str]:
-    """By column."""
+    """A benchmark's figures, by column title."""
     before, after = row["stock"], row["retrofit"]
     if "nanoseconds" in before:
         spread = "{nanoseconds:,.0f} ({least:,.0f} to {most:,.0f})"

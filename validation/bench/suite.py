@@ -18,14 +18,14 @@ from kofferdam.validation.workloads.catalog import Needs, scripts_by_name
 
 MEASURE = Path(__file__).with_name("measure.c")
 SYSTEM, MODULES, APPLICATIONS, OWN = "system", "modules", "applications", "own"
-# In percent of the stock kernel's cycles, at the guarded level.
+# Overhead targets at the guarded level, in percent of the stock kernel's cycles.
 TARGETS = {SYSTEM: 1, APPLICATIONS: 5, "append": 6, "packet": 10, "fork": 4, "exec": 4, "fault": 4}
-# With sealed page tables these are the BULKHEAD paper's figures, and nothing else has a target.
+# With sealed page tables only these have a target, which is the BULKHEAD paper's figure.
 SEALED_TARGETS = {"fork": 27, "fault": 40}
 
 
 class Stage(NamedTuple):
-    """What a set_up function of bench.sh takes."""
+    """What one of the set_up functions in bench.sh needs."""
 
     needs: Needs = Needs()
     programs: tuple[str, ...] = ()
@@ -45,18 +45,18 @@ class Benchmark(NamedTuple):
     name: str
     title: str
     group: str
-    # For the shell, with the count in $n.
+    # A shell command, which finds its count in $n.
     command: str
     # Two runs, with these counts, give the cost of one operation.
     counts: tuple[int, int]
     stages: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
-    # It is run only if the bundle isolates this module.
+    # The benchmark runs only if the bundle isolates this module.
     only_for: str = ""
     script: Path | None = None
 
     def describe(self, bundle: Bundle, stock: float, retrofit: float) -> dict[str, Any]:
-        """What counted and timed results have in common. The strict level has no targets."""
+        """The fields that counted and timed results share. The strict level has no targets."""
         is_strict = any(module["strict"] for module in bundle.manifest["modules"].values())
         targets = SEALED_TARGETS if bundle.manifest["policy"]["page_tables"] else TARGETS
         target = None if is_strict else targets.get(self.name, targets.get(self.group))
@@ -155,7 +155,7 @@ def own_benchmark(name: str, script: Path | None = None) -> Benchmark:
 def choose(
     machine: Machine, only: Sequence[str], scripts: Sequence[Path]
 ) -> tuple[list[Benchmark], dict[str, str]]:
-    """Those that can run, and why each other one that was asked for cannot."""
+    """The benchmarks that can run, and the reason for each requested one that cannot."""
     own = scripts_by_name(scripts, {item.name for item in BENCHMARKS})
     known = [*BENCHMARKS, *map(own_benchmark, own, own.values())]
     patterns = [pattern for items in only for pattern in items.split(",")]

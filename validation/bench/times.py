@@ -34,7 +34,10 @@ def make_kit(bundle: Bundle, benchmarks: Sequence[Benchmark], folder: Path) -> N
 
 
 def _slopes(windows: Sequence[Window], benchmark: Benchmark) -> list[float]:
-    """The first window is for warming up. A user's script runs once, whatever the count."""
+    """Nanoseconds for each operation, in each round.
+
+    A user's script runs once, whatever the count.
+    """
     return [
         (long - short) / (1 if benchmark.group == OWN else many - few)
         for (few, short), (many, long) in zip(windows[1::2], windows[2::2], strict=True)

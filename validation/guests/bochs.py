@@ -22,7 +22,8 @@ from kofferdam.validation.guests.guest import (
 )
 from kofferdam.validation.guests.initramfs import SOURCES, Initramfs
 
-# Older releases have no CPU model with PKS. It runs on its own libraries, whatever the host's are.
+# Older Bochs releases have no CPU model with PKS. Bochs runs on this suite's libraries, not on the
+# host's.
 SUITE = "trixie"
 PACKAGES = (
     "bochs",

@@ -81,7 +81,7 @@ class Archive:
         return max(matches, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
 
     def _has(self, package: str) -> bool:
-        """Backports keep an old kernel's image after its other packages have gone."""
+        """Is the package available? Backports keep a kernel's image after its other packages go."""
         return "Candidate: (none)" not in self._apt("apt-cache", "policy", package)
 
     def closure(self, packages: Iterable[str], wanted: Callable[[str], object]) -> list[str]:

@@ -134,7 +134,7 @@ def emulator(
     env: Mapping[str, str] | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run an emulator, which is handed `sockets`, for as long as the block lasts."""
-    # It must not outlive us even if we are killed.
+    # The emulator must not outlive this process, even if that is killed.
     wrapper = (host.require("setpriv"), "--pdeathsig", "KILL")
     with (folder / EMULATOR_LOG).open("wb") as log:
         process = subprocess.Popen(

@@ -19,7 +19,7 @@ from kofferdam.support.errors import UnsupportedError, reading
 SOURCES = host.PACKAGE / "validation/guests"
 WORKLOADS = host.PACKAGE / "validation/workloads/scripts"
 FOLDERS = ("dev", "mnt", "out", "proc", "root", "run", "sys", "tmp", "var/run")
-# Used where the host has them, in place of busybox's smaller versions.
+# Tools that replace busybox's smaller versions, if the host has them.
 OPTIONAL_TOOLS = ("ip", "nft", "mkfs.vfat", "fsck.vfat")
 KMOD_NAMES = ("insmod", "lsmod", "modinfo", "modprobe", "rmmod")
 
@@ -30,7 +30,7 @@ def _compiled(source: Path) -> bytes:
 
 
 def _module_indexes(release: str, modules: dict[str, Path]) -> Path:
-    """depmod's files for exactly these modules. It takes seconds, so they are cached."""
+    """depmod's files for exactly these modules. They take seconds to make, so they are cached."""
 
     def index(folder: Path) -> None:
         with host.scratch() as root:
@@ -108,7 +108,7 @@ class Initramfs:
             self.copy(path, f"lib/modules/{release}/{name}")
 
     def write(self, destination: Path) -> None:
-        """In cpio's `newc` format."""
+        """Write the archive, in cpio's `newc` format."""
         with destination.open("wb") as out:
             entries = [*self._entries.items(), ("TRAILER!!!", (0, b""))]
             for number, (name, (mode, content)) in enumerate(entries, 1):

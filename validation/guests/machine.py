@@ -1,4 +1,4 @@
-"""`kofferdam vm`: boot a bundle's kernel, with or without the bundle, and run a command."""
+"""A bundle with its stock kernel: build a guest's root for it, and apply it in the guest."""
 
 from __future__ import annotations
 
@@ -45,9 +45,9 @@ class Setting(NamedTuple):
 
 
 def violations_in(events: Iterable[Mapping[str, Any]]) -> list[str]:
-    """One line for each, but for doubtful accesses that were allowed.
+    """Describe each violation in a line, except for doubtful accesses that were allowed.
 
-    Events that were dropped may have been violations too.
+    Dropped events get a line too, since they may have been violations.
     """
     return [
         f"{event['count']} events were dropped"
@@ -60,7 +60,7 @@ def violations_in(events: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def violations_of(guest: Guest, events: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Doubtful events can overwrite each other, but the guest's counter misses no violation."""
+    """The guest's violations. Its counter decides, as doubtful events alone can cause drops."""
     status = json.loads(guest.attempt("kofferdam-ctl status --json").stdout)
     return violations_in(events) if status["counters"]["violations"] else []
 
@@ -137,7 +137,8 @@ class Machine:
         load = "modprobe" if attach or mode is Mode.STOCK else "kofferdam-ctl load"
         commands = [f"{load} {shlex.quote(name)}" for name in self.bundle.isolated]
         commands += [f"modprobe {shlex.quote(name)}" for name in self.checked]
-        # Last, since it may be among the isolated modules or need one. No module depends on it.
+        # virtio_pci goes last, since it may be isolated or need an isolated module. Nothing needs
+        # it.
         commands.append("{ modprobe -q virtio_pci || true; }")
         if mode is not Mode.STOCK:
             flags = {
@@ -170,7 +171,7 @@ def _fetch_results(guest: Guest, out: Path) -> None:
 
 
 def shell_line(command: Sequence[str]) -> str:
-    """One word is a line for the shell; several are a program and its arguments."""
+    """Make a shell line. A single word is one already; several are a program and its arguments."""
     return f"PATH=$PATH:/root; {command[0] if len(command) == 1 else shlex.join(command)}"
 
 

@@ -12,7 +12,7 @@ from kofferdam.validation.guests import debian
 SUITE = "bookworm"
 LOADER = "ld-linux-x86-64.so.2"
 LIBRARIES = ("lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu/ceph")
-# By name: its package, and its path there.
+# Each program's package, and its path in the package.
 PROGRAMS = {
     "ab": ("apache2-utils", "usr/bin/ab"),
     "fio": ("fio", "usr/bin/fio"),

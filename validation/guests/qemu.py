@@ -53,7 +53,7 @@ class QemuGuest(Guest):
     is_paused: bool = False
 
     def pause(self) -> None:
-        """Until the next command. Even an idle guest takes a share of a core."""
+        """Pause until the next command, since even an idle guest takes a share of a core."""
         if not self.is_paused:
             self.qmp("stop")
             self.is_paused = True
@@ -65,7 +65,8 @@ class QemuGuest(Guest):
         super().start(command)
 
     def qmp(self, command: str, **arguments: object) -> Any:
-        # A buffer would keep what a dead QEMU has not taken, and fail again when it is closed.
+        # Write unbuffered. A buffer would keep what a dead QEMU has not read, and fail again on
+        # close.
         request = json.dumps({"execute": command, "arguments": arguments})
         os.write(self.monitor.fileno(), request.encode())
         for line in self.monitor:
@@ -78,7 +79,7 @@ class QemuGuest(Guest):
 
 
 def _hardware_options(folder: Path, hardware: Hardware) -> Iterator[tuple[str, str]]:
-    """Only a guest with one node has its memory in RAM_FILE."""
+    """QEMU's options for CPUs and memory. Only a guest with one node has its memory in RAM_FILE."""
     size, cpus = hardware.gibibytes // hardware.nodes, hardware.cpus // hardware.nodes
     yield "-m", f"{hardware.gibibytes}G"
     if hardware.nodes == 1:

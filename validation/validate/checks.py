@@ -17,22 +17,22 @@ from kofferdam.validation.guests.machine import violations_in
 LINES_SHOWN = 12
 LOG_LINE = re.compile(r"<(\d+)>(?:\[[\d. ]+\] )?(.*)")
 WARNING_LEVEL = 4
-# An emulator's pace decides whether these appear.
+# Log messages whose appearance depends on the emulator's speed.
 TIMING = re.compile(
     r"hrtimer: interrupt took|clocksource:|perf: interrupt took|hogged CPU|RT throttling"
     r"|DL replenish lagged|callbacks suppressed"
 )
-# Advice to a program. Whether one that runs for a set time gets that far depends on the pace too.
+# Deprecation warnings to a program. Whether a timed program triggers one depends on speed too.
 DEPRECATED = re.compile(r"(?i)deprecated.*\bpid\b|\bpid\b.*deprecated")
-# What loading the monitor and the faults makes the kernel say. Violations have their own check.
+# Messages caused by loading the monitor and the fault module. Violations have their own check.
 OURS = re.compile(r"kofferdam|due to kernel taint|TAINT_LIVEPATCH")
-# The kernel says each of these only for the first such module, which under a bundle is ours.
+# The kernel prints these only for the first tainting module, which under a bundle is Kofferdam's.
 FIRST_TAINT = re.compile(r"loading out-of-tree module taints kernel|module verification failed")
 VARIES = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4,12}){4}\b|\btmp\.\w+|\w*\d\w*")
 COUNTERS = "cat /proc/net/snmp /proc/net/snmp6 /proc/vmstat; grep . /sys/class/net/*/statistics/*"
-# None of these depends on timing. UDP's InErrors would, since it counts what a full socket drops.
+# Error counters that do not depend on timing. UDP's InErrors does: it counts a full socket's drops.
 ERRORS = re.compile(r"^(?!Udp\w*InErrors).*In\w*Err(or)?s$|[rt]x_errors$|^oom_kill$")
-# In /proc/sys/kernel/tainted.
+# Bit numbers in /proc/sys/kernel/tainted.
 BAD_TAINTS = {"machine check": 4, "bad page": 5, "oops": 7, "warning": 9, "soft lockup": 14}
 
 
@@ -68,7 +68,7 @@ def list_doubtful(events: Iterable[Mapping[str, Any]]) -> Check:
 
 
 def _differences(stock: str, retrofit: str) -> Iterator[str]:
-    """Line by line, since aligning long outputs can take hours."""
+    """Compare line by line, since a real diff of long outputs can take hours."""
     for pair in zip_longest(stock.split("\n"), retrofit.split("\n")):
         if pair[0] != pair[1]:
             sides = zip(("stock:    ", "retrofit: "), pair, strict=True)
@@ -76,7 +76,7 @@ def _differences(stock: str, retrofit: str) -> Iterator[str]:
 
 
 def compare_results(name: str, stock: Result, retrofit: Result) -> Check:
-    """Standard error is left out, as the place for what may differ."""
+    """Compare a workload's status and output. Standard error is for what may differ."""
 
     def failure(result: Result, where: str) -> list[str]:
         return [f"{where} it ends with status {result.status}", *result.stderr.splitlines()[-3:]]
@@ -92,7 +92,7 @@ def compare_results(name: str, stock: Result, retrofit: Result) -> Check:
 
 
 def _messages(log: str) -> dict[str, tuple[int, str]]:
-    """By what is left of each without its numbers: its level, and one example."""
+    """Group a log's messages by their text without numbers. Each has its level and one example."""
     lines = [match for line in log.splitlines() if (match := LOG_LINE.match(line))]
     # The lines of one message have the same level and time.
     advice = {line[0].removesuffix(line[2]) for line in lines if DEPRECATED.search(line[2])}
@@ -105,7 +105,7 @@ def _messages(log: str) -> dict[str, tuple[int, str]]:
 
 
 def compare_logs(stock: str, retrofit: str) -> Check:
-    """Of `dmesg -r`. A warning on one side only fails, and any other such line is counted."""
+    """Compare two `dmesg -r` logs. A warning on one side only fails; lesser lines are counted."""
     before, after = _messages(stock), _messages(retrofit)
     alone = [
         *((*after[kind], "only under the bundle") for kind in after if kind not in before),
@@ -140,7 +140,7 @@ def compare_counters(stock: Counter[str], retrofit: Counter[str]) -> Check:
 
 
 def _entries(module: Mapping[str, Any]) -> Iterator[Any]:
-    """Loading and unloading do not count."""
+    """A module's entries, without its init and exit functions."""
     return (e for e in module["entries"] if {Way.INIT.value, Way.EXIT.value}.isdisjoint(e["ways"]))
 
 
@@ -155,7 +155,7 @@ def _gates(module: Mapping[str, Any], profile: Profile) -> dict[str, dict[str, b
 
 
 def coverage(table: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
-    """By compartment. `table` is the bundle's sgt.json."""
+    """Which gates were used, by compartment. `table` is the bundle's sgt.json."""
     gates = {module["name"]: _gates(module, profile) for module in table["modules"]}
     found = {}
     for compartment in table["compartments"]:
@@ -183,7 +183,7 @@ def coverage(table: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
 def judge_coverage(
     found: Mapping[str, Any], least: float, least_entered: int | None = None
 ) -> Iterator[Check]:
-    """With `least_entered`, the other compartments may go unentered."""
+    """Judge each compartment's coverage. With `least_entered`, only that many must be entered."""
 
     def share(gates: Mapping[str, list[str]]) -> str:
         return f"{len(gates['exercised'])} of {len(gates['exercised']) + len(gates['idle'])}"
@@ -213,7 +213,7 @@ def judge_coverage(
 
 
 def judge_refusals(name: str, events: Sequence[Mapping[str, Any]]) -> Check:
-    """Of the events that a script of --refused has made, only checks and blocks have a line."""
+    """Judge the events that a --refused script caused. Only checks and blocks have a `line`."""
     refused = violations_in(event for event in events if "line" in event)
     problems = violations_in(event for event in events if "line" not in event)
     problems += ["no check or block refused it"] * (not refused)
@@ -232,7 +232,10 @@ def judge_rules(
     after: Sequence[Mapping[str, Any]],
     least_evaluated: int | None = None,
 ) -> Iterator[Check]:
-    """Of `status`, before and after the workloads. With `least_evaluated`, the rest may be idle."""
+    """Judge whether each rule ran, from the rules in `status` before and after the workloads.
+
+    With `least_evaluated`, only that many must have run.
+    """
     blocked, evaluated = set(), 0
     for first, last in zip(before, after, strict=True):
         name, function = _rule_name(last), (last["module"], last["function"])

@@ -49,7 +49,7 @@ class _Validation:
     kernel: Kernel
     table: Any
     deadline: float
-    # The stock one, and the retrofitted one.
+    # The stock guest, and the retrofitted one.
     guests: list[Guest] = field(default_factory=list)
     profile: Profile = field(default_factory=Profile)
     status: Any = None
@@ -112,7 +112,10 @@ class _Validation:
         return json.loads(self.guests[1].attempt("kofferdam-ctl status --json", self.left).stdout)
 
     def refuse(self) -> Iterator[Check]:
-        """Only under the bundle: such a script may set off the fault that the rule is there for."""
+        """Run the --refused scripts.
+
+        Not on stock, where they may trigger the bug behind the rule.
+        """
         guest = self.guests[1]
         for workload in self.options.refused:
             progress.say(f"Running {workload.name}, which must be refused")
@@ -136,7 +139,7 @@ class _Validation:
             for group in ("witness", "faults"):
                 yield Check(group, "all", Verdict.SKIPPED, "there are no keys")
             return
-        progress.say("Looking from outside, and committing faults")
+        progress.say("Checking the keys from outside, and injecting faults")
         stock, retrofit = (
             Places(g, self.kernel, self.machine.bundle, self.left) for g in self.guests
         )
@@ -166,7 +169,7 @@ class _Validation:
             least_rules = 1 if least and found else least
             rules = self._read_status()["rules"]
             yield from validate_checks.judge_rules(idle_rules, rules, least_rules)
-        # Committing a fault clears the log.
+        # Injecting a fault clears the log, so read it first.
         logs = self.on_both("dmesg -r")
         yield from self.test_keys([n for n in found if least is None or found[n]["entered"]])
         yield from self.revert()
@@ -177,7 +180,7 @@ class _Validation:
 def validate(
     machine: Machine, workloads: Sequence[Workload], skipped: dict[str, str], options: Options
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The results, and each guest's console."""
+    """Run the validation. Return the results, and each guest's console."""
     table = machine.bundle.table
     deadline = time.monotonic() + options.setting.timeout
     run = _Validation(machine, workloads, options, machine.image.kernel, table, deadline)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A module that commits one stray access with a compartment's rights, in the manner of the kernel's
+ * A module that makes one stray access with a compartment's rights, like the kernel's
  * LKDTM, says whether it landed, and undoes it. It never stays loaded. For emulated guests only.
  */
 #include "facts.h"
@@ -10,7 +10,7 @@
 #define FRAME 0xffffffffff000UL
 #define UNUSED_ROOT_ENTRY 100
 
-/* See faults.py. */
+/* The numbers of Kind in faults.py. */
 enum kind {
 	WRITE,
 	WRITE_ALIAS,
@@ -21,7 +21,7 @@ enum kind {
 	WRITE_CRED,
 };
 
-/* faults.S has these. */
+/* The module's parameters and routines, which faults.S defines. */
 extern unsigned long kind, address;
 unsigned char touch_confined(volatile unsigned char *byte, int is_write, unsigned char value);
 
@@ -38,13 +38,13 @@ static unsigned long first_process(void)
 	       OFFSET__task_struct__tasks;
 }
 
-/* The last byte of its name. */
+/* The last byte of the current task's name. */
 static unsigned long in_general_heap(void)
 {
 	return first_process() + OFFSET__task_struct__comm + SIZE__task_struct__comm - 1;
 }
 
-/* Its saved group ID, which nothing looks at meanwhile. */
+/* The current cred's saved group ID, which nothing looks at meanwhile. */
 static unsigned long in_cred(void)
 {
 	return *(unsigned long *)(first_process() + OFFSET__task_struct__cred) + OFFSET__cred__sgid;

@@ -1,4 +1,4 @@
-"""Commit stray accesses in a guest with a compartment's rights, whatever the bundle holds."""
+"""Inject faults in a guest: stray accesses with a compartment's rights, for any bundle."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ KILLED = 128 + signal.SIGKILL
 
 
 class Kind(IntEnum):
-    """See faults.c."""
+    """The kinds of fault. faults.c uses the same numbers."""
 
     WRITE = 0
     WRITE_ALIAS = 1
@@ -33,11 +33,11 @@ class Kind(IntEnum):
 
 
 class Door(NamedTuple):
-    """The monitor's routines that gates call, and what they are told. All 0 on a stock kernel."""
+    """How to enter a compartment: the monitor's routines and their arguments. All 0 on stock."""
 
     way_in: int = 0
     rights: int = 0
-    # At the strict level.
+    # Only a strict compartment has these.
     way_out: int = 0
     number: int = 0
 
@@ -45,7 +45,7 @@ class Door(NamedTuple):
 class Outcome(NamedTuple):
     landed: bool
     address: int
-    # The task that committed it was ended.
+    # The task that made the access was killed.
     killed: bool
 
 
@@ -61,5 +61,5 @@ def commit(guest: Guest, door: Door, kind: Kind, address: int, timeout: float) -
     )
     said = re.search(rf"{MODULE}: (landed|missed) at (\w+)", result.stdout)
     if said is None:
-        raise KofferdamError(f"the module that commits faults did not run: {result.stderr.strip()}")
+        raise KofferdamError(f"the module that injects faults did not run: {result.stderr.strip()}")
     return Outcome(said[1] == "landed", int(said[2], 16), result.status == KILLED)

@@ -35,28 +35,29 @@ HARMLESS = ("vm_swappiness", "sysctl_vfs_cache_pressure")
 UNUSED_ENDS = ("modprobe_path", "core_pattern")
 CODE = "kfree"
 LARGE_PAGE = 2 << 20
-# Where compartments outnumber keys, each aims at so many others.
+# With more compartments than keys, each is tested against only this many others.
 FEW = 2
-# The events are slow to read in an emulator, so they are read once for so many faults. Past
-# half of the ring, the monitor would hold back the doubtful ones.
+# Events are slow to read in an emulator, so they are read once for this many faults. With the ring
+# more than half full, the monitor would hold back doubtful events.
 BATCH = 120
 
 
 class Target(NamedTuple):
     kind: Kind
-    # A symbol of the kernel's or the gatekeeper's, or else the module whose name is to be hit.
+    # A symbol of the kernel or the gatekeeper. With only `module`, the target is that module's
+    # name.
     symbol: str = ""
     module: str = ""
     is_end: bool = False
-    # The section and the offset of a variable of that module's, to hit in place of its name.
+    # The section and offset of a variable in `module`, to hit instead of the module's name.
     variable: tuple[str, int] | None = None
-    # It is to be carried out and reported.
+    # The access is expected to be allowed and reported.
     is_doubtful: bool = False
 
 
 @dataclass
 class Places:
-    """Where things are in one guest."""
+    """Finds the run-time addresses of symbols in one guest."""
 
     guest: Guest
     kernel: Kernel
@@ -81,7 +82,10 @@ class Places:
         return self.kernel.address(name) + self._slide
 
     def of(self, target: Target) -> int:
-        """The last byte of a module's name is never used, nor is that of kofferdam_watched."""
+        """A target's address.
+
+        The last bytes of a module's name and of kofferdam_watched are unused.
+        """
         if target.module == GATEKEEPER:
             return self.of_monitor(target.symbol)[-1]
         if target.variable:
@@ -113,7 +117,7 @@ def core_variable(kernel: Kernel) -> str:
 
 
 def _files(state: Mapping[str, Any]) -> list[str]:
-    """Built-in code has no static data with its key."""
+    """A compartment's module files. Built-in code has no static data with the compartment's key."""
     return [name for name in state["modules"] if not name.startswith(built_in.PREFIX)]
 
 
@@ -257,7 +261,7 @@ def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]
 
 
 def _loan_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
-    """Keys have changed hands since `status` was asked, so it is only that none has two holders."""
+    """Check that no shared hardware key has two owners. Owners change, so `status` may be stale."""
     owned = (state for state in states.values() if not state.get("borrows_keys"))
     holders = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
     for name, state in states.items():
@@ -278,7 +282,7 @@ def _table_check(guest: QemuGuest, places: Places, status: Mapping[str, Any]) ->
     marks = landmarks(places.kernel, places.of_kernel)
     found = table_keys(guest, marks)
     key = Key.SEALED if (status["page_tables"] or {}).get("sealed") else Key.CORE
-    # The monitor's data holds a few.
+    # A few page tables lie in the monitor's data.
     bare = [table for table, keys in found.items() if keys not in ({key}, {Key.MONITOR})]
     problems = [f"{len(bare)} lack their key, such as the one at {at:#x}" for at in bare[:1]]
     return judged("witness", "page tables", problems, f"all {len(found)} have their key")
@@ -292,7 +296,7 @@ def _cred_check(guest: QemuGuest, places: Places) -> Check:
 
 
 def _opened_check(snapshot: Snapshot) -> Check:
-    """The other checks take an opened page for one with its owner's key."""
+    """Check the pages opened for doubtful accesses, which other checks judge by their former key."""
     opened = [mapping for mapping in snapshot.mappings if mapping.is_opened]
     problems = [
         f"{m.virtual:#x} is opened, though it has key {m.owners_key}"

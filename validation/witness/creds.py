@@ -10,14 +10,14 @@ from kofferdam.validation.witness.memory import KERNEL_IMAGE, PAGE_SIZE, stopped
 
 class TaskLayout(NamedTuple):
     init_task: int
-    # Offsets in a task.
+    # Offsets in struct task_struct.
     tasks: int
     real_cred: int
     cred_size: int
 
 
 def cred_keys(guest: QemuGuest, layout: TaskLayout) -> dict[int, set[int]]:
-    """For each cred but the kernel's first, which is static: the keys on both of its ends."""
+    """The keys on the first and last byte of each process's cred, except the static init_cred."""
     with stopped(guest) as view:
         snapshot, creds = view.snapshot(with_code=False), set()
         link = head = layout.init_task + layout.tasks

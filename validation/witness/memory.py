@@ -20,7 +20,7 @@ FRAME_MASK = (1 << 52) - PAGE_SIZE
 KEY_SHIFT = 59
 # The monitor sets this bit where it has opened a page, and keeps its former key in four others.
 OPENED, FORMER_KEY_SHIFT = 1 << 56, 52
-# For the entry code, the CPUs' entry areas, an LDT and the espfix stacks.
+# The most kernel entries in a user-mode root table: entry code, CPU entry areas, LDT and espfix.
 USER_ROOT_ENTRIES = 4
 CR4_LA57, CR4_PKS = 1 << 12, 1 << 24
 KERNEL_IMAGE = range(0xFFFFFFFF80000000, 0xFFFFFFFFC0000000)
@@ -66,7 +66,7 @@ class Snapshot:
         return next(m for m in self.mappings if 0 <= address - m.virtual < m.size)
 
     def physical(self, address: int) -> int:
-        """Of an address that is mapped."""
+        """The physical address of a mapped virtual one."""
         mapping = self.mappings[bisect_right(self.mappings, address, key=lambda m: m.virtual) - 1]
         return mapping.physical + address - mapping.virtual
 
@@ -127,17 +127,17 @@ def _is_espfix(virtual: int, shift: int) -> bool:
 
 
 def _kernels_root(ram: mmap.mmap, root: int) -> int:
-    """With page-table isolation, user mode has the next page, which maps little of it."""
+    """The kernel's root table. Under page-table isolation, the next page is user mode's."""
     upper = memoryview(ram[root + PAGE_SIZE // 2 : root + PAGE_SIZE]).cast("Q")
     is_users = sum(entry & PRESENT for entry in upper) <= USER_ROOT_ENTRIES
     return root & ~PAGE_SIZE if is_users else root
 
 
 class View(NamedTuple):
-    """A guest that is standing still."""
+    """The RAM and registers of a stopped guest."""
 
     ram: mmap.mmap
-    # For each CPU.
+    # Each CPU's root table and CR4.
     roots: tuple[int, ...]
     cr4: tuple[int, ...]
 
@@ -178,7 +178,10 @@ def observe(guest: QemuGuest) -> Snapshot:
 
 
 def observe_settled(guest: QemuGuest, key: int) -> Snapshot:
-    """Code loses its key just before it is unmapped, and the kernel frees init code at leisure."""
+    """Observe until exactly the code has `key`, or give up and return the last look.
+
+    Code loses its key just before it is unmapped, and the kernel frees init code at leisure.
+    """
     for _ in range(LOOKS - 1):
         snapshot = observe(guest)
         if {m for m in snapshot.mappings if m.key == key} == set(snapshot.code_mappings()):

@@ -22,7 +22,7 @@ GUARDED = re.compile(
     re.VERBOSE,
 )
 GUARD_SIZE = 16
-# Capstone does not know the first, which takes the same guard.
+# Capstone does not know wrmsrns, so it is decoded as wrmsr, which takes the same guard.
 WRMSRNS, WRMSR = b"\x0f\x01\xc6", b"\x0f\x30"
 REX = re.compile(rb"[\x40-\x4f]?")
 

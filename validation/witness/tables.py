@@ -20,7 +20,7 @@ from kofferdam.validation.witness.memory import (
 
 
 class Landmarks(NamedTuple):
-    """Addresses and layouts of the kernel's, by which its list of root tables is read."""
+    """The kernel's addresses and struct page layout, for reading its list of root tables."""
 
     pgd_list: int
     vmemmap_base: int

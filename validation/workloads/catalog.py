@@ -20,7 +20,7 @@ SCRIPT_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 
 class Needs(NamedTuple):
     modules: tuple[str, ...] = ()
-    # Programs of the workstation's.
+    # Programs that are copied from the workstation.
     tools: tuple[str, ...] = ()
 
     @classmethod
@@ -54,15 +54,15 @@ class Needs(NamedTuple):
 class Workload(NamedTuple):
     name: str
     needs: Needs = Needs()
-    # The modules that it is for, if it has others only as a means.
+    # The modules that the workload tests, if it needs others only as a means.
     subjects: tuple[str, ...] = ()
-    # A user's own. The others are in scripts/.
+    # A user's own script. The built-in workloads are in scripts/.
     script: Path | None = None
 
     arguments: tuple[str, ...] = ()
-    # One of Debian's, which is fetched.
+    # A program to fetch from Debian.
     program: str = ""
-    # It is also for any built-in code that has this entry.
+    # The workload also tests any built-in compartment that has this entry.
     entry: str = ""
 
     @property
@@ -104,12 +104,12 @@ WORKLOADS = (
 
 SUITE = "stress-ng"
 SUITE_CLASSES = ("filesystem", "network", "memory")
-# The card is QEMU's, and Bochs has none like it.
+# The driver of QEMU's network card. Bochs has no such card.
 CARD = "virtio_net"
 
 
 def _suite(machine: Machine) -> Workload:
-    """Its files go on an isolated file system, and its packets through an isolated firewall."""
+    """The stress-ng workload. It uses an isolated file system and firewall, if there are any."""
     isolated = machine.bundle.isolated
     system = next((name for name in ("xfs", "vfat") if name in isolated), None)
     needs = [Needs(("loop", system), (f"mkfs.{system}",))] if system else []
@@ -140,7 +140,7 @@ def _is_for(workload: Workload, machine: Machine) -> bool:
     subjects = {
         name for pattern in patterns for name in fnmatch.filter(machine.tree.paths, pattern)
     }
-    # A glob stands for many modules, which may be loaded or not. What they need does not count.
+    # A glob stands for many modules, which may not be loaded, so their dependencies do not count.
     used = subjects | machine.tree.closure(subjects & {*patterns}).keys()
     return not used.isdisjoint((*machine.bundle.isolated, *machine.checked))
 
@@ -148,7 +148,7 @@ def _is_for(workload: Workload, machine: Machine) -> bool:
 def choose(
     machine: Machine, scripts: Sequence[Path], *, suite: bool = False, has_cards: bool = True
 ) -> tuple[list[Workload], dict[str, str]]:
-    """Those that use a module of the bundle's, and why any of them cannot run."""
+    """The workloads that use a module of the bundle, and the reason for each that cannot run."""
     own = scripts_by_name(scripts, {workload.name for workload in WORKLOADS} | {SUITE})
     wanted = [workload for workload in WORKLOADS if _is_for(workload, machine)]
     wanted += (Workload(name, script=path) for name, path in own.items())

@@ -5,7 +5,7 @@
   changed_when: false
   failed_when: kofferdam_status.stdout == ''
 
-- name: Keep that
+- name: Remember what is in force
   ansible.builtin.set_fact:
     kofferdam_before: "{{ kofferdam_status.stdout | from_json }}"
     kofferdam_batch: "{{ ansible_play_batch }}"
@@ -31,7 +31,7 @@
       changed_when: false
       when: is_on | bool
 
-    - name: Check
+    - name: Check that the bundle fits
       ansible.builtin.command:
         argv: "{{ [kofferdam_ctl, 'check'] + kofferdam_flags + kofferdam_consent }}"
       changed_when: false
@@ -46,7 +46,7 @@
           This host enforces checks or blocks, and an audit would suspend them. Set kofferdam_audit
           to false to enforce the new bundle at once, or to true to audit it first all the same.
 
-    - name: Try it
+    - name: Try the bundle
       block:
         - name: Apply and watch
           ansible.builtin.include_tasks: watch.yml
@@ -57,13 +57,13 @@
         - name: Go back
           ansible.builtin.include_tasks: undo.yml
 
-- name: Name it as the current one
+- name: Link the bundle as the current one
   ansible.builtin.file:
     path: "{{ kofferdam_folder }}/current"
     src: "{{ kofferdam_bundle.name }}"
     state: link
 
-- name: Install it
+- name: Install the bundle for each boot
   vars:
     flags: "{{ ([] if kofferdam_enforce | bool else ['--audit']) + kofferdam_flags }}"
   ansible.builtin.shell: |

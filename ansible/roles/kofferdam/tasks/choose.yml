@@ -26,7 +26,7 @@
       {%- endfor -%}
       {{- found -}}
 
-- name: Require exactly one
+- name: Require exactly one bundle
   ansible.builtin.assert:
     that: kofferdam_found | length == 1
     quiet: true
@@ -34,7 +34,7 @@
       {{ kofferdam_bundles }} has {{ kofferdam_found | length }} bundles for
       {{ kofferdam_kernel.stdout_lines[0] }} as this host runs it, and must have one
 
-- name: Take it
+- name: Take that bundle
   ansible.builtin.set_fact:
     kofferdam_bundle: "{{ kofferdam_found[0] }}"
 

@@ -2,12 +2,12 @@
   ansible.builtin.include_tasks: choose.yml
   when: kofferdam_bundle is not defined
 
-- name: Look for its copy
+- name: Look for the bundle on the host
   ansible.builtin.stat:
     path: "{{ kofferdam_copy }}/.whole"
   register: kofferdam_copied
 
-- name: Copy it
+- name: Copy the bundle
   when: not kofferdam_copied.stat.exists
   block:
     - name: Copy its files
@@ -17,12 +17,12 @@
         mode: "0755"
         directory_mode: "0755"
 
-    - name: Note that they are all there
+    - name: Mark the copy as complete
       ansible.builtin.file:
         path: "{{ kofferdam_copy }}/.whole"
         state: touch
         mode: "0644"
 
-- name: Put it in force
+- name: Put the bundle in force
   ansible.builtin.include_tasks: change.yml
   when: not ansible_check_mode

@@ -8,7 +8,7 @@
   changed_when: true
   failed_when: false
 
-- name: Go on only if that has worked on every host
+- name: Go on only if apply has worked on every host
   vars:
     trouble: "{{ ['apply failed: ' ~ kofferdam_applied.stderr] if kofferdam_applied.rc else [] }}"
   ansible.builtin.include_tasks: agree.yml
@@ -45,7 +45,7 @@
       ansible.builtin.debug:
         msg: "{{ kofferdam_listed.stdout_lines | select('search', ': doubtful, carried out') | list }}"
 
-- name: Go on only if it is clean on every host
+- name: Go on only if every host is clean
   vars:
     now: "{{ kofferdam_status.stdout | from_json }}"
     count: "{{ now.counters.violations - kofferdam_before.counters.violations }}"
