@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kofferdam.inputs.depmod import MODULE_FILE
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.compression import decompress
 from kofferdam.kallsyms.kernel import parse_kernel
@@ -104,7 +104,7 @@ def _table(surveys: dict[Path, Survey]) -> Iterator[str]:
         yield f"Neighbour {name}: {counts[name, True]} intended and {counts[name, False]} hidden."
 
 
-def scan(paths: Sequence[Path], *, as_json: bool) -> int:
+def scan_paths(paths: Sequence[Path], *, as_json: bool) -> int:
     """Print what was found. One unreadable file does not hide the others, but sets the status."""
     files = list(dict.fromkeys(file for path in paths for file in _files(path)))
     if len(files) == 1:

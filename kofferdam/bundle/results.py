@@ -12,7 +12,7 @@ import jsonschema
 
 from kofferdam import __version__
 from kofferdam.bundle.manifest import Bundle, schema
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, reading
 

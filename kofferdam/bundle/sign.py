@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kofferdam.bundle.manifest import MANIFEST, Bundle, encode_manifest, sha256
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.lifter.module import SIGNATURE_MARK
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, UnsupportedError, reading

@@ -95,8 +95,8 @@ def validate(
     """Run the same work on the stock kernel and under a bundle, and compare."""
     from kofferdam.bundle import results
     from kofferdam.validation.guests.machine import Setting
-    from kofferdam.validation.validate import command as validator
-    from kofferdam.validation.validate import output as validate_output
+    from kofferdam.validation.validate.command import Options, run_validation
+    from kofferdam.validation.validate.output import junit_xml, text_lines
     from kofferdam.validation.workloads import catalog
 
     if bochs and qemu_arguments:
@@ -109,21 +109,19 @@ def validate(
     named = catalog.scripts_by_name(refused_scripts, {workload.name for workload in chosen})
     refused = [catalog.Workload(name, script=path) for name, path in named.items()]
     setting = Setting(copies, qemu_arguments, timeout)
-    options = validator.Options(
-        setting, min_coverage, gates_only, attach, bochs, min_entered, refused
-    )
-    document, consoles = validator.validate(machine, chosen, skipped, options)
+    options = Options(setting, min_coverage, gates_only, attach, bochs, min_entered, refused)
+    document, consoles = run_validation(machine, chosen, skipped, options)
     if saved:
         results.write(saved, results.encode(document))
     if output and saved != output:
         for side, console in consoles.items():
             results.write(output / f"console-{side}.log", console.encode())
     if junit:
-        results.write(junit, validate_output.junit(document))
+        results.write(junit, junit_xml(document))
     if as_json:
         click.echo(results.encode(document), nl=False)
     else:
-        click.echo("\n".join(validate_output.lines(document)))
+        click.echo("\n".join(text_lines(document)))
     sys.exit(0 if document["passed"] else 1)
 
 
@@ -162,10 +160,10 @@ def bench(
     """Count what a bundle adds to each operation, and model its overhead."""
     from kofferdam.bundle import results
     from kofferdam.support import progress
-    from kofferdam.validation.bench import command as counter
-    from kofferdam.validation.bench import output as bench_output
-    from kofferdam.validation.bench import suite as bench_suite
-    from kofferdam.validation.bench import times as bench_times
+    from kofferdam.validation.bench import suite
+    from kofferdam.validation.bench.command import count_benchmarks
+    from kofferdam.validation.bench.output import show
+    from kofferdam.validation.bench.times import make_kit, read_times
     from kofferdam.validation.guests.machine import Machine, Setting
 
     if (kit or times) and (copies or qemu_arguments):
@@ -181,22 +179,24 @@ def bench(
     if saved := output and results.file_for("bench", output):
         results.check_destination(saved, opened, *scripts, *filter(None, [times]))
     if times:
-        document = bench_times.read_times(opened, times)
+        document = read_times(opened, times)
     else:
         machine = Machine(opened, *opened.find_inputs(given))
-        chosen, skipped = bench_suite.choose(machine, only, scripts)
+        chosen, skipped = suite.choose(machine, only, scripts)
         if kit:
-            bench_times.make_kit(opened, chosen, kit)
+            make_kit(opened, chosen, kit)
             progress.say(f"Wrote {kit}. There, as root: {kit.name}/run BUNDLE >times.jsonl")
             return
-        document = counter.count(machine, chosen, Setting(copies, qemu_arguments, timeout), rounds)
+        document = count_benchmarks(
+            machine, chosen, Setting(copies, qemu_arguments, timeout), rounds
+        )
         document["skipped"] = skipped
     if saved:
         results.write(saved, results.encode(document))
     if as_json:
         click.echo(results.encode(document), nl=False)
     else:
-        bench_output.show(document)
+        show(document)
 
 
 @click.command(cls=OnceCommand)
@@ -215,10 +215,10 @@ def bench(
 def report(bundle: Path, places: tuple[Path, ...], output: Path) -> None:
     """Write one self-contained page about a bundle and its results."""
     from kofferdam.bundle import results
-    from kofferdam.report import command as reporter
+    from kofferdam.report.command import render
     from kofferdam.support import progress
 
     opened = open_bundle(bundle)
     results.check_destination(output, opened, *(f for p in places for f in results.files_in(p)))
-    results.write(output, reporter.render(opened, results.read(places, opened)).encode())
+    results.write(output, render(opened, results.read(places, opened)).encode())
     progress.say(f"Wrote {output}")

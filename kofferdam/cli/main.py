@@ -82,9 +82,9 @@ def symbols(kernel: Path, elf: Path | None, system_map: Path | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     """List the instructions that could undo a key, at every byte offset."""
-    from kofferdam import scan as scanner
+    from kofferdam.scan import scan_paths
 
-    status = scanner.scan(paths, as_json=as_json)
+    status = scan_paths(paths, as_json=as_json)
     sys.stdout.flush()
     sys.exit(status)
 
@@ -128,7 +128,8 @@ def retrofit(
     """Make a bundle that confines modules. The kernel defaults to the running one."""
     from kofferdam.pipeline.stages import GC_THRESHOLD
     from kofferdam.retrofit import tune
-    from kofferdam.retrofit.command import make_bundle, summary
+    from kofferdam.retrofit.command import make_bundle
+    from kofferdam.retrofit.summary import summary
 
     gc.set_threshold(GC_THRESHOLD)
     if regroup and not profiles:
@@ -166,7 +167,8 @@ def vm(
     command: tuple[str, ...],
 ) -> None:
     """Boot a bundle's kernel in QEMU, load its modules, and run COMMAND there."""
-    from kofferdam.validation.guests.machine import Mode, run_command
+    from kofferdam.validation.guests.machine import Mode
+    from kofferdam.validation.vm import run_command
 
     for option, is_on in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
         if stock and is_on:
@@ -207,15 +209,15 @@ def learn(
     command: tuple[str, ...],
 ) -> None:
     """Write a policy from saved events, or from an audit of COMMAND in QEMU."""
-    from kofferdam.learn import command as learner
+    from kofferdam.learn.command import Workload, learn_policy
 
     if bool(events) == bool(command):
         raise InputError("give either --events FILE, or a workload after --")
     if events and (copies or qemu_arguments):
         raise InputError("--events boots no guest, so it cannot go with --copy or --qemu-arg")
-    workload = learner.Workload(command, copies, qemu_arguments, timeout)
+    workload = Workload(command, copies, qemu_arguments, timeout)
     machine = open_machine(bundle, given)
-    learner.learn(machine, events, workload, output, tight=tight)
+    learn_policy(machine, events, workload, output, tight=tight)
 
 
 for _command in (

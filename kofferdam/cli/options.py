@@ -44,12 +44,12 @@ class OnceCommand(click.Command):
 
 
 def open_bundle(folder: Path) -> Bundle:
-    from kofferdam.bundle import manifest as bundle
+    from kofferdam.bundle.manifest import OUTDATED, Bundle
     from kofferdam.support import progress
 
-    opened = bundle.Bundle.open(folder)
+    opened = Bundle.open(folder)
     if opened.is_outdated:
-        progress.warn(f"{folder}: {bundle.OUTDATED}")
+        progress.warn(f"{folder}: {OUTDATED}")
     return opened
 
 

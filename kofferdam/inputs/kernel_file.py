@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,29 +10,13 @@ from typing import Any, NamedTuple
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from kofferdam.inputs.files import file_digest, read_file
 from kofferdam.kallsyms import btf, elf, supplements
-from kofferdam.kallsyms.compression import SIZE_LIMIT, decompress
+from kofferdam.kallsyms.compression import decompress
 from kofferdam.kallsyms.kernel import Kernel, parse_kernel
 from kofferdam.lifter.vmlinux.conventions import tracing_breaks_stuffing
 from kofferdam.support import cache, host
 from kofferdam.support.errors import InputError, UnsupportedError, reading
-
-
-def read_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        # A pipe has no size, and asking for the limit at once would reserve that much.
-        size = path.stat().st_size
-        data = b"" if size >= SIZE_LIMIT else file.read(size + 1 if size else SIZE_LIMIT)
-    if max(size, len(data)) >= SIZE_LIMIT:
-        raise InputError(f"over {SIZE_LIMIT >> 20} MiB, more than any kernel or module")
-    if not data:
-        raise InputError("the file is empty")
-    return data
-
-
-def file_digest(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_elf(path: Path) -> bool:

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kofferdam.inputs import archives, roots
+from kofferdam.inputs.files import file_digest, read_file
 from kofferdam.inputs.given import Given
-from kofferdam.inputs.kernel_file import KernelFile, file_digest, read_file
+from kofferdam.inputs.kernel_file import KernelFile
 from kofferdam.inputs.tree import ModuleTree
 from kofferdam.kallsyms.image import PE_MAGIC, unified_sections
 from kofferdam.support import host

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -13,17 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kofferdam.inputs import depmod
-from kofferdam.inputs.depmod import MODULE_FILE, module_name
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.depmod import module_name
+from kofferdam.inputs.files import read_file
 from kofferdam.kallsyms import elf
 from kofferdam.lifter.code import PREFIX_SYMBOLS
 from kofferdam.lifter.module import Module, canonical, parse_module
-from kofferdam.sgt.policy.merge import merge_policies
-from kofferdam.sgt.policy.parse import Policy, parse_policy, suggestion
+from kofferdam.sgt.policy.values import suggestion
 from kofferdam.support import cache
 from kofferdam.support.errors import InputError, KofferdamError, reading
-
-ALL = "all"
 
 
 class Source(NamedTuple):
@@ -42,20 +39,6 @@ class Facts(NamedTuple):
 def load_module(path: Path) -> Source:
     with reading(path):
         return Source(path.absolute(), parse_module(read_file(path)))
-
-
-def load_policy(*paths: Path) -> Policy:
-    """Read the policy. Several files are merged, and each line then remembers its own file."""
-    contents = {}
-    for path in paths:
-        with reading(path):
-            contents[str(path)] = read_file(path)
-    if len(paths) > 1:
-        return merge_policies(contents)
-    for name, data in contents.items():
-        with reading(name):
-            return parse_policy(data)
-    return Policy()
 
 
 @dataclass
@@ -214,55 +197,3 @@ def _facts(path: Path) -> Facts | None:
     names = (symbol.name for symbol in module.elf.symbols if symbol.type == elf.STT_FUNC)
     functions = (name.partition(".")[0] for name in names if not name.startswith(PREFIX_SYMBOLS))
     return Facts(module.name, module.depends, frozenset(functions), frozenset(module.imports))
-
-
-def _listed_names(path: Path) -> Iterator[str]:
-    """The first column of an lsmod listing."""
-    with reading(path):
-        rows = [line.split() for line in read_file(path).decode("utf-8-sig").splitlines()]
-    return (row[0] for row in rows if row and row[:2] != ["Module", "Size"] and row[0][0] != "#")
-
-
-def _items(isolate: Iterable[str]) -> list[str]:
-    return [item.strip() for text in isolate for item in text.split(",") if item.strip()]
-
-
-def wants_all(isolate: Iterable[str]) -> bool:
-    return ALL in map(str.lower, _items(isolate))
-
-
-def select(tree: ModuleTree, isolate: Iterable[str]) -> set[str]:
-    """The modules that --isolate lists name."""
-    items = [item for item in _items(isolate) if item.lower() != ALL]
-    files = [
-        item for item in items if item[0] != "@" and ("/" in item or MODULE_FILE.fullmatch(item))
-    ]
-    names = {tree.add(Path(item)) for item in files}
-    for item in items:
-        if item not in files:
-            for pattern in _listed_names(Path(item[1:])) if item[0] == "@" else [item]:
-                matches = tree.match(pattern)
-                if not matches:
-                    raise InputError(f"no module in {tree.folder} matches {pattern}")
-                names.update(matches)
-    return names
-
-
-def place(tree: ModuleTree, policy: Policy) -> tuple[dict[str, str], list[str]]:
-    """The compartment that a policy gives each module, and warnings about it."""
-    placed: dict[str, str] = {}
-    lines: dict[str, int] = {}
-    warnings = []
-    for group in policy.groups:
-        for text, line in group.modules:
-            with reading(f"line {line}"):
-                matches = tree.match(text)
-                for name in matches:
-                    first = lines.setdefault(name, line)
-                    if placed.setdefault(name, group.name) != group.name:
-                        raise InputError(
-                            f"{name} is in compartment {placed[name]} already, by line {first}"
-                        )
-            if not matches:
-                warnings.append(f"line {line} of the policy: {text} matches no module")
-    return placed, warnings

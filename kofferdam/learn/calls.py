@@ -16,7 +16,7 @@ from kofferdam.learn.audit import Training
 from kofferdam.lifter.modules.crossings import Route, Way, module_btf
 from kofferdam.lifter.modules.imports import Providers
 from kofferdam.lifter.modules.returns import results_of
-from kofferdam.sgt.resolve.conduct import deniable, refusal_value
+from kofferdam.sgt.resolve.refusal import deniable, refusal_value
 from kofferdam.sgt.rules import CORE
 from kofferdam.sgt.table import ModuleGates
 

@@ -22,9 +22,9 @@ from kofferdam.lifter.modules.rejections import (
     merged,
     rejection,
 )
-from kofferdam.sgt.policy.parse import Pattern
+from kofferdam.sgt.policy.values import Pattern
 from kofferdam.sgt.resolve import functions
-from kofferdam.sgt.resolve.checks_reading import positions
+from kofferdam.sgt.resolve.readings import positions
 from kofferdam.sgt.rules import REGISTERS
 from kofferdam.support.errors import InputError, counted, some
 

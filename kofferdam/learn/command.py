@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kofferdam.inputs.kernel_file import read_file
-from kofferdam.inputs.tree import load_policy
+from kofferdam.inputs.files import read_file
+from kofferdam.inputs.policy_files import load_policy
 from kofferdam.learn.audit import Training, read_members
 from kofferdam.learn.policy import Learned, Learner
 from kofferdam.pipeline import stages
 from kofferdam.support import host, progress
 from kofferdam.support.errors import InputError, KofferdamError, reading
-from kofferdam.validation.guests import machine as vm
+from kofferdam.validation import vm
+from kofferdam.validation.guests.machine import Machine, Mode
 
 POLICY = "policy.toml"
 
@@ -28,7 +29,7 @@ class Workload(NamedTuple):
     timeout: float
 
 
-def _check_destination(output: Path, machine: vm.Machine, events: Sequence[Path]) -> None:
+def _check_destination(output: Path, machine: Machine, events: Sequence[Path]) -> None:
     """Refuse an unusable output file before the work starts, since that can take minutes."""
     with reading(output):
         if output.is_dir():
@@ -61,10 +62,10 @@ def _read_saved(training: Training, paths: Sequence[Path]) -> None:
         )
 
 
-def _run(training: Training, machine: vm.Machine, workload: Workload) -> None:
+def _run(training: Training, machine: Machine, workload: Workload) -> None:
     command, copies, qemu_arguments, timeout = workload
     deadline = time.monotonic() + timeout
-    with vm.session(machine, vm.Mode.AUDIT, copies, qemu_arguments, timeout) as guest:
+    with vm.session(machine, Mode.AUDIT, copies, qemu_arguments, timeout) as guest:
         guest.start(vm.shell_line(command))
         # Standard output is for the result, which may be the policy itself.
         status = guest.stream(sys.stderr.buffer, sys.stderr.buffer, deadline - time.monotonic())
@@ -82,7 +83,7 @@ def _run(training: Training, machine: vm.Machine, workload: Workload) -> None:
         )
 
 
-def derive(machine: vm.Machine, training: Training, *, tight: bool = False) -> Learned:
+def derive(machine: Machine, training: Training, *, tight: bool = False) -> Learned:
     homes = {name: member.compartment for name, member in training.members.items()}
     path = machine.bundle.folder / POLICY
     policy = load_policy(path)
@@ -96,8 +97,8 @@ def derive(machine: vm.Machine, training: Training, *, tight: bool = False) -> L
         return Learner(job, sgt, machine.tree, policy, training, tight).learn()
 
 
-def learn(
-    machine: vm.Machine, events: Sequence[Path], workload: Workload, output: Path, *, tight: bool
+def learn_policy(
+    machine: Machine, events: Sequence[Path], workload: Workload, output: Path, *, tight: bool
 ) -> None:
     """Learn from the events if there are any, and else from the workload."""
     training = Training(read_members(machine.bundle), machine.bundle.programs)

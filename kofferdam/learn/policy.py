@@ -16,10 +16,11 @@ from kofferdam.learn.views import view_flags, view_paragraphs, view_summary
 from kofferdam.pipeline import stages
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy import toml, writer
-from kofferdam.sgt.policy.parse import FORMAT, Group, Pattern, Policy
-from kofferdam.sgt.resolve.checks_reading import locate
+from kofferdam.sgt.policy.parse import FORMAT, Group, Policy
+from kofferdam.sgt.policy.values import Pattern
 from kofferdam.sgt.resolve.functions import Finder
 from kofferdam.sgt.resolve.grants import compartment_named
+from kofferdam.sgt.resolve.readings import locate
 from kofferdam.sgt.rules import Response
 from kofferdam.sgt.table import Compartment, Sgt
 from kofferdam.support.errors import counted

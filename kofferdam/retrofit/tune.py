@@ -10,7 +10,7 @@ from typing import Any
 from kofferdam.bundle import results
 from kofferdam.bundle.events import read_events
 from kofferdam.bundle.gate_profile import Profile
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.sgt import tuning
 from kofferdam.sgt.table import GateKind, Sgt
 from kofferdam.sgt.tuning import Tuning

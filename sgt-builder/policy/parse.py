@@ -13,13 +13,10 @@ from kofferdam.sgt.policy.checks import Block, Check, read_block, read_check
 from kofferdam.sgt.policy.grants import GrantRule, read_grant
 from kofferdam.sgt.policy.seal import SealRules, read_seal
 from kofferdam.sgt.policy.toml import Node, decode, load, wrong
-from kofferdam.sgt.policy.values import Pattern, spelling, suggestion
+from kofferdam.sgt.policy.values import Pattern
 from kofferdam.sgt.policy.views import ViewRules, read_views
 from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
 from kofferdam.support.errors import InputError
-
-__all__ = ["FORMAT", "RESERVED_NAMES", "Block", "Check", "Group", "Pattern", "Policy"]
-__all__ += ["parse_policy", "read_policy", "spelling", "suggestion", "top_level"]
 
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")

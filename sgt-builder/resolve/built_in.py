@@ -13,7 +13,7 @@ from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.sgt.policy.parse import Group
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Pattern, is_glob, suggestion
-from kofferdam.sgt.resolve.functions_code import EVALUATION, THUNKS, stem
+from kofferdam.sgt.resolve.hook_sites import EVALUATION, THUNKS, stem
 from kofferdam.support.graph import reachable
 
 

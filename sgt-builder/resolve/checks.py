@@ -10,13 +10,14 @@ from kofferdam.kallsyms.btf import POINTER_SIZE, CType
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.module import Place
 from kofferdam.sgt import rules
-from kofferdam.sgt.policy.parse import Block, Check, Policy
+from kofferdam.sgt.policy.checks import Block, Check
+from kofferdam.sgt.policy.parse import Policy
 from kofferdam.sgt.policy.toml import wrong
-from kofferdam.sgt.resolve.checks_reading import locate
-from kofferdam.sgt.resolve.checks_values import allowed, refusal
 from kofferdam.sgt.resolve.functions import Finder, Function, ModuleIndex, Owner
-from kofferdam.sgt.resolve.functions_code import Callers, Vmlinux, stem
+from kofferdam.sgt.resolve.hook_sites import Callers, Vmlinux, stem
+from kofferdam.sgt.resolve.readings import locate
 from kofferdam.sgt.resolve.refusal import why_vital_by_name
+from kofferdam.sgt.resolve.value_ranges import allowed, refusal
 from kofferdam.sgt.rules import Checked, Reading, Test
 from kofferdam.support.errors import printable, some
 

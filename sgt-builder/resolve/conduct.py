@@ -10,23 +10,19 @@ from kofferdam.lifter.module import canonical
 from kofferdam.lifter.modules.crossings import Route
 from kofferdam.lifter.modules.failures import failing_entries
 from kofferdam.lifter.modules.imports import Providers
-from kofferdam.sgt.policy.parse import Group, Pattern, Policy, spelling, suggestion
+from kofferdam.sgt.policy.parse import Group, Policy
 from kofferdam.sgt.policy.toml import wrong
-from kofferdam.sgt.policy.values import is_glob, matches
+from kofferdam.sgt.policy.values import Pattern, is_glob, matches, spelling, suggestion
 from kofferdam.sgt.resolve.functions import ModuleIndex
 from kofferdam.sgt.resolve.refusal import (
-    deniable,
     gate_refusal,
     is_void,
     never_null,
-    refusal_value,
     why_vital,
 )
 from kofferdam.sgt.rules import CORE, MAX_CALLABLE, MAX_NAMED_WRITERS, Conduct, Response
 from kofferdam.sgt.table import Sgt
 from kofferdam.support.errors import InputError, some
-
-__all__ = ["ResolvedConduct", "deniable", "refusal_value", "resolve_conduct"]
 
 
 class ResolvedConduct(NamedTuple):

@@ -12,7 +12,7 @@ from kofferdam.lifter.module import Module, Place, canonical
 from kofferdam.lifter.modules import stack
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Pattern, spelling, suggestion
-from kofferdam.sgt.resolve.functions_code import (
+from kofferdam.sgt.resolve.hook_sites import (
     VMLINUX,
     ModuleCode,
     Site,

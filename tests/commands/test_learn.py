@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 import pytest
 
 from kofferdam.inputs.kernel_file import KernelFile
-from kofferdam.inputs.tree import ModuleTree, TreeIndex, place
+from kofferdam.inputs.selection import place
+from kofferdam.inputs.tree import ModuleTree, TreeIndex
 from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.learn.audit import Training, read_members
 from kofferdam.learn.calls import pattern_for

@@ -126,8 +126,8 @@ def test_what_a_guest_prints_stays_text():
     hostile = "<a b='&'>\x1b[2J\x00"
     checks = [Check("workload", hostile, verdict, f"{hostile}\nmore") for verdict in Verdict]
     document = {"passed": False, "checks": [check._asdict() for check in checks]}
-    assert all(line.isprintable() for line in output.lines(document))
-    (suite,) = ElementTree.fromstring(output.junit(document))
+    assert all(line.isprintable() for line in output.text_lines(document))
+    (suite,) = ElementTree.fromstring(output.junit_xml(document))
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["3", "1", "1"]
     assert suite.find("testcase/failure").get("message") == r"<a b='&'>\x1b[2J\x00"
 

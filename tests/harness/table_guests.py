@@ -8,8 +8,7 @@ from kofferdam.support import host
 from kofferdam.validation.bench.suite import MEASURE
 from kofferdam.validation.guests.machine import Machine
 from kofferdam.validation.guests.qemu import boot_qemu
-from kofferdam.validation.validate.keys import landmarks
-from kofferdam.validation.witness.tables import table_keys
+from kofferdam.validation.witness.tables import landmarks, table_keys
 from tests.harness.support import PROGRAMS, attach_symbols, status
 
 FIXTURES = ("table_burst", "gdt_loads", "stalls_a_call")

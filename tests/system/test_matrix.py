@@ -14,14 +14,9 @@ from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
 from kofferdam.validation.validate import faults
 from kofferdam.validation.validate.checks import Verdict
-from kofferdam.validation.validate.keys import (
-    Places,
-    Target,
-    core_variable,
-    door_of,
-    fault_checks,
-    witness_checks,
-)
+from kofferdam.validation.validate.fault_checks import door_of, fault_checks
+from kofferdam.validation.validate.targets import Places, Target, core_variable
+from kofferdam.validation.validate.witness_checks import witness_checks
 from kofferdam.validation.witness.memory import CR4_LA57, observe
 from kofferdam.validation.workloads.catalog import WORKLOADS
 from tests.harness import lean

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from kofferdam.inputs.tree import ModuleTree, TreeIndex, place
+from kofferdam.inputs.selection import place
+from kofferdam.inputs.tree import ModuleTree, TreeIndex
 from kofferdam.lifter.code import Role, decode_module
 from kofferdam.lifter.layout import text_region
 from kofferdam.lifter.module import Import
@@ -13,7 +14,7 @@ from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.sgt import rules
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.sgt.resolve.checks import resolve_checks
-from kofferdam.sgt.resolve.functions_code import Callers, Vmlinux
+from kofferdam.sgt.resolve.hook_sites import Callers, Vmlinux
 from kofferdam.sgt.rules import Reading
 from kofferdam.support.errors import InputError
 from kofferdam.validation.guests.stock import kernel_list

@@ -4,13 +4,14 @@ import errno
 
 import pytest
 
-from kofferdam.inputs.tree import ModuleTree, TreeIndex, place
+from kofferdam.inputs.selection import place
+from kofferdam.inputs.tree import ModuleTree, TreeIndex
 from kofferdam.lifter.modules.crossings import Route, lift_module
 from kofferdam.lifter.modules.imports import Providers
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.policy.parse import parse_policy
-from kofferdam.sgt.resolve.conduct import deniable, refusal_value, resolve_conduct
-from kofferdam.sgt.resolve.refusal import why_vital
+from kofferdam.sgt.resolve.conduct import resolve_conduct
+from kofferdam.sgt.resolve.refusal import deniable, refusal_value, why_vital
 from kofferdam.sgt.rules import Conduct, Response
 from kofferdam.support.errors import InputError
 from tests.harness.support import ISOLATED

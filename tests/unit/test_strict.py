@@ -13,7 +13,8 @@ from kofferdam.pipeline.stages import claim_for
 from kofferdam.rewriter.rewrite import rewrite_module
 from kofferdam.rewriter.verify.module import find_problems
 from kofferdam.sgt.build import build_sgt
-from kofferdam.sgt.grouping import group_modules, with_keys, with_routines
+from kofferdam.sgt.grouping import group_modules
+from kofferdam.sgt.key_assignment import with_keys, with_routines
 from kofferdam.sgt.keys import KEY_COUNT, Key, Level
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.sgt.resolve.grants import resolve_openings

@@ -120,7 +120,7 @@ def _row(machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts
     }
 
 
-def count(
+def count_benchmarks(
     machine: Machine, benchmarks: Sequence[Benchmark], setting: Setting, rounds: int
 ) -> dict[str, Any]:
     deadline = time.monotonic() + setting.timeout

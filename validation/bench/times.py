@@ -11,7 +11,7 @@ from typing import Any
 
 from kofferdam.bundle import results
 from kofferdam.bundle.manifest import MANIFEST, Bundle
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, reading
 from kofferdam.validation.bench.suite import BENCHMARKS, OWN, Benchmark, own_benchmark, write_kit

@@ -20,10 +20,11 @@ from kofferdam.validation.guests.guest import Guest
 from kofferdam.validation.guests.initramfs import Initramfs
 from kofferdam.validation.guests.machine import Machine, Mode, Setting, violations_of
 from kofferdam.validation.guests.qemu import QemuGuest, boot_qemu
-from kofferdam.validation.validate import checks as validate_checks
-from kofferdam.validation.validate import faults
+from kofferdam.validation.validate import checks, faults
 from kofferdam.validation.validate.checks import Check, Verdict, judged
-from kofferdam.validation.validate.keys import Places, fault_checks, witness_checks
+from kofferdam.validation.validate.fault_checks import fault_checks
+from kofferdam.validation.validate.targets import Places
+from kofferdam.validation.validate.witness_checks import witness_checks
 from kofferdam.validation.workloads.catalog import Needs, Workload
 
 # The guests' logs must hold all that a long suite says.
@@ -98,15 +99,15 @@ class _Validation:
             for guest in self.guests:
                 guest.start(f"PATH=$PATH:/root; {workload.command}")
             outcomes = [guest.finish(self.left) for guest in self.guests]
-            yield validate_checks.compare_results(workload.name, *outcomes)
+            yield checks.compare_results(workload.name, *outcomes)
         events = self.guests[1].events()
         self.profile = Profile.of_events(events) - at_start
         yield judged("monitor", "events", violations_of(self.guests[1], events), "no violation")
-        yield validate_checks.list_doubtful(events)
+        yield checks.list_doubtful(events)
 
     def _errors(self, guest: Guest) -> Counter[str]:
         taint = int(guest.read("/proc/sys/kernel/tainted"))
-        return validate_checks.read_counters(guest.attempt(validate_checks.COUNTERS).stdout, taint)
+        return checks.read_counters(guest.attempt(checks.COUNTERS).stdout, taint)
 
     def _read_status(self) -> Any:
         return json.loads(self.guests[1].attempt("kofferdam-ctl status --json", self.left).stdout)
@@ -124,7 +125,7 @@ class _Validation:
             guest.attempt(f"PATH=$PATH:/root; {workload.command}", self.left)
             numbered = (event for event in guest.events() if "sequence" in event)
             new = [e for e in numbered if before.get(e["sequence"]) != e.get("count")]
-            yield validate_checks.judge_refusals(workload.name, new)
+            yield checks.judge_refusals(workload.name, new)
 
     def compare(self) -> Iterator[Check]:
         self.status = self._read_status()
@@ -132,7 +133,7 @@ class _Validation:
         if self.status["mode"] != Mode.ENFORCE.value:
             problems.append(f"a workload has left the mode at {self.status['mode']}")
         yield judged("monitor", "status", problems, "all that was applied is in force")
-        yield validate_checks.compare_counters(*map(self._errors, self.guests))
+        yield checks.compare_counters(*map(self._errors, self.guests))
 
     def test_keys(self, names: Collection[str]) -> Iterator[Check]:
         if not self.has_keys:
@@ -153,62 +154,65 @@ class _Validation:
         result = self.guests[1].attempt("kofferdam-ctl revert", self.left)
         yield judged("monitor", "revert", result.stderr.splitlines() if result.status else [])
 
-    def checks(self) -> Iterator[Check]:
+    def run(self) -> Iterator[Check]:
         self.start()
         has_rules = bool(self.machine.bundle.functions)
         idle_rules = self._read_status()["rules"] if has_rules else []
         yield from self.work()
         yield from self.compare()
         yield from self.refuse()
-        found = validate_checks.coverage(self.table, self.profile)
+        found = checks.coverage(self.table, self.profile)
         least = self.options.least_entered
         if found or not has_rules:
-            yield from validate_checks.judge_coverage(found, self.options.least_coverage, least)
+            yield from checks.judge_coverage(found, self.options.least_coverage, least)
         if has_rules:
             # Where --min-entered counts compartments, one rule at least must have run.
             least_rules = 1 if least and found else least
             rules = self._read_status()["rules"]
-            yield from validate_checks.judge_rules(idle_rules, rules, least_rules)
+            yield from checks.judge_rules(idle_rules, rules, least_rules)
         # Injecting a fault clears the log, so read it first.
         logs = self.on_both("dmesg -r")
         yield from self.test_keys([n for n in found if least is None or found[n]["entered"]])
         yield from self.revert()
         rest = self.on_both("dmesg -r")
-        yield validate_checks.compare_logs(*map("\n".join, zip(logs, rest, strict=True)))
+        yield checks.compare_logs(*map("\n".join, zip(logs, rest, strict=True)))
 
 
-def validate(
+def run_validation(
     machine: Machine, workloads: Sequence[Workload], skipped: dict[str, str], options: Options
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Run the validation. Return the results, and each guest's console."""
     table = machine.bundle.table
     deadline = time.monotonic() + options.setting.timeout
-    run = _Validation(machine, workloads, options, machine.image.kernel, table, deadline)
-    checks = [Check("workload", name, Verdict.SKIPPED, why) for name, why in skipped.items()]
+    validation = _Validation(machine, workloads, options, machine.image.kernel, table, deadline)
+    verdicts = [Check("workload", name, Verdict.SKIPPED, why) for name, why in skipped.items()]
     if not (workloads or options.refused):
-        checks.append(
+        verdicts.append(
             judged("workload", "all", ["none uses these modules; give one with --workload"])
         )
-    root = run.root()
+    root = validation.root()
     with ExitStack() as stack:
         for side in ("stock", "retrofit"):
             progress.say(f"Booting {machine.bundle.release} ({side})")
-            run.guests.append(stack.enter_context(run.boot(root)))
+            validation.guests.append(stack.enter_context(validation.boot(root)))
         try:
-            checks.extend(run.checks())
+            verdicts.extend(validation.run())
         except UnsupportedError:
             raise
         except KofferdamError as error:
-            checks.append(judged("run", "to the end", [str(error)]))
-        consoles = {"stock": run.guests[0].console(), "retrofit": run.guests[1].console()}
+            verdicts.append(judged("run", "to the end", [str(error)]))
+        consoles = {
+            "stock": validation.guests[0].console(),
+            "retrofit": validation.guests[1].console(),
+        }
     document = results.heading("validate", machine.bundle) | {
-        "passed": all(check.verdict is not Verdict.FAILED for check in checks),
+        "passed": all(check.verdict is not Verdict.FAILED for check in verdicts),
         "emulator": "bochs" if options.bochs else "qemu",
-        "gates_only": not run.has_keys,
+        "gates_only": not validation.has_keys,
         "attached": options.attach,
-        "checks": [check._asdict() for check in checks],
-        "coverage": validate_checks.coverage(table, run.profile),
-        "gates": run.profile.to_json(),
-        "status": run.status,
+        "checks": [check._asdict() for check in verdicts],
+        "coverage": checks.coverage(table, validation.profile),
+        "gates": validation.profile.to_json(),
+        "status": validation.status,
     }
     return document, consoles

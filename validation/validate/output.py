@@ -19,7 +19,7 @@ def _details(check: Mapping[str, str]) -> list[str]:
     return [printable(line) for line in check["detail"].split("\n")]
 
 
-def lines(document: Mapping[str, Any]) -> Iterator[str]:
+def text_lines(document: Mapping[str, Any]) -> Iterator[str]:
     for check in document["checks"]:
         first, *rest = _details(check)
         title = printable(f"{check['group']} {check['name']}")
@@ -33,7 +33,7 @@ def lines(document: Mapping[str, Any]) -> Iterator[str]:
         yield f"FAILED ({counted}). Do not apply this bundle yet."
 
 
-def junit(document: Mapping[str, Any]) -> bytes:
+def junit_xml(document: Mapping[str, Any]) -> bytes:
     totals = Counter(check["verdict"] for check in document["checks"])
     counts = {
         "tests": str(totals.total()),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.validation.guests.qemu import QemuGuest
 from kofferdam.validation.witness.memory import KERNEL_IMAGE, PAGE_SIZE, stopped
 
@@ -14,6 +16,11 @@ class TaskLayout(NamedTuple):
     tasks: int
     real_cred: int
     cred_size: int
+
+
+def task_layout(kernel: Kernel, address_of: Callable[[str], int]) -> TaskLayout:
+    tasks, cred = (kernel.field("task_struct", name).offset for name in ("tasks", "real_cred"))
+    return TaskLayout(address_of("init_task"), tasks, cred, kernel.field("cred").size)
 
 
 def cred_keys(guest: QemuGuest, layout: TaskLayout) -> dict[int, set[int]]:

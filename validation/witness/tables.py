@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.validation.guests.qemu import QemuGuest
 from kofferdam.validation.witness.memory import (
     FRAME_MASK,
@@ -26,6 +27,11 @@ class Landmarks(NamedTuple):
     vmemmap_base: int
     page_size: int
     lru: int
+
+
+def landmarks(kernel: Kernel, address_of: Callable[[str], int]) -> Landmarks:
+    layout = kernel.field("page").size, kernel.field("page", "lru").offset
+    return Landmarks(address_of("pgd_list"), address_of("vmemmap_base"), *layout)
 
 
 def _listed_roots(ram: mmap.mmap, snapshot: Snapshot, marks: Landmarks) -> Iterator[int]:

@@ -6,8 +6,7 @@ import pytest
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.validate.keys import task_layout
-from kofferdam.validation.witness.creds import cred_keys
+from kofferdam.validation.witness.creds import cred_keys, task_layout
 from tests.guest.compartments.test_privileged import assert_lands as assert_instruction_lands
 from tests.guest.compartments.test_privileged import assert_left_out
 from tests.harness.seal_guests import (

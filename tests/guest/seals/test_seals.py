@@ -7,9 +7,8 @@ from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests import debian
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
-from kofferdam.validation.validate.keys import landmarks
 from kofferdam.validation.witness.memory import observe
-from kofferdam.validation.witness.tables import table_keys
+from kofferdam.validation.witness.tables import landmarks, table_keys
 from tests.harness import lean
 from tests.harness.debian_system import FIRMWARE, SUITE
 from tests.harness.kernel_features import (

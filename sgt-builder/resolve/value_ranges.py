@@ -8,8 +8,8 @@ from kofferdam.kallsyms.btf import POINTER_SIZE, CType, Kind
 from kofferdam.lifter.modules.rejections import merged
 from kofferdam.sgt.policy.checks import Block, Check, Form, Outcome
 from kofferdam.sgt.policy.toml import wrong
-from kofferdam.sgt.resolve.checks_reading import Located
 from kofferdam.sgt.resolve.functions import Function
+from kofferdam.sgt.resolve.readings import Located
 
 MAX_ERRNO = 4095
 

@@ -12,9 +12,10 @@ from kofferdam.lifter.module import NAME, Module, canonical
 from kofferdam.pipeline.stages import Built, Job
 from kofferdam.rewriter.tables.policy_module import PolicyModule, build_policy
 from kofferdam.sgt.policy.merge import require_agreement
-from kofferdam.sgt.policy.parse import Group, Policy, spelling
+from kofferdam.sgt.policy.parse import Group, Policy
 from kofferdam.sgt.policy.seal import SealRules
 from kofferdam.sgt.policy.toml import wrong
+from kofferdam.sgt.policy.values import spelling
 from kofferdam.sgt.resolve.checks import Resolved, resolve_checks
 from kofferdam.sgt.resolve.conduct import ResolvedConduct, resolve_conduct
 from kofferdam.sgt.resolve.grants import ResolvedOpenings, resolve_openings
@@ -45,7 +46,7 @@ class Retrofit:
 
 
 @dataclass(frozen=True)
-class Rulebook:
+class PolicyCompiler:
     """A policy, with the inputs in which its names are looked up."""
 
     policy: Policy
