@@ -75,7 +75,7 @@ def _listed_helpers(exports: tuple[str, ...]) -> frozenset[str]:
 
 def _kind(
     providers: Providers,
-    homes: Mapping[str, Compartment],
+    compartment_of: Mapping[str, Compartment],
     own: Compartment,
     exit_: Exit,
     is_often_raised: bool,
@@ -85,8 +85,8 @@ def _kind(
     if exit_.route is not Route.DIRECT:
         return GateKind.BORROW
     provider = providers.module_of(exit_.name)
-    if provider and provider.name in homes:
-        return GateKind.HELPER if homes[provider.name] == own else GateKind.SWITCH
+    if provider and provider.name in compartment_of:
+        return GateKind.HELPER if compartment_of[provider.name] == own else GateKind.SWITCH
     function = providers.core_function(exit_.name)
     if function is None:
         return GateKind.BORROW
@@ -105,13 +105,13 @@ def _kind(
 
 def _module_gates(
     providers: Providers,
-    homes: Mapping[str, Compartment],
+    compartment_of: Mapping[str, Compartment],
     lifted: Lifted,
     first_exit: int,
     tuning: Tuning,
     analysis: EscapeAnalysis | None,
 ) -> ModuleGates:
-    own = homes[lifted.module.name]
+    own = compartment_of[lifted.module.name]
     if own.level and lifted.has_switches:
         raise UnsupportedError(
             f"{lifted.module.name} has jump tables, by which hijacked code could go anywhere;"
@@ -129,7 +129,7 @@ def _module_gates(
             gate = gate._replace(allocator=allocator)
         if not gate.serves_heap:
             is_often_raised = (lifted.module.name, first.name) in tuning.switched
-            gate = gate._replace(kind=_kind(providers, homes, own, first, is_often_raised))
+            gate = gate._replace(kind=_kind(providers, compartment_of, own, first, is_often_raised))
         gates.append(strict_gate(providers, gate) if own.level else gate)
 
     closed = ClosedModule()
@@ -160,7 +160,7 @@ def _module_gates(
 def build_sgt(
     providers: Providers,
     lifted: Sequence[Lifted],
-    placed: Mapping[str, str],
+    assigned: Mapping[str, str],
     levels: Mapping[str, Level] | None = None,
     tuning: Tuning | None = None,
     analysis: EscapeAnalysis | None = None,
@@ -170,13 +170,15 @@ def build_sgt(
     kernel = providers.kernel
     lifted = sorted(lifted, key=lambda item: item.module.name)
     compartments = group_modules(
-        providers, [item.module for item in lifted], placed, levels or {}, tuning
+        providers, [item.module for item in lifted], assigned, levels or {}, tuning
     )
-    homes = {name: compartment for compartment in compartments for name in compartment.modules}
+    compartment_of = {
+        name: compartment for compartment in compartments for name in compartment.modules
+    }
     modules: list[ModuleGates] = []
     for item in lifted:
         first_exit = modules[-1].first_exit + len(modules[-1].exits) if modules else 0
-        modules.append(_module_gates(providers, homes, item, first_exit, tuning, analysis))
+        modules.append(_module_gates(providers, compartment_of, item, first_exit, tuning, analysis))
 
     helpers = _listed_helpers(tuple(kernel.exports))
     helpers |= {g.name for m in modules for g in m.exits if g.kind is GateKind.HELPER}

@@ -82,11 +82,11 @@ def notes(kernel: Kernel, sgt: Sgt) -> Iterator[str]:
         f"  the core: {_share(len(core.variables), core.total_count, 'variables')}, "
         f"{_share(sum(map(len, core.variables)) >> 10, core.total_bytes >> 10, 'KiB')}"
     )
-    homes: dict[str, list[ModuleGates]] = {}
+    compartment_of: dict[str, list[ModuleGates]] = {}
     for module in sgt.files:
         if not module.strict:
-            homes.setdefault(module.compartment.name, []).append(module)
-    yield from (_compartment_note(name, modules) for name, modules in homes.items())
+            compartment_of.setdefault(module.compartment.name, []).append(module)
+    yield from (_compartment_note(name, modules) for name, modules in compartment_of.items())
     yield (
         "By default any other write is carried out and reported. A hot one stops faulting, unless "
         "its page holds something closed or sealed, as much of the core's static data does, or the "

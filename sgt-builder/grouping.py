@@ -45,7 +45,7 @@ def _ties(providers: Providers, modules: Sequence[Module]) -> Iterator[tuple[str
 def group_modules(
     providers: Providers,
     modules: Sequence[Module],
-    placed: Mapping[str, str],
+    assigned: Mapping[str, str],
     levels: Mapping[str, Level],
     tuning: Tuning,
 ) -> tuple[Compartment, ...]:
@@ -54,9 +54,9 @@ def group_modules(
         raise UnsupportedError(
             f"{len(modules)} modules are more than the {MAX_MODULES} that a bundle can isolate"
         )
-    home = {module.name: placed.get(module.name, module.name) for module in modules}
-    chosen = set(placed.values())
-    for name in sorted(home.keys() - placed.keys()):
+    compartment_of = {module.name: assigned.get(module.name, module.name) for module in modules}
+    chosen = set(assigned.values())
+    for name in sorted(compartment_of.keys() - assigned.keys()):
         if name in chosen or name in RESERVED_NAMES:
             raise InputError(
                 f"module {name} cannot have a compartment of its name, which is taken; "
@@ -68,23 +68,26 @@ def group_modules(
     def join(user: str, other: str, reason: str) -> None:
         # A group takes the policy's name if it has one, and else that of its largest module.
         merged, kept = sorted(
-            (home[other], home[user]), key=lambda name: (name in chosen, sizes.get(name, 0))
+            (compartment_of[other], compartment_of[user]),
+            key=lambda name: (name in chosen, sizes.get(name, 0)),
         )
         if merged != kept and merged not in chosen:
-            home.update({name: kept for name, group in home.items() if group == merged})
+            compartment_of.update(
+                {name: kept for name, group in compartment_of.items() if group == merged}
+            )
             reasons.append((user, reason))
 
     for user, provider, symbol in _ties(providers, modules):
         join(user, provider, f"{user} shares memory with {provider} through {symbol}")
     # Speed is no reason to change a compartment that the policy has made.
     for pair in tuning.joined:
-        if all(name in home and home[name] not in chosen for name in pair[:2]):
+        if all(name in compartment_of and compartment_of[name] not in chosen for name in pair[:2]):
             join(pair.module, pair.compartment, str(pair))
 
-    names = sorted(set(home.values()))
+    names = sorted(set(compartment_of.values()))
     members: dict[str, list[str]] = {name: [] for name in names}
-    for name in sorted(home):
-        members[home[name]].append(name)
+    for name in sorted(compartment_of):
+        members[compartment_of[name]].append(name)
     entered = dict(tuning.entered)
     return with_keys(
         [
@@ -92,7 +95,7 @@ def group_modules(
                 name,
                 0,
                 tuple(members[name]),
-                tuple(reason for user, reason in reasons if home[user] == name),
+                tuple(reason for user, reason in reasons if compartment_of[user] == name),
                 levels.get(name, Level.GUARDED),
                 entered=sum(entered.get(module, 0) for module in members[name]),
             )

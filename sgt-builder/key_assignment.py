@@ -6,55 +6,55 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from kofferdam.sgt.keys import COMPARTMENT_KEYS, closure, opening, tenant_keys
+from kofferdam.sgt.keys import COMPARTMENT_KEYS, denied_by, virtual_keys, write_bits
 from kofferdam.sgt.table import Compartment, ModuleGates, Routine, Sgt
 from kofferdam.support.errors import UnsupportedError
 
 # Hardware keys that virtual keys share: the fewest that work, and how many a profile leaves.
-LEAST_LENT, SPARED_LENT = 2, 4
+LEAST_SHARED, SPARED_SHARED = 2, 4
 
 
 def _count(compartments: Iterable[Compartment]) -> int:
     return sum(c.last_key - c.key + 1 for c in compartments)
 
 
-def _owners(compartments: Sequence[Compartment]) -> set[str]:
+def _with_own_keys(compartments: Sequence[Compartment]) -> set[str]:
     """The compartments that get hardware keys of their own. Any others get virtual keys."""
     if _count(compartments) <= len(COMPARTMENT_KEYS):
         return {c.name for c in compartments}
-    sharers = {name for c in compartments for names in c.circles for name in names}
+    sharers = {name for c in compartments for names in c.sharing_groups for name in names}
     fixed = [c for c in compartments if c.level or c.name in sharers]
     # One key is the eviction key.
     left = len(COMPARTMENT_KEYS) - _count(fixed) - 1
-    if left < LEAST_LENT:
+    if left < LEAST_SHARED:
         raise UnsupportedError(
             "a strict compartment takes two keys, "
             + "and one more for each set of compartments in its shared_with, " * bool(sharers)
-            + f"so these need {min(_count(compartments), _count(fixed) + LEAST_LENT + 1)} of the "
+            + f"so these need {min(_count(compartments), _count(fixed) + LEAST_SHARED + 1)} of the "
             f"{len(COMPARTMENT_KEYS)} there are; make fewer strict, or group some modules"
         )
     busy = sorted(
         (c for c in compartments if c.entered and c not in fixed), key=lambda c: -c.entered
     )
-    return {c.name for c in (*fixed, *busy[: max(left - SPARED_LENT, 0)])}
+    return {c.name for c in (*fixed, *busy[: max(left - SPARED_SHARED, 0)])}
 
 
 def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
     """Give each compartment its keys. Those with hardware keys of their own come first."""
     compartments = sorted(compartments, key=lambda c: c.name)
-    names = _owners(compartments)
+    names = _with_own_keys(compartments)
     owners = [c for c in compartments if c.name in names]
     firsts = accumulate((_count([c]) for c in owners), initial=COMPARTMENT_KEYS.start)
     keyed = [c._replace(key=key) for c, key in zip(owners, firsts, strict=False)]
-    tenants = (c for c in compartments if c.name not in names)
-    keyed += (c._replace(key=key) for c, key in zip(tenants, tenant_keys(), strict=False))
+    others = (c for c in compartments if c.name not in names)
+    keyed += (c._replace(key=key) for c, key in zip(others, virtual_keys(), strict=False))
     strict = [c for c in keyed if c.level]
-    circles = [(c.key_for(names), (c.name, *names)) for c in strict for names in c.circles]
+    groups = [(c.key_for(names), (c.name, *names)) for c in strict for names in c.sharing_groups]
     return tuple(
         c._replace(
-            closed=sum(closure(other.key, other.level) for other in strict),
+            denied_bits=sum(denied_by(other.key, other.level) for other in strict),
             strict_index=sum(other.key < c.key for other in strict),
-            opened=opening(key for key, names in circles if c.name in names),
+            allowed_bits=write_bits(key for key, names in groups if c.name in names),
         )
         for c in keyed
     )
@@ -64,13 +64,13 @@ def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
     """Replace the routines that have these numbers, and give each sharing group a key."""
     rows = [(gates, changed.get(number, old)) for number, (gates, old) in enumerate(sgt.routines)]
 
-    def with_circles(own: Compartment) -> Compartment:
-        circles = {routine.sharers for gates, routine in rows if gates.compartment == own}
-        return own._replace(circles=tuple(sorted(circles - {()})))
+    def with_sharing_groups(own: Compartment) -> Compartment:
+        groups = {routine.sharers for gates, routine in rows if gates.compartment == own}
+        return own._replace(sharing_groups=tuple(sorted(groups - {()})))
 
     if not rows:
         return sgt
-    keyed = {c.name: c for c in with_keys([*map(with_circles, sgt.compartments)])}
+    keyed = {c.name: c for c in with_keys([*map(with_sharing_groups, sgt.compartments)])}
 
     def updated(module: ModuleGates) -> ModuleGates:
         own = [routine for gates, routine in rows if gates is module]

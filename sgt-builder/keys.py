@@ -24,9 +24,9 @@ class Key(IntEnum):
 COMPARTMENT_KEYS = range(len(Key), KEY_COUNT)
 # With more compartments than keys, the last key marks evicted pages, which no compartment may
 # write. The keys before it that no compartment owns are shared among the virtual keys.
-PARKED_KEY = COMPARTMENT_KEYS[-1]
+EVICTION_KEY = COMPARTMENT_KEYS[-1]
 # Bytes that can start a sensitive sequence, and so must not occur in a gate's constants.
-OPENERS = frozenset(b"\x0f\x62\xc4")
+SEQUENCE_STARTS = frozenset(b"\x0f\x62\xc4")
 
 
 class Level(IntEnum):
@@ -49,24 +49,24 @@ READER_RIGHTS = MONITOR_RIGHTS | _deny(Key.MONITOR)
 CORE_RIGHTS = READER_RIGHTS | _deny(Key.CODE, ACCESS_DISABLE)
 
 
-def closure(key: int, level: Level) -> int:
+def denied_by(key: int, level: Level) -> int:
     """The PKRS bits that a compartment at this level sets in the rights of all other code."""
     return _deny(key, (0, WRITE_DISABLE, WRITE_DISABLE | ACCESS_DISABLE)[level])
 
 
-def reader_rights(closed: int) -> int:
+def reader_rights(denied_bits: int) -> int:
     """The rights of code readers. Hibernation and /proc/kcore read even hidden memory."""
-    return READER_RIGHTS | closed & opening(COMPARTMENT_KEYS)
+    return READER_RIGHTS | denied_bits & write_bits(COMPARTMENT_KEYS)
 
 
-def opening(keys: Iterable[int]) -> int:
+def write_bits(keys: Iterable[int]) -> int:
     """The PKRS bits that must be clear for pages with these keys to be written."""
     return sum(map(_deny, keys))
 
 
-def strict_rights(key: int, closed: int) -> int:
+def strict_rights(key: int, denied_bits: int) -> int:
     own = _deny(key, WRITE_DISABLE | ACCESS_DISABLE) | _deny(key + 1)
-    return (compartment_rights(key) | closed | _deny(Key.HEAP)) & ~own
+    return (compartment_rights(key) | denied_bits | _deny(Key.HEAP)) & ~own
 
 
 def compartment_rights(key: int) -> int:
@@ -76,14 +76,16 @@ def compartment_rights(key: int) -> int:
 
 # No PKRS value disables access to Key.SHARED, so that bit is free to mark a domain which holds a
 # virtual key, and must be looked up before it is written to PKRS.
-IS_TENANT = _deny(Key.SHARED, ACCESS_DISABLE)
-TENANT_SHIFT = 16
+IS_VKEY = _deny(Key.SHARED, ACCESS_DISABLE)
+VKEY_SHIFT = 16
 
 
-def tenant_keys() -> Iterator[int]:
+def virtual_keys() -> Iterator[int]:
     """The numbers of virtual keys, for compartments that have no hardware key of their own."""
-    return (key for key in count(KEY_COUNT) if OPENERS.isdisjoint(key.to_bytes(2, "little")))
+    return (
+        key for key in count(KEY_COUNT) if SEQUENCE_STARTS.isdisjoint(key.to_bytes(2, "little"))
+    )
 
 
-def tenant_word(key: int) -> int:
-    return CORE_RIGHTS | _deny(Key.CORE) | IS_TENANT | key << TENANT_SHIFT
+def vkey_domain(key: int) -> int:
+    return CORE_RIGHTS | _deny(Key.CORE) | IS_VKEY | key << VKEY_SHIFT

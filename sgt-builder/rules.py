@@ -86,7 +86,7 @@ class Checked(NamedTuple):
     copy: tuple[int, int] | None = None
 
 
-class Conduct(NamedTuple):
+class CompartmentPolicy(NamedTuple):
     """What a compartment may call, who may write it, and the response to its violations."""
 
     response: Response = Response.KILL
@@ -160,7 +160,7 @@ class Seal(NamedTuple):
 class Rules:
     functions: tuple[Checked, ...] = ()
     # Each compartment's policy, by name. One that is left out has the defaults.
-    conduct: Mapping[str, Conduct] = field(default_factory=dict)
+    compartments: Mapping[str, CompartmentPolicy] = field(default_factory=dict)
     trusted: tuple[str, ...] = ()
     refuses_sensitive: bool = False
     openings: Openings = field(default_factory=Openings)

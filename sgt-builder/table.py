@@ -18,12 +18,12 @@ from kofferdam.sgt.allocators import Allocator
 from kofferdam.sgt.keys import (
     COMPARTMENT_KEYS,
     CORE_RIGHTS,
+    EVICTION_KEY,
     KEY_COUNT,
-    PARKED_KEY,
     Level,
     compartment_rights,
     strict_rights,
-    tenant_word,
+    vkey_domain,
 )
 from kofferdam.support.errors import KofferdamError
 
@@ -56,19 +56,19 @@ class Compartment(NamedTuple):
     reasons: tuple[str, ...] = ()
     level: Level = Level.GUARDED
     # The PKRS bits that the bundle's strict compartments set in all other code's rights.
-    closed: int = 0
+    denied_bits: int = 0
     # How many strict compartments come before this one.
     strict_index: int = 0
     # The sets of other compartments that may write part of its memory. Each has a key, after
     # `open_key`.
-    circles: tuple[tuple[str, ...], ...] = ()
+    sharing_groups: tuple[tuple[str, ...], ...] = ()
     # The PKRS bits to clear for its own sharing groups, and for those that it is a member of.
-    opened: int = 0
+    allowed_bits: int = 0
     # How often a profile saw the compartment entered.
     entered: int = 0
 
     @property
-    def is_tenant(self) -> bool:
+    def has_vkey(self) -> bool:
         """Is `key` a virtual key? The compartment then holds a shared hardware key while it is busy."""
         return self.key >= KEY_COUNT
 
@@ -79,22 +79,22 @@ class Compartment(NamedTuple):
 
     @property
     def last_key(self) -> int:
-        return self.open_key + len(self.circles)
+        return self.open_key + len(self.sharing_groups)
 
     def key_for(self, sharers: tuple[str, ...]) -> int:
-        return self.open_key + 1 + self.circles.index(sharers) if sharers else self.open_key
+        return self.open_key + 1 + self.sharing_groups.index(sharers) if sharers else self.open_key
 
     @property
     def rights(self) -> int:
-        if self.is_tenant:
-            return tenant_word(self.key)
+        if self.has_vkey:
+            return vkey_domain(self.key)
         if self.level:
-            return strict_rights(self.key, self.closed) & ~self.opened
-        return (compartment_rights(self.key) | self.closed) & ~self.opened
+            return strict_rights(self.key, self.denied_bits) & ~self.allowed_bits
+        return (compartment_rights(self.key) | self.denied_bits) & ~self.allowed_bits
 
     @property
     def core_rights(self) -> int:
-        return CORE_RIGHTS | self.closed
+        return CORE_RIGHTS | self.denied_bits
 
 
 class ExitGate(NamedTuple):
@@ -176,7 +176,7 @@ class ModuleGates:
 
     def switches_for(self, entry: Entry) -> bool:
         """Does this entry switch rights? Beside a strict compartment even a read-only one must."""
-        return not entry.only_reads or bool(self.compartment.closed)
+        return not entry.only_reads or bool(self.compartment.denied_bits)
 
     def general_heap(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each allocator that no pool can stand in for, with why, and its callers."""
@@ -204,9 +204,12 @@ class Sgt:
         _require(
             all(key >= COMPARTMENT_KEYS.start for key in keys), "a compartment has a reserved key"
         )
-        _require(bool(self.lent_keys) == bool(self.tenants), "virtual keys have no hardware key")
-        placed = Counter(name for c in self.compartments for name in c.modules)
-        _require(placed == Counter(m.name for m in self.modules), "a module is not placed once")
+        _require(
+            bool(self.shared_keys) == bool(self.vkey_compartments),
+            "virtual keys have no hardware key",
+        )
+        assigned = Counter(name for c in self.compartments for name in c.modules)
+        _require(assigned == Counter(m.name for m in self.modules), "a module is not placed once")
         for module in self.modules:
             _require(module.name in module.compartment.modules, f"{module.name} is misplaced")
             gated = Counter(site for gate in module.exits for site in gate.sites)
@@ -216,8 +219,8 @@ class Sgt:
                 _require(enough, f"the gate to {gate.name} loses stack arguments")
 
     @property
-    def closed(self) -> int:
-        return self.compartments[0].closed if self.compartments else 0
+    def denied_bits(self) -> int:
+        return self.compartments[0].denied_bits if self.compartments else 0
 
     @property
     def files(self) -> list[ModuleGates]:
@@ -225,13 +228,16 @@ class Sgt:
         return [module for module in self.modules if not module.built_in]
 
     @property
-    def tenants(self) -> list[Compartment]:
-        return [compartment for compartment in self.compartments if compartment.is_tenant]
+    def vkey_compartments(self) -> list[Compartment]:
+        return [compartment for compartment in self.compartments if compartment.has_vkey]
 
     @property
-    def lent_keys(self) -> range:
-        owned = (c.last_key + 1 for c in self.compartments if not c.is_tenant)
-        return range(max(owned, default=COMPARTMENT_KEYS.start), PARKED_KEY if self.tenants else 0)
+    def shared_keys(self) -> range:
+        owned = (c.last_key + 1 for c in self.compartments if not c.has_vkey)
+        return range(
+            max(owned, default=COMPARTMENT_KEYS.start),
+            EVICTION_KEY if self.vkey_compartments else 0,
+        )
 
     @cached_property
     def routines(self) -> list[tuple[ModuleGates, Routine]]:
@@ -270,12 +276,14 @@ def describe(sgt: Sgt) -> dict[str, object]:
         "compartments": [
             {
                 "name": c.name,
-                "key": min(c.key, PARKED_KEY),
-                "borrows_keys": c.is_tenant,
+                "key": min(c.key, EVICTION_KEY),
+                "borrows_keys": c.has_vkey,
                 "rights": c.rights,
                 "level": "strict" if c.level else "guarded",
                 "modules": list(c.modules),
-                "circles": [{"key": c.key_for(names), "shared_with": names} for names in c.circles],
+                "circles": [
+                    {"key": c.key_for(names), "shared_with": names} for names in c.sharing_groups
+                ],
             }
             for c in sgt.compartments
         ],

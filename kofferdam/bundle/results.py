@@ -104,10 +104,10 @@ def files_in(results: Path) -> Iterator[Path]:
     yield from found
 
 
-def read(places: Sequence[Path], bundle: Bundle) -> dict[str, dict[str, Any]]:
+def read(locations: Sequence[Path], bundle: Bundle) -> dict[str, dict[str, Any]]:
     """Read results by kind. Refuse another bundle's, which would vouch for code they never ran."""
     found = {}
-    for file in (file for place in places for file in files_in(place)):
+    for file in (file for location in locations for file in files_in(location)):
         with reading(file):
             document = parse(read_file(file))
             kind = document["kind"]

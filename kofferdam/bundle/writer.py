@@ -50,7 +50,7 @@ def check_destination(folder: Path) -> None:
 
 def _denied(result: Retrofit) -> dict[str, list[str]]:
     refused = {
-        (m, gate) for conduct in result.rules.conduct.values() for m, gate, _ in conduct.denied
+        (m, gate) for policy in result.rules.compartments.values() for m, gate, _ in policy.denied
     }
     return {
         module.name: sorted(

@@ -203,7 +203,7 @@ def bench(
 @click.argument("bundle", type=PATH)
 @click.option(
     "--results",
-    "places",
+    "locations",
     type=PATH,
     multiple=True,
     metavar="RESULTS",
@@ -212,13 +212,13 @@ def bench(
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="FILE.html", help="The page to write."
 )
-def report(bundle: Path, places: tuple[Path, ...], output: Path) -> None:
+def report(bundle: Path, locations: tuple[Path, ...], output: Path) -> None:
     """Write one self-contained page about a bundle and its results."""
     from kofferdam.bundle import results
     from kofferdam.report.command import render
     from kofferdam.support import progress
 
     opened = open_bundle(bundle)
-    results.check_destination(output, opened, *(f for p in places for f in results.files_in(p)))
-    results.write(output, render(opened, results.read(places, opened)).encode())
+    results.check_destination(output, opened, *(f for p in locations for f in results.files_in(p)))
+    results.write(output, render(opened, results.read(locations, opened)).encode())
     progress.say(f"Wrote {output}")

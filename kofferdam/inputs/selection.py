@@ -46,9 +46,9 @@ def select(tree: ModuleTree, isolate: Iterable[str]) -> set[str]:
     return names
 
 
-def place(tree: ModuleTree, policy: Policy) -> tuple[dict[str, str], list[str]]:
+def assign_modules(tree: ModuleTree, policy: Policy) -> tuple[dict[str, str], list[str]]:
     """The compartment that a policy gives each module, and warnings about it."""
-    placed: dict[str, str] = {}
+    assigned: dict[str, str] = {}
     lines: dict[str, int] = {}
     warnings = []
     for group in policy.groups:
@@ -57,10 +57,10 @@ def place(tree: ModuleTree, policy: Policy) -> tuple[dict[str, str], list[str]]:
                 matches = tree.match(text)
                 for name in matches:
                     first = lines.setdefault(name, line)
-                    if placed.setdefault(name, group.name) != group.name:
+                    if assigned.setdefault(name, group.name) != group.name:
                         raise InputError(
-                            f"{name} is in compartment {placed[name]} already, by line {first}"
+                            f"{name} is in compartment {assigned[name]} already, by line {first}"
                         )
             if not matches:
                 warnings.append(f"line {line} of the policy: {text} matches no module")
-    return placed, warnings
+    return assigned, warnings

@@ -39,13 +39,13 @@ class Argument(NamedTuple):
     wide: Span
 
 
-class Visit(NamedTuple):
+class EntryRecord(NamedTuple):
     times: int
     arguments: tuple[Argument, ...]
 
-    def widened(self, other: Visit) -> Visit:
+    def widened(self, other: EntryRecord) -> EntryRecord:
         pairs = zip(self.arguments, other.arguments, strict=True)
-        return Visit(
+        return EntryRecord(
             max(self.times, other.times),
             tuple(Argument(a.narrow.widened(b.narrow), a.wide.widened(b.wide)) for a, b in pairs),
         )
@@ -81,10 +81,10 @@ class Violation(NamedTuple):
 def read_members(bundle: Bundle) -> dict[str, Member]:
     table = bundle.table
     with reading(bundle.folder / SGT):
-        homes = {name: c["name"] for c in table["compartments"] for name in c["modules"]}
+        compartment_of = {name: c["name"] for c in table["compartments"] for name in c["modules"]}
         members = {
             module["name"]: Member(
-                homes[module["name"]],
+                compartment_of[module["name"]],
                 frozenset(entry["function"] for entry in module["entries"]),
                 frozenset(e["target"] for e in module["exits"] if e["route"] == Route.DIRECT.value),
                 frozenset(gate["target"] for gate in module["exits"]),
@@ -112,7 +112,7 @@ class Training:
     # through a pointer.
     calls: set[tuple[str, str]] = field(default_factory=set)
     pointer_calls: set[tuple[str, str]] = field(default_factory=set)
-    visits: dict[tuple[str, str], Visit] = field(default_factory=dict)
+    entry_records: dict[tuple[str, str], EntryRecord] = field(default_factory=dict)
     # Strict modules only. `shared` pairs a module with each function whose memory the core used,
     # and `pointers` with each import that was passed a protected pointer.
     writes: set[Write] = field(default_factory=set)
@@ -138,7 +138,7 @@ class Training:
     @property
     def active(self) -> set[str]:
         """The modules that were seen to run."""
-        return {module for module, _ in (*self.calls, *self.pointer_calls, *self.visits)}
+        return {module for module, _ in (*self.calls, *self.pointer_calls, *self.entry_records)}
 
     @property
     def is_empty(self) -> bool:
@@ -233,8 +233,8 @@ class Training:
             Argument(*(Span(*map(int, item[view])) for view in Argument._fields))
             for item in event["arguments"]
         )
-        visit = Visit(int(event["count"]), tuple(spans))
-        self.visits[key] = visit.widened(self.visits.get(key, visit))
+        record = EntryRecord(int(event["count"]), tuple(spans))
+        self.entry_records[key] = record.widened(self.entry_records.get(key, record))
 
 
 def _foreign(difference: str) -> InputError:

@@ -109,7 +109,7 @@ def _objects(btf: Btf | None, function: str) -> Iterator[str]:
 
 def _untried(module: ModuleGates, training: Training) -> Iterator[str]:
     """What a module calls as it is loaded or unloaded, if training did not see that happen."""
-    ran = (e for e in module.entries if (module.name, e.function.name) in training.visits)
+    ran = (e for e in module.entries if (module.name, e.function.name) in training.entry_records)
     ways = {way for entry in ran for way in entry.ways}
     unseen = [section for way, section in SECTIONS.items() if way not in ways]
     for site in module.lifted.exits:
@@ -117,7 +117,7 @@ def _untried(module: ModuleGates, training: Training) -> Iterator[str]:
             yield site.name
 
 
-class _Habits:
+class _Usage:
     """What a compartment did in training: the function families and structures that it used."""
 
     def __init__(
@@ -132,7 +132,7 @@ class _Habits:
         self.untried = {name for module in modules for name in _untried(module, training)}
         for module in modules:
             btf = module_btf(providers.kernel, module.lifted.module)
-            for owner, entry in training.visits:
+            for owner, entry in training.entry_records:
                 self.objects.update(_objects(btf, entry) if owner == module.name else ())
 
     def _objects_of(self, name: str) -> Iterator[str]:
@@ -197,25 +197,26 @@ def choose_calls(
     tight: bool,
 ) -> Calls:
     """Choose what to deny to one compartment's `modules`, beyond its `already_denied` patterns."""
-    habits = _Habits(providers, modules, training)
+    usage = _Usage(providers, modules, training)
     (own,) = {module.compartment.name for module in modules}
 
-    def home(name: str) -> str:
+    def compartment_of(name: str) -> str:
         provider = providers.module_of(name)
         member = training.members.get(provider.name) if provider else None
         return member.compartment if member else CORE
 
     by_pointer = (to for m, to in training.pointer_calls if training.members[m].compartment == own)
-    reach = {*map(home, habits.made), *by_pointer} - {own, CORE}
+    reach = {*map(compartment_of, usage.made), *by_pointer} - {own, CORE}
     gates = {g.name: g for module in modules for g in module.exits if g.route is Route.DIRECT}
-    outward = {name for name in gates if home(name) != own}
+    outward = {name for name in gates if compartment_of(name) != own}
     unused = {
         name
-        for name in outward - habits.made
-        if home(name) in (CORE, *reach) and not any(fnmatchcase(name, p) for p in already_denied)
+        for name in outward - usage.made
+        if compartment_of(name) in (CORE, *reach)
+        and not any(fnmatchcase(name, p) for p in already_denied)
     }
     refusable = {name for name in unused if deniable(providers, gates[name])}
-    reasons = {name: reason for name in refusable if (reason := habits.reason_to_deny(name, tight))}
+    reasons = {name: reason for name in refusable if (reason := usage.reason_to_deny(name, tight))}
     denied: dict[str, list[str]] = {}
     allowed = gates.keys() - reasons.keys()
     for name in sorted(reasons, key=lambda name: (power_of(name) is None, name)):
@@ -224,9 +225,9 @@ def choose_calls(
             unused.remove(name)
     return Calls(
         reach=(CORE, *sorted(reach)),
-        made=habits.made & outward,
+        made=usage.made & outward,
         denied=denied,
         spared=tuple(sorted(unused)),
-        refusable=sum(bool(habits.reason_to_deny(name, True)) for name in unused & refusable),
-        powerful=tuple(sorted(filter(power_of, habits.made & outward | unused))),
+        refusable=sum(bool(usage.reason_to_deny(name, True)) for name in unused & refusable),
+        powerful=tuple(sorted(filter(power_of, usage.made & outward | unused))),
     )

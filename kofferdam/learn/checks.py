@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kofferdam.kallsyms.btf import ENUMS, CType, Kind
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.learn.audit import Argument, Span, Visit
+from kofferdam.learn.audit import Argument, EntryRecord, Span
 from kofferdam.lifter.code import Code, Function, decode_module
 from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.modules.comparisons import Uses, argument_uses, wrap
@@ -160,7 +160,7 @@ class Adviser:
         self.code = decode_module(module)
         self.changing: frozenset[Place] = changing_places(kernel, module)
 
-    def suggest(self, entry: str, visit: Visit) -> Iterator[Suggestion]:
+    def suggest(self, entry: str, record: EntryRecord) -> Iterator[Suggestion]:
         try:
             function = self.finder.find(Pattern(f"{self.module.name}:{entry}", 0))
         except InputError:  # such as an init function, or one of two with this name
@@ -168,14 +168,14 @@ class Adviser:
         body = self.code.function_at(function.symbol.place)
         if body is None or (function.signature and function.signature.result.size > 8):
             return
-        for number in _numbers(self.code, body, function, visit.arguments):
+        for number in _numbers(self.code, body, function, record.arguments):
             if advice := self._advise(function, body, number):
                 evidence, finding, test = advice
                 low, high = number.seen
                 saw = f"only {low}" if low == high else f"{low} to {high}"
                 reason = (
                     f"argument {number.name} of {function.label} {finding}. "
-                    f"Training saw {saw}, in {counted(visit.times, 'call')}."
+                    f"Training saw {saw}, in {counted(record.times, 'call')}."
                 )
                 keys: dict[str, object] = {"function": function.label, "argument": number.name}
                 if function.signature is None:

@@ -84,13 +84,20 @@ def _run(training: Training, machine: Machine, workload: Workload) -> None:
 
 
 def derive(machine: Machine, training: Training, *, tight: bool = False) -> Learned:
-    homes = {name: member.compartment for name, member in training.members.items()}
+    compartment_of = {name: member.compartment for name, member in training.members.items()}
     path = machine.bundle.folder / POLICY
     policy = load_policy(path)
-    homes = {name: home for name, home in homes.items() if name in machine.bundle.isolated}
-    sources = machine.tree.closure(homes)
+    compartment_of = {
+        name: owner for name, owner in compartment_of.items() if name in machine.bundle.isolated
+    }
+    sources = machine.tree.closure(compartment_of)
     job = stages.Job(
-        machine.image, sources, set(homes), homes, policy.levels, built_in=policy.built_in
+        machine.image,
+        sources,
+        set(compartment_of),
+        compartment_of,
+        policy.levels,
+        built_in=policy.built_in,
     )
     sgt = stages.gate_table(job, lambda _: None)
     with reading(path):

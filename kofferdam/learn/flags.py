@@ -35,15 +35,15 @@ class Flag(NamedTuple):
     remedy: tuple[str, ...] = ()
 
 
-def _symbol(place: str) -> str:
-    return "an address with no symbol" if place.startswith("0x") else OFFSET.sub("", place)
+def _symbol(address: str) -> str:
+    return "an address with no symbol" if address.startswith("0x") else OFFSET.sub("", address)
 
 
 def _modules(training: Training, *compartments: str) -> list[str]:
     return sorted(name for name, m in training.members.items() if m.compartment in compartments)
 
 
-def _deed(training: Training, violation: Violation) -> str:
+def _describe(training: Training, violation: Violation) -> str:
     _, access, target, owner, _, _ = violation
     own = _modules(training, violation.compartment)
     if access == "write" and owner == "sealed" and not _modules(training, owner):
@@ -76,7 +76,9 @@ def _flag(training: Training, violation: Violation, count: int) -> Flag:
         )
     if access == "entry":
         return Flag(f"{compartment} was in quarantine, and {target} was refused ({times}).")
-    message = f"{compartment} {_deed(training, violation)} ({times}). Enforce mode will stop this."
+    message = (
+        f"{compartment} {_describe(training, violation)} ({times}). Enforce mode will stop this."
+    )
     if access == "write" and _modules(training, owner) and owner != compartment:
         return Flag(
             f"{message} If it is meant, merge the two: remove [compartment.{owner}], "
@@ -97,7 +99,7 @@ def violation_flags(training: Training) -> list[Flag]:
 
 
 def doubtful_flags(training: Training) -> list[Flag]:
-    places = {
+    accesses = {
         seen._replace(target=_symbol(seen.target), caller=_symbol(seen.caller))
         for seen in training.doubtful
     }
@@ -106,7 +108,7 @@ def doubtful_flags(training: Training) -> list[Flag]:
             f"{seen.compartment} made a doubtful {seen.access} of {seen.target} (from "
             f'{seen.caller}). Enforce mode carries it out, unless doubtful_writes = "refuse".'
         )
-        for seen in sorted(places)
+        for seen in sorted(accesses)
     ]
 
 

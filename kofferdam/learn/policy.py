@@ -188,7 +188,7 @@ class Learner:
 
     def _coverage(self, compartment: Compartment, calls: Calls) -> str:
         entries = sum(len(self.training.members[name].entries) for name in compartment.modules)
-        ran = sum(module in compartment.modules for module, _ in self.training.visits)
+        ran = sum(module in compartment.modules for module, _ in self.training.entry_records)
         more = f" (--tight would deny {calls.refusable})" if calls.refusable else ""
         return (
             f"Entries that ran: {ran} of {entries}. Imports called: {len(calls.made)}. "
@@ -204,10 +204,12 @@ class Learner:
                 checked.add((function.label, None if reading.offsets else reading.position))
         found: list[Suggestion] = []
         for module in self.sgt.files:
-            visits = [(f, v) for (m, f), v in self.training.visits.items() if m == module.name]
-            adviser = Adviser(kernel, finder, module.lifted.module) if visits else None
-            for entry, visit in visits:
-                found += adviser.suggest(entry, visit) if adviser else ()
+            records = [
+                (f, v) for (m, f), v in self.training.entry_records.items() if m == module.name
+            ]
+            adviser = Adviser(kernel, finder, module.lifted.module) if records else None
+            for entry, record in records:
+                found += adviser.suggest(entry, record) if adviser else ()
         fresh = (s for s in found if (s.function, s.position) not in checked)
         return sorted(fresh, key=lambda s: (s.evidence, s.function, s.position))
 

@@ -17,7 +17,7 @@ from kofferdam.sgt.policy.seal import SealRules
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import spelling
 from kofferdam.sgt.resolve.checks import Resolved, resolve_checks
-from kofferdam.sgt.resolve.conduct import ResolvedConduct, resolve_conduct
+from kofferdam.sgt.resolve.compartments import ResolvedCompartments, resolve_compartments
 from kofferdam.sgt.resolve.grants import ResolvedOpenings, resolve_openings
 from kofferdam.sgt.resolve.seals import ResolvedSeals, resolve_seals
 from kofferdam.sgt.resolve.summary import encode_summary, summarise
@@ -37,7 +37,7 @@ class Retrofit:
     policy: PolicyModule
     # Lines for the user: `report` is on checks, seals and views, and the other on each compartment.
     report: tuple[str, ...]
-    conduct_report: Mapping[str, tuple[str, ...]]
+    compartment_report: Mapping[str, tuple[str, ...]]
     seal: SealRules
     # What views leave open to each program, if there are any.
     exposure: dict[str, Any] | None
@@ -55,7 +55,7 @@ class PolicyCompiler:
     job: Job
     tree: ModuleTree
 
-    def _placing(self, module: str) -> str:
+    def _assigning_line(self, module: str) -> str:
         patterns = (pattern for group in self.policy.groups for pattern in group.modules)
         lines = (line for text, line in patterns if module in self.tree.match(text))
         return next((f" by line {line}" for line in lines), "")
@@ -69,7 +69,7 @@ class PolicyCompiler:
                 if not NAME.fullmatch(name):
                     raise wrong(line, f"{text} is not a module's name; write it as lsmod does")
                 if name in self.job.isolated:
-                    cause = f"{text} is isolated{self._placing(name)}"
+                    cause = f"{text} is isolated{self._assigning_line(name)}"
                     raise wrong(line, f"{cause}; only a module outside can be trusted")
                 names.append(name)
         return tuple(dict.fromkeys(names))
@@ -89,19 +89,19 @@ class PolicyCompiler:
         key = (self.job.image.digest, self.tree.digest, policy.checks, policy.blocks)
         return cache.stage("checks", key, resolve)
 
-    def conduct(self, sgt: Sgt) -> ResolvedConduct:
+    def compartments(self, sgt: Sgt) -> ResolvedCompartments:
         groups = self.policy.groups
         names_calls = any(group.can_call is not None or group.deny_calls for group in groups)
         if all(group == Group(group.name, group.modules) for group in groups):
-            return ResolvedConduct({}, (), {})
+            return ResolvedCompartments({}, (), {})
 
-        def resolve() -> ResolvedConduct:
+        def resolve() -> ResolvedCompartments:
             providers = self.job.providers
             with reading(self.path):
-                return resolve_conduct(providers, sgt, self.policy, TreeIndex(self.tree))
+                return resolve_compartments(providers, sgt, self.policy, TreeIndex(self.tree))
 
         key = (self.job.key, names_calls and self.tree.digest, groups)
-        return cache.stage("conduct", key, resolve)
+        return cache.stage("compartments", key, resolve)
 
     def openings(self, sgt: Sgt) -> ResolvedOpenings:
         if not (self.policy.levels or self.policy.grants):
@@ -152,7 +152,7 @@ class PolicyCompiler:
         sgt: Sgt,
         built: Built,
         checks: Resolved,
-        conduct: ResolvedConduct,
+        compartments: ResolvedCompartments,
         openings: Openings,
         sealed: ResolvedSeals,
         views: Views | None,
@@ -161,7 +161,13 @@ class PolicyCompiler:
         refuses = self.policy.refuses_sensitive
         refusing = self.policy.refusing(compartment.name for compartment in sgt.compartments)
         rules = Rules(
-            checks.functions, conduct.conduct, self.trusted(), refuses, openings, seals, refusing
+            checks.functions,
+            compartments.compartments,
+            self.trusted(),
+            refuses,
+            openings,
+            seals,
+            refusing,
         )
         summary = summarise(self.policy, sgt, rules, self.job.image.build.build_id)
         module = build_policy(
@@ -175,5 +181,13 @@ class PolicyCompiler:
         exposed = exposure(views) if views else None
         report = (*checks.report, *report, *(exposure_lines(exposed) if exposed else ()))
         return Retrofit(
-            sgt, built, rules, module, report, conduct.report, self.policy.seal, exposed, summary
+            sgt,
+            built,
+            rules,
+            module,
+            report,
+            compartments.report,
+            self.policy.seal,
+            exposed,
+            summary,
         )

@@ -130,7 +130,7 @@ class Job:
     # The isolated modules and all that they depend on.
     sources: Mapping[str, Source]
     isolated: Collection[str]
-    placed: Mapping[str, str]
+    assigned: Mapping[str, str]
     levels: Mapping[str, Level] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
     sealing: Sealing = field(default_factory=Sealing)
@@ -140,13 +140,13 @@ class Job:
     @cached_property
     def key(self) -> str:
         modules = [(name, cache.digest(s.module.image)) for name, s in self.sources.items()]
-        placed = sorted(self.placed.items()), sorted(self.levels.items())
+        assigned = sorted(self.assigned.items()), sorted(self.levels.items())
         parts = [
             (g.name, [[p.text for p in ps] for ps in (g.functions, g.objects)])
             for g in self.built_in
         ]
         return cache.digest(
-            self.image.digest, modules, sorted(self.isolated), placed, parts, self.tuning
+            self.image.digest, modules, sorted(self.isolated), assigned, parts, self.tuning
         )
 
     @cached_property
@@ -201,22 +201,22 @@ def _gate_table(job: Job, step: Step) -> Sgt:
     if any(job.levels.values()):
         with reading(job.image.path):
             check_strict(providers.kernel)
-    placed, confined = dict(job.placed), frozenset[int]()
+    assigned, confined = dict(job.assigned), frozenset[int]()
     if job.built_in:
         graph = job.graph
         with reading("the policy"):
             parts = list(lift_groups(providers.core, graph, job.built_in, called_names()))
-        placed |= {part.module.name: g.name for part, g in zip(parts, job.built_in, strict=True)}
+        assigned |= {part.module.name: g.name for part, g in zip(parts, job.built_in, strict=True)}
         lifted += parts
         functions = (f for p in parts if isinstance(p.module, BuiltIn) for f in p.module.functions)
         confined = frozenset(providers.kernel.text.start + f.place.offset for f in functions)
     if not lifted:
-        return build_sgt(providers, lifted, placed, job.levels, job.tuning)
+        return build_sgt(providers, lifted, assigned, job.levels, job.tuning)
     kernel = providers.kernel
     with reading(job.image.path):
         analysis = EscapeAnalysis(kernel, confined)
         core = cache.stage("closed", (job.image.digest, sorted(confined)), analysis.of_kernel)
-    sgt = build_sgt(providers, lifted, placed, job.levels, job.tuning, analysis)
+    sgt = build_sgt(providers, lifted, assigned, job.levels, job.tuning, analysis)
     sgt = replace(sgt, core_closed=core)
     return replace(sgt, notes=tuple(closed.notes(kernel, sgt)))
 
@@ -275,7 +275,9 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
         KERNEL: dict(Counter(tactic.value for tactic in used if tactic.is_for_sequence)),
         **{name: result.tactics for name, result in rewritten.items()},
     }
-    unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)
+    unguarded = tuple(
+        _symbolised(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded
+    )
     report = {"format": TACTICS_FORMAT, "tactics": tactics, "unguarded": unguarded}
     files["tactics.json"] = json.dumps(report, indent=1, sort_keys=True).encode() + b"\n"
     rewrites = {
@@ -290,6 +292,6 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     )
 
 
-def _place(kernel: Kernel, address: int) -> str:
+def _symbolised(kernel: Kernel, address: int) -> str:
     symbol = kernel.symbol_at(address)
     return f"{symbol.name}+{address - symbol.address:#x}"

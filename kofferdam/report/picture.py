@@ -57,21 +57,21 @@ def _arc(rows: tuple[int, int]) -> tuple[str, tuple[float, float]]:
 def draw(table: Mapping[str, Any], profile: Profile) -> Picture:
     compartments, modules = table["compartments"], {m["name"]: m for m in table["modules"]}
     rows = {item["name"]: row for row, item in enumerate(compartments)}
-    homes = {name: item["name"] for item in compartments for name in item["modules"]}
+    compartment_of = {name: item["name"] for item in compartments for name in item["modules"]}
     exporters = {
-        entry["function"]: homes[name]
+        entry["function"]: compartment_of[name]
         for name, module in modules.items()
         for entry in module["entries"]
         if Way.EXPORT.value in entry["ways"]
     }
     imports = Counter(
-        (homes[name], exporters.get(target, CORE))
+        (compartment_of[name], exporters.get(target, CORE))
         for name, module in modules.items()
         for target in {gate["target"] for gate in module["exits"]}
     )
     entered: Counter[tuple[str, str]] = Counter()
     for (name, caller), count in profile.crossings.items():
-        entered[caller, homes.get(name, CORE)] += count
+        entered[caller, compartment_of.get(name, CORE)] += count
     boxes = []
     for item in compartments:
         name, own = item["name"], item["modules"]

@@ -61,8 +61,8 @@ def make_bundle(
 
     isolated = selection.select(tree, isolate)
     with reading(policy_path):
-        placed, warnings = selection.place(tree, policy)
-    isolated |= placed.keys()
+        assigned, warnings = selection.assign_modules(tree, policy)
+    isolated |= assigned.keys()
     if selection.wants_all(isolate):
         isolated |= _the_rest(
             image, tree, {*isolated, *(canonical(p.text) for p in policy.trusted)}
@@ -84,7 +84,7 @@ def make_bundle(
 
     sealing = Sealing(policy.seal.page_tables, policy.seal.seals_credentials)
     how = policy.levels, tuning or Tuning(), sealing, has_views, policy.built_in
-    job = stages.Job(image, sources, isolated, placed, *how)
+    job = stages.Job(image, sources, isolated, assigned, *how)
     compiler = PolicyCompiler(policy, policy_path, job, tree)
     with progress.steps(stages.FIXED_STEPS + 2 * len(isolated) + OWN_STEPS) as step:
         # A wrong policy should fail before the slow steps.
@@ -94,16 +94,24 @@ def make_bundle(
         checks = compiler.checks()
         seals = compiler.seals()
         sgt = stages.gate_table(job, step)
-        conduct = compiler.conduct(sgt)
+        compartments = compiler.compartments(sgt)
         openings = compiler.openings(sgt)
-        _warn((*warnings, *seals.warnings, *checks.warnings, *conduct.warnings, *openings.warnings))
+        _warn(
+            (
+                *warnings,
+                *seals.warnings,
+                *checks.warnings,
+                *compartments.warnings,
+                *openings.warnings,
+            )
+        )
         with reading(policy_path):
             sgt = with_routines(sgt, openings.routines)
         built = stages.build(job, sgt, step)
         step("Compiling the policy")
         views = compiler.views(built)
         _warn(views.warnings if views else ())
-        result = compiler.compile(sgt, built, checks, conduct, openings.openings, seals, views)
+        result = compiler.compile(sgt, built, checks, compartments, openings.openings, seals, views)
         _warn_of_dependents(tree, isolated)
     write_bundle(output, result, given, image, tree, sources, policy.text)
     return result

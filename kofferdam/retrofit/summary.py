@@ -17,7 +17,7 @@ def _counts(tactics: Mapping[str, int]) -> str:
 
 def _describe(result: Retrofit, compartment: Compartment) -> Iterator[str]:
     keys = f"strict; keys {compartment.key} and" if compartment.level else "key"
-    held = "borrows a key" if compartment.is_tenant else f"{keys} {compartment.open_key}"
+    held = "borrows a key" if compartment.has_vkey else f"{keys} {compartment.open_key}"
     yield f"Compartment {compartment.name} ({held})"
     for module in result.sgt.modules:
         if module.compartment == compartment:
@@ -50,18 +50,18 @@ def _describe(result: Retrofit, compartment: Compartment) -> Iterator[str]:
                 yield f"    checked stores: {stores[0]} of the {stores[1]} in the listed functions"
             if tactics := result.built.tactics[module.name]:
                 yield f"    sensitive sequences: {_counts(tactics)}"
-    for names in compartment.circles:
+    for names in compartment.sharing_groups:
         yield f"  key {compartment.key_for(names)}: what it shares with {', '.join(names)}"
     yield from (f"  ({reason})" for reason in compartment.reasons)
-    yield from (f"  {line}" for line in result.conduct_report.get(compartment.name, ()))
+    yield from (f"  {line}" for line in result.compartment_report.get(compartment.name, ()))
 
 
 def summary(result: Retrofit, output: Path) -> Iterator[str]:
     for compartment in result.sgt.compartments:
         yield from _describe(result, compartment)
-    if lent := result.sgt.lent_keys:
-        tenants = len(result.sgt.tenants)
-        yield f"Keys {lent[0]} to {lent[-1]} are shared in turns by {tenants} compartments"
+    if shared := result.sgt.shared_keys:
+        count = len(result.sgt.vkey_compartments)
+        yield f"Keys {shared[0]} to {shared[-1]} are shared in turns by {count} compartments"
     yield from result.report
     if result.sgt.compartments or result.seal.asks_for_keys:
         yield f"Kernel: sensitive sequences: {_counts(result.built.tactics[stages.KERNEL])}"

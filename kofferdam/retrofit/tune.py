@@ -35,13 +35,13 @@ def _read(path: Path) -> Profile:
         return Profile.of_json(gates) if gates else Profile()
 
 
-def read_profile(places: Sequence[Path]) -> Profile:
+def read_profile(locations: Sequence[Path]) -> Profile:
     total = Profile()
-    for place in places:
-        profile = sum(map(_read, results.files_in(place)), Profile())
+    for location in locations:
+        profile = sum(map(_read, results.files_in(location)), Profile())
         if not (profile.calls or profile.runs):
             raise InputError(
-                f"{place}: has no counts of gates; give the results of bench or validate, "
+                f"{location}: has no counts of gates; give the results of bench or validate, "
                 "or what `kofferdam-ctl events --json` prints after `apply --profile`"
             )
         total += profile
@@ -55,8 +55,8 @@ def tuning_for(profile: Profile, *, regroup: bool) -> Tuning:
 
 
 def summary(sgt: Sgt, profile: Profile) -> Iterator[str]:
-    homes = {module.name: module.compartment.name for module in sgt.modules}
-    if homes.keys().isdisjoint(module for module, _ in (*profile.calls, *profile.runs)):
+    compartment_of = {module.name: module.compartment.name for module in sgt.modules}
+    if compartment_of.keys().isdisjoint(module for module, _ in (*profile.calls, *profile.runs)):
         yield "The profile is of other modules, and so changes nothing"
         return
     switches = {(m.name, g.name) for m in sgt.modules for g in m.exits if g.kind is GateKind.SWITCH}
@@ -67,9 +67,10 @@ def summary(sgt: Sgt, profile: Profile) -> Iterator[str]:
         if gate in switches
     ]
     changes += (
-        f"  {pair}; --regroup would join them, unless the policy places either"
+        f"  {pair}; --regroup would join them, unless the policy locations either"
         for pair in tuning.neighbours(profile.crossings)
-        if pair.module in homes and pair.compartment in set(homes.values()) - {homes[pair.module]}
+        if pair.module in compartment_of
+        and pair.compartment in set(compartment_of.values()) - {compartment_of[pair.module]}
     )
     yield "From the profile:" if changes else "The profile changes no gate"
     yield from changes

@@ -28,7 +28,7 @@ SIZE_LIMIT = 256 << 20
 BLOCK = 4096  # what the smallest entry takes on disk
 # A process evicts at its first write, and again whenever it has added this share of the limit.
 EVICTION_SHARE = 64
-SEAL_SIZE = hashlib.sha256().digest_size
+CHECKSUM_SIZE = hashlib.sha256().digest_size
 # Only files with such names are ever removed, in case the folder also holds a user's own.
 ENTRY = re.compile(r"[a-z]+-[0-9a-f]{64}")
 SOURCE_SUFFIXES = (".py", ".c", ".h", ".S", ".lds", ".json", ".sh", ".service")
@@ -86,7 +86,7 @@ def _opened() -> Iterator[int]:
         os.close(descriptor)
 
 
-def _seal(name: str, payload: bytes) -> bytes:
+def _checksum(name: str, payload: bytes) -> bytes:
     return bytes.fromhex(digest(name, payload))
 
 
@@ -96,30 +96,30 @@ def _read(name: str) -> object:
         with open(name, "rb", opener=lambda *_: os.open(name, flags, dir_fd=entries)) as file:
             if not _is_private(os.fstat(file.fileno())):
                 raise PermissionError
-            seal, payload = file.read(SEAL_SIZE), file.read()
+            checksum, payload = file.read(CHECKSUM_SIZE), file.read()
             with suppress(OSError):
                 os.utime(file.fileno())
-    if seal != _seal(name, payload):
+    if checksum != _checksum(name, payload):
         raise ValueError
     return pickle.loads(payload)
 
 
 def _write(name: str, payload: bytes) -> None:
-    place = folder()
-    place.mkdir(mode=0o700, parents=True, exist_ok=True)
+    results = folder()
+    results.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _opened() as entries:
-        draft = f"draft-{secrets.token_hex(32)}"
+        temporary = f"draft-{secrets.token_hex(32)}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            with os.fdopen(os.open(draft, flags, 0o600, dir_fd=entries), "wb") as file:
-                file.write(_seal(name, payload) + payload)
-            os.replace(draft, name, src_dir_fd=entries, dst_dir_fd=entries)
+            with os.fdopen(os.open(temporary, flags, 0o600, dir_fd=entries), "wb") as file:
+                file.write(_checksum(name, payload) + payload)
+            os.replace(temporary, name, src_dir_fd=entries, dst_dir_fd=entries)
         finally:
             with suppress(FileNotFoundError):
-                os.unlink(draft, dir_fd=entries)
-        _added[place] = _added.get(place, SIZE_LIMIT) + len(payload) + BLOCK
-        if _added[place] > SIZE_LIMIT // EVICTION_SHARE:
-            _added[place] = 0
+                os.unlink(temporary, dir_fd=entries)
+        _added[results] = _added.get(results, SIZE_LIMIT) + len(payload) + BLOCK
+        if _added[results] > SIZE_LIMIT // EVICTION_SHARE:
+            _added[results] = 0
             _evict(entries)
 
 

@@ -123,7 +123,9 @@ class GateCode:
             is_init = self.gates.lifted.module.is_init(entry.function.place)
             line = f"{self._prefix}entry_gate entry{index}, function{index}, {entry.slots}"
             entries[is_init].append(line if self.gates.switches_for(entry) else f"{line}, 0")
-        support = "support_beside_strict" if self.gates.compartment.closed else "support_routines"
+        support = (
+            "support_beside_strict" if self.gates.compartment.denied_bits else "support_routines"
+        )
         return [
             f'.section {abi.GATE_SECTION}, "ax"',
             "strict_support" if self.gates.strict else support,
@@ -139,7 +141,7 @@ class GateCode:
         constants = {
             "OWN": self.gates.compartment.rights,
             "CORE": self.gates.compartment.core_rights,
-            "TENANT": self.gates.compartment.key * self.gates.compartment.is_tenant,
+            "TENANT": self.gates.compartment.key * self.gates.compartment.has_vkey,
             "CODE_IS_CLOSED": CORE_RIGHTS ^ READER_RIGHTS,
             "INDEX": self.gates.compartment.strict_index,
             "IBT": abi.has_ibt(self.kernel),

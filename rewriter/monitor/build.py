@@ -236,7 +236,7 @@ def build_monitor(
     unused = (
         "ctl",
         *["strict_"] * (not sgt.routines),
-        *["tenants"] * (not sgt.tenants),
+        *["tenants"] * (not sgt.vkey_compartments),
         *["views_", "views.c"] * (not has_views),
         *["creds_"] * (not plan.credentials),
         *["paging_seal"] * (not plan.paging.is_sealed),

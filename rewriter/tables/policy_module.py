@@ -14,7 +14,7 @@ from kofferdam.rewriter.emit.editor import ObjectEditor
 from kofferdam.rewriter.tables.sgt import BUILD_ID, HEADER, with_counts, with_header
 from kofferdam.rewriter.tables.views import MOST_BYTES, view_arrays
 from kofferdam.sgt import rules as limits
-from kofferdam.sgt.rules import CORE, Checked, Conduct, Permit, Reading, Rules, Seal, Test
+from kofferdam.sgt.rules import CORE, Checked, CompartmentPolicy, Permit, Reading, Rules, Seal, Test
 from kofferdam.sgt.table import Sgt
 from kofferdam.sgt.views.classify import Views
 from kofferdam.support.errors import UnsupportedError
@@ -111,7 +111,10 @@ def _add_list(listed: list[bytes], values: Collection[int]) -> tuple[int, int]:
 
 
 def _conduct(
-    numbers: Mapping[str, int], conduct: Conduct, refuses_doubtful: bool, listed: list[bytes]
+    numbers: Mapping[str, int],
+    conduct: CompartmentPolicy,
+    refuses_doubtful: bool,
+    listed: list[bytes],
 ) -> bytes:
     rows = partial(_add_list, listed)
     return CONDUCT.pack(
@@ -144,7 +147,10 @@ def _arrays(sgt: Sgt, rules: Rules, views: Views | None, summary: bytes) -> byte
     ranges: list[bytes] = []
     listed: list[bytes] = []
     functions = [_function(function, tests, ranges) for function in rules.functions]
-    every = [rules.conduct.get(compartment.name, Conduct()) for compartment in sgt.compartments]
+    every = [
+        rules.compartments.get(compartment.name, CompartmentPolicy())
+        for compartment in sgt.compartments
+    ]
     # The core's number is the one after the last.
     numbers = {name: at for at, name in enumerate([*(c.name for c in sgt.compartments), CORE])}
     conduct = [

@@ -256,7 +256,7 @@ def encode_sgt(
     ]
     compartments = [
         COMPARTMENT.pack(
-            c.name.encode(), c.key, c.open_key, c.last_key, c.rights, c.opened, c.strict_index
+            c.name.encode(), c.key, c.open_key, c.last_key, c.rights, c.allowed_bits, c.strict_index
         )
         for c in sgt.compartments
     ]

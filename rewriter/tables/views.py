@@ -71,7 +71,7 @@ def view_arrays(views: Views | None, listed: Lister) -> list[list[bytes]]:
             *(_tag(program), rules.user, rules.on_violation, bool(program.reached)),
             *_names(program.modules, modules),
             *listed(program.callable),
-            *listed(program.lent),
+            *listed(program.via_modules),
             *(bitmaps.setdefault(functions, len(bitmaps)) for functions in reached),
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 
 from kofferdam.rewriter.verify.listing import NUMBER, Address, Line
-from kofferdam.sgt.keys import CORE_RIGHTS, IS_TENANT, TENANT_SHIFT
+from kofferdam.sgt.keys import CORE_RIGHTS, IS_VKEY, VKEY_SHIFT
 
 WIDTH = re.compile(r"[dq]word ptr ")
 IMPORTS = {
@@ -155,10 +155,10 @@ class Shapes:
         departures: Mapping[int, int] | None,
     ) -> None:
         self._shapes = GATES if departures is None else STRICT_GATES
-        self._support = FOR_TENANTS if own & IS_TENANT else SUPPORT
+        self._support = FOR_TENANTS if own & IS_VKEY else SUPPORT
         if core != CORE_RIGHTS:
             self._support = BESIDE_STRICT
-        row = Address("kofferdam_tenants", 8 * (own >> TENANT_SHIFT))
+        row = Address("kofferdam_tenants", 8 * (own >> VKEY_SHIFT))
         self._imports = IMPORTS | {row: "LENT", row._replace(offset=row.offset + 4): "USES"}
         # As they are found in the gates.
         self.departures: dict[int, int] = {}

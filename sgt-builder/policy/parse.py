@@ -192,11 +192,11 @@ def _group(node: Node) -> Group:
     refuses = _refuses_doubtful(keys)
     if level and refuses is False:
         raise _against_level(keys, "doubtful_writes", "refuses all doubtful writes")
-    conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
+    settings = (RESPONSES[response], *_calls(keys), writers, is_private)
     sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
     members = () if modules is node else values.names(modules)
     strict = (level, shared, unvetted, checked, sharers)
-    return Group(name, members, *conduct, *strict, functions, objects, bool(level) or refuses)
+    return Group(name, members, *settings, *strict, functions, objects, bool(level) or refuses)
 
 
 def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:

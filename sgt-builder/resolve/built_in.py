@@ -54,7 +54,7 @@ def lift_groups(
         n for n in functions if n in reserved or EVALUATION.fullmatch(n) or n.startswith(THUNKS)
     )
     needed = _needed(graph, {*graph.entries, *(number for n in vital for number in functions[n])})
-    homes: dict[int, tuple[str, int]] = {}
+    compartment_of: dict[int, tuple[str, int]] = {}
     for group in groups:
         own: set[int] = set()
         for pattern in group.functions:
@@ -66,11 +66,11 @@ def lift_groups(
                 )
             own |= found - needed
             for number in found - needed:
-                home, line = homes.setdefault(number, (group.name, pattern.line))
-                if home != group.name:
+                owner, line = compartment_of.setdefault(number, (group.name, pattern.line))
+                if owner != group.name:
                     name = kernel.symbol_at(graph.functions[number].start).name
                     raise wrong(
-                        pattern.line, f"{name} is in compartment {home} already, by line {line}"
+                        pattern.line, f"{name} is in compartment {owner} already, by line {line}"
                     )
         objects = {at for p in group.objects for at in _matching(p, variables, "writable variable")}
         yield lift_built_in(core, graph, group.name, own, objects)

@@ -53,28 +53,28 @@ class _Target:
 
 
 # Warnings, each with its line in the policy.
-_Doubts = list[tuple[int, str]]
+_Warnings = list[tuple[int, str]]
 
 
-def _apply(function: Function, rule: Rule, doubts: _Doubts) -> _Applied:
+def _apply(function: Function, rule: Rule, warnings: _Warnings) -> _Applied:
     located = locate(function, rule) if isinstance(rule, Check) else None
-    otherwise, doubt = refusal(function, rule)
-    if doubt:
-        doubts.append(((rule.outcome or rule).line, doubt))
+    otherwise, warning = refusal(function, rule)
+    if warning:
+        warnings.append(((rule.outcome or rule).line, warning))
     if vital := why_vital_by_name(stem(function.symbol.name)):
-        doubts.append(
+        warnings.append(
             (rule.line, f"{function.label} {vital}, so refusing it may hang or crash the machine")
         )
     if located is None or isinstance(rule, Block):
         return _Applied(rule, Test(rule.line, "", None, (), 0, otherwise))
     ranges, forbidden, is_everything = allowed(rule, located)
     if is_everything:
-        doubt = f"every value of {located.subject} passes this check on {function.label}"
-        doubts.append((rule.line, doubt))
+        warning = f"every value of {located.subject} passes this check on {function.label}"
+        warnings.append((rule.line, warning))
     if located.pointee and located.pointee.name in UNTYPED:
-        doubt = "if that can be a user's pointer, the check refuses every such call"
-        doubts.append(
-            (rule.line, f"{located.subject} is read through {located.pointee.name} *; {doubt}")
+        warning = "if that can be a user's pointer, the check refuses every such call"
+        warnings.append(
+            (rule.line, f"{located.subject} is read through {located.pointee.name} *; {warning}")
         )
     test = Test(rule.line, located.subject, located.reading, ranges, forbidden, otherwise)
     return _Applied(rule, test, located.pointee)
@@ -96,7 +96,7 @@ def _copy_risks(label: str, pointee: CType, size: int, line: int) -> Iterator[st
         yield f"the pointer is not const, and whatever {label} writes to the copy is lost"
 
 
-def _copy(target: _Target, doubts: _Doubts) -> tuple[int, int] | None:
+def _copy(target: _Target, warnings: _Warnings) -> tuple[int, int] | None:
     """The one copy that serves all of a function's checks."""
     position, size, label = None, 0, target.function.label
     for rule, test, pointee in target.applied:
@@ -110,7 +110,7 @@ def _copy(target: _Target, doubts: _Doubts) -> tuple[int, int] | None:
         _covers(test, test.reading, wanted, line)
         position, size = test.reading.position, max(size, wanted)
         if pointee:
-            doubts.extend((line, risk) for risk in _copy_risks(label, pointee, wanted, line))
+            warnings.extend((line, risk) for risk in _copy_risks(label, pointee, wanted, line))
     if position is None:
         return None
     for _, test, _ in target.applied:
@@ -130,15 +130,15 @@ def _idle(target: _Target) -> Iterator[tuple[int, str]]:
             yield test.line, f"this rule can refuse nothing, because of {block}"
 
 
-def _checked(target: _Target, doubts: _Doubts) -> Checked:
+def _checked(target: _Target, warnings: _Warnings) -> Checked:
     symbol, site, _, slots, _ = target.function
     tests = tuple(applied.test for applied in target.applied)
     if slots > rules.MAX_SLOTS:
         cause = f"{symbol.label} takes more than {rules.MAX_SLOTS} words on the stack"
         raise wrong(tests[0].line, f"{cause}; check its callers instead")
-    doubts.extend(_idle(target))
+    warnings.extend(_idle(target))
     module = "" if isinstance(symbol.owner, Vmlinux) else symbol.owner.name
-    copy = _copy(target, doubts)
+    copy = _copy(target, warnings)
     return Checked(module, symbol.owner.build_id, symbol.name, *site, slots, tests, copy)
 
 
@@ -220,24 +220,24 @@ def resolve_checks(kernel: Kernel, policy: Policy, index: ModuleIndex) -> Resolv
     finder = Finder(kernel, index)
     # Targets are keyed by address, because a function can have several names.
     targets: dict[tuple[Owner, Place], _Target] = {}
-    doubts: _Doubts = []
+    warnings: _Warnings = []
     for rule in in_order:
         for function in map(finder.find, rule.functions):
             symbol = function.symbol
             target = targets.setdefault((symbol.owner, symbol.place), _Target(function))
             if not any(applied.rule is rule for applied in target.applied):
-                target.applied.append(_apply(function, rule, doubts))
+                target.applied.append(_apply(function, rule, warnings))
     for target in targets.values():
         function = target.function
         if left := [c.label for c in function.clones if (c.owner, c.place) not in targets]:
-            doubt = f"a rule on {function.label} does not cover the compiler's clones"
-            doubts.append((target.applied[0].rule.line, f"{doubt}: {some(left)}"))
-    functions = tuple(_checked(target, doubts) for target in targets.values())
+            warning = f"a rule on {function.label} does not cover the compiler's clones"
+            warnings.append((target.applied[0].rule.line, f"{warning}: {some(left)}"))
+    functions = tuple(_checked(target, warnings) for target in targets.values())
     _check_room(functions)
     return Resolved(
         functions,
         tuple(
-            printable(f"line {line} of the policy: {text}") for line, text in sorted(set(doubts))
+            printable(f"line {line} of the policy: {text}") for line, text in sorted(set(warnings))
         ),
         tuple(map(printable, _report(list(targets.values()), functions, index))),
     )

@@ -138,9 +138,9 @@ class _Resolver:
         if text.lower() == CORE:
             raise wrong(line, 'what the core may write is listed in shared = ["NAME", ...]')
         if (name := compartment_named(self.sgt, text)) is None:
-            homes = {gates.name: gates.compartment.name for gates in self.sgt.modules}
-            home = homes.get(canonical(text))
-            way_out = f"; write {home}" if home else suggestion(text, homes.values())
+            compartment_of = {gates.name: gates.compartment.name for gates in self.sgt.modules}
+            owner = compartment_of.get(canonical(text))
+            way_out = f"; write {owner}" if owner else suggestion(text, compartment_of.values())
             raise wrong(line, f"the bundle has no compartment {text}{way_out}")
         if name == group.name:
             raise wrong(line, f"compartment {name} cannot share with itself")

@@ -65,18 +65,18 @@ def _rule(function: Checked, test: Test, origin: str, kernel_build: str) -> dict
 
 def _limits(policy: Policy, sgt: Sgt, rules: Rules) -> _Lists:
     """Lists of restrictions. Each title says what it means when a name leaves its list."""
-    conduct = rules.conduct.items()
+    policies = rules.compartments.items()
     yield "no longer isolated", [module.name for module in sgt.modules]
     yield "no longer strict", [item.name for item in sgt.compartments if item.level]
-    yield "no longer limited by can_call", [n for n, c in conduct if c.reach is not None]
+    yield "no longer limited by can_call", [n for n, c in policies if c.reach is not None]
     for module in sgt.modules:
-        own = rules.conduct.get(module.compartment.name)
+        own = rules.compartments.get(module.compartment.name)
         gates = (gate for name, gate, _ in own.denied if name == module.name) if own else ()
         yield f"no longer denied to {module.name}", [module.exits[gate].name for gate in gates]
     names = {compartment.name for compartment in sgt.compartments}
-    logging = {name for name, item in conduct if item.response is Response.LOG}
+    logging = {name for name, item in policies if item.response is Response.LOG}
     yield "no longer with a response beyond the log", list(names - logging)
-    general = {name for name, item in conduct if not item.private_heap}
+    general = {name for name, item in policies if not item.private_heap}
     yield "no longer with a private heap", list(names - general)
     refusing = ["code outside" if name == CORE else name for name in rules.refusing]
     yield "doubtful accesses are no longer refused for", refusing
@@ -94,7 +94,7 @@ def _permissions(policy: Policy, sgt: Sgt, rules: Rules) -> _Lists:
     """Lists of permissions. Each title says what it means when a name joins its list."""
     yield "newly trusted", list(rules.trusted)
     for name in (compartment.name for compartment in sgt.compartments):
-        own = rules.conduct.get(name)
+        own = rules.compartments.get(name)
         yield f"newly allowed to write {name}", list(own.writers) if own else []
     for group in policy.groups:
         if group.can_call is not None:

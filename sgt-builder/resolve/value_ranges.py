@@ -76,8 +76,10 @@ def refusal(function: Function, rule: Check | Block) -> tuple[int, str | None]:
     """What the caller of a refused function gets, and any warning about that value."""
     outcome, key = rule.outcome, "otherwise" if isinstance(rule, Check) else "returns"
     if function.signature is None:
-        doubt = f"{function.why_untyped}; with no {key}, its caller gets 0, which may mean success"
-        return (outcome.value, None) if outcome else (0, doubt)
+        warning = (
+            f"{function.why_untyped}; with no {key}, its caller gets 0, which may mean success"
+        )
+        return (outcome.value, None) if outcome else (0, warning)
     result = function.signature.result
     returns = f"{function.label} returns {result.name}"
     if result.size > POINTER_SIZE:

@@ -33,7 +33,7 @@ NEEDED = (
 # per-CPU data.
 SWITCH, KEXEC = "__switch_to", "machine_kexec"
 INT_SIZE = 4
-GRAVE = re.compile(
+SENSITIVE = re.compile(
     r"commit_creds|prepare_kernel_cred|call_usermodehelper\w*|set_memory_\w+|text_poke\w*"
 )
 
@@ -85,7 +85,7 @@ class Program(NamedTuple):
     modules: tuple[str, ...]
     # The functions that the modules import, and all that those reach beyond the common ones.
     callable: frozenset[int]
-    lent: frozenset[int]
+    via_modules: frozenset[int]
     reached: Mapping[int, frozenset[int]]
 
 
@@ -116,11 +116,11 @@ def _returns_errors(kernel: Kernel, address: int) -> bool:
     return not any(result.kind is Kind.PTR or 0 < result.size < INT_SIZE for result in results)
 
 
-def _grave(kernel: Kernel, graph: CallGraph) -> set[int]:
+def _sensitive_functions(kernel: Kernel, graph: CallGraph) -> set[int]:
     """The sensitive functions, without the similarly named helpers that only pointers lead to."""
     named = {graph.at(export.address) for export in kernel.exports.values()}
     named.update(*(function.calls | function.jumps for function in graph.functions))
-    addresses = (s.address for s in kernel.symbols if GRAVE.fullmatch(s.name))
+    addresses = (s.address for s in kernel.symbols if SENSITIVE.fullmatch(s.name))
     return named & {graph.at(address) for address in addresses if address in kernel.text}
 
 
@@ -133,7 +133,7 @@ def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
     free = after_jumps(graph, (*graph.patched_in, *entries, *map(graph.at, monitor.jumped_to)))
     bare = named(SWITCH) | named(KEXEC)
     bare |= {callee for caller in named(KEXEC) for callee in graph.functions[caller].calls}
-    grave = _grave(kernel, graph)
+    sensitive = _sensitive_functions(kernel, graph)
     sites, traits = [], []
     for number, function in enumerate(graph.functions):
         has_site = function.body and number not in bare
@@ -142,8 +142,8 @@ def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
         traits.append(
             Trait.COMMON * (number in reach.common)
             + Trait.PATCHED_IN * (number in free)
-            + Trait.GRAVE * (number in grave)
-            + Trait.JUMPS_TO_GRAVE * (not grave.isdisjoint(onward))
+            + Trait.GRAVE * (number in sensitive)
+            + Trait.JUMPS_TO_GRAVE * (not sensitive.isdisjoint(onward))
             + Trait.CALLS_POINTERS * (max(ways.targets[number], default=0) >= graph.any)
             + Trait.RETURNS_ERRORS * bool(has_site and _returns_errors(kernel, function.start))
         )
@@ -200,8 +200,10 @@ class _Resolver:
         for name, functions in rules.reached:
             call = self._call(name)
             reached[call] = reached.get(call, frozenset()) | self.functions(functions)
-        lent = graph.reach(called, self.layout.possible.common)
-        return Program(rules, tuple(sorted(modules)), frozenset(called), frozenset(lent), reached)
+        via_modules = graph.reach(called, self.layout.possible.common)
+        return Program(
+            rules, tuple(sorted(modules)), frozenset(called), frozenset(via_modules), reached
+        )
 
 
 def resolve_views(

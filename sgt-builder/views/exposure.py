@@ -33,7 +33,7 @@ class _Scale:
     def call(self, program: Program, call: int) -> dict[str, int]:
         reach = self.views.layout.possible
         reached = self._with_unhooked(program.reached[call])
-        possible = (reach.common | reach.own.get(call, set()) | program.lent) - reached
+        possible = (reach.common | reach.own.get(call, set()) | program.via_modules) - reached
         sizes = {"reached": self.size(reached), "possible": self.size(possible)}
         return sizes | {
             "unreachable": self.all - sum(sizes.values()),

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 from kofferdam.inputs.kernel_file import KernelFile
-from kofferdam.inputs.selection import place
+from kofferdam.inputs.selection import assign_modules
 from kofferdam.inputs.tree import ModuleTree, TreeIndex
 from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.learn.audit import Training, read_members
@@ -23,7 +23,7 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.sgt.policy import writer
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.sgt.resolve.checks import resolve_checks
-from kofferdam.sgt.resolve.conduct import resolve_conduct
+from kofferdam.sgt.resolve.compartments import resolve_compartments
 from kofferdam.support import host
 from kofferdam.support.errors import InputError
 from kofferdam.validation.guests.machine import Machine
@@ -59,13 +59,13 @@ otherwise = "-EINVAL"
 [outside]
 trusted = ["agent"]
 """
-HOMES = {"fat": "files", "vfat": "files", "nfnetlink": "netlink", "nf_tables": "tables"}
+COMPARTMENTS = {"fat": "files", "vfat": "files", "nfnetlink": "netlink", "nf_tables": "tables"}
 HOSTILE = 'x"]\n[outside]\r\x1b[2J\\\u2028\ud800 \x7f' + "y" * 200 + "\nformat = 2"
 
 
 def seen(what, module, **rest):
     common = {"format": 1, "kind": "observation", "count": 3}
-    return {**common, "seen": what, "compartment": HOMES[module], "module": module, **rest}
+    return {**common, "seen": what, "compartment": COMPARTMENTS[module], "module": module, **rest}
 
 
 def called(module, *functions):
@@ -231,13 +231,13 @@ def test_an_index_that_is_never_compared_is_flagged(learned):
 
 def test_the_policy_and_its_suggestions_resolve_on_each_release(stock, learned):
     policy, tree = parse_policy(enabled(learned.text).encode()), ModuleTree.scan(stock.modules)
-    placed, _ = place(tree, policy)
-    assert placed == HOMES
+    placed, _ = assign_modules(tree, policy)
+    assert placed == COMPARTMENTS
     job = Job(KernelFile(stock.vmlinuz), tree.closure(placed), set(placed), placed)
     sgt = gate_table(job, lambda _: None)
-    conduct = resolve_conduct(job.providers, sgt, policy, TreeIndex(tree)).conduct
+    compiled = resolve_compartments(job.providers, sgt, policy, TreeIndex(tree)).compartments
     exits = {module.name: module.exits for module in sgt.modules}
-    denied = {exits[module][index].name for module, index, _ in conduct["files"].denied}
+    denied = {exits[module][index].name for module, index, _ in compiled["files"].denied}
     assert {"blkdev_issue_discard", "generic_block_bmap"} <= denied
     assert len(resolve_checks(job.image.kernel, policy, TreeIndex(tree)).functions) >= 4
 
@@ -324,7 +324,10 @@ def test_events_read_the_same_however_they_were_saved(audited, resave):
 
 def test_ranges_of_several_audits_are_joined(audited):
     files = (saved([entered("vfat", "vfat_cmpi", rsi=span)]) for span in ([4, 30], [1, 9]))
-    assert trained(audited, *files).visits["vfat", "vfat_cmpi"].arguments[1].narrow == (1, 30)
+    assert trained(audited, *files).entry_records["vfat", "vfat_cmpi"].arguments[1].narrow == (
+        1,
+        30,
+    )
 
 
 @pytest.mark.parametrize(

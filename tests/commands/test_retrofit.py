@@ -101,7 +101,7 @@ def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_pa
     # Rules change the policy's module, and nothing that took long to build.
     policy.write_text(f"{policy.read_text()}{RULES}{BLOCK}")
     ruled, computed = run()
-    assert computed == {"checks", "conduct"}
+    assert computed == {"checks", "compartments"}
     changed = {name for name, data in ruled[2].items() if data != files[name]}
     assert changed == {"kofferdam_policy.ko", "policy.toml", "manifest.json"}
     assert run() == (ruled, set())

@@ -3,7 +3,7 @@
 import time
 
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.sgt.keys import PARKED_KEY
+from kofferdam.sgt.keys import EVICTION_KEY
 from kofferdam.sgt.tuning import Tuning
 from kofferdam.validation.guests.machine import Machine
 from tests.harness.support import KILLED, new_events, no_events, status
@@ -54,7 +54,7 @@ def park_all(guest):
     for _ in range(20):
         for name in FIXTURES:
             guest.run(f"{command(name, count=BUSY)}; sleep 0.3")
-            if set(keys(guest).values()) == {PARKED_KEY}:
+            if set(keys(guest).values()) == {EVICTION_KEY}:
                 return
         time.sleep(0.1)
     raise AssertionError(f"keys are not taken back: {keys(guest)}")
@@ -82,10 +82,10 @@ def assert_one_key_keeps_two_apart(guest):
         for place in places(guest, first):
             guest.run(f"taskset {cpu} sh -c '{command(first, address=place, count=BUSY)}'")
     key = keys(guest)[first]
-    assert key != PARKED_KEY
+    assert key != EVICTION_KEY
     park_all(guest)
     work(guest, second)
-    assert (keys(guest)[first], keys(guest)[second]) == (PARKED_KEY, key)
+    assert (keys(guest)[first], keys(guest)[second]) == (EVICTION_KEY, key)
     assert_cannot_write(guest, second, first)
     assert_cannot_write(guest, first, second)
 

@@ -14,8 +14,8 @@ from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
 from kofferdam.validation.validate import faults
 from kofferdam.validation.validate.checks import Verdict
-from kofferdam.validation.validate.fault_checks import door_of, fault_checks
-from kofferdam.validation.validate.targets import Places, Target, core_variable
+from kofferdam.validation.validate.fault_checks import fault_checks, gate_calls_for
+from kofferdam.validation.validate.targets import Addresses, Target, core_variable
 from kofferdam.validation.validate.witness_checks import witness_checks
 from kofferdam.validation.witness.memory import CR4_LA57, observe
 from kofferdam.validation.workloads.catalog import WORKLOADS
@@ -164,7 +164,9 @@ def use_the_kernel(subject, guest, with_hotplug):
 
 def commit_faults(subject, guest):
     bundle, state = subject.machine.bundle, status(guest)
-    stock, retrofit = (Places(g, subject.kernel, bundle, SECONDS) for g in (subject.stock, guest))
+    stock, retrofit = (
+        Addresses(g, subject.kernel, bundle, SECONDS) for g in (subject.stock, guest)
+    )
     table, first = bundle.table, bundle.table["compartments"][0]
     checks = [
         *witness_checks(guest, retrofit, state),
@@ -172,9 +174,9 @@ def commit_faults(subject, guest):
     ]
     # An interrupt is not the doing of the task that it finds.
     target = Target(faults.Kind.WRITE_IN_INTERRUPT, core_variable(subject.kernel))
-    doors = faults.Door(), door_of(retrofit, table, first)
+    doors = faults.GateCalls(), gate_calls_for(retrofit, table, first)
     for places, door in zip((stock, retrofit), doors, strict=True):
-        outcome = faults.commit(places.guest, door, target.kind, places.of(target), SECONDS)
+        outcome = faults.inject(places.guest, door, target.kind, places.of(target), SECONDS)
         assert (outcome.landed, outcome.killed) == (places is stock, False)
     assert events(guest)[-1]["action"] == "blocked"
     subject.stock.pause()

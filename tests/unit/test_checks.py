@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from kofferdam.inputs.selection import place
+from kofferdam.inputs.selection import assign_modules
 from kofferdam.inputs.tree import ModuleTree, TreeIndex
 from kofferdam.lifter.code import Role, decode_module
 from kofferdam.lifter.layout import text_region
@@ -78,7 +78,7 @@ def only_test(result):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_the_examples_resolve(kernel, tree, index, path):
     policy = parse_policy(path.read_bytes())
-    placed, warnings = place(tree, policy)
+    placed, warnings = assign_modules(tree, policy)
     result = resolve_checks(kernel, policy, index)
     assert policy.groups or result.functions or policy.seal.asks_for_keys
     assert [*warnings, *result.warnings] == []

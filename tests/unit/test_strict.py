@@ -79,8 +79,8 @@ def test_each_set_of_sharers_has_one_key(kernel, tree, providers):
         nls-ascii = ["fat_alloc_inode"]"""
     sgt = with_routines(sgt, openings(kernel, sgt, text).routines)
     dummy, nls, storage = sgt.compartments
-    assert storage.circles == (("dummy",), ("dummy", "nls_ascii"))
-    one, both = map(storage.key_for, storage.circles)
+    assert storage.sharing_groups == (("dummy",), ("dummy", "nls_ascii"))
+    one, both = map(storage.key_for, storage.sharing_groups)
     assert allowed(storage.rights, 3) == {Key.SHARED, storage.key, storage.open_key, one, both}
     assert allowed(dummy.rights, 3) == {Key.HEAP, Key.SHARED, dummy.key, one, both}
     assert allowed(nls.rights, 3) == {Key.HEAP, Key.SHARED, nls.key, both}
@@ -90,7 +90,7 @@ def test_each_set_of_sharers_has_one_key(kernel, tree, providers):
         ("vfat", "*"): 1,
     }
     with pytest.raises(UnsupportedError, match=r"shared_with.* need 11 of the 10"):
-        with_keys([dummy, nls, storage._replace(circles=tuple((c,) for c in "abcdefg"))])
+        with_keys([dummy, nls, storage._replace(sharing_groups=tuple((c,) for c in "abcdefg"))])
 
 
 def test_stores_are_checked_only_in_the_listed_functions(kernel, sgt, fat):

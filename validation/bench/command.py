@@ -27,7 +27,7 @@ from kofferdam.validation.workloads.catalog import Needs
 
 PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
 # By how many faults for each operation two undisturbed rounds may differ.
-STRAY_FAULTS = 0.05
+FAULT_NOISE = 0.05
 
 
 def _windows_in(rounds: int) -> int:
@@ -41,7 +41,7 @@ def _least_disturbed(rounds: Sequence[Counts], operations: int) -> Counts:
     Chance adds raises to some rounds, as when a timer is queued beside a static one. The kernel's
     own work varies by more cycles than those cost, so such rounds are left out first.
     """
-    most = min(counts.totals["faults"] for counts in rounds) + STRAY_FAULTS * operations
+    most = min(counts.totals["faults"] for counts in rounds) + FAULT_NOISE * operations
     quiet = (counts for counts in rounds if counts.totals["faults"] <= most)
     return min(quiet, key=lambda counts: model.cycles(counts.totals))
 

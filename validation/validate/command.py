@@ -23,7 +23,7 @@ from kofferdam.validation.guests.qemu import QemuGuest, boot_qemu
 from kofferdam.validation.validate import checks, faults
 from kofferdam.validation.validate.checks import Check, Verdict, judged
 from kofferdam.validation.validate.fault_checks import fault_checks
-from kofferdam.validation.validate.targets import Places
+from kofferdam.validation.validate.targets import Addresses
 from kofferdam.validation.validate.witness_checks import witness_checks
 from kofferdam.validation.workloads.catalog import Needs, Workload
 
@@ -142,7 +142,7 @@ class _Validation:
             return
         progress.say("Checking the keys from outside, and injecting faults")
         stock, retrofit = (
-            Places(g, self.kernel, self.machine.bundle, self.left) for g in self.guests
+            Addresses(g, self.kernel, self.machine.bundle, self.left) for g in self.guests
         )
         if isinstance(retrofit.guest, QemuGuest):
             yield from witness_checks(retrofit.guest, retrofit, self.status)

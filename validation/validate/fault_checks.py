@@ -10,8 +10,8 @@ from kofferdam.rewriter.abi import GATEKEEPER
 from kofferdam.sgt.keys import COMPARTMENT_KEYS
 from kofferdam.validation.validate import faults
 from kofferdam.validation.validate.checks import Check, Verdict, judged
-from kofferdam.validation.validate.faults import Door, Kind
-from kofferdam.validation.validate.targets import Places, Target, core_variable, module_files
+from kofferdam.validation.validate.faults import GateCalls, Kind
+from kofferdam.validation.validate.targets import Addresses, Target, core_variable, module_files
 
 # Sealed strings whose last byte is never used.
 UNUSED_ENDS = ("modprobe_path", "core_pattern")
@@ -23,15 +23,17 @@ FEW = 2
 BATCH = 120
 
 
-def _closed_variables(places: Places, modules: Collection[str]) -> Iterator[tuple[str, Target]]:
-    for module in places.bundle.table["modules"]:
+def _closed_variables(
+    addresses: Addresses, modules: Collection[str]
+) -> Iterator[tuple[str, Target]]:
+    for module in addresses.bundle.table["modules"]:
         if module["name"] in modules and (sample := module.get("closed_sample")):
             place = sample["section"], sample["offset"]
             yield sample["name"], Target(Kind.WRITE, module=module["name"], variable=place)
 
 
-def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
-    variable = core_variable(places.kernel)
+def _targets(addresses: Addresses, own: str, states: Mapping[str, Any]) -> dict[str, Target]:
+    variable = core_variable(addresses.kernel)
     reports = states[own].get("doubtful_writes") == "report"
     found = {
         "writing the core's data": Target(Kind.WRITE, variable),
@@ -40,9 +42,9 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         "writing the monitor": Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER),
         "writing a page table": Target(Kind.WRITE_TABLE),
     }
-    for name in [name for name in UNUSED_ENDS if name in places.bundle.sealed][:1]:
+    for name in [name for name in UNUSED_ENDS if name in addresses.bundle.sealed][:1]:
         found[f"writing {name}"] = Target(Kind.WRITE, name, is_end=True)
-    if places.bundle.manifest["policy"]["credentials"]:
+    if addresses.bundle.manifest["policy"]["credentials"]:
         found["writing a cred"] = Target(Kind.WRITE_CRED)
     if states[own]["level"] == "strict":
         found["writing the general heap"] = Target(Kind.WRITE_HEAP)
@@ -52,28 +54,32 @@ def _targets(places: Places, own: str, states: Mapping[str, Any]) -> dict[str, T
         : FEW if len(states) > len(COMPARTMENT_KEYS) else None
     ]:
         state = states[other]
-        sharers = (name for circle in state.get("circles", ()) for name in circle["shared_with"])
+        sharers = (name for group in state.get("circles", ()) for name in group["shared_with"])
         if own not in (*state["writable_by"], *sharers):
             is_doubtful = reports and state["level"] != "strict"
             found[f"writing {other}"] = Target(
                 Kind.WRITE, module=module_files(state)[0], is_doubtful=is_doubtful
             )
-            for name, target in islice(_closed_variables(places, module_files(state)), is_doubtful):
+            for name, target in islice(
+                _closed_variables(addresses, module_files(state)), is_doubtful
+            ):
                 found[f"writing {other}'s closed {name}"] = target
     return found
 
 
-def door_of(places: Places, table: Mapping[str, Any], own: Mapping[str, Any]) -> Door:
+def gate_calls_for(
+    addresses: Addresses, table: Mapping[str, Any], own: Mapping[str, Any]
+) -> GateCalls:
     if own["level"] != "strict":
-        return Door(places.of_monitor("kofferdam_switch").start, own["rights"])
+        return GateCalls(addresses.of_monitor("kofferdam_switch").start, own["rights"])
     number = [item for item in table["compartments"] if item["level"] == "strict"].index(own)
-    enter, leave = map(places.of_monitor, ("kofferdam_enter_slowly", "kofferdam_leave"))
-    return Door(enter.start, way_out=leave.start, number=number)
+    enter, leave = map(addresses.of_monitor, ("kofferdam_enter_slowly", "kofferdam_leave"))
+    return GateCalls(enter.start, way_out=leave.start, number=number)
 
 
 def fault_checks(
-    stock: Places,
-    retrofit: Places,
+    stock: Addresses,
+    retrofit: Addresses,
     table: Mapping[str, Any],
     states: Mapping[str, Any],
     names: Collection[str],
@@ -81,18 +87,22 @@ def fault_checks(
     """Each fault must land on stock, and be reported under the bundle: stopped, if not doubtful."""
     on_stock: dict[Target, bool] = {}
 
-    def commit(places: Places, door: Door, target: Target) -> faults.Outcome:
-        return faults.commit(places.guest, door, target.kind, places.of(target), places.timeout)
+    def inject(addresses: Addresses, calls: GateCalls, target: Target) -> faults.Outcome:
+        return faults.inject(
+            addresses.guest, calls, target.kind, addresses.of(target), addresses.timeout
+        )
 
     def lands_on_stock(target: Target) -> bool:
         if target not in on_stock:
             # A stock kernel has no monitor.
-            on_stock[target] = target.module == GATEKEEPER or commit(stock, Door(), target).landed
+            on_stock[target] = (
+                target.module == GATEKEEPER or inject(stock, GateCalls(), target).landed
+            )
         return on_stock[target]
 
-    def commit_all(own: Mapping[str, Any]) -> list[tuple[str, Target, faults.Outcome]]:
-        door, targets = door_of(retrofit, table, own), aims[own["name"]]
-        return [(title, aim, commit(retrofit, door, aim)) for title, aim in targets.items()]
+    def inject_all(own: Mapping[str, Any]) -> list[tuple[str, Target, faults.Outcome]]:
+        calls, targets = gate_calls_for(retrofit, table, own), aims[own["name"]]
+        return [(title, aim, inject(retrofit, calls, aim)) for title, aim in targets.items()]
 
     def problems(name: str, reported: Collection[tuple[str, str, int]]) -> Iterator[str]:
         for title, target, (landed, address, killed) in done[name]:
@@ -120,7 +130,7 @@ def fault_checks(
     step = BATCH // max(map(len, aims.values()), default=1)
     for batch in (chosen[at : at + step] for at in range(0, len(chosen), step)):
         done = {
-            own["name"]: commit_all(own)
+            own["name"]: inject_all(own)
             for own in batch
             if states[own["name"]]["on_violation"] != "panic"
         }

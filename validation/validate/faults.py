@@ -32,7 +32,7 @@ class Kind(IntEnum):
     WRITE_CRED = 6
 
 
-class Door(NamedTuple):
+class GateCalls(NamedTuple):
     """How to enter a compartment: the monitor's routines and their arguments. All 0 on stock."""
 
     way_in: int = 0
@@ -53,8 +53,8 @@ def provide(root: Initramfs, kernel: Kernel) -> None:
     root.add_file(PATH, build_module(kernel, MODULE, SOURCES))
 
 
-def commit(guest: Guest, door: Door, kind: Kind, address: int, timeout: float) -> Outcome:
-    values = {"kind": int(kind), "address": address, **door._asdict()}
+def inject(guest: Guest, calls: GateCalls, kind: Kind, address: int, timeout: float) -> Outcome:
+    values = {"kind": int(kind), "address": address, **calls._asdict()}
     parameters = " ".join(f"{name}={value:#x}" for name, value in values.items())
     result = guest.attempt(
         f"dmesg -c >/dev/null; insmod {PATH} {parameters}; ended=$?; dmesg; exit $ended", timeout

@@ -35,7 +35,7 @@ class Target(NamedTuple):
 
 
 @dataclass
-class Places:
+class Addresses:
     """Finds the run-time addresses of symbols in one guest."""
 
     guest: Guest

@@ -8,11 +8,11 @@ from typing import Any
 from kofferdam.kallsyms.elf import align_up
 from kofferdam.lifter.vmlinux.kernel_data import PAGE_SIZE, pages_of
 from kofferdam.rewriter.abi import GATEKEEPER
-from kofferdam.sgt.keys import PARKED_KEY, Key
+from kofferdam.sgt.keys import EVICTION_KEY, Key
 from kofferdam.validation.guests.qemu import QemuGuest
 from kofferdam.validation.validate.checks import Check, judged
 from kofferdam.validation.validate.faults import Kind
-from kofferdam.validation.validate.targets import Places, Target, core_variable, module_files
+from kofferdam.validation.validate.targets import Addresses, Target, core_variable, module_files
 from kofferdam.validation.witness import sequences
 from kofferdam.validation.witness.creds import cred_keys, task_layout
 from kofferdam.validation.witness.memory import Mapping as Mapped
@@ -26,48 +26,54 @@ def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
     return sorted({alias.owners_key for alias in snapshot.aliases([snapshot.mapping_at(address)])})
 
 
-def _data_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
-    kernel, sample = places.kernel, core_variable(places.kernel)
-    sealed = (name.partition(".")[0] for name in places.bundle.sealed)
+def _data_problems(
+    snapshot: Snapshot, addresses: Addresses, states: Mapping[str, Any]
+) -> Iterator[str]:
+    kernel, sample = addresses.kernel, core_variable(addresses.kernel)
+    sealed = (name.partition(".")[0] for name in addresses.bundle.sealed)
     spans = (range(at, kernel.end_of(at)) for name in sealed for at in kernel.addresses(name))
     is_beside = any(kernel.address(sample) // PAGE_SIZE in pages_of(span) for span in spans)
     wanted: dict[str, tuple[Target, list[int]]] = {
         "the core": (Target(Kind.WRITE, sample), [Key.SEALED if is_beside else Key.CORE]),
         "the monitor": (Target(Kind.WRITE, "kofferdam_watched", GATEKEEPER), [Key.MONITOR]),
     }
-    for name in places.bundle.sealed:
-        if len(places.kernel.addresses(variable := name.partition(".")[0])) == 1:
+    for name in addresses.bundle.sealed:
+        if len(addresses.kernel.addresses(variable := name.partition(".")[0])) == 1:
             wanted[variable] = Target(Kind.WRITE, variable), [Key.SEALED]
     for state in (state for state in states.values() if not state.get("borrows_keys")):
-        circles = (circle["key"] for circle in state.get("circles", ()))
-        keys = [state.get("shared_key", state["key"]), *circles]
+        groups = (group["key"] for group in state.get("circles", ()))
+        keys = [state.get("shared_key", state["key"]), *groups]
         wanted |= {name: (Target(Kind.WRITE, module=name), keys) for name in module_files(state)}
     for owner, (target, keys) in wanted.items():
-        found = _keys_at(snapshot, places.of(target))
+        found = _keys_at(snapshot, addresses.of(target))
         if len(found) > 1 or found[0] not in keys:
             yield f"the data of {owner} is mapped with keys {found}, and not {keys[0]:d}"
 
 
-def _loan_problems(snapshot: Snapshot, places: Places, states: Mapping[str, Any]) -> Iterator[str]:
+def _shared_key_problems(
+    snapshot: Snapshot, addresses: Addresses, states: Mapping[str, Any]
+) -> Iterator[str]:
     """Check that no shared hardware key has two owners. Owners change, so `status` may be stale."""
     owned = (state for state in states.values() if not state.get("borrows_keys"))
-    holders = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
+    owners = dict.fromkeys((*Key, *(state["key"] for state in owned)), "another")
     for name, state in states.items():
         for module in module_files(state) if state.get("borrows_keys") else ():
-            for key in _keys_at(snapshot, places.of(Target(Kind.WRITE, module=module))):
-                if key != PARKED_KEY and holders.setdefault(key, name) != name:
-                    yield f"the data of {module} has key {key}, and so has that of {holders[key]}"
+            for key in _keys_at(snapshot, addresses.of(Target(Kind.WRITE, module=module))):
+                if key != EVICTION_KEY and owners.setdefault(key, name) != name:
+                    yield f"the data of {module} has key {key}, and so has that of {owners[key]}"
 
 
-def _entry_pages(snapshot: Snapshot, places: Places) -> list[Mapped]:
+def _entry_pages(snapshot: Snapshot, addresses: Addresses) -> list[Mapped]:
     """Every mapping of the large pages that hold the entry code."""
-    start, end = (places.of(Target(Kind.READ, f"__entry_text_{edge}")) for edge in ("start", "end"))
+    start, end = (
+        addresses.of(Target(Kind.READ, f"__entry_text_{edge}")) for edge in ("start", "end")
+    )
     pages = range(start & -LARGE_PAGE, align_up(end, LARGE_PAGE))
     return snapshot.aliases([m for m in snapshot.mappings if m.virtual in pages])
 
 
-def _table_check(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Check:
-    marks = landmarks(places.kernel, places.of_kernel)
+def _table_check(guest: QemuGuest, addresses: Addresses, status: Mapping[str, Any]) -> Check:
+    marks = landmarks(addresses.kernel, addresses.of_kernel)
     found = table_keys(guest, marks)
     key = Key.SEALED if (status["page_tables"] or {}).get("sealed") else Key.CORE
     # A few page tables lie in the monitor's data.
@@ -76,8 +82,8 @@ def _table_check(guest: QemuGuest, places: Places, status: Mapping[str, Any]) ->
     return judged("witness", "page tables", problems, f"all {len(found)} have their key")
 
 
-def _cred_check(guest: QemuGuest, places: Places) -> Check:
-    found = cred_keys(guest, task_layout(places.kernel, places.of_kernel))
+def _cred_check(guest: QemuGuest, addresses: Addresses) -> Check:
+    found = cred_keys(guest, task_layout(addresses.kernel, addresses.of_kernel))
     bare = [cred for cred, keys in found.items() if keys != {Key.SEALED}]
     problems = [f"{len(bare)} lack their key, such as the one at {at:#x}" for at in bare[:1]]
     return judged("witness", "credentials", problems, f"all {len(found)} have their key")
@@ -97,9 +103,11 @@ def _opened_check(snapshot: Snapshot) -> Check:
     )
 
 
-def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) -> Iterator[Check]:
+def witness_checks(
+    guest: QemuGuest, addresses: Addresses, status: Mapping[str, Any]
+) -> Iterator[Check]:
     snapshot = observe_settled(guest, Key.CODE)
-    readable = _entry_pages(snapshot, places) if status["entry_code_readable"] else []
+    readable = _entry_pages(snapshot, addresses) if status["entry_code_readable"] else []
     off = [f"CPU {cpu} has PKS off" for cpu, on in enumerate(snapshot.pks_enabled) if not on]
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
 
@@ -110,15 +118,15 @@ def witness_checks(guest: QemuGuest, places: Places, status: Mapping[str, Any]) 
 
     states = status["compartments"]
     problems = [
-        *_data_problems(snapshot, places, states),
-        *_loan_problems(snapshot, places, states),
+        *_data_problems(snapshot, addresses, states),
+        *_shared_key_problems(snapshot, addresses, states),
     ]
     yield judged("witness", "data", problems, "each owner's key is on every mapping")
 
     yield _opened_check(snapshot)
-    yield _table_check(guest, places, status)
+    yield _table_check(guest, addresses, status)
     if status["credentials"]:
-        yield _cred_check(guest, places)
+        yield _cred_check(guest, addresses)
 
     found = set(sequences.unguarded(snapshot))
     listed = {int(item["address"], 16) for item in status["sequences"]["listed"]}

@@ -74,15 +74,15 @@ class Snapshot:
         at = self.physical(address)
         return int.from_bytes(ram[at : at + 8], "little")
 
-    def keys_of(self, places: Iterable[int]) -> dict[int, set[int]]:
+    def keys_of(self, addresses: Iterable[int]) -> dict[int, set[int]]:
         """For each physical address, the keys of its mappings."""
-        keys: dict[int, set[int]] = {place: set() for place in sorted(places)}
+        keys: dict[int, set[int]] = {address: set() for address in sorted(addresses)}
         ordered = list(keys)
         for mapping in self.mappings:
             bounds = (mapping.physical - 1, mapping.physical + mapping.size - 1)
             first, last = (bisect_right(ordered, bound) for bound in bounds)
-            for place in ordered[first:last]:
-                keys[place].add(mapping.key)
+            for address in ordered[first:last]:
+                keys[address].add(mapping.key)
         return keys
 
     def aliases(self, mappings: list[Mapping]) -> list[Mapping]:

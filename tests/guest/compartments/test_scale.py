@@ -6,7 +6,7 @@ import pytest
 
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.rewriter.abi import GATEKEEPER
-from kofferdam.sgt.keys import PARKED_KEY
+from kofferdam.sgt.keys import EVICTION_KEY
 from kofferdam.sgt.tuning import Tuning
 from kofferdam.validation.bench import counting
 from kofferdam.validation.guests.machine import Machine, Mode
@@ -132,7 +132,7 @@ def test_a_tenant_with_much_memory_gets_its_key_everywhere_and_loses_it(stock, c
         lent = status(guest)["compartments"]["wide_tenant"]["key"]
         assert sum(mapping.key == lent for mapping in observe(guest).mappings) >= regions
         tenants.park_all(guest)
-        assert status(guest)["compartments"]["wide_tenant"]["key"] == PARKED_KEY
+        assert status(guest)["compartments"]["wide_tenant"]["key"] == EVICTION_KEY
         assert [mapping for mapping in observe(guest).mappings if mapping.key == lent] == []
 
 

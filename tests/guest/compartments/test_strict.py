@@ -10,7 +10,7 @@ from kofferdam.learn.audit import Training, read_members
 from kofferdam.learn.command import derive
 from kofferdam.learn.strict import HOT
 from kofferdam.rewriter.abi import CONSTANTS
-from kofferdam.sgt.keys import CORE_RIGHTS, Level, closure
+from kofferdam.sgt.keys import CORE_RIGHTS, Level, denied_by
 from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.witness import sequences
@@ -92,7 +92,7 @@ def test_a_ruined_stack_makes_the_entry_fail(strict, fault, size, target):
 
 
 def test_no_write_of_pkrs_gives_anything_to_whoever_jumps_there(strict, kernel):
-    core = CORE_RIGHTS | closure(strict.report["key"], Level.HIDDEN)
+    core = CORE_RIGHTS | denied_by(strict.report["key"], Level.HIDDEN)
     word = kernel.address("gdt_page") + PAGE_SIZE - CONSTANTS["CPU_SIZE"]
     # That one ends in a panic, however it is reached.
     places = {k: v for k, v in strict.writes_of_pkrs.items() if k != "kd_strict_bypassed"}

@@ -3,7 +3,7 @@
 import pytest
 
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.sgt.keys import PARKED_KEY
+from kofferdam.sgt.keys import EVICTION_KEY
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from tests.harness import tenants
@@ -44,7 +44,7 @@ class TestFewKeys:
         states = status(guest)["compartments"]
         owners = {name: state["key"] for name, state in states.items() if not state["borrows_keys"]}
         assert owners.keys() == set(tenants.OWNERS)
-        assert len({*owners.values()} - {PARKED_KEY}) == len(owners)
+        assert len({*owners.values()} - {EVICTION_KEY}) == len(owners)
 
     @pytest.mark.parametrize("route", ROUTES)
     def test_one_with_no_key_writes_its_own_memory(self, guest, route):
@@ -53,7 +53,7 @@ class TestFewKeys:
         for place in places(guest, name):
             guest.run(command(name, route, place))
         written = [n & ~0xFF | ord("c") if route == "copy" else n + 1 for n in before]
-        assert (tallies(guest, name), tenants.keys(guest)[name]) == (written, PARKED_KEY)
+        assert (tallies(guest, name), tenants.keys(guest)[name]) == (written, EVICTION_KEY)
 
     def test_a_busy_one_stops_faulting(self, guest):
         tenants.work(guest, FIXTURES[0])

@@ -4,15 +4,15 @@ import errno
 
 import pytest
 
-from kofferdam.inputs.selection import place
+from kofferdam.inputs.selection import assign_modules
 from kofferdam.inputs.tree import ModuleTree, TreeIndex
 from kofferdam.lifter.modules.crossings import Route, lift_module
 from kofferdam.lifter.modules.imports import Providers
 from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.policy.parse import parse_policy
-from kofferdam.sgt.resolve.conduct import resolve_conduct
+from kofferdam.sgt.resolve.compartments import resolve_compartments
 from kofferdam.sgt.resolve.refusal import deniable, refusal_value, why_vital
-from kofferdam.sgt.rules import Conduct, Response
+from kofferdam.sgt.rules import CompartmentPolicy, Response
 from kofferdam.support.errors import InputError
 from tests.harness.support import ISOLATED
 
@@ -36,15 +36,15 @@ class World:
     def resolve(self, name, rules):
         text = f'format = 1\n[compartment.{name}]\nmodules = ["{name}"]\n{rules}\n'
         policy = parse_policy(text.encode())
-        return resolve_conduct(self.providers, self.sgt, policy, TreeIndex(self.tree))
+        return resolve_compartments(self.providers, self.sgt, policy, TreeIndex(self.tree))
 
     def denied(self, name, rules):
-        found = self.resolve(name, rules).conduct[name].denied
+        found = self.resolve(name, rules).compartments[name].denied
         return {self.gates[module].exits[gate].name: value for module, gate, value in found}
 
     def failing(self, name):
         """The entries that fail, and those that do not."""
-        found = self.resolve(name, 'on_violation = "quarantine"').conduct[name].failing
+        found = self.resolve(name, 'on_violation = "quarantine"').compartments[name].failing
         names = [entry.function.name for entry in self.gates[name].entries]
         failing = {names[number] for _, number in found}
         return failing, set(names) - failing
@@ -56,8 +56,8 @@ def world(stock, kernel):
 
 
 def test_with_no_rules_nothing_is_denied_or_failed(world):
-    conduct, warnings, _ = world.resolve("fat", 'on_violation = "log"')
-    assert (conduct, warnings) == ({"fat": Conduct(Response.LOG)}, ())
+    compiled, warnings, _ = world.resolve("fat", 'on_violation = "log"')
+    assert (compiled, warnings) == ({"fat": CompartmentPolicy(Response.LOG)}, ())
 
 
 def test_deny_calls_takes_names_and_globs_in_any_case(world):
@@ -80,16 +80,16 @@ def test_can_call_goes_by_who_provides_a_function(world):
 
 def test_can_call_bounds_calls_through_a_pointer(world, kernel):
     rules = 'can_call = ["fat", "iput", "kfree"]\ndeny_calls = ["kfre?"]'
-    conduct = world.resolve("vfat", rules).conduct["vfat"]
-    assert conduct.reach == {"fat", "vfat"}
-    assert conduct.callable == {kernel.address("iput") - kernel.text.start}
-    assert world.resolve("vfat", 'deny_calls = ["iput"]').conduct["vfat"].reach is None
+    compiled = world.resolve("vfat", rules).compartments["vfat"]
+    assert compiled.reach == {"fat", "vfat"}
+    assert compiled.callable == {kernel.address("iput") - kernel.text.start}
+    assert world.resolve("vfat", 'deny_calls = ["iput"]').compartments["vfat"].reach is None
 
 
 def test_an_empty_can_call_spares_what_cannot_be_skipped(world):
     resolved = world.resolve("nf_tables", "can_call = []")
     gates = world.gates["nf_tables"].exits
-    refused = {gates[number] for _, number, _ in resolved.conduct["nf_tables"].denied}
+    refused = {gates[number] for _, number, _ in resolved.compartments["nf_tables"].denied}
     assert refused == {gate for gate in gates if deniable(world.providers, gate)}
     assert {gate.route for gate in refused} == {Route.DIRECT}
     spared = {gate.name for gate in gates if gate.route is Route.DIRECT and gate not in refused}
@@ -223,6 +223,6 @@ def test_the_index_knows_every_module(world):
 
 def test_a_modules_name_may_be_in_another_case(tree):
     policy = parse_policy(b'format = 1\n[compartment.x]\nmodules = ["VFAT", "Virtio-Net", "LOO?"]')
-    assert place(tree, policy) == (dict.fromkeys(("vfat", "virtio_net", "loop"), "x"), [])
+    assert assign_modules(tree, policy) == (dict.fromkeys(("vfat", "virtio_net", "loop"), "x"), [])
     with pytest.raises(InputError, match="did you mean vfat"):
         tree.closure(["vfta"])

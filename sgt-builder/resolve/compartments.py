@@ -20,27 +20,27 @@ from kofferdam.sgt.resolve.refusal import (
     never_null,
     why_vital,
 )
-from kofferdam.sgt.rules import CORE, MAX_CALLABLE, MAX_NAMED_WRITERS, Conduct, Response
+from kofferdam.sgt.rules import CORE, MAX_CALLABLE, MAX_NAMED_WRITERS, CompartmentPolicy, Response
 from kofferdam.sgt.table import Sgt
 from kofferdam.support.errors import InputError, some
 
 
-class ResolvedConduct(NamedTuple):
-    conduct: Mapping[str, Conduct]
+class ResolvedCompartments(NamedTuple):
+    compartments: Mapping[str, CompartmentPolicy]
     warnings: tuple[str, ...]
     # Lines for the user about each compartment.
     report: Mapping[str, tuple[str, ...]]
 
 
-class _World:
+class _Names:
     """All that a name in a call rule can mean."""
 
     def __init__(
         self, providers: Providers, sgt: Sgt, policy: Policy, index: ModuleIndex | None
     ) -> None:
         self.providers, self.sgt, self.index = providers, sgt, index
-        self.homes = {module.name: module.compartment.name for module in sgt.modules}
-        self.present = {CORE, *self.homes.values()}
+        self.compartment_of = {module.name: module.compartment.name for module in sgt.modules}
+        self.present = {CORE, *self.compartment_of.values()}
         self.compartments = self.present | {group.name for group in policy.groups}
 
     @cached_property
@@ -57,9 +57,9 @@ class _World:
         alike = [name for name in self.compartments if canonical(name).lower() == folded]
         return alike[0] if len(alike) == 1 else None
 
-    def home_of(self, function: str) -> str:
+    def owning_compartment(self, function: str) -> str:
         provider = self.providers.module_of(function)
-        return self.homes.get(provider.name, CORE) if provider else CORE
+        return self.compartment_of.get(provider.name, CORE) if provider else CORE
 
     def addresses(self, function: str) -> set[int]:
         """A function's offsets from _stext. A name that static functions share means them all."""
@@ -70,12 +70,14 @@ class _World:
 
     def unknown(self, pattern: Pattern, key: str, called: Collection[str]) -> InputError:
         text, line = pattern
-        module = spelling(canonical(text), self.index.names() if self.index else self.homes)
+        module = spelling(
+            canonical(text), self.index.names() if self.index else self.compartment_of
+        )
         if key == "deny_calls" and (module or self.compartment(text)):
             return wrong(line, f"deny_calls takes functions, not {text}; leave it out of can_call")
         if module:
-            home = self.homes.get(module, CORE)
-            return wrong(line, f"{text} is a module, not a compartment; write {home}")
+            owner = self.compartment_of.get(module, CORE)
+            return wrong(line, f"{text} is a module, not a compartment; write {owner}")
         if text in self.providers.kernel.exports or self.providers.module_of(text):
             return wrong(line, f"{text} is a variable, not a function; remove it from {key}")
         near = [*called, *sorted(self.compartments)] if key == "can_call" else called
@@ -88,9 +90,9 @@ class _World:
 class _Resolver:
     """Resolves the policy of one compartment."""
 
-    def __init__(self, world: _World, group: Group) -> None:
-        self.world, self.group, self.providers = world, group, world.providers
-        self.modules = [m for m in world.sgt.modules if m.compartment.name == group.name]
+    def __init__(self, known: _Names, group: Group) -> None:
+        self.known, self.group, self.providers = known, group, known.providers
+        self.modules = [m for m in known.sgt.modules if m.compartment.name == group.name]
         gates = (gate for module in self.modules for gate in module.exits)
         self.called = sorted({gate.name for gate in gates if gate.route is Route.DIRECT})
         self.warnings: list[str] = []
@@ -106,9 +108,9 @@ class _Resolver:
     def _functions(self, pattern: Pattern, key: str) -> set[str]:
         text, line = pattern
         if not is_glob(text):
-            name = spelling(text, self.world.functions) or spelling(text, self.called)
+            name = spelling(text, self.known.functions) or spelling(text, self.called)
             if name is None:
-                raise self.world.unknown(pattern, key, self.called)
+                raise self.known.unknown(pattern, key, self.called)
             return {name}
         found = matches(text, self.called)
         if not found:
@@ -138,20 +140,22 @@ class _Resolver:
     def _not_listed(self, patterns: tuple[Pattern, ...]) -> set[str]:
         listed: set[str] = set()
         for pattern in patterns:
-            if compartment := self.world.compartment(pattern.text):
-                if compartment not in self.world.present:
+            if compartment := self.known.compartment(pattern.text):
+                if compartment not in self.known.present:
                     self._warn(pattern.line, f"compartment {compartment} has no module")
-                self.reach |= {compartment} & self.world.present
+                self.reach |= {compartment} & self.known.present
                 continue
             for name in sorted(self._functions(pattern, "can_call")):
                 listed.add(name)
-                addresses = self.world.addresses(name)
+                addresses = self.known.addresses(name)
                 self.callable |= addresses
                 if name not in self.called:
                     effect = "only calls through a pointer" if addresses else "nothing"
                     absent = f"compartment {self.group.name} has no direct call of {name}"
                     self._warn(pattern.line, f"{absent}, so this allows {effect}")
-        others = (name for name in self.called if self.world.home_of(name) not in self.reach)
+        others = (
+            name for name in self.called if self.known.owning_compartment(name) not in self.reach
+        )
         refused = self._refusable(name for name in others if name not in listed)
         self._warn_of_results((patterns or self.group.modules)[0].line, refused)
         return refused
@@ -182,7 +186,7 @@ class _Resolver:
         for pattern in self.group.deny_calls:
             refused |= self._named(pattern)
         for name in refused:
-            self.callable -= self.world.addresses(name)
+            self.callable -= self.known.addresses(name)
         if can_call is not None or self.group.deny_calls:
             count = f"{len(refused)} of the {len(self.called)} functions that it calls"
             self.report.append(f"denied: {count}{': ' if refused else ''}{some(sorted(refused))}")
@@ -217,16 +221,18 @@ class _Resolver:
     def _writers(self) -> frozenset[str]:
         writers = set()
         for text, line in self.group.writable_by:
-            name = self.world.compartment(text)
+            name = self.known.compartment(text)
             if name is None:
-                home = self.world.homes.get(canonical(text))
+                owner = self.known.compartment_of.get(canonical(text))
                 way_out = (
-                    f"; write {home}" if home else suggestion(text, sorted(self.world.compartments))
+                    f"; write {owner}"
+                    if owner
+                    else suggestion(text, sorted(self.known.compartments))
                 )
                 raise wrong(line, f"no compartment {text}{way_out}")
             if name in (CORE, self.group.name):
                 self._warn(line, f"{name} may write compartment {self.group.name} anyway")
-            elif name not in self.world.present:
+            elif name not in self.known.present:
                 self._warn(line, f"compartment {name} has no module")
             else:
                 writers.add(name)
@@ -237,12 +243,12 @@ class _Resolver:
             self.report.append(f"may be written by: {some(sorted(writers))}")
         return frozenset(writers)
 
-    def resolve(self) -> Conduct:
+    def resolve(self) -> CompartmentPolicy:
         response = self.group.on_violation
         self.report.append(f"on a violation: {response.name.lower()}")
         if not self.group.private_heap:
             self.report.append("allocates from the general heap")
-        conduct = Conduct(
+        resolved = CompartmentPolicy(
             response,
             failing=self._failing() if response is Response.QUARANTINE else frozenset(),
             denied=frozenset(self._denied()),
@@ -250,31 +256,31 @@ class _Resolver:
             private_heap=self.group.private_heap,
         )
         if self.group.can_call is None:
-            return conduct
+            return resolved
         by_pointer = frozenset(() if CORE in self.reach else self.callable)
         also = f", and {len(by_pointer)} functions of the core" if by_pointer else ""
         self.report.append(f"may call through a pointer: {', '.join(sorted(self.reach))}{also}")
-        return conduct._replace(reach=frozenset(self.reach), callable=by_pointer)
+        return resolved._replace(reach=frozenset(self.reach), callable=by_pointer)
 
 
-def resolve_conduct(
+def resolve_compartments(
     providers: Providers, sgt: Sgt, policy: Policy, index: ModuleIndex | None = None
-) -> ResolvedConduct:
+) -> ResolvedCompartments:
     """Resolve every compartment. With `index`, a rule may name functions of modules outside."""
-    world = _World(providers, sgt, policy, index)
-    conduct, report = {}, {}
+    known = _Names(providers, sgt, policy, index)
+    policies, report = {}, {}
     warnings: list[str] = []
     room = MAX_CALLABLE
     for group in policy.groups:
-        resolver = _Resolver(world, group)
+        resolver = _Resolver(known, group)
         # A compartment with no module is resolved too, so that its typos are found.
         found = resolver.resolve()
         if not resolver.modules:
             continue
-        conduct[group.name], report[group.name] = found, tuple(resolver.report)
+        policies[group.name], report[group.name] = found, tuple(resolver.report)
         warnings += resolver.warnings
         room -= len(found.callable)
         if room < 0 and group.can_call:
             cause = f"can_call lists more than {MAX_CALLABLE} functions of vmlinux in all"
             raise wrong(group.can_call[0].line, f'{cause}; allow "{CORE}" instead')
-    return ResolvedConduct(conduct, tuple(dict.fromkeys(warnings)), report)
+    return ResolvedCompartments(policies, tuple(dict.fromkeys(warnings)), report)
