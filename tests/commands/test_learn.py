@@ -211,8 +211,12 @@ def test_a_check_is_active_only_if_the_callee_refuses_the_same(learned):
     active = {check["function"]: check for check in tomllib.loads(learned.text)["check"]}
     assert active.keys() == {"vfat_rename2", "fat:fat_fallocate"}
     check = active["fat:fat_fallocate"]
-    assert (check["argument"], check["otherwise"]) == ("mode", "-EOPNOTSUPP")
-    assert check.get("allow") == [[0, 1]] or check["mask"] == 1
+    assert check == {
+        "function": "fat:fat_fallocate",
+        "argument": "mode",
+        "allow": [[0, 1]],
+        "otherwise": "-EOPNOTSUPP",
+    }
 
 
 def test_a_check_is_not_active_if_training_went_beyond_it(audited):

@@ -21,6 +21,19 @@ from kofferdam.validation.guests.stock import kernel_list
 from tests.harness.support import REPOSITORY
 
 EXAMPLES = sorted((REPOSITORY / "fixtures/policies").glob("*.toml"))
+REGISTER_PARSERS = {"nft_parse_register_load", "nft_parse_register_store"}
+# What each example amounts to: its compartments with their modules, the functions that it has
+# rules on, and whether it asks for seals.
+EFFECTS = {
+    "ipv6": ({"ipv6": set()}, set(), False),
+    "nft-no-new-sets": ({}, {"nf_tables_newset"}, False),
+    "nft-registers": ({}, REGISTER_PARSERS, False),
+    "nft-registers-narrow": ({}, REGISTER_PARSERS, False),
+    "outside": ({"loop": {"loop"}}, set(), False),
+    "seals": ({}, set(), True),
+    "strict": ({"storage": {"fat", "vfat"}, "netfilter": {"nf_tables", "nfnetlink"}}, set(), False),
+    "vfat-quarantine": ({"fat": {"fat", "vfat"}}, set(), False),
+}
 
 
 def rule(kind, function, **keys):
@@ -80,7 +93,9 @@ def test_the_examples_resolve(kernel, tree, index, path):
     policy = parse_policy(path.read_bytes())
     placed, warnings = assign_modules(tree, policy)
     result = resolve_checks(kernel, policy, index)
-    assert policy.groups or result.functions or policy.seal.asks_for_keys
+    members = {g.name: {m for m in placed if placed[m] == g.name} for g in policy.groups}
+    checked = {function.name for function in result.functions}
+    assert (members, checked, policy.seal.asks_for_keys) == EFFECTS[path.stem]
     assert [*warnings, *result.warnings] == []
     imported = {name for module in placed for name in tree.load(module).module.imports}
     assert {name for group in policy.groups for name, _ in group.deny_calls} <= imported
