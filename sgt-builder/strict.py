@@ -32,7 +32,7 @@ NO_OBJECT = frozenset(
 
 
 def strict_gate(providers: Providers, gate: ExitGate) -> ExitGate:
-    """Adapt an exit gate to the strict level, where a borrowing callee could not write its stack."""
+    """Adapt a gate to the strict level, where a borrowing callee could not write its stack."""
     # The monitor stands in for the stack protector's panic, and needs the stack as it is.
     if gate.kind is GateKind.HELPER or gate.name == STACK_CHECK:
         return gate._replace(kind=GateKind.HELPER)

@@ -69,7 +69,7 @@ class Compartment(NamedTuple):
 
     @property
     def has_vkey(self) -> bool:
-        """Is `key` a virtual key? The compartment then holds a shared hardware key while it is busy."""
+        """Is `key` a virtual key? The compartment then holds a shared hardware key while busy."""
         return self.key >= KEY_COUNT
 
     @property
@@ -241,7 +241,7 @@ class Sgt:
 
     @cached_property
     def routines(self) -> list[tuple[ModuleGates, Routine]]:
-        """The strict functions in the monitor's order: each module's by address, and then its REST."""
+        """The strict functions in the monitor's order: each module's by address, then its REST."""
         return [
             (module, routine)
             for module in self.modules

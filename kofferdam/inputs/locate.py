@@ -69,7 +69,7 @@ def _images(root: Path) -> Iterator[Path]:
 
 
 def _plain(image: Path) -> Path:
-    """The kernel inside a unified image, which an emulator cannot boot; any other image as it is."""
+    """The kernel in a unified image, which an emulator cannot boot; other images as they are."""
     return _root_for(image) / UNIFIED_KERNEL if image.is_file() and _is_unified(image) else image
 
 

@@ -148,7 +148,7 @@ class _Usage:
         )
 
     def can_fail(self, name: str) -> bool:
-        """Is this function's caller ready for an error? If not, it would go on with a wrong result."""
+        """Is the caller ready for an error? If not, it would go on with a wrong result."""
         results = results_of(self.providers)
         function = results.exported(name)
         if function is None or not refusal_value(self.providers, name):

@@ -18,7 +18,7 @@ CHECKED_SHARE = 0.001
 
 
 def busiest(calls: Mapping[str, int]) -> list[str]:
-    """The functions to leave unchecked: the fewest that cover the other calls, bar powerful ones."""
+    """The functions to leave unchecked: the busiest, except for powerful ones."""
     left, found = sum(calls.values()) * (1 - CHECKED_SHARE), []
     for name, count in sorted(calls.items(), key=lambda item: (-item[1], item[0])):
         found += [name] if left > 0 and not power_of(name) else []

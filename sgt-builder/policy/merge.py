@@ -79,7 +79,8 @@ def _merge(first: Node, second: Node, path: _Path = ()) -> Node:
     if isinstance(one, str) and isinstance(other, str) and path[-1] not in PATH_KEYS:
         one, other = one.lower(), other.lower()
     if one != other:
-        cause = f"{'.'.join(path)} is {writer.value(second):.80} here, and {writer.value(first):.80} there"
+        here, there = writer.value(second), writer.value(first)
+        cause = f"{'.'.join(path)} is {here:.80} here, and {there:.80} there"
         raise _conflict(second.line, first.line, cause)
     return first
 

@@ -86,7 +86,7 @@ class _Resolver:
         return Seal(name, self._from_text(span), self.code_of(writers))
 
     def spans(self, state: State) -> Iterator[range]:
-        """A variable's addresses; none if it is read-only, or it or a writer is not in this kernel."""
+        """A variable's addresses; none if it is read-only, or it or a writer is missing."""
         kernel = self.kernel
         variable, _, member = state.name.partition(".")
         field = kernel.btf.field(variable, member) if member else None

@@ -109,7 +109,7 @@ def check_views(kernel: Kernel) -> None:
 
 
 def _returns_errors(kernel: Kernel, address: int) -> bool:
-    """Assume that a function can return an errno, unless it returns a pointer or a small integer."""
+    """Assume a function can return an errno, unless it returns a pointer or a small integer."""
     btf = kernel.btf
     types = btf.function_types(kernel.symbol_at(address).name.partition(".")[0])
     results = (btf.describe(btf.resolved(btf.parts(found)[0])) for found in types)

@@ -38,13 +38,13 @@ static unsigned long first_process(void)
 	       OFFSET__task_struct__tasks;
 }
 
-/* The last byte of the current task's name. */
+/* The last byte of the first process's name. */
 static unsigned long in_general_heap(void)
 {
 	return first_process() + OFFSET__task_struct__comm + SIZE__task_struct__comm - 1;
 }
 
-/* The current cred's saved group ID, which nothing looks at meanwhile. */
+/* The first process's saved group ID, which nothing looks at meanwhile. */
 static unsigned long in_cred(void)
 {
 	return *(unsigned long *)(first_process() + OFFSET__task_struct__cred) + OFFSET__cred__sgid;

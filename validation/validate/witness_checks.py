@@ -90,7 +90,7 @@ def _cred_check(guest: QemuGuest, addresses: Addresses) -> Check:
 
 
 def _opened_check(snapshot: Snapshot) -> Check:
-    """Check the pages opened for doubtful accesses, which other checks judge by their former key."""
+    """Check the pages opened for doubtful accesses, which other checks judge by their old key."""
     opened = [mapping for mapping in snapshot.mappings if mapping.is_opened]
     problems = [
         f"{m.virtual:#x} is opened, though it has key {m.owners_key}"
