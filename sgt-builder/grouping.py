@@ -1,22 +1,18 @@
-"""Decide which modules share a compartment, and which compartments have keys of their own."""
+"""Decide which modules share a compartment."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
 
 from kofferdam.lifter.built_in import BuiltIn
 from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.modules.imports import Providers
-from kofferdam.sgt.keys import COMPARTMENT_KEYS, Level, closure, opening, tenant_keys
+from kofferdam.sgt.key_assignment import with_keys
+from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy.parse import RESERVED_NAMES
-from kofferdam.sgt.table import MAX_MODULES, Compartment, ModuleGates, Routine, Sgt
+from kofferdam.sgt.table import MAX_MODULES, Compartment
 from kofferdam.sgt.tuning import Tuning
 from kofferdam.support.errors import InputError, UnsupportedError
-
-# Of the keys that tenants borrow: the least that will do, and how many a profile leaves them.
-LEAST_LENT, SPARED_LENT = 2, 4
 
 
 def _shares_memory(providers: Providers, provider: Module, name: str) -> bool:
@@ -49,18 +45,18 @@ def _ties(providers: Providers, modules: Sequence[Module]) -> Iterator[tuple[str
 def group_modules(
     providers: Providers,
     modules: Sequence[Module],
-    placed: Mapping[str, str],
+    assigned: Mapping[str, str],
     levels: Mapping[str, Level],
     tuning: Tuning,
 ) -> tuple[Compartment, ...]:
-    """`placed` gives the compartment that the policy chose for a module; that choice is final."""
+    """Group the modules. `assigned` has the compartments that the policy chose, which are final."""
     if len(modules) > MAX_MODULES:
         raise UnsupportedError(
             f"{len(modules)} modules are more than the {MAX_MODULES} that a bundle can isolate"
         )
-    home = {module.name: placed.get(module.name, module.name) for module in modules}
-    chosen = set(placed.values())
-    for name in sorted(home.keys() - placed.keys()):
+    compartment_of = {module.name: assigned.get(module.name, module.name) for module in modules}
+    chosen = set(assigned.values())
+    for name in sorted(compartment_of.keys() - assigned.keys()):
         if name in chosen or name in RESERVED_NAMES:
             raise InputError(
                 f"module {name} cannot have a compartment of its name, which is taken; "
@@ -72,23 +68,26 @@ def group_modules(
     def join(user: str, other: str, reason: str) -> None:
         # A group takes the policy's name if it has one, and else that of its largest module.
         merged, kept = sorted(
-            (home[other], home[user]), key=lambda name: (name in chosen, sizes.get(name, 0))
+            (compartment_of[other], compartment_of[user]),
+            key=lambda name: (name in chosen, sizes.get(name, 0)),
         )
         if merged != kept and merged not in chosen:
-            home.update({name: kept for name, group in home.items() if group == merged})
+            compartment_of.update(
+                {name: kept for name, group in compartment_of.items() if group == merged}
+            )
             reasons.append((user, reason))
 
     for user, provider, symbol in _ties(providers, modules):
         join(user, provider, f"{user} shares memory with {provider} through {symbol}")
     # Speed is no reason to change a compartment that the policy has made.
     for pair in tuning.joined:
-        if all(name in home and home[name] not in chosen for name in pair[:2]):
+        if all(name in compartment_of and compartment_of[name] not in chosen for name in pair[:2]):
             join(pair.module, pair.compartment, str(pair))
 
-    names = sorted(set(home.values()))
+    names = sorted(set(compartment_of.values()))
     members: dict[str, list[str]] = {name: [] for name in names}
-    for name in sorted(home):
-        members[home[name]].append(name)
+    for name in sorted(compartment_of):
+        members[compartment_of[name]].append(name)
     entered = dict(tuning.entered)
     return with_keys(
         [
@@ -96,76 +95,10 @@ def group_modules(
                 name,
                 0,
                 tuple(members[name]),
-                tuple(reason for user, reason in reasons if home[user] == name),
+                tuple(reason for user, reason in reasons if compartment_of[user] == name),
                 levels.get(name, Level.GUARDED),
                 entered=sum(entered.get(module, 0) for module in members[name]),
             )
             for name in names
         ]
     )
-
-
-def _count(compartments: Iterable[Compartment]) -> int:
-    return sum(c.last_key - c.key + 1 for c in compartments)
-
-
-def _owners(compartments: Sequence[Compartment]) -> set[str]:
-    """Those that keep keys of their own. If not all can, the others become tenants."""
-    if _count(compartments) <= len(COMPARTMENT_KEYS):
-        return {c.name for c in compartments}
-    sharers = {name for c in compartments for names in c.circles for name in names}
-    fixed = [c for c in compartments if c.level or c.name in sharers]
-    # One key is for parking.
-    left = len(COMPARTMENT_KEYS) - _count(fixed) - 1
-    if left < LEAST_LENT:
-        raise UnsupportedError(
-            "a strict compartment takes two keys, "
-            + "and one more for each set of compartments in its shared_with, " * bool(sharers)
-            + f"so these need {min(_count(compartments), _count(fixed) + LEAST_LENT + 1)} of the "
-            f"{len(COMPARTMENT_KEYS)} there are; make fewer strict, or group some modules"
-        )
-    busy = sorted(
-        (c for c in compartments if c.entered and c not in fixed), key=lambda c: -c.entered
-    )
-    return {c.name for c in (*fixed, *busy[: max(left - SPARED_LENT, 0)])}
-
-
-def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
-    """Those with keys of their own come first."""
-    compartments = sorted(compartments, key=lambda c: c.name)
-    names = _owners(compartments)
-    owners = [c for c in compartments if c.name in names]
-    firsts = accumulate((_count([c]) for c in owners), initial=COMPARTMENT_KEYS.start)
-    keyed = [c._replace(key=key) for c, key in zip(owners, firsts, strict=False)]
-    tenants = (c for c in compartments if c.name not in names)
-    keyed += (c._replace(key=key) for c, key in zip(tenants, tenant_keys(), strict=False))
-    strict = [c for c in keyed if c.level]
-    circles = [(c.key_for(names), (c.name, *names)) for c in strict for names in c.circles]
-    return tuple(
-        c._replace(
-            closed=sum(closure(other.key, other.level) for other in strict),
-            strict_index=sum(other.key < c.key for other in strict),
-            opened=opening(key for key, names in circles if c.name in names),
-        )
-        for c in keyed
-    )
-
-
-def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
-    """With these in place of those that have their numbers, and a key for each set of sharers."""
-    rows = [(gates, changed.get(number, old)) for number, (gates, old) in enumerate(sgt.routines)]
-
-    def with_circles(own: Compartment) -> Compartment:
-        circles = {routine.sharers for gates, routine in rows if gates.compartment == own}
-        return own._replace(circles=tuple(sorted(circles - {()})))
-
-    if not rows:
-        return sgt
-    keyed = {c.name: c for c in with_keys([*map(with_circles, sgt.compartments)])}
-
-    def updated(module: ModuleGates) -> ModuleGates:
-        own = [routine for gates, routine in rows if gates is module]
-        strict = module.strict and module.strict._replace(routines=tuple(own[:-1]), rest=own[-1])
-        return replace(module, compartment=keyed[module.compartment.name], strict=strict)
-
-    return replace(sgt, compartments=(*keyed.values(),), modules=(*map(updated, sgt.modules),))

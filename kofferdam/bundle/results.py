@@ -12,7 +12,7 @@ import jsonschema
 
 from kofferdam import __version__
 from kofferdam.bundle.manifest import Bundle, schema
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, reading
 
@@ -42,7 +42,7 @@ def file_for(kind: str, results: Path) -> Path:
 
 
 def check_destination(file: Path, bundle: Bundle, *inputs: Path) -> None:
-    """Before the work, which can take minutes."""
+    """Refuse an unusable output file before the work starts, since that can take minutes."""
     with reading(file):
         if file.is_dir():
             raise InputError("is a folder; name a file")
@@ -104,10 +104,10 @@ def files_in(results: Path) -> Iterator[Path]:
     yield from found
 
 
-def read(places: Sequence[Path], bundle: Bundle) -> dict[str, dict[str, Any]]:
-    """By kind. Results for another bundle would vouch for code that they never ran."""
+def read(locations: Sequence[Path], bundle: Bundle) -> dict[str, dict[str, Any]]:
+    """Read results by kind. Refuse another bundle's, which would vouch for code they never ran."""
     found = {}
-    for file in (file for place in places for file in files_in(place)):
+    for file in (file for location in locations for file in files_in(location)):
         with reading(file):
             document = parse(read_file(file))
             kind = document["kind"]

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from kofferdam.cli.options import (
     PATH,
     OnceCommand,
+    apply_options,
     guest_options,
     input_options,
     open_bundle,
@@ -38,7 +39,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         "--output",
         type=PATH,
         metavar="RESULTS",
-        help="Save them in this folder or .json file.",
+        help="Save the results in this folder or .json file.",
     )
     bundle = click.argument("bundle", type=PATH)
     return bundle(input_options(scripts(guest_options(LONG_RUN_SECONDS)(as_json(output(command))))))
@@ -70,10 +71,9 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--suite", is_flag=True, help="Also run stress-ng's file, network and memory classes."
 )
-@click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
-@click.option("--attach", is_flag=True, help="Load the vendor's modules first, then apply.")
+@apply_options
 @click.option("--bochs", is_flag=True, help="Use Bochs, which enforces IBT, in place of QEMU.")
-@click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit's XML there.")
+@click.option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")
 def validate(
     bundle: Path,
     given: Given,
@@ -95,8 +95,8 @@ def validate(
     """Run the same work on the stock kernel and under a bundle, and compare."""
     from kofferdam.bundle import results
     from kofferdam.validation.guests.machine import Setting
-    from kofferdam.validation.validate import command as validator
-    from kofferdam.validation.validate import output as validate_output
+    from kofferdam.validation.validate.command import Options, run_validation
+    from kofferdam.validation.validate.output import junit_xml, text_lines
     from kofferdam.validation.workloads import catalog
 
     if bochs and qemu_arguments:
@@ -109,21 +109,19 @@ def validate(
     named = catalog.scripts_by_name(refused_scripts, {workload.name for workload in chosen})
     refused = [catalog.Workload(name, script=path) for name, path in named.items()]
     setting = Setting(copies, qemu_arguments, timeout)
-    options = validator.Options(
-        setting, min_coverage, gates_only, attach, bochs, min_entered, refused
-    )
-    document, consoles = validator.validate(machine, chosen, skipped, options)
+    options = Options(setting, min_coverage, gates_only, attach, bochs, min_entered, refused)
+    document, consoles = run_validation(machine, chosen, skipped, options)
     if saved:
         results.write(saved, results.encode(document))
     if output and saved != output:
         for side, console in consoles.items():
             results.write(output / f"console-{side}.log", console.encode())
     if junit:
-        results.write(junit, validate_output.junit(document))
+        results.write(junit, junit_xml(document))
     if as_json:
         click.echo(results.encode(document), nl=False)
     else:
-        click.echo("\n".join(validate_output.lines(document)))
+        click.echo("\n".join(text_lines(document)))
     sys.exit(0 if document["passed"] else 1)
 
 
@@ -137,12 +135,14 @@ def validate(
     type=click.IntRange(1, 100),
     default=3,
     metavar="N",
-    help="How often to count each; the least stands. 3 by default.",
+    help="How often to count each benchmark; the lowest count is kept. 3 by default.",
 )
 @click.option(
-    "--kit", type=PATH, metavar="DIR", help="Only write what runs them on a real machine."
+    "--kit", type=PATH, metavar="DIR", help="Only write a kit that runs them on a real machine."
 )
-@click.option("--times", type=PATH, metavar="FILE", help="Only read what that has printed.")
+@click.option(
+    "--times", type=PATH, metavar="FILE", help="Only read the times that a kit has printed."
+)
 def bench(
     bundle: Path,
     given: Given,
@@ -160,10 +160,10 @@ def bench(
     """Count what a bundle adds to each operation, and model its overhead."""
     from kofferdam.bundle import results
     from kofferdam.support import progress
-    from kofferdam.validation.bench import command as counter
-    from kofferdam.validation.bench import output as bench_output
-    from kofferdam.validation.bench import suite as bench_suite
-    from kofferdam.validation.bench import times as bench_times
+    from kofferdam.validation.bench import suite
+    from kofferdam.validation.bench.command import count_benchmarks
+    from kofferdam.validation.bench.output import show
+    from kofferdam.validation.bench.times import make_kit, read_times
     from kofferdam.validation.guests.machine import Machine, Setting
 
     if (kit or times) and (copies or qemu_arguments):
@@ -179,29 +179,31 @@ def bench(
     if saved := output and results.file_for("bench", output):
         results.check_destination(saved, opened, *scripts, *filter(None, [times]))
     if times:
-        document = bench_times.read_times(opened, times)
+        document = read_times(opened, times)
     else:
         machine = Machine(opened, *opened.find_inputs(given))
-        chosen, skipped = bench_suite.choose(machine, only, scripts)
+        chosen, skipped = suite.choose(machine, only, scripts)
         if kit:
-            bench_times.make_kit(opened, chosen, kit)
+            make_kit(opened, chosen, kit)
             progress.say(f"Wrote {kit}. There, as root: {kit.name}/run BUNDLE >times.jsonl")
             return
-        document = counter.count(machine, chosen, Setting(copies, qemu_arguments, timeout), rounds)
+        document = count_benchmarks(
+            machine, chosen, Setting(copies, qemu_arguments, timeout), rounds
+        )
         document["skipped"] = skipped
     if saved:
         results.write(saved, results.encode(document))
     if as_json:
         click.echo(results.encode(document), nl=False)
     else:
-        bench_output.show(document)
+        show(document)
 
 
 @click.command(cls=OnceCommand)
 @click.argument("bundle", type=PATH)
 @click.option(
     "--results",
-    "places",
+    "locations",
     type=PATH,
     multiple=True,
     metavar="RESULTS",
@@ -210,13 +212,13 @@ def bench(
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="FILE.html", help="The page to write."
 )
-def report(bundle: Path, places: tuple[Path, ...], output: Path) -> None:
+def report(bundle: Path, locations: tuple[Path, ...], output: Path) -> None:
     """Write one self-contained page about a bundle and its results."""
     from kofferdam.bundle import results
-    from kofferdam.report import command as reporter
+    from kofferdam.report.command import render
     from kofferdam.support import progress
 
     opened = open_bundle(bundle)
-    results.check_destination(output, opened, *(f for p in places for f in results.files_in(p)))
-    results.write(output, reporter.render(opened, results.read(places, opened)).encode())
+    results.check_destination(output, opened, *(f for p in locations for f in results.files_in(p)))
+    results.write(output, render(opened, results.read(locations, opened)).encode())
     progress.say(f"Wrote {output}")

@@ -12,7 +12,14 @@ import click
 
 from kofferdam import __version__
 from kofferdam.cli import deploy, evidence
-from kofferdam.cli.options import PATH, OnceCommand, guest_options, input_options, open_machine
+from kofferdam.cli.options import (
+    PATH,
+    OnceCommand,
+    apply_options,
+    guest_options,
+    input_options,
+    open_machine,
+)
 from kofferdam.inputs.given import Given
 from kofferdam.support.errors import InputError, KofferdamError, printable, reading
 
@@ -49,7 +56,7 @@ def doctor(as_json: bool) -> None:
 @click.argument("kernel", type=PATH)
 @click.option("--elf", type=PATH, metavar="FILE", help="Write a symbolised ELF file instead.")
 @click.option(
-    "--system-map", type=PATH, metavar="FILE", help="Add what kallsyms leaves out from this."
+    "--system-map", type=PATH, metavar="FILE", help="Add the symbols that kallsyms leaves out."
 )
 def symbols(kernel: Path, elf: Path | None, system_map: Path | None) -> None:
     """Print the symbols of a kernel, or of the one in a package or root, in System.map form."""
@@ -75,9 +82,9 @@ def symbols(kernel: Path, elf: Path | None, system_map: Path | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     """List the instructions that could undo a key, at every byte offset."""
-    from kofferdam import scan as scanner
+    from kofferdam.scan import scan_paths
 
-    status = scanner.scan(paths, as_json=as_json)
+    status = scan_paths(paths, as_json=as_json)
     sys.stdout.flush()
     sys.exit(status)
 
@@ -106,9 +113,7 @@ def scan(paths: tuple[Path, ...], as_json: bool) -> None:
     metavar="FILE",
     help="Choose gates by these results of bench or validate, or saved events. Repeatable.",
 )
-@click.option(
-    "--regroup", is_flag=True, help="Also join modules that the profile has call each other."
-)
+@click.option("--regroup", is_flag=True, help="Also group the modules that often call each other.")
 @click.option(
     "-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The folder to make."
 )
@@ -123,7 +128,8 @@ def retrofit(
     """Make a bundle that confines modules. The kernel defaults to the running one."""
     from kofferdam.pipeline.stages import GC_THRESHOLD
     from kofferdam.retrofit import tune
-    from kofferdam.retrofit.command import make_bundle, summary
+    from kofferdam.retrofit.command import make_bundle
+    from kofferdam.retrofit.summary import summary
 
     gc.set_threshold(GC_THRESHOLD)
     if regroup and not profiles:
@@ -141,8 +147,7 @@ def retrofit(
 @input_options
 @click.option("--stock", is_flag=True, help="Load the vendor's modules, and apply nothing.")
 @click.option("--audit", is_flag=True, help="Log violations and let them through.")
-@click.option("--gates-only", is_flag=True, help="Apply the rules, and no memory keys.")
-@click.option("--attach", is_flag=True, help="Load the vendor's modules first, then apply.")
+@apply_options
 @guest_options(600)
 @click.option(
     "--out", type=PATH, metavar="DIR", help="Receives the guest's /out, and its console log."
@@ -162,7 +167,8 @@ def vm(
     command: tuple[str, ...],
 ) -> None:
     """Boot a bundle's kernel in QEMU, load its modules, and run COMMAND there."""
-    from kofferdam.validation.guests.machine import Mode, run_command
+    from kofferdam.validation.guests.machine import Mode
+    from kofferdam.validation.vm import run_command
 
     for option, is_on in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
         if stock and is_on:
@@ -184,7 +190,7 @@ def vm(
     help="Saved output of kofferdam-ctl events --json, after apply --audit. Repeatable.",
 )
 @click.option(
-    "--tight", is_flag=True, help="Deny all unmade calls that can fail, and check all functions."
+    "--tight", is_flag=True, help="Deny every unused call that can fail, and check all functions."
 )
 @guest_options(600)
 @click.option(
@@ -203,15 +209,15 @@ def learn(
     command: tuple[str, ...],
 ) -> None:
     """Write a policy from saved events, or from an audit of COMMAND in QEMU."""
-    from kofferdam.learn import command as learner
+    from kofferdam.learn.command import Workload, learn_policy
 
     if bool(events) == bool(command):
         raise InputError("give either --events FILE, or a workload after --")
     if events and (copies or qemu_arguments):
         raise InputError("--events boots no guest, so it cannot go with --copy or --qemu-arg")
-    workload = learner.Workload(command, copies, qemu_arguments, timeout)
+    workload = Workload(command, copies, qemu_arguments, timeout)
     machine = open_machine(bundle, given)
-    learner.learn(machine, events, workload, output, tight=tight)
+    learn_policy(machine, events, workload, output, tight=tight)
 
 
 for _command in (

@@ -20,7 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 class _NamedPath(click.Path):
-    """Refuses an empty word, such as an unset variable leaves. It would mean the working folder."""
+    """Refuses an empty path, as from an unset variable, which would mean the working folder."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":
@@ -44,12 +44,12 @@ class OnceCommand(click.Command):
 
 
 def open_bundle(folder: Path) -> Bundle:
-    from kofferdam.bundle import manifest as bundle
+    from kofferdam.bundle.manifest import OUTDATED, Bundle
     from kofferdam.support import progress
 
-    opened = bundle.Bundle.open(folder)
+    opened = Bundle.open(folder)
     if opened.is_outdated:
-        progress.warn(f"{folder}: {bundle.OUTDATED}")
+        progress.warn(f"{folder}: {OUTDATED}")
     return opened
 
 
@@ -68,13 +68,13 @@ def _supplement_options(command: Command) -> Command:
         "--system-map",
         type=PATH,
         metavar="FILE",
-        help="That or a debug vmlinux, if kallsyms lists no data.",
+        help="A System.map or a debug vmlinux, if kallsyms lists no data.",
     )
     return btf(system_map(command))
 
 
 def input_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as one argument, `given`."""
+    """Add the options that name the inputs, and pass them to the command as `given`."""
 
     @functools.wraps(command)
     def gather(**arguments: Any) -> None:
@@ -94,6 +94,16 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
         help="A .deb, .rpm, root folder, unified kernel image or collected archive. Repeatable.",
     )
     return kernel(modules(sources(_supplement_options(gather))))
+
+
+def apply_options(command: Command) -> Command:
+    gates_only = click.option(
+        "--gates-only", is_flag=True, help="Apply the rules, and no memory keys."
+    )
+    attach = click.option(
+        "--attach", is_flag=True, help="Load the vendor's modules first, then apply."
+    )
+    return gates_only(attach(command))
 
 
 def guest_options(seconds: int) -> Callable[[Command], Command]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,29 +10,13 @@ from typing import Any, NamedTuple
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from kofferdam.inputs.files import file_digest, read_file
 from kofferdam.kallsyms import btf, elf, supplements
-from kofferdam.kallsyms.compression import SIZE_LIMIT, decompress
+from kofferdam.kallsyms.compression import decompress
 from kofferdam.kallsyms.kernel import Kernel, parse_kernel
 from kofferdam.lifter.vmlinux.conventions import tracing_breaks_stuffing
 from kofferdam.support import cache, host
 from kofferdam.support.errors import InputError, UnsupportedError, reading
-
-
-def read_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        # A pipe has no size, and asking for the limit at once would reserve that much.
-        size = path.stat().st_size
-        data = b"" if size >= SIZE_LIMIT else file.read(size + 1 if size else SIZE_LIMIT)
-    if max(size, len(data)) >= SIZE_LIMIT:
-        raise InputError(f"over {SIZE_LIMIT >> 20} MiB, more than any kernel or module")
-    if not data:
-        raise InputError("the file is empty")
-    return data
-
-
-def file_digest(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_elf(path: Path) -> bool:
@@ -42,7 +25,10 @@ def is_elf(path: Path) -> bool:
 
 
 def _debug_section(path: Path, build_id: str, name: str) -> bytes | None:
-    """Of a debug vmlinux, which can be too large to be read whole. None if it has no such one."""
+    """Look for a section in a debug vmlinux, which can be too large to read whole.
+
+    Return None if the section is absent, the data if it is .BTF, and otherwise empty bytes.
+    """
     try:
         with path.open("rb") as stream:
             file: Any = ELFFile(stream)
@@ -93,15 +79,15 @@ def _symbols_in(path: Path, build_id: str) -> str:
 class Build(NamedTuple):
     release: str
     build_id: str
-    # It has its own types and data symbols.
+    # The image has its own BTF and data symbols.
     is_whole: bool
     tracing_breaks_stuffing: bool
 
 
 class KernelFile:
-    """An image that is parsed, which takes seconds, only if the cache has no answer.
+    """A kernel image. Parsing takes seconds, so it happens only if the cache has no answer.
 
-    `types` and `system_map` count only if the image lacks what they have.
+    The `types` and `system_map` files are used only if the image lacks BTF or data symbols.
     """
 
     def __init__(
@@ -119,7 +105,7 @@ class KernelFile:
 
     @cached_property
     def bare(self) -> Kernel:
-        """As the image alone gives it."""
+        """The kernel as parsed from the image alone, without `types` or `system_map`."""
         with reading(self.path):
             return parse_kernel(self._data)
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from kofferdam.kallsyms.btf import ENUMS, CType, Kind
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.learn import text
-from kofferdam.learn.audit import Argument, Span, Visit
+from kofferdam.learn.audit import Argument, EntryRecord, Span
 from kofferdam.lifter.code import Code, Function, decode_module
 from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.modules.comparisons import Uses, argument_uses, wrap
@@ -23,13 +22,13 @@ from kofferdam.lifter.modules.rejections import (
     merged,
     rejection,
 )
-from kofferdam.sgt.policy.parse import Pattern
+from kofferdam.sgt.policy.values import Pattern
 from kofferdam.sgt.resolve import functions
-from kofferdam.sgt.resolve.checks_reading import positions
+from kofferdam.sgt.resolve.readings import positions
 from kofferdam.sgt.rules import REGISTERS
-from kofferdam.support.errors import InputError, some
+from kofferdam.support.errors import InputError, counted, some
 
-# These say that a value is wrong. Others, such as ECHILD and EAGAIN, are steps of a protocol.
+# Errors that mean a bad argument. Others, such as ECHILD and EAGAIN, are steps of a protocol.
 BAD_VALUE = frozenset(
     {errno.EINVAL, errno.ERANGE, errno.EDOM, errno.E2BIG, errno.EOVERFLOW, errno.EOPNOTSUPP}
 )
@@ -39,7 +38,7 @@ ERROR_NAMES = {**errno.errorcode, errno.EOPNOTSUPP: "EOPNOTSUPP"}
 
 
 class Evidence(IntEnum):
-    """The most telling comes first."""
+    """Why a check is suggested, most important first."""
 
     UNCHECKED_INDEX = 0
     REJECTED = 1
@@ -83,7 +82,7 @@ def _number(name: str | int, position: int, bits: int, signed: bool, seen: Argum
     low, high = seen.wide if bits > 32 else seen.narrow
     if high < 0 and not signed and bits >= 32:
         low, high = low + (1 << bits), high + (1 << bits)
-    # The monitor's signed bounds say nothing of values that they do not hold in order.
+    # The monitor records signed bounds. If they do not fit this type, assume its whole range.
     span = Span(low, high) if least <= low <= high <= most else Span(least, most)
     return _Number(name, position, bits, signed, span)
 
@@ -123,9 +122,10 @@ def _allow(ranges: Ranges) -> dict[str, object]:
 
 
 def _own_limits(number: _Number, found: Rejection) -> dict[str, object] | None:
-    """The test that the function makes itself, if all that was seen passes it."""
+    """The keys of a check that repeats the function's own test, if all recorded values pass it."""
     ranges, (low, high) = number.ranges(found.accepted), number.seen
-    # Only the ends are known, so any of the bits in which the values between them differ was set.
+    # Only the lowest and highest values are known, so assume that any bit which varies between them
+    # was set.
     bits_seen = low | (1 << (low ^ high).bit_length()) - 1 if low >= 0 else -1
     if bits_seen & found.forbidden or not any(a <= low and high <= b for a, b in ranges):
         return None
@@ -153,14 +153,14 @@ def _guess(number: _Number, uses: Uses) -> tuple[Evidence, str, dict[str, object
 
 
 class Adviser:
-    """For the entries of one module."""
+    """Suggests checks for the entries of one module."""
 
     def __init__(self, kernel: Kernel, finder: functions.Finder, module: Module) -> None:
         self.finder, self.module = finder, module
         self.code = decode_module(module)
         self.changing: frozenset[Place] = changing_places(kernel, module)
 
-    def suggest(self, entry: str, visit: Visit) -> Iterator[Suggestion]:
+    def suggest(self, entry: str, record: EntryRecord) -> Iterator[Suggestion]:
         try:
             function = self.finder.find(Pattern(f"{self.module.name}:{entry}", 0))
         except InputError:  # such as an init function, or one of two with this name
@@ -168,14 +168,14 @@ class Adviser:
         body = self.code.function_at(function.symbol.place)
         if body is None or (function.signature and function.signature.result.size > 8):
             return
-        for number in _numbers(self.code, body, function, visit.arguments):
+        for number in _numbers(self.code, body, function, record.arguments):
             if advice := self._advise(function, body, number):
                 evidence, finding, test = advice
                 low, high = number.seen
                 saw = f"only {low}" if low == high else f"{low} to {high}"
                 reason = (
                     f"argument {number.name} of {function.label} {finding}. "
-                    f"Training saw {saw}, in {text.counted(visit.times, 'call')}."
+                    f"Training saw {saw}, in {counted(record.times, 'call')}."
                 )
                 keys: dict[str, object] = {"function": function.label, "argument": number.name}
                 if function.signature is None:

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kofferdam.learn import text
 from kofferdam.learn.audit import Training, Violation
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.rules import CORE, NAMED_MEMORY
+from kofferdam.support.errors import counted
 
-# As the kernel prints a place: symbol+offset/size, then any module in brackets.
+# The kernel prints an address as symbol+offset/size, followed by any module in brackets.
 OFFSET = re.compile(r"\+0x[0-9a-f]+(/0x[0-9a-f]+)?")
-# What these events tell of is in the observations too, and goes into the policy.
+# Strict-level violations with these targets are observations too, so the policy grants them.
 LEARNED = re.compile("|".join(("(heap|static|private|shared|per-cpu):.*", *NAMED_MEMORY)))
 RULE_HITS = {
     "argument": "failed a check",
@@ -22,27 +23,27 @@ RULE_HITS = {
     "block": "was called in spite of a block",
 }
 VIEW_HITS = {
-    "unreachable": "entered the unreachable",
-    "stray_call": "came by no known call to",
+    "unreachable": "entered the unreachable function",
+    "stray_call": "made a call that the kernel's call graph does not have, to",
     "stray_return": "was sent by a changed return address to",
 }
 
 
 class Flag(NamedTuple):
     message: str
-    # Lines of policy that would allow it, or guard against it. They are written commented out.
+    # Policy lines that would allow or prevent the flagged access. They are written commented out.
     remedy: tuple[str, ...] = ()
 
 
-def _symbol(place: str) -> str:
-    return "an address with no symbol" if place.startswith("0x") else OFFSET.sub("", place)
+def _symbol(address: str) -> str:
+    return "an address with no symbol" if address.startswith("0x") else OFFSET.sub("", address)
 
 
 def _modules(training: Training, *compartments: str) -> list[str]:
     return sorted(name for name, m in training.members.items() if m.compartment in compartments)
 
 
-def _deed(training: Training, violation: Violation) -> str:
+def _describe(training: Training, violation: Violation) -> str:
     _, access, target, owner, _, _ = violation
     own = _modules(training, violation.compartment)
     if access == "write" and owner == "sealed" and not _modules(training, owner):
@@ -62,7 +63,7 @@ def _deed(training: Training, violation: Violation) -> str:
 
 def _flag(training: Training, violation: Violation, count: int) -> Flag:
     compartment, access, target, owner, caller, line = violation
-    times = f"from {caller}, {text.counted(count, 'time')}"
+    times = f"from {caller}, {counted(count, 'time')}"
     if access in RULE_HITS:
         return Flag(
             f"{target} {RULE_HITS[access]} (line {line} of the bundle's policy; {times}). "
@@ -75,12 +76,14 @@ def _flag(training: Training, violation: Violation, count: int) -> Flag:
         )
     if access == "entry":
         return Flag(f"{compartment} was in quarantine, and {target} was refused ({times}).")
-    message = f"{compartment} {_deed(training, violation)} ({times}). Enforce mode will stop this."
+    message = (
+        f"{compartment} {_describe(training, violation)} ({times}). Enforce mode will stop this."
+    )
     if access == "write" and _modules(training, owner) and owner != compartment:
         return Flag(
             f"{message} If it is meant, merge the two: remove [compartment.{owner}], "
             f"and give [compartment.{compartment}] this line.",
-            tuple(text.pair("modules", _modules(training, compartment, owner))),
+            tuple(writer.pair("modules", _modules(training, compartment, owner))),
         )
     return Flag(message)
 
@@ -96,7 +99,7 @@ def violation_flags(training: Training) -> list[Flag]:
 
 
 def doubtful_flags(training: Training) -> list[Flag]:
-    places = {
+    accesses = {
         seen._replace(target=_symbol(seen.target), caller=_symbol(seen.caller))
         for seen in training.doubtful
     }
@@ -105,7 +108,7 @@ def doubtful_flags(training: Training) -> list[Flag]:
             f"{seen.compartment} made a doubtful {seen.access} of {seen.target} (from "
             f'{seen.caller}). Enforce mode carries it out, unless doubtful_writes = "refuse".'
         )
-        for seen in sorted(places)
+        for seen in sorted(accesses)
     ]
 
 
@@ -119,12 +122,12 @@ def gap_flags(training: Training) -> Iterator[Flag]:
         yield Flag("the monitor had no room for all that the programs did; audit fewer at a time.")
     if training.unobserved:
         yield Flag(
-            f"the monitor had no room for {text.counted(training.unobserved, 'observation')}, so "
+            f"the monitor had no room for {counted(training.unobserved, 'observation')}, so "
             "this policy may refuse what the audit let through. Audit it, and learn again."
         )
     if training.dropped:
         yield Flag(
-            f"the monitor dropped {text.counted(training.dropped, 'event')}, "
+            f"the monitor dropped {counted(training.dropped, 'event')}, "
             "so there may have been violations that are not listed here."
         )
     if idle := sorted(training.members.keys() - training.active):

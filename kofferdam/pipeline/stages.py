@@ -54,17 +54,17 @@ CTL = "kofferdam-ctl"
 KERNEL = "vmlinux"
 TACTICS_FORMAT = 1
 REWRITES, REWRITES_FORMAT = "rewrites.json", 1
-# Steps that are not one of the two for each module.
+# Progress steps, besides the two for each module.
 FIXED_STEPS = 3
 # A large module is millions of tuples with no cycle, which the collector would go over many times.
 GC_THRESHOLD = 200_000
-# What changes where gcc finds its parts, headers and libraries.
+# Environment variables that change where gcc finds its programs, headers and libraries.
 GCC_VARIABLES = ("COMPILER_PATH", "CPATH", "C_INCLUDE_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH")
 
 
 @dataclass(frozen=True)
 class Built:
-    """All of a bundle that its rules do not change."""
+    """The parts of a bundle that do not depend on the policy's rules."""
 
     gatekeeper_identity: str
     policy_template: bytes
@@ -124,13 +124,13 @@ def toolchain() -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """What is to be isolated, and how. None of a policy's rules bear on it."""
+    """What to isolate, and how. It does not depend on the policy's rules."""
 
     image: KernelFile
     # The isolated modules and all that they depend on.
     sources: Mapping[str, Source]
     isolated: Collection[str]
-    placed: Mapping[str, str]
+    assigned: Mapping[str, str]
     levels: Mapping[str, Level] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
     sealing: Sealing = field(default_factory=Sealing)
@@ -140,13 +140,13 @@ class Job:
     @cached_property
     def key(self) -> str:
         modules = [(name, cache.digest(s.module.image)) for name, s in self.sources.items()]
-        placed = sorted(self.placed.items()), sorted(self.levels.items())
+        assigned = sorted(self.assigned.items()), sorted(self.levels.items())
         parts = [
             (g.name, [[p.text for p in ps] for ps in (g.functions, g.objects)])
             for g in self.built_in
         ]
         return cache.digest(
-            self.image.digest, modules, sorted(self.isolated), placed, parts, self.tuning
+            self.image.digest, modules, sorted(self.isolated), assigned, parts, self.tuning
         )
 
     @cached_property
@@ -167,7 +167,10 @@ class Job:
 
 
 def _stage(kind: str, key: tuple[object, ...], compute: Callable[[Step], T], step: Step) -> T:
-    """A result from the cache reports the same steps as the run that made it."""
+    """Run a cached stage.
+
+    A cached result reports the same progress steps as the run that made it.
+    """
     taken: list[str] = []
 
     def take(title: str) -> None:
@@ -198,28 +201,28 @@ def _gate_table(job: Job, step: Step) -> Sgt:
     if any(job.levels.values()):
         with reading(job.image.path):
             check_strict(providers.kernel)
-    placed, confined = dict(job.placed), frozenset[int]()
+    assigned, confined = dict(job.assigned), frozenset[int]()
     if job.built_in:
         graph = job.graph
         with reading("the policy"):
             parts = list(lift_groups(providers.core, graph, job.built_in, called_names()))
-        placed |= {part.module.name: g.name for part, g in zip(parts, job.built_in, strict=True)}
+        assigned |= {part.module.name: g.name for part, g in zip(parts, job.built_in, strict=True)}
         lifted += parts
         functions = (f for p in parts if isinstance(p.module, BuiltIn) for f in p.module.functions)
         confined = frozenset(providers.kernel.text.start + f.place.offset for f in functions)
     if not lifted:
-        return build_sgt(providers, lifted, placed, job.levels, job.tuning)
+        return build_sgt(providers, lifted, assigned, job.levels, job.tuning)
     kernel = providers.kernel
     with reading(job.image.path):
         analysis = EscapeAnalysis(kernel, confined)
         core = cache.stage("closed", (job.image.digest, sorted(confined)), analysis.of_kernel)
-    sgt = build_sgt(providers, lifted, placed, job.levels, job.tuning, analysis)
+    sgt = build_sgt(providers, lifted, assigned, job.levels, job.tuning, analysis)
     sgt = replace(sgt, core_closed=core)
     return replace(sgt, notes=tuple(closed.notes(kernel, sgt)))
 
 
 def build(job: Job, sgt: Sgt, step: Step) -> Built:
-    """`sgt` is the job's gate table, with what the policy says of its strict functions."""
+    """Build the bundle's files. `sgt` must include the policy's settings for strict functions."""
     tools = toolchain()
     routines = cache.digest([routine for _, routine in sgt.routines])
     key = tools, job.key, routines, job.sealing, job.has_views
@@ -227,7 +230,7 @@ def build(job: Job, sgt: Sgt, step: Step) -> Built:
 
 
 def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
-    # This needs only gcc, so it can have another core meanwhile.
+    # Building kofferdam-ctl needs only gcc, so it runs on another core meanwhile.
     background = ThreadPoolExecutor(1)
     ctl = background.submit(cache.stage, "ctl", (tools,), build_ctl)
     background.shutdown(wait=False)
@@ -255,7 +258,7 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
                 result = rewritten[gates.name]
                 verify_module(result.image, claim_for(kernel, gates, result))
 
-    # Building is mostly waiting for gcc.
+    # Building the monitor mostly waits for gcc, so verify in the meantime.
     with ThreadPoolExecutor(1) as beside:
         verified = beside.submit(verify)
         with reading(image.path):
@@ -272,7 +275,9 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
         KERNEL: dict(Counter(tactic.value for tactic in used if tactic.is_for_sequence)),
         **{name: result.tactics for name, result in rewritten.items()},
     }
-    unguarded = tuple(_place(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded)
+    unguarded = tuple(
+        _symbolised(kernel, kernel.text.start + at) for at, _ in plan.sequences.unguarded
+    )
     report = {"format": TACTICS_FORMAT, "tactics": tactics, "unguarded": unguarded}
     files["tactics.json"] = json.dumps(report, indent=1, sort_keys=True).encode() + b"\n"
     rewrites = {
@@ -287,6 +292,6 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     )
 
 
-def _place(kernel: Kernel, address: int) -> str:
+def _symbolised(kernel: Kernel, address: int) -> str:
     symbol = kernel.symbol_at(address)
     return f"{symbol.name}+{address - symbol.address:#x}"

@@ -22,7 +22,7 @@ class Box(NamedTuple):
     subtitle: str
     entries: int
     exits: int
-    # In the runs that were counted.
+    # How often the compartment was entered and left, in the runs that were counted.
     entered: int
     left: int
 
@@ -47,7 +47,7 @@ def _shortened(text: str) -> str:
 
 
 def _arc(rows: tuple[int, int]) -> tuple[str, tuple[float, float]]:
-    # It leaves above the middle of a box and arrives below, so that two ways do not overlap.
+    # An arc leaves above a box's middle and arrives below it, so opposite arcs do not overlap.
     start, end = rows[0] * ROW_HEIGHT + 20, rows[1] * ROW_HEIGHT + 36
     bulge = RIGHT_EDGE + min(FIRST_BULGE + BULGE_STEP * abs(rows[0] - rows[1]), WIDEST_BULGE)
     path = f"M{RIGHT_EDGE} {start} C{bulge} {start} {bulge} {end} {RIGHT_EDGE} {end}"
@@ -57,25 +57,25 @@ def _arc(rows: tuple[int, int]) -> tuple[str, tuple[float, float]]:
 def draw(table: Mapping[str, Any], profile: Profile) -> Picture:
     compartments, modules = table["compartments"], {m["name"]: m for m in table["modules"]}
     rows = {item["name"]: row for row, item in enumerate(compartments)}
-    homes = {name: item["name"] for item in compartments for name in item["modules"]}
+    compartment_of = {name: item["name"] for item in compartments for name in item["modules"]}
     exporters = {
-        entry["function"]: homes[name]
+        entry["function"]: compartment_of[name]
         for name, module in modules.items()
         for entry in module["entries"]
         if Way.EXPORT.value in entry["ways"]
     }
     imports = Counter(
-        (homes[name], exporters.get(target, CORE))
+        (compartment_of[name], exporters.get(target, CORE))
         for name, module in modules.items()
         for target in {gate["target"] for gate in module["exits"]}
     )
     entered: Counter[tuple[str, str]] = Counter()
     for (name, caller), count in profile.crossings.items():
-        entered[caller, homes.get(name, CORE)] += count
+        entered[caller, compartment_of.get(name, CORE)] += count
     boxes = []
     for item in compartments:
         name, own = item["name"], item["modules"]
-        subtitle = f"key {item['key']}, {item.get('level', 'guarded')}: {', '.join(own)}"
+        subtitle = f"key {item['key']}, {item['level']}: {', '.join(own)}"
         calls = (
             count
             for (module, target), count in profile.calls.items()

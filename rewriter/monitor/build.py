@@ -253,7 +253,7 @@ def build_monitor(
 ) -> Monitor:
     wanted = {
         Feature.STRICT: bool(sgt.routines),
-        Feature.VIRTUAL_KEYS: bool(sgt.tenants),
+        Feature.VIRTUAL_KEYS: bool(sgt.vkey_compartments),
         Feature.VIEWS: has_views,
         Feature.CREDS: bool(plan.credentials),
         Feature.SEALED_TABLES: plan.paging.is_sealed,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, groupby
 from typing import Any, cast
 
-from kofferdam.sgt.policy import text
+from kofferdam.sgt.policy import writer
 from kofferdam.sgt.policy.parse import Policy, read_policy, top_level
 from kofferdam.sgt.policy.toml import Line, Node, decode, load, wrong
 from kofferdam.sgt.policy.values import matches
@@ -16,7 +16,7 @@ from kofferdam.support.errors import InputError, reading
 RULES = ("check", "block")
 TABLE_LISTS = (*RULES, "grant")
 NAMED_TABLES = ("compartment", "program")
-# Every other text is a choice, in any letter case.
+# Keys whose text is case-sensitive. Every other text is a choice, in any letter case.
 PATH_KEYS = ("executable", "cgroup")
 
 _Path = tuple[str, ...]
@@ -79,9 +79,8 @@ def _merge(first: Node, second: Node, path: _Path = ()) -> Node:
     if isinstance(one, str) and isinstance(other, str) and path[-1] not in PATH_KEYS:
         one, other = one.lower(), other.lower()
     if one != other:
-        cause = (
-            f"{'.'.join(path)} is {text.value(second):.80} here, and {text.value(first):.80} there"
-        )
+        here, there = writer.value(second), writer.value(first)
+        cause = f"{'.'.join(path)} is {here:.80} here, and {there:.80} there"
         raise _conflict(second.line, first.line, cause)
     return first
 
@@ -91,7 +90,7 @@ def _are_apart(line: int, other: int) -> bool:
 
 
 def _check_seals(policy: Policy) -> None:
-    """Within one file, exclude takes from include. No file may take from another's."""
+    """Refuse one file's seal.exclude of what another includes. Within a file, that is allowed."""
     for included in policy.seal.include:
         for excluded in policy.seal.exclude:
             one, other = (pattern.text.partition(".")[0] for pattern in (included, excluded))
@@ -103,46 +102,50 @@ def _check_seals(policy: Policy) -> None:
                 raise _conflict(excluded.line, included.line, cause)
 
 
-def _pair(key: str, node: Node) -> Iterator[str]:
-    """Items from different lines stay on different lines, so that each line has one source."""
+def _pair(path: _Path, node: Node) -> Iterator[str]:
+    """Write a key and its value. Each line has one source, so items from two lines stay apart."""
     if isinstance(node.value, dict) and node.value:
         for item in node.value.values():
-            yield from _pair(f"{key}.{text.value(item.key)}", item)
+            yield from _pair((*path, item.key), item)
         return
     items = node.value if isinstance(node.value, list) else []
     runs = [list(run) for _, run in groupby(items, lambda item: str(item.line))]
     if len(runs) > 1:
-        yield from (f"{key} = [", *(row for run in runs for row in text.rows(run)), "]")
+        yield from (
+            f"{writer.key(*path)} = [",
+            *(row for run in runs for row in writer.rows(run)),
+            "]",
+        )
     else:
-        yield from text.pair(key, node.value)
+        yield from writer.pair(path, node.value)
 
 
 def _table(header: str, node: Node, sources: _Sources) -> Iterator[str]:
     line, keys = _line(node), _keys(node)
     yield ""
     if header.startswith("[["):
-        yield from text.remarks(sources[line.file], node)
+        yield from writer.remarks(sources[line.file], node)
     yield header
     for key, item in keys.items():
-        yield from _pair(key, item) if key != "origin" else ()
+        yield from _pair((key,), item) if key != "origin" else ()
     if header.strip("[]") in RULES:
         earlier = f", from {keys['origin'].value}" if "origin" in keys else ""
-        yield from text.pair("origin", f"{line.file}:{line.number}{earlier}")
+        yield from writer.pair("origin", f"{line.file}:{line.number}{earlier}")
 
 
 def _write(document: Node, sources: _Sources) -> Iterator[str]:
-    """The text of a sound policy."""
+    """The lines of a merged policy that has been checked."""
     keys = _keys(document)
-    yield from text.comment(f"Merged by `kofferdam retrofit` from {', '.join(sources)}.")
+    yield from writer.comment(f"Merged by `kofferdam retrofit` from {', '.join(sources)}.")
     for key, node in keys.items():
-        yield from () if isinstance(node.value, dict | list) else _pair(key, node)
+        yield from () if isinstance(node.value, dict | list) else _pair((key,), node)
     for key, node in keys.items():
         if key in NAMED_TABLES:
             for item in _keys(node).values():
-                yield from _table(f"[{key}.{item.key}]", item, sources)
+                yield from _table(f"[{writer.key(key, item.key)}]", item, sources)
         elif isinstance(node.value, dict):
             yield from _table(f"[{key}]", node, sources)
-    # The rules on one function run in this order.
+    # Keep the order of the files and their lines, since the rules on one function run in it.
     order = {file: place for place, file in enumerate(sources)}
     tables = [(key, item) for key in TABLE_LISTS if key in keys for item in _items(keys[key])]
     for key, item in sorted(tables, key=lambda pair: (order[_line(pair[1]).file], pair[1].line)):
@@ -150,7 +153,7 @@ def _write(document: Node, sources: _Sources) -> Iterator[str]:
 
 
 def _traced(written: Node, source: Node) -> Node:
-    """`written` has been read back from the text of `source`, and gets to know its lines."""
+    """Give each node of `written`, which was read back from the text of `source`, its origin."""
     value = written.value
     if isinstance(value, dict):
         value = {key: _traced(item, _keys(source).get(key, source)) for key, item in value.items()}
@@ -160,7 +163,10 @@ def _traced(written: Node, source: Node) -> Node:
 
 
 def merge_policies(files: Mapping[str, bytes]) -> Policy:
-    """The result is read from its own text, so that this text alone gives the same bundle."""
+    """Merge policy files.
+
+    The result is parsed from its own text, which so gives the same bundle.
+    """
     sources, documents = {}, []
     for name, data in files.items():
         with reading(name):
@@ -188,7 +194,10 @@ def _disagreement(one: Test, other: Test) -> str | None:
 
 
 def require_agreement(functions: Sequence[Checked]) -> None:
-    """Two files can spell one function differently, so this comes after names are looked up."""
+    """Refuse conflicting rules.
+
+    Names must be resolved first, as files can spell them differently.
+    """
     for function in functions:
         for one, other in combinations(function.tests, 2):
             if _are_apart(one.line, other.line) and (cause := _disagreement(one, other)):

@@ -13,13 +13,10 @@ from kofferdam.sgt.policy.checks import Block, Check, read_block, read_check
 from kofferdam.sgt.policy.grants import GrantRule, read_grant
 from kofferdam.sgt.policy.seal import SealRules, read_seal
 from kofferdam.sgt.policy.toml import Node, decode, load, wrong
-from kofferdam.sgt.policy.values import Pattern, spelling, suggestion
+from kofferdam.sgt.policy.values import Pattern
 from kofferdam.sgt.policy.views import ViewRules, read_views
 from kofferdam.sgt.rules import CORE, MAX_TRUSTED, Response
 from kofferdam.support.errors import InputError
-
-__all__ = ["FORMAT", "RESERVED_NAMES", "Block", "Check", "Group", "Pattern", "Policy"]
-__all__ += ["parse_policy", "read_policy", "spelling", "suggestion", "top_level"]
 
 FORMAT = 1
 RESERVED_NAMES = (CORE, "monitor", "all")
@@ -55,7 +52,7 @@ class Group(NamedTuple):
     name: str
     modules: tuple[Pattern, ...]
     on_violation: Response = Response.KILL
-    # None allows all that its modules import.
+    # None allows every call that the compartment's modules import.
     can_call: tuple[Pattern, ...] | None = None
     deny_calls: tuple[Pattern, ...] = ()
     writable_by: tuple[Pattern, ...] = ()
@@ -66,10 +63,10 @@ class Group(NamedTuple):
     checked_stores: tuple[Pattern, ...] = ()
     # Other compartments, each with the names of what it may write.
     shared_with: tuple[tuple[Pattern, tuple[Pattern, ...]], ...] = ()
-    # Of vmlinux.
+    # The functions and variables of vmlinux that belong to the compartment.
     functions: tuple[Pattern, ...] = ()
     objects: tuple[Pattern, ...] = ()
-    # None leaves it to the policy's top level.
+    # None means the setting at the policy's top level.
     refuses_doubtful: bool | None = None
 
 
@@ -84,12 +81,12 @@ class Policy:
     grants: tuple[GrantRule, ...] = ()
     seal: SealRules = field(default_factory=SealRules)
     views: ViewRules = field(default_factory=ViewRules)
-    # For all that say nothing of their own, and for code in no compartment.
+    # The default for compartments with no setting of their own, and for code in no compartment.
     refuses_doubtful: bool = False
     outside_refuses_doubtful: bool | None = None
 
     def refusing(self, compartments: Iterable[str]) -> frozenset[str]:
-        """Those of these compartments, and CORE, whose doubtful accesses are refused."""
+        """Among these compartments and CORE, the ones whose doubtful accesses are refused."""
         own = {group.name: group.refuses_doubtful for group in self.groups}
         own[CORE] = self.outside_refuses_doubtful
         return frozenset(
@@ -195,11 +192,11 @@ def _group(node: Node) -> Group:
     refuses = _refuses_doubtful(keys)
     if level and refuses is False:
         raise _against_level(keys, "doubtful_writes", "refuses all doubtful writes")
-    conduct = (RESPONSES[response], *_calls(keys), writers, is_private)
+    settings = (RESPONSES[response], *_calls(keys), writers, is_private)
     sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
     members = () if modules is node else values.names(modules)
     strict = (level, shared, unvetted, checked, sharers)
-    return Group(name, members, *conduct, *strict, functions, objects, bool(level) or refuses)
+    return Group(name, members, *settings, *strict, functions, objects, bool(level) or refuses)
 
 
 def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:
@@ -212,7 +209,7 @@ def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:
 def top_level(document: Node) -> dict[str, Node]:
     keys = values.table(document, "", None)
     version = keys.get("format")
-    # A later format may have other keys, so this comes first.
+    # A later format may have other keys, so check the format before the keys.
     if version and (given := values.number(version).value) != FORMAT:
         raise wrong(version.line, f"format is {given}, but this release reads format = {FORMAT}")
     values.table(document, "", POLICY_KEYS)

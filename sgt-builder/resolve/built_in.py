@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 from kofferdam.lifter.built_in import lift_built_in
 from kofferdam.lifter.modules.crossings import Lifted
@@ -13,23 +13,23 @@ from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.sgt.policy.parse import Group
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Pattern, is_glob, suggestion
-from kofferdam.sgt.resolve.functions_code import EVALUATION, THUNKS, stem
+from kofferdam.sgt.resolve.hook_sites import EVALUATION, THUNKS, stem
+from kofferdam.support.graph import reachable
 
 
 def _needed(graph: CallGraph, roots: Iterable[int]) -> set[int]:
-    """These, and all that they call by name."""
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        if (number := pending.pop()) < graph.any and number not in graph.dispatchers:
-            more = (graph.functions[number].calls | graph.functions[number].jumps) - found
-            found |= more
-            pending += more
-    return found
+    """The given functions, and all that they call or jump to by name."""
+
+    def callees(number: int) -> Set[int]:
+        if number >= graph.any or number in graph.dispatchers:
+            return set()
+        return graph.functions[number].calls | graph.functions[number].jumps
+
+    return reachable(roots, callees)
 
 
 def _matching(pattern: Pattern, named: Mapping[str, set[int]], what: str) -> set[int]:
-    """A function's clones and cold part go with it, and so do its namesakes."""
+    """All that a pattern matches, including a function's clones, cold part and namesakes."""
     text, line = pattern
     names = fnmatch.filter(named, text)
     if not names:
@@ -41,7 +41,7 @@ def _matching(pattern: Pattern, named: Mapping[str, set[int]], what: str) -> set
 def lift_groups(
     core: CoreCode, graph: CallGraph, groups: Sequence[Group], reserved: Collection[str]
 ) -> Iterator[Lifted]:
-    """`reserved` has the functions that the monitor calls. It needs their rights left alone."""
+    """Lift each built-in compartment. None gets a `reserved` function, which the monitor calls."""
     kernel, data = core.kernel, core.kernel.between("_sdata", "_end")
     functions: dict[str, set[int]] = defaultdict(set)
     variables: dict[str, set[int]] = defaultdict(set)
@@ -54,7 +54,7 @@ def lift_groups(
         n for n in functions if n in reserved or EVALUATION.fullmatch(n) or n.startswith(THUNKS)
     )
     needed = _needed(graph, {*graph.entries, *(number for n in vital for number in functions[n])})
-    homes: dict[int, tuple[str, int]] = {}
+    compartment_of: dict[int, tuple[str, int]] = {}
     for group in groups:
         own: set[int] = set()
         for pattern in group.functions:
@@ -66,11 +66,11 @@ def lift_groups(
                 )
             own |= found - needed
             for number in found - needed:
-                home, line = homes.setdefault(number, (group.name, pattern.line))
-                if home != group.name:
+                owner, line = compartment_of.setdefault(number, (group.name, pattern.line))
+                if owner != group.name:
                     name = kernel.symbol_at(graph.functions[number].start).name
                     raise wrong(
-                        pattern.line, f"{name} is in compartment {home} already, by line {line}"
+                        pattern.line, f"{name} is in compartment {owner} already, by line {line}"
                     )
         objects = {at for p in group.objects for at in _matching(p, variables, "writable variable")}
         yield lift_built_in(core, graph, group.name, own, objects)

@@ -10,18 +10,19 @@ from kofferdam.kallsyms.btf import POINTER_SIZE, CType
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.module import Place
 from kofferdam.sgt import rules
-from kofferdam.sgt.policy.parse import Block, Check, Policy
+from kofferdam.sgt.policy.checks import Block, Check
+from kofferdam.sgt.policy.parse import Policy
 from kofferdam.sgt.policy.toml import wrong
-from kofferdam.sgt.resolve.checks_reading import locate
-from kofferdam.sgt.resolve.checks_values import allowed, refusal
-from kofferdam.sgt.resolve.functions import Finder, Function, ModuleIndex, Owner, listing
-from kofferdam.sgt.resolve.functions_code import Callers, Vmlinux, stem
+from kofferdam.sgt.resolve.functions import Finder, Function, ModuleIndex, Owner
+from kofferdam.sgt.resolve.hook_sites import Callers, Vmlinux, stem
+from kofferdam.sgt.resolve.readings import locate
 from kofferdam.sgt.resolve.refusal import why_vital_by_name
+from kofferdam.sgt.resolve.value_ranges import allowed, refusal
 from kofferdam.sgt.rules import Checked, Reading, Test
-from kofferdam.support.errors import printable
+from kofferdam.support.errors import printable, some
 
 LONGEST_CALLERS = 40
-# BTF does not say which pointers are users'. Those mostly point to one of these.
+# BTF does not mark user pointers, but most of them point to one of these types.
 UNTYPED = ("char", "void")
 INLINING = (
     "A rule covers its function's entry. Copies that the compiler inlined into other functions "
@@ -51,29 +52,29 @@ class _Target:
     applied: list[_Applied] = field(default_factory=list)
 
 
-# A line of the policy, and what is doubtful there.
-_Doubts = list[tuple[int, str]]
+# Warnings, each with its line in the policy.
+_Warnings = list[tuple[int, str]]
 
 
-def _apply(function: Function, rule: Rule, doubts: _Doubts) -> _Applied:
+def _apply(function: Function, rule: Rule, warnings: _Warnings) -> _Applied:
     located = locate(function, rule) if isinstance(rule, Check) else None
-    otherwise, doubt = refusal(function, rule)
-    if doubt:
-        doubts.append(((rule.outcome or rule).line, doubt))
+    otherwise, warning = refusal(function, rule)
+    if warning:
+        warnings.append(((rule.outcome or rule).line, warning))
     if vital := why_vital_by_name(stem(function.symbol.name)):
-        doubts.append(
+        warnings.append(
             (rule.line, f"{function.label} {vital}, so refusing it may hang or crash the machine")
         )
     if located is None or isinstance(rule, Block):
         return _Applied(rule, Test(rule.line, "", None, (), 0, otherwise))
     ranges, forbidden, is_everything = allowed(rule, located)
     if is_everything:
-        doubt = f"every value of {located.subject} passes this check on {function.label}"
-        doubts.append((rule.line, doubt))
+        warning = f"every value of {located.subject} passes this check on {function.label}"
+        warnings.append((rule.line, warning))
     if located.pointee and located.pointee.name in UNTYPED:
-        doubt = "if that can be a user's pointer, the check refuses every such call"
-        doubts.append(
-            (rule.line, f"{located.subject} is read through {located.pointee.name} *; {doubt}")
+        warning = "if that can be a user's pointer, the check refuses every such call"
+        warnings.append(
+            (rule.line, f"{located.subject} is read through {located.pointee.name} *; {warning}")
         )
     test = Test(rule.line, located.subject, located.reading, ranges, forbidden, otherwise)
     return _Applied(rule, test, located.pointee)
@@ -95,7 +96,7 @@ def _copy_risks(label: str, pointee: CType, size: int, line: int) -> Iterator[st
         yield f"the pointer is not const, and whatever {label} writes to the copy is lost"
 
 
-def _copy(target: _Target, doubts: _Doubts) -> tuple[int, int] | None:
+def _copy(target: _Target, warnings: _Warnings) -> tuple[int, int] | None:
     """The one copy that serves all of a function's checks."""
     position, size, label = None, 0, target.function.label
     for rule, test, pointee in target.applied:
@@ -109,7 +110,7 @@ def _copy(target: _Target, doubts: _Doubts) -> tuple[int, int] | None:
         _covers(test, test.reading, wanted, line)
         position, size = test.reading.position, max(size, wanted)
         if pointee:
-            doubts.extend((line, risk) for risk in _copy_risks(label, pointee, wanted, line))
+            warnings.extend((line, risk) for risk in _copy_risks(label, pointee, wanted, line))
     if position is None:
         return None
     for _, test, _ in target.applied:
@@ -129,21 +130,21 @@ def _idle(target: _Target) -> Iterator[tuple[int, str]]:
             yield test.line, f"this rule can refuse nothing, because of {block}"
 
 
-def _checked(target: _Target, doubts: _Doubts) -> Checked:
+def _checked(target: _Target, warnings: _Warnings) -> Checked:
     symbol, site, _, slots, _ = target.function
     tests = tuple(applied.test for applied in target.applied)
     if slots > rules.MAX_SLOTS:
         cause = f"{symbol.label} takes more than {rules.MAX_SLOTS} words on the stack"
         raise wrong(tests[0].line, f"{cause}; check its callers instead")
-    doubts.extend(_idle(target))
+    warnings.extend(_idle(target))
     module = "" if isinstance(symbol.owner, Vmlinux) else symbol.owner.name
-    copy = _copy(target, doubts)
+    copy = _copy(target, warnings)
     return Checked(module, symbol.owner.build_id, symbol.name, *site, slots, tests, copy)
 
 
 def _check_room(functions: Sequence[Checked]) -> None:
     tests = [test for function in functions for test in function.tests]
-    # Each thing, by the line that asks for it.
+    # For each limit: what is counted, the most that fit, and the policy line of each item.
     needs = (
         ("functions", rules.MAX_FUNCTIONS, [f.tests[0].line for f in functions]),
         (
@@ -185,10 +186,10 @@ def _reached(callers: Callers, index: ModuleIndex) -> Iterator[str]:
     if callers.direct is None:
         yield "direct callers: unknown, as its module's code cannot be decoded"
     else:
-        yield f"direct callers: {listing(sorted(callers.direct), LONGEST_CALLERS) or 'none'}"
+        yield f"direct callers: {some(sorted(callers.direct), LONGEST_CALLERS) or 'none'}"
     if callers.exported_as:
         users = sorted({user for name in callers.exported_as for user in index.importing(name)})
-        yield f"exported, and imported by: {listing(users, LONGEST_CALLERS) or 'no module'}"
+        yield f"exported, and imported by: {some(users, LONGEST_CALLERS) or 'no module'}"
     if callers.address_taken:
         yield "its address is taken; calls through a pointer are covered too"
 
@@ -217,26 +218,26 @@ def resolve_checks(kernel: Kernel, policy: Policy, index: ModuleIndex) -> Resolv
     if not in_order:
         return Resolved()
     finder = Finder(kernel, index)
-    # By place, because a function can have several names.
+    # Targets are keyed by address, because a function can have several names.
     targets: dict[tuple[Owner, Place], _Target] = {}
-    doubts: _Doubts = []
+    warnings: _Warnings = []
     for rule in in_order:
         for function in map(finder.find, rule.functions):
             symbol = function.symbol
             target = targets.setdefault((symbol.owner, symbol.place), _Target(function))
             if not any(applied.rule is rule for applied in target.applied):
-                target.applied.append(_apply(function, rule, doubts))
+                target.applied.append(_apply(function, rule, warnings))
     for target in targets.values():
         function = target.function
         if left := [c.label for c in function.clones if (c.owner, c.place) not in targets]:
-            doubt = f"a rule on {function.label} does not cover the compiler's clones"
-            doubts.append((target.applied[0].rule.line, f"{doubt}: {listing(left)}"))
-    functions = tuple(_checked(target, doubts) for target in targets.values())
+            warning = f"a rule on {function.label} does not cover the compiler's clones"
+            warnings.append((target.applied[0].rule.line, f"{warning}: {some(left)}"))
+    functions = tuple(_checked(target, warnings) for target in targets.values())
     _check_room(functions)
     return Resolved(
         functions,
         tuple(
-            printable(f"line {line} of the policy: {text}") for line, text in sorted(set(doubts))
+            printable(f"line {line} of the policy: {text}") for line, text in sorted(set(warnings))
         ),
         tuple(map(printable, _report(list(targets.values()), functions, index))),
     )

@@ -12,7 +12,7 @@ from kofferdam.lifter.module import Module, Place, canonical
 from kofferdam.lifter.modules import stack
 from kofferdam.sgt.policy.toml import wrong
 from kofferdam.sgt.policy.values import Pattern, spelling, suggestion
-from kofferdam.sgt.resolve.functions_code import (
+from kofferdam.sgt.resolve.hook_sites import (
     VMLINUX,
     ModuleCode,
     Site,
@@ -20,10 +20,9 @@ from kofferdam.sgt.resolve.functions_code import (
     is_declared,
     stem,
 )
-from kofferdam.support.errors import InputError
+from kofferdam.support.errors import InputError, some
 
 REFERENCE = re.compile(r"(?:([\w-]+):)?([\w$][\w.$]*)(?:#([0-9]{1,4}))?", re.ASCII)
-LONGEST_LIST = 8
 
 Owner = Vmlinux | ModuleCode
 
@@ -47,12 +46,12 @@ class Symbol(NamedTuple):
     owner: Owner
     name: str
     place: Place
-    # Its number among the functions of this name in its owner, from 1; 0 if it is the only one.
+    # The function's number among those of this name in its owner, from 1; 0 if it is the only one.
     rank: int
 
     @property
     def label(self) -> str:
-        """How a policy names it beyond doubt."""
+        """The name that identifies this function unambiguously in a policy."""
         return f"{self.owner.name}:{self.name}" + (f"#{self.rank}" if self.rank else "")
 
     @property
@@ -69,7 +68,7 @@ class Function(NamedTuple):
     site: Site
     signature: Signature | None
     slots: int
-    # Copies that the compiler made of it, which a rule on it does not cover.
+    # The compiler's clones of the function, which a rule on it does not cover.
     clones: tuple[Symbol, ...]
 
     @property
@@ -85,14 +84,8 @@ class Function(NamedTuple):
         return f"{self.label} has no BTF"
 
 
-def listing(names: Iterable[str], longest: int = LONGEST_LIST) -> str:
-    names = list(names)
-    more = f" and {len(names) - longest} more" if len(names) > longest else ""
-    return ", ".join(names[:longest]) + more
-
-
 def _labels(symbols: Iterable[Symbol]) -> str:
-    return listing(f'"{symbol.label}"' for symbol in symbols)
+    return some([f'"{symbol.label}"' for symbol in symbols])
 
 
 def _symbols(owner: Owner, source_name: str) -> list[Symbol]:
@@ -106,7 +99,7 @@ def _symbols(owner: Owner, source_name: str) -> list[Symbol]:
 
 
 def _signature(symbol: Symbol, site: Site) -> Signature | None:
-    """BTF has no addresses, so among namesakes it does not say whose prototype it gives."""
+    """The function's prototype, if certain. BTF has no addresses to tell namesakes apart by."""
     btf = symbol.owner.btf
     if btf is None or symbol.is_clone or symbol.rank:
         return None

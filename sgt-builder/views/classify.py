@@ -1,10 +1,10 @@
-"""Look up a policy's programs, and class vmlinux's functions for each of their system calls."""
+"""Resolve a policy's programs, and classify vmlinux's functions for each of their system calls."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from kofferdam.sgt.policy.views import ProgramRules, ViewRules
 from kofferdam.sgt.rules import OUTSIDE_CALLS
 from kofferdam.sgt.views.graph import Edges, Possible, after_jumps, edges, possible
 from kofferdam.support.errors import UnsupportedError, some
+from kofferdam.support.graph import reachable
 
 OUTSIDE = "outside_calls"
 NEEDED = (
@@ -28,28 +29,30 @@ NEEDED = (
     "__tracepoint_sched_process_exec",
     "__tracepoint_cgroup_attach_task",
 )
-# `current` changes within the first, and the second's callees run with no per-CPU data.
+# Never hooked: `current` changes inside __switch_to, and machine_kexec's callees run with no
+# per-CPU data.
 SWITCH, KEXEC = "__switch_to", "machine_kexec"
 INT_SIZE = 4
-GRAVE = re.compile(
+SENSITIVE = re.compile(
     r"commit_creds|prepare_kernel_cred|call_usermodehelper\w*|set_memory_\w+|text_poke\w*"
 )
 
 
 class Trait(IntFlag):
-    """Of a function. The numbers are the monitor's."""
+    """The flags of a function. The monitor uses the same names and numbers."""
 
-    # Any system call can reach it.
+    # Any system call can reach the function.
     COMMON = 1
     UNCHECKED = 2
-    # Code that is written at run time calls it, from anywhere.
+    # Code that is written at run time calls the function, from anywhere.
     PATCHED_IN = 4
     CALLS_POINTERS = 8
-    # If it is refused, its caller gets -EPERM; and otherwise 0.
+    # If the function is refused, its caller gets -EPERM rather than 0.
     RETURNS_ERRORS = 16
-    # A module may call it only where the profile has it.
+    # A sensitive function, which a module may call only where the profile has it.
     GRAVE = 32
-    # It is called through pointers and leaves for a grave function, whose caller that hides.
+    # The function is called through pointers and tail-calls a sensitive one, which hides the
+    # caller.
     JUMPS_TO_GRAVE = 64
 
 
@@ -62,7 +65,7 @@ class MonitorCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """All that views need and no policy changes."""
+    """The part of the views that does not depend on the policy."""
 
     graph: CallGraph
     possible: Possible
@@ -80,9 +83,9 @@ class Layout:
 class Program(NamedTuple):
     rules: ProgramRules
     modules: tuple[str, ...]
-    # What those can call, and what they make reachable besides that which is common.
+    # The functions that the modules import, and all that those reach beyond the common ones.
     callable: frozenset[int]
-    lent: frozenset[int]
+    via_modules: frozenset[int]
     reached: Mapping[int, frozenset[int]]
 
 
@@ -106,18 +109,18 @@ def check_views(kernel: Kernel) -> None:
 
 
 def _returns_errors(kernel: Kernel, address: int) -> bool:
-    """Unless it is known to give a pointer or a truth value."""
+    """Assume a function can return an errno, unless it returns a pointer or a small integer."""
     btf = kernel.btf
     types = btf.function_types(kernel.symbol_at(address).name.partition(".")[0])
     results = (btf.describe(btf.resolved(btf.parts(found)[0])) for found in types)
     return not any(result.kind is Kind.PTR or 0 < result.size < INT_SIZE for result in results)
 
 
-def _grave(kernel: Kernel, graph: CallGraph) -> set[int]:
-    """Not their helpers that have like names, and are only ever called through pointers."""
+def _sensitive_functions(kernel: Kernel, graph: CallGraph) -> set[int]:
+    """The sensitive functions, without the similarly named helpers that only pointers lead to."""
     named = {graph.at(export.address) for export in kernel.exports.values()}
     named.update(*(function.calls | function.jumps for function in graph.functions))
-    addresses = (s.address for s in kernel.symbols if GRAVE.fullmatch(s.name))
+    addresses = (s.address for s in kernel.symbols if SENSITIVE.fullmatch(s.name))
     return named & {graph.at(address) for address in addresses if address in kernel.text}
 
 
@@ -130,7 +133,7 @@ def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
     free = after_jumps(graph, (*graph.patched_in, *entries, *map(graph.at, monitor.jumped_to)))
     bare = named(SWITCH) | named(KEXEC)
     bare |= {callee for caller in named(KEXEC) for callee in graph.functions[caller].calls}
-    grave = _grave(kernel, graph)
+    sensitive = _sensitive_functions(kernel, graph)
     sites, traits = [], []
     for number, function in enumerate(graph.functions):
         has_site = function.body and number not in bare
@@ -139,8 +142,8 @@ def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
         traits.append(
             Trait.COMMON * (number in reach.common)
             + Trait.PATCHED_IN * (number in free)
-            + Trait.GRAVE * (number in grave)
-            + Trait.JUMPS_TO_GRAVE * (not grave.isdisjoint(onward))
+            + Trait.GRAVE * (number in sensitive)
+            + Trait.JUMPS_TO_GRAVE * (not sensitive.isdisjoint(onward))
             + Trait.CALLS_POINTERS * (max(ways.targets[number], default=0) >= graph.any)
             + Trait.RETURNS_ERRORS * bool(has_site and _returns_errors(kernel, function.start))
         )
@@ -161,34 +164,35 @@ class _Resolver:
         self.absent: set[str] = set()
 
     def functions(self, patterns: Iterable[Pattern]) -> frozenset[int]:
-        """A profile from another build of the kernel has names that this one lacks."""
+        """Look up functions.
+
+        A profile from another build of the kernel may name some that are absent.
+        """
         names = {pattern.text for pattern in patterns}
         self.unknown |= names - self.numbers.keys()
         return frozenset(number for name in names for number in self.numbers.get(name, ()))
 
     def _call(self, pattern: Pattern) -> int:
         name = pattern.text.lower()
-        # The kernel has its own names for a few.
+        # The kernel names a few system calls differently, such as newstat.
         for candidate in (name, f"new{name}"):
             if candidate in self.calls:
                 return self.calls[candidate]
         raise wrong(pattern.line, f"there is no system call {name}{suggestion(name, self.calls)}")
 
-    def _with_dependencies(self, names: Iterable[str]) -> Iterator[tuple[str, Module]]:
-        pending, seen = list(names), set()
-        while pending:
-            if (name := canonical(pending.pop())) in seen:
-                continue
-            seen.add(name)
-            if module := self.find_module(name):
-                pending += module.depends
-                yield name, module
-            else:
-                self.absent.add(name)
+    def _with_dependencies(self, names: Iterable[str]) -> dict[str, Module]:
+        def dependencies(name: str) -> set[str]:
+            module = self.find_module(name)
+            return set(map(canonical, module.depends if module else ()))
+
+        wanted = reachable(map(canonical, names), dependencies)
+        modules = {name: module for name in wanted if (module := self.find_module(name))}
+        self.absent |= wanted - modules.keys()
+        return modules
 
     def program(self, rules: ProgramRules) -> Program:
         graph, exports = self.layout.graph, self.kernel.exports
-        modules = dict(self._with_dependencies(pattern.text for pattern in rules.modules))
+        modules = self._with_dependencies(pattern.text for pattern in rules.modules)
         imports = {name for module in modules.values() for name in module.imports}
         addresses = (exports[name].address for name in imports & exports.keys())
         called = after_jumps(graph, (graph.at(at) for at in addresses if at in self.kernel.text))
@@ -196,8 +200,10 @@ class _Resolver:
         for name, functions in rules.reached:
             call = self._call(name)
             reached[call] = reached.get(call, frozenset()) | self.functions(functions)
-        lent = graph.reach(called, self.layout.possible.common)
-        return Program(rules, tuple(sorted(modules)), frozenset(called), frozenset(lent), reached)
+        via_modules = graph.reach(called, self.layout.possible.common)
+        return Program(
+            rules, tuple(sorted(modules)), frozenset(called), frozenset(via_modules), reached
+        )
 
 
 def resolve_views(

@@ -7,6 +7,7 @@ from typing import Any
 
 from kofferdam.sgt.rules import NO_USER, OUTSIDE_CALLS
 from kofferdam.sgt.views.classify import Program, Views
+from kofferdam.support.graph import reachable
 
 FORMAT = 1
 
@@ -22,19 +23,17 @@ class _Scale:
         return sum(self.graph.functions[n].instructions for n in nodes if n < self.graph.any)
 
     def _with_unhooked(self, functions: frozenset[int]) -> set[int]:
-        """A profile cannot see a function with no site, so all that these name count as reached."""
-        found, pending = set(functions), list(functions)
-        while pending:
-            function = self.graph.functions[pending.pop()]
-            more = ((function.calls | function.jumps) & self.unhooked) - found
-            found |= more
-            pending += more
-        return found
+        """Add the callees that have no ftrace site.
+
+        A profile cannot see them, so they count too.
+        """
+        every = self.graph.functions
+        return reachable(functions, lambda n: (every[n].calls | every[n].jumps) & self.unhooked)
 
     def call(self, program: Program, call: int) -> dict[str, int]:
         reach = self.views.layout.possible
         reached = self._with_unhooked(program.reached[call])
-        possible = (reach.common | reach.own.get(call, set()) | program.lent) - reached
+        possible = (reach.common | reach.own.get(call, set()) | program.via_modules) - reached
         sizes = {"reached": self.size(reached), "possible": self.size(possible)}
         return sizes | {
             "unreachable": self.all - sum(sizes.values()),

@@ -101,7 +101,7 @@ def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_pa
     # Rules change the policy's module, and nothing that took long to build.
     policy.write_text(f"{policy.read_text()}{RULES}{BLOCK}")
     ruled, computed = run()
-    assert computed == {"checks", "conduct"}
+    assert computed == {"checks", "compartments"}
     changed = {name for name, data in ruled[2].items() if data != files[name]}
     assert changed == {"kofferdam_policy.ko", "policy.toml", "manifest.json"}
     assert run() == (ruled, set())
@@ -181,7 +181,7 @@ def test_all_takes_each_module_that_can_be_isolated(oldest, tmp_path):
     options = ("--kernel", oldest.vmlinuz, "--modules", tree, "--policy", tmp_path / "policy")
     result = kofferdam("retrofit", *options, "--isolate", "all", "-o", tmp_path / "bundle")
     assert (result.returncode, result.stdout.count("(borrows a key)")) == (0, 12), result.stderr
-    assert "Keys 6 to 14 are lent to the busiest of 12 compartments" in result.stdout
+    assert "Keys 6 to 14 are shared in turns by 12 compartments" in result.stdout
     assert re.findall(r"(\w+) stays outside", result.stderr) == ["damaged", "kvm", "vfat"]
     assert "line 3 of the policy: zz* matches no module" in result.stderr
 

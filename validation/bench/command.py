@@ -26,12 +26,12 @@ from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.workloads.catalog import Needs
 
 PASSES = {Mode.STOCK: "stock", Mode.ENFORCE: "retrofit"}
-# For each operation, by how many faults two undisturbed rounds may differ.
-STRAY_FAULTS = 0.05
+# By how many faults for each operation two undisturbed rounds may differ.
+FAULT_NOISE = 0.05
 
 
 def _windows_in(rounds: int) -> int:
-    """bench.sh makes one to warm up, and then a small one and a large one in each round."""
+    """Count bench.sh's windows: one to warm up, then a small and a large one in each round."""
     return 1 + 2 * rounds
 
 
@@ -41,7 +41,7 @@ def _least_disturbed(rounds: Sequence[Counts], operations: int) -> Counts:
     Chance adds raises to some rounds, as when a timer is queued beside a static one. The kernel's
     own work varies by more cycles than those cost, so such rounds are left out first.
     """
-    most = min(counts.totals["faults"] for counts in rounds) + STRAY_FAULTS * operations
+    most = min(counts.totals["faults"] for counts in rounds) + FAULT_NOISE * operations
     quiet = (counts for counts in rounds if counts.totals["faults"] <= most)
     return min(quiet, key=lambda counts: model.cycles(counts.totals))
 
@@ -120,7 +120,7 @@ def _row(machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts
     }
 
 
-def count(
+def count_benchmarks(
     machine: Machine, benchmarks: Sequence[Benchmark], setting: Setting, rounds: int
 ) -> dict[str, Any]:
     deadline = time.monotonic() + setting.timeout

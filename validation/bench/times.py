@@ -11,7 +11,7 @@ from typing import Any
 
 from kofferdam.bundle import results
 from kofferdam.bundle.manifest import MANIFEST, Bundle
-from kofferdam.inputs.kernel_file import read_file
+from kofferdam.inputs.files import read_file
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, reading
 from kofferdam.validation.bench.suite import BENCHMARKS, OWN, Benchmark, own_benchmark, write_kit
@@ -34,7 +34,10 @@ def make_kit(bundle: Bundle, benchmarks: Sequence[Benchmark], folder: Path) -> N
 
 
 def _slopes(windows: Sequence[Window], benchmark: Benchmark) -> list[float]:
-    """The first window is for warming up. A user's script runs once, whatever the count."""
+    """Nanoseconds for each operation, in each round.
+
+    A user's script runs once, whatever the count.
+    """
     return [
         (long - short) / (1 if benchmark.group == OWN else many - few)
         for (few, short), (many, long) in zip(windows[1::2], windows[2::2], strict=True)

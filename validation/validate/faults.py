@@ -1,4 +1,4 @@
-"""Commit stray accesses in a guest with a compartment's rights, whatever the bundle holds."""
+"""Inject faults in a guest: stray accesses with a compartment's rights, for any bundle."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ KILLED = 128 + signal.SIGKILL
 
 
 class Kind(IntEnum):
-    """See faults.c."""
+    """The kinds of fault. faults.c uses the same numbers."""
 
     WRITE = 0
     WRITE_ALIAS = 1
@@ -32,12 +32,12 @@ class Kind(IntEnum):
     WRITE_CRED = 6
 
 
-class Door(NamedTuple):
-    """The monitor's routines that gates call, and what they are told. All 0 on a stock kernel."""
+class GateCalls(NamedTuple):
+    """How to enter a compartment: the monitor's routines and their arguments. All 0 on stock."""
 
     way_in: int = 0
     rights: int = 0
-    # At the strict level.
+    # Only a strict compartment has these.
     way_out: int = 0
     number: int = 0
 
@@ -45,7 +45,7 @@ class Door(NamedTuple):
 class Outcome(NamedTuple):
     landed: bool
     address: int
-    # The task that committed it was ended.
+    # The task that made the access was killed.
     killed: bool
 
 
@@ -53,13 +53,13 @@ def provide(root: Initramfs, kernel: Kernel) -> None:
     root.add_file(PATH, build_module(kernel, MODULE, SOURCES))
 
 
-def commit(guest: Guest, door: Door, kind: Kind, address: int, timeout: float) -> Outcome:
-    values = {"kind": int(kind), "address": address, **door._asdict()}
+def inject(guest: Guest, calls: GateCalls, kind: Kind, address: int, timeout: float) -> Outcome:
+    values = {"kind": int(kind), "address": address, **calls._asdict()}
     parameters = " ".join(f"{name}={value:#x}" for name, value in values.items())
     result = guest.attempt(
         f"dmesg -c >/dev/null; insmod {PATH} {parameters}; ended=$?; dmesg; exit $ended", timeout
     )
     said = re.search(rf"{MODULE}: (landed|missed) at (\w+)", result.stdout)
     if said is None:
-        raise KofferdamError(f"the module that commits faults did not run: {result.stderr.strip()}")
+        raise KofferdamError(f"the module that injects faults did not run: {result.stderr.strip()}")
     return Outcome(said[1] == "landed", int(said[2], 16), result.status == KILLED)

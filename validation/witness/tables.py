@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.validation.guests.qemu import QemuGuest
 from kofferdam.validation.witness.memory import (
     FRAME_MASK,
@@ -20,12 +21,17 @@ from kofferdam.validation.witness.memory import (
 
 
 class Landmarks(NamedTuple):
-    """Addresses and layouts of the kernel's, by which its list of root tables is read."""
+    """The kernel's addresses and struct page layout, for reading its list of root tables."""
 
     pgd_list: int
     vmemmap_base: int
     page_size: int
     lru: int
+
+
+def landmarks(kernel: Kernel, address_of: Callable[[str], int]) -> Landmarks:
+    layout = kernel.field("page").size, kernel.field("page", "lru").offset
+    return Landmarks(address_of("pgd_list"), address_of("vmemmap_base"), *layout)
 
 
 def _listed_roots(ram: mmap.mmap, snapshot: Snapshot, marks: Landmarks) -> Iterator[int]:

@@ -1,15 +1,15 @@
-"""Hold the numbers of a rule against their types: what it allows, and what it returns."""
+"""Check a rule's numbers against their C types: what it allows, and what it returns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from kofferdam.kallsyms.btf import POINTER_SIZE, CType, Kind
+from kofferdam.lifter.modules.rejections import merged
 from kofferdam.sgt.policy.checks import Block, Check, Form, Outcome
 from kofferdam.sgt.policy.toml import wrong
-from kofferdam.sgt.resolve.checks_reading import Located
 from kofferdam.sgt.resolve.functions import Function
+from kofferdam.sgt.resolve.readings import Located
 
 MAX_ERRNO = 4095
 
@@ -22,16 +22,6 @@ class Allowed(NamedTuple):
 
 def _limits(bits: int, signed: bool) -> tuple[int, int]:
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
-
-
-def _merged(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    found: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if found and low <= found[-1][1] + 1:
-            found[-1] = found[-1][0], max(found[-1][1], high)
-        else:
-            found.append((low, high))
-    return tuple(found)
 
 
 def _passes_mask(low: int, high: int, forbidden: int) -> bool:
@@ -50,7 +40,7 @@ def allowed(check: Check, located: Located) -> Allowed:
         if low < least or high > most:
             value = low if low < least else high
             raise wrong(line, f"{subject} is from {least} to {most}, so it is never {value}")
-    ranges, forbidden = _merged((low, high) for low, high, _ in check.allow), 0
+    ranges, forbidden = merged((low, high) for low, high, _ in check.allow), 0
     if check.mask:
         mask, line = check.mask
         if mask >> bits:
@@ -83,11 +73,13 @@ def _choices(result: CType) -> str:
 
 
 def refusal(function: Function, rule: Check | Block) -> tuple[int, str | None]:
-    """What the caller of a refused function gets, and a doubt about that."""
+    """What the caller of a refused function gets, and any warning about that value."""
     outcome, key = rule.outcome, "otherwise" if isinstance(rule, Check) else "returns"
     if function.signature is None:
-        doubt = f"{function.why_untyped}; with no {key}, its caller gets 0, which may mean success"
-        return (outcome.value, None) if outcome else (0, doubt)
+        warning = (
+            f"{function.why_untyped}; with no {key}, its caller gets 0, which may mean success"
+        )
+        return (outcome.value, None) if outcome else (0, warning)
     result = function.signature.result
     returns = f"{function.label} returns {result.name}"
     if result.size > POINTER_SIZE:
