@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -72,6 +72,10 @@ class Kernel:
     def symbol_at(self, address: int) -> KernelSymbol:
         """The nearest symbol at or below an address."""
         return self.symbols[max(bisect_right(self._addresses, address) - 1, 0)]
+
+    def symbols_in(self, span: range) -> tuple[KernelSymbol, ...]:
+        first, end = (bisect_left(self._addresses, each) for each in (span.start, span.stop))
+        return self.symbols[first:end]
 
     def end_of(self, address: int) -> int:
         """Where the next symbol starts; kallsyms records no sizes."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -187,9 +188,14 @@ class Code:
         loaded = (i for i in module.elf.relocations if not module.elf.sections[i].is_code)
         return frozenset(found.union(*(module.references(i).values() for i in loaded)))
 
+    def at(self, place: Place) -> Insn | None:
+        """The instruction that starts at a place, if one does."""
+        row = bisect_left(self._places, place)
+        is_found = row < len(self._places) and self._places[row] == place
+        return self.instructions[row] if is_found else None
+
     def is_boundary(self, place: Place) -> bool:
-        at = bisect_left(self._places, place)
-        return at < len(self._places) and self._places[at] == place
+        return self.at(place) is not None
 
     def between(self, start: Place, size: int) -> tuple[Insn, ...]:
         first, end = bisect_left(self._places, start), bisect_left(self._places, start.plus(size))
@@ -258,6 +264,15 @@ def decode_bare(module: Module) -> Code:
     sections = [i for i, section in enumerate(module.elf.sections) if section.is_code]
     instructions = tuple(insn for i in sections for insn in decode_section(module, i))
     return Code(module, instructions, _functions(module))
+
+
+def decode_leniently(module: Module) -> Code:
+    """Like decode_bare(), but each section is decoded only as far as it can be."""
+    instructions: list[Insn] = []
+    for index, section in enumerate(module.elf.sections):
+        with suppress(Refusal):
+            instructions.extend(decode_section(module, index) if section.is_code else ())
+    return Code(module, tuple(instructions), _functions(module))
 
 
 def decode_module(module: Module) -> Code:

@@ -28,7 +28,8 @@ class Place(NamedTuple):
     offset: int
 
     def plus(self, distance: int) -> Place:
-        return Place(self.section, self.offset + distance)
+        # This takes half the time of Place(), and is called for every instruction.
+        return tuple.__new__(Place, (self.section, self.offset + distance))
 
 
 class Import(NamedTuple):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Register
-
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.btf import POINTER_SIZE
+from kofferdam.lifter import x86
 from kofferdam.lifter.code import Code, Role
 from kofferdam.lifter.module import Place
 
@@ -25,11 +24,10 @@ def switches(code: Code) -> dict[Place, Switch]:
     """By their jumps. A table ends where its pointers do, or where other data is named."""
     module, found = code.module, {}
     for insn in code.referring:
-        op = insn.op
-        if op.flow_control != FlowControl.INDIRECT_BRANCH or op.memory_base != Register.NONE:
+        if not x86.is_table_jump(insn.op):
             continue
         memory = insn.reference(Role.MEMORY)
-        table = memory.target if memory and op.memory_index_scale == POINTER_SIZE else None
+        table = memory.target if memory else None
         if (
             not isinstance(table, Place)
             or module.elf.sections[table.section].flags != elf.SHF_ALLOC

@@ -19,6 +19,7 @@ class SideTable(NamedTuple):
 ALTERNATIVES = ".altinstructions"
 CALL_SITES = ".call_sites"
 ENDBR_SEALS = ".ibt_endbr_seal"
+EXCEPTIONS = "__ex_table"
 FTRACE_SITES = "__mcount_loc"
 JUMP_LABELS = "__jump_table"
 ORC_ADDRESSES = ".orc_unwind_ip"
@@ -28,12 +29,17 @@ RETPOLINE_SITES = ".retpoline_sites"
 RETURN_SITES = ".return_sites"
 STATIC_CALL_SITES = ".static_call_sites"
 
+# In an alternative, a jump label or an exception entry: the offsets of the field that names the
+# instruction, and of the one that names its replacement, target or fix-up.
+SOURCE, DESTINATION = 0, 4
+
 SIDE_TABLES = {
-    ALTERNATIVES: SideTable("alt_instr", (0, 4)),
+    ALTERNATIVES: SideTable("alt_instr", (SOURCE, DESTINATION)),
     CALL_SITES: SideTable(4),
     ENDBR_SEALS: SideTable(4),
+    EXCEPTIONS: SideTable("exception_table_entry", (SOURCE, DESTINATION)),
     FTRACE_SITES: SideTable(8),
-    JUMP_LABELS: SideTable(16, (0, 4)),
+    JUMP_LABELS: SideTable(16, (SOURCE, DESTINATION)),
     ORC_ADDRESSES: SideTable(4),
     PATCHABLE_ENTRIES: SideTable(8),
     RETPOLINE_SITES: SideTable(4),
@@ -42,7 +48,6 @@ SIDE_TABLES = {
     ".parainstructions": SideTable("paravirt_patch_site"),
     ".smp_locks": SideTable(4),
     "__bug_table": SideTable("bug_entry"),
-    "__ex_table": SideTable("exception_table_entry", (0, 4)),
     "_error_injection_whitelist": SideTable("error_injection_entry"),
     "_kprobe_blacklist": SideTable(8),
 }
@@ -93,15 +98,19 @@ def code_places(kernel: Kernel, module: Module, table: str) -> Iterator[Place]:
                 yield place
 
 
-class Alternative(NamedTuple):
-    original: Place
-    replacement: Place
-    size: int
+def alternative_size_fields(kernel: Kernel) -> tuple[int, int]:
+    """The offsets in an alternative of the original's size and of the replacement's."""
+    return (
+        kernel.field("alt_instr", "instrlen").offset,
+        kernel.field("alt_instr", "replacementlen").offset,
+    )
 
 
-def alternatives(kernel: Kernel, module: Module) -> Iterator[Alternative]:
-    for entry in entries(kernel, module, ALTERNATIVES):
-        original, replacement = entry.fields[0], entry.fields[4]
-        if isinstance(original, Place) and isinstance(replacement, Place):
-            size = entry.data[kernel.field("alt_instr", "replacementlen").offset]
-            yield Alternative(original, replacement, size)
+def alternatives(kernel: Kernel, module: Module) -> Iterator[tuple[Place, int, Place, int]]:
+    """Each alternative's place and size, and those of its replacement."""
+    if rows := entries(kernel, module, ALTERNATIVES):
+        size_at, replacement_size_at = alternative_size_fields(kernel)
+        for data, fields in rows:
+            original, replacement = fields[SOURCE], fields[DESTINATION]
+            if isinstance(original, Place) and isinstance(replacement, Place):
+                yield original, data[size_at], replacement, data[replacement_size_at]

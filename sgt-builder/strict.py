@@ -9,7 +9,8 @@ from functools import cache, partial
 from iced_x86 import Register
 
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter.code import Code, decode_module
+from kofferdam.lifter.code import decode_module
+from kofferdam.lifter.flow.module_graph import ModuleGraph, module_graph
 from kofferdam.lifter.modules.crossings import Lifted, Route
 from kofferdam.lifter.modules.escapes import Follower, Held, private_variables
 from kofferdam.lifter.modules.imports import Providers
@@ -51,9 +52,9 @@ def _written(exits: Sequence[ExitGate], name: str) -> Held:
     )
 
 
-def _routines(code: Code, lifted: Lifted, exits: Sequence[ExitGate]) -> Iterator[Routine]:
-    entries = {entry.function for entry in lifted.entries}
-    follower = Follower(code, entries, cache(partial(_written, exits)))
+def _routines(graph: ModuleGraph, lifted: Lifted, exits: Sequence[ExitGate]) -> Iterator[Routine]:
+    code, entries = graph.code, {entry.function for entry in lifted.entries}
+    follower = Follower(graph, entries, cache(partial(_written, exits)))
     escapes: dict[str, bool] = {}
     for gate in exits:
         if gate.serves_heap and gate.allocator and gate.allocator.way not in NO_OBJECT:
@@ -70,7 +71,7 @@ def strict_facts(providers: Providers, lifted: Lifted, exits: Sequence[ExitGate]
     code = decode_module(lifted.module)
     sizes = ((name, providers.writable_size(name)) for name in sorted(lifted.module.imports))
     return StrictFacts(
-        tuple(_routines(code, lifted, exits)),
+        tuple(_routines(module_graph(providers.kernel, code), lifted, exits)),
         private_variables(code),
         tuple(Grant(name, 0, size) for name, size in sizes if size),
     )

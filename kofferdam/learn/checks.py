@@ -13,16 +13,11 @@ from kofferdam.kallsyms.btf import ENUMS, CType, Kind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.learn import text
 from kofferdam.learn.audit import Argument, Span, Visit
-from kofferdam.lifter.code import Code, Function, decode_module
-from kofferdam.lifter.module import Module, Place
+from kofferdam.lifter.code import Function, decode_module
+from kofferdam.lifter.flow.module_graph import ModuleGraph, module_graph
+from kofferdam.lifter.module import Module
 from kofferdam.lifter.modules.comparisons import Uses, argument_uses, wrap
-from kofferdam.lifter.modules.rejections import (
-    Ranges,
-    Rejection,
-    changing_places,
-    merged,
-    rejection,
-)
+from kofferdam.lifter.modules.rejections import Ranges, Rejection, merged, rejection
 from kofferdam.sgt.policy.parse import Pattern
 from kofferdam.sgt.resolve import functions
 from kofferdam.sgt.resolve.checks_reading import positions
@@ -94,7 +89,7 @@ def _is_integer(type_: CType) -> bool:
 
 
 def _numbers(
-    code: Code, body: Function, function: functions.Function, seen: Sequence[Argument]
+    graph: ModuleGraph, body: Function, function: functions.Function, seen: Sequence[Argument]
 ) -> Iterator[_Number]:
     if signature := function.signature:
         places = zip(signature.arguments, positions(signature), strict=True)
@@ -104,7 +99,7 @@ def _numbers(
         return
     for at, argument in enumerate(seen):
         if max(map(abs, argument.wide)) <= LARGEST_NUMBER:
-            bits = 64 if argument_uses(code, body, at, 32).wide else 32
+            bits = 64 if argument_uses(graph, body, at, 32).wide else 32
             label = REGISTERS[at] if function.symbol.is_clone else at + 1
             yield _number(label, at, bits, True, argument)
 
@@ -157,18 +152,17 @@ class Adviser:
 
     def __init__(self, kernel: Kernel, finder: functions.Finder, module: Module) -> None:
         self.finder, self.module = finder, module
-        self.code = decode_module(module)
-        self.changing: frozenset[Place] = changing_places(kernel, module)
+        self.graph = module_graph(kernel, decode_module(module))
 
     def suggest(self, entry: str, visit: Visit) -> Iterator[Suggestion]:
         try:
             function = self.finder.find(Pattern(f"{self.module.name}:{entry}", 0))
         except InputError:  # such as an init function, or one of two with this name
             return
-        body = self.code.function_at(function.symbol.place)
+        body = self.graph.code.function_at(function.symbol.place)
         if body is None or (function.signature and function.signature.result.size > 8):
             return
-        for number in _numbers(self.code, body, function, visit.arguments):
+        for number in _numbers(self.graph, body, function, visit.arguments):
             if advice := self._advise(function, body, number):
                 evidence, finding, test = advice
                 low, high = number.seen
@@ -185,8 +179,8 @@ class Adviser:
     def _advise(
         self, function: functions.Function, body: Function, number: _Number
     ) -> tuple[Evidence, str, dict[str, object]] | None:
-        where = self.code, body, number.position, number.bits
-        found = rejection(*where, self.changing)
+        where = self.graph, body, number.position, number.bits
+        found = rejection(*where)
         if found and found.error in BAD_VALUE and (test := _own_limits(number, found)):
             outcome = _otherwise(function, found.error)
             # A clone's name and arguments are the compiler's, and change with the next build.

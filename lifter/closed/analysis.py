@@ -15,7 +15,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
-from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register, RegisterExt
+from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, RegisterExt
 
 from kofferdam.kallsyms.btf import POINTER_SIZE
 from kofferdam.kallsyms.kernel import Kernel
@@ -28,12 +28,11 @@ from kofferdam.lifter.closed.pointer_flow import (
     Fate,
     PointerFlow,
     is_indexed,
-    mask,
 )
+from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.module import Module, Place
-from kofferdam.lifter.vmlinux.core import IMMEDIATES, LONGEST_INSTRUCTION
+from kofferdam.lifter.vmlinux.core import IMMEDIATES
 
-GENERAL_REGISTERS = set(range(Register.RAX, Register.R15 + 1))
 POINTER = struct.Struct("<Q")
 # Code that has taken an address is followed only where it runs in place.
 MOVED_CODE = (tables.REPLACEMENTS, tables.BOOT_TESTS)
@@ -89,6 +88,7 @@ class _Analysis:
 
     def __init__(self, kernel: Kernel, layouts: _Layouts, image: Linked, flow: PointerFlow) -> None:
         self._kernel, self._layouts, self._image, self._flow = kernel, layouts, image, flow
+        self._graph = image.code.graph
         self._starts = [variable.start for variable in image.variables]
         self._span = (
             range(self._starts[0] - LARGEST_FOLD, image.variables[-1].stop + LARGEST_FOLD)
@@ -96,7 +96,7 @@ class _Analysis:
             else range(0)
         )
         # Sections that lie among the variables and hold none, such as a module's struct module.
-        spans = (range(s.address, s.address + len(s.data)) for s in image.segments)
+        spans = (range(s.address, s.address + len(s.data)) for s in self._graph.segments)
         self._gaps = [
             span
             for span in spans
@@ -111,7 +111,7 @@ class _Analysis:
         self._contents: dict[int, bool] = {}
         sums: list[tuple[int, Instruction]] = []
         indexed: list[tuple[int, Instruction]] = []
-        for segment in image.segments:
+        for segment in self._graph.segments:
             if segment.is_code:
                 found = self._index(Decoder(64, segment.data, ip=segment.address))
                 self._moved.update(op.ip for op in found if segment.name in MOVED_CODE)
@@ -164,26 +164,23 @@ class _Analysis:
                 self._users.setdefault(self._number(op.memory_displacement), []).append(op)
         return found
 
-    def _word(self, address: int, size: int = POINTER_SIZE) -> int:
-        return int.from_bytes(self._image.code.read(address, size), "little")
-
     def _is_sysctl_field(self, place: int) -> bool:
         """Is a pointer the variable of a sysctl, or one of its bounds? Only handlers use those."""
         name, mode, handler, *pointers = self._layouts.sysctl
         return any(
-            0 < self._word(start + mode, 2) <= LARGEST_MODE
-            and self._is_function(self._word(start + handler))
-            and re.match(rb"[\w.-]+\0", self._image.code.read(self._word(start + name), 64))
+            0 < self._graph.word(start + mode, 2) <= LARGEST_MODE
+            and self._is_function(self._graph.word(start + handler))
+            and re.match(rb"[\w.-]+\0", self._graph.read(self._graph.word(start + name), 64))
             for start in (place - offset for offset in pointers)
         )
 
     def _is_function(self, address: int) -> bool:
-        return address in self._image.code.functions or address in self._kernel.text
+        return address in self._graph.functions or address in self._kernel.text
 
     def _is_parameter_field(self, place: int) -> bool:
         """Is a pointer the variable of a parameter that the kernel's own operations parse?"""
         argument, operations = self._layouts.parameter
-        address = self._word(place - argument + operations)
+        address = self._graph.word(place - argument + operations)
         symbol = self._kernel.symbol_at(address)
         return symbol.address == address and symbol.name.startswith(PARAMETER_OPERATIONS)
 
@@ -192,7 +189,7 @@ class _Analysis:
         found = _Pointers(set(), set())
         tops = range(self._span.start >> 24, (self._span.stop >> 24) + 1)
         ends = [re.compile(re.escape(top.to_bytes(5, "little"))) for top in tops]
-        for segment in (segment for segment in self._image.segments if not segment.is_code):
+        for segment in (segment for segment in self._graph.segments if not segment.is_code):
             for match in (match for end in ends for match in end.finditer(segment.data, 3)):
                 place = segment.address + match.end() - POINTER_SIZE
                 (value,) = POINTER.unpack_from(segment.data, match.end() - POINTER_SIZE)
@@ -214,14 +211,14 @@ class _Analysis:
         if op.op0_kind != OpKind.REGISTER or op.ip in self._moved or self._flow.is_confined(op.ip):
             return ESCAPED
         is_followed = RegisterExt.is_gpr(op.op0_register)
-        return self._flow.after(op, mask([op.op0_register])) if is_followed else ESCAPED
+        return self._flow.after(op, x86.mask([op.op0_register])) if is_followed else ESCAPED
 
     def _fate_of_load(self, op: Instruction) -> Fate:
         """The fate of what an instruction reads from the variable that it names."""
-        if not x86.stores(op):
+        if not writes_operand(op):
             return self._fate_of_result(op)
-        loaded = x86.written_registers(op) & GENERAL_REGISTERS
-        return self._flow.after(op, held) if (held := mask(loaded)) else Fate()
+        loaded = x86.written_registers(op).intersection(x86.GENERAL_REGISTERS)
+        return self._flow.after(op, held) if (held := x86.mask(loaded)) else Fate()
 
     def _content_escapes(self, number: int) -> bool:
         """Can a pointer that is stored in this variable get out?"""
@@ -322,9 +319,11 @@ class EscapeAnalysis:
     def of_kernel(self) -> ClosedData:
         variables = self._image.variables
         closed = _Analysis(self._kernel, self._layouts, self._image, self._flow).closed()
-        starts = {span.start for span in closed}
+        ordered = [span.start for span in closed]
+        starts = set(ordered)
         for table in [table for table in _linker_tables(self._kernel) if table.start not in starts]:
-            starts = {start for start in starts if start not in table}
+            first, end = (bisect_left(ordered, each) for each in (table.start, table.stop))
+            starts.difference_update(ordered[first:end])
         starts |= self._image.core_only
         return ClosedData(
             tuple(span for span in variables if span.start in starts),
@@ -335,15 +334,15 @@ class EscapeAnalysis:
     def of_module(self, module: Module, calls: Iterable[Place]) -> ClosedModule:
         """`calls` are those that allocate, and return the pointer."""
         linker = ModuleLinker(self._kernel, module)
-        image = linker.link()
+        image = linker.link(self._image.code.graph)
         flow = self._flow.for_module(image.code)
         analysis = _Analysis(self._kernel, self._layouts, image, flow)
 
         def stays(call: Place) -> bool:
-            address = linker.address(call)
-            op = Decoder(64, image.code.read(address, LONGEST_INSTRUCTION), ip=address).decode()
-            is_in_place = module.section_name(call) not in MOVED_CODE
-            return is_in_place and op.is_call_near and not analysis.escapes(flow.after(op, RAX))
+            node = image.code.graph.node(linker.address(call))
+            if node is None or module.section_name(call) in MOVED_CODE:
+                return False
+            return node.op.is_call_near and not analysis.escapes(flow.after(node.op, RAX))
 
         return ClosedModule(
             tuple((linker.place(span.start), len(span)) for span in analysis.closed()),

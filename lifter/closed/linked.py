@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.closed.pointer_flow import LinkedCode
+from kofferdam.lifter.flow.graph import Alternative, SideEdges
+from kofferdam.lifter.flow.linked_graph import LinkedGraph, Segment
+from kofferdam.lifter.flow.module_graph import side_edges
 from kofferdam.lifter.module import Module, Place, Target
 from kofferdam.lifter.modules.escapes import DATA_SECTIONS
 from kofferdam.lifter.vmlinux.kernel_data import PAGE_SIZE, core_data
-from kofferdam.lifter.vmlinux.kernel_text import KernelText
+from kofferdam.lifter.vmlinux.kernel_graph import kernel_graph
 
 # Where a module is linked, and where its imports from other modules lead.
 MODULE_BASE = 0xFFFFFFFFC0000000
 UNKNOWN_IMPORT = MODULE_BASE - PAGE_SIZE
 # The compiler folds constants into addresses, so that of `array[i - 1]` lies before the array.
 LARGEST_FOLD = 1 << 20
-EXCEPTIONS = "__ex_table"
-# In an entry of that table, or of a jump label: the instruction, and where it can lead.
-SOURCE, DESTINATION = 0, 4
 # Tables that the build makes, and variables that the macros for static calls, tracing, dynamic
 # debugging and security hooks do. Pointers to them abound, but only vmlinux has code to write them.
 CORE_SECTIONS = (".orc_", "__bug_table")
@@ -32,16 +32,8 @@ CORE_VARIABLES = (
 )
 
 
-class Segment(NamedTuple):
-    name: str
-    address: int
-    data: bytes
-    is_code: bool
-
-
 class Linked(NamedTuple):
     code: LinkedCode
-    segments: tuple[Segment, ...]
     # The writable static variables, in the order of their addresses.
     variables: tuple[range, ...]
     exported: frozenset[int]
@@ -49,57 +41,22 @@ class Linked(NamedTuple):
     core_only: frozenset[int]
 
 
-def _reader(segments: Sequence[Segment]) -> Callable[[int, int], bytes]:
-    ordered = sorted(segments, key=lambda segment: segment.address)
-    starts = [segment.address for segment in ordered]
-
-    def read(address: int, size: int) -> bytes:
-        at = bisect_right(starts, address) - 1
-        return (
-            ordered[at].data[address - starts[at] : address - starts[at] + size] if at >= 0 else b""
-        )
-
-    return read
-
-
 def _kernel_variables(kernel: Kernel) -> Iterator[range]:
     """kallsyms has no sizes, so each reaches to the next symbol."""
-    starts = sorted({symbol.address for symbol in kernel.symbols})
     for span in core_data(kernel):
-        inside = [address for address in starts if address in span]
+        inside = sorted({symbol.address for symbol in kernel.symbols_in(span)})
         yield from map(range, inside, [*inside[1:], span.stop])
 
 
 def link_kernel(kernel: Kernel, confined: frozenset[int]) -> Linked:
-    text = KernelText(kernel)
-    segments = tuple(
-        Segment(section.name, section.address, section.data, section.is_code)
-        for section in kernel.vmlinux.sections
-        if section.is_loaded and section.data
-    )
-    spans = [range(s.address, s.address + len(s.data)) for s in segments if s.is_code]
-    functions = {s.address: s.name for s in kernel.symbols if any(s.address in r for r in spans)}
-    # A function can have several names, and modules and the lists know it by the exported one.
-    functions |= {e.address: name for name, e in kernel.exports.items() if e.address in functions}
-    fixups = ((place, entry.fields[DESTINATION]) for place, entry in text.exceptions.items())
-    edges = text.labels | {
-        text.base + place.offset: text.base + fixup.offset
-        for place, fixup in fixups
-        if isinstance(fixup, Place)
-    }
-    built = [
-        range(s.address, s.address + len(s.data))
-        for s in segments
-        if s.name.startswith(CORE_SECTIONS)
-    ]
-    core_only = (
-        s.address
-        for s in kernel.symbols
-        if s.name.startswith(CORE_VARIABLES) or any(s.address in span for span in built)
-    )
+    graph = kernel_graph(kernel)
+    core_only = {address for address, _, name in kernel.symbols if name.startswith(CORE_VARIABLES)}
+    for segment in graph.segments:
+        if segment.name.startswith(CORE_SECTIONS):
+            span = range(segment.address, segment.address + len(segment.data))
+            core_only.update(s.address for s in kernel.symbols_in(span))
     return Linked(
-        LinkedCode(_reader(segments), functions, edges, kernel.btf.prototypes, confined),
-        segments,
+        LinkedCode(graph, kernel.btf.prototypes, confined),
         tuple(_kernel_variables(kernel)),
         frozenset(export.address for export in kernel.exports.values()),
         frozenset(core_only),
@@ -142,7 +99,16 @@ class ModuleLinker:
             data[at : at + size] = (value % (1 << 8 * size)).to_bytes(size, "little")
         return Segment(section.name, base, bytes(data), section.is_code)
 
-    def link(self) -> Linked:
+    def _side_edges(self) -> SideEdges[int]:
+        labels, fixups, alternatives = side_edges(self._kernel, self._module)
+        return SideEdges(
+            {self.address(at): self.address(to) for at, to in labels.items()},
+            {self.address(at): self.address(to) for at, to in fixups.items()},
+            [Alternative(*map(self.address, places)) for places in alternatives],
+        )
+
+    def link(self, kernel: LinkedGraph) -> Linked:
+        """`kernel` is the graph of vmlinux, into which the module's imports lead."""
         module, sections = self._module, self._module.elf.sections
         segments = tuple(
             self._segment(index)
@@ -156,12 +122,6 @@ class ModuleLinker:
             for s, address in symbols
             if s.type == elf.STT_FUNC and s.section != elf.SHN_UNDEF
         }
-        edges = {
-            self.address(entry.fields[SOURCE]): self.address(entry.fields[DESTINATION])
-            for table in (tables.JUMP_LABELS, EXCEPTIONS)
-            for entry in tables.entries(self._kernel, module, table)
-            if SOURCE in entry.fields and DESTINATION in entry.fields
-        }
         data = {index for index, section in enumerate(sections) if section.name in DATA_SECTIONS}
         variables = {
             address: range(address, address + s.size)
@@ -169,8 +129,7 @@ class ModuleLinker:
             if s.type == elf.STT_OBJECT and s.size and s.section in data
         }
         return Linked(
-            LinkedCode(_reader(segments), functions, edges, lambda _: ()),
-            segments,
+            LinkedCode(LinkedGraph(segments, functions, self._side_edges(), kernel), lambda _: ()),
             tuple(variables[address] for address in sorted(variables)),
             frozenset(map(self.address, module.exports.values())),
             frozenset(address for s, address in symbols if s.name.startswith(CORE_VARIABLES)),

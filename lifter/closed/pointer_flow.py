@@ -7,16 +7,14 @@ branches and direct calls. It errs one way only: whatever it cannot follow count
 from __future__ import annotations
 
 import re
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache
+from operator import or_
+from typing import NamedTuple
 
 from iced_x86 import (
-    Decoder,
     FlowControl,
     Instruction,
-    InstructionInfoFactory,
     Mnemonic,
     OpAccess,
     OpKind,
@@ -26,7 +24,11 @@ from iced_x86 import (
 
 from kofferdam.kallsyms.btf import POINTER_SIZE, Prototype
 from kofferdam.lifter import x86
-from kofferdam.lifter.vmlinux.core import LONGEST_INSTRUCTION
+from kofferdam.lifter.flow.dataflow import solve
+from kofferdam.lifter.flow.graph import Flow, Node
+from kofferdam.lifter.flow.linked_graph import LinkedGraph
+from kofferdam.lifter.flow.stores import writes_operand
+from kofferdam.lifter.x86 import mask
 
 # How many calls deep a pointer is followed.
 MAX_DEPTH = 10
@@ -51,21 +53,8 @@ RETURNS_FIRST = re.compile(r"_*mem(cpy|move|set)")
 TAKES_NOTHING = re.compile(rf"{x86.FENTRY}|{x86.STATIC_CALL}\w*(resched|preempt_schedule)\w*")
 REDIRECTS = (x86.STATIC_CALL, x86.INDIRECT_THUNK)
 COMPARISONS = frozenset({Mnemonic.CMP, Mnemonic.TEST, Mnemonic.BT})
-READS = frozenset(
-    {OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE}
-)
 
-_INFO = InstructionInfoFactory()
-
-
-def mask(registers: Iterable[Any]) -> int:
-    """A set of general registers, as a bit for each 64-bit one."""
-    whole: set[int] = set(map(RegisterExt.full_register, registers))
-    return sum(1 << register - Register.RAX for register in whole)
-
-
-IN_ORDER = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
-ARGUMENTS, CALLEE_SAVED = mask(IN_ORDER), mask(x86.CALLEE_SAVED)
+ARGUMENTS, CALLEE_SAVED = mask(x86.ARGUMENTS), mask(x86.CALLEE_SAVED)
 RAX, RDX, RDI, RSP = (mask([r]) for r in (Register.RAX, Register.RDX, Register.RDI, Register.RSP))
 
 
@@ -82,10 +71,13 @@ class Fate(NamedTuple):
 ESCAPED = Fate(escapes=True)
 
 
+class _Escape(Exception):
+    """Ends the search as soon as one path lets the pointer escape."""
+
+
 class _Effect(NamedTuple):
     """What one instruction does with the values in registers, as opposed to what they point to."""
 
-    op: Instruction
     reads: int
     writes: int
     # The registers that lose their old value whatever happens.
@@ -104,31 +96,27 @@ def is_indexed(op: Instruction) -> bool:
     return not op.is_ip_rel_memory_operand and bool(op.memory_base or op.memory_index)
 
 
+@x86.cached_by_form
 def _effect(op: Instruction) -> _Effect:
-    info = _INFO.info(op)
+    info = x86.info(op)
     memory = info.used_memory()
     explicit = {op.op_register(i) for i in range(op.op_count) if op.op_kind(i) == OpKind.REGISTER}
     addressing = {r for used in memory for r in (used.base, used.index)} - explicit
     used = [(u.register, u.access) for u in info.used_registers() if RegisterExt.is_gpr(u.register)]
     # A part of a pointer counts as the whole, since the parts can be put together again.
-    reads = mask(r for r, access in used if access in READS and r not in addressing)
+    reads = mask(r for r, access in used if access in x86.READS and r not in addressing)
     writes = mask(r for r, access in used if access in x86.WRITES) & ~RSP
     replaces = mask(r for r, access in used if access == OpAccess.WRITE and RegisterExt.is_gpr64(r))
     stores = any(each.access in x86.WRITES for each in memory)
     return _Effect(
-        op, reads, writes, replaces, op.mnemonic not in COMPARISONS and (stores or not writes)
+        reads, writes, replaces, op.mnemonic not in COMPARISONS and (stores or not writes)
     )
 
 
-@dataclass(frozen=True)
-class LinkedCode:
+class LinkedCode(NamedTuple):
     """Code with its relocations applied."""
 
-    read: Callable[[int, int], bytes]
-    # The name at each address where a function, a part of one or its padding starts.
-    functions: Mapping[int, str]
-    # Where else an instruction can lead: a jump label's target, or a fault's fix-up.
-    side_edges: Mapping[int, int]
+    graph: LinkedGraph
     prototypes: Callable[[str], tuple[Prototype, ...]]
     # Functions that are in a compartment, so that a pointer escapes by reaching one.
     confined: frozenset[int] = frozenset()
@@ -137,50 +125,33 @@ class LinkedCode:
 class PointerFlow:
     def __init__(self, code: LinkedCode, paravirt: range, kernel: PointerFlow | None = None):
         """`paravirt` is the table of paravirt operations. A module's imports lead into `kernel`."""
-        self._code, self._paravirt, self._kernel = code, paravirt, kernel
-        self._starts = sorted(code.functions)
-        self._effects: dict[int, _Effect] = {}
+        self._graph, self._confined = code.graph, code.confined
+        self._prototypes = cache(code.prototypes)
+        self._paravirt, self._kernel = paravirt, kernel
         self._summaries: dict[tuple[int, int], Fate] = {}
+        self._results: dict[tuple[int, int], Fate] = {}
 
     def for_module(self, code: LinkedCode) -> PointerFlow:
         return PointerFlow(code, self._paravirt, self)
 
-    def _function_at(self, address: int) -> int:
-        return self._starts[bisect_right(self._starts, address) - 1]
-
     def is_confined(self, address: int) -> bool:
-        return self._function_at(address) in self._code.confined
+        return self._graph.function_at(address) in self._confined
 
     def after(self, op: Instruction, held: int) -> Fate:
-        """The fate of a pointer that is in these registers after an instruction.
+        """The fate of a pointer that is in the registers `held` after an instruction.
 
-        It escapes if its function can return it.
+        The pointer escapes if the instruction's function can return it.
         """
-        fate = self._follow(op.next_ip, held, MAX_DEPTH)
-        name = self._code.functions[self._function_at(op.ip)]
-        sizes = [p.return_size for p in self._code.prototypes(name.partition(".cold")[0])]
-        size = max(sizes, default=2 * POINTER_SIZE)
-        result = RAX * (size > 0) | RDX * (size > POINTER_SIZE)
-        return fate._replace(escapes=fate.escapes or bool(fate.returned & result))
-
-    def _at(self, address: int) -> _Effect:
-        if address not in self._effects:
-            code = self._code.read(address, LONGEST_INSTRUCTION)
-            self._effects[address] = _effect(Decoder(64, code, ip=address).decode())
-        return self._effects[address]
-
-    def _is_compiled(self, function: int) -> bool:
-        """Has it an ftrace site? Its callers then assume nothing but the C calling convention."""
-        op = self._at(function).op
-        op = self._at(op.next_ip).op if op.mnemonic == Mnemonic.ENDBR64 else op
-        return op.is_call_near and self._name_of(op.near_branch_target) == x86.FENTRY
-
-    def _name_of(self, address: int) -> str:
-        known = self._code.functions.get(address, "")
-        return known or (self._kernel._name_of(address) if self._kernel else "")
+        if (key := (op.next_ip, held)) not in self._results:
+            fate = self._follow(op.next_ip, held, MAX_DEPTH)
+            sizes = [p.return_size for p in self._prototypes(self._graph.family_at(op.ip))]
+            size = max(sizes, default=2 * POINTER_SIZE)
+            result = RAX * (size > 0) | RDX * (size > POINTER_SIZE)
+            self._results[key] = ESCAPED if fate.returned & result else fate
+        return self._results[key]
 
     def _arguments(self, name: str) -> int:
-        prototypes = self._code.prototypes(name)
+        prototypes = self._prototypes(name)
         if not prototypes or any(prototype.variadic for prototype in prototypes):
             return ARGUMENTS
         count = max(
@@ -188,16 +159,16 @@ class PointerFlow:
             + (p.return_size > 2 * POINTER_SIZE)
             for p in prototypes
         )
-        return mask(IN_ORDER[:count])
+        return mask(x86.ARGUMENTS[:count])
 
     def _call(self, function: int, held: int, depth: int) -> Fate:
         """The fate of a pointer in a call. `returned` has all registers that hold it afterwards."""
-        name, saved = self._code.functions.get(function), held & CALLEE_SAVED
+        name, saved = self._graph.functions.get(function), held & CALLEE_SAVED
         if name is None and self._kernel:
             return self._kernel._call(function, held, depth)
         if held == saved or (name and TAKES_NOTHING.fullmatch(name)):
             return Fate(returned=held)
-        if name is None or name.startswith(REDIRECTS) or function in self._code.confined:
+        if name is None or name.startswith(REDIRECTS) or function in self._confined:
             return Fate(bool(held & ARGUMENTS), saved)
         if TRANSLATES.fullmatch(name):
             return Fate(bool(held & ARGUMENTS), saved)
@@ -205,9 +176,9 @@ class PointerFlow:
             return Fate(returned=saved)
         if RETURNS_FIRST.fullmatch(name):
             return Fate(returned=saved | (RAX if held & RDI else 0))
-        is_compiled = self._is_compiled(function)
+        is_compiled = self._graph.has_ftrace_site(function)
         given = held & (
-            self._arguments(name) if self._code.prototypes(name) or is_compiled else ~CALLEE_SAVED
+            self._arguments(name) if self._prototypes(name) or is_compiled else ~CALLEE_SAVED
         )
         fate = self._summary(function, given, depth) if given else Fate()
         kept = fate.returned & (RAX | RDX) if is_compiled else fate.returned | held & ~given
@@ -222,69 +193,53 @@ class PointerFlow:
             self._summaries[key] = self._follow(function, held, depth - 1)
         return self._summaries[key]
 
-    def _leaves(self, target: int) -> bool:
-        """Is a jump there a tail call? Cold parts and code with no symbol share the frame."""
-        name = self._name_of(target)
-        is_part = ".cold" in name or name.startswith(".")
-        return not is_part if name else not self._code.read(target, 1)
-
-    def _step(self, effect: _Effect, held: int, depth: int) -> tuple[Fate, list[tuple[int, int]]]:
-        """What one instruction does to the pointer, and where it goes on, in which registers."""
-        op, flow = effect.op, effect.op.flow_control
-        if flow == FlowControl.NEXT:
-            if not effect.reads & held:
-                return Fate(), [(op.next_ip, held & ~effect.replaces)]
-            onward = [(op.next_ip, held | effect.writes)]
-            if not effect.leaks:
-                return Fate(), onward
-            place = named_address(op) if x86.stores(op) and not is_indexed(op) else None
-            return Fate(stored_at=frozenset({place})) if place else ESCAPED, onward
-        if flow == FlowControl.INDIRECT_CALL and op.memory_displacement in self._paravirt:
-            return Fate(), [(op.next_ip, held | RAX if held & RDI else held)]
-        if flow == FlowControl.INDIRECT_CALL:
-            return Fate(bool(held & ARGUMENTS)), [(op.next_ip, held & CALLEE_SAVED)]
-        if flow in (FlowControl.EXCEPTION, FlowControl.INTERRUPT) and not op.is_invalid:
-            # The kernel goes on after the ud2 of a warning.
-            return Fate(), [(op.next_ip, held)] * (op.mnemonic == Mnemonic.UD2)
-        if flow == FlowControl.RETURN:
-            return Fate(returned=held), []
-        if not x86.is_direct_branch(op):
-            return ESCAPED, []
-        target = op.near_branch_target
-        if flow == FlowControl.CALL:
+    def _branch(self, node: Node[int], held: int, depth: int) -> tuple[Fate, int]:
+        """The pointer's fate at a branch or a trap, and the registers that hold it afterwards."""
+        op, target = node.op, node.target
+        if node.flow is Flow.RETURN:
+            return Fate(returned=held), held
+        if node.flow is Flow.STAYS:
+            # A hypercall or a system call can read any register.
+            return Fate(op.flow_control == FlowControl.CALL), held
+        if isinstance(target, int):
             fate = self._call(target, held, depth)
-            return fate._replace(returned=0), [(op.next_ip, fate.returned)]
-        onward = [(op.next_ip, held)] * (flow != FlowControl.UNCONDITIONAL_BRANCH)
-        if self._name_of(target) == x86.RETURN_THUNK:
-            return Fate(returned=held), onward
-        if self._leaves(target):
-            return self._call(target, held, depth), onward
-        return Fate(), [*onward, (target, held)]
-
-    def _runs_off(self, op: Instruction, address: int) -> bool:
-        """Has a path reached the next function, after a call that does not return?"""
-        ends = op.mnemonic in (Mnemonic.CALL, Mnemonic.UD2, Mnemonic.NOP)
-        return ends and address == op.next_ip and address in self._code.functions
+            is_tail = node.flow is Flow.TAIL_CALL
+            return (fate, held) if is_tail else (fate._replace(returned=0), fate.returned)
+        if node.flow is Flow.UNKNOWN:
+            return ESCAPED, held
+        if op.memory_displacement in self._paravirt:
+            return Fate(), held | RAX if held & RDI else held
+        return Fate(bool(held & ARGUMENTS)), held & CALLEE_SAVED
 
     def _follow(self, start: int, held: int, depth: int) -> Fate:
-        seen: dict[int, int] = {}
-        pending = [(start, held)]
-        returned, stored_at = 0, frozenset[int]()
-        while pending:
-            address, held = pending.pop()
-            known = seen.get(address, 0)
-            if not held & ~known:
-                continue
-            held = seen[address] = held | known
-            effect = self._at(address)
-            fate, onward = self._step(effect, held, depth)
-            if fate.escapes:
-                return ESCAPED
-            returned, stored_at = returned | fate.returned, stored_at | fate.stored_at
-            pending += (each for each in onward if not self._runs_off(effect.op, each[0]))
-            if other := self._code.side_edges.get(address):
-                pending.append((other, held))
-                # A jump label that is a jump on disk can become a nop.
-                if effect.op.flow_control == FlowControl.UNCONDITIONAL_BRANCH:
-                    pending.append((effect.op.next_ip, held))
-        return Fate(False, returned, stored_at)
+        node_at, returned, stored_at = self._graph.node, 0, set[int]()
+
+        def step(address: int, held: int) -> list[tuple[int, int]]:
+            nonlocal returned
+            if not held:
+                return []
+            if (node := node_at(address)) is None:
+                raise _Escape
+            op = node.op
+            if op.flow_control != FlowControl.NEXT:
+                fate, after = self._branch(node, held, depth)
+                if fate.escapes:
+                    raise _Escape
+                returned |= fate.returned
+                stored_at.update(fate.stored_at)
+                return node.pass_on(held, after)
+            reads, writes, replaces, leaks = _effect(op)
+            if not reads & held:
+                return node.pass_on(held, held & ~replaces)
+            if leaks:
+                variable = named_address(op) if writes_operand(op) and not is_indexed(op) else None
+                if not variable:
+                    raise _Escape
+                stored_at.add(variable)
+            return node.pass_on(held, held | writes)
+
+        try:
+            solve([(start, held)], step, or_)
+        except _Escape:
+            return ESCAPED
+        return Fate(False, returned, frozenset(stored_at))

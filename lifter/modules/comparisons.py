@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register, RegisterExt
+from iced_x86 import Instruction, Mnemonic, OpKind, Register, RegisterExt
 
 from kofferdam.lifter import x86
-from kofferdam.lifter.code import Code, Function, Insn, Role
+from kofferdam.lifter.code import Function, Insn, Role
+from kofferdam.lifter.flow.dataflow import keep_first, solve
+from kofferdam.lifter.flow.graph import Flow
+from kofferdam.lifter.flow.module_graph import ModuleGraph
 from kofferdam.lifter.module import Import, Place
 
-ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
 # Paths multiply, so a walk gives up after this many instructions.
 MAX_STEPS = 20_000
 MOVES = frozenset({Mnemonic.MOV, Mnemonic.MOVZX, Mnemonic.MOVSX, Mnemonic.MOVSXD})
@@ -29,6 +32,9 @@ class Copy(NamedTuple):
 
 
 Copies = Mapping[int, Copy]
+# An instruction, the registers that hold copies, and whether the argument has been compared yet.
+# Biases are left out, or a loop that counts the argument down would never end.
+_Point = tuple[Place, frozenset[int], bool]
 
 
 @dataclass
@@ -121,25 +127,6 @@ def copies_after(insn: Insn, copies: Copies, bits: int) -> Copies:
     return kept
 
 
-def instruction_at(code: Code, place: Place) -> Insn | None:
-    return next(iter(code.between(place, 1)), None)
-
-
-def following(code: Code, insn: Insn) -> Place | None:
-    """The next instruction, unless this one ends its function, as a call that never returns may."""
-    place = insn.place.plus(insn.op.len)
-    return place if code.function_at(place) == code.function_at(insn.place) else None
-
-
-def _successors(code: Code, insn: Insn) -> Iterator[Place]:
-    flow, target = insn.op.flow_control, insn.branch_target
-    if isinstance(target, Place) and not x86.is_call(insn.op):
-        yield target
-    goes_on = flow in (FlowControl.NEXT, FlowControl.CONDITIONAL_BRANCH) or x86.is_call(insn.op)
-    if goes_on and (place := following(code, insn)):
-        yield place
-
-
 def _note_test(insn: Insn, copies: Copies, uses: Uses) -> bool:
     """Record what an instruction tests, and say whether it can bound the argument."""
     op, number = insn.op, immediate(insn)
@@ -168,25 +155,26 @@ def _index(insn: Insn, copies: Copies) -> Copy | None:
     return index or (base if base and (base.bias is None or insn.reference(Role.MEMORY)) else None)
 
 
-def argument_uses(code: Code, function: Function, position: int, bits: int) -> Uses:
-    """`position` counts registers from 0. Copies on the stack and in callees are not followed."""
-    uses = Uses()
-    pending: list[tuple[Place, Copies, bool]] = [
-        (function.place, {ARGUMENTS[position]: Copy()}, False)
-    ]
-    seen: set[tuple[Place, frozenset[int], bool]] = set()
-    while pending and len(seen) < MAX_STEPS:
-        place, copies, compared = pending.pop()
-        # Biases are left out, or a loop that counts the argument down would never end.
-        state = place, frozenset(copies), compared
-        insn = instruction_at(code, place)
-        if state in seen or insn is None:
-            continue
-        seen.add(state)
+def argument_uses(graph: ModuleGraph, function: Function, position: int, bits: int) -> Uses:
+    """`position` counts registers from 0. Only tail calls are followed, and no stack slots."""
+    uses, steps = Uses(), count(1)
+
+    def step(point: _Point, copies: Copies) -> Iterator[tuple[_Point, Copies]]:
+        place, _, compared = point
+        insn, node = graph.code.at(place), graph.node(place)
+        if insn is None or node is None or next(steps) > MAX_STEPS:
+            return
         if index := _index(insn, copies):
             uses.unchecked_index |= not compared
             uses.wide |= index.whole
         compared |= _note_test(insn, copies, uses)
-        if copies := copies_after(insn, copies, bits):
-            pending += ((successor, copies, compared) for successor in _successors(code, insn))
+        after = copies_after(insn, copies, bits)
+        onward = node.pass_on(copies, after)
+        if node.flow is Flow.TAIL_CALL and isinstance(node.target, Place):
+            onward.append((node.target, after))
+        # The driver takes the last edge first, and that should be the fall-through.
+        yield from (((to, frozenset(kept), compared), kept) for to, kept in onward[::-1] if kept)
+
+    first: Copies = {x86.ARGUMENTS[position]: Copy()}
+    solve([((function.place, frozenset(first), False), first)], step, keep_first)
     return uses

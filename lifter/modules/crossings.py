@@ -25,12 +25,12 @@ from kofferdam.lifter.code import (
     Role,
     decode_module,
 )
+from kofferdam.lifter.flow.module_graph import module_graph
 from kofferdam.lifter.module import EXPORT_TABLES, THIS_MODULE, Module, Place, Target
 from kofferdam.lifter.modules import stack
-from kofferdam.lifter.modules.readers import Readers
-from kofferdam.lifter.modules.stores import NamedStore, is_paravirt_call, named_stores
+from kofferdam.lifter.modules.named_stores import NamedStore, is_paravirt_call, named_stores
+from kofferdam.lifter.modules.readers import only_reads
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, module_frames
-from kofferdam.lifter.switches import switches
 
 RESERVED = re.compile(r"_*kofferdam_|\.(init\.text\.|text\.)?kofferdam")
 # BPF programs call these functions by name, through kallsyms.
@@ -127,8 +127,9 @@ class _Lifter:
         self.stack = stack.StackModel(self.code, module_frames(kernel, module), import_slots)
         self.btf = module_btf(kernel, module)
         self.ftrace_sites = set(tables.code_places(kernel, module, tables.FTRACE_SITES))
+        self.graph = module_graph(kernel, self.code)
         self.origins = dict(self._origins())
-        self.switches = switches(self.code)
+        self.switches = self.graph.switches
         self.trampoline_sections = {
             index
             for index, section in enumerate(module.elf.sections)
@@ -142,10 +143,9 @@ class _Lifter:
 
     def _origins(self) -> Iterator[tuple[Place, Place]]:
         """Pair each instruction of an alternative with the place where it will run."""
-        for alternative in tables.alternatives(self.kernel, self.module):
-            for insn in self.code.between(alternative.replacement, alternative.size):
-                distance = insn.place.offset - alternative.replacement.offset
-                yield insn.place, alternative.original.plus(distance)
+        for original, _, first, end in self.graph.side.alternatives:
+            for insn in self.code.between(first, end.offset - first.offset):
+                yield insn.place, original.plus(insn.place.offset - first.offset)
 
     def check_targets(self) -> None:
         boundaries = {insn.place for insn in self.code.instructions}
@@ -314,14 +314,13 @@ class _Lifter:
             ways.setdefault(function, set()).add(way)
             pointers.setdefault(function, []).append(pointer)
         kfuncs = {m[1] for s in self.module.elf.symbols if (m := KFUNC.fullmatch(s.name))}
-        readers = Readers(self.kernel, self.code)
         for function in self.code.functions:
             if function.name in kfuncs:
                 ways.setdefault(function, set()).add(Way.KFUNC)
             if function in ways:
                 found = tuple(pointers.get(function, ()))
                 slots, site = self._incoming(function), self._ftrace_site(function)
-                reads = readers.only_reads(function.place)
+                reads = only_reads(self.graph, function.place)
                 yield Entry(function, frozenset(ways[function]), found, slots, site, reads)
 
 

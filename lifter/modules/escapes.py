@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
+from iced_x86 import Instruction, Mnemonic, OpKind, Register
 
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import x86
-from kofferdam.lifter.code import Code, Function, Insn, Role
+from kofferdam.lifter.code import Code, Function, Role
+from kofferdam.lifter.flow.dataflow import solve
+from kofferdam.lifter.flow.graph import Flow
+from kofferdam.lifter.flow.module_graph import ModuleGraph
 from kofferdam.lifter.module import Import, Place
-from kofferdam.lifter.modules import stack
 
 DATA_SECTIONS = (".data", ".bss", ".data..read_mostly")
 # How many calls, and how many returns, a pointer is followed through.
 DEPTH = 3
-ENDS = frozenset({FlowControl.UNCONDITIONAL_BRANCH, FlowControl.RETURN, FlowControl.EXCEPTION})
 
 Held = frozenset[int]
 RESULT: Held = frozenset({Register.RAX})
@@ -77,70 +79,58 @@ class Follower:
     """Follows a new object's address through registers. Once it is only in memory, it is lost."""
 
     def __init__(
-        self, code: Code, entries: Collection[Function], written: Callable[[str], Held]
+        self, graph: ModuleGraph, entries: Collection[Function], written: Callable[[str], Held]
     ) -> None:
-        """`written` gives the registers through which an import may write."""
-        self._code, self._entries, self._written = code, entries, written
-        self._at = {insn.place: insn for insn in code.instructions}
+        """`written` gives the argument registers through which an import may write."""
+        self._graph, self._entries, self._written = graph, entries, written
         self._fates: dict[tuple[Place, Held, int], _Fate] = {}
-        self._returns: dict[Place | Import | None, list[Place]] = {}
-        for insn in code.referring:
+        self._calls: dict[Place | Import | None, list[Place]] = {}
+        for insn in graph.code.referring:
             if x86.is_call(insn.op):
-                self._returns.setdefault(insn.branch_target, []).append(_next(insn))
+                self._calls.setdefault(insn.branch_target, []).append(insn.place)
 
-    def result_escapes(self, call: Place) -> bool:
-        return self._escapes(_next(self._at[call]), DEPTH)
-
-    def _escapes(self, place: Place, returns: int) -> bool:
-        fate, function = self._fate(place, RESULT, DEPTH), self._code.function_at(place)
+    def result_escapes(self, call: Place, returns: int = DEPTH) -> bool:
+        """Can the result of a call reach the core, by way of at most so many returns?"""
+        node, function = self._graph.node(call), self._graph.code.function_at(call)
+        onward = node.successors if node else ()
+        fate = max((self._fate(at, RESULT, DEPTH) for at in onward), default=_Fate.STAYS)
         if fate is not _Fate.IS_RETURNED or function is None:
             return fate is _Fate.ESCAPES
-        callers = self._returns.get(function.place, ()) if returns else ()
-        return function in self._entries or any(self._escapes(at, returns - 1) for at in callers)
+        callers = self._calls.get(function.place, ()) if returns else ()
+        return function in self._entries or any(
+            self.result_escapes(caller, returns - 1) for caller in callers
+        )
 
     def _callee(self, target: Place | Import, held: Held, calls: int) -> _Fate:
-        if target == Import(x86.RETURN_THUNK):
-            return _Fate.IS_RETURNED if held & RESULT else _Fate.STAYS
         if isinstance(target, Import):
             return _Fate.ESCAPES if held & self._written(target.name) else _Fate.STAYS
         if not calls:
             return _Fate.STAYS
-        return self._fate(target, held & x86.ARGUMENT_REGISTERS, calls - 1)
-
-    def _is_local(self, insn: Insn, target: Place) -> bool:
-        here, there = self._code.function_at(insn.place), self._code.function_at(target)
-        return bool(here and there and stack.family(here) == stack.family(there))
+        return self._fate(target, held.intersection(x86.ARGUMENTS), calls - 1)
 
     def _fate(self, start: Place, held: Held, calls: int) -> _Fate:
         if (key := (start, held, calls)) not in self._fates:
-            self._fates[key] = max(self._walk(start, held, calls), default=_Fate.STAYS)
+            fates = {_Fate.STAYS}
+            solve([(start, held)], partial(self._step, fates, calls), frozenset.union)
+            self._fates[key] = max(fates)
         return self._fates[key]
 
-    def _walk(self, start: Place, held: Held, calls: int) -> Iterator[_Fate]:
-        seen: dict[Place, Held] = {}
-        pending = [(start, held)]
-        while pending:
-            place, held = pending.pop()
-            insn, known = self._at.get(place), seen.get(place, frozenset())
-            if insn is None or held <= known:
-                continue
-            held = seen[place] = held | known
-            op, target = insn.op, insn.branch_target
-            if op.flow_control == FlowControl.RETURN:
-                target = Import(x86.RETURN_THUNK)
-            if target is None:
-                held = _after(op, held)
-            elif x86.is_call(op) and target != Import(x86.FENTRY):
-                fate = self._callee(target, held, calls)
-                yield _Fate.ESCAPES if fate is _Fate.ESCAPES else _Fate.STAYS
-                held = held & x86.CALLEE_SAVED | (RESULT if fate is _Fate.IS_RETURNED else set())
-            elif isinstance(target, Place) and self._is_local(insn, target):
-                pending.append((target, held))
-            else:
-                yield self._callee(target, held, calls)
-            if op.flow_control not in ENDS and op.mnemonic != Mnemonic.INT3:
-                pending.append((_next(insn), held))
-
-
-def _next(insn: Insn) -> Place:
-    return insn.place.plus(insn.op.len)
+    def _step(
+        self, fates: set[_Fate], calls: int, at: Place, held: Held
+    ) -> list[tuple[Place, Held]]:
+        """Add to `fates` what one instruction does with the pointer, and pass the pointer on."""
+        node = self._graph.node(at) if held else None
+        if node is None:
+            return []
+        target, after = node.target, held
+        if node.flow is Flow.RETURN:
+            fates.add(_Fate.IS_RETURNED if held & RESULT else _Fate.STAYS)
+        elif target is None:
+            after = _after(node.op, held)
+        elif node.flow is Flow.TAIL_CALL:
+            fates.add(self._callee(target, held, calls))
+        elif node.flow is Flow.CALL and target != Import(x86.FENTRY):
+            fate = self._callee(target, held, calls)
+            fates.add(_Fate.ESCAPES if fate is _Fate.ESCAPES else _Fate.STAYS)
+            after = held & x86.CALLEE_SAVED | (RESULT if fate is _Fate.IS_RETURNED else set())
+        return node.pass_on(held, after)

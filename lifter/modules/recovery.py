@@ -11,22 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Mnemonic
+from iced_x86 import Mnemonic
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import FUNCTIONLESS, Cause, Code, Function, Insn, Role
+from kofferdam.lifter.flow.module_graph import side_edges
 from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, module_frames
 from kofferdam.lifter.switches import switches
 
-ENDS = frozenset(
-    {FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN}
-)
-FILLERS = (Mnemonic.NOP, Mnemonic.INT3)
 AT_ENTRY = Frame(from_rsp=True, depth=RETURN_ADDRESS)
-# Tables whose entries lead from their first field to their second.
-DETOURS = (tables.JUMP_LABELS, "__ex_table")
 
 
 class Claims(NamedTuple):
@@ -65,13 +60,11 @@ class _Recovery:
                 yield insn.place, target
         for place, switch in self.switches.items():
             yield from ((place, case) for case in switch.cases)
-        for table in DETOURS:
-            for entry in tables.entries(self.kernel, self.module, table):
-                source, target = entry.fields.get(0), entry.fields.get(4)
-                if isinstance(source, Place) and isinstance(target, Place):
-                    yield source, target
-        for original, replacement, size in tables.alternatives(self.kernel, self.module):
-            yield from ((original, insn.place) for insn in self.code.between(replacement, size))
+        side = side_edges(self.kernel, self.module)
+        yield from (*side.labels.items(), *side.fixups.items())
+        for original, _, first, end in side.alternatives:
+            replacement = self.code.between(first, end.offset - first.offset)
+            yield from ((original, insn.place) for insn in replacement)
 
     def check(self, claims: Claims) -> None:
         for place, target in claims.branches:
@@ -106,7 +99,7 @@ class _Recovery:
         return self._is_own(place) and is_apart and self.frames.at(place) in (AT_ENTRY, None)
 
     def _falls(self, insn: Insn) -> bool:
-        return insn.op.flow_control not in ENDS and insn.op.mnemonic != Mnemonic.INT3
+        return insn.op.flow_control not in x86.ENDS and insn.op.mnemonic != Mnemonic.INT3
 
     def _surely_falls(self, insn: Insn) -> bool:
         """A callee may never return, a ud2 may be a BUG, and a nop may be padding."""
@@ -173,7 +166,7 @@ class _Recovery:
             p for p in self.at.keys() - owner.keys() if self._is_padded(p) and self.frames.at(p)
         }
         # The padding in front of a function looks like one too.
-        more = {p for p in more if p in self.at and self.at[p].op.mnemonic not in FILLERS}
+        more = {p for p in more if p in self.at and self.at[p].op.mnemonic not in x86.PADDING}
         if more := set(filter(self._can_start, more - starts)):
             owner, _ = self.owners(starts := starts | more)
         yield from self._runs(starts, owner)

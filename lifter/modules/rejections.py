@@ -7,17 +7,21 @@ returns. Whatever is not understood counts as accepting them, so a doubt never n
 from __future__ import annotations
 
 import errno
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
+from itertools import count
 from operator import and_
 from typing import NamedTuple
 
 from iced_x86 import ConditionCode, FlowControl, Mnemonic, Register
 
-from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter import tables, x86
-from kofferdam.lifter.code import Code, Function, Insn
-from kofferdam.lifter.module import Import, Module, Place
+from kofferdam.lifter import x86
+from kofferdam.lifter.code import Function, Insn
+from kofferdam.lifter.flow.dataflow import keep_first, solve
+from kofferdam.lifter.flow.graph import Flow, Node
+from kofferdam.lifter.flow.module_graph import NOWHERE, ModuleGraph
+from kofferdam.lifter.flow.stores import writes_operand
+from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.modules import comparisons
 from kofferdam.lifter.modules.comparisons import (
     Copies,
@@ -30,9 +34,6 @@ from kofferdam.lifter.modules.comparisons import (
 )
 
 Ranges = tuple[tuple[int, int], ...]
-STACK_SMASHED = Import("__stack_chk_fail")
-# Code at these places may be other than the file shows, or may branch without saying so.
-CHANGING = (tables.JUMP_LABELS, tables.ALTERNATIVES, "__ex_table")
 # The instructions that a path may hold and still have done nothing, if they store nowhere.
 HARMLESS = comparisons.MOVES | {
     getattr(Mnemonic, name)
@@ -73,10 +74,6 @@ class _Path(NamedTuple):
     flags: _Flags | None = None
     # A branch on the argument led here.
     decided: bool = False
-
-
-def changing_places(kernel: Kernel, module: Module) -> frozenset[Place]:
-    return frozenset(p for table in CHANGING for p in tables.code_places(kernel, module, table))
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
@@ -162,12 +159,12 @@ def _constants_after(insn: Insn, constants: Mapping[int, int]) -> Mapping[int, i
     return kept
 
 
-def _steps(code: Code, insn: Insn, path: _Path, bits: int) -> list[_Path] | None:
+def _steps(insn: Insn, node: Node[Place], path: _Path, bits: int) -> list[_Path] | None:
     """The paths that lead on from an instruction; None if it may have an effect."""
     op, target = insn.op, insn.branch_target
-    onward = path._replace(place=comparisons.following(code, insn))
+    onward = path._replace(place=next(iter(node.successors), None))
     jumped = path._replace(place=target if isinstance(target, Place) else None)
-    if target == STACK_SMASHED:
+    if target == Import(x86.STACK_CHECK_FAIL):
         return []
     if comparisons.is_fentry(insn):
         return [onward]
@@ -180,7 +177,7 @@ def _steps(code: Code, insn: Insn, path: _Path, bits: int) -> list[_Path] | None
             _narrowed(jumped, op.condition_code, bits),
             _narrowed(onward, opposite.condition_code, bits),
         ]
-    if op.mnemonic not in HARMLESS or (x86.stores(op) and op.memory_base != Register.RSP):
+    if op.mnemonic not in HARMLESS or (writes_operand(op) and op.memory_base != Register.RSP):
         return None
     return [
         onward._replace(
@@ -191,42 +188,36 @@ def _steps(code: Code, insn: Insn, path: _Path, bits: int) -> list[_Path] | None
     ]
 
 
-def _returns(insn: Insn) -> bool:
-    thunk = insn.branch_target == Import(x86.RETURN_THUNK)
-    return insn.op.mnemonic == Mnemonic.RET or (thunk and insn.op.mnemonic == Mnemonic.JMP)
+def _point(path: _Path) -> Hashable:
+    return tuple(frozenset(part.items()) if isinstance(part, dict) else part for part in path)
 
 
-def _ends(
-    code: Code, start: _Path, bits: int, changing: Collection[Place]
-) -> Iterator[tuple[_Path, int | None]]:
+def _ends(graph: ModuleGraph, start: _Path, bits: int) -> list[tuple[_Path, int | None]]:
     """Each path's end, with the error that it returns, or None if it accepts its values."""
-    pending, seen = [start], set()
-    while pending:
-        path = pending.pop()
-        key = tuple(frozenset(part.items()) if isinstance(part, dict) else part for part in path)
-        if key in seen or not path.values.ranges:
-            continue
-        seen.add(key)
-        insn = comparisons.instruction_at(code, path.place) if path.place else None
-        if insn is None or insn.place in changing or len(seen) > comparisons.MAX_STEPS:
-            yield path, None
-        elif _returns(insn):
-            error = -path.constants.get(Register.RAX, 0)
-            yield path, error if error in errno.errorcode else None
-        elif (steps := _steps(code, insn, path, bits)) is None:
-            yield path, None
-        else:
-            pending += steps
+    ends: list[tuple[_Path, int | None]] = []
+    visits = count(1)
+
+    def step(_: Hashable, path: _Path) -> list[tuple[Hashable, _Path]]:
+        at, error = path.place or NOWHERE, None
+        insn, node = graph.code.at(at), graph.node(at)
+        # An instruction with a side edge may differ from the file, or branch without saying so.
+        if next(visits) <= comparisons.MAX_STEPS and insn and node and at not in graph.listed:
+            if node.flow is Flow.RETURN and not node.successors:
+                error = -path.constants.get(Register.RAX, 0)
+            elif (paths := _steps(insn, node, path, bits)) is not None:
+                return [(_point(each), each) for each in paths if each.values.ranges]
+        ends.append((path, error if error in errno.errorcode else None))
+        return []
+
+    solve([(_point(start), start)], step, keep_first)
+    return ends
 
 
-def rejection(
-    code: Code, function: Function, position: int, bits: int, changing: Collection[Place]
-) -> Rejection | None:
+def rejection(graph: ModuleGraph, function: Function, position: int, bits: int) -> Rejection | None:
+    """`position` counts argument registers from 0, and `bits` is the argument's width."""
     everything = ((0, (1 << bits) - 1),)
-    start = _Path(
-        function.place, _Values(everything), {comparisons.ARGUMENTS[position]: Copy()}, {}
-    )
-    ends = list(_ends(code, start, bits, changing))
+    start = _Path(function.place, _Values(everything), {x86.ARGUMENTS[position]: Copy()}, {})
+    ends = _ends(graph, start, bits)
     accepting = [path.values for path, error in ends if error is None]
     if not accepting:
         return None

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Flag, auto
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from iced_x86 import (
     ConditionCode,
@@ -21,7 +19,11 @@ from iced_x86 import (
 
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import x86
-from kofferdam.lifter.code import Refusal, decode_section
+from kofferdam.lifter.code import decode_leniently
+from kofferdam.lifter.flow.dataflow import backward, function_nodes
+from kofferdam.lifter.flow.graph import A, Flow, Graph, Node
+from kofferdam.lifter.flow.module_graph import ModuleGraph, module_graph
+from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.module import Import, Module, Place, Target
 from kofferdam.lifter.modules.imports import Providers
 
@@ -29,13 +31,15 @@ MAX_ERRNO = 4095
 # -1 is left out: it is more often "less than" or "all bits" than -EPERM.
 ERRNOS = range(-MAX_ERRNO, -1)
 IS_ERR_BOUNDS = (-MAX_ERRNO, -MAX_ERRNO - 1)
+# For each branch that can follow such a comparison, which successor means that it is no error.
+NO_ERROR_EDGE = {Mnemonic.JA: 0, Mnemonic.JAE: 0, Mnemonic.JB: 1, Mnemonic.JBE: 1}
 # How many calls deep a result is followed.
 DEPTH = 5
+# How many instructions after a call are searched for a test of its result.
+TEST_REACH = 1000
 IMMEDIATES = frozenset(
     {OpKind.IMMEDIATE8TO32, OpKind.IMMEDIATE32, OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64}
 )
-DEAD_ENDS = frozenset({FlowControl.EXCEPTION, FlowControl.INTERRUPT})
-JUMPS = frozenset({FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH})
 
 
 class Spot(NamedTuple):
@@ -44,12 +48,6 @@ class Spot(NamedTuple):
     module: str
     section: int
     offset: int
-
-
-class _Step(NamedTuple):
-    op: Instruction
-    # Where a direct branch leads. One that nothing provides, or that is a thunk, stays a name.
-    target: Spot | str | None
 
 
 class Shows(Flag):
@@ -96,23 +94,61 @@ def _operand(op: Instruction, index: int) -> int | _Slot | None:
     return None
 
 
-class _Trace:
-    """Follow rax backwards from each return, on every path, whether or not it can be taken."""
+def _zeroed(op: Instruction) -> int | _Slot | None:
+    """The register that `xor %reg, %reg` clears."""
+    is_cleared = op.mnemonic == Mnemonic.XOR and _operand(op, 0) == _operand(op, 1)
+    return _operand(op, 0) if is_cleared else None
 
-    def __init__(self, steps: Mapping[Spot, _Step], before: Mapping[Spot, list[Spot]]) -> None:
-        self.steps, self.before = steps, before
+
+_Holders = frozenset[int | _Slot]
+
+
+class _Trace(Generic[A]):
+    """Follow rax backwards from each return, on every path, whether or not it can be taken.
+
+    A value that has passed IS_ERR is followed no further, since it can be no error.
+    """
+
+    def __init__(self, nodes: Mapping[A, Node[A]]) -> None:
+        self._nodes: Mapping[A, Node[A]] = nodes
         self.shows = Shows.NOTHING
-        self.passes_on: set[Spot] = set()
+        # The callees whose result is returned.
+        self.passes_on: set[A | Import | None] = set()
+        # After sbb, a mask means `failed ? -EINVAL : 0`. Any other mask only aligns something.
+        self._after_sbb: set[A] = {
+            at for n in nodes.values() if n.op.mnemonic == Mnemonic.SBB for at in n.successors
+        }
+        self._passed = dict(self._tests_passed())
+        result: _Holders = frozenset({Register.RAX})
+        returns = [(at, result) for at, node in nodes.items() if node.flow is Flow.RETURN]
+        backward(nodes, returns, self._transfer, frozenset.union)
 
-    def run(self, ends: list[Spot]) -> None:
-        pending: list[tuple[Spot, int | _Slot]] = [(end, Register.RAX) for end in ends]
-        seen = set(pending)
-        while pending:
-            spot, holder = pending.pop()
-            for earlier in self.before.get(spot, ()):
-                found = {(earlier, source) for source in self._sources(earlier, holder)} - seen
-                seen |= found
-                pending += found
+    def _tests_passed(self) -> Iterator[tuple[tuple[A, A], set[int | _Slot | None]]]:
+        """Each edge that is taken only if IS_ERR is false, with what then holds no error.
+
+        That is the tested operand, and any register that the other edge sets to NULL at once:
+        in `if (IS_ERR(p)) return NULL`, the compiler may keep a second copy of p there.
+        """
+        for op, _, _, following, _ in self._nodes.values():
+            if op.mnemonic != Mnemonic.CMP or _immediate(op) not in IS_ERR_BOUNDS:
+                continue
+            branch = self._nodes.get(following[0])
+            if branch and len(branch.successors) == 2 and branch.op.mnemonic in NO_ERROR_EDGE:
+                passed = NO_ERROR_EDGE[branch.op.mnemonic]
+                failed = self._nodes.get(branch.successors[1 - passed])
+                tested = {_operand(op, 0), _zeroed(failed.op) if failed else None}
+                yield (following[0], branch.successors[passed]), tested
+
+    def _transfer(self, at: A, successor: A, holders: _Holders) -> _Holders:
+        op = self._nodes[at].op
+        if (at, successor) in self._passed:
+            return holders - self._passed[at, successor]
+        is_elsewhere = op.op0_kind != OpKind.MEMORY and holders.isdisjoint(
+            x86.written_registers(op)
+        )
+        if is_elsewhere and not x86.is_call(op):  # most are these
+            return holders
+        return frozenset(source for holder in holders for source in self._sources(at, holder))
 
     def _note(self, op: Instruction, value: int) -> None:
         if value == 0:
@@ -121,21 +157,17 @@ class _Trace:
             wide = op.op1_kind in (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
             self.shows |= Shows.ERRNO | Shows.WIDE_ERRNO if wide else Shows.ERRNO
 
-    def _follows_sbb(self, spot: Spot) -> bool:
-        """Then a mask is `failed ? -EINVAL : 0`. Any other only aligns something."""
-        return any(self.steps[s].op.mnemonic == Mnemonic.SBB for s in self.before.get(spot, ()))
-
-    def _sources(self, spot: Spot, holder: int | _Slot) -> Iterator[int | _Slot]:
+    def _sources(self, at: A, holder: int | _Slot) -> Iterator[int | _Slot]:
         """What held, before an instruction, the value that `holder` has after it."""
-        op, target = self.steps[spot]
+        op, _, target, _, _ = self._nodes[at]
         if x86.is_call(op):
             if isinstance(holder, _Slot) or holder in x86.CALLEE_SAVED:
                 yield holder
-            elif holder == Register.RAX and isinstance(target, Spot):
+            elif holder == Register.RAX:
                 self.passes_on.add(target)
             return
         if isinstance(holder, _Slot):
-            written = _operand(op, 0) == holder and x86.stores(op)
+            written = _operand(op, 0) == holder and writes_operand(op)
         else:
             written = holder in x86.written_registers(op)
         is_choice = op.condition_code != ConditionCode.NONE and op.op_count == 2
@@ -151,9 +183,9 @@ class _Trace:
                 self._note(op, value)
             elif source is not None:
                 yield source
-        elif op.mnemonic == Mnemonic.XOR and source == holder:
+        elif _zeroed(op) == holder:
             self._note(op, 0)
-        elif op.mnemonic == Mnemonic.AND and value is not None and self._follows_sbb(spot):
+        elif op.mnemonic == Mnemonic.AND and value is not None and at in self._after_sbb:
             self._note(op, value)
 
 
@@ -164,8 +196,7 @@ class Results:
         self.providers, self.kernel = providers, providers.kernel
         self._modules: dict[str, Module] = {}
         self._names: dict[Spot, str] = {}
-        self._decoded: set[tuple[str, int]] = set()
-        self._steps: dict[Spot, _Step] = {}
+        self._graphs: dict[str, ModuleGraph] = {}
         self._outlines: dict[Spot, Outline] = {}
 
     def spot(self, module: Module, place: Place) -> Spot:
@@ -192,80 +223,44 @@ class Results:
         symbol = self.kernel.symbol_at(spot.offset)
         return symbol.name if symbol.address == spot.offset else ""
 
-    def _core_target(self, address: int) -> Spot | str:
-        if address in self.kernel.addresses(x86.RETURN_THUNK):
-            return x86.RETURN_THUNK
-        name = self.kernel.symbol_at(address).name
-        return name if name.startswith("__x86_indirect") else Spot("", 0, address)
+    def _locate(self, spot: Spot) -> tuple[Graph[Any], Any]:
+        """The graph that holds a spot, and the spot's address in it."""
+        if not spot.module:
+            return self.providers.core.graph, spot.offset
+        if spot.module not in self._graphs:
+            # A module that is not isolated may have code that the lifter would refuse.
+            code = decode_leniently(self._modules[spot.module])
+            self._graphs[spot.module] = module_graph(self.kernel, code)
+        return self._graphs[spot.module], Place(spot.section, spot.offset)
 
-    def _module_target(self, module: Module, target: Target | None) -> Spot | str | None:
+    def _callee(self, module: str, target: Target | int | None) -> Spot | None:
+        """None for a call through a pointer, or of an import that nothing provides."""
+        if isinstance(target, Place):
+            return Spot(module, *target)
         if isinstance(target, Import):
             address = self.providers.core_function(target.name)
-            if address is not None:
-                return self._core_target(address)
-            return self.exported(target.name) or target.name
-        return target and self.spot(module, target)
-
-    def _step(self, spot: Spot) -> _Step | None:
-        if not spot.module and spot not in self._steps and spot.offset in self.kernel.text:
-            for op in self.providers.core.instructions(spot.offset):
-                branch = x86.is_direct_branch(op)
-                target = self._core_target(op.near_branch_target) if branch else None
-                self._steps[Spot("", 0, op.ip)] = _Step(op, target)
-                if op.flow_control in DEAD_ENDS:
-                    break  # what follows can be megabytes of padding
-        elif spot.module and (spot.module, spot.section) not in self._decoded:
-            self._decoded.add((spot.module, spot.section))
-            module = self._modules[spot.module]
-            with suppress(Refusal):  # a module that is not isolated need not be fit to be
-                for insn in decode_section(module, spot.section):
-                    target = self._module_target(module, insn.branch_target)
-                    self._steps[Spot(spot.module, *insn.place)] = _Step(insn.op, target)
-        return self._steps.get(spot)
-
-    def _is_other_function(self, spot: Spot) -> bool:
-        name = self.name(spot)
-        return bool(name) and ".cold" not in name
+            return self.exported(target.name) if address is None else self._callee("", address)
+        if target is None or self.kernel.symbol_at(target).name.startswith("__x86_indirect"):
+            return None
+        return Spot("", 0, target)
 
     def _outline(self, start: Spot) -> Outline:
-        steps: dict[Spot, _Step] = {}
-        before: dict[Spot, list[Spot]] = defaultdict(list)
-        ends, tails, pending, leaves = [], set(), [start], False
-        while pending:
-            spot = pending.pop()
-            if spot in steps:
-                continue
-            step = self._step(spot)
-            if step is None:
-                leaves = True
-                continue
-            op, target = steps[spot] = step
-            onward = []
-            if op.flow_control == FlowControl.RETURN or target == x86.RETURN_THUNK:
-                ends.append(spot)
-            elif isinstance(target, Spot) and not x86.is_call(op):
-                if self._is_other_function(target):
-                    tails.add(target)
-                else:
-                    onward.append(target)
-            elif op.flow_control in JUMPS:
-                leaves = True
-            following = spot._replace(offset=spot.offset + op.len)
-            stops = op.flow_control in (FlowControl.RETURN, *JUMPS) or op.mnemonic == Mnemonic.INT3
-            if not stops and not self.name(following):
-                onward.append(following)
-            for successor in onward:
-                before[successor].append(spot)
-            pending += onward
-        trace = _Trace(steps, before)
-        trace.run(ends)
-        called = {t for op, t in steps.values() if x86.is_call(op) and isinstance(t, Spot)}
-        compared = {_immediate(op) for op, _ in steps.values() if op.mnemonic == Mnemonic.CMP}
+        graph, entry = self._locate(start)
+        nodes = function_nodes(graph, entry)
+        trace, body, stays = _Trace(nodes), nodes.values(), Flow.STAYS
+        leaving = [node for node in body if node.flow is not stays]
+
+        def callees(targets: Iterable[Target | int | None]) -> frozenset[Spot]:
+            return frozenset(filter(None, (self._callee(start.module, t) for t in set(targets))))
+
+        tails = callees(node.target for node in leaving if node.flow is Flow.TAIL_CALL)
+        compared = {_immediate(node.op) for node in body if node.op.mnemonic == Mnemonic.CMP}
+        is_whole = bool(nodes) and nodes.keys() >= {at for node in body for at in node.successors}
         return Outline(
-            returns=bool(ends or tails or leaves),
+            returns=not is_whole or any(node.flow is not Flow.CALL for node in leaving),
             shows=trace.shows,
-            passes_on=frozenset(trace.passes_on | tails),
-            callees=frozenset(called | tails),
+            passes_on=callees(trace.passes_on) | tails,
+            callees=callees(node.target for node in leaving if node.flow is Flow.CALL) | tails,
             tests_errors=not compared.isdisjoint(IS_ERR_BOUNDS),
         )
 
@@ -277,13 +272,13 @@ class Results:
     def tested_for(self, call: Spot) -> Shows:
         """Whether the code just after a call tests its result for NULL, or with IS_ERR."""
         holders: set[int | _Slot | None] = {Register.RAX}
-        step = self._step(call)
-        while step:
-            call = call._replace(offset=call.offset + step.op.len)
-            step = self._step(call)
-            if step is None or step.op.flow_control != FlowControl.NEXT:
+        graph, at = self._locate(call)
+        node = graph.node(at)
+        for _ in range(TEST_REACH):
+            node = graph.node(node.successors[0]) if node and node.successors else None
+            if node is None or node.op.flow_control != FlowControl.NEXT:
                 break
-            op = step.op
+            op = node.op
             if op.mnemonic == Mnemonic.CMP and _operand(op, 0) in holders:
                 return Shows.WIDE_ERRNO if _immediate(op) in IS_ERR_BOUNDS else Shows.NOTHING
             if op.mnemonic == Mnemonic.TEST and {_operand(op, 0), _operand(op, 1)} <= holders:

@@ -14,6 +14,8 @@ from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind, Register
 from kofferdam.kallsyms.btf import Prototype
 from kofferdam.lifter import x86
 from kofferdam.lifter.code import Cause, Code, Function, Insn
+from kofferdam.lifter.flow.depth import growth
+from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, Frames
 
@@ -21,10 +23,10 @@ SLOT = 8
 LARGEST_IN_REGISTERS = 16
 # An entry gate does not know its caller. A variadic function gets slots for the 127 arguments
 # that C allows a portable call. One that has no prototype and hands its stack on gets fewer.
-VARIADIC = 127 - len(x86.ARGUMENT_REGISTERS)
+VARIADIC = 127 - len(x86.ARGUMENTS)
 OPEN_ENDED = 16
 FRAME_REGISTERS = frozenset({Register.RSP, Register.RBP})
-IMMEDIATES = frozenset({OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64})
+RESERVING = (Mnemonic.PUSH, Mnemonic.ADD, Mnemonic.SUB)
 
 
 def _slots(size: int) -> int:
@@ -33,12 +35,7 @@ def _slots(size: int) -> int:
 
 def reserved_slots(op: Instruction) -> int:
     """The slots that an instruction adds to its frame. No argument lies in what alloca() adds."""
-    if op.mnemonic == Mnemonic.PUSH:
-        return 1
-    if op.op0_register != Register.RSP or op.op1_kind not in IMMEDIATES:
-        return 0
-    sign = {Mnemonic.SUB: 1, Mnemonic.ADD: -1}.get(op.mnemonic, 0)
-    return max(_slots(sign * x86.signed(op.immediate(1) % (1 << 64))), 0)
+    return max(_slots(growth(op) or 0), 0) if op.mnemonic in RESERVING else 0
 
 
 def prototype_slots(prototypes: tuple[Prototype, ...]) -> int | None:
@@ -47,7 +44,7 @@ def prototype_slots(prototypes: tuple[Prototype, ...]) -> int | None:
         return None
     most = 0
     for prototype in prototypes:
-        registers = len(x86.ARGUMENT_REGISTERS) - (prototype.return_size > LARGEST_IN_REGISTERS)
+        registers = len(x86.ARGUMENTS) - (prototype.return_size > LARGEST_IN_REGISTERS)
         slots = 0
         for size in prototype.argument_sizes:
             if size <= LARGEST_IN_REGISTERS and _slots(size) <= registers:
@@ -184,7 +181,7 @@ def _record(usage: _Usage, insn: Insn, frame: Frame) -> None:
         start = x86.displacement(op) - frame.depth
         if op.mnemonic == Mnemonic.LEA or (start >= 0 and op.memory_index != Register.NONE):
             usage.address_taken.add(start // SLOT)
-        elif x86.stores(op):
+        elif writes_operand(op):
             usage.written.update(range(start // SLOT, _slots(start + size)))
         # A realigned frame has no fixed depth; it reaches its arguments through a `lea`.
         if frame.depth > 0:

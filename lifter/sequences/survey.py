@@ -16,13 +16,13 @@ from kofferdam.lifter.code import FUNCTIONLESS
 from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.sequences import sensitive
 from kofferdam.lifter.sequences.sensitive import Field, Occurrence
+from kofferdam.lifter.x86 import LONGEST_INSTRUCTION
 from kofferdam.support.errors import UnsupportedError
 
 # struct alt_instr: its size, and where its two lengths are. A module brings no kernel's BTF with
 # it, so each layout is tried. The feature was 16 bits wide until flags were added to it.
 ALTERNATIVE_LAYOUTS = ((14, 12), (12, 10), (13, 10))
 NOP, CALL, JUMP = b"\x90", 0xE8, 0xE9
-LONGEST_INSTRUCTION = 15
 BRANCH = struct.Struct("<Bi")
 
 

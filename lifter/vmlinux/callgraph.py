@@ -16,12 +16,13 @@ from typing import NamedTuple
 from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, Register
 
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter import x86
+from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import PREFIX_SYMBOLS
-from kofferdam.lifter.vmlinux.core import IMMEDIATES, INT3, LONGEST_INSTRUCTION
-from kofferdam.lifter.vmlinux.kernel_text import KernelText
+from kofferdam.lifter.vmlinux.core import IMMEDIATES, INT3
+from kofferdam.lifter.vmlinux.kernel_graph import kernel_graph
+from kofferdam.lifter.vmlinux.kernel_text import DISTANCE
 from kofferdam.lifter.vmlinux.static_calls import StaticCalls
-from kofferdam.lifter.vmlinux.typeflow import ENDS, Pointer, State, TypeFlow
+from kofferdam.lifter.vmlinux.typeflow import Pointer, State, TypeFlow
 from kofferdam.support.errors import UnsupportedError
 
 SYSTEM_CALL = re.compile(r"__x64_sys_(\w+)")
@@ -44,7 +45,6 @@ ENTERED = ("ret_from_fork", "__x64_sys_ni_syscall")
 # The calls of ftrace's callbacks, which it patches.
 TRACER_CALLS = ("ftrace_call", "ftrace_regs_call", "ftrace_graph_call")
 ABSOLUTE = (Register.NONE, Register.RIP)
-ALTERNATIVES = ".altinstr_replacement"
 THUNKS = ("__x86_indirect", x86.STATIC_CALL, x86.FENTRY, x86.RETURN_THUNK)
 
 
@@ -129,7 +129,8 @@ def named_by(op: Instruction) -> int:
 
 class _Builder:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.flow, self.labels = kernel, TypeFlow(kernel), KernelText(kernel).labels
+        graph = kernel_graph(kernel)
+        self.kernel, self.flow, self.labels = kernel, TypeFlow(kernel, graph), graph.side.labels
         named = [s for s in kernel.symbols if s.address in kernel.text]
         self.starts = sorted({s.address for s in named if not s.name.startswith(PREFIX_SYMBOLS)})
         self.numbers = {start: number for number, start in enumerate(self.starts)}
@@ -143,7 +144,7 @@ class _Builder:
 
     def decode(self, start: int) -> list[Instruction]:
         code = self.kernel.read(start, self.kernel.end_of(start) - start)
-        return list(Decoder(64, code[: len(code.rstrip(INT3)) + LONGEST_INSTRUCTION], ip=start))
+        return list(Decoder(64, code[: len(code.rstrip(INT3)) + x86.LONGEST_INSTRUCTION], ip=start))
 
     def node(self, prototype: int | None) -> int:
         shape = self.flow.types.shape(prototype) if prototype else None
@@ -192,27 +193,27 @@ class _Builder:
 
     def _note_addresses(self, body: Sequence[Instruction]) -> None:
         """Those that one function takes."""
-        named = {named_by(op) for op in body if op.flow_control == FlowControl.NEXT}
+        # Only an instruction that is long enough to hold an address can take one.
+        long = (op for op in body if op.len > DISTANCE.size and op.flow_control == FlowControl.NEXT)
+        named = set(map(named_by, long))
         self.taken |= named
         self.static_calls.see(body, named)
 
     def _states(self, body: list[Instruction], parts: Iterable[int]) -> dict[int, State]:
         cold = (self.starts[n] for n in parts if n < self.any)
         cold = (start for start in cold if ".cold" in self.kernel.symbol_at(start).name)
-        return self.flow.states([*body, *(op for s in cold for op in self.decode(s))], self.labels)
+        return self.flow.states([*body, *(op for s in cold for op in self.decode(s))])
 
     def function(self, number: int) -> Function:
         start = self.starts[number]
         body = [] if start in self.thunks else self.decode(start)
         calls: set[int] = set()
         jumps: set[int] = set()
-        indirect, after_site = [], 0
+        indirect, after_site, labels = [], 0, self.labels
         self._note_addresses(body)
-        for op in body:
-            if op.flow_control == FlowControl.NEXT:
-                target = self.labels.get(op.ip, 0)
-            else:
-                target = op.near_branch_target
+        for op in [op for op in body if op.flow_control != FlowControl.NEXT or op.ip in labels]:
+            is_label = op.flow_control == FlowControl.NEXT
+            target = labels[op.ip] if is_label else op.near_branch_target
             thunk = self.thunks.get(target)
             if thunk == x86.FENTRY and op.ip - start <= len(x86.ENDBR64):
                 after_site = op.next_ip
@@ -229,7 +230,12 @@ class _Builder:
                 self.sites.append(node)
         real = [op for op in body if op.mnemonic not in x86.PADDING]
         # Assembly runs on from one symbol to the next.
-        if real and not after_site and real[-1].flow_control not in ENDS and number + 1 < self.any:
+        if (
+            real
+            and not after_site
+            and real[-1].flow_control not in x86.ENDS
+            and number + 1 < self.any
+        ):
             jumps |= {number + 1} if real[-1].next_ip == self.starts[number + 1] else set()
         return Function(start, len(real), after_site, frozenset(calls), frozenset(jumps))
 
@@ -280,7 +286,7 @@ class _Builder:
                 code = list(Decoder(64, section.data, ip=section.address))
                 for _, body in groupby(code, lambda op: kernel.symbol_at(op.ip).address):
                     self._note_addresses(list(body))
-                if section.name == ALTERNATIVES:
+                if section.name == tables.REPLACEMENTS:
                     patched_in.update(op.near_branch_target for op in code)
         entry = kernel.between("__entry_text_start", "__entry_text_end")
         pointers = set(_data_pointers(kernel))

@@ -5,23 +5,26 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, OpKind, Register, RegisterExt
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
+from kofferdam.lifter.flow import stores
+from kofferdam.lifter.flow.linked_graph import LinkedGraph
+from kofferdam.lifter.vmlinux.kernel_graph import kernel_graph
 
 CALL_SIZE = 5
 SHORT_REACH = 130
-LONGEST_INSTRUCTION = 15
 INT3 = b"\xcc"
 # Relative to the next instruction, or absolute.
 CALL_THROUGH = re.compile(b"\xff(?:\x15|\x14\x25)(?=....)", re.DOTALL)
 IMMEDIATES = frozenset({OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
 LOCKS = re.compile(r"mutex_lock.*|_raw_(spin|read|write)_lock.*|down(_read|_write)?(_killable)?")
 # Reaching these changes nothing: ftrace's hook, a return, and ends that never come back.
-INERT = (x86.FENTRY, x86.RETURN_THUNK, "__stack_chk_fail", "__fortify_panic", "fortify_panic")
+INERT = (x86.FENTRY, x86.RETURN_THUNK, x86.STACK_CHECK_FAIL, "__fortify_panic", "fortify_panic")
 # Stop proving after this many functions; a large callee is not a mere helper.
 PROOF_LIMIT = 24
 
@@ -45,6 +48,10 @@ class CoreCode:
         prefixes = (x86.STATIC_CALL, "__x86_indirect")
         self._redirects = {s.address for s in kernel.symbols if s.name.startswith(prefixes)}
         self._effects: dict[int, Effects] = {}
+
+    @cached_property
+    def graph(self) -> LinkedGraph:
+        return kernel_graph(self.kernel)
 
     def instructions(self, address: int) -> Iterator[Instruction]:
         """Decode from an address to the next symbol."""
@@ -113,6 +120,8 @@ class CoreCode:
         return self.kernel.symbol_at(jump.near_branch_target).name if jump.is_jmp_near else ""
 
     def _names_data(self, op: Instruction) -> bool:
+        if op.len < CALL_SIZE:  # too short to hold an address
+            return False
         values = [op.immediate(i) for i in range(op.op_count) if op.op_kind(i) in IMMEDIATES]
         if x86.has_memory_operand(op) and not x86.is_per_cpu(op):
             values.append(op.memory_displacement)
@@ -121,7 +130,7 @@ class CoreCode:
     def _writes_at_once(self, body: list[Instruction]) -> bool:
         names_lock = False
         for op in body:
-            if x86.stores(op) and self._names_data(op):
+            if stores.writes_operand(op) and self._names_data(op):
                 return True
             if Register.RDI in x86.written_registers(op):
                 names_lock = self._names_data(op) and not x86.has_memory_operand(op)
@@ -135,7 +144,7 @@ class CoreCode:
             end = self.kernel.end_of(function)
             code = self.kernel.read(function, end - function)
             # Before an aligned section, the padding can run to megabytes.
-            size = len(code.rstrip(INT3)) + LONGEST_INSTRUCTION
+            size = len(code.rstrip(INT3)) + x86.LONGEST_INSTRUCTION
             body = list(Decoder(64, code[:size], ip=function))
             targets = {op.near_branch_target for op in body if x86.is_direct_branch(op)}
             callees = frozenset(t for t in targets - self._inert if not function <= t < end)
@@ -145,12 +154,12 @@ class CoreCode:
             patched_later = function in self._redirects
             self._effects[function] = Effects(
                 reaches_further=patched_later
-                or bool(callees and loaded & x86.ARGUMENT_REGISTERS)
+                or bool(callees and loaded.intersection(x86.ARGUMENTS))
                 or any(
                     op.is_invalid
                     or op.flow_control in x86.INDIRECT
                     or self._names_data(op)
-                    or (x86.stores(op) and {op.memory_base, op.memory_index} & loaded)
+                    or _stores_through(op, loaded)
                     or (op.is_string_instruction and Register.RDI in loaded)
                     for op in body
                 ),
@@ -179,6 +188,17 @@ class CoreCode:
         """Is it proved to take no stack arguments? For assembly, which has no prototype."""
         closure = self._closure(function)
         return closure is not None and not any(e.uses_stack for e in closure)
+
+
+def _stores_through(op: Instruction, registers: set[int]) -> bool:
+    """Is one of these registers the base or the index of a store that is no push?"""
+    if not registers or op.stack_pointer_increment < 0:
+        return False
+    if op.op0_kind == OpKind.MEMORY:  # the common case, which needs no full classification
+        is_used = op.memory_base in registers or op.memory_index in registers
+        return is_used and stores.writes_operand(op)
+    store = stores.classify(op)
+    return store is not None and (store.base in registers or store.index in registers)
 
 
 def _reads_rsp(op: Instruction) -> bool:

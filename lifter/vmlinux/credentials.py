@@ -14,6 +14,7 @@ from itertools import islice
 from iced_x86 import Instruction, MemorySizeExt, Mnemonic, OpKind, Register, RegisterExt
 
 from kofferdam.lifter import x86
+from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.lifter.vmlinux.typeflow import TypeFlow
 
@@ -37,7 +38,7 @@ class Use(Enum):
 
 def _stores_at(op: Instruction, offset: int) -> bool:
     return (
-        x86.stores(op)
+        writes_operand(op)
         and op.memory_index == Register.NONE
         and op.memory_base not in (Register.NONE, Register.RIP, Register.RSP)
         and not x86.is_per_cpu(op)
@@ -100,7 +101,7 @@ class CredCode:
                         yield from ((op.ip, Use.CLEAR), (other.ip, self._use(other)))
 
     def counts(self) -> dict[int, Use]:
-        found, flow = dict(self._gets()), TypeFlow(self.kernel)
+        found, flow = dict(self._gets()), TypeFlow(self.kernel, self.core.graph)
         counters = (address for name in COUNTERS for address in self.kernel.addresses(name))
         for function in {*self.callers(RELEASE), *self.releasers(), *counters}:
             body = list(self.core.instructions(function))

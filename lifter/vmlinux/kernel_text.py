@@ -16,12 +16,13 @@ from iced_x86 import Decoder, Instruction, OpKind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import Insn, Reference, Role
+from kofferdam.lifter.flow.graph import Alternative
 from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.orc import STATE
 
 TEXT = 0
 PER_CPU = "gdt_page"
-DISTANCE = struct.Struct("<i")
+DISTANCE, DISTANCES = struct.Struct("<i"), struct.Struct("<ii")
 # The low bits that a virtual and a physical address in the image share.
 IMAGE_MASK = 0x7FFFFFFF
 WIDE_IMMEDIATES = frozenset({OpKind.IMMEDIATE32, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
@@ -90,7 +91,9 @@ class KernelText:
         # Some kernels name a function to handle the fault, where others have a number.
         handler = self.kernel.btf.field("exception_table_entry", "handler")
         offsets = (0, 4, handler.offset) if handler else (0, 4)
-        for address, row in self._rows("__start___ex_table", "__stop___ex_table", "__ex_table"):
+        for address, row in self._rows(
+            "__start___ex_table", "__stop___ex_table", tables.EXCEPTIONS
+        ):
             places = [Place(TEXT, self._named(address, row, at)) for at in offsets]
             found[places[0]] = tables.Entry(row, dict(zip(offsets, places, strict=True)))
         return found
@@ -121,6 +124,20 @@ class KernelText:
         """The address of each jump label, with that of its target."""
         rows = self._rows(*JUMP_LABELS)
         return {self.base + self._named(*r): self.base + self._named(*r, 4) for r in rows}
+
+    def alternatives(self) -> list[Alternative[int]]:
+        """By address, not by offset."""
+        size_at, replacement_size_at = tables.alternative_size_fields(self.kernel)
+        found = []
+        for at, row in self._rows(
+            "__alt_instructions", "__alt_instructions_end", tables.ALTERNATIVES
+        ):
+            to_start, to_first = DISTANCES.unpack_from(row)
+            start, first = at + to_start, at + tables.DESTINATION + to_first
+            found.append(
+                Alternative(start, start + row[size_at], first, first + row[replacement_size_at])
+            )
+        return found
 
     @cached_property
     def settled_labels(self) -> dict[int, int]:

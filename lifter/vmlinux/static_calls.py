@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from iced_x86 import Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, RegisterExt
+from iced_x86 import Instruction, Mnemonic, Register
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
@@ -12,17 +12,10 @@ from kofferdam.lifter.vmlinux.core import IMMEDIATES
 
 KEY = "__SCK__"
 UPDATE = "__static_call_update"
-READS = (OpAccess.READ, OpAccess.COND_READ)
 
 
 def _sets_only_constants(body: Sequence[Instruction], register: int) -> bool:
-    factory = InstructionInfoFactory()
-    writes = [
-        op
-        for op in body
-        for used in factory.info(op).used_registers()
-        if RegisterExt.full_register(used.register) == register and used.access not in READS
-    ]
+    writes = [op for op in body if register in x86.written_registers(op)]
     return bool(writes) and all(
         (op.mnemonic == Mnemonic.MOV and op.op1_kind in IMMEDIATES)
         or (op.mnemonic == Mnemonic.XOR and op.op0_register == op.op1_register)

@@ -7,24 +7,19 @@ known. Only a cast to an unrelated structure can make an answer wrong.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
+from iced_x86 import Instruction, Mnemonic, OpKind, Register
 
 from kofferdam.kallsyms.btf import AGGREGATES, POINTER_SIZE, Btf, Kind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
+from kofferdam.lifter.flow.dataflow import solve
+from kofferdam.lifter.flow.graph import Flow
+from kofferdam.lifter.flow.linked_graph import LinkedGraph
 
-ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
-ENDS = frozenset(
-    {
-        FlowControl.UNCONDITIONAL_BRANCH,
-        FlowControl.INDIRECT_BRANCH,
-        FlowControl.RETURN,
-    }
-)
 SMALL_IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
 
 
@@ -38,10 +33,15 @@ class Pointer(NamedTuple):
 State = dict[int, Pointer]
 
 
+def _agreed(first: State, second: State) -> State:
+    return dict(first.items() & second.items())
+
+
 class Types:
     def __init__(self, btf: Btf) -> None:
         self.btf = btf
         self._plain = cache(lambda number: btf.describe(btf.resolved(number)))
+        self._members = cache(lambda number: [member for _, member in btf.members(number)])
         self.load = cache(self._load)
         self.shape = cache(self._shape)
 
@@ -59,7 +59,7 @@ class Types:
         if not 0 <= offset < found.size:
             return
         if found.kind in AGGREGATES:
-            for _, member in self.btf.members(found.number):
+            for member in self._members(found.number):
                 if 0 <= offset - member.offset < member.size:
                     yield from self._types_at(member.type, offset - member.offset)
         elif found.kind is Kind.ARRAY:
@@ -88,7 +88,7 @@ class Types:
         """Those after a structure that is passed or returned by value are left out."""
         result, *arguments = self.btf.parts(prototype)
         found: State = {}
-        for register, number in zip(ARGUMENTS, arguments, strict=False):
+        for register, number in zip(x86.ARGUMENTS, arguments, strict=False):
             if max(self._plain(result).size, self._plain(number).size) > POINTER_SIZE:
                 break
             if value := self.pointer(number):
@@ -97,8 +97,8 @@ class Types:
 
 
 class TypeFlow:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.types = kernel, Types(kernel.btf)
+    def __init__(self, kernel: Kernel, graph: LinkedGraph) -> None:
+        self.kernel, self.graph, self.types = kernel, graph, Types(kernel.btf)
         self._fentry = kernel.addresses(x86.FENTRY)
         hot = kernel.btf.field("pcpu_hot", "current_task")
         self._current = {
@@ -146,7 +146,11 @@ class TypeFlow:
             written = x86.written_registers(op)
             if not written:
                 return state
-            into, value = op.op0_register, self._result(op, state)
+            into = op.op0_register
+            # With nothing known, only a load of `current` can give a type.
+            value = self._result(op, state) if state or op.segment_prefix else None
+            if not value and written.isdisjoint(state):
+                return state
             after = {r: known for r, known in state.items() if r not in written}
             return after | {into: value} if value and into in written else after
         if op.near_branch_target in self._fentry:
@@ -156,36 +160,29 @@ class TypeFlow:
         value = self.types.pointer(self.kernel.btf.parts(callee)[0]) if callee else None
         return after | {Register.RAX: value} if value else after
 
-    def states(
-        self, body: Sequence[Instruction], labels: Mapping[int, int] | None = None
-    ) -> dict[int, State]:
-        """Before each instruction of a function, which comes first, and of its cold parts.
+    def states(self, body: Sequence[Instruction]) -> dict[int, State]:
+        """The state before each instruction. `body` is a function, and then its cold parts.
 
-        `labels` has the places that can become jumps, with their targets. Whatever is reached in a
-        way that does not show, such as a fix-up, starts with nothing known.
+        Code that no edge leads to starts with nothing known.
         """
-        ops = {op.ip: op for op in body}
-        prototype = self.prototype(body[0].ip)
-        found: dict[int, State] = {}
-        for start in (op for op in body if op.ip not in found):
-            if start is not body[0] and start.mnemonic in x86.PADDING:
-                continue
-            known = self.types.arguments(prototype) if prototype and start is body[0] else {}
-            pending = [(start.ip, known)]
-            while pending:
-                address, state = pending.pop()
-                if address not in ops:
-                    continue
-                if (before := found.get(address)) is not None:
-                    state = dict(before.items() & state.items())
-                    if len(state) == len(before):
-                        continue
-                found[address], op = state, ops[address]
-                state = self._step(op, state)
-                if labels and address in labels:
-                    pending.append((labels[address], state))
-                if x86.is_direct_branch(op) and not op.is_call_near:
-                    pending.append((op.near_branch_target, state))
-                if op.flow_control not in ENDS and op.mnemonic != Mnemonic.INT3:
-                    pending.append((op.next_ip, state))
+        graph, text, first = self.graph, self.kernel.text, body[0].ip
+        nodes = {op.ip: graph.node_of(op) for op in body}
+
+        def step(at: int, state: State) -> list[tuple[int, State]]:
+            # Outside the text lie replacements, and the tests of CPU features that run at boot.
+            node = nodes.get(at) or (None if at in text else graph.node(at))
+            if node is None:
+                return []
+            after = self._step(node.op, state)
+            onward = node.pass_on(state, after)
+            if node.target == first and node.flow is Flow.TAIL_CALL:
+                onward.append((first, after))
+            return onward
+
+        prototype = self.prototype(first)
+        arguments = self.types.arguments(prototype) if prototype else {}
+        found = solve([(first, arguments)], step, _agreed)
+        for op in body:
+            if op.ip not in found and op.mnemonic not in x86.PADDING:
+                solve([(op.ip, {})], step, _agreed, found)
         return found

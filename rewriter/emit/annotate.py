@@ -4,43 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, Register
+from iced_x86 import Decoder, Instruction, Mnemonic, Register
 
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import tables, x86
-from kofferdam.lifter.module import Place
+from kofferdam.lifter.flow.depth import growth, stack_depths
+from kofferdam.lifter.flow.graph import Flow, Graph, Node, SideEdges
+from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.modules.stack import SLOT
 from kofferdam.lifter.orc import RETURN_ADDRESS, OrcFormat
 from kofferdam.rewriter.emit.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.emit.pieces import REL32
 from kofferdam.support.errors import KofferdamError
 
-ENDS_FLOW = frozenset(
-    {
-        FlowControl.UNCONDITIONAL_BRANCH,
-        FlowControl.INDIRECT_BRANCH,
-        FlowControl.RETURN,
-        FlowControl.EXCEPTION,
-        FlowControl.INTERRUPT,
-    }
-)
-SOFTWARE_INTERRUPT = Mnemonic.INT
-
 
 def _growth(op: Instruction) -> int:
-    """Bytes by which an instruction deepens the stack, seen from the instruction after it."""
-    if op.mnemonic in (Mnemonic.PUSH, Mnemonic.POP, Mnemonic.PUSHFQ, Mnemonic.POPFQ):
-        return -op.stack_pointer_increment
-    if op.op0_register == Register.RBP and Register.RBP in x86.written_registers(op):
+    sets_rbp = op.op0_register == Register.RBP and Register.RBP in x86.written_registers(op)
+    if sets_rbp and op.mnemonic != Mnemonic.POP:
         raise KofferdamError(f"cannot unwind through `{op}`, which changes rbp")
-    if op.op0_register != Register.RSP or Register.RSP not in x86.written_registers(op):
-        return 0
-    if op.mnemonic == Mnemonic.LEA and op.memory_base == Register.RSP:
-        return -x86.displacement(op)
-    if op.mnemonic in (Mnemonic.ADD, Mnemonic.SUB) and op.op1_register == Register.NONE:
-        amount = x86.signed(op.immediate(1) % (1 << 64))
-        return amount if op.mnemonic == Mnemonic.SUB else -amount
-    raise KofferdamError(f"cannot unwind through `{op}`")
+    if (step := growth(op)) is None:
+        raise KofferdamError(f"cannot unwind through `{op}`")
+    return step
 
 
 def _depth_after(op: Instruction, depth: int) -> int:
@@ -52,8 +36,22 @@ def _depth_after(op: Instruction, depth: int) -> int:
     return -depth - SLOT if pops_rbp or op.mnemonic == Mnemonic.LEAVE else depth
 
 
-class _NewCode:
+def _checked_depth_after(place: Place, node: Node[Place], depth: int) -> int:
+    after = _depth_after(node.op, depth)
+    leaves = node.target is not None and node.flow in (Flow.TAIL_CALL, Flow.RETURN)
+    if leaves and after > RETURN_ADDRESS:
+        raise KofferdamError(f"new code +{place.offset:#x} leaves with its frame in place")
+    return after
+
+
+class _NewCode(Graph[Place]):
+    """The graph of the sections that have been added to an object."""
+
+    # New code has no entries in the bug table.
+    resumes_after_traps = False
+
     def __init__(self, editor: ObjectEditor, sections: Iterable[int]) -> None:
+        super().__init__(SideEdges())
         self.editor = editor
         self.ops = {
             Place(index, op.ip): op
@@ -61,8 +59,8 @@ class _NewCode:
             for op in Decoder(64, bytes(editor.data(index)))
         }
 
-    def target(self, place: Place) -> Place | str | None:
-        """Where a direct branch leads: a place in the object, or an import's name."""
+    def target(self, place: Place) -> Target | None:
+        """Where a direct branch leads: a place in the object, or an import."""
         op = self.ops[place]
         if not x86.is_direct_branch(op):
             return None
@@ -71,34 +69,18 @@ class _NewCode:
             return Place(place.section, op.near_branch_target)
         symbol = self.editor.symbols[relocation.symbol]
         if symbol.section == elf.SHN_UNDEF:
-            return symbol.name
+            return Import(symbol.name)
         return Place(symbol.section, symbol.value + relocation.addend + REL32)
 
-    def depths(
-        self, starts: Iterable[tuple[Place, int]], hints: Mapping[Place, int]
-    ) -> dict[Place, int]:
-        """Follow every path from places whose depth is known."""
-        found: dict[Place, int] = {}
-        pending = [*starts, *hints.items()]
-        while pending:
-            place, depth = pending.pop()
-            depth = hints.get(place, depth)
-            if place in found:
-                if found[place] != depth:
-                    raise KofferdamError(f"two stack depths meet at new code +{place.offset:#x}")
-                continue
-            found[place] = depth
-            op = self.ops[place]
-            depth = _depth_after(op, depth)
-            target = self.target(place)
-            depth_at_target = RETURN_ADDRESS if x86.is_call(op) else depth
-            if isinstance(target, Place) and target in self.ops:
-                pending.append((target, depth_at_target))
-            elif target is not None and depth_at_target > RETURN_ADDRESS:
-                raise KofferdamError(f"new code +{place.offset:#x} leaves with its frame in place")
-            if op.flow_control not in ENDS_FLOW or op.mnemonic == SOFTWARE_INTERRUPT:
-                pending.append((place.plus(op.len), depth))
-        return found
+    def name(self, target: Target | None) -> str:
+        return target.name if isinstance(target, Import) else ""
+
+    def _decode(self, at: Place) -> Node[Place] | None:
+        op = self.ops.get(at)
+        return None if op is None else self._link(at, op, at.plus(op.len), self.target(at))
+
+    def _is_tail_call(self, target: Place) -> bool:
+        return target not in self.ops
 
     def orc_rows(self, depths: dict[Place, int]) -> Iterator[tuple[Place, int | None]]:
         previous = None
@@ -126,12 +108,12 @@ def annotate(
     code = _NewCode(editor, sections)
     symbols = editor.symbols[first_symbol:]
     starts = (Place(s.section, s.value) for s in symbols if s.type == elf.STT_FUNC)
-    known = ((place, RETURN_ADDRESS) for place in starts if place in code.ops)
-    rows = list(code.orc_rows(code.depths(known, hints)))
+    functions = (place for place in starts if place in code.ops)
+    rows = list(code.orc_rows(stack_depths(code, functions, _checked_depth_after, hints)))
     editor.append_rows(tables.ORC_ADDRESSES, (relative_row(place) for place, _ in rows))
     editor.append_rows(tables.ORC_STATES, ((orc.encode(depth), ()) for _, depth in rows))
 
-    imports = {place: t for place in code.ops if isinstance(t := code.target(place), str)}
+    imports = {place: name for place in code.ops if (name := code.name(code.target(place)))}
     returns = (place for place, name in imports.items() if name == x86.RETURN_THUNK)
     retpolines = (place for place, name in imports.items() if name.startswith(x86.INDIRECT_THUNK))
     editor.append_rows(tables.RETURN_SITES, map(relative_row, returns))

@@ -59,7 +59,7 @@ def _calls(kernel: Kernel, code: GateCode) -> Iterator[Call | None]:
     spans = patched_spans(kernel, module, tables.ALTERNATIVES)
     varying = {place.plus(at) for place, size in spans for at in range(size)}
     copies: dict[Place, list[Place]] = {}
-    for original, replacement, size in tables.alternatives(kernel, module):
+    for original, _, replacement, size in tables.alternatives(kernel, module):
         for at in range(size):
             copies.setdefault(replacement.plus(at), []).append(original.plus(at))
     for label, number, gate in code.exits:

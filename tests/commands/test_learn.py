@@ -15,6 +15,8 @@ from kofferdam.learn.audit import Training, read_members
 from kofferdam.learn.calls import pattern_for
 from kofferdam.learn.command import derive
 from kofferdam.lifter.code import decode_module
+from kofferdam.lifter.flow.graph import SideEdges
+from kofferdam.lifter.flow.module_graph import ModuleGraph
 from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.modules.comparisons import argument_uses
 from kofferdam.lifter.modules.rejections import rejection
@@ -400,7 +402,7 @@ def assembled(folder, body):
     host.run("as", folder / "f.s", "-o", folder / "f.o")
     image = (folder / "f.o").read_bytes()
     code = decode_module(Module(image, parse_elf(image)))
-    return code, code.functions[0]
+    return ModuleGraph(code, SideEdges()), code.functions[0]
 
 
 TOP = (1 << 32) - 1
@@ -419,7 +421,7 @@ TOP = (1 << 32) - 1
     ],
 )
 def test_the_values_that_a_function_refuses(tmp_path, body, accepted, forbidden):
-    assert rejection(*assembled(tmp_path, body), 0, 32, ()) == (accepted, forbidden, 22)
+    assert rejection(*assembled(tmp_path, body), 0, 32) == (accepted, forbidden, 22)
 
 
 @pytest.mark.parametrize(
@@ -439,12 +441,13 @@ def test_the_values_that_a_function_refuses(tmp_path, body, accepted, forbidden)
     ],
 )
 def test_a_doubt_gives_no_limit(tmp_path, body):
-    assert rejection(*assembled(tmp_path, body), 0, 32, ()) is None
+    assert rejection(*assembled(tmp_path, body), 0, 32) is None
 
 
 def test_code_that_the_kernel_patches_gives_no_limit(tmp_path):
-    code, function = assembled(tmp_path, "nop; cmp edi, 7; ja bad")
-    assert rejection(code, function, 0, 32, {Place(function.place.section, 5)}) is None
+    graph, function = assembled(tmp_path, "nop; cmp edi, 7; ja bad")
+    label = {Place(function.place.section, 5): Place(function.place.section, 6)}
+    assert rejection(ModuleGraph(graph.code, SideEdges(label)), function, 0, 32) is None
 
 
 @pytest.mark.parametrize(

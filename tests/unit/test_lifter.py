@@ -14,7 +14,7 @@ from kofferdam.lifter.module import parse_module
 from kofferdam.lifter.modules import stack
 from kofferdam.lifter.modules.crossings import Route, Way, lift_module, module_btf
 from kofferdam.lifter.modules.imports import Providers
-from kofferdam.lifter.modules.stores import NamedStore
+from kofferdam.lifter.modules.named_stores import NamedStore
 from kofferdam.rewriter.rewrite import rewrite_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.support import host

@@ -20,6 +20,7 @@ from iced_x86 import (
 from kofferdam.inputs.tree import load_module
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import x86
+from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.sequences import sensitive
 from kofferdam.rewriter.monitor.build import COMMON_FLAGS, KERNEL_FLAGS, SOURCES
 from kofferdam.rewriter.patching.proof import proves_equal
@@ -186,7 +187,7 @@ def check_frames(slot, original, ops, to):
 def accesses(ops):
     """What Unicorn cannot see of the accesses to memory that is not on the stack."""
     return [
-        (op.memory_size, op.has_lock_prefix, op.segment_prefix, x86.stores(op))
+        (op.memory_size, op.has_lock_prefix, op.segment_prefix, writes_operand(op))
         for op in ops
         if x86.has_memory_operand(op)
         and op.mnemonic != Mnemonic.LEA

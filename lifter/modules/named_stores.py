@@ -9,6 +9,7 @@ from iced_x86 import FlowControl, MemorySizeExt, Mnemonic, OpKind, Register, Reg
 
 from kofferdam.lifter import x86
 from kofferdam.lifter.code import Code, Insn, Role
+from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.module import Import
 
 # The only paravirt operation that writes through a pointer to static data releases a spin lock.
@@ -48,7 +49,7 @@ def named_stores(code: Code) -> Iterator[NamedStore]:
             continue
         op = insn.op
         memory, immediate = insn.reference(Role.MEMORY), insn.reference(Role.IMMEDIATE)
-        if x86.stores(op) and not x86.is_per_cpu(op):
+        if writes_operand(op) and not x86.is_per_cpu(op):
             if memory and isinstance(memory.target, Import):
                 indexed = op.memory_base not in (Register.NONE, Register.RIP)
                 yield _store(insn, memory.target, indexed=indexed)
