@@ -1,1 +1,1 @@
-"""A kernel image becomes facts: ELF, symbols, BTF types, exports, CRCs and vermagic."""
+"""Read a kernel image: its ELF file, symbols, BTF types, exports, CRCs and vermagic."""

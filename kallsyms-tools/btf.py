@@ -97,7 +97,7 @@ class CType(NamedTuple):
 
     number: int
     kind: Kind
-    # As it is declared, for messages.
+    # The type as it is declared, for messages.
     name: str
     size: int
     signed: bool
@@ -166,11 +166,11 @@ class Btf:
         return self.resolved(found.size_or_type) if found.kind in ALIASES else number
 
     def function_types(self, function: str) -> list[int]:
-        """One for each function of this name."""
+        """The type of each function of this name; static functions can share a name."""
         return [self._type(n).size_or_type for n in self._named.get((Kind.FUNC, function), ())]
 
     def parts(self, function_type: int) -> list[int]:
-        """Its result's type, and those of its arguments."""
+        """The type of a function's result, and then those of its arguments."""
         found = self._resolve(function_type)
         return [found.size_or_type, *(t for _, t in struct.iter_unpack("<II", found.trailer))]
 
@@ -280,7 +280,7 @@ class Btf:
         )
 
     def describe(self, number: int) -> CType:
-        """A structure that is only declared stands for its definition, if there is just one."""
+        """Describe a type. A forward declaration stands for its definition, if that is unique."""
         found, is_const = self._resolve(number), self._is_const(number)
         if found.kind == Kind.FWD:
             defined = self._definitions(AGGREGATES[found.flag], self._string(found.name))

@@ -17,10 +17,10 @@ from kofferdam.support.errors import InputError
 
 # The x86-64 kernel image cannot be mapped if it is larger.
 SIZE_LIMIT = 1 << 30
-# A small file may unpack to the first, and a larger one to so many times its size. Kernels and
-# modules reach a fifth of that.
+# Any file may unpack to SMALL_LIMIT bytes, or to RATIO_LIMIT times its size if that is more. Real
+# kernels and modules reach a fifth of that ratio.
 SMALL_LIMIT, RATIO_LIMIT = 64 << 20, 100
-# For a decompressor's window. The kernel's build uses up to half of it.
+# The largest window of a decompressor. The kernel's build uses up to half of this.
 WINDOW_LIMIT = 256 << 20
 
 LZ4_LEGACY_MAGIC = b"\x02\x21\x4c\x18"

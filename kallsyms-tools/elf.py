@@ -33,9 +33,9 @@ R_NONE, R_64, R_PC32, R_PLT32, R_32, R_32S, R_PC64 = 0, 1, 2, 4, 10, 11, 24
 RELOCATION_SIZES = {R_NONE: 0, R_64: 8, R_PC32: 4, R_PLT32: 4, R_32: 4, R_32S: 4, R_PC64: 8}
 PC_RELATIVE = frozenset({R_PC32, R_PLT32, R_PC64})
 
-# kallsyms takes an eighth of this.
+# The longest name that is read. The kernel's own limit is 512 bytes.
 LONGEST_NAME = 4096
-# What alignment and .bss may add to a file, once it is laid out. A kernel's come to a third.
+# What alignment and .bss may add to a file, once it is laid out. A kernel needs a third of this.
 MOST_PADDING = 256 << 20
 
 

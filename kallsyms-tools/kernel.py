@@ -35,7 +35,7 @@ class Export(NamedTuple):
 class Kernel:
     vmlinux: elf.Elf
     symbols: tuple[KernelSymbol, ...]
-    # For an image that has no BTF.
+    # The BTF that the user gave for an image that has none.
     given_types: bytes = b""
 
     @cached_property

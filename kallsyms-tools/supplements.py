@@ -1,4 +1,4 @@
-"""What a vendor hands out beside an image that lacks it: types, and the symbols of data."""
+"""Check and use the BTF and the System.map that a vendor ships apart from an image."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def with_map(listed: Sequence[KernelSymbol], text: str) -> tuple[KernelSymbol, .
 
 
 def check_types(kernel: Kernel) -> None:
-    """Types have no build ID, so see that they describe what the image holds."""
+    """Types have no build ID, so check that they describe what the image holds."""
 
     def holds(symbol: str, *path: str) -> bytes:
         field = kernel.field(*path)

@@ -1,7 +1,7 @@
 """Decode the kallsyms tables of a stripped vmlinux.
 
 The tables have no header and their order has changed between kernels, so each layout is tried
-and only one that puts `_stext` at the start of the text is believed.
+and only one that puts `_stext` at the start of the text is accepted.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ def _marker_tables(data: bytes, before: int) -> Iterator[tuple[int, list[int]]]:
             if (marker := _u32(data, place)) - markers[-1] not in MARKER_STEP:
                 break
             markers.append(marker)
-        # Bytes after the last marker can pass for more.
+        # The bytes after the last marker can look like more markers.
         for count in range(len(markers), max(len(markers) - FALSE_MARKERS - 1, 4), -1):
             yield at, markers[:count]
 
@@ -113,7 +113,7 @@ def _address_tables(section: Section, tokens: _Tokens, names: _Names) -> Iterato
     """Yield the addresses under each known layout."""
     data, count = section.data, len(names.packed)
     size = align_up(4 * count, 8)
-    # Before the names at first; after the token index since the sort index was moved.
+    # The offsets lie before the names in older kernels, and after the token index in newer ones.
     for at in (names.count_at - 8 - size, align_up(tokens.index_end, 8), tokens.index_end):
         if at < 0 or at + size + 8 > len(data):
             continue
@@ -121,9 +121,9 @@ def _address_tables(section: Section, tokens: _Tokens, names: _Names) -> Iterato
         (base,) = struct.unpack_from("<Q", data, at + size)
         # KALLSYMS_ABSOLUTE_PERCPU: per-CPU offsets as they are, and the rest negated.
         yield [o if o >= 0 else base - 1 - o for o in offsets]
-        # Without it, once per-CPU symbols became ordinary addresses.
+        # Without that option: unsigned offsets from the base.
         yield [base + (o & 0xFFFFFFFF) for o in offsets]
-        # Relative to their own place, once kallsyms_relative_base was dropped.
+        # Without kallsyms_relative_base: each offset is relative to its own address.
         yield [section.address + at + 4 * i + o & U64 for i, o in enumerate(offsets)]
 
 

@@ -1,1 +1,1 @@
-"""Code becomes functions, instructions, references, side tables and crossings."""
+"""Decode and analyse the code of modules and of vmlinux."""

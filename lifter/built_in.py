@@ -19,7 +19,7 @@ from kofferdam.lifter.vmlinux.callgraph import CallGraph, named_by
 from kofferdam.lifter.vmlinux.core import CALL_SIZE, CoreCode
 from kofferdam.lifter.vmlinux.kernel_text import TEXT, KernelText
 
-# No module has a dot in its name.
+# No module has a dot in its name, so this prefix cannot clash with one.
 PREFIX = "vmlinux."
 LONGEST_NAME = 55
 DISTANCE_SIZE = 4
@@ -30,14 +30,14 @@ REGISTERS = ("rax", "rcx", "rdx", "rbx", "rbp", "rsi", "rdi", *(f"r{n}" for n in
 
 @dataclass(frozen=True)
 class BuiltIn(Module):
-    """It has no file."""
+    """Functions of vmlinux that stand in for a module. They have no file."""
 
     title: str
     functions: tuple[Function, ...]
-    # The variables that it may write.
+    # The variables that these functions may write.
     objects: tuple[tuple[str, range], ...]
     called: frozenset[str]
-    # Branches out of it that are too short to be sent to a gate.
+    # How many branches to other code are too short to be redirected to a gate.
     ungated: int
 
     @property
@@ -75,17 +75,17 @@ class _Lifter:
 
     def _incoming(self, address: int) -> int:
         slots = self.slots_of(address)
-        return self._most(address) if slots is None else slots
+        return self._most_slots(address) if slots is None else slots
 
-    def _most(self, address: int) -> int:
+    def _most_slots(self, address: int) -> int:
         prototypes = self.kernel.btf.prototypes(self.kernel.symbol_at(address).name)
         return VARIADIC if any(prototype.variadic for prototype in prototypes) else OPEN_ENDED
 
     def _outgoing(self, op: Instruction) -> int:
-        """No more than its frame holds."""
+        """The stack slots that a branch may pass. A call passes no more than its frame holds."""
         if not x86.is_call(op):
             return self._incoming(self.kernel.symbol_at(op.ip).address)
-        most = self._most(op.near_branch_target)
+        most = self._most_slots(op.near_branch_target)
         depth, _, flags = STATE.unpack(self.text.state_at(self._place(op.ip)))
         frame = self.orc.decode(depth, flags)
         if frame is None or not frame.from_rsp:
@@ -134,7 +134,7 @@ class _Lifter:
                 yield Entry(self.function(number), frozenset(ways), (), self._incoming(start), site)
 
     def pointed_to(self, op: Instruction) -> int | None:
-        """The variable whose address it takes or indexes."""
+        """The variable whose address an instruction takes or indexes, if any."""
         is_indexed = op.memory_index != Register.NONE or op.memory_base not in (
             Register.NONE,
             Register.RIP,
@@ -147,7 +147,7 @@ class _Lifter:
 def lift_built_in(
     core: CoreCode, graph: CallGraph, title: str, numbers: Collection[int], objects: Collection[int]
 ) -> Lifted:
-    """`numbers` are those of its functions in the graph, and `objects` addresses of variables."""
+    """Lift the call graph's functions `numbers`, with the variables at addresses `objects`."""
     lifter, kernel = _Lifter(core, graph, numbers), core.kernel
     code = [op for n in sorted(numbers) for op in core.instructions(graph.functions[n].start)]
     branches = [

@@ -19,7 +19,7 @@ from kofferdam.support.errors import UnsupportedError
 
 PREFIX_SYMBOLS = ("__pfx_", "__cfi_")
 FUNCTIONLESS = (tables.REPLACEMENTS, tables.BOOT_TESTS, tables.STATIC_CALL_TRAMPOLINES)
-# Builds a named tuple in half the time that its class takes. A module can need millions.
+# This builds a named tuple in half the time that its class takes. A module can need millions.
 _new = tuple.__new__
 
 
@@ -114,7 +114,7 @@ def _references(
 ) -> tuple[Reference, ...]:
     layout = decoder.get_constant_offsets(op)
     branch = x86.is_direct_branch(op)
-    if branch and not relocations:  # most are these
+    if branch and not relocations:  # the common case
         target = _new(Place, (place.section, x86.signed(op.near_branch_target)))
         field = op.ip + layout.immediate_offset
         return (_new(Reference, (Role.BRANCH, field, layout.immediate_size, target)),)
@@ -181,7 +181,7 @@ class Code:
 
     @cached_property
     def named_data(self) -> frozenset[Target]:
-        """Where an instruction, a pointer in data or a symbol says that something starts."""
+        """Every address that an instruction, a pointer in data or a symbol refers to."""
         module = self.module
         found = {r.target for insn in self.referring for r in insn.references}
         found.update(Place(symbol.section, symbol.value) for symbol in module.elf.symbols)
@@ -260,7 +260,7 @@ def _is_overridden(code: Code, body: list[Insn]) -> bool:
 
 
 def decode_bare(module: Module) -> Code:
-    """With the functions that have symbols, whether or not they cover it."""
+    """Decode a module, without checking that its function symbols cover its code."""
     sections = [i for i, section in enumerate(module.elf.sections) if section.is_code]
     instructions = tuple(insn for i in sections for insn in decode_section(module, i))
     return Code(module, instructions, _functions(module))
@@ -276,6 +276,7 @@ def decode_leniently(module: Module) -> Code:
 
 
 def decode_module(module: Module) -> Code:
+    """Decode a module, and refuse it if some of its code belongs to no function."""
     code = decode_bare(module)
     for function in code.functions:
         if not code.is_boundary(function.place):

@@ -10,7 +10,7 @@ from kofferdam.lifter.module import Module, Place
 
 @dataclass(frozen=True)
 class Region:
-    """The text, or the init text: its sections in the file's order, each aligned."""
+    """A module's text or init text in memory. Its sections are aligned, in the file's order."""
 
     starts: dict[int, int]
     size: int

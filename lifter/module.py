@@ -1,4 +1,4 @@
-"""A module file, unpacked, with what it says about itself."""
+"""A module's file, decompressed, with its metadata, imports and exports."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ NAME = re.compile(r"[A-Za-z0-9_]{1,55}")
 
 
 class Place(NamedTuple):
+    """An address in an object file: a section's index, and an offset in that section."""
+
     section: int
     offset: int
 
@@ -74,7 +76,7 @@ class Module:
         return {s.name: s for s in self.elf.symbols if s.section == elf.SHN_UNDEF and s.name}
 
     def _export_rows(self) -> Iterator[tuple[str, Target, str, int]]:
-        """Each name and target, with its table and its row there."""
+        """Each export's name and target, with the table that lists it and its row there."""
         for index, section in enumerate(self.elf.sections):
             if section.name not in EXPORT_TABLES:
                 continue
@@ -91,7 +93,7 @@ class Module:
 
     @cached_property
     def crcs(self) -> dict[str, int]:
-        """Of its exports. Some builds leave them to relocations, from symbols with those values."""
+        """The CRC of each export. Some builds keep it in an absolute `__crc_` symbol instead."""
         named = {s.name: s.value for s in self.elf.symbols if s.section == elf.SHN_ABS}
         found = {}
         for name, _, table, row in self._export_rows():
@@ -102,7 +104,7 @@ class Module:
 
     @cached_property
     def versions(self) -> dict[str, int]:
-        """The CRC that the module expects of each import. Long names need the second form."""
+        """The CRC that the module expects of each import, from the short and the long table."""
         entries = VERSION.iter_unpack(self.elf.data("__versions"))
         names = self.elf.data("__version_ext_names").decode("latin-1").split("\0")
         crcs = (crc for (crc,) in struct.iter_unpack("<I", self.elf.data("__version_ext_crcs")))
@@ -156,6 +158,6 @@ def parse_module(data: bytes) -> Module:
         raise InputError("stripped of all symbols, so no kernel can load it; use the vendor's file")
     if not NAME.fullmatch(module.name):
         raise UnsupportedError(f"the module's name, {module.name!r}, is not letters, digits and _")
-    # Read now what other modules will ask of this one, so that damage is laid at its own door.
+    # Parse now what other modules will ask for, so that an error names this file and not theirs.
     _ = module.exports, module.versions, module.crcs
     return module

@@ -37,11 +37,11 @@ class OrcFormat:
     """
 
     call_flags: int
-    # Those of a frame that is found from rbp, and in which rbp is saved.
+    # The bit fields of a frame that is found from rbp, and in which rbp is saved.
     framed_flags: int
 
     def encode(self, depth: int | None) -> bytes:
-        """A state for a depth above rsp, or if negative above rbp; None marks the code's end."""
+        """An ORC entry. A positive depth counts from rsp, a negative from rbp; None ends code."""
         if depth is None:
             return bytes(STATE.size)
         if depth < 0:

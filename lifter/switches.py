@@ -21,7 +21,7 @@ class Switch(NamedTuple):
 
 
 def switches(code: Code) -> dict[Place, Switch]:
-    """By their jumps. A table ends where its pointers do, or where other data is named."""
+    """Each table, by the place of its jump. It ends with its pointers, or at other named data."""
     module, found = code.module, {}
     for insn in code.referring:
         if not x86.is_table_jump(insn.op):

@@ -42,9 +42,9 @@ PARAMETER_MEMBERS = ("arg", "ops")
 LARGEST_MODE = 0o777
 # A constant that is folded into an array's address takes it at most so many times its size away.
 FOLD_FACTOR = 64
-# The ABI aligns an array so, if it has at least that size.
+# The ABI gives this alignment to every array of at least this size.
 ARRAY_ALIGNMENT = 16
-# These take an address as it is. Any other instruction adds something to it.
+# These instructions take an address as it is. Any other instruction adds something to it.
 COPIES = (Mnemonic.MOV, Mnemonic.PUSH)
 TABLE_START = re.compile(r"__start_(\w+)")
 
@@ -149,7 +149,7 @@ class _Analysis:
         return list(filter(self._may_name_one, values))
 
     def _index(self, code: Iterable[Instruction]) -> list[Instruction]:
-        """File the instructions that name a variable, and return all that may."""
+        """Record the instructions that name each variable, and return all that may name one."""
         low, high = self._span.start, self._span.stop
         narrow_low, narrow_high = low % (1 << 32), high % (1 << 32)
         found = [
@@ -165,7 +165,7 @@ class _Analysis:
         return found
 
     def _is_sysctl_field(self, place: int) -> bool:
-        """Is a pointer the variable of a sysctl, or one of its bounds? Only handlers use those."""
+        """Does the pointer at `place` lead to a sysctl's variable, or to one of its bounds?"""
         name, mode, handler, *pointers = self._layouts.sysctl
         return any(
             0 < self._graph.word(start + mode, 2) <= LARGEST_MODE
@@ -223,7 +223,7 @@ class _Analysis:
     def _content_escapes(self, number: int) -> bool:
         """Can a pointer that is stored in this variable get out?"""
         if number not in self._contents:
-            # That is the answer for a variable that is copied into itself, too.
+            # Assume an escape meanwhile, in case the variable is copied into itself.
             self._contents[number] = True
             loads = chain(self._users.get(number, ()), self._folded_into(number, self._indexed))
             self._contents[number] = (
@@ -257,12 +257,12 @@ class _Analysis:
         return is_near and (self._may_be_array(span) or not is_named)
 
     def closed(self) -> list[range]:
-        got_out = set(self._pointers.others)
+        escaped = set(self._pointers.others)
         for op in chain(*self._takers.values()):
             taken = self._taken_by(op)
-            if not got_out.issuperset(taken) and self.escapes(self._fate_of_result(op)):
-                got_out.update(taken)
-        addresses = sorted(got_out)
+            if not escaped.issuperset(taken) and self.escapes(self._fate_of_result(op)):
+                escaped.update(taken)
+        addresses = sorted(escaped)
         opened = self._handed_out | set(map(self._number, addresses))
         sums = self._sums.within(self._span)
         escaping = _Sums((at, op) for at, op in sums if self.escapes(self._fate_of_result(op)))
@@ -332,7 +332,7 @@ class EscapeAnalysis:
         )
 
     def of_module(self, module: Module, calls: Iterable[Place]) -> ClosedModule:
-        """`calls` are those that allocate, and return the pointer."""
+        """Analyse a module. `calls` are its calls of allocators that return a pointer."""
         linker = ModuleLinker(self._kernel, module)
         image = linker.link(self._image.code.graph)
         flow = self._flow.for_module(image.code)

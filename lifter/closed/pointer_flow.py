@@ -1,4 +1,4 @@
-"""Follow a pointer through linked code, to prove that it reaches no other code's hands.
+"""Follow a pointer through linked code, to prove that no other module can get it.
 
 The analysis tracks the registers that may hold the pointer or anything computed from it, across
 branches and direct calls. It errs one way only: whatever it cannot follow counts as an escape.
@@ -32,7 +32,7 @@ from kofferdam.lifter.x86 import mask
 
 # How many calls deep a pointer is followed.
 MAX_DEPTH = 10
-# These may store a pointer while they run, but only where no module finds it.
+# These functions may store a pointer while they run, but only where no module finds it.
 KEEPS_NOTHING = re.compile(
     r"""
       _raw_(spin|read|write)_(try|un)?lock\w* | mutex_(try|un)?lock\w* | (down|up)_(read|write)\w*
@@ -47,7 +47,7 @@ KEEPS_NOTHING = re.compile(
 )
 # These give the page or the frame at an address, by which others can write it.
 TRANSLATES = re.compile(r"vmalloc_to_(page|pfn)|\w+_to_phys|lookup_address\w*")
-# These also return their first argument, and take three.
+# These functions keep no pointer either, but return their first argument.
 RETURNS_FIRST = re.compile(r"_*mem(cpy|move|set)")
 # These take no argument, and some of them keep every register.
 TAKES_NOTHING = re.compile(rf"{x86.FENTRY}|{x86.STATIC_CALL}\w*(resched|preempt_schedule)\w*")
@@ -82,7 +82,7 @@ class _Effect(NamedTuple):
     writes: int
     # The registers that lose their old value whatever happens.
     replaces: int
-    # What it reads goes somewhere other than a register.
+    # What the instruction reads goes somewhere other than a register.
     leaks: bool
 
 
@@ -188,7 +188,7 @@ class PointerFlow:
         if (key := (function, held)) not in self._summaries:
             if not depth:
                 return ESCAPED
-            # That is the answer for a recursive call, too.
+            # Assume an escape meanwhile, in case the function is recursive.
             self._summaries[key] = ESCAPED
             self._summaries[key] = self._follow(function, held, depth - 1)
         return self._summaries[key]

@@ -52,7 +52,7 @@ class Node(NamedTuple, Generic[A]):
     def pass_on(self, before: S, after: S) -> list[tuple[A, S]]:
         """Pair each edge with the state that a forward analysis sends along it."""
         _, _, _, successors, detours = self
-        if not detours and len(successors) == 1:  # most are these
+        if not detours and len(successors) == 1:  # the common case
             return [(successors[0], after)]
         onward = [(to, after) for to in successors]
         return onward + [(to, before) for to in detours] if detours else onward
@@ -133,7 +133,7 @@ class Graph(ABC, Generic[A]):
         onward = self._rejoins.get(following) or (following,)
         if op.mnemonic in CAN_END_FUNCTION and self.name(onward[0]):
             onward = ()
-        if op.flow_control == FlowControl.NEXT and at not in self.listed:  # most are these
+        if op.flow_control == FlowControl.NEXT and at not in self.listed:  # the common case
             return _new(Node, (op, _STAYS, None, onward, ()))
         flow, jumps = self._branch(at, op, target)
         # A jump label can be a nop or a jump, whichever the file holds.

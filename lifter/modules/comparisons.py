@@ -27,7 +27,7 @@ class Copy(NamedTuple):
     """A register that holds the argument plus `bias`, or with no bias a multiple of it."""
 
     bias: int | None = 0
-    # Its upper half is still the caller's.
+    # The register's upper half still holds what the caller passed.
     whole: bool = True
 
 
@@ -40,9 +40,9 @@ _Point = tuple[Place, frozenset[int], bool]
 @dataclass
 class Uses:
     constants: set[int] = field(default_factory=set)
-    # Each is a set of bits that is tested or kept.
+    # The masks that `test` or `and` applies to the argument.
     masks: set[int] = field(default_factory=set)
-    # On some path it selects an element of memory before anything has been compared with it.
+    # On some path, the argument indexes memory before it has been compared with anything.
     unchecked_index: bool = False
     # All 64 bits of the register matter.
     wide: bool = False
@@ -61,7 +61,7 @@ def width(op: Instruction, operand: int = 0) -> int:
 
 
 def immediate(insn: Insn) -> int | None:
-    """The last operand, if it is a number: signed, at the width of the first, a register."""
+    """The constant last operand, read as signed at the width of the first, a register."""
     op = insn.op
     if op.op_count < 2 or op.op_kind(op.op_count - 1) not in IMMEDIATES:
         return None

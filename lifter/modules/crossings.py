@@ -74,7 +74,7 @@ class Entry(NamedTuple):
     pointers: tuple[Pointer, ...]
     slots: int
     ftrace_site: Place | None
-    # It is proved to write nothing but its own frame, and to call nothing outside.
+    # The function is proved to write only its own frame, and to call nothing outside.
     only_reads: bool = False
 
 
@@ -96,7 +96,7 @@ class Lifted:
     entries: tuple[Entry, ...]
     exits: tuple[Exit, ...]
     stores: tuple[NamedStore, ...]
-    # It has jump tables, whose jumps have no gate.
+    # The module has jump tables, whose jumps have no gate.
     has_switches: bool = False
 
 

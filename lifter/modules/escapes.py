@@ -1,4 +1,4 @@
-"""Which of a module's memory can the core get a pointer to?"""
+"""Find which of a module's variables and allocations the core can get a pointer to."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _addresses_taken(code: Code) -> Iterator[Place]:
 
 
 def private_variables(code: Code) -> tuple[Variable, ...]:
-    """Those that are only ever used by name, so that no pointer to them exists."""
+    """The variables that code only uses by name, so that no pointer to them exists."""
     module = code.module
     taken = {place for place in _addresses_taken(code) if not module.is_code(place)}
     sections = {i for i, section in enumerate(module.elf.sections) if section.name in DATA_SECTIONS}
@@ -76,7 +76,7 @@ def _after(op: Instruction, held: Held) -> Held:
 
 
 class Follower:
-    """Follows a new object's address through registers. Once it is only in memory, it is lost."""
+    """Follows a new object's address through registers. It does not follow memory."""
 
     def __init__(
         self, graph: ModuleGraph, entries: Collection[Function], written: Callable[[str], Held]

@@ -15,7 +15,8 @@ from kofferdam.lifter.modules.imports import Providers
 from kofferdam.lifter.modules.returns import Results, Shows, Spot, results_of
 from kofferdam.lifter.modules.signatures import Returns, Signature, signatures
 
-# Whoever is handed one of these must unlock, complete, free or write it, even on an error.
+# A function that is passed one of these structures must unlock, complete, free or write it, even
+# when it fails.
 HANDED_OVER = frozenset(
     {
         *("folio", "page", "buffer_head", "readahead_control", "writeback_control"),
@@ -26,9 +27,9 @@ HANDED_OVER = frozenset(
         *("notifier_block", "netdev_bpf"),
     }
 )
-# Beside one of these, an sk_buff is a request that the caller answers and frees.
+# If a function also takes one of these, its sk_buff is a request that the caller answers and frees.
 NETLINK = frozenset({"nlmsghdr", "netlink_callback", "genl_info", "nfnl_info"})
-# Callers of these carry on after an error, as if the work had been done.
+# Callers of functions with such names go on after an error, as if the work had been done.
 UNDOES = re.compile(
     r"""(^|_)(
       release|close|stop|remove|destroy|free|put|exit|fini|uninit|cleanup|teardown|shutdown|kill
@@ -37,7 +38,7 @@ UNDOES = re.compile(
     )($|[_.])""",
     re.VERBOSE,
 )
-# With no types to go by, these show that a function was handed something.
+# Without BTF, a call of one of these shows that a function was passed a HANDED_OVER object.
 FINISHES = re.compile(
     r"""
       folio_unlock | unlock_(page|buffer) | (folio_end|end_page)_\w+ | \w+_write_end
@@ -63,7 +64,7 @@ def _fails_by_type(results: Results, function: Spot, signature: Signature) -> bo
 
 
 def _fails_by_code(results: Results, function: Spot) -> bool:
-    """A callee's errno proves nothing here: a void function leaves one in rax too."""
+    """Judge a function without BTF. Only its own errno counts: a void one may leave a callee's."""
     outline = results.outline(function)
     if Shows.ERRNO not in outline.shows:
         return False
@@ -72,7 +73,7 @@ def _fails_by_code(results: Results, function: Spot) -> bool:
 
 
 def failing_entries(providers: Providers, lifted: Lifted) -> Iterator[int]:
-    """By their index in `lifted.entries`."""
+    """The indexes in `lifted.entries` of the entries that can be made to fail."""
     kernel, module = providers.kernel, lifted.module
     results, btf = results_of(providers), module_btf(kernel, module)
     sites = set(tables.code_places(kernel, module, tables.FTRACE_SITES))

@@ -23,7 +23,7 @@ class Providers:
     def __init__(
         self, kernel: Kernel, modules: Iterable[Module], core: CoreCode | None = None
     ) -> None:
-        """`core` brings what is already known of the kernel's functions."""
+        """Pass `core` to share its cached analyses of the kernel's functions."""
         self.kernel = kernel
         self.core = core or CoreCode(kernel)
         self._exporters = {name: module for module in modules for name in module.exports}

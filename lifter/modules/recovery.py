@@ -1,7 +1,7 @@
-"""The functions of a module whose local symbols are gone: Ghidra's claims, checked and completed.
+"""Recover the functions of a stripped module, by checking and completing what Ghidra finds.
 
 Nothing that Ghidra says is taken on trust. Its branches and jump tables must be the ones that the
-lifter decodes, and a function of its finding counts only where the code and ORC allow one.
+lifter decodes, and a function that it proposes counts only where the code and ORC allow one.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ class _Recovery:
         )
 
     def _can_start(self, place: Place) -> bool:
-        """Nothing falls into it, and the stack is as a call leaves it."""
+        """Can a function start here? Nothing may fall into it, and its frame must be empty."""
         before = self.before.get(place)
         is_apart = before is None or not self._falls(before) or not self._surely_falls(before)
         return self._is_own(place) and is_apart and self.frames.at(place) in (AT_ENTRY, None)
@@ -129,7 +129,7 @@ class _Recovery:
     def owners(self, starts: set[Place]) -> tuple[dict[Place, Place], set[Place]]:
         """The function that reaches each instruction first, and the places that a second reaches.
 
-        A doubtful way on is taken last, in case the next instruction is another's cold part.
+        An uncertain fall-through is followed last, since it may lead into another's cold part.
         """
         owner = {start: start for start in starts}
         sure, doubtful = (
@@ -172,7 +172,7 @@ class _Recovery:
         yield from self._runs(starts, owner)
 
     def _runs(self, starts: set[Place], owner: Mapping[Place, Place]) -> Iterator[Function]:
-        """Code that nothing reaches goes with what lies before it."""
+        """Make a function of each run of code with one owner. Dead code joins the run before it."""
         names = {function.place: function.name for function in self.code.functions}
         labelled, last = [], None
         for insn in filter(lambda insn: self._is_own(insn.place), self.code.instructions):
@@ -190,7 +190,7 @@ class _Recovery:
                     yield Function(name if first == start else f"{name}.cold", first, size)
 
     def _split(self, body: list[Insn], starts: set[Place]) -> list[list[Insn]]:
-        """A function can lie right after a cold part of its own."""
+        """Split a run in which a function lies right after one of its own cold parts."""
         at = next((i for i, insn in enumerate(body) if i and insn.place in starts), 0)
         return [body[:at], body[at:]] if at else [body]
 
@@ -202,7 +202,7 @@ class _Recovery:
 
 
 def recover_functions(kernel: Kernel, code: Code, claims: Claims) -> list[Function]:
-    """Those that have no symbol, cold parts included."""
+    """The functions and cold parts that have no symbol."""
     recovery = _Recovery(kernel, code)
     recovery.check(claims)
     return list(recovery.functions(claims))

@@ -1,7 +1,7 @@
 """Find the values of an argument that a function refuses before it has done anything.
 
 Every path from the entry is walked, with the values that can take it, until it has an effect or
-returns. Whatever is not understood counts as accepting them, so a doubt never narrows the result.
+returns. Whatever is not understood counts as accepting them, so the result is never too narrow.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class _Values(NamedTuple):
 
 
 class _Flags(NamedTuple):
-    """The flags tell of `argument + bias - number`, or with no bias of `argument & number`."""
+    """The flags were set by `argument + bias - number`, or with no bias by `argument & number`."""
 
     number: int
     bias: int | None

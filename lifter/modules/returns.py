@@ -57,17 +57,19 @@ class Shows(Flag):
     ZERO = auto()
     # A negative errno, in the low 32 bits at least.
     ERRNO = auto()
-    # One in all 64 bits, or an int made that wide: a pointer like this is an ERR_PTR.
+    # An errno in all 64 bits, or a sign-extended int. Such a pointer is an ERR_PTR.
     WIDE_ERRNO = auto()
 
 
 class Outline(NamedTuple):
+    """What one function's own code says about its result."""
+
     returns: bool
     shows: Shows
-    # The functions whose result it hands on, and all that it calls directly.
+    # The callees whose result the function returns, and all of its direct callees.
     passes_on: frozenset[Spot]
     callees: frozenset[Spot]
-    # It tests some value with IS_ERR.
+    # The function tests some value with IS_ERR.
     tests_errors: bool
 
 
@@ -146,7 +148,7 @@ class _Trace(Generic[A]):
         is_elsewhere = op.op0_kind != OpKind.MEMORY and holders.isdisjoint(
             x86.written_registers(op)
         )
-        if is_elsewhere and not x86.is_call(op):  # most are these
+        if is_elsewhere and not x86.is_call(op):  # the common case
             return holders
         return frozenset(source for holder in holders for source in self._sources(at, holder))
 
@@ -304,11 +306,11 @@ class Results:
         return False
 
     def can_return_errno(self, function: Spot) -> bool:
-        """For a function that returns a signed number."""
+        """Can a function whose type is a signed number return a negative errno?"""
         return self._reaches(function, Shows.ERRNO)
 
     def can_return_error_pointer(self, function: Spot) -> bool:
-        """For a function that returns a pointer."""
+        """Can a function whose type is a pointer return an ERR_PTR?"""
         return self._reaches(function, Shows.WIDE_ERRNO)
 
 

@@ -12,7 +12,7 @@ class Returns(Enum):
     VOID = auto()
     SIGNED = auto()
     POINTER = auto()
-    # One that does not fit in rax.
+    # A structure or union that does not fit in rax.
     STRUCTURE = auto()
     # A bool, an enum or an unsigned number.
     OTHER = auto()
@@ -36,7 +36,7 @@ def _returns(result: CType) -> Returns:
 
 
 def signatures(btf: Btf, function: str) -> tuple[Signature, ...]:
-    """One for each function of this name."""
+    """A signature for each function of this name; static functions can share a name."""
     found = []
     for arguments, result, _ in btf.signatures(function):
         targets = (btf.describe(type_.inner) for _, type_ in arguments if type_.kind is Kind.PTR)

@@ -63,7 +63,7 @@ class _Usage:
     written: set[int] = field(default_factory=set)
     address_taken: set[int] = field(default_factory=set)
     saved: set[int] = field(default_factory=set)
-    # For frames whose depth is not fixed: all the slots that it pushes or reserves.
+    # For frames whose depth is not fixed: all the slots that the function pushes or reserves.
     unplaced: int = 0
 
 
@@ -128,7 +128,7 @@ class StackModel:
         return None if None in counts else max(count or 0 for count in counts)
 
     def open_ended(self, function: Function) -> int:
-        """Slots for a function of which neither incoming() nor a prototype tells."""
+        """Slots to copy for a function whose count neither incoming() nor a prototype gives."""
         reached = self._reached(function)
         functions = [target for target in reached if isinstance(target, Function)]
         return max(
@@ -138,7 +138,7 @@ class StackModel:
         )
 
     def _jump_targets(self, function: Function) -> set[Function | Import | None]:
-        """None stands for code outside functions."""
+        """What a function jumps to. None stands for code that belongs to no function."""
         if function not in self._jumps:
             body = self._code.between(function.place, function.size)
             targets = {i.branch_target for i in body if i.references and not x86.is_call(i.op)}

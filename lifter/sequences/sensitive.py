@@ -24,7 +24,7 @@ def _modrm(*regs: int, mods: Iterable[int] = ALL_MODS) -> bytes:
 class Kind(NamedTuple):
     name: str
     pattern: bytes
-    # Neighbours reveal or disturb state, but cannot by themselves switch a key off.
+    # A neighbour is a related instruction that reveals or disturbs state, but cannot undo a key.
     is_neighbour: bool = False
 
 

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     intended: bool
     field: Field
     instruction: str
-    # It is there only once the loader has put an alternative in place.
+    # The sequence is there only once the loader has put an alternative in place.
     alternative: bool
 
 

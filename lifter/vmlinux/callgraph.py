@@ -28,9 +28,9 @@ from kofferdam.support.errors import UnsupportedError
 SYSTEM_CALL = re.compile(r"__x64_sys_(\w+)")
 MOST_SYSTEM_CALLS = 511
 CALL_TABLES = ("sys_call_table", "ia32_sys_call_table", "x32_sys_call_table")
-# The switches that have taken those tables' place.
+# Newer kernels dispatch system calls through a switch in these functions, not through a table.
 DISPATCHERS = ("x64_sys_call", "ia32_sys_call", "x32_sys_call")
-# These list functions, and nothing calls through them.
+# These tables hold the addresses of functions, but nothing calls through them.
 LISTS = (
     ("__start_mcount_loc", "__stop_mcount_loc"),
     ("__start_kprobe_blacklist", "__stop_kprobe_blacklist"),
@@ -40,9 +40,9 @@ RELATIVE_POINTERS = (".pci_fixup",)
 # The kernel patches in calls of these, whatever the type, and of what its alternatives name.
 RETURNS_ZERO = "__static_call_return0"
 PATCHED_IN = re.compile(rf"{RETURNS_ZERO}|__raw_callee_save_\w+")
-# The entry code leads to these, by ways that do not show.
+# The entry code reaches these functions by no branch that can be decoded.
 ENTERED = ("ret_from_fork", "__x64_sys_ni_syscall")
-# The calls of ftrace's callbacks, which it patches.
+# The call instructions that ftrace patches to reach its callbacks.
 TRACER_CALLS = ("ftrace_call", "ftrace_regs_call", "ftrace_graph_call")
 ABSOLUTE = (Register.NONE, Register.RIP)
 THUNKS = ("__x86_indirect", x86.STATIC_CALL, x86.FENTRY, x86.RETURN_THUNK)
@@ -51,10 +51,10 @@ THUNKS = ("__x86_indirect", x86.STATIC_CALL, x86.FENTRY, x86.RETURN_THUNK)
 class Function(NamedTuple):
     start: int
     instructions: int
-    # Just past its ftrace site, or 0.
+    # The address just past the function's ftrace site, or 0 if it has none.
     body: int
     calls: frozenset[int]
-    # What it leaves for by a jump, so that it shares its caller with that.
+    # The targets of the function's tail calls, which share its caller.
     jumps: frozenset[int]
 
 
@@ -71,7 +71,7 @@ class CallGraph:
     # The entry code, which can run in any system call; and what can be called from anywhere.
     entries: frozenset[int]
     patched_in: frozenset[int]
-    # Calls through pointers whose type is known, and all of them.
+    # How many calls through pointers have a known type, and how many there are in all.
     typed_sites: tuple[int, int]
 
     @property
@@ -88,7 +88,7 @@ class CallGraph:
         return () if node in self.dispatchers else function.calls | function.jumps
 
     def reach(self, roots: Iterable[int], known: frozenset[int] = frozenset()) -> set[int]:
-        """All that can run after these, but for `known`, which is such a set too."""
+        """The nodes reachable from `roots`, leaving out `known`, an earlier result of reach()."""
         found = set(roots) - known
         pending = list(found)
         while pending:
@@ -119,7 +119,7 @@ def _data_pointers(kernel: Kernel) -> Iterator[int]:
 
 
 def named_by(op: Instruction) -> int:
-    """An address that it takes, or 0."""
+    """The address that an instruction takes as a constant, or 0."""
     if op.op1_kind in IMMEDIATES:
         return op.immediate(1)
     if op.op0_kind in IMMEDIATES:
@@ -159,7 +159,10 @@ class _Builder:
         return self.flow.types.load(table._replace(offset=address - self.paravirt[0]))
 
     def _through_pointer(self, op: Instruction, state: State) -> int | None:
-        """None for a paravirt call of assembly code. A static call is its trampoline, for now."""
+        """The node that an indirect call leads to; None for a paravirt call of assembly code.
+
+        A static call gives its trampoline's address, which _with_static_calls() resolves later.
+        """
         thunk = self.thunks.get(op.near_branch_target, "")
         if thunk.startswith(x86.STATIC_CALL):
             return op.near_branch_target
@@ -192,7 +195,7 @@ class _Builder:
         return [f._replace(calls=resolved(f.calls), jumps=resolved(f.jumps)) for f in functions]
 
     def _note_addresses(self, body: Sequence[Instruction]) -> None:
-        """Those that one function takes."""
+        """Record the addresses that one function takes."""
         # Only an instruction that is long enough to hold an address can take one.
         long = (op for op in body if op.len > DISTANCE.size and op.flow_control == FlowControl.NEXT)
         named = set(map(named_by, long))
@@ -243,8 +246,9 @@ class _Builder:
         return frozenset(self.numbers[at] for at in self.numbers.keys() & addresses)
 
     def _members(self, taken: frozenset[int]) -> list[frozenset[int]]:
-        """A module can hand the kernel a pointer to any export.
+        """The functions that each type's node stands for.
 
+        Every export counts, since a module can hand the kernel a pointer to it.
         A function that shares its name has no known type, and is listed under each it may have.
         What the paravirt table holds is listed under its slot's type too, since some are cast.
         """

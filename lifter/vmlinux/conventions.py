@@ -7,7 +7,7 @@ from iced_x86 import Decoder, OpKind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.support.errors import UnsupportedError
 
-# The second leaves room for a count of how often interrupts have been disabled.
+# The values of HARDIRQ_OFFSET. The larger leaves room to count how often interrupts were disabled.
 HARDIRQ_OFFSETS = (1 << 16, 1 << 24)
 IMMEDIATES = (OpKind.IMMEDIATE32, OpKind.IMMEDIATE32TO64)
 # and $-2, %rax

@@ -19,7 +19,7 @@ from kofferdam.lifter.vmlinux.kernel_graph import kernel_graph
 CALL_SIZE = 5
 SHORT_REACH = 130
 INT3 = b"\xcc"
-# Relative to the next instruction, or absolute.
+# A call through a variable, whose address is relative to rip or absolute.
 CALL_THROUGH = re.compile(b"\xff(?:\x15|\x14\x25)(?=....)", re.DOTALL)
 IMMEDIATES = frozenset({OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
 LOCKS = re.compile(r"mutex_lock.*|_raw_(spin|read|write)_lock.*|down(_read|_write)?(_killable)?")
@@ -30,10 +30,10 @@ PROOF_LIMIT = 24
 
 
 class Effects(NamedTuple):
-    # It may write somewhere other than through its arguments: it names a variable, follows a
+    # The function may write other than through its arguments: it names a variable, follows a
     # pointer that it loaded, or calls something unknown.
     reaches_further: bool
-    # Every call of it starts by writing or locking a variable of the core.
+    # Every call of the function starts by writing or locking a variable of the core.
     writes_at_once: bool
     uses_stack: bool
     callees: frozenset[int]
@@ -44,7 +44,7 @@ class CoreCode:
         self.kernel = kernel
         self._data = kernel.between("_sdata", "_end")
         self._inert = {address for name in INERT for address in kernel.addresses(name)}
-        # What these hold on disk says nothing about where they lead.
+        # The kernel patches these trampolines, so their bytes do not say where they lead.
         prefixes = (x86.STATIC_CALL, "__x86_indirect")
         self._redirects = {s.address for s in kernel.symbols if s.name.startswith(prefixes)}
         self._effects: dict[int, Effects] = {}
@@ -180,12 +180,12 @@ class CoreCode:
         return found
 
     def writes_only_arguments(self, function: int) -> bool:
-        """Is it proved to write nowhere but where its caller points?"""
+        """Is a function proved to write nowhere but where its caller points?"""
         closure = self._closure(function)
         return closure is not None and not any(e.reaches_further for e in closure)
 
     def ignores_stack(self, function: int) -> bool:
-        """Is it proved to take no stack arguments? For assembly, which has no prototype."""
+        """Is a function proved to take no stack arguments? For assembly, which has no prototype."""
         closure = self._closure(function)
         return closure is not None and not any(e.uses_stack for e in closure)
 

@@ -1,7 +1,7 @@
 """Find vmlinux's stores to a `struct cred`, most of which are inlined.
 
-Nothing rests on these being right. One that is missed faults instead, and what stands in for one
-that is mistaken does just what the instruction did.
+Safety does not depend on the result. A store that is missed faults instead, and the replacement of
+a store that is wrongly listed does just what the instruction did.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.lifter.vmlinux.typeflow import TypeFlow
 
-# Each returns a cred for its caller to fill in.
+# Each of these functions returns a cred for its caller to fill in.
 PREPARERS = ("prepare_creds", "prepare_kernel_cred")
 # These take a reference without get_cred().
 COUNTERS = ("override_creds", "get_task_cred")
@@ -70,7 +70,7 @@ class CredCode:
         return {self.kernel.symbol_at(op.ip).address for op in branches}
 
     def releasers(self) -> set[int]:
-        """The functions that hand a dead cred to RCU: the one for that, and any that inlines it."""
+        """The functions that hand a dead cred to RCU: __put_cred(), and any that inlines it."""
         return self._holding((self.kernel.address(FREE) % (1 << 32)).to_bytes(4, "little"))
 
     def _counts(self, op: Instruction) -> bool:
@@ -85,7 +85,7 @@ class CredCode:
         return Use.OTHER if step is None else Use.GET if step > 0 else Use.PUT
 
     def _gets(self) -> Iterator[tuple[int, Use]]:
-        """The flag is what tells get_cred() from any other count at the start of a structure."""
+        """The stores of get_cred(). Its clearing of `non_rcu` tells it from other counters."""
         for function in self._holding(self._flag.offset.to_bytes(4, "little") + bytes(4)):
             body = list(self.core.instructions(function))
             for at, op in enumerate(body):
@@ -114,7 +114,7 @@ class CredCode:
         return found
 
     def _fillings(self, function: int) -> Iterator[int]:
-        """A register that a callee keeps is taken to hold the result throughout the function."""
+        """One function's stores to a new cred. A callee-saved copy is taken to last throughout."""
         preparers = {address for name in PREPARERS for address in self.kernel.addresses(name)}
         body, kept = list(self.core.instructions(function)), set[int]()
         size, found = self.kernel.field("cred").size, []

@@ -8,7 +8,7 @@ PAGE_SIZE = 4096
 
 
 def pages_of(span: range) -> range:
-    """The numbers of the pages that it touches."""
+    """The numbers of the pages that a range of addresses touches."""
     return range(span.start // PAGE_SIZE, -(-span.stop // PAGE_SIZE))
 
 
@@ -27,6 +27,6 @@ def idle_stack(kernel: Kernel) -> range:
 
 
 def read_mostly(kernel: Kernel) -> range:
-    """The numbers of the pages with nothing busier. The first object that is linked opens them."""
+    """The numbers of the pages that hold only read-mostly data. `system_state` is linked first."""
     start, end = kernel.address("system_state"), kernel.address("_edata")
     return range(-(-start // PAGE_SIZE), -(-end // PAGE_SIZE))

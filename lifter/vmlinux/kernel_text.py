@@ -62,7 +62,7 @@ class KernelText:
 
     @cached_property
     def patched(self) -> frozenset[int]:
-        """A byte of each instruction that the kernel patches, but for those listed apart."""
+        """A byte of each instruction that the kernel patches, except lock prefixes and returns."""
         found = {self._named(*row) for bounds in RELATIVE_SITES for row in self._rows(*bounds)}
         for bounds in ABSOLUTE_SITES:
             rows = self._rows(*bounds)
@@ -126,7 +126,7 @@ class KernelText:
         return {self.base + self._named(*r): self.base + self._named(*r, 4) for r in rows}
 
     def alternatives(self) -> list[Alternative[int]]:
-        """By address, not by offset."""
+        """Each alternative, with addresses in place of offsets."""
         size_at, replacement_size_at = tables.alternative_size_fields(self.kernel)
         found = []
         for at, row in self._rows(
@@ -150,12 +150,12 @@ class KernelText:
         }
 
     def pointers_in(self, op: Instruction) -> list[int]:
-        """Offsets that its constants name, taken as addresses."""
+        """The offsets that an instruction's constants name, if they are taken as addresses."""
         values = (op.immediate(i) for i in range(op.op_count) if op.op_kind(i) in WIDE_IMMEDIATES)
         return [(value - self.base) & IMAGE_MASK for value in values]
 
     def state_at(self, place: Place) -> bytes:
-        """The ORC entry in force."""
+        """The ORC entry that applies at a place."""
         file = self.kernel.vmlinux
         section = file.sections[file.index(tables.ORC_ADDRESSES) or 0]
         row = bisect_right(
@@ -166,14 +166,14 @@ class KernelText:
         return file.data(tables.ORC_STATES)[(row - 1) * STATE.size : row * STATE.size]
 
     def holds_address(self, op: Instruction) -> bool:
-        """Might KASLR change it? A constant that only looks like an address counts too."""
+        """Might KASLR change an instruction? A constant that looks like an address counts too."""
         values = [self.base + offset for offset in self.pointers_in(op)]
         if x86.has_memory_operand(op) and not op.is_ip_rel_memory_operand:
             values.append(op.memory_displacement)
         return any(value & IMAGE_MASK in self._image for value in values)
 
     def _target(self, op: Instruction) -> Target:
-        """What lies outside the image is an import: the return thunk, and per-CPU data."""
+        """What an instruction refers to. The return thunk and per-CPU data become imports."""
         if op.ip in self.returns:
             return Import(x86.RETURN_THUNK)
         address = (self.base + op.memory_displacement) % (1 << 64)

@@ -24,7 +24,7 @@ def _sets_only_constants(body: Sequence[Instruction], register: int) -> bool:
 
 
 class StaticCalls:
-    """It is shown all code, and then asked."""
+    """Pass every function to see() and every pointer in data to lose(), then ask known()."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -34,12 +34,12 @@ class StaticCalls:
         self.lose([export.address for export in kernel.exports.values()])
 
     def lose(self, addresses: Collection[int]) -> None:
-        """A key among these can be set by code that does not name it, as a tracepoint's is."""
+        """Forget the keys at these addresses: code that does not name them can set them."""
         for key in self._targets.keys() & addresses:
             del self._targets[key]
 
     def see(self, body: Sequence[Instruction], named: set[int]) -> None:
-        """A function, and the addresses that it takes."""
+        """Record what a function sets static calls to. `named` has the addresses that it takes."""
         if not (keys := self._targets.keys() & named):
             return
         updates = any(op.near_branch_target in self._update for op in body)
@@ -50,7 +50,7 @@ class StaticCalls:
             self.lose(keys)
 
     def known(self) -> dict[int, set[int]]:
-        """By trampoline: the addresses that it may be set to."""
+        """For each trampoline whose key is still tracked, the addresses that it may be set to."""
         return {
             trampoline: targets
             for key, targets in self._targets.items()

@@ -24,7 +24,7 @@ SMALL_IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
 
 
 class Pointer(NamedTuple):
-    """To this offset in an object of a type."""
+    """A pointer to this offset in an object of this BTF type."""
 
     type: int
     offset: int = 0
@@ -46,7 +46,7 @@ class Types:
         self.shape = cache(self._shape)
 
     def pointer(self, number: int) -> Pointer | None:
-        """What a value of this type is."""
+        """What a value of this type points to; None if it is no pointer."""
         found = self._plain(number)
         return Pointer(self._plain(found.inner).number) if found.kind is Kind.PTR else None
 
@@ -68,7 +68,7 @@ class Types:
             yield 0 if offset else number
 
     def _load(self, place: Pointer) -> Pointer | None:
-        """The members of a union must agree."""
+        """The pointer that a load from `place` gives. The members of a union must agree."""
         found = set(map(self.pointer, self._types_at(*place)))
         return found.pop() if len(found) == 1 else None
 
@@ -79,13 +79,13 @@ class Types:
         return found.name if found.kind in (*AGGREGATES, Kind.FWD) else str(found.size)
 
     def _shape(self, number: int) -> str | None:
-        """A function's type as text, without qualifiers, signs and typedefs. None if it is none."""
+        """A function's type as text, without qualifiers, signs and typedefs; otherwise None."""
         if self._plain(number).kind is not Kind.FUNC_PROTO:
             return None
         return ",".join(map(self._outline, self.btf.parts(number)))
 
     def arguments(self, prototype: int) -> State:
-        """Those after a structure that is passed or returned by value are left out."""
+        """The state at a function's entry, up to any structure passed or returned by value."""
         result, *arguments = self.btf.parts(prototype)
         found: State = {}
         for register, number in zip(x86.ARGUMENTS, arguments, strict=False):
@@ -108,14 +108,14 @@ class TypeFlow:
         self.prototype = cache(self._prototype)
 
     def _prototype(self, function: int) -> int | None:
-        """BTF has no addresses, so it does not tell namesakes apart, and a clone has no type."""
+        """A function's BTF type. None for a clone or a shared name, since BTF has no addresses."""
         symbol = self.kernel.symbol_at(function)
         found = self.kernel.btf.function_types(symbol.name)
         is_sure = symbol.address == function and len(self.kernel.addresses(symbol.name)) == 1
         return found[0] if is_sure and len(found) == 1 else None
 
     def place(self, op: Instruction, state: State) -> Pointer | None:
-        """Where its memory operand is."""
+        """Where an instruction's memory operand points."""
         base = state.get(op.memory_base)
         if base is None or op.memory_index != Register.NONE or x86.is_per_cpu(op):
             return None
@@ -129,7 +129,7 @@ class TypeFlow:
         return place and self.types.load(place)
 
     def _result(self, op: Instruction, state: State) -> Pointer | None:
-        """What it puts in its first operand."""
+        """The pointer that an instruction puts in its first operand."""
         if op.mnemonic == Mnemonic.LEA:
             return self.place(op, state)
         if op.mnemonic == Mnemonic.MOV:
