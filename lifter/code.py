@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -18,7 +19,7 @@ from kofferdam.support.errors import UnsupportedError
 
 PREFIX_SYMBOLS = ("__pfx_", "__cfi_")
 FUNCTIONLESS = (tables.REPLACEMENTS, tables.BOOT_TESTS, tables.STATIC_CALL_TRAMPOLINES)
-# Builds a named tuple in half the time that its class takes. A module can need millions.
+# This builds a named tuple in half the time that its class takes. A module can need millions.
 _new = tuple.__new__
 
 
@@ -113,7 +114,7 @@ def _references(
 ) -> tuple[Reference, ...]:
     layout = decoder.get_constant_offsets(op)
     branch = x86.is_direct_branch(op)
-    if branch and not relocations:  # most are these
+    if branch and not relocations:  # the common case
         target = _new(Place, (place.section, x86.signed(op.near_branch_target)))
         field = op.ip + layout.immediate_offset
         return (_new(Reference, (Role.BRANCH, field, layout.immediate_size, target)),)
@@ -180,16 +181,21 @@ class Code:
 
     @cached_property
     def named_data(self) -> frozenset[Target]:
-        """Where an instruction, a pointer in data or a symbol says that something starts."""
+        """Every address that an instruction, a pointer in data or a symbol refers to."""
         module = self.module
         found = {r.target for insn in self.referring for r in insn.references}
         found.update(Place(symbol.section, symbol.value) for symbol in module.elf.symbols)
         loaded = (i for i in module.elf.relocations if not module.elf.sections[i].is_code)
         return frozenset(found.union(*(module.references(i).values() for i in loaded)))
 
+    def at(self, place: Place) -> Insn | None:
+        """The instruction that starts at a place, if one does."""
+        row = bisect_left(self._places, place)
+        is_found = row < len(self._places) and self._places[row] == place
+        return self.instructions[row] if is_found else None
+
     def is_boundary(self, place: Place) -> bool:
-        at = bisect_left(self._places, place)
-        return at < len(self._places) and self._places[at] == place
+        return self.at(place) is not None
 
     def between(self, start: Place, size: int) -> tuple[Insn, ...]:
         first, end = bisect_left(self._places, start), bisect_left(self._places, start.plus(size))
@@ -254,13 +260,23 @@ def _is_overridden(code: Code, body: list[Insn]) -> bool:
 
 
 def decode_bare(module: Module) -> Code:
-    """With the functions that have symbols, whether or not they cover it."""
+    """Decode a module, without checking that its function symbols cover its code."""
     sections = [i for i, section in enumerate(module.elf.sections) if section.is_code]
     instructions = tuple(insn for i in sections for insn in decode_section(module, i))
     return Code(module, instructions, _functions(module))
 
 
+def decode_leniently(module: Module) -> Code:
+    """Like decode_bare(), but each section is decoded only as far as it can be."""
+    instructions: list[Insn] = []
+    for index, section in enumerate(module.elf.sections):
+        with suppress(Refusal):
+            instructions.extend(decode_section(module, index) if section.is_code else ())
+    return Code(module, tuple(instructions), _functions(module))
+
+
 def decode_module(module: Module) -> Code:
+    """Decode a module, and refuse it if some of its code belongs to no function."""
     code = decode_bare(module)
     for function in code.functions:
         if not code.is_boundary(function.place):

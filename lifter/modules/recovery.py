@@ -1,7 +1,7 @@
-"""The functions of a module whose local symbols are gone: Ghidra's claims, checked and completed.
+"""Recover the functions of a stripped module, by checking and completing what Ghidra finds.
 
 Nothing that Ghidra says is taken on trust. Its branches and jump tables must be the ones that the
-lifter decodes, and a function of its finding counts only where the code and ORC allow one.
+lifter decodes, and a function that it proposes counts only where the code and ORC allow one.
 """
 
 from __future__ import annotations
@@ -11,22 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Mnemonic
+from iced_x86 import Mnemonic
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import FUNCTIONLESS, Cause, Code, Function, Insn, Role
+from kofferdam.lifter.flow.module_graph import side_edges
 from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, module_frames
 from kofferdam.lifter.switches import switches
 
-ENDS = frozenset(
-    {FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN}
-)
-FILLERS = (Mnemonic.NOP, Mnemonic.INT3)
 AT_ENTRY = Frame(from_rsp=True, depth=RETURN_ADDRESS)
-# Tables whose entries lead from their first field to their second.
-DETOURS = (tables.JUMP_LABELS, "__ex_table")
 
 
 class Claims(NamedTuple):
@@ -65,13 +60,11 @@ class _Recovery:
                 yield insn.place, target
         for place, switch in self.switches.items():
             yield from ((place, case) for case in switch.cases)
-        for table in DETOURS:
-            for entry in tables.entries(self.kernel, self.module, table):
-                source, target = entry.fields.get(0), entry.fields.get(4)
-                if isinstance(source, Place) and isinstance(target, Place):
-                    yield source, target
-        for original, replacement, size in tables.alternatives(self.kernel, self.module):
-            yield from ((original, insn.place) for insn in self.code.between(replacement, size))
+        side = side_edges(self.kernel, self.module)
+        yield from (*side.labels.items(), *side.fixups.items())
+        for original, _, first, end in side.alternatives:
+            replacement = self.code.between(first, end.offset - first.offset)
+            yield from ((original, insn.place) for insn in replacement)
 
     def check(self, claims: Claims) -> None:
         for place, target in claims.branches:
@@ -100,13 +93,13 @@ class _Recovery:
         )
 
     def _can_start(self, place: Place) -> bool:
-        """Nothing falls into it, and the stack is as a call leaves it."""
+        """Can a function start here? Nothing may fall into it, and its frame must be empty."""
         before = self.before.get(place)
         is_apart = before is None or not self._falls(before) or not self._surely_falls(before)
         return self._is_own(place) and is_apart and self.frames.at(place) in (AT_ENTRY, None)
 
     def _falls(self, insn: Insn) -> bool:
-        return insn.op.flow_control not in ENDS and insn.op.mnemonic != Mnemonic.INT3
+        return insn.op.flow_control not in x86.ENDS and insn.op.mnemonic != Mnemonic.INT3
 
     def _surely_falls(self, insn: Insn) -> bool:
         """A callee may never return, a ud2 may be a BUG, and a nop may be padding."""
@@ -136,7 +129,7 @@ class _Recovery:
     def owners(self, starts: set[Place]) -> tuple[dict[Place, Place], set[Place]]:
         """The function that reaches each instruction first, and the places that a second reaches.
 
-        A doubtful way on is taken last, in case the next instruction is another's cold part.
+        An uncertain fall-through is followed last, since it may lead into another's cold part.
         """
         owner = {start: start for start in starts}
         sure, doubtful = (
@@ -173,13 +166,13 @@ class _Recovery:
             p for p in self.at.keys() - owner.keys() if self._is_padded(p) and self.frames.at(p)
         }
         # The padding in front of a function looks like one too.
-        more = {p for p in more if p in self.at and self.at[p].op.mnemonic not in FILLERS}
+        more = {p for p in more if p in self.at and self.at[p].op.mnemonic not in x86.PADDING}
         if more := set(filter(self._can_start, more - starts)):
             owner, _ = self.owners(starts := starts | more)
         yield from self._runs(starts, owner)
 
     def _runs(self, starts: set[Place], owner: Mapping[Place, Place]) -> Iterator[Function]:
-        """Code that nothing reaches goes with what lies before it."""
+        """Make a function of each run of code with one owner. Dead code joins the run before it."""
         names = {function.place: function.name for function in self.code.functions}
         labelled, last = [], None
         for insn in filter(lambda insn: self._is_own(insn.place), self.code.instructions):
@@ -197,7 +190,7 @@ class _Recovery:
                     yield Function(name if first == start else f"{name}.cold", first, size)
 
     def _split(self, body: list[Insn], starts: set[Place]) -> list[list[Insn]]:
-        """A function can lie right after a cold part of its own."""
+        """Split a run in which a function lies right after one of its own cold parts."""
         at = next((i for i, insn in enumerate(body) if i and insn.place in starts), 0)
         return [body[:at], body[at:]] if at else [body]
 
@@ -209,7 +202,7 @@ class _Recovery:
 
 
 def recover_functions(kernel: Kernel, code: Code, claims: Claims) -> list[Function]:
-    """Those that have no symbol, cold parts included."""
+    """The functions and cold parts that have no symbol."""
     recovery = _Recovery(kernel, code)
     recovery.check(claims)
     return list(recovery.functions(claims))

@@ -16,20 +16,21 @@ from typing import NamedTuple
 from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, Register
 
 from kofferdam.kallsyms.kernel import Kernel
-from kofferdam.lifter import x86
+from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import PREFIX_SYMBOLS
-from kofferdam.lifter.vmlinux.core import IMMEDIATES, INT3, LONGEST_INSTRUCTION
-from kofferdam.lifter.vmlinux.kernel_text import KernelText
+from kofferdam.lifter.vmlinux.core import IMMEDIATES, INT3
+from kofferdam.lifter.vmlinux.kernel_graph import kernel_graph
+from kofferdam.lifter.vmlinux.kernel_text import DISTANCE
 from kofferdam.lifter.vmlinux.static_calls import StaticCalls
-from kofferdam.lifter.vmlinux.typeflow import ENDS, Pointer, State, TypeFlow
+from kofferdam.lifter.vmlinux.typeflow import Pointer, State, TypeFlow
 from kofferdam.support.errors import UnsupportedError
 
 SYSTEM_CALL = re.compile(r"__x64_sys_(\w+)")
 MOST_SYSTEM_CALLS = 511
 CALL_TABLES = ("sys_call_table", "ia32_sys_call_table", "x32_sys_call_table")
-# The switches that have taken those tables' place.
+# Newer kernels dispatch system calls through a switch in these functions, not through a table.
 DISPATCHERS = ("x64_sys_call", "ia32_sys_call", "x32_sys_call")
-# These list functions, and nothing calls through them.
+# These tables hold the addresses of functions, but nothing calls through them.
 LISTS = (
     ("__start_mcount_loc", "__stop_mcount_loc"),
     ("__start_kprobe_blacklist", "__stop_kprobe_blacklist"),
@@ -39,22 +40,21 @@ RELATIVE_POINTERS = (".pci_fixup",)
 # The kernel patches in calls of these, whatever the type, and of what its alternatives name.
 RETURNS_ZERO = "__static_call_return0"
 PATCHED_IN = re.compile(rf"{RETURNS_ZERO}|__raw_callee_save_\w+")
-# The entry code leads to these, by ways that do not show.
+# The entry code reaches these functions by no branch that can be decoded.
 ENTERED = ("ret_from_fork", "__x64_sys_ni_syscall")
-# The calls of ftrace's callbacks, which it patches.
+# The call instructions that ftrace patches to reach its callbacks.
 TRACER_CALLS = ("ftrace_call", "ftrace_regs_call", "ftrace_graph_call")
 ABSOLUTE = (Register.NONE, Register.RIP)
-ALTERNATIVES = ".altinstr_replacement"
 THUNKS = ("__x86_indirect", x86.STATIC_CALL, x86.FENTRY, x86.RETURN_THUNK)
 
 
 class Function(NamedTuple):
     start: int
     instructions: int
-    # Just past its ftrace site, or 0.
+    # The address just past the function's ftrace site, or 0 if it has none.
     body: int
     calls: frozenset[int]
-    # What it leaves for by a jump, so that it shares its caller with that.
+    # The targets of the function's tail calls, which share its caller.
     jumps: frozenset[int]
 
 
@@ -71,7 +71,7 @@ class CallGraph:
     # The entry code, which can run in any system call; and what can be called from anywhere.
     entries: frozenset[int]
     patched_in: frozenset[int]
-    # Calls through pointers whose type is known, and all of them.
+    # How many calls through pointers have a known type, and how many there are in all.
     typed_sites: tuple[int, int]
 
     @property
@@ -88,7 +88,7 @@ class CallGraph:
         return () if node in self.dispatchers else function.calls | function.jumps
 
     def reach(self, roots: Iterable[int], known: frozenset[int] = frozenset()) -> set[int]:
-        """All that can run after these, but for `known`, which is such a set too."""
+        """The nodes reachable from `roots`, leaving out `known`, an earlier result of reach()."""
         found = set(roots) - known
         pending = list(found)
         while pending:
@@ -119,7 +119,7 @@ def _data_pointers(kernel: Kernel) -> Iterator[int]:
 
 
 def named_by(op: Instruction) -> int:
-    """An address that it takes, or 0."""
+    """The address that an instruction takes as a constant, or 0."""
     if op.op1_kind in IMMEDIATES:
         return op.immediate(1)
     if op.op0_kind in IMMEDIATES:
@@ -129,7 +129,8 @@ def named_by(op: Instruction) -> int:
 
 class _Builder:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.flow, self.labels = kernel, TypeFlow(kernel), KernelText(kernel).labels
+        graph = kernel_graph(kernel)
+        self.kernel, self.flow, self.labels = kernel, TypeFlow(kernel, graph), graph.side.labels
         named = [s for s in kernel.symbols if s.address in kernel.text]
         self.starts = sorted({s.address for s in named if not s.name.startswith(PREFIX_SYMBOLS)})
         self.numbers = {start: number for number, start in enumerate(self.starts)}
@@ -143,7 +144,7 @@ class _Builder:
 
     def decode(self, start: int) -> list[Instruction]:
         code = self.kernel.read(start, self.kernel.end_of(start) - start)
-        return list(Decoder(64, code[: len(code.rstrip(INT3)) + LONGEST_INSTRUCTION], ip=start))
+        return list(Decoder(64, code[: len(code.rstrip(INT3)) + x86.LONGEST_INSTRUCTION], ip=start))
 
     def node(self, prototype: int | None) -> int:
         shape = self.flow.types.shape(prototype) if prototype else None
@@ -158,7 +159,10 @@ class _Builder:
         return self.flow.types.load(table._replace(offset=address - self.paravirt[0]))
 
     def _through_pointer(self, op: Instruction, state: State) -> int | None:
-        """None for a paravirt call of assembly code. A static call is its trampoline, for now."""
+        """The node that an indirect call leads to; None for a paravirt call of assembly code.
+
+        A static call gives its trampoline's address, which _with_static_calls() resolves later.
+        """
         thunk = self.thunks.get(op.near_branch_target, "")
         if thunk.startswith(x86.STATIC_CALL):
             return op.near_branch_target
@@ -191,28 +195,28 @@ class _Builder:
         return [f._replace(calls=resolved(f.calls), jumps=resolved(f.jumps)) for f in functions]
 
     def _note_addresses(self, body: Sequence[Instruction]) -> None:
-        """Those that one function takes."""
-        named = {named_by(op) for op in body if op.flow_control == FlowControl.NEXT}
+        """Record the addresses that one function takes."""
+        # Only an instruction that is long enough to hold an address can take one.
+        long = (op for op in body if op.len > DISTANCE.size and op.flow_control == FlowControl.NEXT)
+        named = set(map(named_by, long))
         self.taken |= named
         self.static_calls.see(body, named)
 
     def _states(self, body: list[Instruction], parts: Iterable[int]) -> dict[int, State]:
         cold = (self.starts[n] for n in parts if n < self.any)
         cold = (start for start in cold if ".cold" in self.kernel.symbol_at(start).name)
-        return self.flow.states([*body, *(op for s in cold for op in self.decode(s))], self.labels)
+        return self.flow.states([*body, *(op for s in cold for op in self.decode(s))])
 
     def function(self, number: int) -> Function:
         start = self.starts[number]
         body = [] if start in self.thunks else self.decode(start)
         calls: set[int] = set()
         jumps: set[int] = set()
-        indirect, after_site = [], 0
+        indirect, after_site, labels = [], 0, self.labels
         self._note_addresses(body)
-        for op in body:
-            if op.flow_control == FlowControl.NEXT:
-                target = self.labels.get(op.ip, 0)
-            else:
-                target = op.near_branch_target
+        for op in [op for op in body if op.flow_control != FlowControl.NEXT or op.ip in labels]:
+            is_label = op.flow_control == FlowControl.NEXT
+            target = labels[op.ip] if is_label else op.near_branch_target
             thunk = self.thunks.get(target)
             if thunk == x86.FENTRY and op.ip - start <= len(x86.ENDBR64):
                 after_site = op.next_ip
@@ -229,7 +233,12 @@ class _Builder:
                 self.sites.append(node)
         real = [op for op in body if op.mnemonic not in x86.PADDING]
         # Assembly runs on from one symbol to the next.
-        if real and not after_site and real[-1].flow_control not in ENDS and number + 1 < self.any:
+        if (
+            real
+            and not after_site
+            and real[-1].flow_control not in x86.ENDS
+            and number + 1 < self.any
+        ):
             jumps |= {number + 1} if real[-1].next_ip == self.starts[number + 1] else set()
         return Function(start, len(real), after_site, frozenset(calls), frozenset(jumps))
 
@@ -237,8 +246,9 @@ class _Builder:
         return frozenset(self.numbers[at] for at in self.numbers.keys() & addresses)
 
     def _members(self, taken: frozenset[int]) -> list[frozenset[int]]:
-        """A module can hand the kernel a pointer to any export.
+        """The functions that each type's node stands for.
 
+        Every export counts, since a module can hand the kernel a pointer to it.
         A function that shares its name has no known type, and is listed under each it may have.
         What the paravirt table holds is listed under its slot's type too, since some are cast.
         """
@@ -280,7 +290,7 @@ class _Builder:
                 code = list(Decoder(64, section.data, ip=section.address))
                 for _, body in groupby(code, lambda op: kernel.symbol_at(op.ip).address):
                     self._note_addresses(list(body))
-                if section.name == ALTERNATIVES:
+                if section.name == tables.REPLACEMENTS:
                     patched_in.update(op.near_branch_target for op in code)
         entry = kernel.between("__entry_text_start", "__entry_text_end")
         pointers = set(_data_pointers(kernel))

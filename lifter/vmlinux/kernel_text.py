@@ -16,12 +16,13 @@ from iced_x86 import Decoder, Instruction, OpKind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables, x86
 from kofferdam.lifter.code import Insn, Reference, Role
+from kofferdam.lifter.flow.graph import Alternative
 from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.orc import STATE
 
 TEXT = 0
 PER_CPU = "gdt_page"
-DISTANCE = struct.Struct("<i")
+DISTANCE, DISTANCES = struct.Struct("<i"), struct.Struct("<ii")
 # The low bits that a virtual and a physical address in the image share.
 IMAGE_MASK = 0x7FFFFFFF
 WIDE_IMMEDIATES = frozenset({OpKind.IMMEDIATE32, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
@@ -61,7 +62,7 @@ class KernelText:
 
     @cached_property
     def patched(self) -> frozenset[int]:
-        """A byte of each instruction that the kernel patches, but for those listed apart."""
+        """A byte of each instruction that the kernel patches, except lock prefixes and returns."""
         found = {self._named(*row) for bounds in RELATIVE_SITES for row in self._rows(*bounds)}
         for bounds in ABSOLUTE_SITES:
             rows = self._rows(*bounds)
@@ -90,7 +91,9 @@ class KernelText:
         # Some kernels name a function to handle the fault, where others have a number.
         handler = self.kernel.btf.field("exception_table_entry", "handler")
         offsets = (0, 4, handler.offset) if handler else (0, 4)
-        for address, row in self._rows("__start___ex_table", "__stop___ex_table", "__ex_table"):
+        for address, row in self._rows(
+            "__start___ex_table", "__stop___ex_table", tables.EXCEPTIONS
+        ):
             places = [Place(TEXT, self._named(address, row, at)) for at in offsets]
             found[places[0]] = tables.Entry(row, dict(zip(offsets, places, strict=True)))
         return found
@@ -122,6 +125,20 @@ class KernelText:
         rows = self._rows(*JUMP_LABELS)
         return {self.base + self._named(*r): self.base + self._named(*r, 4) for r in rows}
 
+    def alternatives(self) -> list[Alternative[int]]:
+        """Each alternative, with addresses in place of offsets."""
+        size_at, replacement_size_at = tables.alternative_size_fields(self.kernel)
+        found = []
+        for at, row in self._rows(
+            "__alt_instructions", "__alt_instructions_end", tables.ALTERNATIVES
+        ):
+            to_start, to_first = DISTANCES.unpack_from(row)
+            start, first = at + to_start, at + tables.DESTINATION + to_first
+            found.append(
+                Alternative(start, start + row[size_at], first, first + row[replacement_size_at])
+            )
+        return found
+
     @cached_property
     def settled_labels(self) -> dict[int, int]:
         """The jump labels whose key cannot change after boot, with their targets."""
@@ -133,12 +150,12 @@ class KernelText:
         }
 
     def pointers_in(self, op: Instruction) -> list[int]:
-        """Offsets that its constants name, taken as addresses."""
+        """The offsets that an instruction's constants name, if they are taken as addresses."""
         values = (op.immediate(i) for i in range(op.op_count) if op.op_kind(i) in WIDE_IMMEDIATES)
         return [(value - self.base) & IMAGE_MASK for value in values]
 
     def state_at(self, place: Place) -> bytes:
-        """The ORC entry in force."""
+        """The ORC entry that applies at a place."""
         file = self.kernel.vmlinux
         section = file.sections[file.index(tables.ORC_ADDRESSES) or 0]
         row = bisect_right(
@@ -149,14 +166,14 @@ class KernelText:
         return file.data(tables.ORC_STATES)[(row - 1) * STATE.size : row * STATE.size]
 
     def holds_address(self, op: Instruction) -> bool:
-        """Might KASLR change it? A constant that only looks like an address counts too."""
+        """Might KASLR change an instruction? A constant that looks like an address counts too."""
         values = [self.base + offset for offset in self.pointers_in(op)]
         if x86.has_memory_operand(op) and not op.is_ip_rel_memory_operand:
             values.append(op.memory_displacement)
         return any(value & IMAGE_MASK in self._image for value in values)
 
     def _target(self, op: Instruction) -> Target:
-        """What lies outside the image is an import: the return thunk, and per-CPU data."""
+        """What an instruction refers to. The return thunk and per-CPU data become imports."""
         if op.ip in self.returns:
             return Import(x86.RETURN_THUNK)
         address = (self.base + op.memory_displacement) % (1 << 64)

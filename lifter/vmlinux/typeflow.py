@@ -7,29 +7,24 @@ known. Only a cast to an unrelated structure can make an answer wrong.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
+from iced_x86 import Instruction, Mnemonic, OpKind, Register
 
 from kofferdam.kallsyms.btf import AGGREGATES, POINTER_SIZE, Btf, Kind
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
+from kofferdam.lifter.flow.dataflow import solve
+from kofferdam.lifter.flow.graph import Flow
+from kofferdam.lifter.flow.linked_graph import LinkedGraph
 
-ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
-ENDS = frozenset(
-    {
-        FlowControl.UNCONDITIONAL_BRANCH,
-        FlowControl.INDIRECT_BRANCH,
-        FlowControl.RETURN,
-    }
-)
 SMALL_IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
 
 
 class Pointer(NamedTuple):
-    """To this offset in an object of a type."""
+    """A pointer to this offset in an object of this BTF type."""
 
     type: int
     offset: int = 0
@@ -38,15 +33,20 @@ class Pointer(NamedTuple):
 State = dict[int, Pointer]
 
 
+def _agreed(first: State, second: State) -> State:
+    return dict(first.items() & second.items())
+
+
 class Types:
     def __init__(self, btf: Btf) -> None:
         self.btf = btf
         self._plain = cache(lambda number: btf.describe(btf.resolved(number)))
+        self._members = cache(lambda number: [member for _, member in btf.members(number)])
         self.load = cache(self._load)
         self.shape = cache(self._shape)
 
     def pointer(self, number: int) -> Pointer | None:
-        """What a value of this type is."""
+        """What a value of this type points to; None if it is no pointer."""
         found = self._plain(number)
         return Pointer(self._plain(found.inner).number) if found.kind is Kind.PTR else None
 
@@ -59,7 +59,7 @@ class Types:
         if not 0 <= offset < found.size:
             return
         if found.kind in AGGREGATES:
-            for _, member in self.btf.members(found.number):
+            for member in self._members(found.number):
                 if 0 <= offset - member.offset < member.size:
                     yield from self._types_at(member.type, offset - member.offset)
         elif found.kind is Kind.ARRAY:
@@ -68,7 +68,7 @@ class Types:
             yield 0 if offset else number
 
     def _load(self, place: Pointer) -> Pointer | None:
-        """The members of a union must agree."""
+        """The pointer that a load from `place` gives. The members of a union must agree."""
         found = set(map(self.pointer, self._types_at(*place)))
         return found.pop() if len(found) == 1 else None
 
@@ -79,16 +79,16 @@ class Types:
         return found.name if found.kind in (*AGGREGATES, Kind.FWD) else str(found.size)
 
     def _shape(self, number: int) -> str | None:
-        """A function's type as text, without qualifiers, signs and typedefs. None if it is none."""
+        """A function's type as text, without qualifiers, signs and typedefs; otherwise None."""
         if self._plain(number).kind is not Kind.FUNC_PROTO:
             return None
         return ",".join(map(self._outline, self.btf.parts(number)))
 
     def arguments(self, prototype: int) -> State:
-        """Those after a structure that is passed or returned by value are left out."""
+        """The state at a function's entry, up to any structure passed or returned by value."""
         result, *arguments = self.btf.parts(prototype)
         found: State = {}
-        for register, number in zip(ARGUMENTS, arguments, strict=False):
+        for register, number in zip(x86.ARGUMENTS, arguments, strict=False):
             if max(self._plain(result).size, self._plain(number).size) > POINTER_SIZE:
                 break
             if value := self.pointer(number):
@@ -97,8 +97,8 @@ class Types:
 
 
 class TypeFlow:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.types = kernel, Types(kernel.btf)
+    def __init__(self, kernel: Kernel, graph: LinkedGraph) -> None:
+        self.kernel, self.graph, self.types = kernel, graph, Types(kernel.btf)
         self._fentry = kernel.addresses(x86.FENTRY)
         hot = kernel.btf.field("pcpu_hot", "current_task")
         self._current = {
@@ -108,14 +108,14 @@ class TypeFlow:
         self.prototype = cache(self._prototype)
 
     def _prototype(self, function: int) -> int | None:
-        """BTF has no addresses, so it does not tell namesakes apart, and a clone has no type."""
+        """A function's BTF type. None for a clone or a shared name, since BTF has no addresses."""
         symbol = self.kernel.symbol_at(function)
         found = self.kernel.btf.function_types(symbol.name)
         is_sure = symbol.address == function and len(self.kernel.addresses(symbol.name)) == 1
         return found[0] if is_sure and len(found) == 1 else None
 
     def place(self, op: Instruction, state: State) -> Pointer | None:
-        """Where its memory operand is."""
+        """Where an instruction's memory operand points."""
         base = state.get(op.memory_base)
         if base is None or op.memory_index != Register.NONE or x86.is_per_cpu(op):
             return None
@@ -129,7 +129,7 @@ class TypeFlow:
         return place and self.types.load(place)
 
     def _result(self, op: Instruction, state: State) -> Pointer | None:
-        """What it puts in its first operand."""
+        """The pointer that an instruction puts in its first operand."""
         if op.mnemonic == Mnemonic.LEA:
             return self.place(op, state)
         if op.mnemonic == Mnemonic.MOV:
@@ -146,7 +146,11 @@ class TypeFlow:
             written = x86.written_registers(op)
             if not written:
                 return state
-            into, value = op.op0_register, self._result(op, state)
+            into = op.op0_register
+            # With nothing known, only a load of `current` can give a type.
+            value = self._result(op, state) if state or op.segment_prefix else None
+            if not value and written.isdisjoint(state):
+                return state
             after = {r: known for r, known in state.items() if r not in written}
             return after | {into: value} if value and into in written else after
         if op.near_branch_target in self._fentry:
@@ -156,36 +160,29 @@ class TypeFlow:
         value = self.types.pointer(self.kernel.btf.parts(callee)[0]) if callee else None
         return after | {Register.RAX: value} if value else after
 
-    def states(
-        self, body: Sequence[Instruction], labels: Mapping[int, int] | None = None
-    ) -> dict[int, State]:
-        """Before each instruction of a function, which comes first, and of its cold parts.
+    def states(self, body: Sequence[Instruction]) -> dict[int, State]:
+        """The state before each instruction. `body` is a function, and then its cold parts.
 
-        `labels` has the places that can become jumps, with their targets. Whatever is reached in a
-        way that does not show, such as a fix-up, starts with nothing known.
+        Code that no edge leads to starts with nothing known.
         """
-        ops = {op.ip: op for op in body}
-        prototype = self.prototype(body[0].ip)
-        found: dict[int, State] = {}
-        for start in (op for op in body if op.ip not in found):
-            if start is not body[0] and start.mnemonic in x86.PADDING:
-                continue
-            known = self.types.arguments(prototype) if prototype and start is body[0] else {}
-            pending = [(start.ip, known)]
-            while pending:
-                address, state = pending.pop()
-                if address not in ops:
-                    continue
-                if (before := found.get(address)) is not None:
-                    state = dict(before.items() & state.items())
-                    if len(state) == len(before):
-                        continue
-                found[address], op = state, ops[address]
-                state = self._step(op, state)
-                if labels and address in labels:
-                    pending.append((labels[address], state))
-                if x86.is_direct_branch(op) and not op.is_call_near:
-                    pending.append((op.near_branch_target, state))
-                if op.flow_control not in ENDS and op.mnemonic != Mnemonic.INT3:
-                    pending.append((op.next_ip, state))
+        graph, text, first = self.graph, self.kernel.text, body[0].ip
+        nodes = {op.ip: graph.node_of(op) for op in body}
+
+        def step(at: int, state: State) -> list[tuple[int, State]]:
+            # Outside the text lie replacements, and the tests of CPU features that run at boot.
+            node = nodes.get(at) or (None if at in text else graph.node(at))
+            if node is None:
+                return []
+            after = self._step(node.op, state)
+            onward = node.pass_on(state, after)
+            if node.target == first and node.flow is Flow.TAIL_CALL:
+                onward.append((first, after))
+            return onward
+
+        prototype = self.prototype(first)
+        arguments = self.types.arguments(prototype) if prototype else {}
+        found = solve([(first, arguments)], step, _agreed)
+        for op in body:
+            if op.ip not in found and op.mnemonic not in x86.PADDING:
+                solve([(op.ip, {})], step, _agreed, found)
         return found
