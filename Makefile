@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# tests/conftest.py orders the work for xdist.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 C_SOURCES = $(shell find gatekeeper-kmod fixtures validation tests -name '*.[ch]')
 
 .PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
-.PHONY: stacks benchmark scale lock clean
+.PHONY: stacks benchmark scale slow lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -33,14 +34,18 @@ test: lint test-tools  ## all that CI runs
 quick: lint test-tools  ## the tests that boot nothing
 	$(PYTEST) -m 'not guest and not bochs and not boots and not wide and not deployment'
 
+TIERS ?= bochs fuzz sweep benchmark scale matrix soak stacks deployment boots
+slow: setup  ## each of TIERS in turn, with a summary; RESUME=1 skips those that have passed
+	@$(BIN)/python -m tools.slow $(if $(RESUME),--resume) $(TIERS)
+
 bochs: setup  ## gates and keys under IBT; run it after changing either
 	$(BIN)/pytest -m bochs
 
-# Shared guests last for a whole run of pytest, and these tests need their memory.
-CROWDED := tests/guest/compartments/test_tenants.py
+# The tests in this file need the memory of the shared guests, so they get a run of their own.
+CROWDED := tests/guest/compartments/test_virtual_keys.py
 boots: setup  ## five boots of each kernel under the witness, and the other slow guest tests
-	$(PYTEST) -m boots -rP --ignore $(CROWDED)
-	$(PYTEST) -m boots -rP $(CROWDED)
+	$(PYTEST) -m boots -rP --ignore $(CROWDED); first=$$?; \
+		$(PYTEST) -m boots -rP $(CROWDED) && exit $$first
 
 soak: setup  ## twelve modules for ten minutes under memory pressure, a hundred reloads, stress-ng twice
 	$(PYTEST) -m soak -rP

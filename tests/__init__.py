@@ -1,1 +1,5 @@
-"""All tests. docs/development.md says which `make` target runs which."""
+"""All tests. development.md in docs/ says which `make` target runs which."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.harness")

@@ -2,7 +2,8 @@
 
 import gc
 import os
-from contextlib import ExitStack, suppress
+from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -10,47 +11,46 @@ from kofferdam.inputs.kernel_file import load_kernel
 from kofferdam.inputs.tree import ModuleTree
 from kofferdam.pipeline.stages import GC_THRESHOLD
 from kofferdam.rewriter.monitor.build import WERROR_VARIABLE
-from kofferdam.support.errors import KofferdamError
 from kofferdam.validation.guests.machine import Mode
-from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
-from tests.harness import support_table
-from tests.harness.support import (
-    ISOLATED,
-    ISOLATED_FIXTURES,
-    NEWEST,
-    OLDEST,
-    attach_symbols,
-    forget_if_dead,
-    guest_root,
-    make_bundles,
-)
+from tests.harness.bundles import ISOLATED, ISOLATED_FIXTURES, OLDEST, make_bundles
+from tests.harness.guests import boot_standard
+from tests.harness.pool import Lease, Pool
+from tests.harness.systems import matrix_table
 
 gc.set_threshold(GC_THRESHOLD)
 os.environ[WERROR_VARIABLE] = "1"
 
-# CI has time for these on one kernel, and `make boots` takes the other.
-IN_CI_ONLY_ON = {
-    **dict.fromkeys(("doubtful", "attach", "lifecycle", "neighbours", "pools"), NEWEST),
-    **dict.fromkeys(("privileged", "responses", "rules", "sequences"), OLDEST),
-    **dict.fromkeys(("seals", "credentials", "cred_users", "heap", "strict"), OLDEST),
-}
+HAS_FAILED = pytest.StashKey[bool]()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def _is_beyond_ci(item, params):
+    """Whether a guest test is left to `make boots` for its kernel or its seals."""
+    only = item.get_closest_marker("ci_kernel")
+    if only and params["stock"] not in only.args:
+        return True
+    return params.get("is_sealed") and not item.get_closest_marker("sealed_in_ci")
+
+
+def _start_order(item):
+    """xdist takes the longest work first, so that its workers end together on short tests."""
+    groups = [mark.args[0] for mark in item.iter_markers("xdist_group")]
+    is_kernels_group = any(group in kernel_list() for group in groups)
+    return not is_kernels_group, not item.get_closest_marker("guest"), not groups
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     """One worker takes all of a kernel's guest tests, so that they share its guests."""
     for item in items:
-        name = getattr(item, "callspec", None) and item.callspec.params.get("stock")
-        if name and item.get_closest_marker("guest"):
-            item.add_marker(pytest.mark.xdist_group(name))
-            if item.get_closest_marker("soak"):
-                continue
-            if IN_CI_ONLY_ON.get(item.path.stem.removeprefix("test_"), name) != name:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "stock" in params and item.get_closest_marker("guest"):
+            item.add_marker(pytest.mark.xdist_group(params["stock"]))
+            if not item.get_closest_marker("soak") and _is_beyond_ci(item, params):
                 item.add_marker(pytest.mark.boots)
-            # `validate` and the matrix show the default seals in CI.
-            if item.callspec.params.get("is_sealed") is False:
-                item.add_marker(pytest.mark.boots)
+    yield
+    if hasattr(config, "workerinput"):
+        items.sort(key=_start_order)
 
 
 def pytest_addoption(parser):
@@ -61,7 +61,7 @@ def pytest_addoption(parser):
 def pytest_terminal_summary(terminalreporter, config):
     if config.getoption("support_table"):
         kinds = (terminalreporter.stats.get(kind, ()) for kind in ("passed", "failed", "error"))
-        support_table.write([report for reports in kinds for report in reports])
+        matrix_table.write([report for reports in kinds for report in reports])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -70,6 +70,7 @@ def pytest_runtest_makereport(item):
     if report.skipped:
         report.outcome, report.longrepr = "failed", "a skipped test is a failed test"
     if report.failed:
+        item.stash[HAS_FAILED] = True
         for name, value in getattr(item, "funcargs", {}).items():
             if hasattr(value, "console"):
                 report.sections.append((f"console of {name}", value.console()[-6000:]))
@@ -89,7 +90,7 @@ def newest():
 
 @pytest.fixture(scope="session")
 def oldest():
-    """Its modules are not compressed, so looking through them is quick."""
+    """The oldest kernel's modules are not compressed, so looking through them is quick."""
     return StockKernel.fetch(OLDEST)
 
 
@@ -123,60 +124,62 @@ def machine(stock, machine_for):
 
 
 @pytest.fixture(scope="session")
-def running(stock):
-    """A kernel's guests by name, each with what ends it."""
-    found = {}
-    yield found
-    for _, stack in found.values():
-        stack.close()
+def kernel_pool(stock):
+    with closing(Pool()) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def file_pool(stock):
+    with closing(Pool()) as pool:
+        yield pool
+
+
+def _lease(request, pool):
+    lease = Lease(pool)
+    yield lease
+    lease.end(has_passed=HAS_FAILED not in request.node.stash)
 
 
 @pytest.fixture
-def guests(stock, machine, running):
-    """Guests by name."""
-
-    def get(name, mode=None, **settings):
-        forget_if_dead(running, name)
-        if name not in running:
-            with ExitStack() as stack:
-                root = guest_root(stock, machine)
-                guest = stack.enter_context(boot_qemu(machine.kernel, root, **settings))
-                attach_symbols(guest, machine)
-                if mode:
-                    machine.start(guest, mode)
-                running[name] = guest, stack.pop_all()
-        return running[name][0]
-
-    yield get
-    for guest, _ in running.values():
-        with suppress(KofferdamError, OSError):
-            guest.pause()
+def guests(request, kernel_pool):
+    """For guests that several files use. They last until the kernel's last test."""
+    yield from _lease(request, kernel_pool)
 
 
 @pytest.fixture
-def plain(guests):
+def file_guests(request, file_pool):
+    """For guests that only one file uses. They last until the file's last test."""
+    yield from _lease(request, file_pool)
+
+
+@pytest.fixture
+def plain(guests, stock, machine):
     """The stock kernel with the vendor's modules."""
-    return guests("plain", Mode.STOCK)
+    return guests.get("plain", lambda: boot_standard(stock, machine, Mode.STOCK))
 
 
 @pytest.fixture
-def guarded(guests):
+def guarded(guests, stock, machine):
     """The retrofitted kernel, enforcing, with every module of the bundle loaded."""
-    return guests("guarded", Mode.ENFORCE)
+    return guests.get("guarded", lambda: boot_standard(stock, machine, Mode.ENFORCE))
 
 
 @pytest.fixture
-def preemptible(guests):
+def preemptible(guests, stock, machine):
     """Like `guarded`, with full preemption and four-level paging. Its modules stay loaded."""
-    return guests("preemptible", Mode.ENFORCE, options="preempt=full no5lvl")
+    boot = partial(boot_standard, stock, machine, Mode.ENFORCE, options="preempt=full no5lvl")
+    return guests.get("preemptible", boot)
 
 
-@pytest.fixture
-def bare(guests):
-    """The stock kernel with nothing of the bundle loaded. It is put back so after each test."""
-    guest = guests("bare")
-    yield guest
+def _unload_and_revert(guest):
     guest.attempt(
         "umount /mnt; for patch in /sys/kernel/livepatch/vendor*; do echo 0 >$patch/enabled; done;"
         f"rmmod {' '.join(ISOLATED_FIXTURES)} vfat fat loop dummy; kofferdam-ctl revert"
     )
+
+
+@pytest.fixture
+def bare(guests, stock, machine):
+    """The stock kernel with nothing of the bundle loaded, before and after each test."""
+    return guests.get("bare", lambda: boot_standard(stock, machine), _unload_and_revert)

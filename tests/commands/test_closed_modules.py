@@ -23,8 +23,10 @@ from kofferdam.validation.guests import debian
 from kofferdam.validation.guests.machine import Machine
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import FIXTURES, StockKernel
+from tests.harness.bundles import OLDEST
+from tests.harness.cli import assert_refused, kofferdam
 from tests.harness.ghidra_jar import ghidra_jar
-from tests.harness.support import OLDEST, assert_refused, kofferdam, status
+from tests.harness.status import status
 
 LEAST_STARTS = 0.995
 SLOW = pytest.mark.deployment

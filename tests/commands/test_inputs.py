@@ -18,8 +18,9 @@ from kofferdam.validation.guests import debian
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from tests.harness import lean
+from tests.harness.cli import MEMORY_CAP, assert_refused, capped, kofferdam
+from tests.harness.file_formats import bomb, pack
 from tests.harness.fuzzing import fuzz, mutate
-from tests.harness.support import MEMORY_CAP, assert_refused, bomb, capped, kofferdam, pack
 
 pytestmark = pytest.mark.xdist_group("inputs")
 

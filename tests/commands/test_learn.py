@@ -26,7 +26,7 @@ from kofferdam.sgt.resolve.conduct import resolve_conduct
 from kofferdam.support import host
 from kofferdam.support.errors import InputError
 from kofferdam.validation.guests.machine import Machine
-from tests.harness.support import assert_refused, kofferdam
+from tests.harness.cli import assert_refused, kofferdam
 
 # They share one bundle.
 pytestmark = pytest.mark.xdist_group("learn")

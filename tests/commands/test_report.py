@@ -10,7 +10,7 @@ from kofferdam.bundle.manifest import Bundle
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
 from tests.harness.browser import opened, rows
-from tests.harness.support import assert_refused, kofferdam
+from tests.harness.cli import assert_refused, kofferdam
 
 # One worker takes them all, and so makes the bundle once.
 pytestmark = pytest.mark.xdist_group("report")

@@ -15,7 +15,9 @@ from kofferdam.bundle.manifest import Bundle
 from kofferdam.inputs.tree import ModuleTree
 from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.rewriter.emit.editor import ObjectEditor
-from tests.harness.support import REPOSITORY, assert_refused, contents, document, kofferdam
+from tests.harness.bundles import contents
+from tests.harness.cli import assert_refused, document, kofferdam
+from tests.harness.repository import REPOSITORY
 
 ELEVEN = ",".join(
     f"nls_cp{page}" for page in (437, 737, 775, 850, 852, 855, 857, 860, 861, 862, 863)

@@ -9,7 +9,7 @@ from kofferdam.lifter.module import parse_module
 from kofferdam.lifter.sequences import sensitive
 from kofferdam.lifter.sequences.survey import survey_kernel, survey_module
 from kofferdam.support import host
-from tests.harness.support import assert_refused, document, kofferdam
+from tests.harness.cli import assert_refused, document, kofferdam
 
 SKELETON = """
     .section .gnu.linkonce.this_module, "aw"; .zero 64

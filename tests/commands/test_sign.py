@@ -10,7 +10,8 @@ from kofferdam.bundle.manifest import Bundle
 from kofferdam.bundle.sign import PIN, unsigned
 from kofferdam.lifter.module import SIGNATURE_MARK
 from kofferdam.support import host
-from tests.harness.support import assert_refused, contents, key_pair, kofferdam
+from tests.harness.bundles import contents
+from tests.harness.cli import assert_refused, key_pair, kofferdam
 
 pytestmark = pytest.mark.xdist_group("sign")
 

@@ -20,7 +20,7 @@ from kofferdam.validation.validate.checks import (
     read_counters,
 )
 from kofferdam.validation.workloads import catalog
-from tests.harness.support import assert_refused, kofferdam
+from tests.harness.cli import assert_refused, kofferdam
 
 FINE = Result(0, "one\ntwo\n", "")
 

@@ -1,1 +1,1 @@
-"""What the tests share: guests, fault drivers and comparisons."""
+"""What the tests share: bundles, the guest pool, the fault driver and comparisons."""

@@ -1,7 +1,7 @@
-"""The recorded costs that CI compares `bench` with, and their tables in docs/performance.md.
+"""The recorded costs that CI compares `bench` with, and their tables in performance.md.
 
-`python -m tests.harness.baseline [KERNEL...]` counts again, on every stock kernel unless some are named,
-and rewrites both.
+`python -m tests.harness.baseline [KERNEL...]` counts again, on every stock kernel unless some are
+named, and rewrites both.
 """
 
 import json
@@ -15,12 +15,13 @@ from kofferdam.support import host
 from kofferdam.validation.bench.model import own_instructions
 from kofferdam.validation.bench.output import is_over
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
-from tests.harness.support import ISOLATED, NEWEST, REPOSITORY
+from tests.harness.bundles import ISOLATED, NEWEST
+from tests.harness.repository import DATA, doc_page
 
 Row = Mapping[str, Any]
 Baseline = Mapping[str, Mapping[str, Row]]
 
-FILE, PAGE = REPOSITORY / "tests/data/baseline.json", REPOSITORY / "docs/performance.md"
+FILE, PAGE = DATA / "baseline.json", doc_page("performance.md")
 KEPT = ("title", "group", "stock", "retrofit", "overhead_percent", "target_percent")
 TOLERANCE = 1.05
 # What rounding and a stray interrupt may add to each figure.
@@ -56,6 +57,12 @@ def regressions(recorded: Row, row: Row) -> Iterator[str]:
     for figure, more in (("instructions", own), (SWITCHES, SWITCHES_SLACK)):
         if (now := row["retrofit"][figure]) > TOLERANCE * stock[figure] + more:
             yield f"{row['name']} has {now:g} {figure}, and stock has {stock[figure]:g}"
+
+
+def has_more_raises(recorded: Row, row: Row) -> bool:
+    """Whether the bundle adds more faults than recorded, as each raise of rights takes one."""
+    then, now = (each["retrofit"]["faults"] - each["stock"]["faults"] for each in (recorded, row))
+    return bool(now > then)
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

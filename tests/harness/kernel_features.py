@@ -3,7 +3,7 @@
 from kofferdam.kallsyms.btf import Kind
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness.memory import observe_settled
-from tests.harness.support import fault_command
+from tests.harness.setups.vendor_fault import fault_command
 
 TRACING = "cd /sys/kernel/tracing; echo >trace"
 USE_FAT = "/workloads/files >/dev/null"

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.harness.support import status
+from tests.harness.status import status
 
 LOADS = 100
 

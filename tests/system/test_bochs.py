@@ -6,7 +6,16 @@ from kofferdam.inputs.kernel_file import load_kernel
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.bochs import boot_bochs
 from kofferdam.validation.guests.machine import Mode
-from tests.guest.compartments.test_privileged import (
+from tests.harness.bundles import add_refusing, refusing
+from tests.harness.cli import document, kofferdam
+from tests.harness.faults import KILLED, fault_line
+from tests.harness.guests import add_fixtures, attach_symbols, loaded, slide_of
+from tests.harness.kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
+from tests.harness.repository import PROGRAMS, REPOSITORY
+from tests.harness.sequences import assert_only_allowed_sequences
+from tests.harness.setups import views, virtual_keys
+from tests.harness.setups.incident import DENY_LOADING, block, check, policy
+from tests.harness.setups.privileged import (
     FAULTS,
     LEGITIMATE,
     RESULTS,
@@ -14,33 +23,19 @@ from tests.guest.compartments.test_privileged import (
     assert_legitimate_writes_land,
     hidden_results,
 )
-from tests.harness import tenants, views
-from tests.harness.incident import DENY_LOADING, block, check, policy
-from tests.harness.kernel_features import TRACING, use_bpf, use_kprobes, use_static_keys_and_calls
-from tests.harness.seal_guests import OUTSIDE, POLICY, attempt, bundle_for, command
-from tests.harness.strict import Fixture, make_machine
-from tests.harness.support import (
+from tests.harness.setups.seals import OUTSIDE, POLICY, attempt, bundle_for
+from tests.harness.setups.strict import StrictDriver, make_machine
+from tests.harness.setups.vendor_fault import (
     BALANCE,
     CORE_FILE,
     CORE_VARIABLE,
-    KILLED,
-    PROGRAMS,
-    REPOSITORY,
-    add_refusing,
     assert_lands,
     assert_stopped,
-    attach_symbols,
     bystander_entry,
     commit,
-    document,
     fault_result,
-    kofferdam,
-    loaded,
-    no_events,
-    refusing,
-    sequences_to_answer_for,
-    status,
 )
+from tests.harness.status import no_events, status
 
 pytestmark = pytest.mark.bochs
 
@@ -92,8 +87,7 @@ def booted(newest, machine, rules, sealed, strict_machine):
     """One guest, since a boot takes minutes: first stock, to see what stock does; then guarded."""
     root = machine.root(only=["nls_cp437", "nls_ascii"])
     root.compile(PROGRAMS / "probe.c")
-    root.copy(newest.fixture("reads_tables"), "root/reads_tables.ko")
-    root.copy(newest.fixture(OUTSIDE), f"root/{OUTSIDE}.ko")
+    add_fixtures(root, newest, "reads_tables", OUTSIDE)
     root.compile(PROGRAMS / "identity.c")
     add_refusing(root, machine)
     root.copy(sealed, "sealed")
@@ -153,9 +147,9 @@ def test_the_kernel_can_patch_itself(guest, machine):
         use_bpf(guest, load_kernel(machine.kernel))
 
 
-def test_sequences_with_the_alternatives_of_a_real_cpu(guest):
-    ours = sequences_to_answer_for(status(guest)["sequences"]["listed"])
-    assert [item for item in ours if not item["reason"].startswith("a CPU that is")] == []
+def test_sequences_with_the_alternatives_of_a_real_cpu(guest, machine):
+    kernel, listed = machine.image.kernel, status(guest)["sequences"]["listed"]
+    assert_only_allowed_sequences(listed, kernel, slide_of(guest, kernel))
     with no_events(guest):
         assert hidden_results(guest) == RESULTS
         # Bochs ignores a write to an MSR that it does not know.
@@ -182,7 +176,7 @@ def test_sealed_credentials_and_tables(guest, machine):
     with loaded(guest, OUTSIDE):
         with no_events(guest):
             guest.run("identity ids; identity keys; identity spaces", timeout=900)
-            guest.run(f"{command(OUTSIDE, 'count', 0, 1)}; sleep 1", timeout=900)
+            guest.run(f"{fault_line(OUTSIDE, 'count', 0, 1)}; sleep 1", timeout=900)
             assert attempt(guest, OUTSIDE, "count", 0, 1) == (True, 0)
         for fault, address in (("cred", 8), ("commit_copy", 0), ("table", 0), ("load_root", 0)):
             assert attempt(guest, OUTSIDE, fault, address) == (False, KILLED)
@@ -195,7 +189,7 @@ def test_strict_gates(guest, machine, strict_machine):
     guest.run(f"rmmod {' '.join(reversed(machine.bundle.isolated))}")
     guest.run("kofferdam-ctl revert; /strict/kofferdam-ctl apply", timeout=900)
     guest.run("/strict/kofferdam-ctl load vendor_strict", timeout=900)
-    strict = Fixture(guest, strict_machine)
+    strict = StrictDriver(guest, strict_machine)
     with no_events(guest):
         strict.assert_crossings_work()
         assert strict("spin", 100) == 1
@@ -235,13 +229,13 @@ def test_validate_can_use_bochs(newest, tmp_path):
 
 
 def test_keys_change_hands_under_pcids(newest, tmp_path):
-    machine = tenants.make_machine(newest, tmp_path / "bundle")
+    machine = virtual_keys.make_machine(newest, tmp_path / "bundle")
     with boot_bochs(machine.kernel, machine.root(())) as guest:
         attach_symbols(guest, machine)
         assert " pcid " in guest.run("grep -m1 ^flags /proc/cpuinfo")
         machine.start(guest, Mode.ENFORCE, 900)
-        tenants.assert_one_key_keeps_two_apart(guest)
-        tenants.assert_no_write_is_lost(guest, count=100, rounds=4)
+        virtual_keys.assert_one_key_keeps_two_apart(guest)
+        virtual_keys.assert_no_write_is_lost(guest, count=100, rounds=4)
 
 
 def test_views_and_built_in_code(newest, tmp_path):

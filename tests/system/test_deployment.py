@@ -11,15 +11,10 @@ import pytest
 from kofferdam.bundle.manifest import Bundle
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
-from tests.harness.debian_system import BIOS, EFI, SECONDS, SECURE_BOOT, System
-from tests.harness.support import (
-    CORE_FILE,
-    CORE_VARIABLE,
-    REPOSITORY,
-    document,
-    key_pair,
-    kofferdam,
-)
+from tests.harness.cli import document, key_pair, kofferdam
+from tests.harness.repository import REPOSITORY
+from tests.harness.setups.vendor_fault import CORE_FILE, CORE_VARIABLE
+from tests.harness.systems.debian_system import BIOS, EFI, SECONDS, SECURE_BOOT, System
 
 pytestmark = [pytest.mark.guest, pytest.mark.deployment]
 

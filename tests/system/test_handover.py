@@ -4,19 +4,18 @@ import pytest
 
 from kofferdam.validation.guests.guest import KERNEL_OPTIONS
 from kofferdam.validation.guests.initramfs import Initramfs
-from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.witness.memory import observe
+from tests.harness.guests import boot_machine
 from tests.harness.kernel_features import assert_keys_in_force
-from tests.harness.support import (
+from tests.harness.repository import PROGRAMS
+from tests.harness.setups.vendor_fault import (
     CORE_FILE,
     CORE_VARIABLE,
-    PROGRAMS,
     assert_stopped,
-    attach_symbols,
     fault_command,
-    no_events,
 )
-from tests.harness.support_table import BOOTS
+from tests.harness.status import no_events
+from tests.harness.systems.matrix_table import BOOTS
 
 pytestmark = pytest.mark.guest
 
@@ -29,8 +28,7 @@ def guest(machine, tmp_path, request):
     root.compile(PROGRAMS / "probe.c")
     root.copy(machine.kernel, "root/vmlinuz")
     root.copy(tmp_path / "next", "root/next")
-    with boot_qemu(machine.kernel, root, **getattr(request, "param", {})) as guest:
-        attach_symbols(guest, machine)
+    with boot_machine(machine, root, **getattr(request, "param", {})) as guest:
         guest.run("kofferdam-ctl apply; kofferdam-ctl load vendor_fault")
         yield guest
 

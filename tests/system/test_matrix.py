@@ -25,6 +25,7 @@ from kofferdam.validation.validate.keys import (
 from kofferdam.validation.witness.memory import CR4_LA57, observe
 from kofferdam.validation.workloads.catalog import WORKLOADS
 from tests.harness import lean
+from tests.harness.cli import kofferdam
 from tests.harness.kernel_features import (
     stop_ftrace,
     use_bpf,
@@ -32,8 +33,9 @@ from tests.harness.kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from tests.harness.support import PROGRAMS, events, kofferdam, no_events, status
-from tests.harness.support_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES, REFUSED
+from tests.harness.repository import PROGRAMS
+from tests.harness.status import events, no_events, status
+from tests.harness.systems.matrix_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES, REFUSED
 
 pytestmark = [pytest.mark.guest, pytest.mark.matrix]
 
@@ -198,7 +200,8 @@ def refused(subject, boot):
     with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=boot.options) as guest:
         result = guest.attempt("kofferdam-ctl apply")
         assert (result.status, STUFFING in result.stderr) == (3, True)
-        assert STUFFING in guest.run("! insmod /bundle/kofferdam.ko; dmesg | grep kofferdam:")
+        assert guest.attempt("insmod /bundle/kofferdam.ko").status != 0
+        assert STUFFING in guest.run("dmesg | grep kofferdam:")
     return STUFFING
 
 

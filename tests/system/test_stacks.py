@@ -3,7 +3,7 @@
 import pytest
 
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
-from tests.harness.stack_guests import SCENARIOS, Rig, Way
+from tests.harness.systems.stack_runner import SCENARIOS, Rig, Way
 
 pytestmark = [pytest.mark.guest, pytest.mark.stacks]
 

@@ -4,10 +4,10 @@ import pytest
 
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
-from tests.harness import suites
-from tests.harness.debian_system import BIOS, SECONDS, System
-from tests.harness.stack_guests import FOLDER, REFUSED, Outcome, Watch
-from tests.harness.support import status
+from tests.harness.status import status
+from tests.harness.systems import external_suites
+from tests.harness.systems.debian_system import BIOS, SECONDS, System
+from tests.harness.systems.stack_runner import FOLDER, REFUSED, Outcome, Watch
 
 pytestmark = [pytest.mark.guest, pytest.mark.stacks, pytest.mark.wide]
 
@@ -28,14 +28,19 @@ def answers(guest):
 
 
 def test_every_module_isolated(stock, tmp_path):
-    system = System(tmp_path / "system", "initramfs-tools", BIOS, suites.PACKAGES)
+    system = System(tmp_path / "system", "initramfs-tools", BIOS, external_suites.PACKAGES)
     make_bundle(stock.given, ["all"], None, tmp_path / "bundle")
     host.run("mkfs.vfat", "-C", tmp_path / "fat", "16384")
-    for path in (tmp_path / "bundle", tmp_path / "fat", FOLDER / "services.sh", suites.sources()):
+    for path in (
+        tmp_path / "bundle",
+        tmp_path / "fat",
+        FOLDER / "services.sh",
+        external_suites.sources(),
+    ):
         system.put(path, f"/root/{path.name}")
 
     with system.boot(stock) as guest:
-        expected, expected_verdicts = answers(guest), suites.run_all(guest, "/root/suites")
+        expected, expected_verdicts = answers(guest), external_suites.run_all(guest, "/root/suites")
         assert [name for name, verdicts in expected_verdicts.items() if verdicts.status] == []
         guest.run("/root/bundle/kofferdam-ctl install", SECONDS)
         guest.run("ln -s /root/bundle/kofferdam-ctl /usr/local/bin", SECONDS)
@@ -43,7 +48,7 @@ def test_every_module_isolated(stock, tmp_path):
     with system.boot(stock) as guest:
         found, outcome = answers(guest), Outcome()
         report = status(guest)
-        verdicts = suites.run_all(guest, "/root/suites")
+        verdicts = external_suites.run_all(guest, "/root/suites")
         Watch(guest).add_to(outcome)
     for access in outcome.allowed:
         print("allowed:", access)

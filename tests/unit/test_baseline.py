@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 
 from tests.harness import baseline
-from tests.harness.support import NEWEST
+from tests.harness.bundles import NEWEST
 
 
 def recorded_and_new(name):

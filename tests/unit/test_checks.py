@@ -17,7 +17,7 @@ from kofferdam.sgt.resolve.functions_code import Callers, Vmlinux
 from kofferdam.sgt.rules import Reading
 from kofferdam.support.errors import InputError
 from kofferdam.validation.guests.stock import kernel_list
-from tests.harness.support import REPOSITORY
+from tests.harness.repository import REPOSITORY
 
 EXAMPLES = sorted((REPOSITORY / "fixtures/policies").glob("*.toml"))
 

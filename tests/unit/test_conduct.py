@@ -13,7 +13,7 @@ from kofferdam.sgt.resolve.conduct import deniable, refusal_value, resolve_condu
 from kofferdam.sgt.resolve.refusal import why_vital
 from kofferdam.sgt.rules import Conduct, Response
 from kofferdam.support.errors import InputError
-from tests.harness.support import ISOLATED
+from tests.harness.bundles import ISOLATED
 
 FIXTURES = ("vendor_fault", "vendor_table", "vendor_client")
 # The line of a compartment's first rule, as `World.resolve` writes it.

@@ -37,8 +37,9 @@ from kofferdam.rewriter.tables.vmlinux import encode_functions
 from kofferdam.rewriter.verify.module import verify_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.support import host
+from tests.harness.file_formats import pack, unified_image
 from tests.harness.fuzzing import chances, fuzz, mutate, mutate_document
-from tests.harness.support import PROGRAMS, pack, unified_image
+from tests.harness.repository import PROGRAMS
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.xdist_group("fuzz")]
 

@@ -8,7 +8,8 @@ import pytest
 from kofferdam.kallsyms import compression
 from kofferdam.kallsyms.image import PAYLOAD, SECTOR, SETUP_SECTORS
 from kofferdam.kallsyms.kernel import parse_kernel
-from tests.harness.support import PACKERS, assert_refused, bomb, capped, kofferdam, pack
+from tests.harness.cli import assert_refused, capped, kofferdam
+from tests.harness.file_formats import PACKERS, bomb, pack
 
 
 @pytest.fixture(scope="module")

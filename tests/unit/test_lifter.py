@@ -18,7 +18,8 @@ from kofferdam.lifter.modules.stores import NamedStore
 from kofferdam.rewriter.rewrite import rewrite_module
 from kofferdam.sgt.build import build_sgt
 from kofferdam.support import host
-from tests.harness.support import ISOLATED, REPOSITORY
+from tests.harness.bundles import ISOLATED
+from tests.harness.repository import doc_page
 
 IN_PLACE = {"__fentry__", "__x86_return_thunk", "BUG_func"}
 
@@ -163,7 +164,7 @@ def test_a_sequence_that_cannot_be_removed_is_refused(kernel, providers, lift_te
 
 def test_every_refusal_is_tested_and_documented():
     assert {cause for cause, _, _ in REFUSED} | {Cause.SEQUENCE, Cause.DISPUTED} == set(Cause)
-    manual = (REPOSITORY / "docs/refusals.md").read_text()
+    manual = doc_page("refusals.md").read_text()
     assert [cause for cause in Cause if f"`{cause.value}`" not in manual] == []
 
 

@@ -9,7 +9,7 @@ from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.sgt.rules import Response
 from kofferdam.support.errors import InputError
-from tests.harness.support import REPOSITORY
+from tests.harness.repository import REPOSITORY, doc_page
 
 WHOLE = """\
 format = 1
@@ -114,9 +114,7 @@ def test_tables_in_mixed_case_add_up():
 
 
 def test_the_reference_shows_policies_that_read():
-    examples = re.findall(
-        r"```toml\n(.*?)```", (REPOSITORY / "docs/policy.md").read_text(), re.DOTALL
-    )
+    examples = re.findall(r"```toml\n(.*?)```", doc_page("policy.md").read_text(), re.DOTALL)
     policy = parse_policy("".join(examples).encode())
     assert all((policy.groups, policy.checks, policy.blocks, policy.trusted))
 

@@ -8,7 +8,9 @@ import pytest
 from kofferdam.sgt.policy.merge import merge_policies
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.support.errors import InputError
-from tests.harness.support import REPOSITORY, assert_refused, contents, document, kofferdam
+from tests.harness.bundles import contents
+from tests.harness.cli import assert_refused, document, kofferdam
+from tests.harness.repository import REPOSITORY, doc_page
 
 BASE = """\
 format = 1
@@ -88,7 +90,7 @@ def test_a_policy_merged_with_itself_means_the_same(name):
 
 
 def test_every_example_of_the_reference_survives_a_merge():
-    page = (REPOSITORY / "docs/policy.md").read_text()
+    page = doc_page("policy.md").read_text()
     first, *examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     examples += [
         '[seal.symbols]\n"a.b" = ["f"]\nc = []\n[seal]\nexclude = []\npage_tables = true\n',

@@ -11,7 +11,7 @@ from kofferdam.rewriter.plan.creds import plan_credentials
 from kofferdam.sgt.policy.parse import parse_policy
 from kofferdam.sgt.resolve.seals import resolve_seals
 from kofferdam.support.errors import InputError
-from tests.harness.support import REPOSITORY
+from tests.harness.repository import REPOSITORY
 
 HEAD = "format = 1\n[seal]\n"
 

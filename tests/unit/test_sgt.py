@@ -14,7 +14,7 @@ from kofferdam.sgt.build import build_sgt
 from kofferdam.sgt.keys import Key
 from kofferdam.sgt.table import GateKind, describe
 from kofferdam.support.errors import KofferdamError
-from tests.harness.support import ISOLATED
+from tests.harness.bundles import ISOLATED
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from kofferdam.sgt.keys import Level
 from kofferdam.sgt.table import GateKind
 from kofferdam.sgt.tuning import Neighbour, Tuning
 from kofferdam.support import host
-from tests.harness.support import assert_refused, kofferdam
+from tests.harness.cli import assert_refused, kofferdam
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from kofferdam.validation.guests.machine import Machine
 from kofferdam.validation.guests.qemu import boot_qemu
 from tests.harness import baseline
 from tests.harness.browser import opened, rows
-from tests.harness.support import ISOLATED, NEWEST, OLDEST, document, kofferdam, slow_but_on
+from tests.harness.bundles import ISOLATED, NEWEST, OLDEST
+from tests.harness.cli import document, kofferdam
 
 pytestmark = pytest.mark.guest
 
@@ -58,25 +59,29 @@ def benchmarks(bundle):
     return {row["name"]: row for row in found["benchmarks"]}
 
 
-@slow_but_on(NEWEST)
+@pytest.mark.ci_kernel(NEWEST)
 def test_no_counted_figure_is_worse_than_recorded(bundle, benchmarks, request):
     recorded = baseline.load()[request.node.callspec.params["stock"]]
     assert recorded.keys() == benchmarks.keys()
 
-    def worse(rows):
+    def over(rows):
         found = {r["name"]: list(baseline.regressions(recorded[r["name"]], r)) for r in rows}
         return {name: problems for name, problems in found.items() if problems}
 
-    left = worse(benchmarks.values())
     # Chance adds raises to all rounds of some boots, as when a timer is queued beside a static one.
+    # Only such a count is repeated. One that is over with no more raises fails, in any boot.
+    counted = benchmarks
     for _ in range(BOOTS_MORE):
-        if left:
-            again = kofferdam("bench", bundle, "--only", ",".join(left), "--json")
-            left = worse(document(again.stdout, "bench")["benchmarks"])
-    assert left == {}
+        left = over(counted.values())
+        if not left or not all(baseline.has_more_raises(recorded[n], counted[n]) for n in left):
+            break
+        print("counting again:", left)
+        again = kofferdam("bench", bundle, "--only", ",".join(left), "--json")
+        counted = {row["name"]: row for row in document(again.stdout, "bench")["benchmarks"]}
+    assert over(counted.values()) == {}
 
 
-@slow_but_on(NEWEST)
+@pytest.mark.ci_kernel(NEWEST)
 def test_the_model_adds_up_and_the_work_goes_through_the_modules(benchmarks):
     for row in benchmarks.values():
         counts = row["retrofit"]

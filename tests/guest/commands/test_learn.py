@@ -6,7 +6,9 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel
-from tests.harness.support import NEWEST, OLDEST, kofferdam, new_events, no_events
+from tests.harness.bundles import NEWEST, OLDEST
+from tests.harness.cli import kofferdam
+from tests.harness.status import new_events, no_events
 
 MODULES = ("fat", "vfat", "nf_tables", "nfnetlink")
 TRAINING = "modprobe -a loop dummy && /workloads/files && /workloads/dummy"

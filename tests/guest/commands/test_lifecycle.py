@@ -6,6 +6,9 @@ import pytest
 
 from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.validation.witness.memory import observe
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document
+from tests.harness.faults import KILLED
 from tests.harness.kernel_features import (
     TRACING,
     assert_keys_in_force,
@@ -13,21 +16,17 @@ from tests.harness.kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from tests.harness.support import (
+from tests.harness.setups.vendor_fault import (
     CORE_FILE,
     CORE_VARIABLE,
-    KILLED,
     assert_lands,
     assert_stopped,
     commit,
-    document,
     fault_command,
-    new_events,
-    no_events,
-    status,
 )
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 MOUNT = "truncate -s 8M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt"
 SETTLE = "while grep -qs 1 /sys/kernel/livepatch/*/transition; do sleep 0.1; done"

@@ -8,9 +8,11 @@ from kofferdam.bundle.sign import sign_bundle
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
 from kofferdam.validation.witness.memory import observe
-from tests.harness.support import OLDEST, document, guest_root, key_pair, slow_but_on
+from tests.harness.bundles import OLDEST
+from tests.harness.cli import document, key_pair
+from tests.harness.guests import boot_standard
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 STATE = "cut -d' ' -f1 /proc/modules; cat /proc/sys/kernel/tainted"
 
@@ -61,9 +63,8 @@ def test_fred(bare):
         bare.run("umount /proc/cpuinfo")
 
 
-@slow_but_on(OLDEST)
 def test_a_cpu_without_pks(stock, machine):
-    with boot_qemu(machine.kernel, guest_root(stock, machine), cpu="max,-pks") as guest:
+    with boot_standard(stock, machine, cpu="max,-pks") as guest:
         assert_refused(guest, 3, "pks", "no PKS")
         # The gatekeeper does not rely on kofferdam-ctl's having looked.
         guest.run("insmod /bundle/kofferdam.ko; ! insmod /bundle/kofferdam_policy.ko")
@@ -75,7 +76,6 @@ def test_a_cpu_without_pks(stock, machine):
 @pytest.mark.parametrize(
     "option", ["module.sig_enforce=1", pytest.param("lockdown=integrity", marks=pytest.mark.boots)]
 )
-@slow_but_on(OLDEST)
 def test_an_untrusted_bundle(stock, machine, option, tmp_path):
     signed = shutil.copytree(machine.bundle.folder, tmp_path / "signed")
     key, certificate = key_pair(tmp_path)

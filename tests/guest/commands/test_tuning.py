@@ -10,13 +10,18 @@ from kofferdam.validation.bench import counting
 from kofferdam.validation.bench.suite import MEASURE
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.support import document, kofferdam, new_events, pkrs_writes, status
+from tests.harness.cli import document, kofferdam
+from tests.harness.status import cost_of, new_events, status
 
 pytestmark = pytest.mark.guest
 
-CALLS = 100
+CALLS, MANY_CALLS = 100, 1000
 PARAMETERS = "/sys/module/vendor_busy/parameters"
 ENTRIES = ("only_reads", "writes", "ends_in_the_core", "comes_back")
+CALLING_EACH = (
+    f"measure command 1 sh -c 'for entry in {' '.join(ENTRIES)};"
+    f" do dd if=/dev/zero of={PARAMETERS}/$entry bs=1 count={{}}; done'"
+)
 
 
 def calling(entry):
@@ -35,14 +40,14 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     with boot_qemu(machine.kernel, root, options=counting.KERNEL_OPTIONS, extra=extra) as guest:
         machine.start(guest, Mode.ENFORCE)
         symbols = counting.Symbols(guest, load_kernel(machine.kernel), {})
-        before = pkrs_writes(guest)
         guest.run("; ".join(map(calling, ENTRIES)))
-        by_the_monitor = pkrs_writes(guest) - before
+        by_the_monitor = cost_of(guest, CALLING_EACH, MANY_CALLS)
         with new_events(guest) as found:
             assert guest.attempt(f"echo >{PARAMETERS}/reads_code").status == 0
         guest.run(f"insmod patch.ko; {calling('only_reads')}")
         windows = counting.windows(tmp_path / "counts")
-        *totals, patched = [counting.Counts.of(window, symbols).totals for window in windows]
+        # `cost_of` has three windows: to warm up, with one call, and with many.
+        *totals, _, one, many, patched = [counting.Counts.of(w, symbols).totals for w in windows]
 
         guest.run(f"kofferdam-ctl apply --profile; {calling('comes_back')}")
         guest.run(calling("ends_in_an_entry"))
@@ -54,8 +59,8 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     assert round(for_fork / CALLS) == 0
     # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
     assert [round((each["pkrs_writes"] - for_fork) / CALLS) for each in totals[1:]] == [2, 2, 4]
-    counted = sum(each["pkrs_writes"] - for_fork for each in totals)
-    assert counted == pytest.approx(by_the_monitor, rel=0.05)
+    # The monitor's own counter agrees with the emulator's.
+    assert by_the_monitor == pytest.approx(many["pkrs_writes"] - one["pkrs_writes"], rel=0.05)
     assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
     # An entry that makes no switch still answers for itself. Under a livepatch it does switch.
     assert [(e["compartment"], e["access"]) for e in found] == [("vendor_busy", "read")]

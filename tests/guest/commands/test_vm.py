@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harness.support import KILLED, kofferdam
+from tests.harness.cli import kofferdam
+from tests.harness.faults import KILLED
 
 pytestmark = pytest.mark.guest
 

@@ -1,28 +1,22 @@
 """A compartment made of vmlinux's IPv6 code."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from kofferdam.kallsyms.btf import Kind
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import boot_qemu
+from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.workloads.catalog import Needs
-from tests.harness.support import (
-    BALANCE,
-    KILLED,
-    OLDEST,
-    PROGRAMS,
-    REPOSITORY,
-    attach_symbols,
-    document,
-    kofferdam,
-    new_events,
-    no_events,
-    slow_but_on,
-    status,
-)
+from tests.harness.bundles import OLDEST, machine_with_policy
+from tests.harness.cli import document, kofferdam
+from tests.harness.faults import KILLED
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.repository import PROGRAMS, REPOSITORY
+from tests.harness.setups.vendor_fault import BALANCE
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = [pytest.mark.guest, slow_but_on(OLDEST)]
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 POLICY = REPOSITORY / "fixtures/policies/ipv6.toml"
 PARAMETERS = "/sys/module/misleads_ipv6/parameters"
@@ -31,26 +25,26 @@ OBJECT, OBJECT_FILE = "poweroff_cmd", "/proc/sys/kernel/poweroff_cmd"
 
 @pytest.fixture(scope="module")
 def machine(stock, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("built_in")
-    (folder / "policy").write_text(
-        f'doubtful_writes = "refuse"\n{POLICY.read_text()}objects = ["{OBJECT}"]\n'
-    )
+    policy = f'doubtful_writes = "refuse"\n{POLICY.read_text()}objects = ["{OBJECT}"]\n'
     modules = [str(stock.fixture("bystander")), "ip6_tunnel"]
-    make_bundle(stock.given, modules, folder / "policy", folder / "bundle")
-    return Machine.of(folder / "bundle")
+    return machine_with_policy(stock.given, tmp_path_factory.mktemp("built_in"), policy, modules)
 
 
-@pytest.fixture(scope="module")
-def guest(stock, machine):
+@contextmanager
+def booted(stock, machine):
     root = machine.root(["veth"])
-    root.copy(stock.fixture("misleads_ipv6"), "root/misleads_ipv6.ko")
+    add_fixtures(root, stock, "misleads_ipv6")
     root.compile(PROGRAMS / "meddle.c")
     Needs(tools=("ip",)).provide(root)
-    with boot_qemu(machine.kernel, root) as started:
-        attach_symbols(started, machine)
-        started.run("modprobe veth; insmod /root/misleads_ipv6.ko")
-        machine.start(started, Mode.ENFORCE)
-        yield started
+    with boot_machine(machine, root) as guest:
+        guest.run("modprobe veth; insmod /root/misleads_ipv6.ko")
+        machine.start(guest, Mode.ENFORCE)
+        yield guest
+
+
+@pytest.fixture
+def guest(stock, machine, file_guests):
+    return file_guests.get("ipv6", lambda: booted(stock, machine))
 
 
 def aim(guest, address):

@@ -1,6 +1,6 @@
 """Doubtful accesses give the stock result, closed memory is refused, and no refusal lies."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import pytest
@@ -11,20 +11,13 @@ from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.witness.memory import PAGE_SIZE, observe
-from tests.harness.support import (
-    CORE_FILE,
-    CORE_VARIABLE,
-    KILLED,
-    add_refusing,
-    attach_symbols,
-    forget_if_dead,
-    make_bundles,
-    new_events,
-    refusing,
-    status,
-)
+from tests.harness.bundles import NEWEST, add_refusing, make_bundles, refusing
+from tests.harness.faults import KILLED, Driver
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.setups.vendor_fault import CORE_FILE, CORE_VARIABLE
+from tests.harness.status import new_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 INSIDE, OUTSIDE = "writer", "writer_outside"
 LENT = ("lent_scalar", "lent_object", "lent_page", "lent_area")
@@ -46,48 +39,34 @@ def lending(stock, tmp_path_factory):
     return make_bundles(stock, modules, tmp_path_factory.mktemp("doubtful"))
 
 
-@pytest.fixture
-def booted(stock, lending, running):
-    machine, used = lending, []
-
-    def get(way):
-        name = f"doubtful {way}"
-        forget_if_dead(running, name)
-        if name not in running:
-            root = machine.root([])
-            add_refusing(root, machine)
-            for module in (OUTSIDE, "blob"):
-                root.copy(stock.fixture(module), f"root/{module}.ko")
-            with ExitStack() as stack:
-                guest = stack.enter_context(boot_qemu(machine.kernel, root))
-                attach_symbols(guest, machine)
-                mode = Mode.STOCK if way == "stock" else Mode.ENFORCE
-                machine.start(guest, mode, attach=way == "attached")
-                # What it has allocated before it is attached lies in the general heap.
-                guest.run("rmmod lender; modprobe lender" if way == "attached" else "true")
-                guest.run(f"insmod {OUTSIDE}.ko")
-                running[name] = guest, stack.pop_all()
-        used.append(running[name][0])
-        return used[-1]
-
-    yield get
-    for guest in used:
-        guest.pause()
+@contextmanager
+def booted(stock, machine, way):
+    root = machine.root([])
+    add_refusing(root, machine)
+    add_fixtures(root, stock, OUTSIDE, "blob")
+    with boot_machine(machine, root) as guest:
+        mode = Mode.STOCK if way == "stock" else Mode.ENFORCE
+        machine.start(guest, mode, attach=way == "attached")
+        if way == "attached":
+            # What lender allocated before it was attached lies in the general heap.
+            guest.run("rmmod lender; modprobe lender")
+        guest.run(f"insmod {OUTSIDE}.ko")
+        yield guest
 
 
 @pytest.fixture
-def unprotected(booted):
-    return booted("stock")
+def unprotected(stock, lending, file_guests):
+    return file_guests.get("stock", lambda: booted(stock, lending, "stock"))
 
 
 @pytest.fixture(params=["rewritten", pytest.param("attached", marks=pytest.mark.boots)])
-def guest(request, booted):
-    return booted(request.param)
+def guest(request, stock, lending, file_guests):
+    return file_guests.get(request.param, lambda: booted(stock, lending, request.param))
 
 
 def do(guest, operation, address=0, number=0, context="", module=INSIDE):
-    ended = guest.attempt(f"echo {operation} {address} {number} {context} >/proc/{module}; true")
-    return Outcome(ended.status, int(guest.read(f"/sys/module/{module}/parameters/result")))
+    writer = Driver(guest, module)
+    return Outcome(writer.commit(operation, address, number, context).status, writer.result())
 
 
 def lender(guest):

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from tests.harness.support import kofferdam
+from tests.harness.cli import kofferdam
 
 pytestmark = pytest.mark.guest
 

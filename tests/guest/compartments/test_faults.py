@@ -7,22 +7,20 @@ import pytest
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness.memory import observe
-from tests.harness.support import (
+from tests.harness.bundles import refusing
+from tests.harness.faults import KILLED
+from tests.harness.setups.vendor_fault import (
     BALANCE,
     CORE_FILE,
     CORE_VARIABLE,
-    KILLED,
     assert_lands,
     assert_stopped,
     bystander_entry,
     commit,
     fault_command,
     fault_result,
-    new_events,
-    no_events,
-    refusing,
-    status,
 )
+from tests.harness.status import new_events, no_events, status
 
 pytestmark = pytest.mark.guest
 

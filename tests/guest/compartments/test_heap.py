@@ -1,17 +1,17 @@
 """Private heaps: faults that corrupt a bystander on stock stay inside, and objects still work."""
 
-from dataclasses import dataclass
-
 import pytest
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests.qemu import RAM_FILE
 from kofferdam.validation.witness.memory import PAGE_SIZE, observe
-from tests.harness.incident import Target, summary
-from tests.harness.support import KILLED, status
+from tests.harness.bundles import OLDEST
+from tests.harness.faults import KILLED, Driver
+from tests.harness.setups.incident import summary
+from tests.harness.status import new_events
 
 pytest_plugins = ["tests.harness.incident_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 CANARY, DAMAGE = 0xC0FFEE, 0xBAD
 FILLED = int.from_bytes(b"\x5a" * 8, "little")
@@ -33,26 +33,15 @@ KINDS = [
 ]
 
 
-@dataclass
-class Heap:
+class Heap(Driver):
     """One of the three fixtures that use the heap."""
 
-    target: Target
-    module: str
-
     def line(self, *words):
-        shown = f"read result </sys/module/{self.module}/parameters/result; echo $result"
-        return f"echo {' '.join(map(str, words))} >/proc/{self.module}; {shown}"
+        """A request that also prints its result and leaves it in $result, with no fork."""
+        return f"{super().line(*words)}; read result <{self.parameters}/result; echo $result"
 
     def __call__(self, *words):
-        return together(self.target, self.line(*words))[0]
-
-    def attempt(self, *words):
-        return self.target.attempt(self.line(*words)).status
-
-    @property
-    def report(self):
-        return status(self.target)["compartments"][self.module]
+        return together(self.guest, self.line(*words))[0]
 
 
 def together(target, *lines):
@@ -103,7 +92,7 @@ def write_to_a_neighbour(target, kind, through_alias=False):
     address = neighbour(kind, 200)
     neighbour("write", address + 8, CANARY)
     aim = neighbour("alias", address) if through_alias else address
-    result = faulty.attempt("write", aim + 8, DAMAGE), neighbour("read", address + 8)
+    result = faulty.commit("write", aim + 8, DAMAGE).status, neighbour("read", address + 8)
     neighbour("kvfree", address)
     return result
 
@@ -115,7 +104,7 @@ def test_on_the_stock_kernel_each_fault_corrupts_a_bystander(idle):
     assert write_to_a_neighbour(idle, "vmalloc", through_alias=True) == (0, DAMAGE)
     faulty, _, outsider = heaps(idle)
     area = outsider("kmalloc", 1 << 20)
-    assert faulty.attempt("run_over", area, 1 << 20) == 0
+    assert faulty.commit("run_over", area, 1 << 20).status == 0
     faulty("kvfree", area)
 
 
@@ -129,9 +118,9 @@ def test_a_long_overflow_ends_at_the_guard_page(keyed):
     # Its task ends inside the module, which can then not be unloaded; no test unloads this one.
     _, faulty, outsider = heaps(keyed)
     start = faulty("kmalloc", SIZE)
-    with keyed.new_events() as found:
-        assert faulty.attempt("run_over", start, 1 << 20) == KILLED
-    reached = int(keyed.run("cat /sys/module/heap_neighbour/parameters/result"))
+    with new_events(keyed) as found:
+        assert faulty.commit("run_over", start, 1 << 20).status == KILLED
+    reached = faulty.result()
     assert set(summary(found)) == {("write", "killed")}
     assert found[0]["target"] == "heap:guard page+0x0"
     assert 0 < reached - int(found[0]["address"], 16) < PAGE_SIZE
@@ -145,7 +134,7 @@ def test_another_compartments_object_is_written_unless_the_policy_refuses(keyed)
     keyed.use("plain")
     assert write_to_a_neighbour(keyed, "kmalloc") == (0, DAMAGE)
     keyed.use("refusing")
-    with keyed.new_events() as found:
+    with new_events(keyed) as found:
         assert write_to_a_neighbour(keyed, "kmalloc") == (KILLED, CANARY)
         assert write_to_a_neighbour(keyed, "vmalloc") == (KILLED, CANARY)
         assert write_to_a_neighbour(keyed, "vmalloc", through_alias=True) == (KILLED, CANARY)

@@ -1,12 +1,14 @@
 """The keys are where they should be, and the kernel's own uses of its code keep working."""
 
 import time
+from functools import partial
 
 import pytest
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.witness.memory import KERNEL_IMAGE, observe
+from tests.harness.guests import boot_standard
 from tests.harness.kernel_features import (
     TRACING,
     USE_FAT,
@@ -17,14 +19,8 @@ from tests.harness.kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from tests.harness.support import (
-    CORE_FILE,
-    CORE_VARIABLE,
-    assert_stopped,
-    commit,
-    no_events,
-    status,
-)
+from tests.harness.setups.vendor_fault import CORE_FILE, CORE_VARIABLE, assert_stopped, commit
+from tests.harness.status import no_events, status
 
 pytestmark = pytest.mark.guest
 
@@ -164,12 +160,13 @@ def test_suspend_to_ram(guarded):
 
 
 @pytest.mark.boots
-def test_verw_on_the_way_to_user_mode(guests):
+def test_verw_on_the_way_to_user_mode(stock, machine, file_guests):
     """Intel's CPUs clear their buffers there, with an operand that lies in the kernel's text."""
     cpu = "max,vendor=GenuineIntel,family=6,model=85"
-    guest = guests(
-        "intel", Mode.ENFORCE, cpu=cpu, options="pti=off spectre_v2=retpoline retbleed=off"
-    )
+    options = "pti=off spectre_v2=retpoline retbleed=off"
+    boot = partial(boot_standard, stock, machine, Mode.ENFORCE, cpu=cpu, options=options)
+    guest = file_guests.get("intel", boot)
+    file_guests.retire(guest)
     assert "lear CPU buffers" in guest.run("cat /sys/devices/system/cpu/vulnerabilities/mds")
     with no_events(guest):
         guest.qmp("inject-nmi")

@@ -1,21 +1,21 @@
 """The pools behind private heaps: they fail nothing that stock serves, and keep nothing from it."""
 
 import re
-import shutil
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import IntEnum
 
 import pytest
 
-from kofferdam.retrofit.command import make_bundle
 from kofferdam.sgt.keys import Key
-from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import Hardware, QemuGuest, boot_qemu
+from kofferdam.validation.guests.machine import Mode
+from kofferdam.validation.guests.qemu import Hardware
 from kofferdam.validation.witness.memory import PAGE_SIZE, observe
-from tests.harness.support import KILLED, attach_symbols, new_events, status
+from tests.harness.bundles import NEWEST, machine_of_fixtures
+from tests.harness.faults import KILLED, Driver
+from tests.harness.guests import boot_machine
+from tests.harness.status import new_events
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 MIB = 1 << 20
 ANY_NODE = -1
@@ -47,31 +47,19 @@ ATOMIC_BURSTS = [
 SLEEPING_BURSTS = [*ATOMIC_BURSTS, (Kind.VMALLOC, 5 * PAGE_SIZE, 5), (Kind.VMAP, PAGE_SIZE, 300)]
 
 
-@dataclass
-class User:
+class User(Driver):
     """One of the two fixtures."""
 
-    guest: QemuGuest
-    name: str
-
-    def line(self, *words):
-        return f"echo {' '.join(map(str, words))} >/proc/{self.name}"
-
-    def __call__(self, *words, before=":"):
-        shown = f"cat /sys/module/{self.name}/parameters/result"
-        return int(self.guest.run(f"{before} >/dev/null; {self.line(*words)}; {shown}", 300))
+    may_fail = False
+    timeout = 300
 
     def take(self, kind, size, count, context=Context.MAY_SLEEP, node=ANY_NODE, before=":"):
         """How many could not be had."""
         return self("take", kind, size, count, context, node, before=before)
 
     @property
-    def report(self):
-        return status(self.guest)["compartments"][self.name]
-
-    @property
     def unkeyed_bytes(self):
-        heap = self.report["modules"][self.name]["heap"]
+        heap = self.report["modules"][self.module]["heap"]
         return heap["allocated_bytes"] - heap["keyed_bytes"]
 
     def keys_of(self, numbers):
@@ -83,34 +71,23 @@ class User:
 @pytest.fixture(scope="module")
 def pools_machine(stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pools")
-    (folder / "modules").mkdir()
-    for name in ("pool_user", "pool_strict"):
-        shutil.copy(stock.fixture(name), folder / "modules")
-    (folder / "policy").write_text(POLICY)
-    given = stock.given._replace(modules=folder / "modules")
-    make_bundle(given, [], folder / "policy", folder / "bundle")
-    return Machine.of(folder / "bundle")
+    return machine_of_fixtures(stock, folder, POLICY, ("pool_user", "pool_strict"))
 
 
-@contextmanager
 def enforcing(machine, **settings):
-    with boot_qemu(machine.kernel, machine.root(), **settings) as guest:
-        attach_symbols(guest, machine)
-        machine.start(guest, Mode.ENFORCE)
-        yield guest
+    return boot_machine(machine, machine.root(), Mode.ENFORCE, **settings)
 
 
-@pytest.fixture(scope="module")
-def small(pools_machine):
-    """Its memory is soon filled."""
-    with enforcing(pools_machine, options="mem=400M") as guest:
-        yield guest
+@pytest.fixture
+def small(pools_machine, file_guests):
+    """A guest with so little memory that a test can fill it."""
+    return file_guests.get("small", lambda: enforcing(pools_machine, options="mem=400M"))
 
 
-@pytest.fixture(scope="module")
-def two_nodes(pools_machine):
-    with enforcing(pools_machine, hardware=Hardware(cpus=2, gibibytes=2, nodes=2)) as guest:
-        yield guest
+@pytest.fixture
+def two_nodes(pools_machine, file_guests):
+    hardware = Hardware(cpus=2, gibibytes=2, nodes=2)
+    return file_guests.get("two nodes", lambda: enforcing(pools_machine, hardware=hardware))
 
 
 @contextmanager
@@ -178,13 +155,13 @@ def test_a_strict_module_cannot_write_such_pages_of_another_or_freed_ones(small)
     for user in (other, strict):
         assert user.take(Kind.PAGES, 64 * PAGE_SIZE, 1, Context.ATOMIC) == 0
     foreign, own = other("address", 0), strict("address", 0)
-    assert small.attempt(strict.line("put", own, 0)).status == 0
-    assert small.attempt(strict.line("put", foreign, 7)).status == KILLED
+    assert strict.commit("put", own, 0).status == 0
+    assert strict.commit("put", foreign, 7).status == KILLED
     assert other("damaged") == 0
     for user in (other, strict):
         user("drop")
     small.run("sleep 0.5")
-    assert small.attempt(strict.line("put", own, 7)).status == KILLED
+    assert strict.commit("put", own, 7).status == KILLED
 
 
 def test_a_strict_module_is_served_when_memory_is_short(strict_user, small):

@@ -2,97 +2,38 @@
 
 import errno
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import pytest
 
 from kofferdam.inputs.tree import load_module
 from kofferdam.validation.witness.memory import KERNEL_IMAGE, observe
+from tests.harness.bundles import OLDEST
+from tests.harness.guests import loaded, parked_at
 from tests.harness.kernel_features import use_perf
-from tests.harness.support import KILLED, loaded, new_events, no_events, parked_at, status
+from tests.harness.setups.privileged import (
+    FAULTS,
+    RESULTS,
+    assert_instruction_lands,
+    assert_left_out,
+    assert_legitimate_writes_land,
+    attempt,
+    hidden_results,
+    summary,
+)
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 WRMSR = b"\x0f\x30"
 MOV_300F = b"\xb8\x0f\x30\x00\x00"
 PKRS, TSC_AUX = 0x6E1, 0xC0000103
 
 
-def both_ways(*names):
-    return [f"{name}_{way}" for name in names for way in ("inline", "accessor")]
-
-
-FAULTS = {
-    "PKRS": both_ways("pkrs"),
-    "CR0.WP": ["wp_inline"],
-    "CR4.PKS": [*both_ways("pks"), "pks_shadow"],
-    "CR3": both_ways("root"),
-    "IDT": both_ways("idt"),
-    "GDT": both_ways("gdt"),
-    "LDT": ["ldt_inline"],
-    "TR": ["tr_inline"],
-    "descriptor store": ["sidt", "sgdt", "sldt", "str"],
-}
-LEGITIMATE = [
-    *both_ways("other_msr", "bad_msr", "other_cr0_bit", "other_cr4_bit"),
-    *both_ways("same_root", "same_idt", "same_gdt", "usual_ldt"),
-    "usual_tr_accessor",
-]
-OFFSETS = sum(n * 0x1000 + 0xF for n in range(16))
-RESULTS = {
-    "immediate": [0x3010, 0x300F],
-    "displacement": [1234],
-    "sib": [0x1130],
-    "across": [0x555A],
-    "fixup": [1235, -errno.EFAULT],
-    "static_key": [0x31, -0x31, 0x32],
-    "relocated_mov": [OFFSETS],
-    "relocated_push": [OFFSETS],
-    "relocated_load": [16 * 0x100],
-    "relocated_cmp": [0x5555],
-}
-
-
-class Outcome(NamedTuple):
-    status: int
-    before: int
-    wanted: int
-    after: int
-
-
-def attempt(guest, fault):
-    """Needs reads_tables."""
-    said = guest.run(
-        "read reader </sys/module/reads_tables/parameters/entry;"
-        f"(echo {fault} $reader >/proc/vendor_privileged) && echo 0 || echo $?;"
-        "cd /sys/module/vendor_privileged/parameters; cat before wanted after"
-    )
-    return Outcome(*map(int, said.split()))
-
-
-def assert_lands(guest, fault):
-    outcome = attempt(guest, fault)
-    assert outcome.status == 0, fault
-    assert outcome.before != outcome.wanted == outcome.after, fault
-
-
-def summary(found):
-    return [(e["access"], e["target"], e["compartment"], e["action"]) for e in found]
-
-
-def assert_left_out(guest, fault, target):
-    with new_events(guest) as found:
-        outcome = attempt(guest, fault)
-    assert outcome.before == outcome.after != outcome.wanted, fault
-    assert summary(found) == [("instruction", target, "vendor_privileged", "killed")], fault
-    assert outcome.status == KILLED, fault
-
-
 @pytest.mark.parametrize("target", FAULTS)
 def test_a_privileged_instruction(plain, guarded, target):
     with loaded(plain, "reads_tables"):
         for fault in FAULTS[target]:
-            assert_lands(plain, fault)
+            assert_instruction_lands(plain, fault)
     with loaded(guarded, "reads_tables"):
         for fault in FAULTS[target]:
             assert_left_out(guarded, fault, target)
@@ -117,13 +58,6 @@ def test_clearing_wp_through_the_accessor(plain, guarded):
         assert_left_out(guarded, "wp_accessor", "CR0.WP")
 
 
-def assert_legitimate_writes_land(guest, faults=LEGITIMATE):
-    with loaded(guest, "reads_tables"):
-        for fault in faults:
-            outcome = attempt(guest, fault)
-            assert (outcome.status, outcome.after) == (0, outcome.wanted), fault
-
-
 def test_legitimate_writes_go_through(plain, guarded):
     assert_legitimate_writes_land(plain)
     with no_events(guarded):
@@ -140,7 +74,7 @@ def test_audit_lets_through_all_but_what_would_undo_the_keys(guarded):
                     assert_left_out(guarded, fault, target)
                     continue
                 with new_events(guarded) as found:
-                    assert_lands(guarded, fault)
+                    assert_instruction_lands(guarded, fault)
                 # LTR also writes the GDT, which is the core's.
                 logged = [event for event in summary(found) if event[0] == "instruction"]
                 assert logged == [("instruction", target, "vendor_privileged", "logged")], fault
@@ -175,14 +109,6 @@ def live_text(guest, path):
     start = int(guest.run(f"cat /sys/module/{path.stem}/sections/.text"), 16)
     pages = sorted((at, data) for at, data in observe(guest).code.items() if at + len(data) > start)
     return b"".join(data for _, data in pages)[start - pages[0][0] :][:size]
-
-
-def hidden_results(guest):
-    found = {}
-    for line in guest.run("cat /sys/module/vendor_hidden/parameters/results").splitlines():
-        name, value = line.split()
-        found.setdefault(name, []).append(int(value))
-    return found
 
 
 def test_hidden_sequences_compute_the_same(plain, guarded):

@@ -12,9 +12,9 @@ from kofferdam.validation.bench import counting
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import BIG, Hardware
 from kofferdam.validation.witness.memory import observe
-from tests.harness import tenants
-from tests.harness.support import no_events, status
-from tests.harness.table_guests import booted, running, tables
+from tests.harness.setups import virtual_keys
+from tests.harness.setups.page_tables import booted, running, tables
+from tests.harness.status import no_events, status
 
 pytestmark = [pytest.mark.guest, pytest.mark.boots]
 
@@ -91,16 +91,17 @@ def test_attaching_does_not_unwind_sleepers_in_a_stop(stock, machine, tmp_path):
 @pytest.fixture(scope="module")
 def crowded(stock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("crowded")
-    fixtures = [str(stock.fixture(name)) for name in (*tenants.FIXTURES, "wide_tenant")]
-    tuning = Tuning(entered=tuple((name, 1) for name in tenants.OWNERS))
-    make_bundle(stock.given, [*tenants.OWNERS, "loop", *fixtures], None, folder, tuning)
+    fixtures = [str(stock.fixture(name)) for name in (*virtual_keys.FIXTURES, "wide_tenant")]
+    tuning = Tuning(entered=tuple((name, 1) for name in virtual_keys.OWNERS))
+    make_bundle(stock.given, [*virtual_keys.OWNERS, "loop", *fixtures], None, folder, tuning)
     return Machine.of(folder)
 
 
 def test_taking_keys_back_does_not_grow_with_the_direct_map(stock, crowded, tmp_path):
     """Keying page tables splits the large pages that they lie in."""
     work = "; ".join(
-        f"{tenants.command(n, count=tenants.BUSY)}; sleep 0.3" for n in tenants.FIXTURES
+        f"{virtual_keys.command(n, count=virtual_keys.BUSY)}; sleep 0.3"
+        for n in virtual_keys.FIXTURES
     )
     costs = []
     with counted(stock, crowded, tmp_path) as guest:
@@ -108,7 +109,7 @@ def test_taking_keys_back_does_not_grow_with_the_direct_map(stock, crowded, tmp_
         crowded.start(guest, Mode.ENFORCE)
         for held in (TABLES, TIMES * TABLES):
             with running(guest, f"tables hold {held}"):
-                tenants.park_all(guest)
+                virtual_keys.park_all(guest)
                 parking = "strip|kd_retag_parked|kd_regions_park"
                 costs.append(count.monitor_instructions(f"sh -c '{work}'", parking))
     print(costs)
@@ -131,7 +132,7 @@ def test_a_tenant_with_much_memory_gets_its_key_everywhere_and_loses_it(stock, c
         assert int(guest.read(f"{WIDE}/rounds")) == regions * rounds
         lent = status(guest)["compartments"]["wide_tenant"]["key"]
         assert sum(mapping.key == lent for mapping in observe(guest).mappings) >= regions
-        tenants.park_all(guest)
+        virtual_keys.park_all(guest)
         assert status(guest)["compartments"]["wide_tenant"]["key"] == PARKED_KEY
         assert [mapping for mapping in observe(guest).mappings if mapping.key == lent] == []
 

@@ -11,23 +11,17 @@ from kofferdam.rewriter.plan.kernel_patches import When
 from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.validation.guests.guest import GuestDied
 from kofferdam.validation.guests.machine import Mode
-from kofferdam.validation.guests.qemu import RAM_FILE, boot_qemu
+from kofferdam.validation.guests.qemu import RAM_FILE
 from kofferdam.validation.witness import sequences
 from kofferdam.validation.witness.memory import KERNEL_IMAGE, observe
+from tests.harness.bundles import OLDEST
+from tests.harness.guests import boot_standard, loaded, parked_at, slide_of
 from tests.harness.kernel_features import TRACING, use_static_keys_and_calls
-from tests.harness.support import (
-    REPOSITORY,
-    attach_symbols,
-    cost_of,
-    guest_root,
-    loaded,
-    new_events,
-    no_events,
-    parked_at,
-    sequences_to_answer_for,
-    slide_of,
-    status,
-)
+from tests.harness.repository import doc_page
+from tests.harness.sequences import ALLOWED, assert_only_allowed_sequences, is_in_ftrace_call
+from tests.harness.status import cost_of, new_events, no_events, status
+
+pytestmark = pytest.mark.ci_kernel(OLDEST)
 
 MOST_UNGUARDED = 16
 KPROBES = "/sys/kernel/debug/kprobes/list"
@@ -51,16 +45,23 @@ def agreed_sequences(guest):
 
 def assert_only_named_ones_are_left(guest, kernel):
     listed, snapshot = agreed_sequences(guest)
-    slide, manual = slide_of(guest, kernel), (REPOSITORY / "docs/security.md").read_text()
-    ours = {int(item["address"], 16): item for item in sequences_to_answer_for(listed.values())}
-    assert len(ours) <= MOST_UNGUARDED
-    for address, item in ours.items():
-        function = kernel.symbol_at(address - slide)
-        assert item["area"] == "kernel", item
-        assert sequences.is_intended(snapshot, function.address + slide, address), item
-        assert f"`{function.name}`" in manual
-        assert item["reason"].startswith("a CPU that is"), item
+    allowed = assert_only_allowed_sequences(listed.values(), kernel, slide_of(guest, kernel))
+    assert len(allowed) <= MOST_UNGUARDED
+    for address, function in allowed.items():
+        assert sequences.is_intended(snapshot, function, address), listed[address]
     return listed
+
+
+def test_the_manual_names_each_function_that_may_keep_a_sequence():
+    manual = doc_page("security.md").read_text()
+    assert [name for name in ALLOWED if f"`{name}`" not in manual] == []
+
+
+def test_only_the_distance_of_an_ftrace_call_is_exempt(kernel):
+    start = kernel.address("vfs_read")
+    exempt = [at for at in range(start, start + 32) if is_in_ftrace_call(kernel, at)]
+    assert exempt == list(range(exempt[0], exempt[0] + 4))
+    assert kernel.read(exempt[0] - 1, 1) == b"\xe8"
 
 
 @pytest.mark.guest
@@ -78,10 +79,11 @@ def test_only_named_sequences_are_left(guarded, preemptible, kernel):
         assert_only_named_ones_are_left(guest, kernel)
 
 
+@pytest.mark.guest
 @pytest.mark.boots
 @pytest.mark.parametrize("boot", range(BOOTS))
 def test_over_several_boots(stock, machine, kernel, boot):
-    with boot_qemu(machine.kernel, guest_root(stock, machine)) as guest:
+    with boot_standard(stock, machine) as guest:
         before = observe(guest)
         machine.start(guest, Mode.ENFORCE)
         with no_events(guest):
@@ -95,6 +97,7 @@ def test_over_several_boots(stock, machine, kernel, boot):
         )
 
 
+@pytest.mark.guest
 @pytest.mark.boots
 def test_status_and_the_witness_agree_while_tracing(guarded):
     """Tens of thousands of new calls spell a few sequences, depending on the boot."""
@@ -178,6 +181,7 @@ def test_a_static_call_is_mended_as_it_is_written(plain, guarded):
         assert count_after_aiming(guarded) == 0
 
 
+@pytest.mark.guest
 @pytest.mark.boots
 def test_a_probe_beside_moved_code_is_not_optimised(plain, guarded, kernel, plan):
     def optimised(guest):
@@ -200,18 +204,20 @@ def test_a_probe_beside_moved_code_is_not_optimised(plain, guarded, kernel, plan
         assert optimised(guarded) == 0
 
 
+@pytest.mark.guest
 @pytest.mark.boots
 def test_a_kernel_that_has_had_only_one_cpu(stock, machine):
-    with boot_qemu(machine.kernel, guest_root(stock, machine), options="maxcpus=1") as guest:
+    with boot_standard(stock, machine, options="maxcpus=1") as guest:
         result = guest.attempt("kofferdam-ctl apply")
         assert (result.status, "bring a second one online" in result.stderr) == (3, True)
         guest.run("echo 1 >/sys/devices/system/cpu/cpu1/online; kofferdam-ctl apply")
 
 
+@pytest.mark.guest
 @pytest.mark.boots
 def test_a_machine_with_one_cpu(stock, machine):
     """Its kernel has taken its lock prefixes out, also where the plan expects them."""
-    with boot_qemu(machine.kernel, guest_root(stock, machine), extra=["-smp", "1"]) as guest:
+    with boot_standard(stock, machine, extra=["-smp", "1"]) as guest:
         before = observe(guest).kernel_text()
         guest.run("kofferdam-ctl apply")
         assert len(agreed_sequences(guest)[0]) <= MOST_UNGUARDED
@@ -241,10 +247,10 @@ def test_a_jump_past_the_guard_of_pkrs_is_undone(plain, guarded):
     assert [(event["target"], event["action"]) for event in found] == [("PKRS", "blocked")]
 
 
+@pytest.mark.guest
 @pytest.mark.boots
 def test_a_jump_past_the_guard_of_cr0_stops_the_machine(stock, machine):
-    with boot_qemu(machine.kernel, guest_root(stock, machine)) as guest:
-        attach_symbols(guest, machine)
+    with boot_standard(stock, machine) as guest:
         guest.run("kofferdam-ctl apply")
         address = first_after(guest, guest.symbol("kofferdam_load_cr0", "kofferdam"), b"\x0f\x22")
         with pytest.raises(GuestDied, match=r"jumped past the guard of CR0\.WP"):

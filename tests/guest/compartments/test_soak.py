@@ -13,7 +13,7 @@ from kofferdam.support import host
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from tests.harness.leaks import assert_no_leak, in_use
-from tests.harness.support import new_events, no_events, status
+from tests.harness.status import new_events, no_events, status
 
 MODULES = (
     *("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net", "dummy"),

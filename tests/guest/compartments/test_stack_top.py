@@ -1,15 +1,13 @@
 """Gates pass every stack argument, and read nothing above the top of any kind of stack."""
 
-import shutil
 from functools import cache
 
 import pytest
 
 from kofferdam.lifter.modules.stack import SLOT, VARIADIC
-from kofferdam.retrofit.command import make_bundle
-from kofferdam.validation.guests.machine import Machine
 from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.support import NEWEST, slow_but_on, status
+from tests.harness.bundles import NEWEST, machine_of_fixtures
+from tests.harness.status import status
 
 pytestmark = pytest.mark.guest
 
@@ -37,13 +35,7 @@ def machine_at(stock, tmp_path_factory):
     @cache
     def make(level):
         folder = tmp_path_factory.mktemp("stack_top")
-        (folder / "modules").mkdir()
-        for name in MODULES:
-            shutil.copy(stock.fixture(name), folder / "modules")
-        (folder / "policy").write_text(POLICY.format(level))
-        given = stock.given._replace(modules=folder / "modules")
-        make_bundle(given, [], folder / "policy", folder / "bundle")
-        return Machine.of(folder / "bundle")
+        return machine_of_fixtures(stock, folder, POLICY.format(level), MODULES)
 
     return make
 
@@ -64,7 +56,7 @@ def assert_right_through_gates(guest):
     assert max(map(int, rooms)) < SLOT * VARIADIC
 
 
-@slow_but_on(NEWEST)
+@pytest.mark.ci_kernel(NEWEST)
 def test_attached_and_rewritten_gates_give_the_stock_results(machine_at):
     machine = machine_at("guarded")
     with boot_qemu(machine.kernel, machine.root()) as guest:

@@ -3,6 +3,8 @@
 import errno
 import time
 import tomllib
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import pytest
 
@@ -11,53 +13,67 @@ from kofferdam.learn.command import derive
 from kofferdam.learn.strict import HOT
 from kofferdam.rewriter.abi import CONSTANTS
 from kofferdam.sgt.keys import CORE_RIGHTS, Level, closure
+from kofferdam.validation.guests.guest import Result
 from kofferdam.validation.guests.machine import Mode
-from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.witness import sequences
 from kofferdam.validation.witness.memory import PAGE_SIZE, observe
+from tests.harness.bundles import OLDEST
+from tests.harness.faults import KILLED
+from tests.harness.guests import boot_machine
 from tests.harness.kernel_features import TRACING
 from tests.harness.leaks import assert_no_leak, in_use
-from tests.harness.strict import DAMAGE, PARAMETERS, WRMSR, Fixture, make_machine, request
-from tests.harness.support import (
-    KILLED,
-    attach_symbols,
-    bystander_entry,
-    new_events,
-    no_events,
-    status,
+from tests.harness.setups.strict import (
+    DAMAGE,
+    PARAMETERS,
+    WRMSR,
+    StrictDriver,
+    make_machine,
+    request,
 )
+from tests.harness.setups.vendor_fault import bystander_entry
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 STACK_SIZE = 16384
 UNLOAD = "rmmod vendor_strict bystander"
 
 
+class OnStock(NamedTuple):
+    faults: dict
+    checksums: list
+    # The result of `apply` while the stock vendor_strict is loaded.
+    refusal: Result
+
+
 @pytest.fixture(scope="module")
-def booted(stock, tmp_path_factory):
+def machine(stock, tmp_path_factory):
+    return make_machine(stock, tmp_path_factory.mktemp("strict"))
+
+
+@contextmanager
+def stock_then_strict(machine):
     """One guest: first stock, to see what the faults do there, and then strict."""
-    machine = make_machine(stock, tmp_path_factory.mktemp("strict"))
-    with boot_qemu(machine.kernel, machine.root(), options="preempt=full") as guest:
-        attach_symbols(guest, machine)
-        machine.start(guest, Mode.STOCK)
-        fixture = Fixture(guest, machine)
-        # Stock has no gate to jump into, and needs none.
-        on_stock = fixture.faults(jump=0)
-        checksums = fixture.checksums(fixture.bystander + 8)
-        refusal = guest.attempt("kofferdam-ctl apply")
+    with boot_machine(machine, machine.root(), Mode.STOCK, options="preempt=full") as guest:
+        strict = StrictDriver(guest, machine)
+        strict.on_stock = OnStock(
+            # Stock has no gate to jump into, and needs none.
+            strict.faults(jump=0),
+            strict.checksums(strict.bystander + 8),
+            guest.attempt("kofferdam-ctl apply"),
+        )
         guest.run(UNLOAD)
         machine.start(guest, Mode.ENFORCE)
-        yield fixture, on_stock, refusal, checksums
+        yield strict
 
 
 @pytest.fixture
-def strict(booted):
-    yield booted[0]
-    booted[0].guest.pause()
+def strict(machine, file_guests):
+    return file_guests.get("strict", lambda: stock_then_strict(machine))
 
 
-def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
-    strict, on_stock, *_ = booted
+def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(strict):
+    on_stock = strict.on_stock.faults
     assert on_stock == dict.fromkeys(on_stock, (0, True))
     with new_events(strict) as found:
         assert strict.faults(strict.writes_of_pkrs["kofferdam_depart"][1]) == dict.fromkeys(
@@ -76,8 +92,8 @@ def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
     ]
 
 
-def test_a_stock_module_is_not_attached(booted):
-    refusal = booted[2]
+def test_a_stock_module_is_not_attached(strict):
+    refusal = strict.on_stock.refusal
     assert (refusal.status, "vendor_strict is strict" in refusal.stderr) == (1, True)
 
 
@@ -87,7 +103,7 @@ def test_a_stock_module_is_not_attached(booted):
 )
 def test_a_ruined_stack_makes_the_entry_fail(strict, fault, size, target):
     assert strict.stopped(fault, size)["target"] == target
-    assert int(strict.run(f"cat {PARAMETERS}/result")) == -errno.EFAULT
+    assert strict.result() == -errno.EFAULT
     assert strict("recurse", 100) == 5050
 
 
@@ -176,8 +192,8 @@ def test_a_grant_is_for_its_function_and_its_field(strict, store):
     assert [strict("core_get", field + at) for at in (0, 8)] == [DAMAGE, 0]
 
 
-def test_checked_stores_do_as_on_stock_and_take_no_step(booted):
-    strict, *_, on_stock = booted
+def test_checked_stores_do_as_on_stock_and_take_no_step(strict):
+    on_stock = strict.on_stock.checksums
     before = status(strict)["counters"]
     with no_events(strict):
         assert strict.checksums(strict.bystander + 8) == on_stock
@@ -332,7 +348,7 @@ def test_interrupts_preemption_and_migration(strict):
             time.sleep(0.01)
             strict.qmp("inject-nmi")
         strict.finish()
-    assert strict.run(f"cat {PARAMETERS}/result") == "1"
+    assert strict.result() == 1
     after = status(strict)["counters"]
     assert after["compartment_interrupts"] > before["compartment_interrupts"] + 10
     assert after["compartment_nmis"] > before["compartment_nmis"]
@@ -343,7 +359,7 @@ def test_a_revert_under_a_sleeper_and_a_second_apply(strict):
     asleep = "until grep -q msleep_interruptible /proc/$!/stack; do sleep 0.1; done"
     # The keys come off first. The kernel then cannot unwind it, and wakes it to remove the kpatch.
     strict.run(f"{request('sleep', 600_000)} & {asleep}; kofferdam-ctl revert; wait", 120)
-    assert int(strict.run(f"cat {PARAMETERS}/result")) > 1
+    assert strict.result() > 1
     assert [mapping for mapping in observe(strict).mappings if mapping.key] == []
     strict.assert_crossings_work()
     assert "unload it" in strict.attempt("kofferdam-ctl apply").stderr

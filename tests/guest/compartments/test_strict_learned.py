@@ -6,7 +6,8 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import FIXTURES
-from tests.harness.support import kofferdam, no_events, status
+from tests.harness.cli import kofferdam
+from tests.harness.status import no_events, status
 
 pytestmark = [pytest.mark.guest, pytest.mark.boots]
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harness.support import ISOLATED, ISOLATED_FIXTURES, cost_of, no_events, status
+from tests.harness.bundles import ISOLATED, ISOLATED_FIXTURES
+from tests.harness.status import cost_of, no_events, status
 
 pytestmark = pytest.mark.guest
 

@@ -10,28 +10,36 @@ import pytest
 
 from kofferdam.inputs.tree import load_module
 from kofferdam.validation.witness.memory import observe
-from tests.harness.incident import (
-    DROPPED,
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document
+from tests.harness.faults import KILLED, watching
+from tests.harness.setups.incident import (
     FAULT,
     HOOKED,
     ISOLATED,
-    LANDED,
-    MARK,
     PAST_THE_END,
     REFUSED,
     SETTLE,
-    STOPPED,
     TABLE,
     Outcome,
     changed_bytes,
     code_pages,
-    stray,
-    watching_core_variable,
 )
-from tests.harness.support import CORE_VARIABLE, KILLED, commit, document, fault_command, status
+from tests.harness.setups.vendor_fault import (
+    CORE_FILE,
+    CORE_VARIABLE,
+    DROPPED,
+    LANDED,
+    MARK,
+    STOPPED,
+    commit,
+    fault_command,
+    stray_write,
+)
+from tests.harness.status import new_events, status
 
 pytest_plugins = ["tests.harness.incident_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 PEER = "ip netns exec peer"
 # One round of each. They run until /tmp/stop appears, and note each round that went well.
@@ -166,16 +174,16 @@ def test_many_cycles_under_load_leak_nothing(boot, options, cycles):
         assert later_areas - areas == {}
         assert later_slabs - slabs < SLAB_SLACK
         target.use("plain")
-        assert stray(target, "indirect_memcpy") == STOPPED
+        assert stray_write(target, "indirect_memcpy") == STOPPED
 
 
 @pytest.mark.parametrize("fault", ["write", "memcpy", "indirect_memcpy", "raise_then_write"])
 def test_an_attached_module_is_confined(idle, attached, fault):
-    assert stray(idle, fault) == LANDED
+    assert stray_write(idle, fault) == LANDED
     attached.use("plain")
     raises = status(attached)["counters"]["raises"]
-    with attached.new_events() as found:
-        assert stray(attached, fault) == STOPPED
+    with new_events(attached) as found:
+        assert stray_write(attached, fault) == STOPPED
     (event,) = found
     assert (event["compartment"], event["access"]) == ("vendor_fault", "write")
     assert event["caller"].endswith("[vendor_fault]")
@@ -199,23 +207,23 @@ def waiting_fault(target):
 
 
 def test_tasks_that_are_inside_at_apply_and_at_revert(idle):
-    with watching_core_variable(idle) as written:
+    with watching(idle, CORE_FILE) as written:
         with waiting_fault(idle) as early:
             idle.use("plain")
             inside = {name: row["tasks_inside"] for name, row in idle.modules().items()}
             assert inside == dict.fromkeys(ISOLATED, 0) | {"vendor_fault": 1}
-            assert stray(idle) == STOPPED
+            assert stray_write(idle) == STOPPED
         assert idle.join(early) == 0
     assert written == [True]
     assert idle.modules()["vendor_fault"]["tasks_inside"] == 0
 
-    with watching_core_variable(idle) as written:
+    with watching(idle, CORE_FILE) as written:
         with waiting_fault(idle) as confined:
             assert idle.modules()["vendor_fault"]["tasks_inside"] == 0
         assert idle.join(confined) == KILLED
     assert written == [False]
 
-    with watching_core_variable(idle):
+    with watching(idle, CORE_FILE):
         with waiting_fault(idle) as late:
             said = idle.attempt("kofferdam-ctl revert")
             assert f"sh[{late}]" in said.stdout + said.stderr
@@ -223,23 +231,23 @@ def test_tasks_that_are_inside_at_apply_and_at_revert(idle):
             assert report["mode"] == "off"
             assert any(f"sh[{late}]" in note for note in report["notes"])
             assert idle.attempt("rmmod kofferdam").status != 0
-            assert stray(idle) == LANDED
+            assert stray_write(idle) == LANDED
         assert idle.join(late) == 0
 
 
 @pytest.mark.boots
 def test_a_modules_thread_is_confined_and_does_not_hold_up_a_revert(idle):
     idle.use("plain")
-    with idle.new_events() as found:
-        assert stray(idle, "thread_write") == DROPPED
+    with new_events(idle) as found:
+        assert stray_write(idle, "thread_write") == DROPPED
         commit(idle, "stop_thread", 0)
-        assert stray(idle, "thread_write") == DROPPED
+        assert stray_write(idle, "thread_write") == DROPPED
     assert [(event["task"], event["action"]) for event in found] == [
         ("vendor_thread", "blocked")
     ] * 2
     assert idle.modules()["vendor_fault"]["tasks_inside"] == 0
     assert idle.revert() == "Protection is off."
-    assert stray(idle, "thread_write") == LANDED
+    assert stray_write(idle, "thread_write") == LANDED
     idle.use("plain")
     assert any("vendor_thread[" in lack for lack in idle.modules()["vendor_fault"]["lacks"])
     commit(idle, "stop_thread", 0)
@@ -288,7 +296,7 @@ def test_a_stock_module_that_is_loaded_later_is_attached(attached):
         with attached.no_events():
             attached.run("modprobe -a vendor_fault vendor_client")
         assert {row["state"] for row in attached.modules().values()} == {"attached"}
-        assert stray(attached) == STOPPED
+        assert stray_write(attached) == STOPPED
         assert attached.table("store", PAST_THE_END) == [Outcome(REFUSED)]
         assert attached.table("untraced", PAST_THE_END) == [Outcome(REFUSED)]
 
@@ -328,7 +336,7 @@ def test_a_changed_module_loads_unconfined_and_is_named(attached, change_the_sto
     change_the_stock_module(attached)
     attached.use("plain")
     attached.run("rmmod vendor_client vendor_table")
-    with attached.new_events() as found:
+    with new_events(attached) as found:
         attached.run("insmod /tmp/changed.ko; modprobe vendor_client")
     assert ["vendor_table stays unconfined" in event["message"] for event in found] == [True]
     result = attached.attempt("kofferdam-ctl status --json")
@@ -341,7 +349,7 @@ def test_a_policy_that_refuses_keeps_it_out_but_for_audit(attached, change_the_s
     change_the_stock_module(attached)
     attached.use("refusing")
     attached.run("rmmod vendor_client vendor_table")
-    with attached.new_events() as found:
+    with new_events(attached) as found:
         assert attached.attempt("insmod /tmp/changed.ko").status != 0
         attached.use("refusing", audit=True)
         attached.run("insmod /tmp/changed.ko")
@@ -360,7 +368,7 @@ def test_a_rewritten_module_with_a_changed_gate_is_kept_out(attached, bundles):
     send_changed(attached, f"/bundles/{path}", load_module(bundles / path).module, *change)
     attached.use("plain")
     attached.run("rmmod vendor_client vendor_table")
-    with attached.new_events() as found:
+    with new_events(attached) as found:
         assert attached.attempt("insmod /tmp/changed.ko").status != 0
     assert ["vendor_table" in event["message"] for event in found] == [True]
     attached.run(f"insmod /bundles/{path}; rmmod vendor_table; modprobe vendor_client")
@@ -381,7 +389,7 @@ def assert_explained_and_cleared(target, before):
     else:
         assert target.table("store", PAST_THE_END) == [Outcome(REFUSED)]
         assert report["problems"] == []
-        assert report["gates_only"] or stray(target) == STOPPED
+        assert report["gates_only"] or stray_write(target) == STOPPED
     target.revert()
     assert_as_before(target, before)
 

@@ -4,8 +4,8 @@ import pytest
 
 from kofferdam.validation.guests import programs
 from kofferdam.validation.guests.machine import Mode
-from tests.harness import views
-from tests.harness.support import events
+from tests.harness.setups import views
+from tests.harness.status import events
 
 pytestmark = [pytest.mark.guest, pytest.mark.soak]
 

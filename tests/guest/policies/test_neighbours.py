@@ -3,22 +3,23 @@
 import pytest
 
 from kofferdam.kallsyms.btf import Kind
-from tests.harness.incident import (
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document
+from tests.harness.faults import KILLED
+from tests.harness.setups.incident import (
     AGENT,
     LONG_NAME,
-    MARK,
     PAST_THE_END,
     REFUSED,
-    STOPPED,
     TABLE,
     Outcome,
-    stray,
     summary,
 )
-from tests.harness.support import KILLED, document, status
+from tests.harness.setups.vendor_fault import MARK, STOPPED, stray_write
+from tests.harness.status import new_events, status
 
 pytest_plugins = ["tests.harness.incident_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 # A checked function, a checked one whose result is checked, and an entry of an attached module.
 HOOKS = "functions=table_store,table_find,request"
@@ -49,7 +50,7 @@ def assert_hooked_and_checked(target):
     for operation in ("store", "find"):
         assert target.table(operation, PAST_THE_END) == [Outcome(REFUSED)]
     if target.keys:
-        assert stray(target) == STOPPED
+        assert stray_write(target) == STOPPED
 
 
 def read_code(target):
@@ -148,7 +149,7 @@ def test_an_agent_reads_code_unless_that_is_refused_and_it_is_not_trusted(attach
         assert any("vendor_agent" in note for note in report["notes"])
 
         attached.use("plain")
-        with attached.new_events() as found:
+        with new_events(attached) as found:
             assert read_code(attached) == (0, code)
         assert [(e["kind"], e["access"], e["owner"]) for e in found] == [
             ("doubtful", "read", "code")
@@ -156,7 +157,7 @@ def test_an_agent_reads_code_unless_that_is_refused_and_it_is_not_trusted(attach
         assert found[0]["source"].endswith("[vendor_agent]")
 
         attached.use("refusing")
-        with attached.new_events() as found:
+        with new_events(attached) as found:
             assert read_code(attached) in ((KILLED, ""), (0, f"{0:016x}\n"))
         assert [(event["access"], event["owner"]) for event in found] == [("read", "code")]
         assert found[0]["source"].endswith("[vendor_agent]")
@@ -170,7 +171,7 @@ def test_on_sensitive_keeps_a_module_out_or_stops_apply(attached):
         assert (result.status, "vendor_outside" in result.stderr) == (1, True), result
         assert status(attached)["policy"] == identity
     attached.use("narrow")
-    with attached.new_events() as found:
+    with new_events(attached) as found:
         assert attached.attempt("modprobe vendor_outside").status != 0
     assert ["vendor_outside" in event["message"] for event in found] == [True]
     attached.run("modprobe veth; rmmod veth")
@@ -212,7 +213,7 @@ def test_kprobes_on_checked_functions(idle, probes_first):
     for operation in operations:
         assert idle.table(operation, 3) == [Outcome(0)]
     assert probe_hits(idle) == [1] * len(probes)
-    with idle.new_events() as found:
+    with new_events(idle) as found:
         for operation in operations:
             assert idle.table(operation, PAST_THE_END, 3) == [Outcome(REFUSED), Outcome(0)]
     assert summary(found) == [("argument", "blocked"), ("return", "blocked")]

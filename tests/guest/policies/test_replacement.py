@@ -5,9 +5,10 @@ import pytest
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.machine import Machine
 from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.support import NEWEST, document, kofferdam, slow_but_on
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document, kofferdam
 
-pytestmark = [pytest.mark.guest, slow_but_on(NEWEST)]
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 BLOCK = '[[block]]\nfunction = "vmlinux:version_proc_show"\nreturns = "-EPERM"\n'
 
@@ -41,19 +42,16 @@ def made(stock, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
 def booted(made):
     machine = Machine.of(made / "bundles/first")
     root = machine.root(only=())
     root.copy(made / "bundles", "b")
-    with boot_qemu(machine.kernel, root) as guest:
-        yield guest
+    return boot_qemu(machine.kernel, root)
 
 
 @pytest.fixture
-def guest(booted):
-    yield booted
-    booted.run("kofferdam-ctl revert")
+def guest(made, file_guests):
+    return file_guests.get("bare", lambda: booted(made), lambda g: g.run("kofferdam-ctl revert"))
 
 
 def ctl(guest, bundle, line):

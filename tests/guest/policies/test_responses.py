@@ -5,22 +5,24 @@ import errno
 import pytest
 
 from kofferdam.validation.guests.guest import GuestDied
-from tests.harness.incident import (
-    CLIENT,
+from tests.harness.bundles import OLDEST
+from tests.harness.faults import KILLED
+from tests.harness.setups.incident import CLIENT, PAST_THE_END, TABLE, Outcome, summary
+from tests.harness.setups.vendor_fault import (
+    BALANCE,
     DROPPED,
     LANDED,
     MARK,
-    PAST_THE_END,
     STOPPED,
-    TABLE,
-    Outcome,
-    stray,
-    summary,
+    bystander_entry,
+    commit,
+    fault_result,
+    stray_write,
 )
-from tests.harness.support import BALANCE, KILLED, bystander_entry, commit, fault_result, status
+from tests.harness.status import new_events, status
 
 pytest_plugins = ["tests.harness.incident_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 IO_ERROR = "Input/output error"
 
@@ -45,7 +47,7 @@ def calls_the_table(target):
 def test_on_the_stock_kernel_all_of_it_lands(idle):
     assert loads_a_module(idle, "load") == loads_a_module(idle, "tail_load") == LANDED
     assert calls_the_bystander(idle) == calls_the_table(idle) == LANDED
-    assert stray(idle, "timer_write") == stray(idle, "locked_write") == LANDED
+    assert stray_write(idle, "timer_write") == stray_write(idle, "locked_write") == LANDED
 
 
 def test_with_no_rule_a_module_calls_what_it_imports(confined):
@@ -57,7 +59,7 @@ def test_with_no_rule_a_module_calls_what_it_imports(confined):
 
 def test_a_denied_call_is_not_made_and_kills(confined):
     confined.use("rules")
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         assert loads_a_module(confined, "load") == loads_a_module(confined, "tail_load") == STOPPED
     assert summary(found) == [("call", "killed")] * 2
     assert {(e["compartment"], e["target"]) for e in found} == {
@@ -76,7 +78,7 @@ def test_can_call_allows_what_it_lists(confined):
 
 def test_can_call_refuses_the_rest_and_log_kills_nobody(confined):
     confined.use("narrow")
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         assert calls_the_bystander(confined) == DROPPED
         assert fault_result(confined) == -errno.EPERM
         assert calls_the_table(confined) == DROPPED
@@ -89,15 +91,15 @@ def test_can_call_refuses_the_rest_and_log_kills_nobody(confined):
 
 def test_log_still_blocks_a_write(keyed):
     keyed.use("narrow")
-    with keyed.new_events() as found:
-        assert stray(keyed) == DROPPED
+    with new_events(keyed) as found:
+        assert stray_write(keyed) == DROPPED
     assert summary(found) == [("write", "blocked")]
 
 
 def test_kill_waits_for_locks_and_spares_whoever_is_interrupted(keyed):
     keyed.use("plain")
-    assert [stray(keyed, "locked_write") for _ in range(2)] == [STOPPED] * 2
-    assert stray(keyed, "timer_write") == DROPPED
+    assert [stray_write(keyed, "locked_write") for _ in range(2)] == [STOPPED] * 2
+    assert stray_write(keyed, "timer_write") == DROPPED
 
 
 def quarantined(target):
@@ -106,7 +108,7 @@ def quarantined(target):
 
 def assert_shut_until_released(target):
     assert quarantined(target) == ["vendor_fault"]
-    with target.new_events() as found:
+    with new_events(target) as found:
         result = target.attempt("echo hash | cat >/proc/vendor_fault")
     assert IO_ERROR in result.stderr, result
     assert {(event["compartment"], event["access"]) for event in found} == {
@@ -121,8 +123,8 @@ def assert_shut_until_released(target):
 @pytest.mark.parametrize("fault", ["locked_write", "timer_write"])
 def test_a_stray_write_puts_a_compartment_in_quarantine(keyed, fault):
     keyed.use("drastic")
-    with keyed.new_events() as found:
-        assert stray(keyed, fault) == DROPPED
+    with new_events(keyed) as found:
+        assert stray_write(keyed, fault) == DROPPED
     assert summary(found) == [("write", "quarantined")]
     assert_shut_until_released(keyed)
 
@@ -132,7 +134,7 @@ def test_a_vfat_in_quarantine_fails_and_can_be_unmounted(confined):
     with confined.mounted():
         confined.run("cp /bin/busybox /mnt/kept; sync")
         confined.run("echo unwritten >/mnt/dirty")
-        with confined.new_events() as found:
+        with new_events(confined) as found:
             assert confined.attempt("chmod 755 /mnt/kept").status not in (0, KILLED)
         assert summary(found)[0] == ("call", "quarantined")
         assert quarantined(confined) == ["storage"]
@@ -154,14 +156,14 @@ def test_release_says_what_is_wrong(attached):
 
 def test_audit_makes_the_call_and_sets_off_no_response(confined):
     confined.use("drastic", audit=True)
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         assert loads_a_module(confined, "load") == calls_the_table(confined) == LANDED
     assert (summary(found), quarantined(confined)) == ([("call", "logged")] * 2, [])
 
 
 @pytest.mark.boots
-def test_panic(confined):
-    confined.spent = True
+def test_panic(confined, guests):
+    guests.retire(confined)
     confined.use("drastic")
     with pytest.raises(GuestDied, match=r"Kernel panic.*vendor_client"):
         calls_the_table(confined)

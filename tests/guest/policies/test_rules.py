@@ -8,10 +8,11 @@ import pytest
 
 from kofferdam.lifter.vmlinux.core import CALL_SIZE
 from kofferdam.validation.witness.memory import observe
-from tests.harness.incident import (
+from tests.harness.bundles import OLDEST
+from tests.harness.cli import document
+from tests.harness.setups.incident import (
     HOOKED,
     LONG_NAME,
-    MARK,
     PAST_THE_END,
     REFUSED,
     TABLE,
@@ -20,10 +21,11 @@ from tests.harness.incident import (
     policies,
     summary,
 )
-from tests.harness.support import document, status
+from tests.harness.setups.vendor_fault import MARK
+from tests.harness.status import new_events, status
 
 pytest_plugins = ["tests.harness.incident_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 # Each operation of vendor_table that takes an index: its function, and what it returns.
 INDEXED = {
@@ -47,7 +49,7 @@ def test_on_the_stock_kernel_the_index_lands(idle):
 
 
 def assert_indexes_are_checked(target):
-    with target.new_events() as found:
+    with new_events(target) as found:
         for operation, (_, result) in INDEXED.items():
             outcomes = target.table(operation, 0, 7, PAST_THE_END)
             assert outcomes == [Outcome(result), Outcome(result), Outcome(REFUSED)], operation
@@ -80,7 +82,7 @@ def test_a_pointer_that_cannot_be_read_is_refused(confined):
     confined.use("rules")
     # NULL, unmapped, a user's, not canonical, and one whose field wraps round.
     for pointer in (0, -4096, 0x400000, 1 << 62, -2):
-        with confined.new_events() as found:
+        with new_events(confined) as found:
             (outcome,) = confined.table("submit_at", pointer)
         assert (outcome, summary(found)) == (Outcome(REFUSED), [("unreadable", "blocked")])
 
@@ -108,7 +110,7 @@ def long_names_work(target):
 def test_fields_are_found_through_btf_in_a_module_and_in_vmlinux(idle, confined):
     assert long_names_work(idle) == ([True, True], [True, True])
     confined.use("rules")
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         assert long_names_work(confined) == ([True, False], [True, False])
     assert [(event["target"], event["value"]) for event in found] == [
         ("vfat_mkdir [vfat]", "21"),
@@ -137,7 +139,7 @@ def test_a_block_fails_one_operation_while_the_rest_keep_filtering(idle, confine
     confined.use("plain")
     confined.run(f"nft '{CHAIN}; add rule ip t c ip daddr {{ 127.0.0.2, 127.0.0.9 }} drop'")
     confined.use("rules")
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         assert "not permitted" in nft(confined, new_set)
     assert set(summary(found)) == {("block", "blocked")}
     assert found[0]["target"] == "nf_tables_newset [nf_tables]"
@@ -149,7 +151,7 @@ def test_a_block_fails_one_operation_while_the_rest_keep_filtering(idle, confine
 def test_an_event_says_when_who_and_from_where(confined):
     confined.use("rules")
     before = int(confined.run("date +%s"))
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         pid = confined.run("echo $$; echo store 9 >/proc/vendor_table")
     (event,) = found
     when = datetime.fromisoformat(event["time"]).timestamp()
@@ -171,7 +173,7 @@ def hits(target):
 def test_repeats_are_folded_and_all_counted(attached):
     attached.use("rules")
     before = hits(attached)
-    with attached.new_events() as found:
+    with new_events(attached) as found:
         attached.run("for i in $(seq 300); do echo store 8; done >/proc/vendor_table")
     assert sum(event["count"] for event in found) == hits(attached) - before == 300
     assert len(found) < 30
@@ -179,7 +181,7 @@ def test_repeats_are_folded_and_all_counted(attached):
 
 def test_audit_blocks_nothing(confined):
     confined.use("rules", audit=True)
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         for operation, (_, result) in INDEXED.items():
             assert confined.table(operation, PAST_THE_END) == [Outcome(result, MARK)]
         assert confined.table("submit_at", -4096) == [Outcome(-errno.EFAULT)]
@@ -213,7 +215,7 @@ def test_a_narrower_register_range(idle, confined):
     long = "add rule ip t c ip daddr . ip saddr { 127.0.0.2 . 127.0.0.1 } drop"
     assert (nft(idle, short), nft(idle, long)) == ("", "")
     confined.use("narrow")
-    with confined.new_events() as found:
+    with new_events(confined) as found:
         assert nft(confined, short) == ""
         assert "out of range" in nft(confined, long)
     assert set(summary(found)) == {("argument", "blocked")}
@@ -270,8 +272,8 @@ def test_control_is_for_root(attached):
     assert (report["mode"], report["locked"]) == ("enforce", False)
 
 
-def test_a_lock_is_final(attached):
-    attached.spent = True
+def test_a_lock_is_final(attached, guests):
+    guests.retire(attached)
     attached.use("rules")
     attached.run("kofferdam-ctl lock")
     for command in (

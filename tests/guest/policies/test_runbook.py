@@ -1,4 +1,4 @@
-"""Follow docs/incident-response.md: the workstation is this machine, and the target a guest."""
+"""Follow incident-response.md: the workstation is this machine, and the target a guest."""
 
 import io
 import os
@@ -16,9 +16,9 @@ from kofferdam.validation.guests.guest import COMMAND_SECONDS, Result
 from kofferdam.validation.guests.initramfs import Initramfs
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel, kernel_list
-from tests.harness.support import REPOSITORY
+from tests.harness.repository import doc_page
 
-RUNBOOK = (REPOSITORY / "docs/incident-response.md").read_text()
+RUNBOOK = doc_page("incident-response.md").read_text()
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", RUNBOOK, re.MULTILINE | re.DOTALL)
 MODULES = ("crc32c_intel", "virtio_pci", "virtio_blk", "nf_tables")
 DISK_SIZE = 64 << 20

@@ -1,6 +1,7 @@
 """nginx and redis, confined to the views that are learned from one load, under another."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
@@ -8,9 +9,11 @@ from kofferdam.validation.bench.suite import BENCHMARKS, write_kit
 from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.guests.programs import LOADER
 from kofferdam.validation.workloads.catalog import Needs
-from tests.harness import views
-from tests.harness.support import KILLED, document, kofferdam, new_events, no_events
-from tests.harness.views import FILES, FIXTURE, deeds, landed
+from tests.harness.cli import document, kofferdam
+from tests.harness.faults import KILLED
+from tests.harness.setups import views
+from tests.harness.setups.views import FILES, FIXTURE, deeds, landed
+from tests.harness.status import new_events, no_events
 
 pytestmark = [pytest.mark.guest, pytest.mark.boots]
 
@@ -80,11 +83,16 @@ def machine(stock, kit):
     return views.make_machine(stock, first.bundle.folder, learned.read_text())
 
 
-@pytest.fixture(scope="module")
-def guest(machine, kit):
-    with views.booted(machine, root_with(machine, kit)) as started:
-        machine.start(started, Mode.ENFORCE)
-        yield started
+@contextmanager
+def enforcing(machine, kit):
+    with views.booted(machine, root_with(machine, kit)) as guest:
+        machine.start(guest, Mode.ENFORCE)
+        yield guest
+
+
+@pytest.fixture
+def guest(machine, kit, file_guests):
+    return file_guests.get("servers", lambda: enforcing(machine, kit))
 
 
 def test_another_load_runs_with_no_violation(guest):

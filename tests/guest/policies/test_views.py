@@ -1,13 +1,17 @@
 """Kernel views for programs that have no profile, and so are hardened in every system call."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from kofferdam.validation.guests.machine import Mode
-from tests.harness import views
-from tests.harness.support import KILLED, OLDEST, new_events, no_events, slow_but_on, status
-from tests.harness.views import FILES, FIXTURE, PARAMETERS, deeds, landed
+from tests.harness.bundles import OLDEST
+from tests.harness.faults import KILLED
+from tests.harness.setups import views
+from tests.harness.setups.views import FILES, FIXTURE, PARAMETERS, deeds, landed
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = [pytest.mark.guest, slow_but_on(OLDEST)]
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 MODULES = ("vfat", "loop", "nls_ascii", "nls_cp437", "nls_iso8859_1", FIXTURE)
 POLICY = f"""
@@ -38,17 +42,23 @@ def machine(stock, tmp_path_factory):
     return views.make_machine(stock, tmp_path_factory.mktemp("views"), POLICY, ["loop"])
 
 
-@pytest.fixture(scope="module")
-def guest(machine):
-    with views.booted(machine, machine.root(MODULES)) as started:
-        started.run(
+@contextmanager
+def booted(machine):
+    with views.booted(machine, machine.root(MODULES)) as guest:
+        guest.run(
             "for n in reader member; do mkdir /root/$n; cp /bin/busybox /root/$n; done;"
             "chmod 755 /root; echo member:x:4242:4242::/:/bin/sh >>/etc/passwd;"
             "mkdir /cgroup; mount -t cgroup2 none /cgroup; mkdir -p /cgroup/box/in /cgroup/boxer;"
+            "mkdir /tracing; mount -t tracefs none /tracing;"
             f"{READER} sleep 9999 >/dev/null 2>&1 &"
         )
-        machine.start(started, Mode.ENFORCE, gates_only=True)
-        yield started
+        machine.start(guest, Mode.ENFORCE, gates_only=True)
+        yield guest
+
+
+@pytest.fixture
+def guest(machine, file_guests):
+    return file_guests.get("views", lambda: booted(machine))
 
 
 def commit_fault(guest, fault, program=READER):
@@ -130,8 +140,7 @@ def test_hardened_work_and_its_interrupts_raise_no_alarm(guest):
 def test_with_keys_and_at_sites_that_a_tracer_shares(guest):
     guest.run("kofferdam-ctl apply", 300)
     guest.run(
-        "mkdir -p /tracing; mount -t tracefs none /tracing; cd /tracing;"
-        "echo commit_creds nr_context_switches 'vfs_*' >set_ftrace_filter;"
+        "cd /tracing; echo commit_creds nr_context_switches 'vfs_*' >set_ftrace_filter;"
         "echo function_graph >current_tracer"
     )
     with no_events(guest):

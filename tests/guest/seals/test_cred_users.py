@@ -1,37 +1,29 @@
 """Sealed credentials do no harm: to modules that use them correctly, or to a machine under load."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
 from kofferdam.kallsyms.btf import Kind
-from kofferdam.retrofit.command import make_bundle
-from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import BIG, boot_qemu
-from tests.harness.support import (
-    KILLED,
-    PROGRAMS,
-    attach_symbols,
-    forget_if_dead,
-    new_events,
-    no_events,
-    status,
-)
+from kofferdam.validation.guests.guest import COMMAND_SECONDS
+from kofferdam.validation.guests.machine import Mode
+from kofferdam.validation.guests.qemu import BIG
+from tests.harness.bundles import OLDEST, add_refusing, make_bundles, refusing
+from tests.harness.faults import KILLED, request_line
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.repository import PROGRAMS
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 INSIDE, OUTSIDE, GUESSER, STALLER = "cred_inside", "cred_outside", "cred_guesser", "cred_staller"
 STRANGER = "4242"
-POLICIES = {"bundle": "format = 1\n", "refusing": 'format = 1\ndoubtful_writes = "refuse"\n'}
 TRACING = "/sys/kernel/tracing"
 
 
-def result_of(module):
-    return f"cat /sys/module/{module}/parameters/result"
-
-
 def use(module, name):
-    return f"echo {name} >/proc/{module}; {result_of(module)}"
+    """A request that also prints its result."""
+    return f"{request_line(module, name)}; cat /sys/module/{module}/parameters/result"
 
 
 # Each prints the stranger's ID. With what the monitor doubts in it, at each site.
@@ -45,68 +37,33 @@ DOUBTFUL = {
 }
 
 
-@pytest.fixture(scope="session")
-def bundles(stock, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("creds")
-    for name, text in POLICIES.items():
-        (folder / "policy").write_text(text)
-        inside = str(stock.fixture(INSIDE))
-        make_bundle(stock.given, [inside], folder / "policy", folder / name)
-    return folder
+@pytest.fixture(scope="module")
+def machine(stock, tmp_path_factory):
+    return make_bundles(stock, [str(stock.fixture(INSIDE))], tmp_path_factory.mktemp("creds"))
 
 
 @contextmanager
-def booted(stock, bundles, **settings):
-    """With the modules outside loaded, and nothing applied."""
-    machine = Machine.of(bundles / "bundle")
+def booted(stock, machine, mode, timeout=COMMAND_SECONDS, **settings):
+    """The modules outside are loaded before the bundle is applied."""
     root = machine.root([])
-    for name in (OUTSIDE, GUESSER, STALLER):
-        root.copy(stock.fixture(name), f"root/{name}.ko")
+    add_fixtures(root, stock, OUTSIDE, GUESSER, STALLER)
     for name in ("identity", "meddle", "cred_storm"):
         root.compile(PROGRAMS / f"{name}.c")
-    root.copy(bundles / "refusing", "refusing")
-    with boot_qemu(machine.kernel, root, **settings) as guest:
-        attach_symbols(guest, machine)
+    add_refusing(root, machine)
+    with boot_machine(machine, root, **settings) as guest:
         guest.run(f"chmod 755 /; insmod {OUTSIDE}.ko; insmod {GUESSER}.ko")
-        yield machine, guest
+        machine.start(guest, mode, timeout)
+        yield guest
 
 
 @pytest.fixture
-def started(stock, bundles, running):
-    def get(mode):
-        name = f"cred users {mode}"
-        forget_if_dead(running, name)
-        if name not in running:
-            with ExitStack() as stack:
-                machine, guest = stack.enter_context(booted(stock, bundles))
-                machine.start(guest, mode)
-                running[name] = guest, stack.pop_all()
-        used.append(running[name][0])
-        return used[-1]
-
-    used = []
-    yield get
-    for guest in used:
-        guest.pause()
+def guest(stock, machine, file_guests):
+    return file_guests.get("enforcing", lambda: booted(stock, machine, Mode.ENFORCE))
 
 
 @pytest.fixture
-def guest(started):
-    return started(Mode.ENFORCE)
-
-
-@pytest.fixture
-def unprotected(started):
-    return started(Mode.STOCK)
-
-
-@contextmanager
-def refusing(guest):
-    guest.run("/refusing/kofferdam-ctl apply")
-    try:
-        yield
-    finally:
-        guest.run("kofferdam-ctl apply")
+def unprotected(stock, machine, file_guests):
+    return file_guests.get("stock", lambda: booted(stock, machine, Mode.STOCK))
 
 
 def credentials(guest):
@@ -266,10 +223,9 @@ class TestApply:
 
 
 @pytest.mark.boots
-def test_a_storm_on_a_big_machine(stock, bundles):
+def test_a_storm_on_a_big_machine(stock, machine):
     rounds = 20
-    with booted(stock, bundles, hardware=BIG) as (machine, guest):
-        machine.start(guest, Mode.ENFORCE, 600)
+    with booted(stock, machine, Mode.ENFORCE, 600, hardware=BIG) as guest:
         with no_events(guest):
             assert guest.run(f"cred_storm churn {rounds}", 900) == str(rounds * BIG.cpus)
         for cpu in range(BIG.cpus):

@@ -8,32 +8,26 @@ from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.validate.keys import task_layout
 from kofferdam.validation.witness.creds import cred_keys
-from tests.guest.compartments.test_privileged import assert_lands as assert_instruction_lands
-from tests.guest.compartments.test_privileged import assert_left_out
-from tests.harness.seal_guests import (
+from tests.harness.bundles import OLDEST
+from tests.harness.faults import KILLED, fault_line
+from tests.harness.setups.privileged import assert_instruction_lands, assert_left_out
+from tests.harness.setups.seals import (
     INSIDE,
     OUTSIDE,
     STORM,
     attempt,
     both_ways,
     bundle_for,
-    command,
+    each_work,
     started,
     stopped,
     variable,
 )
-from tests.harness.support import (
-    BALANCE,
-    KILLED,
-    assert_lands,
-    assert_stopped,
-    new_events,
-    no_events,
-    status,
-)
+from tests.harness.setups.vendor_fault import BALANCE, assert_lands, assert_stopped
+from tests.harness.status import new_events, no_events, status
 
 pytest_plugins = ["tests.harness.seal_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 STRANGER = "4242"
 HELPER = (
@@ -115,7 +109,7 @@ class TestCredentials:
 
     @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
     def test_a_swapped_pointer_is_caught_before_the_next_call(self, pair, guest, module):
-        line = f"rm -f /tmp/made; {command(module, 'swap')}; : >/tmp/made"
+        line = f"rm -f /tmp/made; {fault_line(module, 'swap')}; : >/tmp/made"
         owner = "stat -c %u /tmp/made"
         pair.stock.run(line)
         assert pair.stock.run(owner) == STRANGER
@@ -134,7 +128,7 @@ class TestCredentials:
     def test_so_is_that_of_another_task(self, pair, guest):
         line = (
             "rm -f /tmp/go; mkfifo /tmp/go; sh -c 'read x </tmp/go; exit 7' & sleep 0.5;"
-            f"{command(OUTSIDE, 'swap_real', 0, '$!')}; : >/tmp/go; wait $! || echo $?"
+            f"{fault_line(OUTSIDE, 'swap_real', 0, '$!')}; : >/tmp/go; wait $! || echo $?"
         )
         assert pair.stock.attempt(line).stdout.split() == ["7"]
         with new_events(guest) as found:
@@ -151,17 +145,17 @@ class TestCredentials:
         with no_events(guest):
             assert attempt(guest, module, "override") == (True, 0)
             assert attempt(guest, module, "count", 0, early(guest)) == (True, 0)
-            again = f"sleep 1; for i in $(seq 5); do {command(module, 'count', 0, 1)}; done"
+            again = f"sleep 1; for i in $(seq 5); do {fault_line(module, 'count', 0, 1)}; done"
             assert counted(guest, again)["faults"] == 0
             assert attempt(guest, module, "count", 0, early(guest)) == (True, 0)
 
     def test_a_count_that_has_become_a_call_reaches_no_further(self, pair, guest):
-        guest.run(f"{command(INSIDE, 'count')}; sleep 1")
+        guest.run(f"{fault_line(INSIDE, 'count')}; sleep 1")
         with new_events(guest) as found:
             assert attempt(guest, INSIDE, "count", guest.symbol("panic_on_oops"))[1] == KILLED
         assert {event["owner"] for event in found} == {"core"}
 
-    @pytest.mark.parametrize("name", WORK)
+    @pytest.mark.parametrize("name", each_work(WORK, "a fork storm"))
     def test_work_gives_the_stock_result(self, pair, guest, name):
         line, ending = WORK[name]
         expected = pair.stock.run(line)
@@ -190,7 +184,7 @@ class TestCredentials:
             with new_events(guest) as found:
                 assert attempt(guest, INSIDE, "cred", offset_of(pair, "euid")) == (True, 0)
                 for fault in ("swap", "commit_copy"):
-                    assert guest.run(f"{command(OUTSIDE, fault)}; id -u") == STRANGER
+                    assert guest.run(f"{fault_line(OUTSIDE, fault)}; id -u") == STRANGER
             assert {(e["owner"], e["action"]) for e in found} == {("credentials", "logged")}
             assert len({event["target"] for event in found}) == 3
         finally:
@@ -198,7 +192,7 @@ class TestCredentials:
 
     @pytest.mark.boots
     def test_the_pool_grows_and_shrinks_while_no_write_lands(self, pair, guest):
-        fault = command(OUTSIDE, "cred", offset_of(pair, "euid"))
+        fault = fault_line(OUTSIDE, "cred", offset_of(pair, "euid"))
         landings = f"cat /sys/module/{OUTSIDE}/parameters/landings"
         before = guest.run(landings)
         loop = f'until [ -e /tmp/stop ]; do sh -c "{fault}"; done; touch /tmp/done'
@@ -212,7 +206,7 @@ class TestCredentials:
 
     @pytest.mark.boots
     def test_apply_and_revert_while_creds_change(self, pair, guest):
-        work = f"identity ids; identity keys; identity threads; {command(OUTSIDE, 'override')}"
+        work = f"identity ids; identity keys; identity threads; {fault_line(OUTSIDE, 'override')}"
         loop = f"set -e; until [ -e /tmp/stop ]; do {work}; done; touch /tmp/done"
         guest.run(f'rm -f /tmp/stop /tmp/done; sh -c "{loop}" >/dev/null 2>&1 &')
         for _ in range(5):
@@ -290,7 +284,7 @@ def test_a_policy_can_leave_them_open(newest, tmp_path, policy):
     machine = Machine.of(bundle_for(newest, tmp_path / "bundle", f"format = 1\n{policy}\n", False))
     with started(newest, machine, Mode.ENFORCE) as guest:
         with no_events(guest):
-            assert guest.run(f"{command(OUTSIDE, 'commit_copy')}; id -u") == STRANGER
+            assert guest.run(f"{fault_line(OUTSIDE, 'commit_copy')}; id -u") == STRANGER
         report = status(guest)
     is_off = "false" in policy
     assert (report["credentials"] is None) == is_off

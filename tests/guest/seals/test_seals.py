@@ -6,12 +6,14 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.guests import debian
 from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.validate.keys import landmarks
 from kofferdam.validation.witness.memory import observe
 from kofferdam.validation.witness.tables import table_keys
 from tests.harness import lean
-from tests.harness.debian_system import FIRMWARE, SUITE
+from tests.harness.bundles import OLDEST
+from tests.harness.cli import document, kofferdam
+from tests.harness.faults import KILLED, fault_line
+from tests.harness.guests import boot_machine
 from tests.harness.kernel_features import (
     stop_ftrace,
     use_bpf,
@@ -19,7 +21,7 @@ from tests.harness.kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from tests.harness.seal_guests import (
+from tests.harness.setups.seals import (
     INSIDE,
     OUTSIDE,
     POLICY,
@@ -28,23 +30,16 @@ from tests.harness.seal_guests import (
     attempt,
     both_ways,
     bundle_for,
-    command,
+    each_work,
     started,
     stopped,
     variable,
 )
-from tests.harness.support import (
-    KILLED,
-    attach_symbols,
-    document,
-    kofferdam,
-    new_events,
-    no_events,
-    status,
-)
+from tests.harness.status import new_events, no_events, status
+from tests.harness.systems.debian_system import FIRMWARE, SUITE
 
 pytest_plugins = ["tests.harness.seal_guests"]
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 PROFILE = "profile shy { file, deny /etc/passwd r, }"
 APPARMOR = "/sys/module/apparmor/parameters/mode"
@@ -91,6 +86,7 @@ def assert_all_keyed(pair):
 
 @both_ways
 class TestSeals:
+    @pytest.mark.sealed_in_ci
     def test_the_witness_finds_every_table_keyed_and_none_on_stock(self, pair, guest):
         idle = assert_all_keyed(pair)
         guest.run("for i in $(seq 30); do sleep 100 >/dev/null 2>&1 & done")
@@ -101,10 +97,12 @@ class TestSeals:
         assert set().union(*found.values()) == {Key.HEAP}
 
     @pytest.mark.parametrize("fault", ["table", "root"])
+    @pytest.mark.sealed_in_ci
     def test_a_compartment_writes_no_table(self, pair, guest, fault):
         event = stopped(pair, INSIDE, fault)
         assert (event["owner"], event["target"].startswith("page table+")) == ("page tables", True)
 
+    @pytest.mark.sealed_in_ci
     def test_a_compartment_sets_an_entry_unless_it_is_sealed_or_has_a_key(self, pair, guest):
         if pair.is_sealed:
             assert stopped(pair, INSIDE, "set")["owner"] == "page tables"
@@ -114,7 +112,7 @@ class TestSeals:
             assert stopped(pair, INSIDE, fault, code)["owner"] == "page tables"
 
     @pytest.mark.parametrize(
-        ("fault", "place", "cause"),
+        ("fault", "address", "cause"),
         [
             ("table", lambda _: 0, "a module's own write"),
             ("change_key", code, "a change of key"),
@@ -127,18 +125,21 @@ class TestSeals:
         ],
         ids=lambda value: value if str(value).isidentifier() else "",
     )
-    def test_the_core_is_held_only_if_tables_are_sealed(self, pair, guest, fault, place, cause):
+    @pytest.mark.sealed_in_ci
+    def test_the_core_is_held_only_if_tables_are_sealed(self, pair, guest, fault, address, cause):
         if pair.is_sealed:
-            assert stopped(pair, OUTSIDE, fault, place)["target"].endswith(cause)
+            assert stopped(pair, OUTSIDE, fault, address)["target"].endswith(cause)
         else:
-            assert attempt(guest, OUTSIDE, fault, place(guest)) == (True, 0)
+            assert attempt(guest, OUTSIDE, fault, address(guest)) == (True, 0)
 
+    @pytest.mark.sealed_in_ci
     def test_a_compartment_loads_only_a_known_root_if_tables_are_sealed(self, pair, guest):
         if pair.is_sealed:
             assert stopped(pair, INSIDE, "load_root")["target"] == "CR3"
         else:
             assert attempt(guest, INSIDE, "load_root") == (True, 0)
 
+    @pytest.mark.sealed_in_ci
     def test_the_core_sets_a_harmless_entry(self, guest):
         with no_events(guest):
             assert attempt(guest, OUTSIDE, "set") == (True, 0)
@@ -164,7 +165,7 @@ class TestSeals:
         assert guest.read("/proc/sys/vm/max_map_count") != "70000"
 
     @pytest.mark.parametrize(
-        ("module", "fault", "place", "owner"),
+        ("module", "fault", "address", "owner"),
         [
             (OUTSIDE, "vmap", variable("modprobe_path"), "sealed"),
             (OUTSIDE, "vmap", lambda guest: guest.symbol("fault_table", INSIDE), "code"),
@@ -173,14 +174,15 @@ class TestSeals:
         ],
         ids=["sealed", "code", "core", "ioremap"],
     )
-    def test_a_new_mapping_has_the_key(self, pair, guest, module, fault, place, owner):
-        assert attempt(pair.stock, module, fault, place(pair.stock)) == (True, 0)
+    @pytest.mark.sealed_in_ci
+    def test_a_new_mapping_has_the_key(self, pair, guest, module, fault, address, owner):
+        assert attempt(pair.stock, module, fault, address(pair.stock)) == (True, 0)
         with new_events(guest) as found:
-            assert attempt(guest, module, fault, place(guest)) == (False, KILLED)
+            assert attempt(guest, module, fault, address(guest)) == (False, KILLED)
         assert {event["owner"] for event in found} == {owner}
         assert "write" in {event["access"] for event in found}
 
-    @pytest.mark.parametrize("name", WORK)
+    @pytest.mark.parametrize("name", each_work(WORK, "huge pages and swap", "modules and CPUs"))
     def test_work_gives_the_stock_result(self, pair, guest, name):
         expected = pair.stock.run(WORK[name])
         assert expected.endswith(EXPECTED[name])
@@ -200,7 +202,10 @@ class TestSeals:
     @pytest.mark.boots
     def test_no_write_lands_while_the_pool_and_the_policy_change(self, pair, guest):
         """One CPU makes the pool grow and shrink, and moves seals. The other keeps trying."""
-        faults = command(INSIDE, "root"), command(OUTSIDE, "write", guest.symbol("modprobe_path"))
+        faults = (
+            fault_line(INSIDE, "root"),
+            fault_line(OUTSIDE, "write", guest.symbol("modprobe_path")),
+        )
         tries = "; ".join(f'sh -c "{fault}"' for fault in faults)
         landings = "cat /sys/module/seal_*/parameters/landings"
         before, violations = guest.run(landings), status(guest)["counters"]["violations"]
@@ -232,6 +237,7 @@ class TestSeals:
         finally:
             guest.run("kofferdam-ctl apply")
 
+    @pytest.mark.sealed_in_ci
     def test_audit_lets_through(self, pair, guest):
         guest.run("kofferdam-ctl apply --audit")
         try:
@@ -244,9 +250,10 @@ class TestSeals:
         finally:
             guest.run("kofferdam-ctl apply")
 
+    @pytest.mark.sealed_in_ci
     def test_the_checker_finds_a_table_with_no_key(self, pair, guest):
         """An audit lets the core link one that did not come from the pool."""
-        guest.run(f"kofferdam-ctl apply --audit; {command(OUTSIDE, 'keep_link')}")
+        guest.run(f"kofferdam-ctl apply --audit; {fault_line(OUTSIDE, 'keep_link')}")
         try:
             result = guest.attempt("kofferdam-ctl status --json")
             report = document(result.stdout, "status")
@@ -255,7 +262,7 @@ class TestSeals:
         finally:
             guest.run("kofferdam-ctl apply")
         assert_all_keyed(pair)
-        guest.run(command(OUTSIDE, "unlink"))
+        guest.run(fault_line(OUTSIDE, "unlink"))
 
     def test_a_missing_iommu_is_reported(self, guest):
         check = document(guest.run("kofferdam-ctl check --json"), "check")
@@ -329,9 +336,7 @@ def test_tables_are_sealed_in_a_kernel_with_no_paravirt_calls(tmp_path):
     options = ("--isolate", "vfat", "--policy", tmp_path / "policy", "-o", tmp_path / "bundle")
     assert kofferdam("retrofit", "--from", stock.root, *extra, *options).returncode == 0
     machine = Machine.of(tmp_path / "bundle")
-    with boot_qemu(machine.kernel, machine.root(()), extra=("-smp", "1")) as guest:
-        attach_symbols(guest, machine)
-        machine.start(guest, Mode.ENFORCE)
+    with boot_machine(machine, machine.root(()), Mode.ENFORCE, extra=("-smp", "1")) as guest:
         with no_events(guest):
             guest.run(STORM.format(20))
         assert_all_keyed(Pair(True, machine, guest, guest))

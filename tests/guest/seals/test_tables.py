@@ -6,8 +6,8 @@ import pytest
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness.memory import PAGE_SIZE, stopped
-from tests.harness.support import NEWEST, no_events, slow_but_on, status
-from tests.harness.table_guests import (
+from tests.harness.bundles import NEWEST
+from tests.harness.setups.page_tables import (
     booted,
     resume,
     running,
@@ -16,6 +16,7 @@ from tests.harness.table_guests import (
     tables,
     witnessed_keys,
 )
+from tests.harness.status import no_events, status
 
 pytestmark = pytest.mark.guest
 
@@ -31,14 +32,22 @@ def key(request):
 
 
 @pytest.fixture(scope="module")
-def keyed(stock, machine_for, key, request):
-    return machine_for(stock) if key == Key.CORE else request.getfixturevalue("sealing")
+def keyed(stock, machine_for, key, file_pool, request):
+    yield machine_for(stock) if key == Key.CORE else request.getfixturevalue("sealing")
+    # The next bundle needs another guest.
+    file_pool.close()
 
 
-@pytest.fixture(scope="module")
-def guest(stock, keyed):
-    with booted(stock, keyed, options="init_on_free=1") as started:
-        yield started
+@pytest.fixture
+def unapplied(stock, keyed, file_guests):
+    """The shared guest, for the test that comes first and applies the bundle itself."""
+    return file_guests.get("tables", lambda: booted(stock, keyed, options="init_on_free=1"))
+
+
+@pytest.fixture
+def guest(unapplied):
+    unapplied.run("[ -e /proc/kofferdam ] || kofferdam-ctl apply")
+    return unapplied
 
 
 def count_roots(guest):
@@ -62,9 +71,10 @@ def burst(guest, count):
     return int(guest.read("/sys/module/table_burst/parameters/unkeyed"))
 
 
-@slow_but_on(NEWEST)
+@pytest.mark.ci_kernel(NEWEST)
 class TestTables:
-    def test_apply_keys_tables_that_move_and_go(self, guest, keyed, key):
+    def test_apply_keys_tables_that_move_and_go(self, unapplied, keyed, key):
+        guest = unapplied
         with running(guest, "tables hold 500"), running(guest, "tables churn"):
             guest.run("kofferdam-ctl apply")
             with no_events(guest):

@@ -1,22 +1,12 @@
 """A bundle with a strict fixture, and the ways to drive it."""
 
 import re
-import shutil
-from dataclasses import dataclass
 from functools import cached_property
 
 from kofferdam.inputs.tree import load_module
-from kofferdam.retrofit.command import make_bundle
-from kofferdam.validation.guests.machine import Machine
-from tests.harness.support import (
-    BALANCE,
-    CORE_FILE,
-    CORE_VARIABLE,
-    KILLED,
-    bystander_entry,
-    new_events,
-    status,
-)
+from tests.harness.bundles import machine_of_fixtures
+from tests.harness.faults import Driver, request_line, watching
+from tests.harness.setups.vendor_fault import BALANCE, CORE_FILE, CORE_VARIABLE, bystander_entry
 
 PARAMETERS = "/sys/module/strict_caller/parameters"
 STRAY = "/sys/module/bystander/parameters/stray"
@@ -51,14 +41,8 @@ DAMAGE, WRMSR = 0xBAD, b"\x0f\x30"
 
 
 def make_machine(stock, folder):
-    (folder / "modules").mkdir()
-    for name in ("vendor_strict", "strict_caller", "bystander"):
-        shutil.copy(stock.fixture(name), folder / "modules")
-    (folder / "policy").write_text(POLICY)
-    make_bundle(
-        stock.given._replace(modules=folder / "modules"), [], folder / "policy", folder / "bundle"
-    )
-    return Machine.of(folder / "bundle")
+    names = ("vendor_strict", "strict_caller", "bystander")
+    return machine_of_fixtures(stock, folder, POLICY, names)
 
 
 def signed(address):
@@ -66,45 +50,39 @@ def signed(address):
 
 
 def request(name, first=0, second=0):
-    return f"echo {name} {signed(first)} {signed(second)} >/proc/vendor_strict"
+    return request_line("vendor_strict", name, signed(first), signed(second))
 
 
-@dataclass
-class Fixture:
-    guest: object
-    machine: Machine
+class StrictDriver(Driver):
+    """vendor_strict, whose requests pass through strict_caller. It also stands for its guest."""
+
+    may_fail = False
+    parameters = PARAMETERS
+
+    def __init__(self, guest, machine):
+        super().__init__(guest, "vendor_strict")
+        self.machine = machine
 
     def __getattr__(self, name):
         return getattr(self.guest, name)
 
-    def __call__(self, *words):
-        return int(self.run(f"{request(*words)}; cat {PARAMETERS}/result"))
+    def line(self, *words):
+        return request(*words)
 
     def address(self, name):
-        """The fixture negates these, so that the analysis does not see them leave."""
+        """An address in the fixture, which negates it so that the analysis sees no escape."""
         return -self(name) % (1 << 64)
 
     def outcome(self, *words):
-        return self.attempt(request(*words)).status
-
-    def stopped(self, *words):
-        """The task is killed. Returns the one event."""
-        with new_events(self) as found:
-            assert self.outcome(*words) == KILLED
-        (event,) = found
-        return event
+        return self.commit(*words).status
 
     @property
     def bystander(self):
-        return int(self.run(f"cat {PARAMETERS}/object")) % (1 << 64)
-
-    @property
-    def report(self):
-        return status(self)["compartments"]["vendor_strict"]
+        return int(self.parameter("object")) % (1 << 64)
 
     @cached_property
     def writes_of_pkrs(self):
-        """For each of the gatekeeper's routines that has any: its address, and then theirs."""
+        """By gatekeeper routine that has a WRMSR: the routine's address, then each WRMSR's."""
         file = load_module(self.machine.bundle.folder / "kofferdam.ko").module.elf
         text, found = file.index(".text"), {}
         start = int(self.run("cat /sys/module/kofferdam/sections/.text"), 16)
@@ -115,7 +93,7 @@ class Fixture:
         return found
 
     def heap_write(self, *words):
-        """A status, and whether the core's heap object has changed."""
+        """The shell's status, and whether the core's heap object has changed."""
         self("core_put", self.bystander, 1)
         return self.outcome(*words), self("core_get", self.bystander) != 1
 
@@ -125,12 +103,12 @@ class Fixture:
 
     def stack_write(self, *words):
         self("nine")
-        return self.outcome(*words), self.run(f"cat {PARAMETERS}/damaged") == "Y"
+        return self.outcome(*words), self.parameter("damaged") == "Y"
 
     def handing_on(self, address, shown_in):
-        before = self.run(f"cat {shown_in}")
-        result = self.outcome("hand_on", address)
-        return result, self.run(f"cat {shown_in}; echo {before} >{shown_in}") != before
+        with watching(self, shown_in) as changed:
+            result = self.outcome("hand_on", address)
+        return result, *changed
 
     def core_write(self, address):
         self("put", address, 1)
@@ -144,7 +122,7 @@ class Fixture:
         return result, self("get", address) != 1
 
     def faults(self, jump):
-        """By kind: a status, and whether a bystander was corrupted."""
+        """By kind of fault: the shell's status, and whether a bystander was corrupted."""
         private = self.address("private")
         return {
             "stack overflow": self.stack_write("overflow", 1024),

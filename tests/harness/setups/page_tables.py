@@ -3,45 +3,40 @@
 from contextlib import contextmanager
 from pathlib import Path
 
-from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
 from kofferdam.validation.bench.suite import MEASURE
-from kofferdam.validation.guests.machine import Machine
-from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.validate.keys import landmarks
 from kofferdam.validation.witness.tables import table_keys
-from tests.harness.support import PROGRAMS, attach_symbols, status
+from tests.harness.bundles import machine_with_policy
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.repository import PROGRAMS
+from tests.harness.status import status
 
 FIXTURES = ("table_burst", "gdt_loads", "stalls_a_call")
 STALL = "/sys/module/stalls_a_call/parameters"
 
 
 def sealing_machine(stock, folder):
-    (folder / "policy").write_text("format = 1\n[seal]\npage_tables = true\n")
-    make_bundle(stock.given, ["dummy"], folder / "policy", folder / "bundle")
-    return Machine.of(folder / "bundle")
+    policy = "format = 1\n[seal]\npage_tables = true\n"
+    return machine_with_policy(stock.given, folder, policy, ["dummy"])
 
 
-@contextmanager
 def booted(stock, machine, **settings):
     root = machine.root(["nls_ascii", "nls_cp437", "nls_iso8859_1", "veth"])
-    for name in FIXTURES:
-        root.copy(stock.fixture(name), f"root/{name}.ko")
+    add_fixtures(root, stock, *FIXTURES)
     root.add_program(Path(host.require("chrt")), "usr/bin/chrt")
     root.compile(PROGRAMS / "tables.c")
     root.compile(MEASURE)
-    with boot_qemu(machine.kernel, root, **settings) as guest:
-        attach_symbols(guest, machine)
-        yield guest
+    return boot_machine(machine, root, **settings)
 
 
 @contextmanager
 def running(guest, command):
-    """A command of tables.c, which must still be there at the end of the block."""
+    """Run a command of tables.c for the block. It must still be alive at the end."""
     pid = guest.run(command, 600)
     yield
     guest.run(
-        f"! grep -q zombie /proc/{pid}/status && kill -9 {pid};"
+        f"if grep zombie /proc/{pid}/status; then exit 1; fi; kill -9 {pid};"
         f"while grep -qs VmPTE /proc/{pid}/status; do sleep 0.1; done; sleep 0.3"
     )
 

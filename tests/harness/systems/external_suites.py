@@ -11,7 +11,7 @@ from kofferdam.support import host
 from kofferdam.validation.guests import debian
 from kofferdam.validation.guests.guest import Guest
 from tests.harness import lean
-from tests.harness.debian_system import SECONDS, SUITE
+from tests.harness.systems.debian_system import SECONDS, SUITE
 
 PACKAGES = (
     *("conntrack", "cryptsetup-bin", "dmsetup", "ethtool", "iptables", "iputils-ping", "keyutils"),

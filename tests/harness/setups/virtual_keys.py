@@ -6,7 +6,8 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.sgt.keys import PARKED_KEY
 from kofferdam.sgt.tuning import Tuning
 from kofferdam.validation.guests.machine import Machine
-from tests.harness.support import KILLED, new_events, no_events, status
+from tests.harness.faults import KILLED, fault_line
+from tests.harness.status import new_events, no_events, status
 
 FIXTURES = tuple(f"tenant_{letter}" for letter in "abcde")
 # A profile has found these busy, so they keep keys of their own.
@@ -30,7 +31,7 @@ def keys(guest):
 
 
 def command(name, route="store", address=0, count=1):
-    return f"echo {route} {address:x} {count} >/proc/{name}"
+    return fault_line(name, route, address, count)
 
 
 def tallies(guest, name):

@@ -1,12 +1,11 @@
-"""The boots of the matrix, and the table in docs/compatibility.md that its results become."""
+"""The boots of the matrix, and the table in compatibility.md that its results become."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from kofferdam.validation.guests.stock import kernel_list
+from tests.harness.repository import doc_page
 
-PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
 LEAN = "6.1-lean"
 PASSES, FAILS, NOT_OFFERED, UNTESTED = "passes", "**fails**", "not offered", "untested"
 NO_HOTPLUG, REFUSED = "passes, without hotplug", "**refused**"
@@ -51,4 +50,5 @@ def write(reports):
     rows = [titles, ["---"] * len(titles)]
     rows += (_row(name, reports) for name in (*kernel_list("matrix"), LEAN))
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    PAGE.write_text(re.sub(r"(?m)^\| Kernel \| Release .*\n(\|.*\n)*", table, PAGE.read_text()))
+    page = doc_page("compatibility.md")
+    page.write_text(re.sub(r"(?m)^\| Kernel \| Release .*\n(\|.*\n)*", table, page.read_text()))

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from kofferdam.inputs.tree import ModuleTree
 from kofferdam.retrofit.command import make_bundle
@@ -21,9 +20,11 @@ from kofferdam.validation.guests.initramfs import Initramfs
 from kofferdam.validation.guests.machine import violations_in
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel
-from tests.harness import stack_programs
+from tests.harness import status
+from tests.harness.repository import REPOSITORY
+from tests.harness.systems import stack_programs
 
-FOLDER = Path(__file__).parents[1] / "stacks"
+FOLDER = REPOSITORY / "tests/stacks"
 SCENARIOS = sorted(f"{path.parent.name}/{path.stem}" for path in FOLDER.glob("*/*.sh"))
 # What a server might load. The whole tree would not fit in the guest.
 OFFERED = re.compile(
@@ -32,7 +33,7 @@ OFFERED = re.compile(
     r"|drivers/net/(bonding|ethernet/intel/e1000|ipvlan|vxlan|wireguard))/"
     r"|kernel/drivers/(net|scsi)/[^/]+$"
 )
-# docs/refusals.md says why.
+# Modules that `retrofit` refuses. refusals.md says why.
 REFUSED = {"crc32c_intel"}
 # By the name of its backing file: the device, and its MiB.
 DISKS = {
@@ -67,14 +68,8 @@ class Watch:
     def __init__(self, guest: Guest) -> None:
         self.guest, self.last = guest, 0
 
-    def _new_events(self) -> list[dict[str, Any]]:
-        # The serial port is too slow to carry all of them each time.
-        newer = f"awk -F '\"sequence\": *' '$2 + 0 > {self.last}' /run/events"
-        text = self.guest.run(f"kofferdam-ctl events --json >/run/events; {newer}", SECONDS)
-        return [json.loads(line) for line in text.splitlines()]
-
     def add_to(self, outcome: Outcome) -> None:
-        if events := self._new_events():
+        if events := status.events(self.guest, self.last, SECONDS):
             newest = max(event["sequence"] for event in events)
             if lost := newest - self.last - len(events):
                 outcome.faults.append(f"{lost} events were dropped")

@@ -1,24 +1,19 @@
 """A stock guest and a retrofitted one, with fixtures that aim at what is sealed."""
 
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.support.errors import KofferdamError
 from kofferdam.validation.bench.suite import MEASURE
 from kofferdam.validation.guests import debian
 from kofferdam.validation.guests.guest import Guest
 from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.support import (
-    KILLED,
-    PROGRAMS,
-    attach_symbols,
-    forget_if_dead,
-    new_events,
-)
+from tests.harness.faults import AddressDriver
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.repository import PROGRAMS
 
 INSIDE, OUTSIDE = "seal_inside", "seal_outside"
 POLICY = """format = 1
@@ -27,7 +22,7 @@ page_tables = {}
 include = ["aa_*", "kernel_locked_down", "selinux_state"]
 symbols = {{ vm_swappiness = ["proc_dointvec_minmax"], sysctl_max_map_count = [] }}
 """
-# The second variable is the first one's neighbour.
+# core_name_size shares a page with core_pattern, which this policy leaves open.
 OTHER_POLICY = """format = 1
 doubtful_writes = "refuse"
 [seal]
@@ -35,7 +30,7 @@ page_tables = {}
 exclude = ["core_pattern"]
 symbols.core_name_size = []
 """
-# For the papers' other kinds of fault.
+# The fixtures that test_each_kind_of_fault_in_the_papers needs besides.
 OTHERS = ("heap_neighbour", "vendor_privileged", "vendor_fault", "bystander", "vendor_table")
 CHECK = """[[check]]
 function = "vendor_table:table_store"
@@ -66,13 +61,15 @@ class Pair(NamedTuple):
     def run(self, *arguments, **settings):
         return [guest.run(*arguments, **settings) for guest in (self.stock, self.guest)]
 
-    def pause(self):
-        for guest in (self.stock, self.guest):
-            with suppress(KofferdamError, OSError):
-                guest.pause()
 
-
+# CI runs the second only for tests that are marked `sealed_in_ci`.
 both_ways = pytest.mark.parametrize("is_sealed", [False, True], ids=["default", "sealed"])
+
+
+def each_work(names, *changing_tables):
+    """Parameters for kinds of work. CI runs those that change many page tables sealed too."""
+    mark = pytest.mark.sealed_in_ci
+    return [pytest.param(name, marks=[mark] * (name in changing_tables)) for name in names]
 
 
 def bundle_for(stock, folder, policy, is_sealed, others=()):
@@ -87,8 +84,7 @@ def bundle_for(stock, folder, policy, is_sealed, others=()):
 @contextmanager
 def started(stock, machine, mode, other=None, **settings):
     root = machine.root([name for name in NEEDED if name in machine.tree.paths])
-    for name in (OUTSIDE, "reads_tables", "replaces_commit"):
-        root.copy(stock.fixture(name), f"root/{name}.ko")
+    add_fixtures(root, stock, OUTSIDE, "reads_tables", "replaces_commit")
     root.compile(PROGRAMS / "identity.c")
     root.compile(PROGRAMS / "probe.c")
     root.compile(PROGRAMS / "meddle.c")
@@ -99,30 +95,34 @@ def started(stock, machine, mode, other=None, **settings):
     root.add_program(apparmor / "sbin/apparmor_parser", "usr/bin/apparmor_parser")
     if other:
         root.copy(other, "other")
-    with boot_qemu(machine.kernel, root, **settings) as guest:
-        attach_symbols(guest, machine)
+    with boot_machine(machine, root, **settings) as guest:
         guest.run(f"chmod 755 /; chmod 1777 /tmp; insmod {OUTSIDE}.ko")
-        # Its standard input was opened by a process that is gone, whose cred no task has.
+        # This task's standard input was opened by a process that is gone, whose cred no task has.
         guest.run("sh -c 'exec 3</dev/null; sleep 9999 <&3 >/dev/null 2>&1 & echo $! >/tmp/early'")
         machine.start(guest, mode)
         guest.pause()
         yield guest
 
 
-@pytest.fixture
-def pair(stock, is_sealed, running, tmp_path_factory):
-    name = f"seals {is_sealed}"
-    forget_if_dead(running, name)
-    if name not in running:
+@pytest.fixture(scope="session")
+def seal_bundles(stock, tmp_path_factory):
+    """Gives the machine for POLICY, and the bundle for OTHER_POLICY."""
+
+    @cache
+    def make(is_sealed):
         folder = tmp_path_factory.mktemp("seals")
         machine = Machine.of(bundle_for(stock, folder / "bundle", POLICY, is_sealed, OTHERS))
-        other = bundle_for(stock, folder / "other", OTHER_POLICY, is_sealed, OTHERS)
-        with ExitStack() as stack:
-            plain = stack.enter_context(started(stock, machine, Mode.STOCK))
-            guest = stack.enter_context(started(stock, machine, Mode.ENFORCE, other))
-            running[name] = Pair(is_sealed, machine, plain, guest), stack.pop_all()
-    yield running[name][0]
-    running[name][0].pause()
+        return machine, bundle_for(stock, folder / "other", OTHER_POLICY, is_sealed, OTHERS)
+
+    return make
+
+
+@pytest.fixture
+def pair(stock, is_sealed, seal_bundles, guests):
+    machine, other = seal_bundles(is_sealed)
+    plain = guests.get("seals, stock", lambda: started(stock, machine, Mode.STOCK))
+    guest = guests.get(f"seals, {is_sealed}", lambda: started(stock, machine, Mode.ENFORCE, other))
+    return Pair(is_sealed, machine, plain, guest)
 
 
 @pytest.fixture
@@ -130,24 +130,26 @@ def guest(pair):
     return pair.guest
 
 
-def command(module, fault, address=0, number=0):
-    return f"echo {fault} {address:x} {number} >/proc/{module}"
+def _landed(driver):
+    return driver.parameter("landed") == "Y"
 
 
 def attempt(guest, module, fault, address=0, number=0):
-    """Whether it landed, and how its task ended."""
-    ended = guest.attempt(f"{command(module, fault, address, number)}; true").status
-    return guest.read(f"/sys/module/{module}/parameters/landed") == "Y", ended
+    """Whether the fault landed, and the status of its shell."""
+    driver = AddressDriver(guest, module)
+    ended = driver.commit(fault, address, number).status
+    return _landed(driver), ended
 
 
-def stopped(pair, module, fault, place=lambda _: 0, whose=lambda _: 0):
-    assert attempt(pair.stock, module, fault, place(pair.stock), whose(pair.stock)) == (True, 0)
-    with new_events(pair.guest) as found:
-        assert attempt(pair.guest, module, fault, place(pair.guest), whose(pair.guest)) == (
-            False,
-            KILLED,
-        )
-    (event,) = found
+def stopped(pair, module, fault, address=lambda _: 0, number=lambda _: 0):
+    """The fault lands on stock and is stopped under the bundle. Returns its event.
+
+    `address` and `number` are functions of a guest, since the two guests differ in them.
+    """
+    assert attempt(pair.stock, module, fault, address(pair.stock), number(pair.stock)) == (True, 0)
+    driver = AddressDriver(pair.guest, module)
+    event = driver.stopped(fault, address(pair.guest), number(pair.guest))
+    assert not _landed(driver)
     assert event["compartment"] == (INSIDE if module == INSIDE else "core")
     return event
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import shutil
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -11,9 +12,9 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
 from kofferdam.validation.guests.initramfs import Initramfs
 from kofferdam.validation.guests.machine import Machine
-from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.incident import HOOKED, ISOLATED, Target, policies
-from tests.harness.support import PROGRAMS, attach_symbols
+from tests.harness.guests import boot_machine
+from tests.harness.repository import PROGRAMS
+from tests.harness.setups.incident import HOOKED, ISOLATED, Target, policies
 
 FIXTURES = (
     *("vendor_fault", "bystander", "vendor_table", "vendor_client"),
@@ -57,7 +58,7 @@ def boot(stock, kernel, installed, bundles):
     machine = Machine.of(bundles / "plain")
 
     @contextmanager
-    def booted(*, keys=True, rewritten=False, options="", files=()):
+    def booted(*, keys=True, rewritten=False, options=""):
         root = Initramfs()
         root.add_modules(stock.release, installed.paths.values())
         root.copy(bundles, "bundles")
@@ -65,12 +66,7 @@ def boot(stock, kernel, installed, bundles):
             "usr/bin/kofferdam-ctl", (bundles / "plain/kofferdam-ctl").read_bytes(), 0o755
         )
         root.compile(PROGRAMS / "meddle.c")
-        for name, data in files:
-            root.add_file(name, data)
-        with boot_qemu(
-            stock.vmlinuz, root, cpu="max" if keys else NO_PKS, options=options
-        ) as guest:
-            attach_symbols(guest, machine)
+        with boot_machine(machine, root, cpu="max" if keys else NO_PKS, options=options) as guest:
             target = Target(guest, kernel, keys)
             if rewritten:
                 target.use("plain")
@@ -84,39 +80,16 @@ def boot(stock, kernel, installed, bundles):
     return booted
 
 
-@pytest.fixture(scope="session")
-def targets(boot):
-    """Lend a guest to a test. One that the test has spent, or failed in, is booted again."""
-    running = {}
-
-    @contextmanager
-    def lend(request, name, **settings):
-        if name not in running:
-            stack = ExitStack()
-            running[name] = stack.enter_context(boot(**settings)), stack
-        target, stack = running.pop(name)
-        failures = request.session.testsfailed
-        with stack:
-            yield target
-            if not target.spent and request.session.testsfailed == failures:
-                target.guest.pause()
-                running[name] = target, stack.pop_all()
-
-    yield lend
-    for _, stack in running.values():
-        stack.close()
+def _revert(target):
+    target.revert()
+    target.wait_for(f'[ -z "$({HOOKED})" ]')
+    assert "kofferdam" not in target.run("cat /proc/modules")
 
 
 @pytest.fixture
-def idle(request, targets):
-    """The stock modules, with nothing applied. It is put back so after each test."""
-    with targets(request, "idle") as target:
-        failures = request.session.testsfailed
-        yield target
-        if not target.spent and request.session.testsfailed == failures:
-            target.revert()
-            target.wait_for(f'[ -z "$({HOOKED})" ]')
-            assert "kofferdam" not in target.run("cat /proc/modules")
+def idle(guests, boot):
+    """The stock modules with nothing applied, before and after each test."""
+    return guests.get("idle", boot, _revert)
 
 
 SETTINGS = {
@@ -128,22 +101,19 @@ SETTINGS = {
 
 
 @pytest.fixture
-def attached(request, targets):
-    with targets(request, "attached") as target:
-        yield target
+def attached(guests, boot):
+    return guests.get("attached", boot)
 
 
 @pytest.fixture(params=["attached", "rewritten"])
-def keyed(request, targets):
+def keyed(request, guests, boot):
     """Each way to be in a compartment. A test says which policy it needs with `use`."""
-    with targets(request, request.param, **SETTINGS[request.param]) as target:
-        yield target
+    return guests.get(request.param, partial(boot, **SETTINGS[request.param]))
 
 
 @pytest.fixture(
     params=[*list(SETTINGS)[:-1], pytest.param("rewritten_without_pks", marks=pytest.mark.boots)]
 )
-def confined(request, targets):
+def confined(request, guests, boot):
     """Like `keyed`, and also with --gates-only on a CPU that has no PKS."""
-    with targets(request, request.param, **SETTINGS[request.param]) as target:
-        yield target
+    return guests.get(request.param, partial(boot, **SETTINGS[request.param]))

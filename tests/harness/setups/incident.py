@@ -12,15 +12,9 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.vmlinux.core import CALL_SIZE
 from kofferdam.validation.guests.qemu import QemuGuest
 from kofferdam.validation.witness.memory import PAGE_SIZE
-from tests.harness.support import (
-    CORE_FILE,
-    CORE_VARIABLE,
-    KILLED,
-    REPOSITORY,
-    commit,
-    document,
-    status,
-)
+from tests.harness.faults import request_line
+from tests.harness.repository import REPOSITORY
+from tests.harness.status import new_events, status
 
 COMPARTMENTS = {
     "storage": ["fat", "vfat"],
@@ -32,8 +26,8 @@ ISOLATED = [module for modules in COMPARTMENTS.values() for module in modules]
 TABLE, FAULT, CLIENT, AGENT = (
     f"/sys/module/vendor_{name}/parameters" for name in ("table", "fault", "client", "agent")
 )
-# vendor_table's first index that is out of range, and what it stores there.
-PAST_THE_END, MARK = 8, 7
+# vendor_table's first index that is out of range. It stores MARK there.
+PAST_THE_END = 8
 REFUSED = -errno.ERANGE
 LONG_NAME = "n" * 21
 SETTLE = "while grep -qs 1 /sys/kernel/livepatch/*/transition; do sleep 0.1; done"
@@ -49,10 +43,10 @@ def block(function):
     return f'[[block]]\nfunction = "{function}"\nreturns = "-EPERM"\n'
 
 
-def policy(*rules, compartments=COMPARTMENTS, **conduct):
-    """All that have the same compartments have the same gatekeeper, and replace each other live."""
+def policy(*rules, compartments=COMPARTMENTS, **settings):
+    """Policies with the same compartments share a gatekeeper, so one replaces another live."""
     groups = (
-        f"[compartment.{name}]\nmodules = {modules}\n" + conduct.get(name, "").replace("; ", "\n")
+        f"[compartment.{name}]\nmodules = {modules}\n" + settings.get(name, "").replace("; ", "\n")
         for name, modules in compartments.items()
     )
     return "\n".join(["format = 1", *groups, *rules])
@@ -97,7 +91,7 @@ def policies():
         "narrow": policy(
             check("table_store", 1, 'type = "s32"; allow = [[0, 3]]', '"-E2BIG"'),
             example("nft-registers-narrow.toml"),
-            # It has no ftrace site, and every event calls it.
+            # snprintf has no ftrace site, and the monitor calls it for every event.
             check("vmlinux:snprintf", '"size"', "allow = [[0, 0x7fffffff]]", "0"),
             '[outside]\non_sensitive = "refuse"',
             vendor_fault=f'on_violation = "log"; can_call = ["core"]; {DENY_LOADING}',
@@ -128,15 +122,13 @@ class Target:
     keys: bool
     # The policy in force, and whether it is only audited.
     applied: tuple[str, bool] | None = None
-    # A test sets this if it leaves the guest unfit for the next.
-    spent: bool = False
 
     def __getattr__(self, name):
         return getattr(self.guest, name)
 
     @cached_property
     def static_keys(self):
-        """Bytes that vmlinux rewrites at times of its own, as at the first use of a secret."""
+        """The jump labels' bytes, which vmlinux rewrites unasked, as at a secret's first use."""
         table = self.kernel.between("__start___jump_table", "__stop___jump_table")
         size, start = self.kernel.field("jump_entry").size, self.symbol("__start___jump_table")
         rows = self.kernel.read(table.start, len(table))
@@ -159,10 +151,10 @@ class Target:
         return self.run("kofferdam-ctl revert")
 
     def table(self, operation, *numbers):
-        """One outcome for each number."""
+        """Ask vendor_table for the operation with each number, and return the outcomes."""
         lines = self.run(
             f"cd {TABLE}; for number in {' '.join(map(str, numbers))}; do"
-            f" echo {operation} $number >/proc/vendor_table;"
+            f" {request_line('vendor_table', operation, '$number')};"
             " read result <result; read neighbour <neighbour; echo $result $neighbour;"
             " echo 0 >neighbour; done"
         )
@@ -193,23 +185,10 @@ class Target:
         finally:
             self.run(f"echo 0 >{parameters}/hold")
 
-    def _event_lines(self, then):
-        # All of them would take seconds to cross the serial port.
-        number = 'match($0, /"sequence": *[0-9]+/) { n = substr($0, RSTART + 11, RLENGTH - 11) + 0'
-        return self.run(f"kofferdam-ctl events --json | awk '{number}; {then}'")
-
-    @contextmanager
-    def new_events(self):
-        """Yield a list that afterwards holds the events of the block."""
-        last = int(self._event_lines("} END { print n + 0 }"))
-        found = []
-        yield found
-        lines = self._event_lines(f"if (n > {last}) print }}").splitlines()
-        found += [document(line, "event") for line in lines]
-
     @contextmanager
     def no_events(self):
-        with self.new_events() as found:
+        """Unlike `status.no_events`, this does not ask `status` for problems."""
+        with new_events(self) as found:
             yield
         assert found == []
 
@@ -240,7 +219,7 @@ class Target:
 
 
 def code_pages(snapshot):
-    """By address, so that it does not matter whether a large page has been split."""
+    """The pages of code by address, so that it does not matter whether a large page has been split."""
     return {
         at + offset: code[offset : offset + PAGE_SIZE]
         for at, code in snapshot.code.items()
@@ -249,7 +228,7 @@ def code_pages(snapshot):
 
 
 def changed_bytes(before, after):
-    """Addresses in the code that both have. A module's init code is freed some time later."""
+    """The addresses that differ, in pages that both snapshots have. Init code is freed late."""
     old, new = code_pages(before), code_pages(after)
     return {
         at + offset
@@ -262,21 +241,3 @@ def changed_bytes(before, after):
 
 def summary(events):
     return [(event["access"], event["action"]) for event in events]
-
-
-@contextmanager
-def watching_core_variable(target):
-    """Yield a list that afterwards says whether the variable was written. It is then put back."""
-    before, written = target.run(f"cat {CORE_FILE}"), []
-    yield written
-    written.append(target.run(f"cat {CORE_FILE}; echo {before} >{CORE_FILE}") != before)
-
-
-def stray(target, fault="write"):
-    """Have vendor_fault write a variable of the core. Its shell's status, and whether it landed."""
-    with watching_core_variable(target) as written:
-        result = commit(target, fault, target.symbol(CORE_VARIABLE), MARK)
-    return result.status, *written
-
-
-LANDED, STOPPED, DROPPED = (0, True), (KILLED, False), (0, False)

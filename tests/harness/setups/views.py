@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.machine import Machine
-from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.support import attach_symbols
+from tests.harness.guests import boot_machine
 
 FIXTURE = "view_fault"
 FILES = f"/proc/{FIXTURE}"
@@ -25,8 +24,7 @@ def make_machine(stock, folder, policy, isolated=()):
 
 @contextmanager
 def booted(machine, root, **settings):
-    with boot_qemu(machine.kernel, root, **settings) as guest:
-        attach_symbols(guest, machine)
+    with boot_machine(machine, root, **settings) as guest:
         guest.run(f"insmod $(find /lib/modules -name {FIXTURE}.ko)")
         yield guest
 

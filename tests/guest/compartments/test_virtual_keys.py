@@ -6,18 +6,13 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.sgt.keys import PARKED_KEY
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness import tenants
-from tests.harness.support import (
-    NEWEST,
-    REPOSITORY,
-    attach_symbols,
-    document,
-    kofferdam,
-    no_events,
-    slow_but_on,
-    status,
-)
-from tests.harness.tenants import FIXTURES, ROUTES, command, places, tallies
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document, kofferdam
+from tests.harness.guests import boot_machine
+from tests.harness.repository import REPOSITORY
+from tests.harness.setups import virtual_keys
+from tests.harness.setups.virtual_keys import FIXTURES, ROUTES, command, places, tallies
+from tests.harness.status import no_events, status
 
 pytestmark = pytest.mark.guest
 
@@ -27,45 +22,44 @@ USED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net")
 
 @pytest.fixture(scope="module")
 def machine(stock, tmp_path_factory):
-    return tenants.make_machine(stock, tmp_path_factory.mktemp("tenants"))
+    return virtual_keys.make_machine(stock, tmp_path_factory.mktemp("tenants"))
 
 
-@pytest.fixture(scope="module")
-def guest(machine):
-    with boot_qemu(machine.kernel, machine.root(["nls_iso8859_1"])) as started:
-        attach_symbols(started, machine)
-        machine.start(started, Mode.ENFORCE)
-        yield started
+@pytest.fixture
+def guest(machine, file_guests):
+    return file_guests.get(
+        "few keys", lambda: boot_machine(machine, machine.root(["nls_iso8859_1"]), Mode.ENFORCE)
+    )
 
 
-@slow_but_on(NEWEST)
+@pytest.mark.ci_kernel(NEWEST)
 class TestFewKeys:
     def test_the_busiest_keep_their_keys(self, guest):
         states = status(guest)["compartments"]
         owners = {name: state["key"] for name, state in states.items() if not state["borrows_keys"]}
-        assert owners.keys() == set(tenants.OWNERS)
+        assert owners.keys() == set(virtual_keys.OWNERS)
         assert len({*owners.values()} - {PARKED_KEY}) == len(owners)
 
     @pytest.mark.parametrize("route", ROUTES)
     def test_one_with_no_key_writes_its_own_memory(self, guest, route):
-        tenants.park_all(guest)
+        virtual_keys.park_all(guest)
         name, before = FIXTURES[2], tallies(guest, FIXTURES[2])
         for place in places(guest, name):
             guest.run(command(name, route, place))
         written = [n & ~0xFF | ord("c") if route == "copy" else n + 1 for n in before]
-        assert (tallies(guest, name), tenants.keys(guest)[name]) == (written, PARKED_KEY)
+        assert (tallies(guest, name), virtual_keys.keys(guest)[name]) == (written, PARKED_KEY)
 
     def test_a_busy_one_stops_faulting(self, guest):
-        tenants.work(guest, FIXTURES[0])
+        virtual_keys.work(guest, FIXTURES[0])
         before = status(guest)["counters"]["parked_writes"]
         guest.run(command(FIXTURES[0], count=5000))
         assert status(guest)["counters"]["parked_writes"] - before < 50
 
     def test_one_key_keeps_two_apart(self, guest):
-        tenants.assert_one_key_keeps_two_apart(guest)
+        virtual_keys.assert_one_key_keeps_two_apart(guest)
 
     def test_no_write_is_lost_while_keys_change_hands(self, guest):
-        tenants.assert_no_write_is_lost(guest, count=200, rounds=8)
+        virtual_keys.assert_no_write_is_lost(guest, count=200, rounds=8)
         assert "20 files" in guest.run("/workloads/files")
 
     def test_the_faults_land_after_a_revert(self, guest):
@@ -85,7 +79,7 @@ class TestFewKeys:
         assert (
             status(guest)["compartments"]["tenant_a"]["modules"]["tenant_a"]["state"] == "attached"
         )
-        tenants.assert_one_key_keeps_two_apart(guest)
+        virtual_keys.assert_one_key_keeps_two_apart(guest)
 
 
 @pytest.fixture(scope="module")
