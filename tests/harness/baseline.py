@@ -24,16 +24,16 @@ Baseline = Mapping[str, Mapping[str, Row]]
 FILE, PAGE = DATA / "baseline.json", doc_page("performance.md")
 KEPT = ("title", "group", "stock", "retrofit", "overhead_percent", "target_percent")
 TOLERANCE = 1.05
-# What rounding and a stray interrupt may add to each figure.
+# What rounding and a chance interrupt may add to each figure.
 SLACK = {"instructions of gates and monitor": 10, "PKRS writes": 0.3, "faults": 0.15}
 SWITCHES, SWITCHES_SLACK = "address_space_switches", 0.3
-# These copy and start a program that is linked with the host's libc, so their work varies with it.
+# These benchmarks copy and start a program that uses the host's libc, so their work varies.
 OF_THE_HOST = ("fork", "exec")
 CAUSES = {"pkrs_writes": "PKRS writes", "gates": "Gates", "monitor": "Monitor", "faults": "Faults"}
 
 
 def load() -> dict[str, dict[str, Row]]:
-    """By kernel, and then by benchmark."""
+    """The recorded rows, by kernel and then by benchmark."""
     return dict(json.loads(FILE.read_text()))
 
 

@@ -58,7 +58,7 @@ class _Start:
         return self.rng.choice(self.constants) + self.rng.choice((-1, 0, 0, 1)) & WORD
 
     def page(self, address):
-        """Made for the program that comes first, with a `value` where that one first looks."""
+        """A random page, with a `value` at the address where the first program first reads it."""
         offset = address % PAGE
         if address - offset not in self.pages:
             content = bytearray(self.rng.randbytes(PAGE))

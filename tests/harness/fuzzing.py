@@ -31,7 +31,7 @@ EDGES = (
 
 
 def mutate(data, spans, chance):
-    """A few changes, each inside one of the ranges."""
+    """Make a few changes to the data, each inside one of the spans."""
     out = bytearray(data)
     for _ in range(chance.choice((1, 1, 1, 2, 4, 8))):
         span, width = chance.choice(spans), chance.choice((1, 1, 2, 4, 4, 8))
@@ -51,7 +51,7 @@ def mutate(data, spans, chance):
 
 
 def mutate_document(value, chance):
-    """Of JSON: one value somewhere is dropped, or replaced."""
+    """Drop or replace one value somewhere in a JSON document."""
     if not (value and isinstance(value, dict | list)) or chance.random() < 0.03:
         near = {str: ("", "core", f"{value}x"), int: EDGES, bool: (not value,)}
         return chance.choice((None, [], {}, *near.get(type(value), ()) * 3))
@@ -65,7 +65,7 @@ def mutate_document(value, chance):
 
 
 def chances(cases):
-    """Case N is the same in every run."""
+    """A random generator for each case. Case N is the same in every run."""
     return ((number, random.Random(number)) for number in cases)
 
 

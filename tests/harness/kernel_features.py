@@ -28,7 +28,7 @@ def use_static_keys_and_calls(guest):
 
 
 def use_ftrace(guest, tracer):
-    """The tracer stays on. The monitor itself calls the last two while it handles a fault."""
+    """The tracer stays on. The monitor calls the last two functions while it handles a fault."""
     functions = "'fat_write_*' 'fault_*' vfs_write lookup_address arch_stack_walk"
     start = f'{TRACING}; for f in {functions}; do echo "$f" >>set_ftrace_filter || true; done'
     guest.run(f"{start}; echo {tracer} >current_tracer; {USE_FAT}")

@@ -22,7 +22,7 @@ def in_use(guest):
 
 
 def assert_no_leak(rounds):
-    """`rounds` does the work that many times, and says what is then in use."""
+    """`rounds(count)` does the work that many times, and returns what is then in use."""
     before, after = rounds(5), rounds(LOADS)
     print(before, after)
     assert (before["objects"], after["objects"]) == (0, 0), (before, after)

@@ -13,7 +13,7 @@ from kofferdam.validation.guests.stock import FIXTURES, StockKernel
 
 SUITE, SOURCE = "bookworm", "linux-source-6.1"
 CONFIG = FIXTURES / "lean.config"
-# In the kernel's root: what its vendor would hand out apart.
+# Paths in the kernel's root, of the files that a vendor would ship separately.
 DEBUG_VMLINUX, SYSTEM_MAP = "debug/vmlinux", "debug/System.map"
 
 

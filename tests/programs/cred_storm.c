@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT
 /*
  * Loads for sealed credentials:
- *   cred_storm churn N          on every CPU, N rounds of fork, open and setresuid; prints their
- * sum cred_storm threads N COMMAND  run a command while N threads live
+ *   cred_storm churn N          on every CPU, N rounds of fork, open and setresuid; print the sum
+ *   cred_storm threads N COMMAND  run a command while N threads live
  */
 #include <err.h>
 #include <fcntl.h>

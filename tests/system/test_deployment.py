@@ -18,7 +18,7 @@ from tests.harness.systems.debian_system import BIOS, EFI, SECONDS, SECURE_BOOT,
 
 pytestmark = [pytest.mark.guest, pytest.mark.deployment]
 
-# The first holds the root file system.
+# virtio_blk holds the root file system.
 ISOLATED = ("virtio_blk", "dummy")
 CTL = "/root/bundle/kofferdam-ctl"
 STATE = "cut -d' ' -f1 /proc/modules | sort; cat /proc/sys/kernel/tainted"
@@ -124,7 +124,7 @@ def test_from_the_initramfs(generator, oldest, tmp_path):
     assert in_initramfs()
     with system.boot(oldest) as guest:
         assert_covers_a_boot(guest, "rewritten")
-    # This one fails before the root file system can be written.
+    # This boot fails before the root file system can be written.
     system.fail_to_boot(oldest, "init=/bin/false")
     with system.boot(oldest) as guest:
         assert_not_applied(guest, FAILED_BOOT)

@@ -54,11 +54,11 @@ returns = "-EROFS"
 LINK = "ln -s a /tmp/link && rm /tmp/link"
 HOTPLUG = "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online"
 TRACE = "cd /sys/kernel/tracing; echo vfs_read >set_ftrace_filter; echo function >current_tracer"
-# Each time, the driver runs whatever softirqs are pending.
+# Each time that the link comes up, the driver runs whatever softirqs are pending.
 FLAP = "for i in $(seq 30); do ip link set eth0 up; ip link set eth0 down; done"
 SECONDS = 600
 STUFFING = "retbleed=stuff"
-# For each option: a symbol of the kernels that offer it, and whether a guest is using it.
+# For each option: a symbol of the kernels that offer it, and a test of whether a guest uses it.
 OPTIONS = {
     "five levels": ("pgdir_shift", lambda guest: observe(guest).cr4[0] & CR4_LA57),
     "four levels": ("_stext", lambda guest: not observe(guest).cr4[0] & CR4_LA57),
@@ -79,7 +79,7 @@ class Subject(NamedTuple):
     machine: Machine
     kernel: Kernel
     stock: Guest
-    # What each workload prints there.
+    # What each workload prints on stock.
     results: dict[str, str]
 
 
@@ -99,7 +99,7 @@ def booted(machine, kernel, **settings):
     root = machine.root([name for name in NEEDED if name in machine.tree.paths])
     root.compile(PROGRAMS / "probe.c")
     faults.provide(root, kernel)
-    # Without ACPI a kernel finds no second CPU, which the witness would miss its keys on.
+    # Without ACPI a kernel finds no second CPU, and the witness would expect keys on that too.
     extra = () if kernel.addresses("acpi_boot_init") else ("-smp", "1")
     with boot_qemu(machine.kernel, root, extra=extra, timeout=SECONDS, **settings) as guest:
         yield guest
@@ -151,7 +151,7 @@ def kills_stock(subject, boot, command):
 
 
 def use_the_kernel(subject, guest, with_hotplug):
-    """Whatever reads or changes code, or starts a CPU."""
+    """Use each feature that reads or changes code, or starts a CPU."""
     has = subject.kernel.addresses
     with no_events(guest):
         use_kprobes(guest)
@@ -177,7 +177,7 @@ def commit_faults(subject, guest):
         *witness_checks(guest, retrofit, state),
         *fault_checks(stock, retrofit, table, state["compartments"], [first["name"]]),
     ]
-    # An interrupt is not the doing of the task that it finds.
+    # A fault in an interrupt must not kill the task that was interrupted.
     target = Target(faults.Kind.WRITE_IN_INTERRUPT, core_variable(subject.kernel))
     doors = faults.Door(), door_of(retrofit, table, first)
     for places, door in zip((stock, retrofit), doors, strict=True):

@@ -82,20 +82,20 @@ def test_no_counted_figure_is_worse_than_recorded(bundle, benchmarks, request):
 
 
 @pytest.mark.ci_kernel(NEWEST)
-def test_the_model_adds_up_and_the_work_goes_through_the_modules(benchmarks):
+def test_the_profile_adds_up_and_the_work_goes_through_the_modules(benchmarks):
     for row in benchmarks.values():
         counts = row["retrofit"]
         added = sum(row["profile"]["added_cycles"].values())
         assert added == pytest.approx(counts["cycles"] - row["stock"]["cycles"], abs=20)
         assert row["stock"]["pkrs_writes"] == 0
         assert bool(row["modules"]) == (row["group"] != "system")
-        # A new process gets a cred.
+        # A new process gets a cred, which takes PKRS writes.
         has_writes = bool(row["modules"]) or row["name"] in ("fork", "exec")
         assert (counts["pkrs_writes"] > 1) == has_writes
     assert [benchmarks[name]["retrofit"]["pkrs_writes"] for name in ("read", "write")] == [0, 0]
     assert {"nf_tables", "virtio_net"} <= set(benchmarks["nginx-ipv6"]["modules"])
     assert {"fat", "loop"} <= set(benchmarks["fio-vfat"]["modules"])
-    # What these do is known without counting.
+    # One page fault, and two switches for a round trip, are known without counting.
     assert benchmarks["fault"]["stock"]["faults"] == pytest.approx(1, abs=0.05)
     assert benchmarks["pipe"]["stock"][baseline.SWITCHES] == pytest.approx(2, abs=0.05)
 

@@ -38,15 +38,17 @@ def has_effect(guest, call):
 
 
 @pytest.mark.boots
-@pytest.mark.parametrize(("teacher", "pupil"), [(OLDEST, NEWEST), (NEWEST, OLDEST)])
-def test_a_learned_policy_holds_on_another_release(teacher, pupil, tmp_path):
-    audited = bundle_for(StockKernel.fetch(teacher), tmp_path / "audited", MODULES)
+@pytest.mark.parametrize(("learned_on", "enforced_on"), [(OLDEST, NEWEST), (NEWEST, OLDEST)])
+def test_a_learned_policy_holds_on_another_release(learned_on, enforced_on, tmp_path):
+    audited = bundle_for(StockKernel.fetch(learned_on), tmp_path / "audited", MODULES)
     policy = tmp_path / "learned.toml"
     result = kofferdam("learn", audited, "-o", policy, "--", TRAINING)
     assert result.returncode == 0, result.stderr
     assert len(policy.read_text().splitlines()) < 80
 
-    machine = Machine.of(bundle_for(StockKernel.fetch(pupil), tmp_path / "next", policy=policy))
+    machine = Machine.of(
+        bundle_for(StockKernel.fetch(enforced_on), tmp_path / "next", policy=policy)
+    )
     with boot_qemu(machine.kernel, machine.root()) as guest:
         machine.start(guest, Mode.ENFORCE)
         guest.run("modprobe loop")

@@ -181,7 +181,7 @@ def test_the_kpatch_utility_manages_the_runtime_patch(bare, kernel):
     assert status(bare)["kpatch"] == "enabled"
 
 
-def test_the_runtime_patch_replaces_no_other(bare):
+def test_the_runtime_patch_replaces_no_other_livepatch(bare):
     bare.run(f"insmod vendor_patch.ko; {SETTLE}")
     assert "vendor_patch" in bare.run("kofferdam-ctl check")
     start(bare, "vendor_fault")
@@ -230,7 +230,7 @@ def test_a_cumulative_patch_leaves_protection_whole(bare):
     bare.run(REMOVE_PATCH)
 
 
-def test_protection_steps_down_for_a_livepatch_that_goes_round_a_hook(bare):
+def test_keys_come_off_for_a_livepatch_that_bypasses_a_hook(bare):
     start(bare, "vendor_fault")
     with new_events(bare) as found:
         bare.run("insmod vendor_bypass.ko")

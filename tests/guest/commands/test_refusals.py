@@ -53,7 +53,7 @@ def test_a_damaged_bundle(bare, damage, named):
     assert_refused(bare, 2, "bundle", named, ctl="'/tmp/a copy/kofferdam-ctl'")
 
 
-def test_fred(bare):
+def test_a_cpu_with_fred(bare):
     """No emulator here has FRED, so this shows only that its flag in /proc/cpuinfo is heeded."""
     bare.run("sed '/^flags/s/$/ fred/' /proc/cpuinfo >/tmp/cpuinfo")
     bare.run("mount --bind /tmp/cpuinfo /proc/cpuinfo")
@@ -66,7 +66,7 @@ def test_fred(bare):
 def test_a_cpu_without_pks(stock, machine):
     with boot_standard(stock, machine, cpu="max,-pks") as guest:
         assert_refused(guest, 3, "pks", "no PKS")
-        # The gatekeeper does not rely on kofferdam-ctl's having looked.
+        # The gatekeeper does not rely on kofferdam-ctl's check.
         guest.run("insmod /bundle/kofferdam.ko; ! insmod /bundle/kofferdam_policy.ko")
         policy = machine.bundle.manifest["policy"]["identity"]
         assert "no PKS" in guest.attempt(f"probe apply {policy}").stdout

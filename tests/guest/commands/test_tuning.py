@@ -57,12 +57,12 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     # The first entry makes no write, so its count is what the fork of each command adds.
     for_fork = totals[0]["pkrs_writes"]
     assert round(for_fork / CALLS) == 0
-    # An entry costs two writes, and so does a raise, unless a tail call merges its ends with those.
+    # An entry costs two writes. A raise costs two more, unless the call is the entry's tail call.
     assert [round((each["pkrs_writes"] - for_fork) / CALLS) for each in totals[1:]] == [2, 2, 4]
     # The monitor's own counter agrees with the emulator's.
     assert by_the_monitor == pytest.approx(many["pkrs_writes"] - one["pkrs_writes"], rel=0.05)
     assert [round((e["faults"] - totals[0]["faults"]) / CALLS) for e in totals] == [0, 0, 1, 1]
-    # An entry that makes no switch still answers for itself. Under a livepatch it does switch.
+    # An entry that makes no switch is still charged with its own faults. Livepatched, it switches.
     assert [(e["compartment"], e["access"]) for e in found] == [("vendor_busy", "read")]
     assert round((patched["pkrs_writes"] - for_fork) / CALLS) == 2
 

@@ -51,24 +51,24 @@ def aim(guest, address):
     return guest.attempt(f"sh -c 'echo {address} >{PARAMETERS}/aim; true'").status
 
 
-def test_it_works_with_its_own_rights(guest):
+def test_ipv6_works_with_its_own_rights(guest):
     with no_events(guest):
         assert guest.run("/workloads/ipv6").count(" 0% packet loss") == 2
     found = status(guest)["compartments"]["ipv6"]["modules"]["vmlinux.ipv6"]
     assert (found["state"], found["heap"]["keyed_bytes"] > 0) == ("attached", True)
 
 
-def test_its_stray_writes_are_stopped(guest):
+def test_stray_writes_by_ipv6_are_stopped(guest):
     balance = guest.read(BALANCE)
     for owner, address in (("core", 0), ("bystander", guest.symbol("balance", "bystander"))):
         with new_events(guest) as found:
             assert aim(guest, address) == KILLED
-        deeds = {(e["compartment"], e["owner"], e["source"].partition("+")[0]) for e in found}
-        assert deeds == {("ipv6", owner, "fl6_update_dst")}
+        reported = {(e["compartment"], e["owner"], e["source"].partition("+")[0]) for e in found}
+        assert reported == {("ipv6", owner, "fl6_update_dst")}
     assert (guest.read(f"{PARAMETERS}/victim"), guest.read(BALANCE)) == ("intact", balance)
 
 
-def test_a_traced_caller_lends_it_nothing(guest, machine):
+def test_a_traced_caller_gives_ipv6_no_more_rights(guest, machine):
     (function,) = machine.image.kernel.btf._named[Kind.FUNC, "ksys_write"]
     with new_events(guest) as found:
         guest.attempt(f"meddle fexit {function} 'echo 0 >{PARAMETERS}/aim'")
@@ -78,7 +78,7 @@ def test_a_traced_caller_lends_it_nothing(guest, machine):
     )
 
 
-def test_a_module_that_shares_its_memory_joins_it(guest):
+def test_a_module_that_shares_memory_with_ipv6_joins_its_compartment(guest):
     assert "ip6_tunnel" in status(guest)["compartments"]["ipv6"]["modules"]
     with no_events(guest):
         guest.run("modprobe ip6_tunnel; ip -6 tunnel add far mode ip6ip6 local ::1 remote fd09::1")
@@ -87,7 +87,7 @@ def test_a_module_that_shares_its_memory_joins_it(guest):
         guest.run("ip link delete far")
 
 
-def test_it_may_write_its_objects(guest):
+def test_ipv6_may_write_the_objects_that_the_policy_names(guest):
     with no_events(guest):
         assert aim(guest, guest.symbol(OBJECT)) == 0
     assert guest.read(OBJECT_FILE) == "overwritten"
@@ -100,7 +100,7 @@ def test_the_write_lands_after_a_revert(guest):
 
 
 @pytest.mark.boots
-def test_it_passes_validation_and_can_be_learned(stock, tmp_path):
+def test_the_bundle_passes_validation_and_can_be_learned(stock, tmp_path):
     make_bundle(stock.given, [], POLICY, bundle := tmp_path / "bundle")
     found = document(kofferdam("validate", bundle, "--json").stdout, "validate")
     assert [check for check in found["checks"] if check["verdict"] != "passed"] == []

@@ -1,4 +1,4 @@
-"""Doubtful accesses give the stock result, closed memory is refused, and no refusal lies."""
+"""Doubtful accesses work as on stock, closed memory is refused, and a refusal shows as failure."""
 
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from tests.harness.status import new_events, status
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 INSIDE, OUTSIDE = "writer", "writer_outside"
-LENT = ("lent_scalar", "lent_object", "lent_page", "lent_area")
+SHARED = ("lent_scalar", "lent_object", "lent_page", "lent_area")
 OFTEN, SUMMED, SITES = 2000, 24, 300
 TRACING, PROBES = "cd /sys/kernel/tracing", "events/kprobes/enable"
 # The opcode of insb, and what the monitor puts in its place.
@@ -70,7 +70,7 @@ def do(guest, operation, address=0, number=0, context="", module=INSIDE):
 
 
 def lender(guest):
-    """The address and the first word of each of its pieces of memory."""
+    """The address and the first word of each piece of lender's memory."""
     rows = (line.split() for line in guest.read("/proc/lender").splitlines())
     return {name: (int(address), int(value)) for name, address, value in rows}
 
@@ -87,10 +87,10 @@ def counted(guest, name):
     return status(guest)["counters"][name]
 
 
-def test_lent_memory_is_written_as_on_stock_and_the_site_is_reported_once(unprotected, guest):
+def test_a_shared_object_is_written_as_on_stock_and_the_site_is_reported_once(unprotected, guest):
     for each in (unprotected, guest):
         with new_events(each) if each is guest else ExitStack() as found:
-            for value, name in enumerate(LENT, 10):
+            for value, name in enumerate(SHARED, 10):
                 assert do(each, "write", lender(each)[name][0], value).status == 0
                 assert lender(each)[name][1] == value
     assert summary(found) == [doubtful(INSIDE, "write", "lender")]
@@ -110,8 +110,8 @@ def test_memory_that_is_never_handed_out_is_refused(unprotected, guest, name):
 
 
 def test_a_store_that_runs_into_closed_memory_is_refused(guest):
-    places = lender(guest)
-    address, before = places["kept_scalar"]
+    pieces = lender(guest)
+    address, before = pieces["kept_scalar"]
     assert do(guest, "write", address - 4, FILLER).status == KILLED
     assert lender(guest)["kept_scalar"][1] == before
 
@@ -128,7 +128,7 @@ def test_a_core_object_is_written_through_a_pointer(guest):
     assert guest.read("/proc/sys/kernel/domainname").startswith("y")
 
 
-@pytest.mark.parametrize("name", LENT[1:])
+@pytest.mark.parametrize("name", SHARED[1:])
 def test_a_hot_site_stops_faulting_until_a_policy_refuses_it(guest, name):
     address, _ = lender(guest)[name]
     before = counted(guest, "doubtful_accesses")
@@ -144,10 +144,10 @@ def test_a_hot_site_stops_faulting_until_a_policy_refuses_it(guest, name):
 
 
 def test_a_page_with_a_closed_variable_is_never_opened(guest):
-    places = lender(guest)
-    (lent, _), (kept, before) = places["lent_scalar"], places["kept_scalar"]
-    assert lent // PAGE_SIZE == kept // PAGE_SIZE
-    assert do(guest, "write_often", lent, 100).status == 0
+    pieces = lender(guest)
+    (shared, _), (kept, before) = pieces["lent_scalar"], pieces["kept_scalar"]
+    assert shared // PAGE_SIZE == kept // PAGE_SIZE
+    assert do(guest, "write_often", shared, 100).status == 0
     assert do(guest, "write_often", kept, 100).status == KILLED
     assert [lender(guest)[name][1] for name in ("lent_scalar", "kept_scalar")] == [100, before]
 
@@ -156,18 +156,18 @@ def test_every_site_is_reported_and_none_pushes_a_violation_out(guest):
     def logged():
         return int(guest.run("dmesg | grep -c 'doubtful: .*do_write_from_many_sites' || true"))
 
-    (lent, _), (kept, _) = (lender(guest)[name] for name in ("lent_scalar", "kept_scalar"))
+    (shared, _), (kept, _) = (lender(guest)[name] for name in ("lent_scalar", "kept_scalar"))
     with new_events(guest) as found:
         assert do(guest, "write", kept, 1).status == KILLED
-        do(guest, "write_from_many_sites", lent)
+        do(guest, "write_from_many_sites", shared)
     assert found[0]["kind"] == "violation"
     assert len(found) - 1 == logged() < SITES / 2
-    do(guest, "write_from_many_sites", lent)
+    do(guest, "write_from_many_sites", shared)
     assert logged() == SITES
 
 
 def test_an_opened_page_goes_back_to_the_kernel_with_no_trace(guest):
-    for name in LENT[1:]:
+    for name in SHARED[1:]:
         do(guest, "write_often", lender(guest)[name][0], OFTEN)
     assert any(mapping.is_opened for mapping in observe(guest).mappings)
     load = (
@@ -186,7 +186,7 @@ def test_a_module_reads_its_own_text_under_any_policy(unprotected, guest, module
     def read(each):
         return do(each, "read_own_text", context=context, module=module)
 
-    # The code of an isolated module has other distances in it.
+    # Rewriting changes the branch distances, so only an isolated module's first bytes are compared.
     size = 64 if module == OUTSIDE else 24
     wanted = read(unprotected).result % (1 << size)
     assert (read(guest).status, read(guest).result % (1 << size)) == (0, wanted)
@@ -227,7 +227,7 @@ def test_a_refused_comparison_finds_no_match(guest):
         assert do(guest, "compare", guest.symbol("vfs_read"), 1) == (KILLED, 0)
 
 
-def test_a_driver_that_sets_entries_does_not_get_at_the_links_between_tables(unprotected, guest):
+def test_a_driver_cannot_write_an_entry_that_links_two_page_tables(unprotected, guest):
     assert [do(each, "write_root").status for each in (unprotected, guest)] == [0, KILLED]
 
 
@@ -287,8 +287,8 @@ def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operat
 
 def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
     def opcode(each):
-        place = kernel.address("ioread8_rep")
-        offset = kernel.read(place, kernel.end_of(place) - place).index(b"\xf3\x6c")
+        start = kernel.address("ioread8_rep")
+        offset = kernel.read(start, kernel.end_of(start) - start).index(b"\xf3\x6c")
         return do(each, "sum", each.symbol("ioread8_rep") + offset + 1, 1, module=OUTSIDE).result
 
     assert (opcode(unprotected), opcode(guest)) == (INS, TRAP)
@@ -336,12 +336,12 @@ def test_no_kprobe_hides_an_ins(stock, lending):
 def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
     with new_events(guest) as found:
         guest.run("insmod blob.ko")
-    places = (("input", 1), ("case", 1), ("constant", 1), ("immediate", 2), ("table", 1))
+    pieces = (("input", 1), ("case", 1), ("constant", 1), ("immediate", 2), ("table", 1))
     rows = map(str.split, guest.run("grep ' blob_' /proc/kallsyms").splitlines())
     symbols = {row[2]: int(row[0], 16) for row in rows}
     opcodes = [
         do(guest, "sum", symbols[f"blob_{name}"] + offset, 1, module=OUTSIDE).result
-        for name, offset in places
+        for name, offset in pieces
     ]
     assert guest.run("cat /sys/module/blob/parameters/signature; rmmod blob") == "QEMU"
     assert opcodes == [TRAP, TRAP, INS, INS, INS + 1]
@@ -350,7 +350,7 @@ def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
     ]
 
 
-def test_a_refused_increment_is_not_the_first(unprotected, guest):
+def test_a_refused_increment_does_not_report_a_first_reference(unprotected, guest):
     for each, result in ((unprotected, 1), (guest, 0)):
         before = each.run(f"cat {CORE_FILE}; echo 0 >{CORE_FILE}")
         assert do(each, "get", each.symbol(CORE_VARIABLE)).result == result
@@ -380,13 +380,13 @@ def test_an_overflow_stops_at_its_guard_page(
 ):
     step, past = -PAGE_SIZE if operation == "underflow" else PAGE_SIZE, 3 * PAGE_SIZE
 
-    # On stock nothing stops it, so it runs inside one large object.
+    # On stock nothing stops the overflow, so it runs inside one large object.
     middle = do(unprotected, "allocate", number=16 * PAGE_SIZE).result + 8 * PAGE_SIZE
     assert do(unprotected, operation, middle, past, context) == (0, 1)
     assert do(unprotected, "count_pattern", middle + 2 * step, PAGE_SIZE).result == PAGE_SIZE // 8
 
     far = beyond_guard(guest, do(guest, "allocate", number=PAGE_SIZE).result, step)
-    # It starts at the very edge, so that it spares the pool's other objects.
+    # The overflow starts at the very edge, so that it spares the pool's other objects.
     edge = far - step + (PAGE_SIZE - 8 if step < 0 else 0)
     with new_events(guest) as found:
         assert do(guest, operation, edge, PAGE_SIZE + past, context) == (0, comes_to_its_end)
@@ -396,7 +396,7 @@ def test_an_overflow_stops_at_its_guard_page(
 
 
 @pytest.mark.parametrize("context", ["timer", "thread"])
-def test_nor_does_a_loop_that_writes_one_word_in_each_page(unprotected, guest, context):
+def test_a_loop_that_writes_one_word_in_each_page_stops_at_the_guard(unprotected, guest, context):
     inside = do(unprotected, "allocate", number=4 * PAGE_SIZE).result
     far = beyond_guard(guest, do(guest, "allocate", number=PAGE_SIZE).result, PAGE_SIZE)
     for each, start, landed in ((unprotected, inside, 3), (guest, far - PAGE_SIZE, 0)):
@@ -404,7 +404,7 @@ def test_nor_does_a_loop_that_writes_one_word_in_each_page(unprotected, guest, c
         assert do(each, "count_pattern", start + PAGE_SIZE, 3 * PAGE_SIZE).result == landed
 
 
-def test_nor_does_a_task_leap_over_it_in_whole_pages(guest):
+def test_a_task_that_writes_whole_pages_stops_at_the_guard(guest):
     far = beyond_guard(guest, do(guest, "allocate", number=PAGE_SIZE).result, PAGE_SIZE)
     assert do(guest, "overflow_in_pages", far - PAGE_SIZE, 4 * PAGE_SIZE).status == KILLED
     assert do(guest, "count_pattern", far, 3 * PAGE_SIZE).result == 0

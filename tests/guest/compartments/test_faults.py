@@ -26,7 +26,7 @@ pytestmark = pytest.mark.guest
 
 
 def alias_of(guest, address):
-    """The same byte in the direct map."""
+    """The address of the same byte in the direct map."""
     snapshot = observe(guest)
     mapping = snapshot.mapping_at(address)
     physical = mapping.physical + address - mapping.virtual

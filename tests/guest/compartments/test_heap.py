@@ -10,7 +10,7 @@ from tests.harness.faults import KILLED, Driver
 from tests.harness.setups.incident import summary
 from tests.harness.status import new_events
 
-pytest_plugins = ["tests.harness.incident_guests"]
+pytest_plugins = ["tests.harness.setups.incident_guests"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 CANARY, DAMAGE = 0xC0FFEE, 0xBAD
@@ -45,7 +45,7 @@ class Heap(Driver):
 
 
 def together(target, *lines):
-    """On one CPU and with no other process between, so that the slab allocator is predictable."""
+    """Run the lines in one process on one CPU, so that the slab allocator is predictable."""
     said = target.run(f"taskset -p 1 $$ >/dev/null; {'; '.join(lines)}")
     return [int(word) for word in said.split()]
 
@@ -55,14 +55,14 @@ def heaps(target):
 
 
 def keys_at(snapshot, address):
-    """Of every mapping of that page."""
+    """The keys of every mapping of the page at this address."""
     mapping = snapshot.mapping_at(address)
     frame = (mapping.physical + address - mapping.virtual) // PAGE_SIZE
     return {other.key for other in snapshot.mappings if frame in other.frames}
 
 
 def overflow(target):
-    """Overflow each of some objects that is followed by another. Whose are then damaged?"""
+    """Overflow into adjacent objects, and return the values that the outsider's then hold."""
     faulty, _, outsider = heaps(target)
     made = together(target, *[heap.line("kmalloc", SIZE) for heap in (faulty, outsider) * 24])
     own, others = made[::2], made[1::2]
@@ -115,7 +115,7 @@ def test_an_overflow_and_a_use_after_free_stay_inside(keyed):
 
 def test_a_long_overflow_ends_at_the_guard_page(keyed):
     keyed.use("plain")
-    # Its task ends inside the module, which can then not be unloaded; no test unloads this one.
+    # The task ends inside the module, which then cannot be unloaded. No test unloads the neighbour.
     _, faulty, outsider = heaps(keyed)
     start = faulty("kmalloc", SIZE)
     with new_events(keyed) as found:
@@ -213,7 +213,7 @@ def test_objects_work_wherever_the_kernel_takes_them(keyed):
         faulty("kvfree", "$(cat /sys/module/vendor_heap/parameters/result)")
         for freer in (outsider, neighbour):
             freer("kvfree", faulty("kmalloc", 64))
-        # More than any reserve holds.
+        # 400 objects are more than any reserve holds.
         for kind, size in (
             ("atomic", 512),
             ("kmalloc", 512),

@@ -1,4 +1,4 @@
-"""The pools behind private heaps: they fail nothing that stock serves, and keep nothing from it."""
+"""Private heaps' pools: they fail no allocation that stock serves, and hoard no memory."""
 
 import re
 from contextlib import contextmanager
@@ -54,7 +54,7 @@ class User(Driver):
     timeout = 300
 
     def take(self, kind, size, count, context=Context.MAY_SLEEP, node=ANY_NODE, before=":"):
-        """How many could not be had."""
+        """Returns how many allocations failed."""
         return self("take", kind, size, count, context, node, before=before)
 
     @property
@@ -92,7 +92,7 @@ def two_nodes(pools_machine, file_guests):
 
 @contextmanager
 def using(guest, name):
-    """The pools start small, and nothing may be refused."""
+    """Yield a fixture whose pools start small. No access may be refused in the block."""
     guest.run("echo 2 >/proc/sys/vm/drop_caches")
     user = User(guest, name)
     with new_events(guest) as found:
@@ -121,7 +121,7 @@ def available(guest):
 
 @contextmanager
 def filled(guest, size):
-    """For the block, so much memory cannot be reclaimed."""
+    """For the block, this many bytes of memory cannot be reclaimed."""
     guest.run("mkdir -p /fill; mount -t ramfs none /fill")
     try:
         guest.run(f"dd if=/dev/zero of=/fill/file bs=1M count={size // MIB}", 300)
@@ -150,7 +150,7 @@ def test_pages_that_a_strict_module_got_with_no_key_get_one_and_lose_it(strict_u
     assert {snapshot.mapping_at(at + 127 * PAGE_SIZE).key for at in addresses} == {Key.HEAP}
 
 
-def test_a_strict_module_cannot_write_such_pages_of_another_or_freed_ones(small):
+def test_a_strict_module_cannot_write_unkeyed_pages_that_are_anothers_or_freed(small):
     strict, other = User(small, "pool_strict"), User(small, "pool_user")
     for user in (other, strict):
         assert user.take(Kind.PAGES, 64 * PAGE_SIZE, 1, Context.ATOMIC) == 0
@@ -223,7 +223,7 @@ def test_partly_used_chunks_give_way_under_pressure(guarded_user, small):
 
 @pytest.mark.boots
 def test_init_on_free_clears_a_block_as_it_is_freed(pools_machine, guarded_user):
-    # Of a pool, and keyed where it is.
+    # Blocks from a pool, and one too large for that, which is keyed where it lies.
     sizes = (PAGE_SIZE, 16 * PAGE_SIZE, 64 * PAGE_SIZE)
     assert all(guarded_user("left_behind", size) for size in sizes)
     with enforcing(pools_machine, options="mem=400M init_on_free=1") as guest:

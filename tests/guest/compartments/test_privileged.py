@@ -1,4 +1,4 @@
-"""Privileged writes land on the stock kernel only, and code without their bytes does the same."""
+"""Privileged writes land only on stock, and code computes the same without hidden sequences."""
 
 import errno
 from contextlib import contextmanager
@@ -136,7 +136,7 @@ def assert_outside_computes(guest):
     assert guest.run("cat /sys/module/vendor_outside/parameters/now") == "0x300f"
 
 
-def test_a_module_outside_is_mended_or_reported(plain, guarded, stock):
+def test_a_module_outside_is_rewritten_or_reported(plain, guarded, stock):
     path = stock.fixture("vendor_outside")
     with loaded(plain, "vendor_outside"):
         assert_outside_computes(plain)
@@ -169,16 +169,16 @@ def test_revert_restores_a_module_outside(bare, stock):
 @contextmanager
 def compiled_constant(guest):
     """Keep the program loaded, and yield how often its instruction is in code outside vmlinux."""
-    result, keeper = guest.run("probe constant").split()
+    result, pid = guest.run("probe constant").split()
     try:
         assert result == "0x300f"
         code = observe(guest).code
         yield sum(data.count(MOV_300F) for at, data in code.items() if at not in KERNEL_IMAGE)
     finally:
-        guest.run(f"kill {keeper}")
+        guest.run(f"kill {pid}")
 
 
-def test_a_bpf_program_is_mended(plain, guarded):
+def test_a_bpf_program_is_rewritten(plain, guarded):
     with compiled_constant(plain) as count:
         assert count > 0
     before = sequences(guarded)

@@ -23,7 +23,7 @@ WIDE = "/sys/module/wide_tenant/parameters"
 
 
 class Counted:
-    """A guest with the counter in it."""
+    """A guest whose instructions QEMU's plugin counts."""
 
     def __init__(self, guest, machine, output):
         self.guest, self.machine, self.output = guest, machine, output
@@ -61,7 +61,7 @@ def test_no_stop_grows_with_page_tables(stock, machine, tmp_path):
                 report = tables(guest)
                 assert (report["checked"] > held, report["unkeyed"]) == (True, 0)
                 assert count.stops("kofferdam-ctl status") == []
-                # The pool runs dry, and strays are keyed singly and by a walk.
+                # The pool runs dry, and unkeyed tables get their key singly and by a walk.
                 burst = "chrt -f 1 insmod table_burst.ko tables=400; sleep 2; rmmod table_burst"
                 assert count.stops(f"sh -c '{burst}'") == []
                 assert tables(guest)["unkeyed"] == 0
@@ -97,7 +97,7 @@ def crowded(stock, tmp_path_factory):
     return Machine.of(folder)
 
 
-def test_taking_keys_back_does_not_grow_with_the_direct_map(stock, crowded, tmp_path):
+def test_evicting_keys_does_not_grow_with_the_direct_map(stock, crowded, tmp_path):
     """Keying page tables splits the large pages that they lie in."""
     work = "; ".join(
         f"{virtual_keys.command(n, count=virtual_keys.BUSY)}; sleep 0.3"
@@ -109,42 +109,42 @@ def test_taking_keys_back_does_not_grow_with_the_direct_map(stock, crowded, tmp_
         crowded.start(guest, Mode.ENFORCE)
         for held in (TABLES, TIMES * TABLES):
             with running(guest, f"tables hold {held}"):
-                virtual_keys.park_all(guest)
-                parking = "strip|kd_retag_parked|kd_regions_park"
-                costs.append(count.monitor_instructions(f"sh -c '{work}'", parking))
+                virtual_keys.evict_all(guest)
+                evicting = "strip|kd_retag_parked|kd_regions_park"
+                costs.append(count.monitor_instructions(f"sh -c '{work}'", evicting))
     print(costs)
     assert 0 < costs[1] < 1.1 * costs[0]
 
 
-def test_a_tenant_with_much_memory_gets_its_key_everywhere_and_loses_it(stock, crowded):
+def test_a_virtual_key_reaches_all_of_a_large_compartment_and_is_evicted(stock, crowded):
     regions, rounds = 400, 0
     with booted(stock, crowded, hardware=Hardware(gibibytes=2)) as guest:
         crowded.start(guest, Mode.ENFORCE)
         guest.run(f"echo {regions} >{WIDE}/regions")
-        carried_out = []
+        emulated = []
         # The first set of regions has room for 256, and each key has a set.
-        while carried_out[-1:] != [0] and rounds < 20:
+        while emulated[-1:] != [0] and rounds < 20:
             before = status(guest)["counters"]["parked_writes"]
             guest.run(f"echo 1 >{WIDE}/rounds; sleep 0.3")
-            carried_out.append(status(guest)["counters"]["parked_writes"] - before)
+            emulated.append(status(guest)["counters"]["parked_writes"] - before)
             rounds += 1
-        assert (carried_out[0] > regions - 256, carried_out[-1]) == (True, 0)
+        assert (emulated[0] > regions - 256, emulated[-1]) == (True, 0)
         assert int(guest.read(f"{WIDE}/rounds")) == regions * rounds
-        lent = status(guest)["compartments"]["wide_tenant"]["key"]
-        assert sum(mapping.key == lent for mapping in observe(guest).mappings) >= regions
-        virtual_keys.park_all(guest)
+        shared_key = status(guest)["compartments"]["wide_tenant"]["key"]
+        assert sum(mapping.key == shared_key for mapping in observe(guest).mappings) >= regions
+        virtual_keys.evict_all(guest)
         assert status(guest)["compartments"]["wide_tenant"]["key"] == PARKED_KEY
-        assert [mapping for mapping in observe(guest).mappings if mapping.key == lent] == []
+        assert [mapping for mapping in observe(guest).mappings if mapping.key == shared_key] == []
 
 
 def table_kibibytes(guest):
-    """For each node."""
+    """The KiB of page tables on each node."""
     listing = guest.run("sleep 2; cat /sys/devices/system/node/node*/meminfo")
     return [int(size) for size in re.findall(r" PageTables: +(\d+)", listing)]
 
 
 def placements(guest):
-    """How many in a hundred of a program's tables lie on the second node, however it asks."""
+    """The percentage of a program's tables on the second node, for each way to ask for one."""
     cpuset = "echo $$ >/sys/fs/cgroup/second/cgroup.procs;"
     found = []
     for prefix, policy in (

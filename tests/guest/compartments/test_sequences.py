@@ -1,4 +1,4 @@
-"""What the witness finds of sensitive sequences in a running kernel, and how they got out."""
+"""The sensitive sequences that the witness finds in a running kernel, and their removal."""
 
 import os
 
@@ -69,8 +69,8 @@ def test_the_witness_finds_both_kinds_on_stock(plain, kernel):
     snapshot, slide = observe(plain), slide_of(plain, kernel)
     found = [address for address in sequences.unguarded(snapshot) if address in KERNEL_IMAGE]
     starts = (kernel.symbol_at(address - slide).address + slide for address in found)
-    meant = [sequences.is_intended(snapshot, *pair) for pair in zip(starts, found, strict=True)]
-    assert min(meant.count(True), meant.count(False)) > 100
+    intended = [sequences.is_intended(snapshot, *pair) for pair in zip(starts, found, strict=True)]
+    assert min(intended.count(True), intended.count(False)) > 100
 
 
 @pytest.mark.guest
@@ -92,7 +92,7 @@ def test_over_several_boots(stock, machine, kernel, boot):
         left = assert_only_named_ones_are_left(guest, kernel)
         print(
             f"{kernel.release} +{slide_of(guest, kernel):#x}: {len(sequences.unguarded(before))} "
-            f"on stock; {status(guest)['sequences']['mended']} mended at run time; "
+            f"on stock; {status(guest)['sequences']['mended']} rewritten at run time; "
             f"left: {[item['place'] for item in left.values()]}"
         )
 
@@ -169,7 +169,7 @@ def test_one_byte_that_differs_stops_every_patch(bare, plan):
 
 
 @pytest.mark.guest
-def test_a_static_call_is_mended_as_it_is_written(plain, guarded):
+def test_a_static_call_is_rewritten_as_it_is_written(plain, guarded):
     def count_after_aiming(guest):
         before = len(sequences.unguarded(observe(guest)))
         guest.run(f"echo {0x300F} >/sys/module/vendor_outside/parameters/distance")
@@ -216,7 +216,7 @@ def test_a_kernel_that_has_had_only_one_cpu(stock, machine):
 @pytest.mark.guest
 @pytest.mark.boots
 def test_a_machine_with_one_cpu(stock, machine):
-    """Its kernel has taken its lock prefixes out, also where the plan expects them."""
+    """With one CPU the kernel has taken its lock prefixes out, also where the plan expects them."""
     with boot_standard(stock, machine, extra=["-smp", "1"]) as guest:
         before = observe(guest).kernel_text()
         guest.run("kofferdam-ctl apply")

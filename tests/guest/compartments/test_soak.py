@@ -74,7 +74,7 @@ def unload(guest):
 
 
 @contextmanager
-def only_hand_overs(guest):
+def only_writes_to_shared_objects(guest):
     """Stacked modules write each other's objects, and each site that does is reported once."""
     with new_events(guest) as found:
         yield
@@ -89,7 +89,7 @@ def assert_shares(guest):
     heaps = {name: row["heap"] for item in compartments for name, row in item["modules"].items()}
     for name, heap in heaps.items():
         print(name, heap)
-    # These two take nothing but per-CPU data, network devices and packets.
+    # dummy and nfnetlink take nothing but per-CPU data, network devices and packets.
     idle = {name for name, heap in heaps.items() if heap["keyed_share"] is None}
     assert idle <= {"dummy", "nfnetlink"}
     assert [n for n in heaps.keys() - idle if heaps[n]["keyed_share"] < LEAST_SHARE] == []
@@ -102,7 +102,7 @@ def assert_shares(guest):
 @pytest.mark.boots
 def test_attached_modules_give_the_stock_result(machine):
     with booted(machine, attach=True) as (guest, stock):
-        with only_hand_overs(guest):
+        with only_writes_to_shared_objects(guest):
             assert {name: guest.run(f"/workloads/{name}") for name in EXPECTED} == stock
         assert guest.run("kofferdam-ctl revert") == "Protection is off."
         assert guest.run("/workloads/stacked") == stock["stacked"]
@@ -116,11 +116,11 @@ def counted(guest, *names):
 @pytest.mark.guest
 @pytest.mark.soak
 def test_a_soak_under_memory_pressure(machine):
-    # The two that change the ruleset take turns.
+    # network and dummy both change the ruleset, so they take turns.
     jobs = [["files", "stacked"], ["network", "dummy"], ["bridged"]]
     one = "{{ /workloads/{0} || echo status $?; }} >>/tmp/{0} 2>&1"
     loops = [*("; ".join(map(one.format, job)) for job in jobs), SQUEEZE]
-    with booted(machine) as (guest, stock), only_hand_overs(guest):
+    with booted(machine) as (guest, stock), only_writes_to_shared_objects(guest):
         guest.run(PRESSURE)
         for number, loop in enumerate(loops):
             guest.run(

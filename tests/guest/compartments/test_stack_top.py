@@ -70,7 +70,7 @@ def test_attached_and_rewritten_gates_give_the_stock_results(machine_at):
 
 
 @pytest.mark.boots
-def test_strict_gates_do_too(machine_at):
+def test_strict_gates_give_the_stock_results(machine_at):
     machine = machine_at("strict")
     with boot_qemu(machine.kernel, machine.root()) as guest:
         guest.run(f"kofferdam-ctl apply; kofferdam-ctl load {CALLEE}; modprobe {CALLER}")

@@ -110,16 +110,16 @@ def test_a_ruined_stack_makes_the_entry_fail(strict, fault, size, target):
 def test_no_write_of_pkrs_gives_anything_to_whoever_jumps_there(strict, kernel):
     core = CORE_RIGHTS | closure(strict.report["key"], Level.HIDDEN)
     word = kernel.address("gdt_page") + PAGE_SIZE - CONSTANTS["CPU_SIZE"]
-    # That one ends in a panic, however it is reached.
-    places = {k: v for k, v in strict.writes_of_pkrs.items() if k != "kd_strict_bypassed"}
-    assert places.keys() > {"kofferdam_enter", "kd_switch", "kd_write_pkrs", "kd_strict_wrap"}
-    for routine, (start, *writes) in places.items():
+    # kd_strict_bypassed ends in a panic, however it is reached.
+    routines = {k: v for k, v in strict.writes_of_pkrs.items() if k != "kd_strict_bypassed"}
+    assert routines.keys() > {"kofferdam_enter", "kd_switch", "kd_write_pkrs", "kd_strict_wrap"}
+    for routine, (start, *writes) in routines.items():
         attempts = [("jump", at, rights) for at in writes for rights in (0, core)]
         attempts += [("other_gs", word, at) for at in writes]
         # A gate's own routines are entered with a frame.
         attempts += [("jump", start, core)] * routine.startswith("kd_")
         for attempt in attempts:
-            # With the core's rights, this one is merely an early return.
+            # With the core's rights, kofferdam_leave is merely an early return.
             expected = 0 if (routine, attempt[2]) == ("kofferdam_leave", core) else KILLED
             assert strict.heap_write(*attempt) == (expected, False), (routine, attempt)
     strict.assert_crossings_work()
@@ -134,7 +134,7 @@ def test_a_descriptor_table_cannot_be_loaded(strict):
     assert strict.stopped("call", load, 0)["target"] == "LDT"
 
 
-def test_a_stack_trace_is_believed_only_while_a_tracer_is_in_use(strict):
+def test_a_stack_trace_is_trusted_only_while_a_tracer_is_in_use(strict):
     def through_the_core():
         return strict.heap_write("call", strict.symbol("__mutex_init"), strict.bystander)
 
@@ -187,7 +187,7 @@ def test_a_grant_is_for_its_function_and_its_field(strict, store):
         strict(store, field, DAMAGE)
     assert strict.stopped("put", field, 1)["target"] == "heap:bystanders+0x8"
     assert strict.stopped(store, field + 8, 1)["target"] == "heap:bystanders+0x10"
-    # It would begin in the field, and end in the next.
+    # This store would begin in the field, and end in the next.
     assert strict.stopped(store, field + 4, -1)["target"] == "heap:bystanders+0xc"
     assert [strict("core_get", field + at) for at in (0, 8)] == [DAMAGE, 0]
 
@@ -265,9 +265,9 @@ def test_a_whole_page_changes_hands_and_comes_back_when_it_is_freed(strict):
 
 
 def test_a_neighbour_writes_only_what_is_shared_with_it(strict):
-    (circle,) = strict.report["circles"]
+    (group,) = strict.report["circles"]
     made = [strict.address(kind) for kind in ("for_the_neighbour", "escaping", "private")]
-    assert circle == {"key": observe(strict).mapping_at(made[0]).key, "shared_with": ["bystander"]}
+    assert group == {"key": observe(strict).mapping_at(made[0]).key, "shared_with": ["bystander"]}
     before = status(strict)["counters"]["single_steps"]
     with no_events(strict):
         assert strict.neighbour_write(made[0]) == strict.core_write(made[0]) == (0, True)
@@ -357,7 +357,7 @@ def test_interrupts_preemption_and_migration(strict):
 @pytest.mark.boots
 def test_a_revert_under_a_sleeper_and_a_second_apply(strict):
     asleep = "until grep -q msleep_interruptible /proc/$!/stack; do sleep 0.1; done"
-    # The keys come off first. The kernel then cannot unwind it, and wakes it to remove the kpatch.
+    # The keys come off first. The kernel cannot unwind the task, and wakes it to remove the kpatch.
     strict.run(f"{request('sleep', 600_000)} & {asleep}; kofferdam-ctl revert; wait", 120)
     assert strict.result() > 1
     assert [mapping for mapping in observe(strict).mappings if mapping.key] == []

@@ -1,4 +1,4 @@
-"""More compartments than keys."""
+"""More compartments than hardware keys, so that some have virtual keys."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.harness.cli import document, kofferdam
 from tests.harness.guests import boot_machine
 from tests.harness.repository import REPOSITORY
 from tests.harness.setups import virtual_keys
-from tests.harness.setups.virtual_keys import FIXTURES, ROUTES, command, places, tallies
+from tests.harness.setups.virtual_keys import FIXTURES, ROUTES, command, tallies, tally_addresses
 from tests.harness.status import no_events, status
 
 pytestmark = pytest.mark.guest
@@ -22,7 +22,7 @@ USED = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net")
 
 @pytest.fixture(scope="module")
 def machine(stock, tmp_path_factory):
-    return virtual_keys.make_machine(stock, tmp_path_factory.mktemp("tenants"))
+    return virtual_keys.make_machine(stock, tmp_path_factory.mktemp("virtual_keys"))
 
 
 @pytest.fixture
@@ -41,15 +41,15 @@ class TestFewKeys:
         assert len({*owners.values()} - {PARKED_KEY}) == len(owners)
 
     @pytest.mark.parametrize("route", ROUTES)
-    def test_one_with_no_key_writes_its_own_memory(self, guest, route):
-        virtual_keys.park_all(guest)
+    def test_an_evicted_compartment_writes_its_own_memory(self, guest, route):
+        virtual_keys.evict_all(guest)
         name, before = FIXTURES[2], tallies(guest, FIXTURES[2])
-        for place in places(guest, name):
-            guest.run(command(name, route, place))
+        for address in tally_addresses(guest, name):
+            guest.run(command(name, route, address))
         written = [n & ~0xFF | ord("c") if route == "copy" else n + 1 for n in before]
         assert (tallies(guest, name), virtual_keys.keys(guest)[name]) == (written, PARKED_KEY)
 
-    def test_a_busy_one_stops_faulting(self, guest):
+    def test_a_busy_compartment_stops_faulting(self, guest):
         virtual_keys.work(guest, FIXTURES[0])
         before = status(guest)["counters"]["parked_writes"]
         guest.run(command(FIXTURES[0], count=5000))
@@ -67,12 +67,12 @@ class TestFewKeys:
         guest.run("kofferdam-ctl revert")
         for route in ROUTES:
             before = tallies(guest, second)
-            for place in places(guest, second):
-                guest.run(command(first, route, place))
+            for address in tally_addresses(guest, second):
+                guest.run(command(first, route, address))
             assert all(a != b for a, b in zip(before, tallies(guest, second), strict=True))
 
     @pytest.mark.boots
-    def test_attached_modules_too(self, guest):
+    def test_one_key_keeps_two_attached_modules_apart(self, guest):
         names = " ".join(FIXTURES)
         guest.run(f"kofferdam-ctl revert; rmmod {names}; kofferdam-ctl apply")
         guest.run(f"for n in {names}; do insmod $(find /lib/modules -name $n.ko); done")
@@ -103,7 +103,7 @@ def test_160_modules_pass_validation(crowded):
 
 @pytest.mark.boots
 def test_modules_that_are_not_used_cost_under_a_point(stock, crowded, tmp_path):
-    """The stock kernel's own work varies by more than that, so it is left out."""
+    """The stock kernel's own work varies by more than a point, so it is left out."""
     make_bundle(stock.given, USED, None, tmp_path / "few")
 
     def overheads(bundle):

@@ -14,7 +14,7 @@ EXPECTED = {
 }
 
 
-def test_the_guest_is_as_strict_as_claimed(plain, guarded, kernel):
+def test_the_guest_panics_on_warnings_and_has_two_cpus_and_kaslr(plain, guarded, kernel):
     settings = guarded.run(
         "cat /proc/sys/kernel/panic_on_warn /proc/sys/kernel/panic_on_oops; nproc"
     )
@@ -106,5 +106,5 @@ def test_load_passes_parameters(guarded):
 
 def test_system_calls_outside_compartments_write_no_pkrs(guarded):
     calls = 100_000
-    # A driver's timer may take a few.
+    # A driver's timer may write PKRS a few times.
     assert cost_of(guarded, "measure null {}", calls) < calls / 1000

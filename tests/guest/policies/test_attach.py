@@ -38,11 +38,11 @@ from tests.harness.setups.vendor_fault import (
 )
 from tests.harness.status import new_events, status
 
-pytest_plugins = ["tests.harness.incident_guests"]
+pytest_plugins = ["tests.harness.setups.incident_guests"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 PEER = "ip netns exec peer"
-# One round of each. They run until /tmp/stop appears, and note each round that went well.
+# One round of each kind of work. `working` repeats each, and notes the rounds that went well.
 WORK = {
     "written": "{ echo $round; cat /tmp/block; } >/mnt/file.$((round % 50)) && "
     "echo $round >>/mnt/log && sync",
@@ -345,7 +345,9 @@ def test_a_changed_module_loads_unconfined_and_is_named(attached, change_the_sto
     attached.run("rmmod vendor_client vendor_table; modprobe vendor_client")
 
 
-def test_a_policy_that_refuses_keeps_it_out_but_for_audit(attached, change_the_stock_module):
+def test_a_policy_that_refuses_keeps_a_changed_module_out_unless_audited(
+    attached, change_the_stock_module
+):
     change_the_stock_module(attached)
     attached.use("refusing")
     attached.run("rmmod vendor_client vendor_table")
@@ -375,7 +377,7 @@ def test_a_rewritten_module_with_a_changed_gate_is_kept_out(attached, bundles):
 
 
 def killed_at(target, step, command):
-    """Whether the command had that many steps."""
+    """Kill the command at that step. Returns False if it ended before."""
     target.applied = None
     return "killed at" in target.run(f"meddle kill {step} 'exec {command}'")
 

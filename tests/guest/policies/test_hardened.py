@@ -1,4 +1,4 @@
-"""The call graph must have every call that really happens."""
+"""The call graph behind kernel views must have every call that really happens."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Livepatches, security agents and tracers go on working, and none gets round a rule."""
+"""Livepatches, security agents and tracers go on working, and none bypasses a rule."""
 
 import pytest
 
@@ -18,7 +18,7 @@ from tests.harness.setups.incident import (
 from tests.harness.setups.vendor_fault import MARK, STOPPED, stray_write
 from tests.harness.status import new_events, status
 
-pytest_plugins = ["tests.harness.incident_guests"]
+pytest_plugins = ["tests.harness.setups.incident_guests"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 # A checked function, a checked one whose result is checked, and an entry of an attached module.
@@ -123,7 +123,7 @@ def test_an_agent_that_comes_later(confined, way_back):
         assert status(confined)["problems"] == []
 
 
-def test_an_overwritten_hook_is_admitted_to_and_keeps_the_gatekeeper(idle):
+def test_an_overwritten_hook_is_reported_and_keeps_the_gatekeeper(idle):
     idle.use("checks_only")
     start = idle.symbol("table_store", "vendor_table")
     # The site may come after an endbr64.

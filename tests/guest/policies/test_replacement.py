@@ -19,7 +19,7 @@ def check(test, field="d_name.len"):
 
 
 FIRST = check("allow = [[0, 15]]")
-# Each bundle's files, and what it takes from the first.
+# Each bundle's files, and the rules of "first" that it removes or weakens.
 REPLACEMENTS = {
     "first": ([BLOCK, FIRST], []),
     "respelled": ([check("mask = 0xf") + BLOCK.replace("vmlinux:", "")], []),
@@ -73,7 +73,7 @@ def test_only_a_flag_takes_away_a_check_or_a_block(guest):
         assert all(line in applied.stderr for line in listed)
         assert is_blocked(guest)
         assert guest.attempt(f"mkdir /tmp/{'n' * 16}").status != 0
-    # An audit is no way round the flag.
+    # An audit does not bypass the flag.
     assert ctl(guest, "none", "apply --gates-only --audit").status == 1
     assert (
         "are only audited: 1 check, 1 block"
@@ -126,7 +126,7 @@ def test_monitoring_can_require_what_is_in_force(guest):
         assert ctl(guest, "first", line).status == 2
 
 
-def test_install_needs_the_flag_too(guest, stock):
+def test_install_needs_a_flag_to_take_away_a_rule(guest, stock):
     guest.run("mkdir -p /usr/lib/systemd; touch /usr/lib/systemd/systemd")
     guest.run("/b/first/kofferdam-ctl apply --gates-only")
     assert "removed: block" in ctl(guest, "none", "install").stderr

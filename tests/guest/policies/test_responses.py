@@ -21,7 +21,7 @@ from tests.harness.setups.vendor_fault import (
 )
 from tests.harness.status import new_events, status
 
-pytest_plugins = ["tests.harness.incident_guests"]
+pytest_plugins = ["tests.harness.setups.incident_guests"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 IO_ERROR = "Input/output error"
@@ -44,7 +44,7 @@ def calls_the_table(target):
     return result.status, int(neighbour) == MARK
 
 
-def test_on_the_stock_kernel_all_of_it_lands(idle):
+def test_on_the_stock_kernel_every_call_and_write_lands(idle):
     assert loads_a_module(idle, "load") == loads_a_module(idle, "tail_load") == LANDED
     assert calls_the_bystander(idle) == calls_the_table(idle) == LANDED
     assert stray_write(idle, "timer_write") == stray_write(idle, "locked_write") == LANDED

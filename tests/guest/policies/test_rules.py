@@ -24,7 +24,7 @@ from tests.harness.setups.incident import (
 from tests.harness.setups.vendor_fault import MARK
 from tests.harness.status import new_events, status
 
-pytest_plugins = ["tests.harness.incident_guests"]
+pytest_plugins = ["tests.harness.setups.incident_guests"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 # Each operation of vendor_table that takes an index: its function, and what it returns.
@@ -123,7 +123,7 @@ CHAIN = "add table ip t; add chain ip t c { type filter hook output priority 0; 
 
 
 def nft(target, command):
-    """What nft says against a command, in a table of its own."""
+    """nft's error message for a command, which runs in a table of its own."""
     result = target.attempt(f"nft '{CHAIN}; {command}' && nft flush ruleset")
     assert bool(result.status) == bool(result.stderr)
     return result.stderr

@@ -12,7 +12,7 @@ from kofferdam.validation.workloads.catalog import Needs
 from tests.harness.cli import document, kofferdam
 from tests.harness.faults import KILLED
 from tests.harness.setups import views
-from tests.harness.setups.views import FILES, FIXTURE, deeds, landed
+from tests.harness.setups.views import FILES, FIXTURE, landed, summary
 from tests.harness.status import new_events, no_events
 
 pytestmark = [pytest.mark.guest, pytest.mark.boots]
@@ -109,7 +109,7 @@ def test_commit_creds_in_read_is_stopped(guest, name):
     before = landed(guest)
     with new_events(guest) as found:
         assert guest.attempt(line).status == KILLED
-    assert deeds(found) == [(name, "read", "stray_call", "commit_creds", "killed")]
+    assert summary(found) == [(name, "read", "stray_call", "commit_creds", "killed")]
     assert (landed(guest), FIXTURE in found[0]["source"]) == (before, True)
     guest.run(f"kofferdam-ctl revert; {line}; kofferdam-ctl apply", 300)
     assert landed(guest) == before + 1
@@ -128,7 +128,7 @@ def test_the_report_has_each_system_call(machine, tmp_path):
 
 
 def test_the_confined_pay_under_10_percent_and_others_under_1(machine):
-    """The stock kernel's own work varies by more than that, so it is left out."""
+    """The stock kernel's own work varies by more than 1%, so it is left out."""
     result = kofferdam("bench", machine.bundle.folder, "--json")
     costs = {
         row["name"]: round(

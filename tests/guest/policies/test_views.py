@@ -8,7 +8,7 @@ from kofferdam.validation.guests.machine import Mode
 from tests.harness.bundles import OLDEST
 from tests.harness.faults import KILLED
 from tests.harness.setups import views
-from tests.harness.setups.views import FILES, FIXTURE, PARAMETERS, deeds, landed
+from tests.harness.setups.views import FILES, FIXTURE, PARAMETERS, landed, summary
 from tests.harness.status import new_events, no_events, status
 
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
@@ -74,12 +74,12 @@ def assert_stopped(guest, fault):
     before = landed(guest)
     with new_events(guest) as found:
         assert commit_fault(guest, fault) == KILLED
-    ((program, call, access, target, action),) = deeds(found)
+    ((program, call, access, target, action),) = summary(found)
     assert (program, call, access, action) == ("reader", "read", FAULTS[fault][1], "killed")
     assert (target.endswith(FAULTS[fault][2]), landed(guest)) == (True, before)
 
 
-def test_a_task_from_before_is_confined(guest):
+def test_a_task_from_before_apply_is_confined(guest):
     assert tasks(guest) == {"reader": 1, "boxed": 0, "member": 0}
     assert status(guest)["invariants"]["I7"]["state"] == "partial"
 

@@ -26,7 +26,7 @@ def use(module, name):
     return f"{request_line(module, name)}; cat /sys/module/{module}/parameters/result"
 
 
-# Each prints the stranger's ID. With what the monitor doubts in it, at each site.
+# Each use: a line that prints the stranger's ID, and the targets of the events that it causes.
 DOUBTFUL = {
     "commit": (lambda m: use(m, "commit"), ["commit_creds: a module's cred"]),
     "tail call": (lambda m: f"exec 3</proc/{m}_open; id -u", ["commit_creds: a module's cred"]),
@@ -84,7 +84,7 @@ def test_a_correct_module_gets_the_stock_result_and_is_reported(unprotected, gue
 
 
 @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
-def test_a_policy_can_refuse_all_of_that(guest, module):
+def test_a_policy_can_refuse_each_doubtful_use(guest, module):
     with refusing(guest):
         for name, (line, _) in DOUBTFUL.items():
             with new_events(guest) as found:
@@ -105,7 +105,7 @@ def guessed_write(_):
 
 
 @pytest.mark.parametrize("fault", [guessed_commit, guessed_write])
-def test_a_module_that_imports_no_such_function_is_refused(unprotected, guest, fault):
+def test_a_module_that_imports_no_cred_function_is_refused(unprotected, guest, fault):
     folder = f"/sys/module/{GUESSER}/parameters"
     unprotected.run(f"cd {folder}; {fault(unprotected)}")
     assert unprotected.read(f"{folder}/landed") == "Y"
@@ -127,7 +127,7 @@ def test_a_freed_cred_is_wiped(guest):
     assert guest.run(use(OUTSIDE, "remains")) == "0"
 
 
-def test_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
+def test_reference_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
     count = f"echo count >/proc/{OUTSIDE}"
     guest.run(f"rmmod {OUTSIDE}; insmod {OUTSIDE}.ko")
     guest.run(f"cd {TRACING}; echo stop_machine_cpuslocked >set_ftrace_filter")
@@ -140,7 +140,7 @@ def test_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
             guest.run(count)
             assert before < between == credentials(guest)["faults"]
         assert "kofferdam-mend" not in guest.read(f"{TRACING}/trace")
-        # The tracer does see a stop.
+        # CPU hotplug stops the CPUs, which shows that the tracer would have seen a stop.
         guest.run("echo 0 >/sys/devices/system/cpu/cpu1/online")
         guest.run("echo 1 >/sys/devices/system/cpu/cpu1/online")
         assert "stop_machine_cpuslocked" in guest.read(f"{TRACING}/trace")
@@ -168,14 +168,14 @@ def test_tracers_do_not_hide_who_prepares(guest):
 
 
 @pytest.mark.boots
-def test_nor_does_a_bpf_program(kernel, guest):
+def test_a_bpf_program_does_not_hide_who_prepares(kernel, guest):
     (function,) = kernel.btf._named[Kind.FUNC, "prepare_creds"]
     assert_knows_who_prepares(guest, lambda line: f"meddle fexit {function} '{line}'")
 
 
 @contextmanager
 def stalled(guest, function, caller, task, line):
-    """Run a line in the background, until its task sleeps in that call. It must succeed after."""
+    """Run a line in the background, until its task sleeps in that call. It must end well."""
     folder = f"/sys/module/{STALLER}/parameters"
     guest.run(f"insmod {STALLER}.ko function={function} caller={caller} task={task}")
     guest.run(f"rm -f /tmp/ended; sh -c '{line} >/tmp/out 2>&1; echo $? >/tmp/ended' >&- 2>&- &")
@@ -190,7 +190,7 @@ def stalled(guest, function, caller, task, line):
 
 @pytest.mark.boots
 class TestApply:
-    def test_it_fails_cleanly_while_a_task_sleeps_where_a_cred_is_allocated(self, kernel, guest):
+    def test_apply_fails_cleanly_while_a_task_sleeps_where_a_cred_is_allocated(self, kernel, guest):
         guest.run("kofferdam-ctl revert")
         allocator = kernel.spelling("kmem_cache_alloc")
         with stalled(guest, allocator, "prepare_creds", "identity", "identity ids"):
@@ -201,7 +201,7 @@ class TestApply:
         guest.run("kofferdam-ctl apply")
         assert credentials(guest)["unkeyed"] == 0
 
-    def test_modules_load_while_it_searches_memory(self, guest):
+    def test_modules_load_while_apply_searches_memory(self, guest):
         guest.run("kofferdam-ctl revert")
         apply = "kofferdam-ctl apply"
         with stalled(guest, "get_online_mems", "kd_creds_find", "kofferdam-ctl", apply):
@@ -209,11 +209,11 @@ class TestApply:
             assert credentials(guest) is None
         assert credentials(guest)["unkeyed"] == 0
 
-    def test_a_draft_from_before_can_be_filled_in(self, guest):
+    def test_an_uncommitted_cred_from_before_apply_can_be_filled_in(self, guest):
         guest.run(f"kofferdam-ctl revert; (echo prepare >/proc/{OUTSIDE}); kofferdam-ctl apply")
         assert guest.run(use(OUTSIDE, "fill")) == STRANGER
 
-    def test_fork_outgrows_the_roll_that_it_made(self, guest):
+    def test_fork_outgrows_the_first_cred_shadow_table(self, guest):
         most = "/proc/sys/kernel/threads-max"
         guest.run(f"kofferdam-ctl revert; echo 500 >{most}; kofferdam-ctl apply")
         guest.run(f"echo 20000 >{most}")

@@ -26,7 +26,7 @@ from tests.harness.setups.seals import (
 from tests.harness.setups.vendor_fault import BALANCE, assert_lands, assert_stopped
 from tests.harness.status import new_events, no_events, status
 
-pytest_plugins = ["tests.harness.seal_guests"]
+pytest_plugins = ["tests.harness.setups.seals"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 STRANGER = "4242"
@@ -41,7 +41,7 @@ OVERLAY = (
     "echo low >l/a; chmod 666 l/a; mount -t overlay none -o lowerdir=l,upperdir=u,workdir=w m;"
     "su nobody -c 'echo high >>m/a; touch m/b'; cat u/a; stat -c %u u/b; umount m"
 )
-# Each with how its output ends.
+# Each kind of work: its command, and how its output ends.
 WORK = {
     "every call": ("identity ids", "CapAmb:\t0000000000000001\n12"),
     "threads": ("identity threads", "30"),
@@ -118,14 +118,14 @@ class TestCredentials:
         assert [(e["owner"], e["target"]) for e in found] == [("credentials", "task_struct.cred")]
         assert guest.attempt(owner).status
 
-    def test_so_is_one_before_a_32_bit_call(self, pair, guest):
+    def test_a_swapped_pointer_is_caught_before_a_32_bit_call(self, pair, guest):
         line = f"identity then 'swap 0 0' /proc/{OUTSIDE}"
         assert pair.stock.run(line) == STRANGER
         with new_events(guest) as found:
             assert guest.attempt(line)[:2] == (KILLED, "")
         assert len(found) == 1
 
-    def test_so_is_that_of_another_task(self, pair, guest):
+    def test_a_swapped_pointer_in_another_task_is_caught(self, pair, guest):
         line = (
             "rm -f /tmp/go; mkfifo /tmp/go; sh -c 'read x </tmp/go; exit 7' & sleep 0.5;"
             f"{fault_line(OUTSIDE, 'swap_real', 0, '$!')}; : >/tmp/go; wait $! || echo $?"
@@ -149,7 +149,7 @@ class TestCredentials:
             assert counted(guest, again)["faults"] == 0
             assert attempt(guest, module, "count", 0, early(guest)) == (True, 0)
 
-    def test_a_count_that_has_become_a_call_reaches_no_further(self, pair, guest):
+    def test_a_rewritten_reference_count_cannot_write_other_memory(self, pair, guest):
         guest.run(f"{fault_line(INSIDE, 'count')}; sleep 1")
         with new_events(guest) as found:
             assert attempt(guest, INSIDE, "count", guest.symbol("panic_on_oops"))[1] == KILLED
@@ -165,7 +165,7 @@ class TestCredentials:
 
     def test_references_do_not_fault_and_seldom_open_the_key(self, guest):
         assert counted(guest, f"{STORM.format(10)}; ps; identity loop open 500")["faults"] == 0
-        # Starting these programs, `status` among them, opens it about a hundred times.
+        # Starting these programs, `status` among them, opens the key about a hundred times.
         for what in ("read", "write", "stat"):
             assert counted(guest, f"identity loop {what} 20000")["openings"] < 200, what
         # A kernel that frees files through RCU takes and gives back references in batches.
@@ -231,7 +231,7 @@ def _heap(pair):
         made = "echo kmalloc 200 >/proc/heap_neighbour"
         return int(guest.run(f"{made}; cat /sys/module/heap_neighbour/parameters/result"))
 
-    # That module hands the object's address out, so the default would only report the write.
+    # heap_neighbour hands the object's address out, so the default would only report the write.
     pair.guest.run("/other/kofferdam-ctl apply")
     try:
         assert stopped(pair, INSIDE, "write", neighbours_object)["owner"] == "heap_neighbour"
@@ -280,7 +280,7 @@ PAPERS = {
 @pytest.mark.parametrize(
     "policy", ["[seal]\ncredentials = false", f'[outside]\ntrusted = ["{OUTSIDE}"]']
 )
-def test_a_policy_can_leave_them_open(newest, tmp_path, policy):
+def test_a_policy_can_leave_credentials_open(newest, tmp_path, policy):
     machine = Machine.of(bundle_for(newest, tmp_path / "bundle", f"format = 1\n{policy}\n", False))
     with started(newest, machine, Mode.ENFORCE) as guest:
         with no_events(guest):

@@ -38,7 +38,7 @@ from tests.harness.setups.seals import (
 from tests.harness.status import new_events, no_events, status
 from tests.harness.systems.debian_system import FIRMWARE, SUITE
 
-pytest_plugins = ["tests.harness.seal_guests"]
+pytest_plugins = ["tests.harness.setups.seals"]
 pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 PROFILE = "profile shy { file, deny /etc/passwd r, }"
@@ -252,7 +252,7 @@ class TestSeals:
 
     @pytest.mark.sealed_in_ci
     def test_the_checker_finds_a_table_with_no_key(self, pair, guest):
-        """An audit lets the core link one that did not come from the pool."""
+        """An audit lets the core link a table that did not come from the pool."""
         guest.run(f"kofferdam-ctl apply --audit; {fault_line(OUTSIDE, 'keep_link')}")
         try:
             result = guest.attempt("kofferdam-ctl status --json")
@@ -275,7 +275,7 @@ class TestSeals:
         guest.run("kofferdam-ctl revert")
         assert {mapping.key for mapping in observe(guest).mappings} == {Key.HEAP}
         assert attempt(guest, OUTSIDE, "write", guest.symbol("modprobe_path")) == (True, 0)
-        # It has a huge page, and splits it when it is told to.
+        # The program takes a huge page, and splits it when it gets SIGCONT.
         guest.run("probe huge >/dev/null 2>&1 & sleep 0.5; kofferdam-ctl apply")
         with no_events(guest):
             guest.run("killall -CONT probe; sleep 0.5")

@@ -51,7 +51,7 @@ def guest(unapplied):
 
 
 def count_roots(guest):
-    """Pages anywhere in memory that end as a root table does."""
+    """Count the pages anywhere in memory that end as a root page table does."""
     with stopped(guest) as view:
         last = view.ram[view.roots[0] + PAGE_SIZE - 8 : view.roots[0] + PAGE_SIZE]
         ends = range(PAGE_SIZE, len(view.ram) + 1, PAGE_SIZE)
@@ -59,8 +59,8 @@ def count_roots(guest):
 
 
 def burst(guest, count):
-    """Returns how many tables were strays. Our threads get no turn until all have been made."""
-    # The scheduler gives ordinary tasks a turn after a second, so ours become real-time too.
+    """Make tables with the monitor's threads held off. Returns how many had no key."""
+    # Ordinary tasks get a turn after a second, so the monitor's threads become real-time too.
     guest.run(
         "echo -1 >/proc/sys/kernel/sched_rt_runtime_us;"
         "for id in $(pidof kofferdam-heap kofferdam-mend);"
@@ -96,10 +96,10 @@ class TestTables:
         guest.run("killall sleep; sleep 0.5")
         assert count_roots(guest) <= before + 2
 
-    @pytest.mark.parametrize(("count", "strays"), [(50, range(1, 58)), (400, range(300, 400))])
-    def test_an_empty_pool_fails_no_allocation(self, guest, keyed, key, count, strays):
+    @pytest.mark.parametrize(("count", "unkeyed"), [(50, range(1, 58)), (400, range(300, 400))])
+    def test_an_empty_pool_fails_no_allocation(self, guest, keyed, key, count, unkeyed):
         with no_events(guest):
-            assert burst(guest, count) in strays
+            assert burst(guest, count) in unkeyed
             guest.run("until kofferdam-ctl status >/dev/null; do sleep 0.2; done; sleep 0.2", 60)
         assert witnessed_keys(guest, keyed) == {key}
         guest.run("rmmod table_burst")

@@ -219,7 +219,7 @@ class Target:
 
 
 def code_pages(snapshot):
-    """The pages of code by address, so that it does not matter whether a large page has been split."""
+    """The pages of code by address, whether or not a large page has been split."""
     return {
         at + offset: code[offset : offset + PAGE_SIZE]
         for at, code in snapshot.code.items()

@@ -46,7 +46,7 @@ def tables(guest):
 
 
 def witnessed_keys(guest, machine):
-    """The keys that any table has, as seen from outside."""
+    """The keys of all page tables, as the witness sees them."""
     found = table_keys(guest, landmarks(machine.image.kernel, guest.symbol))
     return set().union(*found.values())
 

@@ -33,7 +33,7 @@ def landed(guest):
     return int(guest.read(f"{PARAMETERS}/landed"))
 
 
-def deeds(events):
+def summary(events):
     return [
         (e["program"], e["system_call"], e["access"], e["target"].partition("+")[0], e["action"])
         for e in events

@@ -1,4 +1,4 @@
-"""Five fixtures that have four keys to borrow, and what must hold of them on any emulator."""
+"""Five fixtures whose virtual keys share four hardware keys, and checks for any emulator."""
 
 import time
 
@@ -35,39 +35,39 @@ def command(name, route="store", address=0, count=1):
 
 
 def tallies(guest, name):
-    """That in its static data, and that in its heap."""
+    """A fixture's two tallies: the one in its static data, and the one in its heap."""
     return list(
         map(int, guest.run(f"cat /sys/module/{name}/parameters/tally /proc/{name}").split())
     )
 
 
-def places(guest, name):
+def tally_addresses(guest, name):
     return guest.symbol("tally", name), int(guest.read(f"/sys/module/{name}/parameters/object"))
 
 
 def work(guest, name):
-    for place in places(guest, name):
-        guest.run(command(name, address=place, count=BUSY))
+    for address in tally_addresses(guest, name):
+        guest.run(command(name, address=address, count=BUSY))
 
 
-def park_all(guest):
-    """Keys are taken back once none is free, and then from all that are idle."""
+def evict_all(guest):
+    """Once no hardware key is free, the monitor evicts every idle compartment."""
     for _ in range(20):
         for name in FIXTURES:
             guest.run(f"{command(name, count=BUSY)}; sleep 0.3")
             if set(keys(guest).values()) == {PARKED_KEY}:
                 return
         time.sleep(0.1)
-    raise AssertionError(f"keys are not taken back: {keys(guest)}")
+    raise AssertionError(f"not all are evicted: {keys(guest)}")
 
 
 def assert_cannot_write(guest, name, victim, routes=ROUTES):
-    """From either CPU, since each may have the page in its TLB."""
+    """Try from both CPUs, since each may have the page in its TLB."""
     before = tallies(guest, victim)
-    for cpu, place in enumerate(places(guest, victim)):
+    for cpu, address in enumerate(tally_addresses(guest, victim)):
         for route in routes:
             with new_events(guest) as found:
-                line = f"{command(name, route, place)}; true"
+                line = f"{command(name, route, address)}; true"
                 ended = guest.attempt(f"taskset {1 << cpu} sh -c '{line}'").status
             assert [(e["compartment"], e["owner"]) for e in found] == [(name, victim)]
             assert ended == (0 if route == "interrupt" else KILLED)
@@ -76,15 +76,15 @@ def assert_cannot_write(guest, name, victim, routes=ROUTES):
 
 def assert_one_key_keeps_two_apart(guest):
     first, second = FIXTURES[:2]
-    park_all(guest)
+    evict_all(guest)
     assert_cannot_write(guest, first, second, ROUTES[:1])
 
     for cpu in (1, 2):
-        for place in places(guest, first):
-            guest.run(f"taskset {cpu} sh -c '{command(first, address=place, count=BUSY)}'")
+        for address in tally_addresses(guest, first):
+            guest.run(f"taskset {cpu} sh -c '{command(first, address=address, count=BUSY)}'")
     key = keys(guest)[first]
     assert key != PARKED_KEY
-    park_all(guest)
+    evict_all(guest)
     work(guest, second)
     assert (keys(guest)[first], keys(guest)[second]) == (PARKED_KEY, key)
     assert_cannot_write(guest, second, first)
@@ -92,11 +92,12 @@ def assert_one_key_keeps_two_apart(guest):
 
 
 def assert_no_write_is_lost(guest, count, rounds):
-    """More are busy than there are keys, so those change hands while both CPUs use them."""
+    """More fixtures are busy than there are keys, so keys change hands on both CPUs."""
     before, loans = [tallies(guest, name) for name in FIXTURES], key_loans(guest)
     each = (
         f"for i in $(seq {rounds}); do {command(name, count=count)};"
-        f"{command(name, 'interrupt', places(guest, name)[1], count)}; sleep 0.{number}; done &"
+        f"{command(name, 'interrupt', tally_addresses(guest, name)[1], count)};"
+        f" sleep 0.{number}; done &"
         for number, name in enumerate(FIXTURES)
     )
     with no_events(guest):

@@ -90,7 +90,7 @@ class System:
         host.run("debugfs", "-w", "-f", self.folder / "commands", self.disk)
 
     def put(self, source, name):
-        """A file or a folder, while the machine is off."""
+        """Copy a file or a folder to the disk, while the machine is off."""
         paths = [source, *sorted(source.rglob("*"))]
         places = ((path, Path(name, path.relative_to(source))) for path in paths)
         self._debugfs(
@@ -158,14 +158,14 @@ class System:
             )
 
     def fail_to_boot(self, stock, options):
-        """Returns the console."""
+        """Boot with options that must kill the machine, and return its console."""
         with self.switch_on(stock, options) as guest:
             with pytest.raises(GuestDied):
                 guest.wait_until_ready(SECONDS)
             return guest.console()
 
     def confirm_enrolment(self, stock, password):
-        """Be the person at the console, in the boot after `mokutil --import`."""
+        """Answer MokManager at the console, in the boot after `mokutil --import`."""
         dialogue = (
             ("Press any key", ["ret"]),
             ("Enroll MOK", ["down", "ret"]),

@@ -9,7 +9,7 @@ from tests.harness.repository import doc_page
 LEAN = "6.1-lean"
 PASSES, FAILS, NOT_OFFERED, UNTESTED = "passes", "**fails**", "not offered", "untested"
 NO_HOTPLUG, REFUSED = "passes, without hotplug", "**refused**"
-# One that needs page-table isolation and call depth tracking, and clears its buffers with VERW.
+# A CPU that needs page-table isolation and call depth tracking, and clears buffers with VERW.
 SKYLAKE = "max,vendor=GenuineIntel,family=6,model=85"
 
 
@@ -45,7 +45,7 @@ def _row(name, reports):
 
 
 def write(reports):
-    """What was not run is marked so."""
+    """Rewrite the table from pytest's reports. A boot that was not run is marked untested."""
     titles = ["Kernel", "Release", *(option for boot in BOOTS for option in boot.shows)]
     rows = [titles, ["---"] * len(titles)]
     rows += (_row(name, reports) for name in (*kernel_list("matrix"), LEAN))

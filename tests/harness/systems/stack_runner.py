@@ -63,7 +63,7 @@ class Outcome:
 
 
 class Watch:
-    """Tells what the monitor of one guest has had to say since it was last asked."""
+    """Collects the events and problems of one guest's monitor since it was last asked."""
 
     def __init__(self, guest: Guest) -> None:
         self.guest, self.last = guest, 0
@@ -124,8 +124,8 @@ class Rig:
     def _modules(self, way: Way) -> Iterable[Path]:
         if way is Way.STOCK:
             return (path for path in self.tree.paths.values() if OFFERED.search(path.as_posix()))
-        # The guest gets no other, so none can stay outside unnoticed. `modprobe` and the kernel
-        # then load the rewritten files just when they loaded the vendor's on stock.
+        # The guest gets no other module, so none can stay outside unnoticed. `modprobe` and the
+        # kernel then load the rewritten files just when they loaded the vendor's on stock.
         rewritten = {path.stem: path for path in (self.bundle / "modules").iterdir()}
         chosen = self.tree.paths | (rewritten if way is Way.REWRITTEN else {})
         return (chosen[name] for name in self.loaded)
