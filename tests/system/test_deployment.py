@@ -11,19 +11,14 @@ import pytest
 from kofferdam.bundle.manifest import Bundle
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
-from tests.harness.debian_system import BIOS, EFI, SECONDS, SECURE_BOOT, System
-from tests.harness.support import (
-    CORE_FILE,
-    CORE_VARIABLE,
-    REPOSITORY,
-    document,
-    key_pair,
-    kofferdam,
-)
+from tests.harness.cli import document, key_pair, kofferdam
+from tests.harness.repository import REPOSITORY
+from tests.harness.setups.vendor_fault import CORE_FILE, CORE_VARIABLE
+from tests.harness.systems.debian_system import BIOS, EFI, SECONDS, SECURE_BOOT, System
 
 pytestmark = [pytest.mark.guest, pytest.mark.deployment]
 
-# The first holds the root file system.
+# virtio_blk holds the root file system.
 ISOLATED = ("virtio_blk", "dummy")
 CTL = "/root/bundle/kofferdam-ctl"
 STATE = "cut -d' ' -f1 /proc/modules | sort; cat /proc/sys/kernel/tainted"
@@ -129,7 +124,7 @@ def test_from_the_initramfs(generator, oldest, tmp_path):
     assert in_initramfs()
     with system.boot(oldest) as guest:
         assert_covers_a_boot(guest, "rewritten")
-    # This one fails before the root file system can be written.
+    # This boot fails before the root file system can be written.
     system.fail_to_boot(oldest, "init=/bin/false")
     with system.boot(oldest) as guest:
         assert_not_applied(guest, FAILED_BOOT)

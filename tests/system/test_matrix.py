@@ -20,6 +20,7 @@ from kofferdam.validation.validate.witness_checks import witness_checks
 from kofferdam.validation.witness.memory import CR4_LA57, observe
 from kofferdam.validation.workloads.catalog import WORKLOADS
 from tests.harness import lean
+from tests.harness.cli import kofferdam
 from tests.harness.kernel_features import (
     stop_ftrace,
     use_bpf,
@@ -27,8 +28,9 @@ from tests.harness.kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from tests.harness.support import PROGRAMS, events, kofferdam, no_events, status
-from tests.harness.support_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES, REFUSED
+from tests.harness.repository import PROGRAMS
+from tests.harness.status import events, no_events, status
+from tests.harness.systems.matrix_table import BOOTS, LEAN, NO_HOTPLUG, NOT_OFFERED, PASSES, REFUSED
 
 pytestmark = [pytest.mark.guest, pytest.mark.matrix]
 
@@ -47,11 +49,11 @@ returns = "-EROFS"
 LINK = "ln -s a /tmp/link && rm /tmp/link"
 HOTPLUG = "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online"
 TRACE = "cd /sys/kernel/tracing; echo vfs_read >set_ftrace_filter; echo function >current_tracer"
-# Each time, the driver runs whatever softirqs are pending.
+# Each time that the link comes up, the driver runs whatever softirqs are pending.
 FLAP = "for i in $(seq 30); do ip link set eth0 up; ip link set eth0 down; done"
 SECONDS = 600
 STUFFING = "retbleed=stuff"
-# For each option: a symbol of the kernels that offer it, and whether a guest is using it.
+# For each option: a symbol of the kernels that offer it, and a test of whether a guest uses it.
 OPTIONS = {
     "five levels": ("pgdir_shift", lambda guest: observe(guest).cr4[0] & CR4_LA57),
     "four levels": ("_stext", lambda guest: not observe(guest).cr4[0] & CR4_LA57),
@@ -72,7 +74,7 @@ class Subject(NamedTuple):
     machine: Machine
     kernel: Kernel
     stock: Guest
-    # What each workload prints there.
+    # What each workload prints on stock.
     results: dict[str, str]
 
 
@@ -92,7 +94,7 @@ def booted(machine, kernel, **settings):
     root = machine.root([name for name in NEEDED if name in machine.tree.paths])
     root.compile(PROGRAMS / "probe.c")
     faults.provide(root, kernel)
-    # Without ACPI a kernel finds no second CPU, which the witness would miss its keys on.
+    # Without ACPI a kernel finds no second CPU, and the witness would expect keys on that too.
     extra = () if kernel.addresses("acpi_boot_init") else ("-smp", "1")
     with boot_qemu(machine.kernel, root, extra=extra, timeout=SECONDS, **settings) as guest:
         yield guest
@@ -144,7 +146,7 @@ def kills_stock(subject, boot, command):
 
 
 def use_the_kernel(subject, guest, with_hotplug):
-    """Whatever reads or changes code, or starts a CPU."""
+    """Use each feature that reads or changes code, or starts a CPU."""
     has = subject.kernel.addresses
     with no_events(guest):
         use_kprobes(guest)
@@ -172,7 +174,7 @@ def commit_faults(subject, guest):
         *witness_checks(guest, retrofit, state),
         *fault_checks(stock, retrofit, table, state["compartments"], [first["name"]]),
     ]
-    # An interrupt is not the doing of the task that it finds.
+    # A fault in an interrupt must not kill the task that was interrupted.
     target = Target(faults.Kind.WRITE_IN_INTERRUPT, core_variable(subject.kernel))
     doors = faults.GateCalls(), gate_calls_for(retrofit, table, first)
     for places, door in zip((stock, retrofit), doors, strict=True):
@@ -195,7 +197,8 @@ def refused(subject, boot):
     with booted(subject.machine, subject.kernel, cpu=boot.cpu, options=boot.options) as guest:
         result = guest.attempt("kofferdam-ctl apply")
         assert (result.status, STUFFING in result.stderr) == (3, True)
-        assert STUFFING in guest.run("! insmod /bundle/kofferdam.ko; dmesg | grep kofferdam:")
+        assert guest.attempt("insmod /bundle/kofferdam.ko").status != 0
+        assert STUFFING in guest.run("dmesg | grep kofferdam:")
     return STUFFING
 
 

@@ -14,7 +14,7 @@ from kofferdam.sgt.resolve.compartments import resolve_compartments
 from kofferdam.sgt.resolve.refusal import deniable, refusal_value, why_vital
 from kofferdam.sgt.rules import CompartmentPolicy, Response
 from kofferdam.support.errors import InputError
-from tests.harness.support import ISOLATED
+from tests.harness.bundles import ISOLATED
 
 FIXTURES = ("vendor_fault", "vendor_table", "vendor_client")
 # The line of a compartment's first rule, as `World.resolve` writes it.

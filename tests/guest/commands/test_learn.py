@@ -6,7 +6,9 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.machine import Machine, Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel
-from tests.harness.support import NEWEST, OLDEST, kofferdam, new_events, no_events
+from tests.harness.bundles import NEWEST, OLDEST
+from tests.harness.cli import kofferdam
+from tests.harness.status import new_events, no_events
 
 MODULES = ("fat", "vfat", "nf_tables", "nfnetlink")
 TRAINING = "modprobe -a loop dummy && /workloads/files && /workloads/dummy"
@@ -36,15 +38,17 @@ def has_effect(guest, call):
 
 
 @pytest.mark.boots
-@pytest.mark.parametrize(("teacher", "pupil"), [(OLDEST, NEWEST), (NEWEST, OLDEST)])
-def test_a_learned_policy_holds_on_another_release(teacher, pupil, tmp_path):
-    audited = bundle_for(StockKernel.fetch(teacher), tmp_path / "audited", MODULES)
+@pytest.mark.parametrize(("learned_on", "enforced_on"), [(OLDEST, NEWEST), (NEWEST, OLDEST)])
+def test_a_learned_policy_holds_on_another_release(learned_on, enforced_on, tmp_path):
+    audited = bundle_for(StockKernel.fetch(learned_on), tmp_path / "audited", MODULES)
     policy = tmp_path / "learned.toml"
     result = kofferdam("learn", audited, "-o", policy, "--", TRAINING)
     assert result.returncode == 0, result.stderr
     assert len(policy.read_text().splitlines()) < 80
 
-    machine = Machine.of(bundle_for(StockKernel.fetch(pupil), tmp_path / "next", policy=policy))
+    machine = Machine.of(
+        bundle_for(StockKernel.fetch(enforced_on), tmp_path / "next", policy=policy)
+    )
     with boot_qemu(machine.kernel, machine.root()) as guest:
         machine.start(guest, Mode.ENFORCE)
         guest.run("modprobe loop")

@@ -6,6 +6,9 @@ import pytest
 
 from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.validation.witness.memory import observe
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document
+from tests.harness.faults import KILLED
 from tests.harness.kernel_features import (
     TRACING,
     assert_keys_in_force,
@@ -13,21 +16,17 @@ from tests.harness.kernel_features import (
     use_kprobes,
     use_static_keys_and_calls,
 )
-from tests.harness.support import (
+from tests.harness.setups.vendor_fault import (
     CORE_FILE,
     CORE_VARIABLE,
-    KILLED,
     assert_lands,
     assert_stopped,
     commit,
-    document,
     fault_command,
-    new_events,
-    no_events,
-    status,
 )
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 MOUNT = "truncate -s 8M /tmp/disk; mkfs.vfat /tmp/disk >/dev/null; mount -o loop /tmp/disk /mnt"
 SETTLE = "while grep -qs 1 /sys/kernel/livepatch/*/transition; do sleep 0.1; done"
@@ -182,7 +181,7 @@ def test_the_kpatch_utility_manages_the_runtime_patch(bare, kernel):
     assert status(bare)["kpatch"] == "enabled"
 
 
-def test_the_runtime_patch_replaces_no_other(bare):
+def test_the_runtime_patch_replaces_no_other_livepatch(bare):
     bare.run(f"insmod vendor_patch.ko; {SETTLE}")
     assert "vendor_patch" in bare.run("kofferdam-ctl check")
     start(bare, "vendor_fault")
@@ -231,7 +230,7 @@ def test_a_cumulative_patch_leaves_protection_whole(bare):
     bare.run(REMOVE_PATCH)
 
 
-def test_protection_steps_down_for_a_livepatch_that_goes_round_a_hook(bare):
+def test_keys_come_off_for_a_livepatch_that_bypasses_a_hook(bare):
     start(bare, "vendor_fault")
     with new_events(bare) as found:
         bare.run("insmod vendor_bypass.ko")

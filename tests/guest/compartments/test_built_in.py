@@ -1,28 +1,22 @@
 """A compartment made of vmlinux's IPv6 code."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from kofferdam.kallsyms.btf import Kind
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import boot_qemu
+from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.workloads.catalog import Needs
-from tests.harness.support import (
-    BALANCE,
-    KILLED,
-    OLDEST,
-    PROGRAMS,
-    REPOSITORY,
-    attach_symbols,
-    document,
-    kofferdam,
-    new_events,
-    no_events,
-    slow_but_on,
-    status,
-)
+from tests.harness.bundles import OLDEST, machine_with_policy
+from tests.harness.cli import document, kofferdam
+from tests.harness.faults import KILLED
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.repository import PROGRAMS, REPOSITORY
+from tests.harness.setups.vendor_fault import BALANCE
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = [pytest.mark.guest, slow_but_on(OLDEST)]
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 POLICY = REPOSITORY / "fixtures/policies/ipv6.toml"
 PARAMETERS = "/sys/module/misleads_ipv6/parameters"
@@ -31,50 +25,50 @@ OBJECT, OBJECT_FILE = "poweroff_cmd", "/proc/sys/kernel/poweroff_cmd"
 
 @pytest.fixture(scope="module")
 def machine(stock, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("built_in")
-    (folder / "policy").write_text(
-        f'doubtful_writes = "refuse"\n{POLICY.read_text()}objects = ["{OBJECT}"]\n'
-    )
+    policy = f'doubtful_writes = "refuse"\n{POLICY.read_text()}objects = ["{OBJECT}"]\n'
     modules = [str(stock.fixture("bystander")), "ip6_tunnel"]
-    make_bundle(stock.given, modules, folder / "policy", folder / "bundle")
-    return Machine.of(folder / "bundle")
+    return machine_with_policy(stock.given, tmp_path_factory.mktemp("built_in"), policy, modules)
 
 
-@pytest.fixture(scope="module")
-def guest(stock, machine):
+@contextmanager
+def booted(stock, machine):
     root = machine.root(["veth"])
-    root.copy(stock.fixture("misleads_ipv6"), "root/misleads_ipv6.ko")
+    add_fixtures(root, stock, "misleads_ipv6")
     root.compile(PROGRAMS / "meddle.c")
     Needs(tools=("ip",)).provide(root)
-    with boot_qemu(machine.kernel, root) as started:
-        attach_symbols(started, machine)
-        started.run("modprobe veth; insmod /root/misleads_ipv6.ko")
-        machine.start(started, Mode.ENFORCE)
-        yield started
+    with boot_machine(machine, root) as guest:
+        guest.run("modprobe veth; insmod /root/misleads_ipv6.ko")
+        machine.start(guest, Mode.ENFORCE)
+        yield guest
+
+
+@pytest.fixture
+def guest(stock, machine, file_guests):
+    return file_guests.get("ipv6", lambda: booted(stock, machine))
 
 
 def aim(guest, address):
     return guest.attempt(f"sh -c 'echo {address} >{PARAMETERS}/aim; true'").status
 
 
-def test_it_works_with_its_own_rights(guest):
+def test_ipv6_works_with_its_own_rights(guest):
     with no_events(guest):
         assert guest.run("/workloads/ipv6").count(" 0% packet loss") == 2
     found = status(guest)["compartments"]["ipv6"]["modules"]["vmlinux.ipv6"]
     assert (found["state"], found["heap"]["keyed_bytes"] > 0) == ("attached", True)
 
 
-def test_its_stray_writes_are_stopped(guest):
+def test_stray_writes_by_ipv6_are_stopped(guest):
     balance = guest.read(BALANCE)
     for owner, address in (("core", 0), ("bystander", guest.symbol("balance", "bystander"))):
         with new_events(guest) as found:
             assert aim(guest, address) == KILLED
-        deeds = {(e["compartment"], e["owner"], e["source"].partition("+")[0]) for e in found}
-        assert deeds == {("ipv6", owner, "fl6_update_dst")}
+        reported = {(e["compartment"], e["owner"], e["source"].partition("+")[0]) for e in found}
+        assert reported == {("ipv6", owner, "fl6_update_dst")}
     assert (guest.read(f"{PARAMETERS}/victim"), guest.read(BALANCE)) == ("intact", balance)
 
 
-def test_a_traced_caller_lends_it_nothing(guest, machine):
+def test_a_traced_caller_gives_ipv6_no_more_rights(guest, machine):
     (function,) = machine.image.kernel.btf._named[Kind.FUNC, "ksys_write"]
     with new_events(guest) as found:
         guest.attempt(f"meddle fexit {function} 'echo 0 >{PARAMETERS}/aim'")
@@ -84,7 +78,7 @@ def test_a_traced_caller_lends_it_nothing(guest, machine):
     )
 
 
-def test_a_module_that_shares_its_memory_joins_it(guest):
+def test_a_module_that_shares_memory_with_ipv6_joins_its_compartment(guest):
     assert "ip6_tunnel" in status(guest)["compartments"]["ipv6"]["modules"]
     with no_events(guest):
         guest.run("modprobe ip6_tunnel; ip -6 tunnel add far mode ip6ip6 local ::1 remote fd09::1")
@@ -93,7 +87,7 @@ def test_a_module_that_shares_its_memory_joins_it(guest):
         guest.run("ip link delete far")
 
 
-def test_it_may_write_its_objects(guest):
+def test_ipv6_may_write_the_objects_that_the_policy_names(guest):
     with no_events(guest):
         assert aim(guest, guest.symbol(OBJECT)) == 0
     assert guest.read(OBJECT_FILE) == "overwritten"
@@ -106,7 +100,7 @@ def test_the_write_lands_after_a_revert(guest):
 
 
 @pytest.mark.boots
-def test_it_passes_validation_and_can_be_learned(stock, tmp_path):
+def test_the_bundle_passes_validation_and_can_be_learned(stock, tmp_path):
     make_bundle(stock.given, [], POLICY, bundle := tmp_path / "bundle")
     found = document(kofferdam("validate", bundle, "--json").stdout, "validate")
     assert [check for check in found["checks"] if check["verdict"] != "passed"] == []

@@ -3,6 +3,8 @@
 import errno
 import time
 import tomllib
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import pytest
 
@@ -11,53 +13,67 @@ from kofferdam.learn.command import derive
 from kofferdam.learn.strict import HOT
 from kofferdam.rewriter.abi import CONSTANTS
 from kofferdam.sgt.keys import CORE_RIGHTS, Level, denied_by
+from kofferdam.validation.guests.guest import Result
 from kofferdam.validation.guests.machine import Mode
-from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.witness import sequences
 from kofferdam.validation.witness.memory import PAGE_SIZE, observe
+from tests.harness.bundles import OLDEST
+from tests.harness.faults import KILLED
+from tests.harness.guests import boot_machine
 from tests.harness.kernel_features import TRACING
 from tests.harness.leaks import assert_no_leak, in_use
-from tests.harness.strict import DAMAGE, PARAMETERS, WRMSR, Fixture, make_machine, request
-from tests.harness.support import (
-    KILLED,
-    attach_symbols,
-    bystander_entry,
-    new_events,
-    no_events,
-    status,
+from tests.harness.setups.strict import (
+    DAMAGE,
+    PARAMETERS,
+    WRMSR,
+    StrictDriver,
+    make_machine,
+    request,
 )
+from tests.harness.setups.vendor_fault import bystander_entry
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 STACK_SIZE = 16384
 UNLOAD = "rmmod vendor_strict bystander"
 
 
+class OnStock(NamedTuple):
+    faults: dict
+    checksums: list
+    # The result of `apply` while the stock vendor_strict is loaded.
+    refusal: Result
+
+
 @pytest.fixture(scope="module")
-def booted(stock, tmp_path_factory):
+def machine(stock, tmp_path_factory):
+    return make_machine(stock, tmp_path_factory.mktemp("strict"))
+
+
+@contextmanager
+def stock_then_strict(machine):
     """One guest: first stock, to see what the faults do there, and then strict."""
-    machine = make_machine(stock, tmp_path_factory.mktemp("strict"))
-    with boot_qemu(machine.kernel, machine.root(), options="preempt=full") as guest:
-        attach_symbols(guest, machine)
-        machine.start(guest, Mode.STOCK)
-        fixture = Fixture(guest, machine)
-        # Stock has no gate to jump into, and needs none.
-        on_stock = fixture.faults(jump=0)
-        checksums = fixture.checksums(fixture.bystander + 8)
-        refusal = guest.attempt("kofferdam-ctl apply")
+    with boot_machine(machine, machine.root(), Mode.STOCK, options="preempt=full") as guest:
+        strict = StrictDriver(guest, machine)
+        strict.on_stock = OnStock(
+            # Stock has no gate to jump into, and needs none.
+            strict.faults(jump=0),
+            strict.checksums(strict.bystander + 8),
+            guest.attempt("kofferdam-ctl apply"),
+        )
         guest.run(UNLOAD)
         machine.start(guest, Mode.ENFORCE)
-        yield fixture, on_stock, refusal, checksums
+        yield strict
 
 
 @pytest.fixture
-def strict(booted):
-    yield booted[0]
-    booted[0].guest.pause()
+def strict(machine, file_guests):
+    return file_guests.get("strict", lambda: stock_then_strict(machine))
 
 
-def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
-    strict, on_stock, *_ = booted
+def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(strict):
+    on_stock = strict.on_stock.faults
     assert on_stock == dict.fromkeys(on_stock, (0, True))
     with new_events(strict) as found:
         assert strict.faults(strict.writes_of_pkrs["kofferdam_depart"][1]) == dict.fromkeys(
@@ -76,8 +92,8 @@ def test_each_fault_corrupts_a_bystander_on_stock_and_is_contained(booted):
     ]
 
 
-def test_a_stock_module_is_not_attached(booted):
-    refusal = booted[2]
+def test_a_stock_module_is_not_attached(strict):
+    refusal = strict.on_stock.refusal
     assert (refusal.status, "vendor_strict is strict" in refusal.stderr) == (1, True)
 
 
@@ -87,23 +103,23 @@ def test_a_stock_module_is_not_attached(booted):
 )
 def test_a_ruined_stack_makes_the_entry_fail(strict, fault, size, target):
     assert strict.stopped(fault, size)["target"] == target
-    assert int(strict.run(f"cat {PARAMETERS}/result")) == -errno.EFAULT
+    assert strict.result() == -errno.EFAULT
     assert strict("recurse", 100) == 5050
 
 
 def test_no_write_of_pkrs_gives_anything_to_whoever_jumps_there(strict, kernel):
     core = CORE_RIGHTS | denied_by(strict.report["key"], Level.HIDDEN)
     word = kernel.address("gdt_page") + PAGE_SIZE - CONSTANTS["CPU_SIZE"]
-    # That one ends in a panic, however it is reached.
-    places = {k: v for k, v in strict.writes_of_pkrs.items() if k != "kd_strict_bypassed"}
-    assert places.keys() > {"kofferdam_enter", "kd_switch", "kd_write_pkrs", "kd_strict_wrap"}
-    for routine, (start, *writes) in places.items():
+    # kd_strict_bypassed ends in a panic, however it is reached.
+    routines = {k: v for k, v in strict.writes_of_pkrs.items() if k != "kd_strict_bypassed"}
+    assert routines.keys() > {"kofferdam_enter", "kd_switch", "kd_write_pkrs", "kd_strict_wrap"}
+    for routine, (start, *writes) in routines.items():
         attempts = [("jump", at, rights) for at in writes for rights in (0, core)]
         attempts += [("other_gs", word, at) for at in writes]
         # A gate's own routines are entered with a frame.
         attempts += [("jump", start, core)] * routine.startswith("kd_")
         for attempt in attempts:
-            # With the core's rights, this one is merely an early return.
+            # With the core's rights, kofferdam_leave is merely an early return.
             expected = 0 if (routine, attempt[2]) == ("kofferdam_leave", core) else KILLED
             assert strict.heap_write(*attempt) == (expected, False), (routine, attempt)
     strict.assert_crossings_work()
@@ -118,7 +134,7 @@ def test_a_descriptor_table_cannot_be_loaded(strict):
     assert strict.stopped("call", load, 0)["target"] == "LDT"
 
 
-def test_a_stack_trace_is_believed_only_while_a_tracer_is_in_use(strict):
+def test_a_stack_trace_is_trusted_only_while_a_tracer_is_in_use(strict):
     def through_the_core():
         return strict.heap_write("call", strict.symbol("__mutex_init"), strict.bystander)
 
@@ -171,13 +187,13 @@ def test_a_grant_is_for_its_function_and_its_field(strict, store):
         strict(store, field, DAMAGE)
     assert strict.stopped("put", field, 1)["target"] == "heap:bystanders+0x8"
     assert strict.stopped(store, field + 8, 1)["target"] == "heap:bystanders+0x10"
-    # It would begin in the field, and end in the next.
+    # This store would begin in the field, and end in the next.
     assert strict.stopped(store, field + 4, -1)["target"] == "heap:bystanders+0xc"
     assert [strict("core_get", field + at) for at in (0, 8)] == [DAMAGE, 0]
 
 
-def test_checked_stores_do_as_on_stock_and_take_no_step(booted):
-    strict, *_, on_stock = booted
+def test_checked_stores_do_as_on_stock_and_take_no_step(strict):
+    on_stock = strict.on_stock.checksums
     before = status(strict)["counters"]
     with no_events(strict):
         assert strict.checksums(strict.bystander + 8) == on_stock
@@ -249,9 +265,9 @@ def test_a_whole_page_changes_hands_and_comes_back_when_it_is_freed(strict):
 
 
 def test_a_neighbour_writes_only_what_is_shared_with_it(strict):
-    (circle,) = strict.report["circles"]
+    (group,) = strict.report["circles"]
     made = [strict.address(kind) for kind in ("for_the_neighbour", "escaping", "private")]
-    assert circle == {"key": observe(strict).mapping_at(made[0]).key, "shared_with": ["bystander"]}
+    assert group == {"key": observe(strict).mapping_at(made[0]).key, "shared_with": ["bystander"]}
     before = status(strict)["counters"]["single_steps"]
     with no_events(strict):
         assert strict.neighbour_write(made[0]) == strict.core_write(made[0]) == (0, True)
@@ -332,7 +348,7 @@ def test_interrupts_preemption_and_migration(strict):
             time.sleep(0.01)
             strict.qmp("inject-nmi")
         strict.finish()
-    assert strict.run(f"cat {PARAMETERS}/result") == "1"
+    assert strict.result() == 1
     after = status(strict)["counters"]
     assert after["compartment_interrupts"] > before["compartment_interrupts"] + 10
     assert after["compartment_nmis"] > before["compartment_nmis"]
@@ -341,9 +357,9 @@ def test_interrupts_preemption_and_migration(strict):
 @pytest.mark.boots
 def test_a_revert_under_a_sleeper_and_a_second_apply(strict):
     asleep = "until grep -q msleep_interruptible /proc/$!/stack; do sleep 0.1; done"
-    # The keys come off first. The kernel then cannot unwind it, and wakes it to remove the kpatch.
+    # The keys come off first. The kernel cannot unwind the task, and wakes it to remove the kpatch.
     strict.run(f"{request('sleep', 600_000)} & {asleep}; kofferdam-ctl revert; wait", 120)
-    assert int(strict.run(f"cat {PARAMETERS}/result")) > 1
+    assert strict.result() > 1
     assert [mapping for mapping in observe(strict).mappings if mapping.key] == []
     strict.assert_crossings_work()
     assert "unload it" in strict.attempt("kofferdam-ctl apply").stderr

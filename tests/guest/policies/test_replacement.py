@@ -5,9 +5,10 @@ import pytest
 from kofferdam.retrofit.command import make_bundle
 from kofferdam.validation.guests.machine import Machine
 from kofferdam.validation.guests.qemu import boot_qemu
-from tests.harness.support import NEWEST, document, kofferdam, slow_but_on
+from tests.harness.bundles import NEWEST
+from tests.harness.cli import document, kofferdam
 
-pytestmark = [pytest.mark.guest, slow_but_on(NEWEST)]
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(NEWEST)]
 
 BLOCK = '[[block]]\nfunction = "vmlinux:version_proc_show"\nreturns = "-EPERM"\n'
 
@@ -18,7 +19,7 @@ def check(test, field="d_name.len"):
 
 
 FIRST = check("allow = [[0, 15]]")
-# Each bundle's files, and what it takes from the first.
+# Each bundle's files, and the rules of "first" that it removes or weakens.
 REPLACEMENTS = {
     "first": ([BLOCK, FIRST], []),
     "respelled": ([check("mask = 0xf") + BLOCK.replace("vmlinux:", "")], []),
@@ -41,19 +42,16 @@ def made(stock, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
 def booted(made):
     machine = Machine.of(made / "bundles/first")
     root = machine.root(only=())
     root.copy(made / "bundles", "b")
-    with boot_qemu(machine.kernel, root) as guest:
-        yield guest
+    return boot_qemu(machine.kernel, root)
 
 
 @pytest.fixture
-def guest(booted):
-    yield booted
-    booted.run("kofferdam-ctl revert")
+def guest(made, file_guests):
+    return file_guests.get("bare", lambda: booted(made), lambda g: g.run("kofferdam-ctl revert"))
 
 
 def ctl(guest, bundle, line):
@@ -75,7 +73,7 @@ def test_only_a_flag_takes_away_a_check_or_a_block(guest):
         assert all(line in applied.stderr for line in listed)
         assert is_blocked(guest)
         assert guest.attempt(f"mkdir /tmp/{'n' * 16}").status != 0
-    # An audit is no way round the flag.
+    # An audit does not bypass the flag.
     assert ctl(guest, "none", "apply --gates-only --audit").status == 1
     assert (
         "are only audited: 1 check, 1 block"
@@ -128,7 +126,7 @@ def test_monitoring_can_require_what_is_in_force(guest):
         assert ctl(guest, "first", line).status == 2
 
 
-def test_install_needs_the_flag_too(guest, stock):
+def test_install_needs_a_flag_to_take_away_a_rule(guest, stock):
     guest.run("mkdir -p /usr/lib/systemd; touch /usr/lib/systemd/systemd")
     guest.run("/b/first/kofferdam-ctl apply --gates-only")
     assert "removed: block" in ctl(guest, "none", "install").stderr

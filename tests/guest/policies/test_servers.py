@@ -1,6 +1,7 @@
 """nginx and redis, confined to the views that are learned from one load, under another."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
@@ -8,9 +9,11 @@ from kofferdam.validation.bench.suite import BENCHMARKS, write_kit
 from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.guests.programs import LOADER
 from kofferdam.validation.workloads.catalog import Needs
-from tests.harness import views
-from tests.harness.support import KILLED, document, kofferdam, new_events, no_events
-from tests.harness.views import FILES, FIXTURE, deeds, landed
+from tests.harness.cli import document, kofferdam
+from tests.harness.faults import KILLED
+from tests.harness.setups import views
+from tests.harness.setups.views import FILES, FIXTURE, landed, summary
+from tests.harness.status import new_events, no_events
 
 pytestmark = [pytest.mark.guest, pytest.mark.boots]
 
@@ -80,11 +83,16 @@ def machine(stock, kit):
     return views.make_machine(stock, first.bundle.folder, learned.read_text())
 
 
-@pytest.fixture(scope="module")
-def guest(machine, kit):
-    with views.booted(machine, root_with(machine, kit)) as started:
-        machine.start(started, Mode.ENFORCE)
-        yield started
+@contextmanager
+def enforcing(machine, kit):
+    with views.booted(machine, root_with(machine, kit)) as guest:
+        machine.start(guest, Mode.ENFORCE)
+        yield guest
+
+
+@pytest.fixture
+def guest(machine, kit, file_guests):
+    return file_guests.get("servers", lambda: enforcing(machine, kit))
 
 
 def test_another_load_runs_with_no_violation(guest):
@@ -101,7 +109,7 @@ def test_commit_creds_in_read_is_stopped(guest, name):
     before = landed(guest)
     with new_events(guest) as found:
         assert guest.attempt(line).status == KILLED
-    assert deeds(found) == [(name, "read", "stray_call", "commit_creds", "killed")]
+    assert summary(found) == [(name, "read", "stray_call", "commit_creds", "killed")]
     assert (landed(guest), FIXTURE in found[0]["source"]) == (before, True)
     guest.run(f"kofferdam-ctl revert; {line}; kofferdam-ctl apply", 300)
     assert landed(guest) == before + 1
@@ -120,7 +128,7 @@ def test_the_report_has_each_system_call(machine, tmp_path):
 
 
 def test_the_confined_pay_under_10_percent_and_others_under_1(machine):
-    """The stock kernel's own work varies by more than that, so it is left out."""
+    """The stock kernel's own work varies by more than 1%, so it is left out."""
     result = kofferdam("bench", machine.bundle.folder, "--json")
     costs = {
         row["name"]: round(

@@ -1,40 +1,32 @@
 """Sealed credentials do no harm: to modules that use them correctly, or to a machine under load."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
 from kofferdam.kallsyms.btf import Kind
-from kofferdam.retrofit.command import make_bundle
-from kofferdam.validation.guests.machine import Machine, Mode
-from kofferdam.validation.guests.qemu import BIG, boot_qemu
-from tests.harness.support import (
-    KILLED,
-    PROGRAMS,
-    attach_symbols,
-    forget_if_dead,
-    new_events,
-    no_events,
-    status,
-)
+from kofferdam.validation.guests.guest import COMMAND_SECONDS
+from kofferdam.validation.guests.machine import Mode
+from kofferdam.validation.guests.qemu import BIG
+from tests.harness.bundles import OLDEST, add_refusing, make_bundles, refusing
+from tests.harness.faults import KILLED, request_line
+from tests.harness.guests import add_fixtures, boot_machine
+from tests.harness.repository import PROGRAMS
+from tests.harness.status import new_events, no_events, status
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.ci_kernel(OLDEST)]
 
 INSIDE, OUTSIDE, GUESSER, STALLER = "cred_inside", "cred_outside", "cred_guesser", "cred_staller"
 STRANGER = "4242"
-POLICIES = {"bundle": "format = 1\n", "refusing": 'format = 1\ndoubtful_writes = "refuse"\n'}
 TRACING = "/sys/kernel/tracing"
 
 
-def result_of(module):
-    return f"cat /sys/module/{module}/parameters/result"
-
-
 def use(module, name):
-    return f"echo {name} >/proc/{module}; {result_of(module)}"
+    """A request that also prints its result."""
+    return f"{request_line(module, name)}; cat /sys/module/{module}/parameters/result"
 
 
-# Each prints the stranger's ID. With what the monitor doubts in it, at each site.
+# Each use: a line that prints the stranger's ID, and the targets of the events that it causes.
 DOUBTFUL = {
     "commit": (lambda m: use(m, "commit"), ["commit_creds: a module's cred"]),
     "tail call": (lambda m: f"exec 3</proc/{m}_open; id -u", ["commit_creds: a module's cred"]),
@@ -45,68 +37,33 @@ DOUBTFUL = {
 }
 
 
-@pytest.fixture(scope="session")
-def bundles(stock, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("creds")
-    for name, text in POLICIES.items():
-        (folder / "policy").write_text(text)
-        inside = str(stock.fixture(INSIDE))
-        make_bundle(stock.given, [inside], folder / "policy", folder / name)
-    return folder
+@pytest.fixture(scope="module")
+def machine(stock, tmp_path_factory):
+    return make_bundles(stock, [str(stock.fixture(INSIDE))], tmp_path_factory.mktemp("creds"))
 
 
 @contextmanager
-def booted(stock, bundles, **settings):
-    """With the modules outside loaded, and nothing applied."""
-    machine = Machine.of(bundles / "bundle")
+def booted(stock, machine, mode, timeout=COMMAND_SECONDS, **settings):
+    """The modules outside are loaded before the bundle is applied."""
     root = machine.root([])
-    for name in (OUTSIDE, GUESSER, STALLER):
-        root.copy(stock.fixture(name), f"root/{name}.ko")
+    add_fixtures(root, stock, OUTSIDE, GUESSER, STALLER)
     for name in ("identity", "meddle", "cred_storm"):
         root.compile(PROGRAMS / f"{name}.c")
-    root.copy(bundles / "refusing", "refusing")
-    with boot_qemu(machine.kernel, root, **settings) as guest:
-        attach_symbols(guest, machine)
+    add_refusing(root, machine)
+    with boot_machine(machine, root, **settings) as guest:
         guest.run(f"chmod 755 /; insmod {OUTSIDE}.ko; insmod {GUESSER}.ko")
-        yield machine, guest
+        machine.start(guest, mode, timeout)
+        yield guest
 
 
 @pytest.fixture
-def started(stock, bundles, running):
-    def get(mode):
-        name = f"cred users {mode}"
-        forget_if_dead(running, name)
-        if name not in running:
-            with ExitStack() as stack:
-                machine, guest = stack.enter_context(booted(stock, bundles))
-                machine.start(guest, mode)
-                running[name] = guest, stack.pop_all()
-        used.append(running[name][0])
-        return used[-1]
-
-    used = []
-    yield get
-    for guest in used:
-        guest.pause()
+def guest(stock, machine, file_guests):
+    return file_guests.get("enforcing", lambda: booted(stock, machine, Mode.ENFORCE))
 
 
 @pytest.fixture
-def guest(started):
-    return started(Mode.ENFORCE)
-
-
-@pytest.fixture
-def unprotected(started):
-    return started(Mode.STOCK)
-
-
-@contextmanager
-def refusing(guest):
-    guest.run("/refusing/kofferdam-ctl apply")
-    try:
-        yield
-    finally:
-        guest.run("kofferdam-ctl apply")
+def unprotected(stock, machine, file_guests):
+    return file_guests.get("stock", lambda: booted(stock, machine, Mode.STOCK))
 
 
 def credentials(guest):
@@ -127,7 +84,7 @@ def test_a_correct_module_gets_the_stock_result_and_is_reported(unprotected, gue
 
 
 @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
-def test_a_policy_can_refuse_all_of_that(guest, module):
+def test_a_policy_can_refuse_each_doubtful_use(guest, module):
     with refusing(guest):
         for name, (line, _) in DOUBTFUL.items():
             with new_events(guest) as found:
@@ -148,7 +105,7 @@ def guessed_write(_):
 
 
 @pytest.mark.parametrize("fault", [guessed_commit, guessed_write])
-def test_a_module_that_imports_no_such_function_is_refused(unprotected, guest, fault):
+def test_a_module_that_imports_no_cred_function_is_refused(unprotected, guest, fault):
     folder = f"/sys/module/{GUESSER}/parameters"
     unprotected.run(f"cd {folder}; {fault(unprotected)}")
     assert unprotected.read(f"{folder}/landed") == "Y"
@@ -170,7 +127,7 @@ def test_a_freed_cred_is_wiped(guest):
     assert guest.run(use(OUTSIDE, "remains")) == "0"
 
 
-def test_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
+def test_reference_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
     count = f"echo count >/proc/{OUTSIDE}"
     guest.run(f"rmmod {OUTSIDE}; insmod {OUTSIDE}.ko")
     guest.run(f"cd {TRACING}; echo stop_machine_cpuslocked >set_ftrace_filter")
@@ -183,7 +140,7 @@ def test_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
             guest.run(count)
             assert before < between == credentials(guest)["faults"]
         assert "kofferdam-mend" not in guest.read(f"{TRACING}/trace")
-        # The tracer does see a stop.
+        # CPU hotplug stops the CPUs, which shows that the tracer would have seen a stop.
         guest.run("echo 0 >/sys/devices/system/cpu/cpu1/online")
         guest.run("echo 1 >/sys/devices/system/cpu/cpu1/online")
         assert "stop_machine_cpuslocked" in guest.read(f"{TRACING}/trace")
@@ -211,14 +168,14 @@ def test_tracers_do_not_hide_who_prepares(guest):
 
 
 @pytest.mark.boots
-def test_nor_does_a_bpf_program(kernel, guest):
+def test_a_bpf_program_does_not_hide_who_prepares(kernel, guest):
     (function,) = kernel.btf._named[Kind.FUNC, "prepare_creds"]
     assert_knows_who_prepares(guest, lambda line: f"meddle fexit {function} '{line}'")
 
 
 @contextmanager
 def stalled(guest, function, caller, task, line):
-    """Run a line in the background, until its task sleeps in that call. It must succeed after."""
+    """Run a line in the background, until its task sleeps in that call. It must end well."""
     folder = f"/sys/module/{STALLER}/parameters"
     guest.run(f"insmod {STALLER}.ko function={function} caller={caller} task={task}")
     guest.run(f"rm -f /tmp/ended; sh -c '{line} >/tmp/out 2>&1; echo $? >/tmp/ended' >&- 2>&- &")
@@ -233,7 +190,7 @@ def stalled(guest, function, caller, task, line):
 
 @pytest.mark.boots
 class TestApply:
-    def test_it_fails_cleanly_while_a_task_sleeps_where_a_cred_is_allocated(self, kernel, guest):
+    def test_apply_fails_cleanly_while_a_task_sleeps_where_a_cred_is_allocated(self, kernel, guest):
         guest.run("kofferdam-ctl revert")
         allocator = kernel.spelling("kmem_cache_alloc")
         with stalled(guest, allocator, "prepare_creds", "identity", "identity ids"):
@@ -244,7 +201,7 @@ class TestApply:
         guest.run("kofferdam-ctl apply")
         assert credentials(guest)["unkeyed"] == 0
 
-    def test_modules_load_while_it_searches_memory(self, guest):
+    def test_modules_load_while_apply_searches_memory(self, guest):
         guest.run("kofferdam-ctl revert")
         apply = "kofferdam-ctl apply"
         with stalled(guest, "get_online_mems", "kd_creds_find", "kofferdam-ctl", apply):
@@ -252,11 +209,11 @@ class TestApply:
             assert credentials(guest) is None
         assert credentials(guest)["unkeyed"] == 0
 
-    def test_a_draft_from_before_can_be_filled_in(self, guest):
+    def test_an_uncommitted_cred_from_before_apply_can_be_filled_in(self, guest):
         guest.run(f"kofferdam-ctl revert; (echo prepare >/proc/{OUTSIDE}); kofferdam-ctl apply")
         assert guest.run(use(OUTSIDE, "fill")) == STRANGER
 
-    def test_fork_outgrows_the_roll_that_it_made(self, guest):
+    def test_fork_outgrows_the_first_cred_shadow_table(self, guest):
         most = "/proc/sys/kernel/threads-max"
         guest.run(f"kofferdam-ctl revert; echo 500 >{most}; kofferdam-ctl apply")
         guest.run(f"echo 20000 >{most}")
@@ -266,10 +223,9 @@ class TestApply:
 
 
 @pytest.mark.boots
-def test_a_storm_on_a_big_machine(stock, bundles):
+def test_a_storm_on_a_big_machine(stock, machine):
     rounds = 20
-    with booted(stock, bundles, hardware=BIG) as (machine, guest):
-        machine.start(guest, Mode.ENFORCE, 600)
+    with booted(stock, machine, Mode.ENFORCE, 600, hardware=BIG) as guest:
         with no_events(guest):
             assert guest.run(f"cred_storm churn {rounds}", 900) == str(rounds * BIG.cpus)
         for cpu in range(BIG.cpus):

@@ -6,8 +6,8 @@ import pytest
 
 from kofferdam.sgt.keys import Key
 from kofferdam.validation.witness.memory import PAGE_SIZE, stopped
-from tests.harness.support import NEWEST, no_events, slow_but_on, status
-from tests.harness.table_guests import (
+from tests.harness.bundles import NEWEST
+from tests.harness.setups.page_tables import (
     booted,
     resume,
     running,
@@ -16,6 +16,7 @@ from tests.harness.table_guests import (
     tables,
     witnessed_keys,
 )
+from tests.harness.status import no_events, status
 
 pytestmark = pytest.mark.guest
 
@@ -31,18 +32,26 @@ def key(request):
 
 
 @pytest.fixture(scope="module")
-def keyed(stock, machine_for, key, request):
-    return machine_for(stock) if key == Key.CORE else request.getfixturevalue("sealing")
+def keyed(stock, machine_for, key, file_pool, request):
+    yield machine_for(stock) if key == Key.CORE else request.getfixturevalue("sealing")
+    # The next bundle needs another guest.
+    file_pool.close()
 
 
-@pytest.fixture(scope="module")
-def guest(stock, keyed):
-    with booted(stock, keyed, options="init_on_free=1") as started:
-        yield started
+@pytest.fixture
+def unapplied(stock, keyed, file_guests):
+    """The shared guest, for the test that comes first and applies the bundle itself."""
+    return file_guests.get("tables", lambda: booted(stock, keyed, options="init_on_free=1"))
+
+
+@pytest.fixture
+def guest(unapplied):
+    unapplied.run("[ -e /proc/kofferdam ] || kofferdam-ctl apply")
+    return unapplied
 
 
 def count_roots(guest):
-    """Pages anywhere in memory that end as a root table does."""
+    """Count the pages anywhere in memory that end as a root page table does."""
     with stopped(guest) as view:
         last = view.ram[view.roots[0] + PAGE_SIZE - 8 : view.roots[0] + PAGE_SIZE]
         ends = range(PAGE_SIZE, len(view.ram) + 1, PAGE_SIZE)
@@ -50,8 +59,8 @@ def count_roots(guest):
 
 
 def burst(guest, count):
-    """Returns how many tables were strays. Our threads get no turn until all have been made."""
-    # The scheduler gives ordinary tasks a turn after a second, so ours become real-time too.
+    """Make tables with the monitor's threads held off. Returns how many had no key."""
+    # Ordinary tasks get a turn after a second, so the monitor's threads become real-time too.
     guest.run(
         "echo -1 >/proc/sys/kernel/sched_rt_runtime_us;"
         "for id in $(pidof kofferdam-heap kofferdam-mend);"
@@ -62,9 +71,10 @@ def burst(guest, count):
     return int(guest.read("/sys/module/table_burst/parameters/unkeyed"))
 
 
-@slow_but_on(NEWEST)
+@pytest.mark.ci_kernel(NEWEST)
 class TestTables:
-    def test_apply_keys_tables_that_move_and_go(self, guest, keyed, key):
+    def test_apply_keys_tables_that_move_and_go(self, unapplied, keyed, key):
+        guest = unapplied
         with running(guest, "tables hold 500"), running(guest, "tables churn"):
             guest.run("kofferdam-ctl apply")
             with no_events(guest):
@@ -86,10 +96,10 @@ class TestTables:
         guest.run("killall sleep; sleep 0.5")
         assert count_roots(guest) <= before + 2
 
-    @pytest.mark.parametrize(("count", "strays"), [(50, range(1, 58)), (400, range(300, 400))])
-    def test_an_empty_pool_fails_no_allocation(self, guest, keyed, key, count, strays):
+    @pytest.mark.parametrize(("count", "unkeyed"), [(50, range(1, 58)), (400, range(300, 400))])
+    def test_an_empty_pool_fails_no_allocation(self, guest, keyed, key, count, unkeyed):
         with no_events(guest):
-            assert burst(guest, count) in strays
+            assert burst(guest, count) in unkeyed
             guest.run("until kofferdam-ctl status >/dev/null; do sleep 0.2; done; sleep 0.2", 60)
         assert witnessed_keys(guest, keyed) == {key}
         guest.run("rmmod table_burst")

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from kofferdam.inputs.tree import ModuleTree
 from kofferdam.retrofit.command import make_bundle
@@ -21,9 +20,11 @@ from kofferdam.validation.guests.initramfs import Initramfs
 from kofferdam.validation.guests.machine import violations_in
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.guests.stock import StockKernel
-from tests.harness import stack_programs
+from tests.harness import status
+from tests.harness.repository import REPOSITORY
+from tests.harness.systems import stack_programs
 
-FOLDER = Path(__file__).parents[1] / "stacks"
+FOLDER = REPOSITORY / "tests/stacks"
 SCENARIOS = sorted(f"{path.parent.name}/{path.stem}" for path in FOLDER.glob("*/*.sh"))
 # What a server might load. The whole tree would not fit in the guest.
 OFFERED = re.compile(
@@ -32,7 +33,7 @@ OFFERED = re.compile(
     r"|drivers/net/(bonding|ethernet/intel/e1000|ipvlan|vxlan|wireguard))/"
     r"|kernel/drivers/(net|scsi)/[^/]+$"
 )
-# docs/refusals.md says why.
+# Modules that `retrofit` refuses. refusals.md says why.
 REFUSED = {"crc32c_intel"}
 # By the name of its backing file: the device, and its MiB.
 DISKS = {
@@ -62,19 +63,13 @@ class Outcome:
 
 
 class Watch:
-    """Tells what the monitor of one guest has had to say since it was last asked."""
+    """Collects the events and problems of one guest's monitor since it was last asked."""
 
     def __init__(self, guest: Guest) -> None:
         self.guest, self.last = guest, 0
 
-    def _new_events(self) -> list[dict[str, Any]]:
-        # The serial port is too slow to carry all of them each time.
-        newer = f"awk -F '\"sequence\": *' '$2 + 0 > {self.last}' /run/events"
-        text = self.guest.run(f"kofferdam-ctl events --json >/run/events; {newer}", SECONDS)
-        return [json.loads(line) for line in text.splitlines()]
-
     def add_to(self, outcome: Outcome) -> None:
-        if events := self._new_events():
+        if events := status.events(self.guest, self.last, SECONDS):
             newest = max(event["sequence"] for event in events)
             if lost := newest - self.last - len(events):
                 outcome.faults.append(f"{lost} events were dropped")
@@ -129,8 +124,8 @@ class Rig:
     def _modules(self, way: Way) -> Iterable[Path]:
         if way is Way.STOCK:
             return (path for path in self.tree.paths.values() if OFFERED.search(path.as_posix()))
-        # The guest gets no other, so none can stay outside unnoticed. `modprobe` and the kernel
-        # then load the rewritten files just when they loaded the vendor's on stock.
+        # The guest gets no other module, so none can stay outside unnoticed. `modprobe` and the
+        # kernel then load the rewritten files just when they loaded the vendor's on stock.
         rewritten = {path.stem: path for path in (self.bundle / "modules").iterdir()}
         chosen = self.tree.paths | (rewritten if way is Way.REWRITTEN else {})
         return (chosen[name] for name in self.loaded)

@@ -1,16 +1,15 @@
-"""The boots of the matrix, and the table in docs/compatibility.md that its results become."""
+"""The boots of the matrix, and the table in compatibility.md that its results become."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from kofferdam.validation.guests.stock import kernel_list
+from tests.harness.repository import doc_page
 
-PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
 LEAN = "6.1-lean"
 PASSES, FAILS, NOT_OFFERED, UNTESTED = "passes", "**fails**", "not offered", "untested"
 NO_HOTPLUG, REFUSED = "passes, without hotplug", "**refused**"
-# One that needs page-table isolation and call depth tracking, and clears its buffers with VERW.
+# A CPU that needs page-table isolation and call depth tracking, and clears buffers with VERW.
 SKYLAKE = "max,vendor=GenuineIntel,family=6,model=85"
 
 
@@ -46,9 +45,10 @@ def _row(name, reports):
 
 
 def write(reports):
-    """What was not run is marked so."""
+    """Rewrite the table from pytest's reports. A boot that was not run is marked untested."""
     titles = ["Kernel", "Release", *(option for boot in BOOTS for option in boot.shows)]
     rows = [titles, ["---"] * len(titles)]
     rows += (_row(name, reports) for name in (*kernel_list("matrix"), LEAN))
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    PAGE.write_text(re.sub(r"(?m)^\| Kernel \| Release .*\n(\|.*\n)*", table, PAGE.read_text()))
+    page = doc_page("compatibility.md")
+    page.write_text(re.sub(r"(?m)^\| Kernel \| Release .*\n(\|.*\n)*", table, page.read_text()))
