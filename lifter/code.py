@@ -24,7 +24,7 @@ _new = tuple.__new__
 
 
 class Cause(Enum):
-    """Why a module is refused. docs/refusals.md has an entry for each."""
+    """Why a module is refused. docs/reference/refusals.md has an entry for each."""
 
     UNDECODABLE = "undecodable-bytes"
     UNOWNED = "code-outside-functions"

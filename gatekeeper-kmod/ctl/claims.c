@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* What status claims, and what it admits to. docs/security.md has the details. */
+/* What status claims, and what it admits to. docs/reference/security.md has the details. */
 #include <string.h>
 
 #include "ctl.h"

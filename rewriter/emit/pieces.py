@@ -23,7 +23,7 @@ R_PC8 = 15
 
 
 class Tactic(Enum):
-    """How a sequence is got rid of. docs/sequences.md describes each."""
+    """How a sequence is got rid of. docs/internals/sequences.md describes each."""
 
     REENCODE = "re-encoding"
     REASSIGN = "register reassignment"

@@ -1,4 +1,4 @@
-"""Read a policy file. docs/policy.md describes the language."""
+"""Read a policy file. docs/reference/policy.md describes the language."""
 
 from __future__ import annotations
 
