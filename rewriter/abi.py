@@ -43,9 +43,9 @@ CONSTANTS = {
     "CPU_WORD": 0,
     "CPU_WRITES": 8,
     "CPU_SPARES": 96,
-    # struct kd_tenant
-    "TENANT_SIZE": 8,
-    "TENANT_USES": 4,
+    # struct kd_vkey
+    "VKEY_SIZE": 8,
+    "VKEY_USES": 4,
     # What kofferdam_sort_call answers; gates rely on this order.
     "VERDICT_BORROW": 0,
     "VERDICT_HELPER": 1,

@@ -82,16 +82,16 @@ static json_t *sharers_of(unsigned int bits)
 	return names_of(numbers, count);
 }
 
-static json_t *circles_of(const struct kd_module *row)
+static json_t *sharing_groups_of(const struct kd_module *row)
 {
-	json_t *circles = json_array();
+	json_t *sharing_groups = json_array();
 
 	for (int key = 0; key < (int)(sizeof(row->sharers) / sizeof(*row->sharers)); key++)
 		if (row->sharers[key])
-			json_array_append_new(circles,
+			json_array_append_new(sharing_groups,
 					      json_pack("{s:i,s:o}", "key", key, "shared_with",
 							sharers_of(row->sharers[key])));
-	return circles;
+	return sharing_groups;
 }
 
 static json_t *describe_module(const struct kd_status *state, const struct kd_module *row)
@@ -132,15 +132,16 @@ static json_t *compartments_in_use(const struct kd_status *state)
 					  row.pool_bytes, "writable_by",
 					  names_of(row.writers, row.writer_count), "modules"));
 		json_object_set_new(json_object_get(all, name), "borrows_keys",
-				    json_boolean(row.is_tenant));
+				    json_boolean(row.is_vkey));
 		json_object_set_new(json_object_get(all, name), "doubtful_writes",
 				    json_string(doubtful_word(row.refuses_doubtful)));
 		if (row.open_key)
-			json_object_update_new(
-				json_object_get(all, name),
-				json_pack("{s:i,s:s,s:i,s:o}", "shared_key", row.open_key,
-					  "private_memory", row.is_hidden ? "hidden" : "readable",
-					  "stacks", row.stacks, "circles", circles_of(&row)));
+			json_object_update_new(json_object_get(all, name),
+					       json_pack("{s:i,s:s,s:i,s:o}", "shared_key",
+							 row.open_key, "private_memory",
+							 row.is_hidden ? "hidden" : "readable",
+							 "stacks", row.stacks, "circles",
+							 sharing_groups_of(&row)));
 		json_object_set_new(json_object_get(json_object_get(all, name), "modules"),
 				    FIELD(row.name), describe_module(state, &row));
 	}
@@ -161,7 +162,7 @@ static json_t *sequences_of(const struct kd_status *state)
 	/* Without keys, nobody has counted. */
 	return json_pack("{s:o,s:I,s:I,s:o}", "left",
 			 !uses_keys(state) ? json_null() : json_integer(json_array_size(listed)),
-			 "patched", state->patched, "mended", state->mended, "listed", listed);
+			 "patched", state->patched, "mended", state->rewritten, "listed", listed);
 }
 
 static json_t *tables_of(const struct kd_status *state, const struct kd_tables *tables)
@@ -194,7 +195,7 @@ static json_t *counters_of(const struct kd_status *state)
 		state->stores, "compartment_interrupts", state->interrupts, "compartment_nmis",
 		state->nmis, "compartment_task_switches", state->switches, "neighbour_writes",
 		state->neighbour_writes, "table_writes", state->table_writes, "key_loans",
-		state->key_loans, "parked_writes", state->parked_writes);
+		state->key_loans, "parked_writes", state->evicted_writes);
 }
 
 enum status command_status(const struct options *options)

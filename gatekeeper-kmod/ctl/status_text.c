@@ -84,10 +84,10 @@ static void print_compartments(json_t *compartments, bool gates_only)
 			       string_at(item, "private_memory"), number_at(item, "shared_key"),
 			       number_at(item, "stacks"));
 		for (size_t i = 0; i < json_array_size(json_object_get(item, "circles")); i++) {
-			json_t *circle = json_array_get(json_object_get(item, "circles"), i);
+			json_t *group = json_array_get(json_object_get(item, "circles"), i);
 
-			print_names(text("    key %lld is shared with", number_at(circle, "key")),
-				    json_object_get(circle, "shared_with"));
+			print_names(text("    key %lld is shared with", number_at(group, "key")),
+				    json_object_get(group, "shared_with"));
 		}
 		print_names("    writable by", json_object_get(item, "writable_by"));
 		json_object_foreach(json_object_get(item, "modules"), module_name, module)

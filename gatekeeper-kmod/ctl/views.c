@@ -34,27 +34,27 @@ static json_t *member(json_t *object, const char *key, json_t *(*make)(void))
 	return json_object_get(object, key);
 }
 
-static void add_sight(json_t *line, const struct kd_sight *sight)
+static void add_record(json_t *line, const struct kd_view_record *record)
 {
 	json_t *calls = json_object_get(line, "calls"), *program;
-	const char *name = FIELD(sight->name);
+	const char *name = FIELD(record->name);
 
-	if (sight->kind == KD_SIGHT_FULL) {
+	if (record->kind == KD_VIEW_RECORD_FULL) {
 		json_object_set_new(line, "whole", json_false());
 		return;
 	}
 	/* Static functions can share a name. */
-	if (sight->kind == KD_SIGHT_CALLS) {
+	if (record->kind == KD_VIEW_RECORD_CALLS) {
 		json_int_t before = json_integer_value(json_object_get(calls, name));
 
-		json_object_set_new(calls, name, json_integer(before + sight->count));
+		json_object_set_new(calls, name, json_integer(before + record->count));
 		return;
 	}
-	program = member(json_object_get(line, "programs"), FIELD(sight->program), json_object);
-	json_array_append_new(sight->kind == KD_SIGHT_MODULE
+	program = member(json_object_get(line, "programs"), FIELD(record->program), json_object);
+	json_array_append_new(record->kind == KD_VIEW_RECORD_MODULE
 				      ? member(program, "modules", json_array)
 				      : member(member(program, "reached", json_object),
-					       FIELD(sight->call), json_array),
+					       FIELD(record->call), json_array),
 			      json_string(name));
 }
 
@@ -64,8 +64,9 @@ void print_profile(int monitor)
 	json_t *line = json_pack("{s:i,s:s,s:b,s:{},s:{}}", "format", FORMAT, "kind", "profile",
 				 "whole", true, "programs", "calls");
 
-	for (struct kd_sight sight = {}; !ioctl(monitor, KD_GET_SIGHT, &sight); sight.index++)
-		add_sight(line, &sight);
+	for (struct kd_view_record record = {}; !ioctl(monitor, KD_GET_VIEW_RECORD, &record);
+	     record.index++)
+		add_record(line, &record);
 	if (json_object_size(json_object_get(line, "calls")))
 		print_json(line);
 }

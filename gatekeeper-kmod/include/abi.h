@@ -140,7 +140,7 @@ struct kd_status {
 	unsigned long changed_sites;
 	unsigned long probed_sites;
 	unsigned long patched;
-	unsigned long mended;
+	unsigned long rewritten;
 	unsigned long unkeyed_code_pages;
 	unsigned long key_failures;
 	unsigned long pkrs_writes;
@@ -155,7 +155,7 @@ struct kd_status {
 	unsigned long neighbour_writes, table_writes;
 	/* Keys that have been lent to tenants, and the writes that those made while they had none.
 	 */
-	unsigned long key_loans, parked_writes;
+	unsigned long key_loans, evicted_writes;
 	unsigned long violations;
 	/* Doubtful accesses that have faulted and been carried out, and the sites that made them.
 	 */
@@ -217,7 +217,7 @@ struct kd_module {
 	unsigned int number;
 	unsigned int writers[32], writer_count;
 	/* It has no key of its own, and `key` is the one that it has just now. */
-	unsigned int is_tenant;
+	unsigned int is_vkey;
 	unsigned int private_heap;
 	unsigned int refuses_doubtful;
 	unsigned long pool_bytes;
@@ -296,19 +296,19 @@ struct kd_program_state {
 	char name[KD_NAME_SIZE];
 };
 
-enum kd_sight_kind {
+enum kd_view_record_kind {
 	/* The program has entered the function `name` in a system call. */
-	KD_SIGHT_REACH,
+	KD_VIEW_RECORD_REACH,
 	/* The module `name` has called the kernel for it. */
-	KD_SIGHT_MODULE,
+	KD_VIEW_RECORD_MODULE,
 	/* How often any task has entered the function. */
-	KD_SIGHT_CALLS,
+	KD_VIEW_RECORD_CALLS,
 	/* There was no room for some of the first two. */
-	KD_SIGHT_FULL,
+	KD_VIEW_RECORD_FULL,
 };
 
 /* Ask for the first thing that an audit has seen of programs, from `index` on. */
-struct kd_sight {
+struct kd_view_record {
 	unsigned int index, kind;
 	unsigned long count;
 	char program[KD_NAME_SIZE], call[KD_CALL_NAME_SIZE], name[KD_TEXT_SIZE];
@@ -404,5 +404,5 @@ struct kd_sequence {
 #define KD_GET_SEAL KD_IOCTL(14, struct kd_name)
 #define KD_GET_CREDS KD_IOCTL(15, struct kd_creds)
 #define KD_GET_PROGRAM KD_IOCTL(16, struct kd_program_state)
-#define KD_GET_SIGHT KD_IOCTL(17, struct kd_sight)
+#define KD_GET_VIEW_RECORD KD_IOCTL(17, struct kd_view_record)
 #define KD_GET_SUMMARY KD_IOCTL(18, struct kd_summary)

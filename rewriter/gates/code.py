@@ -141,7 +141,7 @@ class GateCode:
         constants = {
             "OWN": self.gates.compartment.rights,
             "CORE": self.gates.compartment.core_rights,
-            "TENANT": self.gates.compartment.key * self.gates.compartment.has_vkey,
+            "VKEY": self.gates.compartment.key * self.gates.compartment.has_vkey,
             "CODE_IS_CLOSED": CORE_RIGHTS ^ READER_RIGHTS,
             "INDEX": self.gates.compartment.strict_index,
             "IBT": abi.has_ibt(self.kernel),

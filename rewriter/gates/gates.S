@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
  * The gates that are added to a module. The rewriter defines OWN (the compartment's rights),
- * TENANT (its number, if it is one), CORE, the CPU_* offsets, the VERDICT_* values, IBT and RETURN_THUNK, and then uses the macros
+ * VKEY (its number, if it is one), CORE, the CPU_* offsets, the VERDICT_* values, IBT and RETURN_THUNK, and then uses the macros
  * once for each gate. It derives ORC from the instructions, so keep every frame on %rsp.
  *
  * The rights word says whose code is running on this CPU. Only the core's rights can write it,
@@ -97,30 +97,30 @@
 
 /* From CORE to OWN. Clobbers %rax, %rcx and %rdx. */
 .macro lower done
-.if TENANT
-	lower_tenant \done
+.if VKEY
+	lower_vkey \done
 .else
 	lower_owner \done
 .endif
 .endm
 
 /* OWN only names a tenant. Its PKRS is looked up, and can change at any interrupt. */
-.macro lower_tenant done
-	.set	.Lrow, TENANT * TENANT_SIZE
+.macro lower_vkey done
+	.set	.Lrow, VKEY * VKEY_SIZE
 	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
 	movl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
-	cmpb	$0xff, kofferdam_tenants+.Lrow+TENANT_USES(%rip)
+	cmpb	$0xff, kofferdam_vkeys+.Lrow+VKEY_USES(%rip)
 	je	\done\()_again
-	incb	kofferdam_tenants+.Lrow+TENANT_USES(%rip)
+	incb	kofferdam_vkeys+.Lrow+VKEY_USES(%rip)
 \done\()_again:
-	mov	kofferdam_tenants+.Lrow(%rip), %eax
+	mov	kofferdam_vkeys+.Lrow(%rip), %eax
 	mov	$MSR_PKRS, %ecx
 	xor	%edx, %edx
 	wrmsr
 	cmp	$MSR_PKRS, %ecx
 	jne	\done\()_abused
 	if_not_own \done\()_abused
-	cmp	%eax, kofferdam_tenants+.Lrow(%rip)
+	cmp	%eax, kofferdam_vkeys+.Lrow(%rip)
 	jne	\done\()_again
 \done:
 .endm

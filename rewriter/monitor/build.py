@@ -45,7 +45,11 @@ from kofferdam.rewriter.plan.kernel_patches import KernelPatches
 from kofferdam.rewriter.rewrite import Rewritten
 from kofferdam.rewriter.tables.sgt import encode_sgt
 from kofferdam.rewriter.tables.views import encode_returns
-from kofferdam.rewriter.tables.vmlinux import encode_functions, encode_homes, encode_patches
+from kofferdam.rewriter.tables.vmlinux import (
+    encode_function_modules,
+    encode_functions,
+    encode_patches,
+)
 from kofferdam.sgt.table import Sgt
 from kofferdam.sgt.views.classify import MonitorCalls
 from kofferdam.support import cache, host
@@ -269,7 +273,7 @@ def build_monitor(
     files["buckets.bin"], files["functions.bin"] = encode_functions(kernel, sgt)
     files["planned.bin"], files["excuses.bin"] = encode_patches(plan.sequences)
     if len(sgt.files) < len(sgt.modules):
-        files["homes.bin"] = encode_homes(kernel, sgt)
+        files["function_modules.bin"] = encode_function_modules(kernel, sgt)
     if has_views:
         files["returns.bin"] = encode_returns(kernel)
     header = generate_header(kernel, plan, sgt, attachments, texts, files)

@@ -153,9 +153,9 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         "SYSTEM_CALLS": rules.SYSTEM_CALLS,
         "NO_USER": rules.NO_USER,
         "MAX_STRICT": len(keys.COMPARTMENT_KEYS) // 2,
-        "KEY_PARKED": keys.EVICTION_KEY,
-        "IS_TENANT": keys.IS_VKEY,
-        "TENANT_SHIFT": keys.VKEY_SHIFT,
+        "KEY_EVICTED": keys.EVICTION_KEY,
+        "IS_VKEY": keys.IS_VKEY,
+        "VKEY_SHIFT": keys.VKEY_SHIFT,
         "SGT_FORMAT": FORMAT,
         **{f"WHEN_{when.name}": when for when in When},
         "PLANNED_PATCHES": len(plan.traps)
@@ -199,10 +199,10 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
     return {
         "MODULES": len(sgt.modules),
         "COMPARTMENTS": len(sgt.compartments),
-        "TENANTS": len(sgt.vkey_compartments),
-        "HOLDERS": max([keys.KEY_COUNT, *(tenant.key + 1 for tenant in sgt.vkey_compartments)]),
-        "KEY_FIRST_LENT": sgt.shared_keys.start if sgt.vkey_compartments else keys.KEY_COUNT,
-        "RIGHTS_PARKED": keys.compartment_rights(keys.Key.HEAP) | sgt.denied_bits,
+        "VKEYS": len(sgt.vkey_compartments),
+        "OWNERS": max([keys.KEY_COUNT, *(each.key + 1 for each in sgt.vkey_compartments)]),
+        "KEY_FIRST_SHARED": sgt.shared_keys.start if sgt.vkey_compartments else keys.KEY_COUNT,
+        "RIGHTS_EVICTED": keys.compartment_rights(keys.Key.HEAP) | sgt.denied_bits,
         # Each compartment has a dozen caches, and half of the rows stay free.
         "CACHE_BITS": max(32 * len(sgt.compartments), 1023).bit_length(),
         "STRICT": sum(bool(compartment.level) for compartment in sgt.compartments),
@@ -333,7 +333,7 @@ def generate_header(
         | _sizes(sgt, attachments)
         | {
             "FUNCTIONS": len(files["functions.bin"]) // 2,
-            "BUILT_IN": "homes.bin" in files,
+            "BUILT_IN": "function_modules.bin" in files,
             "RETURNS": len(returns) // 4,
             "VIEWS": bool(returns),
             "POLICY_BYTES": policy_module.largest_table(sgt, bool(returns)),

@@ -23,7 +23,7 @@ def _starts(kernel: Kernel) -> list[int]:
     return sorted({symbol.address for symbol in named if symbol.address in kernel.text})
 
 
-def encode_homes(kernel: Kernel, sgt: Sgt) -> bytes:
+def encode_function_modules(kernel: Kernel, sgt: Sgt) -> bytes:
     """For each function, the number from 1 of the built-in code that has it."""
     homes = {
         kernel.text.start + function.place.offset: number

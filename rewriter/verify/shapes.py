@@ -38,7 +38,7 @@ LOWER = (
     "mov eax, OWN;inc WRITES;mov WORD, eax;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
     "cmp ecx, 0x6e1;jne abused;cmp WORD, eax;jne abused;"
 )
-LOWER_TENANT = (
+LOWER_VKEY = (
     "inc WRITES;mov WORD, OWN;cmp byte ptr USES, 0xff;je on;inc byte ptr USES;"
     "mov eax, LENT;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
     "cmp ecx, 0x6e1;jne abused;cmp WORD, OWN;jne abused;cmp LENT, eax;jne back;"
@@ -62,7 +62,7 @@ SUPPORT = {
     "leave": f"mov r10, rax;mov r11, rdx;{RAISE}mov rdx, r11;pop rax;cmp eax, CORE;jne on;"
     f"mov rax, r10;{RETURN}call monitor_switch;mov rax, r10;{RETURN}{ABUSED}",
 }
-FOR_TENANTS = {name: shape.replace(LOWER, LOWER_TENANT) for name, shape in SUPPORT.items()}
+FOR_VKEYS = {name: shape.replace(LOWER, LOWER_VKEY) for name, shape in SUPPORT.items()}
 BESIDE_STRICT = {
     "enter": "mov eax, OWN;jmp monitor_switch;",
     "resume": f"push rax;mov eax, OWN;call monitor_switch;pop rax;{RETURN}",
@@ -155,10 +155,10 @@ class Shapes:
         departures: Mapping[int, int] | None,
     ) -> None:
         self._shapes = GATES if departures is None else STRICT_GATES
-        self._support = FOR_TENANTS if own & IS_VKEY else SUPPORT
+        self._support = FOR_VKEYS if own & IS_VKEY else SUPPORT
         if core != CORE_RIGHTS:
             self._support = BESIDE_STRICT
-        row = Address("kofferdam_tenants", 8 * (own >> VKEY_SHIFT))
+        row = Address("kofferdam_vkeys", 8 * (own >> VKEY_SHIFT))
         self._imports = IMPORTS | {row: "LENT", row._replace(offset=row.offset + 4): "USES"}
         # As they are found in the gates.
         self.departures: dict[int, int] = {}

@@ -50,10 +50,10 @@ class Trait(IntFlag):
     # If the function is refused, its caller gets -EPERM rather than 0.
     RETURNS_ERRORS = 16
     # A sensitive function, which a module may call only where the profile has it.
-    GRAVE = 32
+    SENSITIVE = 32
     # The function is called through pointers and tail-calls a sensitive one, which hides the
     # caller.
-    JUMPS_TO_GRAVE = 64
+    JUMPS_TO_SENSITIVE = 64
 
 
 class MonitorCalls(NamedTuple):
@@ -142,8 +142,8 @@ def lay_out(kernel: Kernel, graph: CallGraph, monitor: MonitorCalls) -> Layout:
         traits.append(
             Trait.COMMON * (number in reach.common)
             + Trait.PATCHED_IN * (number in free)
-            + Trait.GRAVE * (number in sensitive)
-            + Trait.JUMPS_TO_GRAVE * (not sensitive.isdisjoint(onward))
+            + Trait.SENSITIVE * (number in sensitive)
+            + Trait.JUMPS_TO_SENSITIVE * (not sensitive.isdisjoint(onward))
             + Trait.CALLS_POINTERS * (max(ways.targets[number], default=0) >= graph.any)
             + Trait.RETURNS_ERRORS * bool(has_site and _returns_errors(kernel, function.start))
         )
@@ -212,7 +212,7 @@ def resolve_views(
     resolver = _Resolver(kernel, layout, find_module)
     programs = tuple(map(resolver.program, rules.programs))
     wanted = resolver.functions(rules.unchecked)
-    unchecked = frozenset(n for n in wanted if not layout.traits[n] & Trait.JUMPS_TO_GRAVE)
+    unchecked = frozenset(n for n in wanted if not layout.traits[n] & Trait.JUMPS_TO_SENSITIVE)
     lacking: tuple[tuple[Collection[str], str], ...] = (
         (resolver.unknown, "this kernel lacks functions that views name; learn them again on it"),
         (resolver.absent, "these modules are not among the inputs, so no view has their calls"),

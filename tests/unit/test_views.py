@@ -67,14 +67,14 @@ def test_an_indirect_call_leads_only_to_functions_of_its_type(layout, number):
     assert not any(may_call("__lookup_slow", name) for name in ("pipe_read", "commit_creds"))
 
 
-def test_helpers_that_only_pointers_lead_to_are_not_grave(layout, number):
+def test_helpers_that_only_pointers_lead_to_are_not_sensitive(layout, number):
     names = (
         "text_poke",
         "call_usermodehelper",
         "text_poke_memcpy",
         "call_usermodehelper_exec_async",
     )
-    assert [name for name in names if layout.traits[number(name)] & Trait.GRAVE] == [*names[:2]]
+    assert [name for name in names if layout.traits[number(name)] & Trait.SENSITIVE] == [*names[:2]]
 
 
 def test_a_profile_of_another_build_gives_warnings(resolve, number):

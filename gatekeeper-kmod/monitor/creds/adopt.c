@@ -142,7 +142,7 @@ static void mark_early(union cred *cred)
 						     __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
 		;
 	if (count && !is_blank(cred)) {
-		cred->owner = KD_DRAFT_EARLY;
+		cred->owner = KD_UNCOMMITTED_EARLY;
 		cred->maker = 0;
 	}
 	if (count && !atomic_add(*usage, -1))

@@ -73,7 +73,7 @@ static union cred *drafted(union cred *cred, u32 previous, ulong from)
 	bool is_loose = cred && previous && !is_kernels_call(from);
 
 	if (cred) {
-		cred->owner = kd_token_of(current_task()) | (is_loose ? KD_DRAFT_LOOSE : 0);
+		cred->owner = kd_token_of(current_task()) | (is_loose ? KD_UNCOMMITTED_LOOSE : 0);
 		cred->maker = is_loose ? maker_of(from) : 0;
 	}
 	kd_creds_close(previous);
@@ -155,20 +155,20 @@ static bool has_identity_of(const union cred *cred, const union cred *other)
 /* Interrupts off. A keyring or a security module's label can change in any system call. */
 static const char *fault_in(union cred *new)
 {
-	bool is_draft;
+	bool is_uncommitted;
 
 	if (!kd_is_genuine_cred(new))
 		return "commit_creds: not a sealed cred";
-	if ((new->owner & KD_DRAFT_FLAGS) == KD_DRAFT_LOOSE)
+	if ((new->owner & KD_UNCOMMITTED_FLAGS) == KD_UNCOMMITTED_LOOSE)
 		return "commit_creds: a module's cred";
-	is_draft = new->owner & KD_DRAFT_EARLY || kd_is_own_draft(new);
-	if (is_draft && is_meant_to_change_identity())
+	is_uncommitted = new->owner & KD_UNCOMMITTED_EARLY || kd_is_own_uncommitted(new);
+	if (is_uncommitted && is_meant_to_change_identity())
 		return NULL;
 	if (has_identity_of(new, kd_creds_of(current_task())->real_cred) &&
-	    (is_draft || kd_is_under_cred_caller()))
+	    (is_uncommitted || kd_is_under_cred_caller()))
 		return NULL;
-	return is_draft ? "commit_creds: not in a system call for that"
-			: "commit_creds: not the task's own draft";
+	return is_uncommitted ? "commit_creds: not in a system call for that"
+			      : "commit_creds: not the task's own draft";
 }
 
 /*
@@ -182,7 +182,7 @@ static bool is_doubtful(union cred *new)
 
 	if (!kd_is_genuine_cred(new) || READ_ONCE(*(kd_usage *)kd_usage_of(new)) <= 0)
 		return false;
-	if (new->owner & KD_DRAFT_LOOSE && kd_module_commits_creds(new->maker))
+	if (new->owner & KD_UNCOMMITTED_LOOSE && kd_module_commits_creds(new->maker))
 		return true;
 	caller = kd_calling_module(NULL);
 	return kd_module_commits_creds(caller ?: (ulong)old->maker);
@@ -196,7 +196,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 	struct kd_violation violation;
 	const char *fault;
 
-	if (row && kd_roll_refuses(row, false))
+	if (row && kd_shadow_refuses(row, false))
 		return true;
 	if (!(fault = fault_in(new)) || kd_is_trusted_code(NULL))
 		return false;
@@ -217,7 +217,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 }
 
 /* The task has been given its cred, which is no draft from now on. Interrupts off. */
-static void end_draft(const union task_struct *task)
+static void end_uncommitted(const union task_struct *task)
 {
 	union cred *cred = kd_creds_of(task)->real_cred;
 
@@ -235,14 +235,14 @@ int kd_hook_commit_creds(union cred *new)
 	bool is_refused = READ_ONCE(kd_creds_sealed) &&
 			  refuses(new, kd_row_of(task), (ulong)__builtin_return_address(0));
 
-	kd_stash_empty(kd_creds_of(task)->real_cred);
+	kd_ref_cache_empty(kd_creds_of(task)->real_cred);
 	irq_restore(flags);
 	if (!is_refused)
 		error = body_commit_creds(new);
 	flags = irq_save();
 	if (!is_refused && READ_ONCE(kd_creds_on)) {
-		kd_roll_record(task);
-		end_draft(task);
+		kd_shadow_record(task);
+		end_uncommitted(task);
 	}
 	irq_restore(flags);
 	kd_creds_close(previous);
@@ -264,7 +264,7 @@ static bool refuses_fork(void)
 {
 	ulong flags = irq_save();
 	struct kd_row *row = READ_ONCE(kd_creds_on) ? kd_row_of(current_task()) : NULL;
-	bool is_refused = row && kd_roll_refuses(row, true);
+	bool is_refused = row && kd_shadow_refuses(row, true);
 
 	irq_restore(flags);
 	return is_refused;
@@ -278,7 +278,7 @@ int kd_hook_copy_creds(union task_struct *task, ulong clone_flags)
 
 	if (!error && READ_ONCE(kd_creds_on)) {
 		kd_row_add(task);
-		end_draft(task);
+		end_uncommitted(task);
 	}
 	irq_restore(flags);
 	kd_creds_close(previous);
@@ -292,7 +292,7 @@ void kd_hook_exit_creds(union task_struct *task)
 	ulong flags = irq_save();
 
 	strike(task);
-	kd_stash_empty(kd_creds_of(task)->real_cred);
+	kd_ref_cache_empty(kd_creds_of(task)->real_cred);
 	irq_restore(flags);
 	body_exit_creds(task);
 	kd_creds_close(previous);

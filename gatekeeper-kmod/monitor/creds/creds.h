@@ -8,14 +8,14 @@
 #include "facts.h"
 
 /* A task's first place in the roll is its address shifted by this, under the mask. */
-#define KD_ROLL_SHIFT 8
+#define KD_SHADOW_SHIFT 8
 /* A stash of references is a cred's address plus their number, which is never 0. */
-#define KD_STASH_MOST 63
+#define KD_REF_CACHE_MOST 63
 /* Each has a cache line. Its offset is a product, shifted by the second, under a mask. */
-#define KD_STASH_SHIFT 6
-#define KD_STASH_MOST_BITS 16
-#define KD_STASH_HASH_SHIFT (32 - KD_STASH_MOST_BITS - KD_STASH_SHIFT)
-#define KD_STASH_FACTOR 0x61c88647
+#define KD_REF_CACHE_SHIFT 6
+#define KD_REF_CACHE_MOST_BITS 16
+#define KD_REF_CACHE_HASH_SHIFT (32 - KD_REF_CACHE_MOST_BITS - KD_REF_CACHE_SHIFT)
+#define KD_REF_CACHE_FACTOR 0x61c88647
 
 #ifndef __ASSEMBLER__
 #include "memory.h"
@@ -23,7 +23,7 @@
 #include "pks/rights.h"
 
 #define KD_COUNT_SITE_BITS 8
-#define KD_ROLL_TABLES 16
+#define KD_SHADOW_TABLES 16
 #define KD_CREDS_OWNER "credentials"
 
 union cred {
@@ -56,10 +56,10 @@ union cred {
 };
 
 /* A module has prepared it. Its task may write it from anywhere, and to commit it is doubtful. */
-#define KD_DRAFT_LOOSE 1UL
+#define KD_UNCOMMITTED_LOOSE 1UL
 /* It is from before apply, and may be a draft of any task. */
-#define KD_DRAFT_EARLY 2UL
-#define KD_DRAFT_FLAGS 3UL
+#define KD_UNCOMMITTED_EARLY 2UL
+#define KD_UNCOMMITTED_FLAGS 3UL
 
 static inline void *kd_usage_of(union cred *cred)
 {
@@ -131,18 +131,18 @@ struct kd_cred_cpu {
 };
 
 /* What only the monitor writes, at the price of the sealed key alone. */
-struct kd_vault {
+struct kd_sealed {
 	/* The roll. Each table is twice the size of the one before. */
-	struct kd_roll_table {
+	struct kd_shadow_table {
 		/* A row is free if it has no task. */
 		struct kd_row {
 			const union task_struct *task;
 			union cred *cred;
 		} *rows;
 		ulong mask;
-	} roll[KD_ROLL_TABLES];
-	u32 roll_tables;
-	bool roll_is_crowded;
+	} shadow[KD_SHADOW_TABLES];
+	u32 shadow_tables;
+	bool shadow_is_crowded;
 	/* While apply fills the roll, it and commit_creds() take the lock to write a row. */
 	bool is_enrolling, enrolment_locked;
 	/* The pool has been empty, and a cred has come from the kernel's cache instead. */
@@ -159,7 +159,7 @@ struct kd_vault {
 	ulong objects;
 };
 
-extern struct kd_vault *kd_vault;
+extern struct kd_sealed *kd_sealed;
 extern union kmem_cache *cred_jar;
 extern union cred init_cred;
 void kmem_cache_free(union kmem_cache *cache, void *object);
@@ -168,7 +168,7 @@ extern bool kd_creds_on, kd_creds_sealed;
 
 static inline struct kd_cred_cpu *kd_cred_cpu(u32 cpu)
 {
-	return kd_vault->cpus + cpu * kd_vault->cpu_bytes;
+	return kd_sealed->cpus + cpu * kd_sealed->cpu_bytes;
 }
 
 /* state.c. The first three need kd_lock. */
@@ -176,7 +176,7 @@ int kd_creds_start(void);
 void kd_creds_stop(void);
 void kd_creds_dissolve(void);
 void kd_creds_seal(void);
-long kd_creds_tend(void);
+long kd_creds_work(void);
 struct kd_held kd_creds_enter(void);
 u32 kd_creds_open(void);
 void kd_creds_close(u32 previous);
@@ -184,7 +184,7 @@ void kd_creds_close(u32 previous);
 /* pool.c */
 void kd_cred_pool_start(void);
 void kd_cred_pool_fill(void);
-long kd_cred_pool_tend(void);
+long kd_cred_pool_work(void);
 void kd_cred_pool_dissolve(void);
 ulong kd_cred_pool_spare(void);
 ulong kd_cred_pool_shrink(ulong most);
@@ -197,7 +197,7 @@ int kd_cred_slabs_take(u32 node, bool is_patient);
 ulong kd_cred_slabs_return(u32 node, struct kd_cred_list *creds);
 
 /* rcu.c */
-bool kd_cred_batches_start(struct kd_vault *vault);
+bool kd_cred_batches_start(struct kd_sealed *sealed);
 void kd_cred_batches_dissolve(void);
 
 /* adopt.c */
@@ -217,14 +217,14 @@ union cred *kd_cred_at(ulong address);
 void kd_creds_enrol_tasks(void);
 
 /* shadow.c */
-bool kd_roll_start(void);
-void kd_roll_stop(void);
-void kd_roll_dissolve(void);
-void kd_roll_tend(void);
+bool kd_shadow_start(void);
+void kd_shadow_stop(void);
+void kd_shadow_dissolve(void);
+void kd_shadow_work(void);
 struct kd_row *kd_row_of(const union task_struct *task);
 void kd_row_add(const union task_struct *task);
-void kd_roll_record(const union task_struct *task);
-bool kd_roll_refuses(struct kd_row *row, bool may_override);
+void kd_shadow_record(const union task_struct *task);
+bool kd_shadow_refuses(struct kd_row *row, bool may_override);
 
 /* modules.c */
 ulong kd_calling_module(struct pt_regs *regs);
@@ -232,17 +232,17 @@ bool kd_module_commits_creds(ulong code);
 bool kd_module_prepares_creds(ulong code);
 
 /* ref_cache.c */
-void kd_stashes_start(void);
-void kd_stashes_dissolve(void);
-bool kd_is_stashed(union cred *cred);
-void kd_stash_fill(union cred *cred);
-void kd_stash_empty(union cred *cred);
-void kd_stashes_empty(void);
-long kd_stashes_tend(void);
+void kd_ref_caches_start(void);
+void kd_ref_caches_dissolve(void);
+bool kd_is_ref_cached(union cred *cred);
+void kd_ref_cache_fill(union cred *cred);
+void kd_ref_cache_empty(union cred *cred);
+void kd_ref_caches_empty(void);
+long kd_ref_caches_work(void);
 
 /* rewrite.c */
 void kd_count_site_note(ulong address);
-long kd_count_sites_mend(void);
+long kd_count_sites_rewrite(void);
 
 /* writes.c */
 struct kd_violation;
@@ -253,7 +253,7 @@ enum kd_cred_verdict {
 	KD_CRED_DONE,
 };
 ulong kd_token_of(const union task_struct *task);
-bool kd_is_own_draft(const union cred *cred);
+bool kd_is_own_uncommitted(const union cred *cred);
 bool kd_is_cred_caller(ulong address);
 bool kd_is_under_cred_caller(void);
 enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word);

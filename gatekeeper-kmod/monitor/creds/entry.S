@@ -44,19 +44,19 @@ global_function \name
 	/* A compartment cannot write the stashes. */
 	testb	$2 << (2 * KD_KEY_CORE), WORD
 	jnz	1f
-	imul	$KD_STASH_FACTOR, %esi, %ecx
-	shr	$KD_STASH_HASH_SHIFT, %ecx
-	and	kd_stash_mask(%rip), %ecx
-	add	kd_stashes(%rip), %rcx
+	imul	$KD_REF_CACHE_FACTOR, %esi, %ecx
+	shr	$KD_REF_CACHE_HASH_SHIFT, %ecx
+	and	kd_ref_cache_mask(%rip), %ecx
+	add	kd_ref_caches(%rip), %rcx
 	mov	(%rcx), %rax
 2:	lea	-\least(%rax), %rdx
 	sub	%rsi, %rdx
-	cmp	$KD_STASH_MOST - 1, %rdx
+	cmp	$KD_REF_CACHE_MOST - 1, %rdx
 	jae	1f
 	lea	\step(%rax), %rdx
 	lock cmpxchg %rdx, (%rcx)
 	jne	2b
-	and	$KD_STASH_MOST, %edx
+	and	$KD_REF_CACHE_MOST, %edx
 	pop	%rdx
 	pop	%rcx
 	pop	%rax
@@ -85,12 +85,12 @@ global_function kd_cred_clear_and_get
 end kd_cred_clear_and_get
 
 /* The entry code has saved the program's registers, and interrupts are off. */
-.macro compare_with_roll handler
+.macro compare_with_shadow handler
 	mov	%gs:KD_CURRENT_TASK_PLACE(%rip), %rax
 	mov	%rax, %rcx
-	shr	$KD_ROLL_SHIFT, %rcx
-	and	kd_roll_mask(%rip), %rcx
-	add	kd_roll(%rip), %rcx
+	shr	$KD_SHADOW_SHIFT, %rcx
+	and	kd_shadow_mask(%rip), %rcx
+	add	kd_shadow(%rip), %rcx
 	cmp	(%rcx), %rax
 	jne	1f
 	mov	8(%rcx), %rcx
@@ -107,13 +107,13 @@ end kd_cred_clear_and_get
 
 /* These take the call's number from the saved registers. */
 .macro system_call_32 handler
-	compare_with_roll "\handler"
+	compare_with_shadow "\handler"
 	jmp	\handler
 .endm
 
 /* This one is given it, before or after the address of those. */
 .macro system_call handler
-	compare_with_roll "\handler"
+	compare_with_shadow "\handler"
 	test	%al, %al
 	jz	\handler
 	lea	8(%rsp), %rax

@@ -98,14 +98,14 @@ static void take_from_node(struct kd_cred_node *node, struct kd_cred_list *creds
 void kd_cred_pool_add(u32 node, struct kd_cred_list *creds)
 {
 	while (creds->first)
-		give_to_node(&kd_vault->nodes[node], creds);
+		give_to_node(&kd_sealed->nodes[node], creds);
 }
 
 /* Keep an object until a revert. Needs the key. */
 void kd_cred_retire(union cred *cred)
 {
-	cred->next = READ_ONCE(kd_vault->retired);
-	while (!__atomic_compare_exchange_n(&kd_vault->retired, &cred->next, cred, false,
+	cred->next = READ_ONCE(kd_sealed->retired);
+	while (!__atomic_compare_exchange_n(&kd_sealed->retired, &cred->next, cred, false,
 					    __ATOMIC_RELEASE, __ATOMIC_RELAXED))
 		;
 }
@@ -117,7 +117,7 @@ static __attribute__((noinline)) void refill(struct kd_cred_list *cache, struct 
 	take_from_node(source, cache, spares_of(source) / 2 + 1);
 	if (spares_of(source) < RESERVE && !READ_ONCE(home->needs_refill)) {
 		WRITE_ONCE(home->needs_refill, true);
-		kd_keeper_wake();
+		kd_refill_wake();
 	}
 }
 
@@ -130,12 +130,12 @@ static union cred *take(void)
 
 	kd_spin_lock(&cpu->locked);
 	if (!cpu->spare[node].first) {
-		struct kd_cred_node *home = &kd_vault->nodes[node];
+		struct kd_cred_node *home = &kd_sealed->nodes[node];
 
 		if (!spares_of(home))
 			node = READ_ONCE(home->source);
 		if (!cpu->spare[node].first)
-			refill(&cpu->spare[node], home, &kd_vault->nodes[node]);
+			refill(&cpu->spare[node], home, &kd_sealed->nodes[node]);
 	}
 	if ((cred = kd_cred_pop(&cpu->spare[node])))
 		cred->link = (struct list_head){};
@@ -159,9 +159,9 @@ static bool grow(u32 node, bool is_patient)
 	int source = kd_cred_slabs_take(node, is_patient);
 
 	if (source != NO_NODE)
-		WRITE_ONCE(kd_vault->nodes[node].source, source);
+		WRITE_ONCE(kd_sealed->nodes[node].source, source);
 	if (source != NO_NODE && source != (int)node)
-		kd_keeper_wake();
+		kd_refill_wake();
 	kd_creds_close(previous);
 	return source != NO_NODE;
 }
@@ -194,7 +194,7 @@ static __attribute__((noinline)) union cred *take_slowly(u32 gfp)
 	cred = kmem_cache_alloc(cred_jar, gfp);
 	held = kd_creds_enter();
 	if (READ_ONCE(kd_creds_on))
-		WRITE_ONCE(kd_vault->has_unkeyed, true);
+		WRITE_ONCE(kd_sealed->has_unkeyed, true);
 	kd_leave(held);
 	return cred;
 }
@@ -209,7 +209,7 @@ void *kd_hook_new_cred(union kmem_cache *cache, u32 gfp)
 bool kd_is_genuine_cred(const union cred *cred)
 {
 	return kd_cred_at((ulong)cred) == cred ||
-	       (READ_ONCE(kd_vault->has_unkeyed) && in_direct_map((ulong)cred) &&
+	       (READ_ONCE(kd_sealed->has_unkeyed) && in_direct_map((ulong)cred) &&
 		kd_entry_at((ulong)cred) &&
 		head_page(page_at((ulong)cred))->slab_cache == cred_jar);
 }
@@ -222,9 +222,9 @@ static void give(union cred *cred)
 
 	kd_spin_lock(&cpu->locked);
 	if (cpu->spare[node].count == 2 * BATCH) {
-		give_to_node(&kd_vault->nodes[node], &cpu->spare[node]);
-		if (!READ_ONCE(is_timed) && has_surplus(&kd_vault->nodes[node]))
-			kd_keeper_wake();
+		give_to_node(&kd_sealed->nodes[node], &cpu->spare[node]);
+		if (!READ_ONCE(is_timed) && has_surplus(&kd_sealed->nodes[node]))
+			kd_refill_wake();
 	}
 	kd_cred_push(&cpu->spare[node], cred);
 	store_release(cpu->locked, false);
@@ -268,7 +268,7 @@ static void empty_caches(u32 node)
 /* Give back what can be of so many unused creds. Needs the key. */
 static void trim(u32 number, ulong count)
 {
-	struct kd_cred_node *node = &kd_vault->nodes[number];
+	struct kd_cred_node *node = &kd_sealed->nodes[number];
 	struct kd_cred_list creds = {};
 
 	for (; creds.count < count && spares_of(node) > RESERVE; kd_yield())
@@ -279,12 +279,12 @@ static void trim(u32 number, ulong count)
 /* Its CPUs take another node's creds, though it may have memory free again. */
 static bool is_borrowing(u32 node)
 {
-	return READ_ONCE(kd_vault->nodes[node].source) != node && has_memory(node);
+	return READ_ONCE(kd_sealed->nodes[node].source) != node && has_memory(node);
 }
 
-static void tend_node(u32 number, bool is_due, bool must_shrink)
+static void refill_node(u32 number, bool is_due, bool must_shrink)
 {
-	struct kd_cred_node *node = &kd_vault->nodes[number];
+	struct kd_cred_node *node = &kd_sealed->nodes[number];
 	u32 previous = kd_creds_open();
 
 	if (must_shrink) {
@@ -298,22 +298,22 @@ static void tend_node(u32 number, bool is_due, bool must_shrink)
 	if (is_due && is_borrowing(number))
 		WRITE_ONCE(node->source, number);
 	if (__atomic_exchange_n(&node->needs_refill, false, __ATOMIC_SEQ_CST) &&
-	    spares_of(&kd_vault->nodes[READ_ONCE(node->source)]) < RESERVE)
+	    spares_of(&kd_sealed->nodes[READ_ONCE(node->source)]) < RESERVE)
 		grow(number, true);
 	kd_creds_close(previous);
 }
 
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
-long kd_cred_pool_tend(void)
+long kd_cred_pool_work(void)
 {
 	static struct kd_timer timer __core_writes;
 	bool must_shrink = __atomic_exchange_n(&is_pressed, false, __ATOMIC_SEQ_CST);
 	bool is_due = kd_timer_ends(&timer);
 
 	for (u32 node = 0; node < nr_node_ids; node++) {
-		if (is_due || must_shrink || READ_ONCE(kd_vault->nodes[node].needs_refill))
-			tend_node(node, is_due, must_shrink);
-		if (!timer.due && (has_surplus(&kd_vault->nodes[node]) || is_borrowing(node)))
+		if (is_due || must_shrink || READ_ONCE(kd_sealed->nodes[node].needs_refill))
+			refill_node(node, is_due, must_shrink);
+		if (!timer.due && (has_surplus(&kd_sealed->nodes[node]) || is_borrowing(node)))
 			kd_timer_start(&timer, IDLE_MILLISECONDS);
 	}
 	WRITE_ONCE(is_timed, timer.due != 0);
@@ -326,7 +326,7 @@ ulong kd_cred_pool_spare(void)
 	ulong flags = irq_save(), count = 0;
 
 	for (u32 number = 0; READ_ONCE(kd_creds_on) && number < nr_node_ids; number++) {
-		const struct kd_cred_node *node = &kd_vault->nodes[number];
+		const struct kd_cred_node *node = &kd_sealed->nodes[number];
 		ulong spares = spares_of(node), kept = RESERVE + READ_ONCE(node->stuck);
 
 		count += spares > kept ? spares - kept : 0;
@@ -339,7 +339,7 @@ ulong kd_cred_pool_spare(void)
 ulong kd_cred_pool_shrink(ulong most __unused)
 {
 	if (kd_cred_pool_spare() && !__atomic_exchange_n(&is_pressed, true, __ATOMIC_SEQ_CST))
-		kd_keeper_wake();
+		kd_refill_wake();
 	return 0;
 }
 
@@ -374,7 +374,7 @@ void kd_cred_pool_dissolve(void)
 	kick_all_cpus_sync();
 	for (u32 node = 0; node < nr_node_ids; node++) {
 		empty_caches(node);
-		free_all(kd_vault->nodes[node].spare.first);
+		free_all(kd_sealed->nodes[node].spare.first);
 	}
-	free_all(kd_vault->retired);
+	free_all(kd_sealed->retired);
 }

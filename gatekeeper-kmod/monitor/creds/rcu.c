@@ -19,12 +19,12 @@ void *kmemdup(const void *from, ulong size, u32 gfp);
 void call_rcu(void *head, void (*function)(void *head));
 void put_cred_rcu(void *head);
 
-bool kd_cred_batches_start(struct kd_vault *vault)
+bool kd_cred_batches_start(struct kd_sealed *sealed)
 {
-	if (!(vault->own_batches = vzalloc(nr_cpu_ids * sizeof(struct kd_cred_batch))))
+	if (!(sealed->own_batches = vzalloc(nr_cpu_ids * sizeof(struct kd_cred_batch))))
 		return false;
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
-		vault->own_batches[cpu].cpu = cpu;
+		sealed->own_batches[cpu].cpu = cpu;
 	return true;
 }
 
@@ -41,7 +41,7 @@ static bool finish(struct kd_cred_batch *batch)
 {
 	u32 number = batch->cpu % nr_cpu_ids;
 	struct kd_cred_cpu *cpu = kd_cred_cpu(number);
-	bool is_own = batch == &kd_vault->own_batches[number], is_filled = false;
+	bool is_own = batch == &kd_sealed->own_batches[number], is_filled = false;
 	ulong flags;
 
 	if (!is_own)
@@ -76,7 +76,7 @@ static __attribute__((noinline)) void queue_from_heap(u32 number)
 	struct kd_cred_cpu *cpu = kd_cred_cpu(number);
 	u32 previous = kd_creds_open();
 	struct kd_cred_batch *batch =
-		kmemdup(&kd_vault->own_batches[number], sizeof(*batch), GFP__NOWARN);
+		kmemdup(&kd_sealed->own_batches[number], sizeof(*batch), GFP__NOWARN);
 	ulong flags = irq_save();
 
 	kd_spin_lock(&cpu->locked);
@@ -114,7 +114,7 @@ void kd_hook_retire_cred(char *head, void (*function)(void *head))
 	kd_spin_lock(&cpu->locked);
 	kd_cred_push(&cpu->dying, (void *)head - OFFSET__cred__rcu);
 	if (!cpu->own_batch_is_queued)
-		cpu->own_batch_is_queued = take_dying(cpu, own = &kd_vault->own_batches[number]);
+		cpu->own_batch_is_queued = take_dying(cpu, own = &kd_sealed->own_batches[number]);
 	else if ((is_full = cpu->dying.count >= BATCH && may_allocate(held.flags)))
 		cpu->batches++;
 	store_release(cpu->locked, false);
@@ -135,5 +135,5 @@ void kd_cred_batches_dissolve(void)
 		while (load_acquire(kd_cred_cpu(cpu)->own_batch_is_queued) ||
 		       load_acquire(kd_cred_cpu(cpu)->batches))
 			msleep(10);
-	vfree(kd_vault->own_batches);
+	vfree(kd_sealed->own_batches);
 }

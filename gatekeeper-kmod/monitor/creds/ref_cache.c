@@ -12,43 +12,45 @@
 /* How long a stash can keep a cred from being freed. */
 #define MILLISECONDS 1000
 
-#define FEWEST_STASHES 512UL
-#define STASHES_PER_CPU 64
+#define FEWEST_REF_CACHES 512UL
+#define REF_CACHES_PER_CPU 64
 
-struct kd_stash {
+struct kd_ref_cache {
 	ulong word;
-} __attribute__((aligned(1 << KD_STASH_SHIFT)));
+} __attribute__((aligned(1 << KD_REF_CACHE_SHIFT)));
 
-static struct kd_stash few_stashes[FEWEST_STASHES] __core_writes;
+static struct kd_ref_cache few_ref_caches[FEWEST_REF_CACHES] __core_writes;
 /* entry.S reads the mask first, and may be preempted before it reads the table. */
-struct kd_stash *kd_stashes = few_stashes;
-u32 kd_stash_mask = sizeof(few_stashes) - sizeof(struct kd_stash);
+struct kd_ref_cache *kd_ref_caches = few_ref_caches;
+u32 kd_ref_cache_mask = sizeof(few_ref_caches) - sizeof(struct kd_ref_cache);
 
 extern u32 __num_online_cpus;
 void __put_cred(union cred *cred);
 
 static bool any_in_use __core_writes;
 
-static ulong *stash_of(const union cred *cred)
+static ulong *ref_cache_of(const union cred *cred)
 {
 	u32 usage = (ulong)cred + OFFSET__cred__usage;
-	u32 offset = usage * KD_STASH_FACTOR >> KD_STASH_HASH_SHIFT & load_acquire(kd_stash_mask);
+	u32 offset = usage * KD_REF_CACHE_FACTOR >> KD_REF_CACHE_HASH_SHIFT &
+		     load_acquire(kd_ref_cache_mask);
 
-	return (void *)READ_ONCE(kd_stashes) + offset;
+	return (void *)READ_ONCE(kd_ref_caches) + offset;
 }
 
 /* More CPUs run more tasks at once, whose creds should seldom meet. Every stash is still empty. */
-void kd_stashes_start(void)
+void kd_ref_caches_start(void)
 {
-	ulong count = FEWEST_STASHES;
-	struct kd_stash *table;
+	ulong count = FEWEST_REF_CACHES;
+	struct kd_ref_cache *table;
 
-	while (count < 1UL << KD_STASH_MOST_BITS && count < STASHES_PER_CPU * __num_online_cpus)
+	while (count < 1UL << KD_REF_CACHE_MOST_BITS &&
+	       count < REF_CACHES_PER_CPU * __num_online_cpus)
 		count *= 2;
-	if (count == FEWEST_STASHES || !(table = kd_core_memory(count * sizeof(*table))))
+	if (count == FEWEST_REF_CACHES || !(table = kd_core_memory(count * sizeof(*table))))
 		return;
-	kd_set(kd_stashes, table);
-	kd_set(kd_stash_mask, (count - 1) * sizeof(*table));
+	kd_set(kd_ref_caches, table);
+	kd_set(kd_ref_cache_mask, (count - 1) * sizeof(*table));
 }
 
 static void await_readers(void)
@@ -59,92 +61,93 @@ static void await_readers(void)
 }
 
 /* Every stash is empty again, and no page has a key. */
-void kd_stashes_dissolve(void)
+void kd_ref_caches_dissolve(void)
 {
-	struct kd_stash *table = kd_stashes;
+	struct kd_ref_cache *table = kd_ref_caches;
 
-	if (table == few_stashes)
+	if (table == few_ref_caches)
 		return;
-	WRITE_ONCE(kd_stash_mask, sizeof(few_stashes) - sizeof(*table));
+	WRITE_ONCE(kd_ref_cache_mask, sizeof(few_ref_caches) - sizeof(*table));
 	await_readers();
-	WRITE_ONCE(kd_stashes, few_stashes);
+	WRITE_ONCE(kd_ref_caches, few_ref_caches);
 	await_readers();
 	vfree(table);
 }
 
 static bool is_of(ulong word, union cred *cred)
 {
-	return word && (word & ~KD_STASH_MOST) == (ulong)kd_usage_of(cred);
+	return word && (word & ~KD_REF_CACHE_MOST) == (ulong)kd_usage_of(cred);
 }
 
-bool kd_is_stashed(union cred *cred)
+bool kd_is_ref_cached(union cred *cred)
 {
-	return is_of(READ_ONCE(*stash_of(cred)), cred);
+	return is_of(READ_ONCE(*ref_cache_of(cred)), cred);
 }
 
 /* Interrupts off, with the key open. The caller has a reference, so the count never gets to 0. */
-void kd_stash_fill(union cred *cred)
+void kd_ref_cache_fill(union cred *cred)
 {
-	ulong *stash = stash_of(cred), old = READ_ONCE(*stash);
+	ulong *ref_cache = ref_cache_of(cred), old = READ_ONCE(*ref_cache);
 	kd_usage *usage = kd_usage_of(cred);
 
 	/* One with this flag lives for a single system call. */
-	if ((ulong)usage & KD_STASH_MOST || cred->non_rcu || (old && !is_of(old, cred)))
+	if ((ulong)usage & KD_REF_CACHE_MOST || cred->non_rcu || (old && !is_of(old, cred)))
 		return;
 	atomic_add(*usage, BATCH);
-	if (__atomic_compare_exchange_n(stash, &old, (ulong)usage | BATCH, false, __ATOMIC_SEQ_CST,
-					__ATOMIC_RELAXED))
-		atomic_add(*usage, -(old & KD_STASH_MOST));
+	if (__atomic_compare_exchange_n(ref_cache, &old, (ulong)usage | BATCH, false,
+					__ATOMIC_SEQ_CST, __ATOMIC_RELAXED))
+		atomic_add(*usage, -(old & KD_REF_CACHE_MOST));
 	else
 		atomic_add(*usage, -BATCH);
 	if (!READ_ONCE(any_in_use)) {
 		WRITE_ONCE(any_in_use, true);
-		kd_keeper_wake();
+		kd_refill_wake();
 	}
 }
 
 /* The core can write a stash, so what it holds is not taken on trust. */
 static void release(ulong word)
 {
-	union cred *cred = (void *)(word & ~KD_STASH_MOST) - OFFSET__cred__usage;
+	union cred *cred = (void *)(word & ~KD_REF_CACHE_MOST) - OFFSET__cred__usage;
 	struct kd_held held;
 	bool is_last;
 
 	if (!word || kd_cred_at((ulong)cred) != cred)
 		return;
 	held = kd_creds_enter();
-	is_last = !atomic_add(*(kd_usage *)kd_usage_of(cred), -(word & KD_STASH_MOST));
+	is_last = !atomic_add(*(kd_usage *)kd_usage_of(cred), -(word & KD_REF_CACHE_MOST));
 	kd_leave(held);
 	if (is_last)
 		__put_cred(cred);
 }
 
 /* A task is about to give this one up. */
-void kd_stash_empty(union cred *cred)
+void kd_ref_cache_empty(union cred *cred)
 {
-	ulong *stash = stash_of(cred), old = READ_ONCE(*stash);
+	ulong *ref_cache = ref_cache_of(cred), old = READ_ONCE(*ref_cache);
 
 	while (is_of(old, cred))
-		if (__atomic_compare_exchange_n(stash, &old, 0, false, __ATOMIC_SEQ_CST,
+		if (__atomic_compare_exchange_n(ref_cache, &old, 0, false, __ATOMIC_SEQ_CST,
 						__ATOMIC_RELAXED))
 			return release(old);
 }
 
-void kd_stashes_empty(void)
+void kd_ref_caches_empty(void)
 {
 	__atomic_store_n(&any_in_use, false, __ATOMIC_SEQ_CST);
-	kd_for_each(stash, kd_stashes, kd_stashes + (kd_stash_mask >> KD_STASH_SHIFT) + 1)
-		if (READ_ONCE(stash->word))
-			release(__atomic_exchange_n(&stash->word, 0, __ATOMIC_SEQ_CST));
+	kd_for_each(ref_cache, kd_ref_caches,
+		    kd_ref_caches + (kd_ref_cache_mask >> KD_REF_CACHE_SHIFT) + 1)
+		if (READ_ONCE(ref_cache->word))
+			release(__atomic_exchange_n(&ref_cache->word, 0, __ATOMIC_SEQ_CST));
 }
 
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
-long kd_stashes_tend(void)
+long kd_ref_caches_work(void)
 {
 	static struct kd_timer timer __core_writes;
 
 	if (kd_timer_ends(&timer))
-		kd_stashes_empty();
+		kd_ref_caches_empty();
 	if (!timer.due && READ_ONCE(any_in_use))
 		kd_timer_start(&timer, MILLISECONDS);
 	return kd_timer_left(&timer);

@@ -66,12 +66,12 @@ struct detour {
 /* In the fault handler, with the key open. */
 void kd_count_site_note(ulong address)
 {
-	ulong *noted = &kd_vault->count_sites[hash_address(address, KD_COUNT_SITE_BITS)];
+	ulong *noted = &kd_sealed->count_sites[hash_address(address, KD_COUNT_SITE_BITS)];
 
 	if (!in_module_area(address) || (READ_ONCE(*noted) | FRESH) == address)
 		return;
 	WRITE_ONCE(*noted, address);
-	kd_mender_wake();
+	kd_patch_thread_wake();
 }
 
 static long number_at(const u8 *bytes, u32 size)
@@ -240,7 +240,7 @@ static void mend(u8 *site)
 	    kd_is_probed(site, detour.back - site) || kd_patches_within(site, detour.back, 0, 0) ||
 	    kd_attached_within((ulong)site, (ulong)detour.back))
 		return;
-	kd_patch_init(&patch, site, detour.size, KD_PATCH_MEND);
+	kd_patch_init(&patch, site, detour.size, KD_PATCH_REWRITE);
 	memset(patch.new, OP_INT3, patch.size);
 	*patch.new = OP_JMP;
 	while ((patch.slot = kd_slot_next(patch.slot)))
@@ -268,7 +268,7 @@ static void begin_round(void)
 	if (kd_slots_used >= MOST_SLOTS)
 		kd_patches_collect();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
-		if ((tried[i] = READ_ONCE(kd_vault->count_sites[i])) & FRESH)
+		if ((tried[i] = READ_ONCE(kd_sealed->count_sites[i])) & FRESH)
 			mend((u8 *)tried[i]);
 	has_traps = kd_patches_write_traps();
 }
@@ -281,7 +281,7 @@ static void end_round(void)
 	kd_pages_unlock();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
 		if (tried[i] & FRESH)
-			settle(&kd_vault->count_sites[i], tried[i]);
+			settle(&kd_sealed->count_sites[i], tried[i]);
 }
 
 /* In the kernel's handler of int3. */
@@ -299,14 +299,15 @@ static int follow_trap(union notifier_block *block __unused, ulong event, void *
 
 static bool is_any_fresh(void)
 {
-	kd_for_each(noted, kd_vault->count_sites, kd_vault->count_sites + (1 << KD_COUNT_SITE_BITS))
+	kd_for_each(noted, kd_sealed->count_sites,
+		    kd_sealed->count_sites + (1 << KD_COUNT_SITE_BITS))
 		if (READ_ONCE(*noted) & FRESH)
 			return true;
 	return false;
 }
 
 /* In the mender. No CPU is stopped, and no lock is held while tasks leave the old instructions. */
-long kd_count_sites_mend(void)
+long kd_count_sites_rewrite(void)
 {
 	static union notifier_block notifier __core_writes;
 
@@ -315,10 +316,10 @@ long kd_count_sites_mend(void)
 	notifier.notifier_call = follow_trap;
 	notifier.priority = __INT_MAX__;
 	register_die_notifier(&notifier);
-	kd_mend_with(begin_round);
+	kd_rewrite_with(begin_round);
 	if (has_traps)
 		synchronize_rcu_tasks();
-	kd_mend_with(end_round);
+	kd_rewrite_with(end_round);
 	unregister_die_notifier(&notifier);
 	return 0;
 }

@@ -27,28 +27,28 @@ void ct_irq_exit(void);
 
 /* entry.S reads these, with interrupts off. No task is in the first row for a start. */
 static const struct kd_row nobody;
-const struct kd_row *kd_roll = &nobody;
-ulong kd_roll_mask;
+const struct kd_row *kd_shadow = &nobody;
+ulong kd_shadow_mask;
 
 /* Sleeps. A table that could not be keyed is not used, and is keyed at the next attempt. */
 static bool add_table(ulong bytes)
 {
-	struct kd_roll_table *table = &kd_vault->roll[kd_vault->roll_tables];
+	struct kd_shadow_table *table = &kd_sealed->shadow[kd_sealed->shadow_tables];
 	u32 previous = kd_creds_open();
 	bool is_added = (table->rows = table->rows ?: vzalloc(bytes)) &&
 			kd_retag((ulong)table->rows, bytes, KD_KEY_SEALED);
 
 	if (is_added) {
 		table->mask = bytes - sizeof(struct kd_row);
-		store_release(kd_vault->roll_tables, kd_vault->roll_tables + 1);
+		store_release(kd_sealed->shadow_tables, kd_sealed->shadow_tables + 1);
 	}
-	WRITE_ONCE(kd_vault->roll_is_crowded, false);
+	WRITE_ONCE(kd_sealed->shadow_is_crowded, false);
 	kd_creds_close(previous);
 	return is_added;
 }
 
 /* A system call is quickest for a task in the first table, so that has room for all as a rule. */
-bool kd_roll_start(void)
+bool kd_shadow_start(void)
 {
 	ulong rows = LEAST_ROWS;
 
@@ -56,46 +56,46 @@ bool kd_roll_start(void)
 		rows *= 2;
 	if (!add_table(rows * sizeof(struct kd_row)))
 		return false;
-	kd_set(kd_roll, kd_vault->roll->rows);
+	kd_set(kd_shadow, kd_sealed->shadow->rows);
 	kick_all_cpus_sync();
-	kd_set(kd_roll_mask, kd_vault->roll->mask);
+	kd_set(kd_shadow_mask, kd_sealed->shadow->mask);
 	return true;
 }
 
 /* In the keeper. */
-void kd_roll_tend(void)
+void kd_shadow_work(void)
 {
-	u32 count = kd_vault->roll_tables;
+	u32 count = kd_sealed->shadow_tables;
 
-	if (READ_ONCE(kd_vault->roll_is_crowded) && count < KD_ROLL_TABLES)
-		add_table(2 * (kd_vault->roll[count - 1].mask + sizeof(struct kd_row)));
+	if (READ_ONCE(kd_sealed->shadow_is_crowded) && count < KD_SHADOW_TABLES)
+		add_table(2 * (kd_sealed->shadow[count - 1].mask + sizeof(struct kd_row)));
 }
 
-void kd_roll_stop(void)
+void kd_shadow_stop(void)
 {
-	kd_set(kd_roll_mask, 0);
+	kd_set(kd_shadow_mask, 0);
 	kick_all_cpus_sync();
-	kd_set(kd_roll, &nobody);
+	kd_set(kd_shadow, &nobody);
 	kick_all_cpus_sync();
 }
 
-void kd_roll_dissolve(void)
+void kd_shadow_dissolve(void)
 {
-	kd_for_each(table, kd_vault->roll, kd_vault->roll + KD_ROLL_TABLES)
+	kd_for_each(table, kd_sealed->shadow, kd_sealed->shadow + KD_SHADOW_TABLES)
 		vfree(table->rows);
 }
 
 static struct kd_row *probe(const union task_struct *task, ulong attempt)
 {
-	const struct kd_roll_table *table = &kd_vault->roll[attempt / PROBES];
-	ulong offset = ((ulong)task >> KD_ROLL_SHIFT) + attempt * STRIDE * sizeof(struct kd_row);
+	const struct kd_shadow_table *table = &kd_sealed->shadow[attempt / PROBES];
+	ulong offset = ((ulong)task >> KD_SHADOW_SHIFT) + attempt * STRIDE * sizeof(struct kd_row);
 
 	return (void *)table->rows + (offset & table->mask);
 }
 
 static ulong all_probes(void)
 {
-	return load_acquire(kd_vault->roll_tables) * PROBES;
+	return load_acquire(kd_sealed->shadow_tables) * PROBES;
 }
 
 /* A task's row, or NULL. Interrupts off. */
@@ -126,34 +126,34 @@ void kd_row_add(const union task_struct *task)
 			break;
 		}
 	}
-	if (attempt >= end - PROBES / 2 && !READ_ONCE(kd_vault->roll_is_crowded)) {
-		WRITE_ONCE(kd_vault->roll_is_crowded, true);
-		kd_keeper_wake();
+	if (attempt >= end - PROBES / 2 && !READ_ONCE(kd_sealed->shadow_is_crowded)) {
+		WRITE_ONCE(kd_sealed->shadow_is_crowded, true);
+		kd_refill_wake();
 	}
 }
 
 /* Note the cred that a task has. Called by the task or by apply, with interrupts off and the key.
  */
-void kd_roll_record(const union task_struct *task)
+void kd_shadow_record(const union task_struct *task)
 {
-	bool is_contested = READ_ONCE(kd_vault->is_enrolling);
+	bool is_contested = READ_ONCE(kd_sealed->is_enrolling);
 	struct kd_row *row;
 
 	if (is_contested)
-		kd_spin_lock(&kd_vault->enrolment_locked);
+		kd_spin_lock(&kd_sealed->enrolment_locked);
 	if ((row = kd_row_of(task)))
 		row->cred = READ_ONCE(kd_creds_of(task)->real_cred);
 	else
 		kd_row_add(task);
 	if (is_contested)
-		store_release(kd_vault->enrolment_locked, false);
+		store_release(kd_sealed->enrolment_locked, false);
 }
 
 /*
  * Interrupts off. If this task's pointers are not as its row says, report that and put them right.
  * Inside a system call, `cred` may be another for a good reason.
  */
-bool kd_roll_refuses(struct kd_row *row, bool may_override)
+bool kd_shadow_refuses(struct kd_row *row, bool may_override)
 {
 	union task_creds *task = kd_creds_of(current_task());
 	const struct kd_rules *rules = load_acquire(kd_rules);
@@ -207,7 +207,7 @@ bool kd_system_call_is_refused(void)
 	if (kd_creds_of(task)->cred == row->cred && kd_creds_of(task)->real_cred == row->cred)
 		return false;
 	ct_irq_enter();
-	is_refused = kd_roll_refuses(row, false);
+	is_refused = kd_shadow_refuses(row, false);
 	ct_irq_exit();
 	if (is_refused) {
 		kd_user_regs()->orig_ax = -1;

@@ -88,7 +88,7 @@ static int keep(struct slab_part *part)
 	u32 node = kd_page_node(page_at(part->start));
 
 	if (kd_retag(part->start, part->size, KD_KEY_SEALED)) {
-		atomic_add(kd_vault->objects, part->creds.count);
+		atomic_add(kd_sealed->objects, part->creds.count);
 		kd_cred_pool_add(node, &part->creds);
 		return node;
 	}
@@ -156,7 +156,7 @@ ulong kd_cred_slabs_return(u32 node, struct kd_cred_list *creds)
 			left += part.creds.count;
 			kd_cred_pool_add(node, &part.creds);
 		} else if (kd_retag(part.start, part.size, KD_KEY_HEAP)) {
-			atomic_add(kd_vault->objects, -part.creds.count);
+			atomic_add(kd_sealed->objects, -part.creds.count);
 			give_back(&part.creds);
 		}
 	return left;

@@ -8,9 +8,9 @@
 #include "events/ring.h"
 #include "creds/creds.h"
 
-#define STRAY_ROUNDS 10
+#define AWAIT_ROUNDS 10
 
-struct kd_vault *kd_vault;
+struct kd_sealed *kd_sealed;
 bool kd_creds_on, kd_creds_sealed;
 /* How often the pool has come on. */
 static ulong starts;
@@ -41,25 +41,25 @@ void kd_creds_close(u32 previous)
 	kofferdam_close(previous);
 }
 
-static bool make_vault(void)
+static bool make_sealed_state(void)
 {
 	const ulong line = sizeof(struct kd_cred_node);
 	ulong cpu_bytes = sizeof(struct kd_cred_cpu) + nr_node_ids * sizeof(struct kd_cred_list);
 	ulong bytes;
-	struct kd_vault *vault;
+	struct kd_sealed *sealed;
 
-	_Static_assert(sizeof(*vault) <= PAGE_SIZE, "the vault has outgrown its page");
+	_Static_assert(sizeof(*sealed) <= PAGE_SIZE, "the vault has outgrown its page");
 	cpu_bytes = (cpu_bytes + line - 1) / line * line;
 	bytes = PAGE_SIZE + nr_node_ids * line + nr_cpu_ids * cpu_bytes;
-	if (!(vault = vzalloc(bytes)))
+	if (!(sealed = vzalloc(bytes)))
 		return false;
-	vault->nodes = (void *)vault + PAGE_SIZE;
-	vault->cpus = vault->nodes + nr_node_ids;
-	vault->cpu_bytes = cpu_bytes;
+	sealed->nodes = (void *)sealed + PAGE_SIZE;
+	sealed->cpus = sealed->nodes + nr_node_ids;
+	sealed->cpu_bytes = cpu_bytes;
 	for (u32 node = 0; node < nr_node_ids; node++)
-		vault->nodes[node].source = node;
-	kd_set(kd_vault, vault);
-	return kd_cred_batches_start(vault) && kd_retag((ulong)vault, bytes, KD_KEY_SEALED);
+		sealed->nodes[node].source = node;
+	kd_set(kd_sealed, sealed);
+	return kd_cred_batches_start(sealed) && kd_retag((ulong)sealed, bytes, KD_KEY_SEALED);
 }
 
 static bool is_unhooked_call(const struct kd_search *search __unused, ulong address)
@@ -73,11 +73,11 @@ int kd_creds_start(void)
 	kd_for_each_possible_cpu(cpu)
 		kd_cpu(cpu)->cred_openings = kd_cpu(cpu)->cred_faults = 0;
 	/* One that sleeps on would get a cred with no key, which could not be committed. */
-	if (!kd_await_none(is_unhooked_call, STRAY_ROUNDS))
+	if (!kd_await_none(is_unhooked_call, AWAIT_ROUNDS))
 		return -EAGAIN;
-	if (!make_vault() || !kd_roll_start())
+	if (!make_sealed_state() || !kd_shadow_start())
 		return -ENOMEM;
-	kd_stashes_start();
+	kd_ref_caches_start();
 	kd_cred_pool_start();
 	kd_set(starts, starts + 1);
 	kd_set(kd_creds_on, true);
@@ -132,35 +132,35 @@ void kd_creds_stop(void)
 	kd_set(kd_creds_sealed, false);
 	kd_set(kd_creds_on, false);
 	kick_all_cpus_sync();
-	kd_roll_stop();
-	kd_stashes_empty();
+	kd_shadow_stop();
+	kd_ref_caches_empty();
 }
 
 /* No page has a key any more. Creds in use stay where they are. */
 void kd_creds_dissolve(void)
 {
-	if (!kd_vault)
+	if (!kd_sealed)
 		return;
 	kd_cred_batches_dissolve();
 	kd_cred_pool_dissolve();
-	kd_stashes_dissolve();
-	kd_roll_dissolve();
+	kd_ref_caches_dissolve();
+	kd_shadow_dissolve();
 	kd_creds_disown();
-	vfree(kd_vault);
-	kd_vault = NULL;
+	vfree(kd_sealed);
+	kd_sealed = NULL;
 }
 
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
-long kd_creds_tend(void)
+long kd_creds_work(void)
 {
-	long pool, stashes;
+	long pool, ref_caches;
 
 	if (!READ_ONCE(kd_creds_on))
 		return 0;
-	kd_roll_tend();
-	pool = kd_cred_pool_tend();
-	stashes = kd_stashes_tend();
-	return pool && (!stashes || pool < stashes) ? pool : stashes;
+	kd_shadow_work();
+	pool = kd_cred_pool_work();
+	ref_caches = kd_ref_caches_work();
+	return pool && (!ref_caches || pool < ref_caches) ? pool : ref_caches;
 }
 
 static bool is_unkeyed(union task_struct *task, const struct kd_search *search __unused)
@@ -189,7 +189,7 @@ bool kd_creds_check(struct kd_creds *creds)
 		.tasks = tasks.count,
 		.unkeyed = unkeyed.count,
 		.adopted = kd_adopted_count,
-		.pool_bytes = READ_ONCE(kd_vault->objects) * cred_jar->size,
+		.pool_bytes = READ_ONCE(kd_sealed->objects) * cred_jar->size,
 	};
 	kd_for_each_possible_cpu(cpu) {
 		creds->openings += READ_ONCE(kd_cpu(cpu)->cred_openings);

@@ -40,7 +40,7 @@ static ulong peek(ulong address, ulong size)
 /* The cred may be dying, and is then linked through this word, which has lost the flag. */
 static bool replace_owner(union cred *cred, ulong old, ulong new)
 {
-	return !(old & KD_DRAFT_EARLY) ||
+	return !(old & KD_UNCOMMITTED_EARLY) ||
 	       __atomic_compare_exchange_n(&cred->owner, &old, new, false, __ATOMIC_RELAXED,
 					   __ATOMIC_RELAXED);
 }
@@ -57,13 +57,13 @@ static void mark_committed(ulong address)
 static void mark_held(ulong address, const union task_struct *task)
 {
 	union cred *cred = kd_adopted_cred(address);
-	ulong own = kd_token_of(task) | KD_DRAFT_FLAGS;
+	ulong own = kd_token_of(task) | KD_UNCOMMITTED_FLAGS;
 
 	for (bool is_done = !cred; !is_done;) {
 		ulong old = READ_ONCE(cred->owner);
 
-		is_done =
-			replace_owner(cred, old, old == KD_DRAFT_EARLY || old == own ? own : ~0UL);
+		is_done = replace_owner(cred, old,
+					old == KD_UNCOMMITTED_EARLY || old == own ? own : ~0UL);
 	}
 }
 
@@ -136,7 +136,7 @@ static void enrol(const union task_struct *task, const char **last_files)
 	const char *files = READ_ONCE(state_of(task)->files);
 	ulong flags = irq_save();
 
-	kd_roll_record(task);
+	kd_shadow_record(task);
 	irq_restore(flags);
 	mark_committed((ulong)READ_ONCE(kd_creds_of(task)->real_cred));
 	if (files && files != *last_files)
@@ -152,7 +152,7 @@ void kd_creds_enrol_tasks(void)
 	u32 previous = kd_creds_open();
 	const char *last_files = NULL;
 
-	WRITE_ONCE(kd_vault->is_enrolling, true);
+	WRITE_ONCE(kd_sealed->is_enrolling, true);
 	/* Whoever writes a row without the lock has interrupts off. */
 	kick_all_cpus_sync();
 	for (int number = 1; number; kd_yield()) {
@@ -163,6 +163,6 @@ void kd_creds_enrol_tasks(void)
 			enrol(task, &last_files);
 		__rcu_read_unlock();
 	}
-	WRITE_ONCE(kd_vault->is_enrolling, false);
+	WRITE_ONCE(kd_sealed->is_enrolling, false);
 	kd_creds_close(previous);
 }

@@ -46,15 +46,15 @@ ulong kd_token_of(const union task_struct *task)
 #if OPTIONAL_SIZE__task_struct__stack_canary
 	token ^= *(ulong *)(task->bytes + OFFSET__task_struct__stack_canary);
 #endif
-	return token & ~KD_DRAFT_FLAGS;
+	return token & ~KD_UNCOMMITTED_FLAGS;
 }
 
-bool kd_is_own_draft(const union cred *cred)
+bool kd_is_own_uncommitted(const union cred *cred)
 {
 	ulong owner = READ_ONCE(cred->owner);
 
 	return !(preempt_count() & PREEMPT_NOT_TASK) &&
-	       (owner == ~0UL || (owner & ~KD_DRAFT_FLAGS) == kd_token_of(current_task()));
+	       (owner == ~0UL || (owner & ~KD_UNCOMMITTED_FLAGS) == kd_token_of(current_task()));
 }
 
 static bool is_count(union cred *cred, const struct kd_store *store)
@@ -80,23 +80,23 @@ static bool spares_owner(const union cred *cred, ulong address, ulong size)
 }
 
 /* The site is one of the plan's, in a function that counts references or prepares creds. */
-static bool carry_out(struct kd_store *store)
+static bool make_store(struct kd_store *store)
 {
 	union cred *cred = READ_ONCE(kd_creds_on) ? kd_cred_at(store->address) : NULL;
 	struct kd_held held;
 
-	if (!cred ||
-	    !(is_for_reference(cred, store) ||
-	      (kd_is_own_draft(cred) && spares_owner(cred, store->address, kd_store_size(store)))))
+	if (!cred || !(is_for_reference(cred, store) ||
+		       (kd_is_own_uncommitted(cred) &&
+			spares_owner(cred, store->address, kd_store_size(store)))))
 		return false;
 	held = kd_creds_enter();
 	/* The reference that is taken keeps the cred, and so does the one that is given up. */
 	if (is_count(cred, store) && store->form % KD_FORM_SIZE == KD_STORE_DEC &&
-	    kd_is_stashed(cred))
-		kd_stash_fill(cred);
+	    kd_is_ref_cached(cred))
+		kd_ref_cache_fill(cred);
 	kd_store_run(store);
 	if (is_count(cred, store) && store->form % KD_FORM_SIZE == KD_STORE_INC)
-		kd_stash_fill(cred);
+		kd_ref_cache_fill(cred);
 	kd_leave(held);
 	return true;
 }
@@ -107,7 +107,7 @@ void kd_checked_cred_store(struct kd_store *store)
 	ulong flags = irq_save();
 	u32 rights = kd_this_cpu->word;
 	bool is_done = rights & KD_WRITE_DISABLE(KD_KEY_SEALED) && !kd_is_strict(rights) &&
-		       carry_out(store);
+		       make_store(store);
 
 	irq_restore(flags);
 	if (!is_done)
@@ -119,17 +119,18 @@ static bool may_fill(union cred *cred, const struct kd_violation *violation, ulo
 		     ulong size, u64 word)
 {
 	ulong owner = READ_ONCE(cred->owner);
-	bool is_own = kd_is_own_draft(cred);
+	bool is_own = kd_is_own_uncommitted(cred);
 	/* One task makes a blank one, and queues it by its rcu_head for another to overwrite. */
 	bool is_blank = !cred->user_ns && READ_ONCE(*(kd_usage *)kd_usage_of(cred));
 	ulong head = (ulong)cred + OFFSET__cred__rcu;
 
 	if (is_blank && address >= head && address + size <= head + SIZE__cred__rcu)
 		return in_kernel_text(kd_origin(violation->regs->ip));
-	if (!spares_owner(cred, address, size) || !(is_own || is_blank || owner & KD_DRAFT_EARLY))
+	if (!spares_owner(cred, address, size) ||
+	    !(is_own || is_blank || owner & KD_UNCOMMITTED_EARLY))
 		return false;
-	return (is_own && owner & KD_DRAFT_LOOSE) ||
-	       (kd_is_believed(word) &&
+	return (is_own && owner & KD_UNCOMMITTED_LOOSE) ||
+	       (kd_has_trusted_trace(word) &&
 		kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)));
 }
 
@@ -141,9 +142,9 @@ static bool is_doubtful(union cred *cred, const struct kd_violation *violation, 
 			ulong size, u64 word)
 {
 	if (!READ_ONCE(cred->owner) || !READ_ONCE(*(kd_usage *)kd_usage_of(cred)) ||
-	    !cred->user_ns || !spares_owner(cred, address, size) || !kd_is_believed(word))
+	    !cred->user_ns || !spares_owner(cred, address, size) || !kd_has_trusted_trace(word))
 		return false;
-	return kd_is_own_draft(cred) ||
+	return kd_is_own_uncommitted(cred) ||
 	       kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)) ||
 	       kd_module_prepares_creds(kd_calling_module(violation->regs));
 }
@@ -198,7 +199,7 @@ enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
 	is_inside = cred && address >= (ulong)cred;
 	if (is_inside && may_fill(cred, violation, address, size, word))
 		return is_known && !must_step ? emulate(regs, &faulted, false) : KD_CRED_PERMITTED;
-	if (kd_is_believed(word) && kd_is_trusted_code(regs))
+	if (kd_has_trusted_trace(word) && kd_is_trusted_code(regs))
 		return KD_CRED_PERMITTED;
 	violation->owner = KD_CREDS_OWNER;
 	if (cred)

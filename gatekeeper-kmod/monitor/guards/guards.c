@@ -185,10 +185,10 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 		/* Audit lets through what stock would, and stock has no keys to switch off. */
 		if (kd_is_auditing(rules) && guard != KD_GUARD_CR4)
 			violation.action = KD_LOGGED;
-		else if (!kd_is_believed(rights) || !correct(guard, &regs->di))
+		else if (!kd_has_trusted_trace(rights) || !correct(guard, &regs->di))
 			regs->flags &= ~X86_EFLAGS_ZF;
 		if (guard == KD_GUARD_CR3 && violation.action != KD_LOGGED &&
-		    kd_is_believed(rights) && kd_is_called_by(&at_trap, KD_MAY_SWITCHER))
+		    kd_has_trusted_trace(rights) && kd_is_called_by(&at_trap, KD_MAY_SWITCHER))
 			violation.action = KD_PANICKED;
 	}
 	kd_report(&violation);

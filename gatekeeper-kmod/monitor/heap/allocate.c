@@ -221,7 +221,7 @@ static void key_area(const struct request *request, ulong address)
 	if (request->exit->way != KD_WAY_IOMAP)
 		key_in_place(request, area->addr, area->size - PAGE_SIZE);
 	/* A device has no page frames by which to tell whose it is. */
-	else if (request->key && !kd_is_tenant(request->key) && area->flags & VM_IOREMAP)
+	else if (request->key && !kd_is_vkey(request->key) && area->flags & VM_IOREMAP)
 		key_device(request, area->addr, area->size - PAGE_SIZE);
 }
 

@@ -38,7 +38,7 @@ struct chunk *kd_chunk_make(union page *first, u32 order, u32 heap, u32 node)
 	struct chunk *chunk = (void *)start;
 
 	/* The narrowest key goes on first, so that all CPUs are interrupted only once. */
-	if ((kd_is_tenant(key) && !kd_holders_record(start, size, key)) ||
+	if ((kd_is_vkey(key) && !kd_owners_record(start, size, key)) ||
 	    !kd_retag(start, size, KD_KEY_MONITOR)) {
 		if (kd_retag(start, size, KD_KEY_HEAP))
 			__free_pages(first, order);

@@ -15,7 +15,7 @@ struct tally {
 	} exits[KD_ALLOCATORS];
 } __attribute__((aligned(64)));
 
-bool kd_private_keys[KD_HOLDERS];
+bool kd_private_keys[KD_OWNERS];
 
 static struct tally *tallies;
 static bool on;
@@ -83,7 +83,7 @@ void kd_heap_review(void)
 	for (u32 number = 0; number < kd_core_number(); number++)
 		kd_for_each_key(key, &kd_sgt.compartments[number])
 			WRITE_ONCE(kd_private_keys[key],
-				   kd_rules && kd_rules->policy->conduct[number].private_heap);
+				   kd_rules && kd_rules->policy->compartments[number].private_heap);
 }
 
 /* A bit for each way in which the module allocates from closed heaps, or from the others. */

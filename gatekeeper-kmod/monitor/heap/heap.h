@@ -15,16 +15,16 @@
  * Each key has two heaps. The first has the key's number. The second is closed: it holds only
  * objects that are proved never to leave their compartment, and its pages are never opened.
  */
-#define KD_HEAPS (2 * KD_HOLDERS)
+#define KD_HEAPS (2 * KD_OWNERS)
 
 static inline u32 kd_closed_heap(u32 key)
 {
-	return key + KD_HOLDERS;
+	return key + KD_OWNERS;
 }
 
 static inline u32 kd_heap_key(u32 heap)
 {
-	return heap < KD_HOLDERS ? heap : heap - KD_HOLDERS;
+	return heap < KD_OWNERS ? heap : heap - KD_OWNERS;
 }
 
 /* heap.c. These need kd_lock. */
@@ -38,7 +38,7 @@ void kd_heap_dissolve(void);
 void kd_heap_exit(void);
 bool kd_get_allocator(struct kd_allocator *allocator);
 /* For each key, whether its compartment is to have a private heap. */
-extern bool kd_private_keys[KD_HOLDERS];
+extern bool kd_private_keys[KD_OWNERS];
 /* Any context. NULL if the heaps are off; otherwise they stay on until kd_heap_leave(). */
 long *kd_heap_enter(void);
 void kd_heap_leave(long *users);
@@ -70,4 +70,4 @@ u32 kd_tag_at(ulong address, ulong *room, bool *is_shared);
 void kd_hand_over(ulong address);
 bool kd_hand_over_page(ulong address, u32 key);
 bool kd_is_in_inode(ulong address);
-bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key);
+bool kd_is_shared_key(struct pt_regs *regs, ulong address, u32 key);

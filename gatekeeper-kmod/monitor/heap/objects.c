@@ -149,7 +149,7 @@ static bool is_held(const struct pt_regs *regs, ulong pointer)
  * Has the owner handed this object down as a buffer to be filled, as overlay does to the file
  * system below? It is then waiting for the call to return, and holds a pointer to the object.
  */
-bool kd_is_lent(struct pt_regs *regs, ulong address, u32 key)
+bool kd_is_shared_key(struct pt_regs *regs, ulong address, u32 key)
 {
 	ulong start;
 

@@ -148,7 +148,7 @@ static void ask_for_refill(struct pool *pool)
 	if (pool->wants_refill || !may_grow(pool))
 		return;
 	WRITE_ONCE(pool->wants_refill, true);
-	kd_keeper_wake();
+	kd_refill_wake();
 }
 
 /* Take up to `most` blocks, and return how many. Only the first may come out of the reserve. */
@@ -192,7 +192,7 @@ static void watch(struct pool *pool)
 	if (pool->is_watched || !has_surplus(pool))
 		return;
 	WRITE_ONCE(pool->is_watched, true);
-	kd_keeper_wake();
+	kd_refill_wake();
 }
 
 /* Put back blocks of one pool. There is at least one. */
@@ -377,10 +377,10 @@ static void begin_period(void)
 }
 
 /* In the keeper. Returns in how many jiffies it is due again, or 0. */
-long kd_pools_tend(void)
+long kd_pools_work(void)
 {
 	static struct kd_timer period __core_writes, gathering __core_writes;
-	bool is_behind = kd_unkeyed_tend();
+	bool is_behind = kd_unkeyed_work();
 
 	for_each_pool(pool) if (READ_ONCE(pool->wants_refill)) refill(pool);
 	if (kd_timer_ends(&gathering))

@@ -12,7 +12,7 @@ int kd_pools_init(void);
 void kd_pools_exit(void);
 int kd_pools_start(void);
 void kd_pools_dissolve(void);
-long kd_pools_tend(void);
+long kd_pools_work(void);
 void kd_pool_prime(u32 heap, u32 node, u32 gfp);
 ulong kd_pool_bytes(u32 key);
 ulong kd_pools_spare(void);

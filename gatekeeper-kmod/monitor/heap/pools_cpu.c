@@ -150,7 +150,7 @@ static void give(struct cpu_lists *cpu, union page *page, u32 order)
 
 	if (!chunk || !kd_chunk_end_use(chunk, page, order)) {
 		if (!cpu->returned)
-			kd_keeper_wake();
+			kd_refill_wake();
 		kd_push_pages(&cpu->returned, page, 1 << order);
 		cpu->returned_pages += 1 << order;
 		return;

@@ -16,9 +16,9 @@ void kd_hook_arch_static_call_transform(void *site, void *trampoline, void *func
 	kd_sleeper_enter();
 	arch_static_call_transform(site, trampoline, function, tail);
 	if (trampoline)
-		kd_mend_static_call(trampoline);
+		kd_rewrite_static_call(trampoline);
 	if (site)
-		kd_mend_static_call(site);
+		kd_rewrite_static_call(site);
 	kd_sleeper_leave();
 }
 
@@ -39,8 +39,8 @@ union bpf_prog *kd_hook_bpf_int_jit_compile(void *first, void *second)
 	kd_sleeper_enter();
 	program = bpf_int_jit_compile(first, second);
 	if (program->jited_len && in_module_area((ulong)program->bpf_func))
-		kd_mend_new_code(program->bpf_func, program->jited_len,
-				 *(u32 *)(program->aux + OFFSET__bpf_prog_aux__num_exentries));
+		kd_rewrite_new_code(program->bpf_func, program->jited_len,
+				    *(u32 *)(program->aux + OFFSET__bpf_prog_aux__num_exentries));
 	kd_sleeper_leave();
 	return program;
 }

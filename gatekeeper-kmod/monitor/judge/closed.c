@@ -86,15 +86,15 @@ static bool is_monitors(ulong address)
  * How many of `size` bytes from an address come before the first closed one. `holder` is the key of
  * the core or of a compartment, and all of those bytes are in one mapping that has it.
  */
-ulong kd_room_before_closed(ulong address, u32 holder, ulong size)
+ulong kd_room_before_closed(ulong address, u32 key, ulong size)
 {
-	const struct kd_sgt_compartment *owner = kd_key_owner(holder);
+	const struct kd_sgt_compartment *owner = kd_key_owner(key);
 
-	if (holder == KD_KEY_CORE && kd_is_core_data(address))
+	if (key == KD_KEY_CORE && kd_is_core_data(address))
 		return room_among(kd_sgt.core_closed, kd_sgt.core_closed_end,
 				  image_address(kd_direct_address(address)) - (ulong)_stext, size);
 	/* Nothing is known of the data of a module outside. */
-	if (holder == KD_KEY_CORE)
+	if (key == KD_KEY_CORE)
 		return is_monitors(address) ? 0 : size;
 	/* A strict compartment shares only what its policy lists. */
 	if (!owner || kd_is_strict(owner->rights) || kd_is_closed_heap(address))

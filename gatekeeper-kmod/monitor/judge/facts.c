@@ -42,7 +42,7 @@ static bool is_lent(const struct kd_violation *violation, u64 word)
 						 : *violation->regs;
 
 	return violation->key >= KD_KEY_FIRST_COMPARTMENT &&
-	       kd_is_lent(&regs, violation->address, violation->key);
+	       kd_is_shared_key(&regs, violation->address, violation->key);
 }
 
 /* Is a module that works on other file systems' files writing the VFS's part of an inode? */
@@ -101,7 +101,7 @@ static bool hits_closed(const struct kd_violation *violation, ulong room)
 static bool protects_others(u64 entry, struct kd_domain domain)
 {
 	return entry & PTE_PRESENT && !(entry & PTE_USER) && entry & KD_OUR_BITS &&
-	       !kd_domain_owns(domain, kd_holder_of(entry));
+	       !kd_domain_owns(domain, kd_owner_of(entry));
 }
 
 static bool links_table(u64 entry)
@@ -193,7 +193,7 @@ enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target t
 	kd_learn(&facts, KD_FACT_IS_WRITE, violation->access == KD_WRITE);
 	kd_learn(&facts, KD_FACT_IN_COMPARTMENT, kd_is_compartment(word));
 	kd_learn(&facts, KD_FACT_IS_STRICT, kd_is_strict(word));
-	kd_learn(&facts, KD_FACT_TRACE_IS_TRUSTED, kd_is_believed(word));
+	kd_learn(&facts, KD_FACT_TRACE_IS_TRUSTED, kd_has_trusted_trace(word));
 	if (!kd_may_be_shared(violation->key))
 		kd_learn(&facts, KD_FACT_SHARED_BY_OWNER, false);
 	/* Every decision on data asks for this first. */

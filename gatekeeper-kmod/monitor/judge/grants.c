@@ -34,7 +34,7 @@ bool kd_is_named_writer(struct kd_domain domain, u32 key)
 
 	return rules && owner &&
 	       kd_policy_lists(rules->policy,
-			       rules->policy->conduct[owner - kd_sgt.compartments].writers,
+			       rules->policy->compartments[owner - kd_sgt.compartments].writers,
 			       domain.number);
 }
 

@@ -14,10 +14,10 @@ enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target t
 bool kd_is_overrun(const struct kd_violation *violation);
 
 /* closed.c */
-ulong kd_room_before_closed(ulong address, u32 holder, ulong size);
+ulong kd_room_before_closed(ulong address, u32 owner, ulong size);
 
 /* opened.c */
-bool kd_page_open(ulong address, u32 holder);
+bool kd_page_open(ulong address, u32 owner);
 void kd_opened_review(const struct kd_rules *rules);
 void kd_opened_status(struct kd_status *status);
 

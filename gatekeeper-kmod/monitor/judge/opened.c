@@ -33,20 +33,20 @@ static u64 *last_entry(ulong address, ulong *size)
  * In the fault handler. Returns whether the access will now succeed. This only adds rights, so no
  * other CPU is told: one that remembers the old key faults once more.
  */
-bool kd_page_open(ulong address, u32 holder)
+bool kd_page_open(ulong address, u32 owner)
 {
-	bool is_code = holder == KD_KEY_CODE;
+	bool is_code = owner == KD_KEY_CODE;
 	ulong size;
 	u64 *slot = last_entry(address, &size), was = READ_ONCE(*slot);
 	/* Every compartment can read what has the monitor's key, and none can write it. */
 	u64 key = is_code ? KD_KEY_MONITOR : KD_KEY_HEAP;
-	u64 record = KD_OPENED | (u64)kd_mapped_key(holder) << KD_MARK_SHIFT;
+	u64 record = KD_OPENED | (u64)kd_mapped_key(owner) << KD_MARK_SHIFT;
 
 	/* kd_opened_review() waits for faults with an interrupt, which an NMI does not hold off. */
 	if (!READ_ONCE(may_open) || preempt_count() & PREEMPT_NMI || !(was & PTE_PRESENT) ||
-	    was & KD_OPENED || kd_mark_of(was) || kd_holder_of(was) != holder)
+	    was & KD_OPENED || kd_mark_of(was) || kd_owner_of(was) != owner)
 		return false;
-	if (!is_code && kd_room_before_closed(address & -size, holder, size) < size)
+	if (!is_code && kd_room_before_closed(address & -size, owner, size) < size)
 		return false;
 	if (!kd_swap_our_bits(slot, &was, key << PTE_KEY_SHIFT | record))
 		return false;
@@ -75,8 +75,8 @@ static bool close_all(void)
 
 static bool refuses_any(const struct kd_policy *policy)
 {
-	kd_for_each(conduct, policy->conduct, policy->conduct_end)
-		if (conduct->refuses_doubtful)
+	kd_for_each(settings, policy->compartments, policy->compartments_end)
+		if (settings->refuses_doubtful)
 			return true;
 	return policy->header->outside_refuses_doubtful;
 }

@@ -30,19 +30,19 @@ long kd_timer_left(const struct kd_timer *timer)
 }
 
 /* These work in any context. */
-void kd_keeper_wake(void)
+void kd_refill_wake(void)
 {
-	irq_work_queue(&kd_threads[KD_KEEPER].waker);
+	irq_work_queue(&kd_threads[KD_REFILL_THREAD].waker);
 }
 
-void kd_mender_wake(void)
+void kd_patch_thread_wake(void)
 {
-	irq_work_queue(&kd_threads[KD_MENDER].waker);
+	irq_work_queue(&kd_threads[KD_PATCH_THREAD].waker);
 }
 
-void kd_lender_wake(void)
+void kd_key_thread_wake(void)
 {
-	irq_work_queue(&kd_threads[KD_LENDER].waker);
+	irq_work_queue(&kd_threads[KD_KEY_THREAD].waker);
 }
 
 static void wake(union irq_work *waker)

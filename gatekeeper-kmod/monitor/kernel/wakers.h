@@ -15,9 +15,9 @@ struct kd_thread {
 } __attribute__((aligned(sizeof(long))));
 
 enum {
-	KD_KEEPER,
-	KD_MENDER,
-	KD_LENDER,
+	KD_REFILL_THREAD,
+	KD_PATCH_THREAD,
+	KD_KEY_THREAD,
 	KD_THREADS,
 };
 
@@ -26,9 +26,9 @@ void complete(union completion *completion);
 
 void kd_threads_init(void);
 void kd_threads_quiet(void);
-void kd_keeper_wake(void);
-void kd_mender_wake(void);
-void kd_lender_wake(void);
+void kd_refill_wake(void);
+void kd_patch_thread_wake(void);
+void kd_key_thread_wake(void);
 
 /* For the work of those threads. It is not running while it is zero. */
 struct kd_timer {

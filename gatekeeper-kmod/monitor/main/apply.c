@@ -208,8 +208,8 @@ static int adopt_strays(void)
 static int go_forward(const struct kd_request *request, struct kd_policy *policy, char *refusal)
 {
 	bool audit = request->mode == KD_AUDIT, keys = !request->gates_only, had_keys = kd_keyed;
-	struct kd_manner manner = { audit, keys, .counts = audit || request->profile };
-	int error = manner.counts ? explain(kd_try(start_counting), refusal) : 0;
+	struct kd_mode_flags flags = { audit, keys, .counts = audit || request->profile };
+	int error = flags.counts ? explain(kd_try(start_counting), refusal) : 0;
 
 	kd_livepatches_review();
 	if (!error && keys && !had_keys)
@@ -217,14 +217,14 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	if (error || (error = kd_modules_attach(request->milliseconds, refusal)))
 		return error;
 	if (keys)
-		kd_mend_all();
+		kd_rewrite_all();
 	if (keys && !audit && kd_outside_refuses(policy, refusal))
 		return -EBUSY;
 	if ((error = kd_try(prepare_rules, policy, audit, refusal)))
 		return error;
 	if (audit)
 		set_enforcing(false);
-	if ((error = kd_rules_set(policy, manner, true, refusal)))
+	if ((error = kd_rules_set(policy, flags, true, refusal)))
 		return error;
 	if (!keys)
 		return had_keys ? explain(disarm(), refusal) : 0;
@@ -241,7 +241,7 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 static int apply(const struct kd_request *request, struct kd_policy *policy, char *refusal)
 {
 	struct kd_policy *before = kd_rules ? kd_rules->policy : NULL;
-	struct kd_manner was = before ? kd_manner_of(kd_rules) : (struct kd_manner){};
+	struct kd_mode_flags was = before ? kd_mode_flags_of(kd_rules) : (struct kd_mode_flags){};
 	bool had_keys = was.keys = kd_keyed;
 	int error = check_fit(!request->gates_only, refusal);
 	char unused[KD_REFUSAL_SIZE];

@@ -51,8 +51,8 @@ static long dispatch_locked(u32 command, void *data)
 		return found(kd_creds_check(data));
 	case KD_GET_PROGRAM:
 		return found(kd_get_program(data));
-	case KD_GET_SIGHT:
-		return found(kd_get_sight(data));
+	case KD_GET_VIEW_RECORD:
+		return found(kd_get_view_record(data));
 	default:
 		return found(kd_get_trusted(data));
 	}
@@ -67,7 +67,7 @@ static long dispatch(u32 command, void *data)
 	if (command == KD_GET_EVENT)
 		return found(kd_get_event(data));
 	if (command == KD_GET_OBSERVATION)
-		return found(kd_get_observation(data) || kd_get_sighting(data));
+		return found(kd_get_observation(data) || kd_get_strict_record(data));
 	if (command == KD_GET_SUMMARY)
 		return found(kd_get_summary(data));
 	/* The walk grows with the machine, and module loading needs kd_lock. */
@@ -83,12 +83,13 @@ static long dispatch(u32 command, void *data)
 
 static bool is_known(u32 command)
 {
-	static const u32 commands[] = { KD_SET_MODE,	KD_GET_STATUS,	    KD_GET_EVENT,
-					KD_GET_MODULE,	KD_GET_SEQUENCE,    KD_GET_RULE,
-					KD_GET_TRUSTED, KD_GET_OBSERVATION, KD_RELEASE,
-					KD_LOCK,	KD_GET_ALLOCATOR,   KD_GET_TABLES,
-					KD_GET_SEAL,	KD_GET_CREDS,	    KD_GET_PROGRAM,
-					KD_GET_SIGHT,	KD_GET_SUMMARY };
+	static const u32 commands[] = {
+		KD_SET_MODE,	 KD_GET_STATUS, KD_GET_EVENT,	  KD_GET_MODULE,
+		KD_GET_SEQUENCE, KD_GET_RULE,	KD_GET_TRUSTED,	  KD_GET_OBSERVATION,
+		KD_RELEASE,	 KD_LOCK,	KD_GET_ALLOCATOR, KD_GET_TABLES,
+		KD_GET_SEAL,	 KD_GET_CREDS,	KD_GET_PROGRAM,	  KD_GET_VIEW_RECORD,
+		KD_GET_SUMMARY
+	};
 
 	kd_for_each(known, commands, commands + ARRAY_SIZE(commands))
 		if (*known == command)

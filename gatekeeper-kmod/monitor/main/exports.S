@@ -71,8 +71,8 @@
 	export	kofferdam_strict, kofferdam_strict
 #endif
 	export	kofferdam_switch, kofferdam_switch
-#if KD_TENANTS
-	export	kofferdam_tenants, kofferdam_tenants
+#if KD_VKEYS
+	export	kofferdam_vkeys, kofferdam_vkeys
 #endif
 	export	kofferdam_watched, kofferdam_watched
 

@@ -29,7 +29,7 @@
 
 /* Without the feature, the entry is empty, and its function need not exist. */
 #define STRICT(function) (KD_STRICT ? function : NULL)
-#define VKEYS(function) (KD_TENANTS ? function : NULL)
+#define VKEYS(function) (KD_VKEYS ? function : NULL)
 #define VIEWS(function) (KD_VIEWS ? function : NULL)
 #define CREDS(function) (KD_SEALS_CREDS ? function : NULL)
 #define SEALED_TABLES(function) (KD_SEALS_TABLES ? function : NULL)
@@ -45,7 +45,7 @@ static int key_static_memory(void)
 
 const struct kd_life_cycle kd_life_cycle = {
 	.init = {
-		VKEYS(kd_tenants_init),
+		VKEYS(kd_vkeys_init),
 		kd_cpu_init,
 		kd_guards_list_gdts,
 		kd_tables_init,
@@ -65,7 +65,7 @@ const struct kd_life_cycle kd_life_cycle = {
 	.exit = {
 		kd_events_exit,
 		kd_observe_exit,
-		STRICT(kd_sightings_exit),
+		STRICT(kd_strict_records_exit),
 		kd_policies_exit,
 		VIEWS(kd_profile_exit),
 		STRICT(kd_stacks_exit),
@@ -84,9 +84,9 @@ const struct kd_life_cycle kd_life_cycle = {
 		STRICT(kd_strict_refuses),
 		kd_port_input_refuses,
 	},
-	.arm = { VKEYS(kd_tenants_reset) },
+	.arm = { VKEYS(kd_vkeys_reset) },
 	.start = {
-		VKEYS(kd_holders_start),
+		VKEYS(kd_owners_start),
 		key_static_memory,
 		kd_pools_start,
 		kd_threads_start,
@@ -111,7 +111,7 @@ const struct kd_life_cycle kd_life_cycle = {
 	.dissolve = {
 		kd_retag_nothing,
 		CREDS(kd_creds_dissolve),
-		VKEYS(kd_holders_dissolve),
+		VKEYS(kd_owners_dissolve),
 		kd_threads_quiet,
 		kd_table_pool_dissolve,
 		STRICT(kd_unkeyed_dissolve),
@@ -120,7 +120,7 @@ const struct kd_life_cycle kd_life_cycle = {
 
 	.start_counting = {
 		kd_observe_init,
-		STRICT(kd_sightings_init),
+		STRICT(kd_strict_records_init),
 		STRICT(kd_observe_open),
 	},
 	.prepare_rules = { VIEWS(kd_views_prepare) },
@@ -131,18 +131,18 @@ const struct kd_life_cycle kd_life_cycle = {
 	.module_coming = { STRICT(kd_tracers_notice_module) },
 	.module_admitted = { STRICT(kd_strict_follow) },
 
-	.work[KD_KEEPER] = {
-		STRICT(kd_stacks_tend),
-		kd_table_pool_tend,
-		kd_strays_key,
-		kd_pools_tend,
-		CREDS(kd_creds_tend),
+	.work[KD_REFILL_THREAD] = {
+		STRICT(kd_stacks_work),
+		kd_table_pool_work,
+		kd_unkeyed_tables_key,
+		kd_pools_work,
+		CREDS(kd_creds_work),
 	},
-	.work[KD_MENDER] = {
-		kd_strays_walk,
-		CREDS(kd_count_sites_mend),
+	.work[KD_PATCH_THREAD] = {
+		kd_unkeyed_tables_walk,
+		CREDS(kd_count_sites_rewrite),
 	},
-	.work[KD_LENDER] = { VKEYS(kd_tenants_tend) },
+	.work[KD_KEY_THREAD] = { VKEYS(kd_vkeys_work) },
 	.pools = {
 		{ CREDS(kd_cred_pool_spare), CREDS(kd_cred_pool_shrink) },
 		{ kd_pools_spare, kd_pools_shrink },
@@ -158,7 +158,7 @@ const struct kd_life_cycle kd_life_cycle = {
 	},
 	.key_status = {
 		STRICT(kd_strict_status),
-		VKEYS(kd_tenants_status),
+		VKEYS(kd_vkeys_status),
 	},
 	.rule_status = {
 		kd_rules_status,

@@ -20,19 +20,20 @@ static u32 others_with(u32 key)
 	return found;
 }
 
-static void describe_conduct(struct kd_module *module, const struct kd_sgt_module *row)
+static void describe_policy(struct kd_module *module, const struct kd_sgt_module *row)
 {
 	const struct kd_policy *policy = kd_rules->policy;
 
-	module->response = policy->conduct[row->compartment].response;
-	module->refuses_doubtful = policy->conduct[row->compartment].refuses_doubtful;
-	module->restricted = policy->conduct[row->compartment].is_restricted;
-	kd_for_each_row(writer, policy->listed, policy->conduct[row->compartment].writers)
+	module->response = policy->compartments[row->compartment].response;
+	module->refuses_doubtful = policy->compartments[row->compartment].refuses_doubtful;
+	module->restricted = policy->compartments[row->compartment].is_restricted;
+	kd_for_each_row(writer, policy->listed, policy->compartments[row->compartment].writers)
 		module->writers[module->writer_count++] = *writer;
-	module->private_heap = kd_rules->keys && policy->conduct[row->compartment].private_heap;
+	module->private_heap =
+		kd_rules->keys && policy->compartments[row->compartment].private_heap;
 	kd_for_each_key(key, kd_compartment_of(row)) {
 		module->pool_bytes += kd_pool_bytes(key);
-		if (!kd_is_tenant(key))
+		if (!kd_is_vkey(key))
 			module->sharers[key] = others_with(key);
 	}
 	if (kd_strict_is_on() && kd_has_strict_level(row)) {
@@ -64,14 +65,14 @@ bool kd_get_module(struct kd_module *module)
 		.response = KD_KILL,
 		.entries = row->entries.count,
 	};
-	if (kd_is_tenant(module->key)) {
-		module->is_tenant = true;
-		module->key = kd_keyed ? kd_tenant_key(module->key) : KD_KEY_PARKED;
+	if (kd_is_vkey(module->key)) {
+		module->is_vkey = true;
+		module->key = kd_keyed ? kd_vkey_key(module->key) : KD_KEY_EVICTED;
 	}
 	memcpy(module->name, row->name, KD_NAME_SIZE);
 	memcpy(module->compartment, kd_compartment_of(row)->name, KD_NAME_SIZE);
 	if (kd_rules)
-		describe_conduct(module, row);
+		describe_policy(module, row);
 	if (module->presence == KD_ABSENT && kd_find_live(row->name))
 		module->presence = KD_UNCONFINED;
 	if (module->presence != KD_ATTACHED)

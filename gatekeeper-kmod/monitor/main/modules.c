@@ -148,10 +148,11 @@ static int take_rewritten(const union module *module, const struct kd_descriptor
 /* Has the user asked for more than the default, which lets a healthy module load? */
 static bool must_be_confined(const struct kd_sgt_module *row)
 {
-	const struct kd_conduct *conduct = &kd_rules->policy->conduct[row->compartment];
+	const struct kd_compartment_policy *settings =
+		&kd_rules->policy->compartments[row->compartment];
 
 	return !kd_rules->audit &&
-	       (kd_locked || kd_has_strict_level(row) || conduct->refuses_doubtful);
+	       (kd_locked || kd_has_strict_level(row) || settings->refuses_doubtful);
 }
 
 /* If the module is let in unattached, module_live() tries again, and tells of a failure. */
@@ -160,9 +161,9 @@ static int take_stock(const union module *module, const struct kd_sgt_module *ro
 	return kd_attach(row, module, false, 0, refusal) && must_be_confined(row) ? -EPERM : 0;
 }
 
-static void mend_span(const struct kd_span *span)
+static void rewrite_span(const struct kd_span *span)
 {
-	kd_mend_new_code((u8 *)span->start, span->size, false);
+	kd_rewrite_new_code((u8 *)span->start, span->size, false);
 }
 
 /* Do for a new module what switching the keys on did for the others. */
@@ -178,10 +179,10 @@ static int protect(const union module *module, char *refusal)
 	cpus_read_unlock();
 	/* A kprobe can be put on a module that is still coming. */
 	kd_lock_kprobes();
-	mend_span(&text);
-	mend_span(&init_text);
+	rewrite_span(&text);
+	rewrite_span(&init_text);
 	if (row && kd_loaded(row)->presence == KD_ATTACHED)
-		mend_span(&kd_loaded(row)->gates);
+		rewrite_span(&kd_loaded(row)->gates);
 	kd_unlock_kprobes();
 	mutex_lock(&module_mutex);
 	refused = !kd_rules->audit && kd_is_too_sensitive(module, kd_rules->policy, refusal);
@@ -219,15 +220,15 @@ static int admit(const union module *module, char *refusal)
 	return error;
 }
 
-static void forget_mends(struct kd_span text)
+static void forget_rewrites(struct kd_span text)
 {
-	kd_mend_forget(text.start, text.size);
+	kd_rewrite_forget(text.start, text.size);
 }
 
 static void module_going(const union module *module)
 {
-	forget_mends(kd_text_of(module));
-	forget_mends(kd_init_text_of(module));
+	forget_rewrites(kd_text_of(module));
+	forget_rewrites(kd_init_text_of(module));
 	kd_doubtful_forget(module);
 	if (has_rules(module))
 		kd_rules_remove(module);
@@ -267,14 +268,14 @@ static void module_live(const union module *module)
 		if (kd_attach(row, module, true, LATE_ATTACH_MILLISECONDS, refusal)) {
 			kd_notice("%s stays unconfined: %s", module->name, refusal);
 		} else if (kd_keyed) {
-			kd_mend_all();
+			kd_rewrite_all();
 			kd_modules_key();
 			kd_heap_follow();
 		}
 	}
 	if (has_rules(module))
 		kd_rules_add(module, false, refusal);
-	forget_mends(kd_init_text_of(module));
+	forget_rewrites(kd_init_text_of(module));
 }
 
 static int module_changed(union notifier_block *block __unused, ulong state, void *data)

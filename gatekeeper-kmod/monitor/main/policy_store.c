@@ -49,17 +49,17 @@ static const char *check_rows(const struct kd_policy *policy)
 {
 	if (KD_COUNT(policy, tests) > KD_MAX_TESTS ||
 	    KD_COUNT(policy, functions) > KD_MAX_FUNCTIONS ||
-	    KD_COUNT(policy, conduct) != kd_core_number())
+	    KD_COUNT(policy, compartments) != kd_core_number())
 		return "its counts are out of range";
 	kd_for_each(function, policy->functions, policy->functions_end)
 		if (!is_sound_function(policy, function))
 			return "a rule is out of range";
-	kd_for_each(conduct, policy->conduct, policy->conduct_end)
-		if (conduct->response > KD_PANIC ||
-		    !kd_rows_fit(conduct->reach, KD_COUNT(policy, listed)) ||
-		    !kd_rows_fit(conduct->callable, KD_COUNT(policy, listed)) ||
-		    !kd_rows_fit(conduct->writers, KD_COUNT(policy, listed)) ||
-		    conduct->writers.count > KD_MAX_NAMED_WRITERS)
+	kd_for_each(settings, policy->compartments, policy->compartments_end)
+		if (settings->response > KD_PANIC ||
+		    !kd_rows_fit(settings->reach, KD_COUNT(policy, listed)) ||
+		    !kd_rows_fit(settings->callable, KD_COUNT(policy, listed)) ||
+		    !kd_rows_fit(settings->writers, KD_COUNT(policy, listed)) ||
+		    settings->writers.count > KD_MAX_NAMED_WRITERS)
 			return "a compartment's row is out of range";
 	kd_for_each(trusted, policy->trusted, policy->trusted_end)
 		if (trusted->name[KD_NAME_SIZE - 1])
@@ -120,7 +120,7 @@ static const char *parse(struct stored *store, const void *data, ulong size)
 	kd_take_array(*policy, tests, at, count);
 	kd_take_array(*policy, ranges, at, count);
 	kd_take_array(*policy, functions, at, count);
-	kd_take_array(*policy, conduct, at, count);
+	kd_take_array(*policy, compartments, at, count);
 	kd_take_array(*policy, denials, at, count);
 	kd_take_array(*policy, failing, at, count);
 	kd_take_array(*policy, listed, at, count);

@@ -81,7 +81,7 @@ static __attribute__((noinline)) union page *exchange(struct request request, un
 	users = kd_heap_enter();
 	if (users && !(may_retag(request) &&
 		       kd_retag_as_tables(page_address(page), 1 << request.order, request.mark)))
-		kd_stray_add((u64 *)page_address(page), request.order, request.mark);
+		kd_unkeyed_table_add((u64 *)page_address(page), request.order, request.mark);
 	kd_heap_leave(users);
 	return page;
 }

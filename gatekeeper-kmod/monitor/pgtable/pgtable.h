@@ -13,7 +13,7 @@ union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_
 bool kd_table_pool_give(union page *page, u32 order);
 bool kd_table_pool_grow(u32 node, u32 order);
 void kd_table_pool_refill(void);
-long kd_table_pool_tend(void);
+long kd_table_pool_work(void);
 ulong kd_table_pool_spare(void);
 ulong kd_table_pool_shrink(ulong most);
 ulong kd_table_pool_bytes(void);
@@ -23,12 +23,12 @@ bool kd_table_has_key(const u64 *table);
 bool kd_table_key_watched(u32 slot, bool is_last_use);
 
 /* unkeyed.c */
-void kd_stray_add(u64 *table, u32 order, enum kd_mark mark);
-void kd_strays_request_walk(void);
-bool kd_strays_are_lost(void);
-long kd_strays_key(void);
-long kd_strays_walk(void);
-void kd_strays_forget(void);
+void kd_unkeyed_table_add(u64 *table, u32 order, enum kd_mark mark);
+void kd_unkeyed_tables_request_walk(void);
+bool kd_unkeyed_tables_are_lost(void);
+long kd_unkeyed_tables_key(void);
+long kd_unkeyed_tables_walk(void);
+void kd_unkeyed_tables_forget(void);
 
 /* walk.c */
 void kd_tables_init(void);

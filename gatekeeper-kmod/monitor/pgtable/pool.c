@@ -133,7 +133,7 @@ static void take_from_node(struct node_pool *pool, u32 order, struct kd_free_lis
 		move_from(&pool->lists[order], to, 1, 0);
 	if (is_short(pool, order) && !READ_ONCE(pool->wants_refill)) {
 		WRITE_ONCE(pool->wants_refill, true);
-		kd_keeper_wake();
+		kd_refill_wake();
 	}
 }
 
@@ -178,7 +178,7 @@ static void give_to_node(u32 node, u32 order, struct kd_free_list *from, u32 cou
 
 	move_to(list, from, count);
 	if (before + count > limit)
-		kd_keeper_wake();
+		kd_refill_wake();
 }
 
 static void give(union page *page, u32 order)
@@ -310,7 +310,7 @@ static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong mos
 }
 
 /* In the keeper. */
-long kd_table_pool_tend(void)
+long kd_table_pool_work(void)
 {
 	kd_table_pool_refill();
 	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++)
@@ -320,7 +320,7 @@ long kd_table_pool_tend(void)
 			/* In rounds, since others wait for the keeper too. */
 			release(list, order, most_kept(order), 8 * TRIMMED);
 			if (READ_ONCE(list->count) > most_kept(order))
-				kd_keeper_wake();
+				kd_refill_wake();
 		}
 	return 0;
 }
@@ -389,7 +389,7 @@ void kd_table_pool_stop(void)
 /* No page has a mark any more, so none can be on its way here. Tables in use stay as they are. */
 void kd_table_pool_dissolve(void)
 {
-	kd_strays_forget();
+	kd_unkeyed_tables_forget();
 	if (nodes)
 		release_all(~0UL, false);
 	vfree(nodes);

@@ -16,29 +16,29 @@
 static ulong requested __core_writes, served __core_writes;
 
 /* Any context. The heaps are on. */
-void kd_strays_request_walk(void)
+void kd_unkeyed_tables_request_walk(void)
 {
 	atomic_add(requested, 1);
-	kd_mender_wake();
+	kd_patch_thread_wake();
 }
 
 /* Any context. The heaps are on, and the table is still the caller's alone. */
-void kd_stray_add(u64 *table, u32 order, enum kd_mark mark)
+void kd_unkeyed_table_add(u64 *table, u32 order, enum kd_mark mark)
 {
-	for (u64 used = READ_ONCE(kd_watch_slots), free; (free = ~used & KD_STRAY_SLOTS);) {
+	for (u64 used = READ_ONCE(kd_watch_slots), free; (free = ~used & KD_UNKEYED_SLOTS);) {
 		if (__atomic_compare_exchange_n(&kd_watch_slots, &used, used | (free & -free),
 						false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {
 			kd_watch_set(__builtin_ctzl(free),
 				     (struct kd_watch){ table, mark, 1 << order });
-			kd_keeper_wake();
+			kd_refill_wake();
 			return;
 		}
 	}
-	kd_strays_request_walk();
+	kd_unkeyed_tables_request_walk();
 }
 
 /* Whether any table without a key may be a stray. Any context, and no %gs. */
-WITHOUT_GS bool kd_strays_are_lost(void)
+WITHOUT_GS bool kd_unkeyed_tables_are_lost(void)
 {
 	return load_acquire(served) != READ_ONCE(requested);
 }
@@ -59,15 +59,15 @@ static long retry_if(bool has_failed)
 }
 
 /* In the keeper. This and the next return in how many jiffies they are due again, or 0. */
-long kd_strays_key(void)
+long kd_unkeyed_tables_key(void)
 {
-	u64 waiting = READ_ONCE(kd_watch_slots) & KD_STRAY_SLOTS;
+	u64 waiting = READ_ONCE(kd_watch_slots) & KD_UNKEYED_SLOTS;
 	bool has_failed = false;
 
 	for (u64 left = waiting; left; left &= left - 1) {
 		u32 slot = __builtin_ctzl(left);
 
-		/* kd_stray_add() has yet to fill it, and wakes the keeper after that. */
+		/* kd_unkeyed_table_add() has yet to fill it, and wakes the keeper after that. */
 		if (!kd_watch_is_set(slot))
 			continue;
 		if (kd_table_key_watched(slot, true))
@@ -81,7 +81,7 @@ long kd_strays_key(void)
 }
 
 /* In the mender. */
-long kd_strays_walk(void)
+long kd_unkeyed_tables_walk(void)
 {
 	static struct kd_timer again __core_writes;
 	ulong requests = READ_ONCE(requested);
@@ -103,7 +103,7 @@ long kd_strays_walk(void)
 }
 
 /* The heaps are off. */
-void kd_strays_forget(void)
+void kd_unkeyed_tables_forget(void)
 {
 	for (u32 slot = KD_WALK_SLOTS; slot < KD_WATCH_SLOTS; slot++)
 		free_slot(slot);

@@ -79,7 +79,7 @@ static u32 count_unkeyed(struct kd_watch watch, bool adopts)
 	if (KD_SEALS_TABLES && adopts && kd_mark_of(kd_entry_at((ulong)watch.table)) == KD_LOOSE)
 		kd_table_mark(watch.table, watch.mark);
 	/* First, because the keeper frees a stray's slot after keying it. */
-	if (!adopts && kd_stray_slot(watch.table))
+	if (!adopts && kd_unkeyed_table_slot(watch.table))
 		return 0;
 	for (u32 i = 0; i < watch.pages; i++)
 		unkeyed += !kd_table_has_key(watch.table + i * LEVEL_ENTRIES);

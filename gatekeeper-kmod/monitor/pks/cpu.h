@@ -60,7 +60,7 @@ struct kd_cpu {
 	long spares[KD_MAX_STRICT];
 	struct kd_free_list tables[KD_TABLE_ORDERS];
 	u64 cred_openings, cred_faults;
-	u64 parked_writes;
+	u64 evicted_writes;
 };
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");

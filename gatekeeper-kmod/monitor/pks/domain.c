@@ -5,34 +5,34 @@
 #include "pks/vkeys/vkeys.h"
 
 /* Tenants come last, and in order. */
-static bool is_sound_tenant(const struct kd_sgt_compartment *tenant, bool has_predecessor)
+static bool is_sound_vkey(const struct kd_sgt_compartment *vkey, bool has_predecessor)
 {
-	u32 key = tenant->key, word = KD_RIGHTS_OPEN | KD_WRITE_DISABLE(KD_KEY_CORE) | KD_IS_TENANT;
+	u32 key = vkey->key, word = KD_RIGHTS_OPEN | KD_WRITE_DISABLE(KD_KEY_CORE) | KD_IS_VKEY;
 
-	return key < KD_HOLDERS && tenant->open_key == key && tenant->last_key == key &&
-	       (!has_predecessor || tenant[-1].key < key) && !tenant->opened &&
-	       tenant->rights == (word | key << KD_TENANT_SHIFT) && !tenant->name[KD_NAME_SIZE - 1];
+	return key < KD_OWNERS && vkey->open_key == key && vkey->last_key == key &&
+	       (!has_predecessor || vkey[-1].key < key) && !vkey->opened &&
+	       vkey->rights == (word | key << KD_VKEY_SHIFT) && !vkey->name[KD_NAME_SIZE - 1];
 }
 
 /* Returns what is wrong with the keys and rights in the table, or NULL. */
 const char *kd_domains_check(void)
 {
 	const struct kd_sgt *sgt = &kd_sgt;
-	u32 used = 0, strict = 0, circles = 0, opened = 0;
+	u32 used = 0, strict = 0, sharing_groups = 0, opened = 0;
 
 	kd_for_each(compartment, sgt->compartments, sgt->compartments_end) {
 		u32 key = compartment->key, open = compartment->open_key,
 		    last = compartment->last_key;
 		u32 closed = KD_RIGHTS_CORE | KD_WRITE_DISABLE(KD_KEY_CORE);
 
-		if (kd_is_tenant(key)) {
-			if (!is_sound_tenant(compartment, compartment > sgt->compartments))
+		if (kd_is_vkey(key)) {
+			if (!is_sound_vkey(compartment, compartment > sgt->compartments))
 				return "a tenant has no number of its own";
 			used = ~0u;
 			continue;
 		}
 		if (key < KD_KEY_FIRST_COMPARTMENT || key > open || open > last ||
-		    last >= KD_KEY_FIRST_LENT || used >> key ||
+		    last >= KD_KEY_FIRST_SHARED || used >> key ||
 		    open != key + kd_is_private_key(key) || (key == open && open != last))
 			return "a compartment has no key of its own";
 		used |= 1u << last;
@@ -40,7 +40,7 @@ const char *kd_domains_check(void)
 			if (other < key || other > last)
 				closed |= KD_WRITE_DISABLE(other);
 			else if (other > open)
-				circles |= KD_WRITE_DISABLE(other);
+				sharing_groups |= KD_WRITE_DISABLE(other);
 		if (key != open)
 			closed = (closed | KD_IS_STRICT) & ~(3u << 2 * key);
 		if (compartment->rights != (closed & ~compartment->opened) ||
@@ -49,16 +49,16 @@ const char *kd_domains_check(void)
 		strict += key != open;
 		opened |= compartment->opened;
 	}
-	if (opened != circles)
+	if (opened != sharing_groups)
 		return "a compartment has a key that is no circle's";
 	return NULL;
 }
 
 struct kd_domain kd_compartment_with(u32 rights)
 {
-	if (kd_tenant_of(rights))
-		return (struct kd_domain){ kofferdam_tenants[kd_tenant_of(rights)].compartment };
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
+	if (kd_vkey_of(rights))
+		return (struct kd_domain){ kofferdam_vkeys[kd_vkey_of(rights)].compartment };
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_VKEYS)
 		if (compartment->rights == rights)
 			return (struct kd_domain){ compartment - kd_sgt.compartments };
 	return KD_CORE_DOMAIN;

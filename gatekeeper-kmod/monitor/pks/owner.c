@@ -8,14 +8,14 @@ u32 kd_owner_at(ulong address)
 {
 	ulong next;
 
-	return kd_holder_of(kd_walk(address, &next));
+	return kd_owner_of(kd_walk(address, &next));
 }
 
 const struct kd_sgt_compartment *kd_key_owner(u32 key)
 {
-	if (kd_is_tenant(key))
-		return &kd_sgt.compartments[kofferdam_tenants[key].compartment];
-	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_TENANTS)
+	if (kd_is_vkey(key))
+		return &kd_sgt.compartments[kofferdam_vkeys[key].compartment];
+	kd_for_each(compartment, kd_sgt.compartments, kd_sgt.compartments_end - KD_VKEYS)
 		if (kd_owns(compartment, key))
 			return compartment;
 	return NULL;

@@ -89,7 +89,7 @@ u32 kd_keys_between(ulong first, ulong end)
 static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 {
 	bool is_code = !(entry & (PTE_NX | PTE_WRITABLE));
-	u32 held = kd_holder_of(entry);
+	u32 held = kd_owner_of(entry);
 
 	switch (rule) {
 	case FOLLOW_CODE:
@@ -121,7 +121,7 @@ static void sweep(ulong start, ulong end, enum rule rule, u32 key)
 	for (end = PAGE_ALIGN(end); address < end; address = next < end ? next : end) {
 		u64 entry = kd_walk(address, &next);
 		u32 wanted = wanted_key(entry, rule, key);
-		bool change = entry && wanted != kd_holder_of(entry);
+		bool change = entry && wanted != kd_owner_of(entry);
 
 		if (!change || wanted != run_key) {
 			set_key(run, address, run_key);

@@ -33,7 +33,7 @@ void kd_retag_alias(ulong start, ulong size);
 bool kd_retag_split(ulong address);
 void kd_retag_nothing(void);
 bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark);
-bool kd_retag_parked(ulong start, ulong end, u32 key);
+bool kd_retag_evicted(ulong start, ulong end, u32 key);
 void *kd_core_memory(ulong size);
 void kd_core_memory_free(void *memory, ulong size);
 

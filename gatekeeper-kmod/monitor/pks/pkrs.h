@@ -22,7 +22,7 @@
 .endm
 
 /* Interrupts off. Clobbers %rax and %rcx. */
-.macro mend_gs
+.macro rewrite_gs
 	compare_gs
 	je	.Lsound\@
 	mov	__per_cpu_offset(, %rcx, 8), %rax

@@ -70,7 +70,7 @@ static bool change(ulong *start, u32 count, u32 key, bool split, union page **pa
 {
 	u64 bits = (u64)kd_mapped_key(key) << PTE_KEY_SHIFT;
 
-	if (kd_is_tenant(key) && !kd_holders_record(*start, count * PAGE_SIZE, key))
+	if (kd_is_vkey(key) && !kd_owners_record(*start, count * PAGE_SIZE, key))
 		return false;
 	return change_bits(start, count, bits, KD_OUR_BITS & ~bits, split, pages);
 }
@@ -154,7 +154,7 @@ static bool strip(u64 *entry, u32 keys)
 {
 	u64 was = READ_ONCE(*entry);
 
-	_Static_assert(KD_KEY_PARKED == KD_KEYS - 1, "it is set by setting all bits");
+	_Static_assert(KD_KEY_EVICTED == KD_KEYS - 1, "it is set by setting all bits");
 	if (!keys)
 		return was & KD_OUR_BITS &&
 		       __atomic_fetch_and(entry, ~KD_OUR_BITS, __ATOMIC_RELAXED);
@@ -216,7 +216,7 @@ void kd_retag_nothing(void)
 }
 
 /* Give the parking key to the pages in a range that have this one. Returns whether any had. */
-bool kd_retag_parked(ulong start, ulong end, u32 key)
+bool kd_retag_evicted(ulong start, ulong end, u32 key)
 {
 	return strip_between(start, end, 1 << key);
 }

@@ -50,8 +50,8 @@ global_function kd_switch
 #endif
 1:	incq	CPU(KD_CPU_WRITES)
 	mov	%eax, WORD
-#if KD_TENANTS
-	test	$KD_IS_TENANT, %eax
+#if KD_VKEYS
+	test	$KD_IS_VKEY, %eax
 	jnz	7f
 #endif
 	wrmsr
@@ -70,13 +70,13 @@ global_function kd_switch
 6:	abused	2b
 	look_again raised
 	look_again lowered
-#if KD_TENANTS
-	/* As in lower_tenant, in gates.S. */
-7:	shr	$KD_TENANT_SHIFT, %eax
-	cmpb	$0xff, kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
+#if KD_VKEYS
+	/* As in lower_vkey, in gates.S. */
+7:	shr	$KD_VKEY_SHIFT, %eax
+	cmpb	$0xff, kofferdam_vkeys + KD_VKEY_USES(, %rax, KD_VKEY_SIZE)
 	je	8f
-	incb	kofferdam_tenants + KD_TENANT_USES(, %rax, KD_TENANT_SIZE)
-8:	mov	kofferdam_tenants(, %rax, KD_TENANT_SIZE), %eax
+	incb	kofferdam_vkeys + KD_VKEY_USES(, %rax, KD_VKEY_SIZE)
+8:	mov	kofferdam_vkeys(, %rax, KD_VKEY_SIZE), %eax
 	mov	$MSR_PKRS, %ecx
 	xor	%edx, %edx
 	wrmsr
@@ -84,10 +84,10 @@ global_function kd_switch
 	jne	6b
 	mov	%eax, %ecx
 	mov	WORD, %eax
-	test	$KD_IS_TENANT, %eax
+	test	$KD_IS_VKEY, %eax
 	jz	6b
-	shr	$KD_TENANT_SHIFT, %eax
-	cmp	%ecx, kofferdam_tenants(, %rax, KD_TENANT_SIZE)
+	shr	$KD_VKEY_SHIFT, %eax
+	cmp	%ecx, kofferdam_vkeys(, %rax, KD_VKEY_SIZE)
 	jne	8b
 	check_gs lent
 	mov	WORD, %eax
@@ -122,13 +122,13 @@ global_function kd_write_pkrs
 #endif
 1:	return
 4:
-#if KD_TENANTS
+#if KD_VKEYS
 	/* A tenant's word only names its rights, and those may have changed since they were read. */
 	mov	WORD, %edi
-	test	$KD_IS_TENANT, %edi
+	test	$KD_IS_VKEY, %edi
 	jz	2f
-	shr	$KD_TENANT_SHIFT, %edi
-	mov	kofferdam_tenants(, %rdi, KD_TENANT_SIZE), %edi
+	shr	$KD_VKEY_SHIFT, %edi
+	mov	kofferdam_vkeys(, %rdi, KD_VKEY_SIZE), %edi
 	cmp	%eax, %edi
 	je	3b
 	jmp	kd_write_pkrs

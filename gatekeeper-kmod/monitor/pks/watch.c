@@ -84,9 +84,9 @@ void kd_watch_end(ulong address)
 }
 
 /* Returns the slot that watches this stray, or 0. Any context, and no %gs. */
-WITHOUT_GS u32 kd_stray_slot(const u64 *table)
+WITHOUT_GS u32 kd_unkeyed_table_slot(const u64 *table)
 {
-	for (u64 left = load_acquire(kd_watch_slots) & KD_STRAY_SLOTS; left; left &= left - 1) {
+	for (u64 left = load_acquire(kd_watch_slots) & KD_UNKEYED_SLOTS; left; left &= left - 1) {
 		struct kd_watch watch = kd_watch_peek(__builtin_ctzl(left));
 
 		if (watch.table && (ulong)table - (ulong)watch.table < watch.pages * PAGE_SIZE)
@@ -99,9 +99,9 @@ WITHOUT_GS u32 kd_stray_slot(const u64 *table)
  * An entry is about to lead to this table. If it is a stray, it gets that level along with its key.
  * If not, the keeper has finished with it. Any context but NMI.
  */
-bool kd_stray_link(const u64 *table, u32 level)
+bool kd_unkeyed_table_link(const u64 *table, u32 level)
 {
-	u32 slot = kd_stray_slot(table);
+	u32 slot = kd_unkeyed_table_slot(table);
 	struct kd_watch watch;
 	ulong flags;
 

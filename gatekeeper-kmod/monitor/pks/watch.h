@@ -12,7 +12,7 @@
 #define KD_WATCH_SLOTS 64
 /* A walk has a slot for each level, and slot 0 for deposits. Strays have the rest. */
 #define KD_WALK_SLOTS (KD_ROOT + 1)
-#define KD_STRAY_SLOTS (~0UL << KD_WALK_SLOTS)
+#define KD_UNKEYED_SLOTS (~0UL << KD_WALK_SLOTS)
 
 /* What a slot holds. A root may take two pages. */
 struct kd_watch {
@@ -31,8 +31,8 @@ struct kd_watch kd_watch_peek(u32 slot);
 struct kd_watch kd_watch_claim(u32 slot);
 void kd_watch_release(u32 slot, struct kd_watch watch);
 void kd_watch_end(ulong address);
-u32 kd_stray_slot(const u64 *table);
-bool kd_stray_link(const u64 *table, u32 level);
+u32 kd_unkeyed_table_slot(const u64 *table);
+bool kd_unkeyed_table_link(const u64 *table, u32 level);
 
 /*
  * For every block that is freed, before its entry in the direct map is read. Dropping the block's

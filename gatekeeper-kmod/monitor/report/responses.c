@@ -38,7 +38,8 @@ enum kd_action kd_response(const struct kd_rules *rules, struct kd_domain domain
 {
 	bool has_choice = rules && !rules->audit && !kd_is_core(domain);
 
-	return kd_action_for(has_choice ? rules->policy->conduct[domain.number].response : KD_KILL);
+	return kd_action_for(has_choice ? rules->policy->compartments[domain.number].response
+					: KD_KILL);
 }
 
 /* Any context, with the monitor's rights. It waits for nothing: each later entry sees it. */
@@ -63,7 +64,7 @@ void kd_quarantine_review(void)
 {
 	for (u32 number = 0; number < kd_core_number(); number++)
 		if (!kd_rules || kd_rules->audit ||
-		    kd_rules->policy->conduct[number].response != KD_QUARANTINE)
+		    kd_rules->policy->compartments[number].response != KD_QUARANTINE)
 			release(number);
 }
 

@@ -42,7 +42,7 @@ static bool trap(const u8 *instruction, const u8 *prefix)
 		return true;
 	if (kd_is_probed(opcode, 1))
 		return false;
-	kd_patch_init(&patch, (u8 *)opcode, 1, KD_PATCH_MEND);
+	kd_patch_init(&patch, (u8 *)opcode, 1, KD_PATCH_REWRITE);
 	*patch.new = OP_TRAP | (*opcode & 1);
 	kd_patch_add(&patch);
 	return true;

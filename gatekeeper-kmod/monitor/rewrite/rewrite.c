@@ -123,12 +123,12 @@ static bool move(struct kd_patch *patch, const struct kd_layout *layout, bool dr
 	return false;
 }
 
-static enum kd_reason mend_instruction(const u8 *code, const struct kd_layout *layout,
-				       const struct context *context)
+static enum kd_reason rewrite_instruction(const u8 *code, const struct kd_layout *layout,
+					  const struct context *context)
 {
 	u32 field = kd_distance_field(code, layout);
 	struct kd_patch patch;
-	bool mended;
+	bool rewritten;
 
 	if (layout->size < BRANCH_SIZE)
 		return KD_NO_TACTIC;
@@ -136,16 +136,16 @@ static enum kd_reason mend_instruction(const u8 *code, const struct kd_layout *l
 		return KD_KERNELS_SITE;
 	if (kd_slots_used >= (context->area == KD_GENERATED ? SLOTS_FOR_GENERATED : KD_SLOTS))
 		return KD_NO_SLOT;
-	kd_patch_init(&patch, (u8 *)code, layout->size, KD_PATCH_MEND);
+	kd_patch_init(&patch, (u8 *)code, layout->size, KD_PATCH_REWRITE);
 	if (field)
-		mended = context->dry_run ||
-			 kd_patch_veneer(&patch, field,
-					 code + layout->size + *(s32 *)(code + field));
+		rewritten = context->dry_run ||
+			    kd_patch_veneer(&patch, field,
+					    code + layout->size + *(s32 *)(code + field));
 	else
-		mended = move(&patch, layout, context->dry_run);
-	if (mended && !context->dry_run)
+		rewritten = move(&patch, layout, context->dry_run);
+	if (rewritten && !context->dry_run)
 		kd_patch_add(&patch);
-	return mended ? KD_NO_REASON : KD_NO_TACTIC;
+	return rewritten ? KD_NO_REASON : KD_NO_TACTIC;
 }
 
 /* After a kprobe's first byte, there is no telling where instructions start. */
@@ -180,14 +180,14 @@ static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context
 			return KD_INTENDED;
 		if (reason != KD_NO_TACTIC && layout.size < BRANCH_SIZE)
 			continue;
-		reason = mend_instruction(code, &layout, context);
+		reason = rewrite_instruction(code, &layout, context);
 		if (!reason)
 			break;
 	}
 	return reason;
 }
 
-enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size)
+enum kd_reason kd_rewrite_obstacle(const u8 *sequence, u32 size)
 {
 	struct context context = context_of(sequence);
 
@@ -199,7 +199,7 @@ enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size)
  * `program` is for a BPF program that kallsyms cannot describe yet. Anyone can load one, so the
  * work for it is bounded, and it does not get to wait for free slots again and again.
  */
-static void mend_range(const u8 *code, const u8 *end, struct context *program)
+static void rewrite_range(const u8 *code, const u8 *end, struct context *program)
 {
 	static ulong next_collection;
 	u32 size, budget = program ? SEQUENCES_PER_PROGRAM : ~0u;
@@ -237,7 +237,7 @@ static void end(u32 previous)
 }
 
 /* Call a function with all that it needs to patch any code. Needs kd_lock, or is the mender. */
-void kd_mend_with(void (*function)(void))
+void kd_rewrite_with(void (*function)(void))
 {
 	u32 previous;
 
@@ -259,41 +259,41 @@ static int write_pending(void *unused __unused)
 	return 0;
 }
 
-static void mend_everywhere(void)
+static void rewrite_everywhere(void)
 {
 	ulong start = (ulong)_stext, stop;
 
 	kd_pages_lock();
 	for (; kd_pages_next_code(&start, &stop); start = stop)
-		mend_range((u8 *)start, (u8 *)stop, NULL);
+		rewrite_range((u8 *)start, (u8 *)stop, NULL);
 	if (kd_patches_pending())
 		kd_patch_stopped(write_pending, NULL);
 	kd_patches_drop_pending();
 	kd_pages_unlock();
 }
 
-void kd_mend_all(void)
+void kd_rewrite_all(void)
 {
-	kd_mend_with(mend_everywhere);
+	kd_rewrite_with(rewrite_everywhere);
 }
 
 /* For a module or a BPF program that is the caller's, and that has not run yet. */
-void kd_mend_new_code(const u8 *start, ulong size, bool may_fault)
+void kd_rewrite_new_code(const u8 *start, ulong size, bool may_fault)
 {
 	struct context program = { KD_GENERATED, start, start + BPF_PROLOGUE_SIZE, may_fault,
 				   false };
 	u32 previous;
 
 	if (begin(&previous)) {
-		mend_range(start, start + size,
-			   kd_area_of(start) == KD_GENERATED ? &program : NULL);
+		rewrite_range(start, start + size,
+			      kd_area_of(start) == KD_GENERATED ? &program : NULL);
 		kd_patches_write();
 	}
 	end(previous);
 }
 
 /* This code is about to be freed. */
-void kd_mend_forget(ulong start, ulong size)
+void kd_rewrite_forget(ulong start, ulong size)
 {
 	u32 previous;
 
@@ -303,13 +303,13 @@ void kd_mend_forget(ulong start, ulong size)
 }
 
 /* The kernel has just written it, and holds the CPU hotplug lock. */
-void kd_mend_static_call(const u8 *site)
+void kd_rewrite_static_call(const u8 *site)
 {
 	u32 previous;
 
 	/* Both a site and a trampoline are followed by more code, at least a trap. */
 	if (begin(&previous)) {
-		mend_range(site, site + BRANCH_SIZE + 2, NULL);
+		rewrite_range(site, site + BRANCH_SIZE + 2, NULL);
 		kd_patches_write_branch(site);
 		kd_patches_drop_pending();
 	}

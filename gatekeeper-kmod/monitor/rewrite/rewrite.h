@@ -18,14 +18,14 @@ bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
 bool kd_get_sequence(struct kd_sequence *sequence);
 
 /* rewrite.c. This one needs text_mutex, and readable code. */
-enum kd_reason kd_mend_obstacle(const u8 *sequence, u32 size);
+enum kd_reason kd_rewrite_obstacle(const u8 *sequence, u32 size);
 
 /* These take the locks and the rights that they need. */
-void kd_mend_with(void (*function)(void));
-void kd_mend_all(void);
-void kd_mend_new_code(const u8 *start, ulong size, bool may_fault);
-void kd_mend_static_call(const u8 *site);
-void kd_mend_forget(ulong start, ulong size);
+void kd_rewrite_with(void (*function)(void));
+void kd_rewrite_all(void);
+void kd_rewrite_new_code(const u8 *start, ulong size, bool may_fault);
+void kd_rewrite_static_call(const u8 *site);
+void kd_rewrite_forget(ulong start, ulong size);
 
 /* reach.c */
 const u8 *kd_reached_instruction(const u8 *address);

@@ -72,7 +72,8 @@ bool kd_get_sequence(struct kd_sequence *sequence)
 	if (code) {
 		sequence->address = (ulong)code;
 		sequence->area = kd_area_of(code);
-		sequence->reason = kd_planned_excuse((ulong)code) ?: kd_mend_obstacle(code, size);
+		sequence->reason =
+			kd_planned_excuse((ulong)code) ?: kd_rewrite_obstacle(code, size);
 		snprintf(sequence->place, sizeof(sequence->place), "%pS", code);
 	}
 	kofferdam_close(previous);

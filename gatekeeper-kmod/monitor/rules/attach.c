@@ -300,7 +300,7 @@ void kd_attached_status(struct kd_status *status)
 			status->probed_sites += kd_is_probed(site, size_of(call));
 			status->changed_sites +=
 				!leads_to(call, site, kd_gates_of(row) + call->gate) &&
-				!kd_patches_within(site, site + size_of(call), KD_PATCH_MEND, 0);
+				!kd_patches_within(site, site + size_of(call), KD_PATCH_REWRITE, 0);
 		}
 	}
 }

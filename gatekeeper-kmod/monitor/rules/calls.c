@@ -43,7 +43,8 @@ u32 kd_sort_call(ulong target)
 static bool may_call_through_pointer(const struct kd_rules *rules, const struct kd_sgt_module *from,
 				     const struct kd_sgt_module *to, ulong target)
 {
-	const struct kd_conduct *conduct = &rules->policy->conduct[from->compartment];
+	const struct kd_compartment_policy *settings =
+		&rules->policy->compartments[from->compartment];
 	u32 rights = kd_rights_of(from);
 	u32 into = to ? to->compartment : kd_core_number();
 
@@ -54,7 +55,7 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 		return (u32)kd_this_cpu->word == rights;
 	if (rules->counts)
 		kd_observe_pointer_call(from, into);
-	return !conduct->is_restricted || kd_policy_lists(rules->policy, conduct->reach, into) ||
+	return !settings->is_restricted || kd_policy_lists(rules->policy, settings->reach, into) ||
 	       kd_policy_lets_call(rules->policy, from->compartment, target);
 }
 

@@ -161,7 +161,7 @@ static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module 
 		return rules;
 	/* Without keys a gate does not sort its target unless it is watched. */
 	if (exit->is_indirect)
-		return !rules->keys || rules->policy->conduct[row->compartment].is_restricted;
+		return !rules->keys || rules->policy->compartments[row->compartment].is_restricted;
 	return kd_policy_denial(rules->policy, exit - kd_sgt.exits);
 }
 
@@ -194,17 +194,17 @@ static void publish(const struct kd_rules *rules)
 	kofferdam_close(previous);
 }
 
-static void work_out(struct update *update, struct kd_policy *policy, struct kd_manner manner)
+static void work_out(struct update *update, struct kd_policy *policy, struct kd_mode_flags mode)
 {
 	struct kd_rules *rules = update->rules = &tables[kd_rules == tables];
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
 	memset(rules, 0, sizeof(*rules));
 	rules->policy = policy;
-	rules->audit = manner.audit;
-	rules->keys = manner.keys;
-	rules->counts = manner.counts;
-	rules->evaluations = manner.counts ? kd_evaluation_counters() : NULL;
+	rules->audit = mode.audit;
+	rules->keys = mode.keys;
+	rules->counts = mode.counts;
+	rules->evaluations = mode.counts ? kd_evaluation_counters() : NULL;
 	kd_for_each(function, policy->functions, policy->functions_end)
 		add_function(update, function);
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
@@ -214,11 +214,11 @@ static void work_out(struct update *update, struct kd_policy *policy, struct kd_
 	kofferdam_close(previous);
 }
 
-static int update_rules(struct update *update, struct kd_policy *policy, struct kd_manner manner)
+static int update_rules(struct update *update, struct kd_policy *policy, struct kd_mode_flags mode)
 {
 	u32 previous = kofferdam_open_code();
 
-	work_out(update, policy, manner);
+	work_out(update, policy, mode);
 	if (!update->error)
 		update->error = kd_trace_more(kd_rules, update->rules, update->refusal);
 	/* A module that is going must lose its hooks, whatever else fails. */
@@ -230,15 +230,14 @@ static int update_rules(struct update *update, struct kd_policy *policy, struct 
 }
 
 /* If `strict`, all or nothing. Otherwise status shows what is missed. */
-int kd_rules_set(struct kd_policy *policy, struct kd_manner manner, bool strict, char *refusal)
+int kd_rules_set(struct kd_policy *policy, struct kd_mode_flags mode, bool strict, char *refusal)
 {
-	return update_rules(&(struct update){ .strict = strict, .refusal = refusal }, policy,
-			    manner);
+	return update_rules(&(struct update){ .strict = strict, .refusal = refusal }, policy, mode);
 }
 
 static int follow(struct update *update)
 {
-	return update_rules(update, kd_rules->policy, kd_manner_of(kd_rules));
+	return update_rules(update, kd_rules->policy, kd_mode_flags_of(kd_rules));
 }
 
 /* A module has come, or has finished starting. */

@@ -7,7 +7,7 @@
 
 /* rules.c. All but the first and the last need kd_lock. */
 const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key);
-int kd_rules_set(struct kd_policy *policy, struct kd_manner manner, bool strict, char *refusal);
+int kd_rules_set(struct kd_policy *policy, struct kd_mode_flags mode, bool strict, char *refusal);
 int kd_rules_add(const union module *module, bool strict, char *refusal);
 void kd_rules_remove(const union module *module);
 void kd_rules_clear(void);

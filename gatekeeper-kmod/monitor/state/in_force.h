@@ -15,7 +15,7 @@ struct kd_hook {
 
 #define KD_HOOK_BUCKETS (1 << KD_HOOK_BITS)
 
-struct kd_manner {
+struct kd_mode_flags {
 	bool audit, keys, counts;
 };
 
@@ -48,9 +48,9 @@ static inline bool kd_hook_is_probed(const struct kd_hook *hook)
 	return hook->function && hook->function->probed;
 }
 
-static inline struct kd_manner kd_manner_of(const struct kd_rules *rules)
+static inline struct kd_mode_flags kd_mode_flags_of(const struct kd_rules *rules)
 {
-	return (struct kd_manner){ rules->audit, rules->keys, rules->counts };
+	return (struct kd_mode_flags){ rules->audit, rules->keys, rules->counts };
 }
 
 /* Nothing is blocked before the first rules are in force. */

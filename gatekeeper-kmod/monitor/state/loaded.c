@@ -113,8 +113,8 @@ static bool holds(const struct kd_sgt_module *row, ulong address)
 static const struct kd_sgt_module *built_in_at(ulong address)
 {
 	/* For each function of vmlinux, the number of its row from 1, or 0. */
-	extern const u16 kd_homes[];
-	u32 number = kd_homes[kd_function_at(address)];
+	extern const u16 kd_function_modules[];
+	u32 number = kd_function_modules[kd_function_at(address)];
 
 	return number && load_acquire(kd_all_loaded[number - 1].text.size)
 		       ? &kd_sgt.modules[number - 1]

@@ -19,7 +19,7 @@ struct frame {
 
 bool kd_store_gate(struct frame *frame, ulong number);
 
-static void carry_out(struct kd_store *store, struct frame *frame)
+static void emulate(struct kd_store *store, struct frame *frame)
 {
 	kd_store_run(store);
 	frame->flags = store->flags;
@@ -55,7 +55,7 @@ bool kd_store_granted(struct frame *frame, const struct kd_activation *activatio
 	is_granted = kd_strict_grants(routine, stack->word, &(struct pt_regs){ .sp = (ulong)frame },
 				      store.address, size);
 	if (is_granted) {
-		carry_out(&store, frame);
+		emulate(&store, frame);
 		kd_count(stores);
 	}
 	irq_restore(flags);
@@ -83,6 +83,6 @@ void kd_store(struct frame *frame)
 	    !kd_store_gate(frame, KD_EXITS + kd_stack_of(word)->index)) {
 		struct kd_store store = read_store(frame);
 
-		carry_out(&store, frame);
+		emulate(&store, frame);
 	}
 }

@@ -16,9 +16,9 @@ object kd_functions
 end kd_functions
 
 #if KD_BUILT_IN
-object kd_homes
-	.incbin	"homes.bin"
-end kd_homes
+object kd_function_modules
+	.incbin	"function_modules.bin"
+end kd_function_modules
 #endif
 
 #if KD_VIEWS

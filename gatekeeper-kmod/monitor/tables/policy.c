@@ -31,7 +31,7 @@ bool kd_policy_lists(const struct kd_policy *policy, struct kd_rows list, u32 nu
 bool kd_policy_lets_call(const struct kd_policy *policy, u32 compartment, ulong target)
 {
 	return in_kernel_text(target) &&
-	       kd_policy_lists(policy, policy->conduct[compartment].callable,
+	       kd_policy_lists(policy, policy->compartments[compartment].callable,
 			       target - (ulong)_stext);
 }
 

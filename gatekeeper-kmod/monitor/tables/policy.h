@@ -46,7 +46,7 @@ struct kd_function {
  * One for each compartment, with rows of `listed`. If it is restricted, it may call these
  * compartments and these functions through a pointer; and `writers` may write it.
  */
-struct kd_conduct {
+struct kd_compartment_policy {
 	u32 response, is_restricted;
 	struct kd_rows reach, callable, writers;
 	u16 private_heap, refuses_doubtful;
@@ -97,7 +97,7 @@ struct kd_policy {
 	const struct kd_test *tests, *tests_end;
 	const struct kd_range *ranges, *ranges_end;
 	const struct kd_function *functions, *functions_end;
-	const struct kd_conduct *conduct, *conduct_end;
+	const struct kd_compartment_policy *compartments, *compartments_end;
 	const struct kd_denial *denials, *denials_end;
 	const u32 *failing, *failing_end;
 	const u32 *listed, *listed_end;

@@ -72,7 +72,7 @@ static const char *check_rows(const struct kd_sgt *sgt)
 			    !kd_rows_fit(data->closed, sgt->closed_end - sgt->closed))
 				return "a data section is out of range";
 	kd_for_each(exit, sgt->exits, sgt->exits_end)
-		if (!is_name(sgt, exit->name) || exit->key >= KD_HOLDERS ||
+		if (!is_name(sgt, exit->name) || exit->key >= KD_OWNERS ||
 		    exit->module >= sgt->modules_end - sgt->modules ||
 		    (exit->way && exit->allocator + 1 > KD_ALLOCATORS))
 			return "an exit is out of range";

@@ -105,7 +105,7 @@ static bool is_in_place(const struct kd_patch *patch)
 /* Mended code can be freed, or written anew as a static call is. Nothing then leads to its slot. */
 static bool is_obsolete(const struct kd_patch *patch)
 {
-	return patch->flags & KD_PATCH_MEND && patch->written && !is_in_place(patch) &&
+	return patch->flags & KD_PATCH_REWRITE && patch->written && !is_in_place(patch) &&
 	       !kd_is_probed(patch->site, patch->size);
 }
 
@@ -271,7 +271,7 @@ void kd_patches_set_field(s32 *field, s32 value)
 void kd_patches_forget(const u8 *start, const u8 *end)
 {
 	kd_for_each_patch(patch)
-		if (patch->flags & KD_PATCH_MEND && within((ulong)patch->site, start, end))
+		if (patch->flags & KD_PATCH_REWRITE && within((ulong)patch->site, start, end))
 			forget(patch);
 }
 
@@ -293,8 +293,8 @@ void kd_patches_status(struct kd_status *status)
 			continue;
 		status->changed_sites += !is_in_place(patch);
 		status->probed_sites += kd_is_probed(patch->site, patch->size);
-		if (patch->flags & KD_PATCH_MEND)
-			status->mended++;
+		if (patch->flags & KD_PATCH_REWRITE)
+			status->rewritten++;
 		else if (!(patch->flags & (KD_PATCH_CALL | KD_PATCH_DATA)))
 			status->patched++;
 	}

@@ -11,7 +11,7 @@
 
 /* Besides the plan's KD_WHEN_*: a call of a handler or a hooked function, or made at run time. */
 #define KD_PATCH_CALL 0x10
-#define KD_PATCH_MEND 0x20
+#define KD_PATCH_REWRITE 0x20
 /* Of the kernel's read-only data. */
 #define KD_PATCH_DATA 0x40
 

@@ -95,7 +95,7 @@ bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 	const struct kd_sgt_gate *gate;
 
 	if (KD_RIGHTS_CORE >> 2 * key & 3 || kd_is_strict(word) ||
-	    !(gate = kd_lending_gate(regs, word)))
+	    !(gate = kd_raising_gate(regs, word)))
 		return false;
 	if (is_counting())
 		count_raise(gate);
@@ -203,7 +203,7 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	*place = 0;
 	/* The step would run whichever instruction a forged frame names. */
 	if (kd_is_strict(word) && !(violation.size = kd_access_size(&violation)) &&
-	    !kd_is_believed(word))
+	    !kd_has_trusted_trace(word))
 		return refuse_access(&violation, error, word);
 	if (key == KD_KEY_TABLES && kd_is_table(address))
 		return judge_table(&violation, error, word);

@@ -49,12 +49,12 @@ static u32 read_port(u16 port, u32 width)
 static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
 {
 	u64 entry = kd_entry_at(address);
-	u32 key = kd_key_of(entry), holder = kd_holder_of(entry);
+	u32 key = kd_key_of(entry), owner = kd_owner_of(entry);
 
 	if (!kd_is_compartment(word) || (long)address >= 0 || !(kd_pkrs_of(word) >> 2 * key & 3) ||
-	    (kd_is_tenant(holder) && holder == kd_tenant_of(word)))
+	    (kd_is_vkey(owner) && owner == kd_vkey_of(word)))
 		return KD_STEP;
-	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, holder, word);
+	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, owner, word);
 }
 
 /* Carry out some rounds of the instruction. It runs again until its count is 0. */

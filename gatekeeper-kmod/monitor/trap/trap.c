@@ -99,7 +99,7 @@ static bool absorb_step(const struct pt_regs *regs)
 }
 
 /* The step has the core's rights, so a store that runs over is judged by the page that follows. */
-static enum kd_outcome write_parked(const struct kd_trap *trap, ulong address, u32 key)
+static enum kd_outcome write_evicted(const struct kd_trap *trap, ulong address, u32 key)
 {
 	struct kd_violation write = {
 		.regs = trap->regs, .rights = trap->word, .key = key, .address = address
@@ -110,7 +110,7 @@ static enum kd_outcome write_parked(const struct kd_trap *trap, ulong address, u
 	if (room < sizeof(long) && (size = kd_access_size(&write)) > room && size <= sizeof(long)) {
 		u32 next = kd_owner_at(address + room);
 
-		if (next != KD_KEY_HEAP && next != kd_tenant_of(trap->word))
+		if (next != KD_KEY_HEAP && next != kd_vkey_of(trap->word))
 			return kd_judge_fault(trap->regs, trap->error, address + room, next,
 					      trap->word);
 	}
@@ -119,16 +119,16 @@ static enum kd_outcome write_parked(const struct kd_trap *trap, ulong address, u
 
 static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entry)
 {
-	u32 key = kd_key_of(entry), holder = kd_holder_of(entry);
-	bool is_own = kd_is_tenant(holder) && holder == kd_tenant_of(trap->word);
+	u32 key = kd_key_of(entry), owner = kd_owner_of(entry);
+	bool is_own = kd_is_vkey(owner) && owner == kd_vkey_of(trap->word);
 
-	if (is_own && kd_tenant_gets_page(holder, address, key))
+	if (is_own && kd_vkey_gets_page(owner, address, key))
 		return KD_RESUME;
 	if (kd_is_plain_raise(trap->regs, key, trap->word))
 		return KD_RAISE;
 	if (!is_own)
-		return kd_judge_fault(trap->regs, trap->error, address, holder, trap->word);
-	return write_parked(trap, address, key);
+		return kd_judge_fault(trap->regs, trap->error, address, owner, trap->word);
+	return write_evicted(trap, address, key);
 }
 
 /* Let the interrupted code go on. `opened` is its PKRS for a KD_STEP. */

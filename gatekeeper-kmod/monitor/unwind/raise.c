@@ -100,7 +100,7 @@ static bool reaches(ulong *readable, ulong end)
 }
 
 /* The borrow gate by which the compartment with these rights has last left its code, or NULL. */
-const struct kd_sgt_gate *kd_lending_gate(const struct pt_regs *regs, u32 rights)
+const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights)
 {
 	ulong address = regs->ip, sp = regs->sp, bp = regs->bp, readable = PAGE_ALIGN(sp);
 

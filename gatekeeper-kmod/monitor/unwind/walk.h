@@ -31,4 +31,4 @@ bool kd_trace_breaks_off(struct pt_regs *regs);
 ulong kd_module_caller(struct pt_regs *regs);
 
 /* raise.c */
-const struct kd_sgt_gate *kd_lending_gate(const struct pt_regs *regs, u32 rights);
+const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights);

@@ -16,7 +16,7 @@
 /* Called by an ftrace site that is ours alone. */
 global_function kd_view_from_site
 	find_stack
-	cmpl	$0, KD_BADGE_OFFSET(%r11)
+	cmpl	$0, KD_VIEW_STATE_OFFSET(%r11)
 	jne	1f
 	return
 1:	.irp	register, rax, rdi, rsi, rdx, rcx, r8, r9
@@ -50,7 +50,7 @@ end kd_view_nothing
 /* Each return of a checked function is a jump to here. */
 global_function kd_view_return
 	find_stack
-	cmpb	$0, KD_BADGE_DEPTH(%r11)
+	cmpb	$0, KD_VIEW_DEPTH(%r11)
 	jne	1f
 	return
 1:	push	%rax

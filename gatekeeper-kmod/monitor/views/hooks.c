@@ -24,7 +24,7 @@ static void on_shared_site(ulong site, ulong parent, union ftrace_ops *own __unu
 	ulong instead;
 
 	/* While a site is being changed, it can lead to a caller that saves fewer registers. */
-	if (!READ_ONCE(kd_badge_of(current_task())->tag) || !regs || !regs->cs)
+	if (!READ_ONCE(kd_view_state_of(current_task())->tag) || !regs || !regs->cs)
 		return;
 	if ((instead = kd_view_enter(site, (ulong *)regs->sp, parent))) {
 		regs->ip = instead;
@@ -109,7 +109,7 @@ int kd_views_prepare(const struct kd_policy *policy, bool audit, char *refusal)
 		return -ENOMEM;
 	}
 	previous = kofferdam_open_code();
-	error = kd_badges_start(policy, refusal);
+	error = kd_view_states_start(policy, refusal);
 	if (!error && (error = hook_more(policy, audit)))
 		snprintf(refusal, KD_REFUSAL_SIZE,
 			 "ftrace refuses the views' hooks (error %d); is kernel.ftrace_enabled 1?",
@@ -159,7 +159,7 @@ void kd_views_settle(void)
 	for (u32 function = 0; function < KD_FUNCTIONS; function++)
 		count += !hooked[function] && is_in_force(function);
 	kd_set(missed, count);
-	kd_badges_follow();
+	kd_view_states_follow();
 	kofferdam_close(previous);
 }
 

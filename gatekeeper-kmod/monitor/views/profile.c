@@ -82,57 +82,58 @@ void kd_profile_module(const struct kd_program *program, const char *name)
 	WRITE_ONCE(profile->is_full, true);
 }
 
-static bool name_program(struct kd_sight *sight, const struct kd_policy *policy, u32 tag)
+static bool name_program(struct kd_view_record *record, const struct kd_policy *policy, u32 tag)
 {
 	const struct kd_program *program = kd_program_tagged(policy, tag);
 
 	if (program)
-		memcpy(sight->program, program->name, KD_NAME_SIZE);
+		memcpy(record->program, program->name, KD_NAME_SIZE);
 	return program;
 }
 
-static bool name_function(struct kd_sight *sight, const struct kd_policy *policy, u32 function)
+static bool name_function(struct kd_view_record *record, const struct kd_policy *policy,
+			  u32 function)
 {
 	if (function < KD_FUNCTIONS)
-		snprintf(sight->name, KD_TEXT_SIZE, "%ps", _stext + policy->nodes[function].site);
+		snprintf(record->name, KD_TEXT_SIZE, "%ps", _stext + policy->nodes[function].site);
 	return function < KD_FUNCTIONS;
 }
 
-static bool describe(struct kd_sight *sight, const struct kd_policy *policy, u32 index)
+static bool describe(struct kd_view_record *record, const struct kd_policy *policy, u32 index)
 {
 	if (index < REACHES) {
 		u64 reach = READ_ONCE(profile->reaches[index]);
 
-		if (!reach || !name_program(sight, policy, reach >> 32))
+		if (!reach || !name_program(record, policy, reach >> 32))
 			return false;
-		sight->kind = KD_SIGHT_REACH;
-		memcpy(sight->call, policy->system_calls[(u32)reach >> FUNCTION_BITS].name,
+		record->kind = KD_VIEW_RECORD_REACH;
+		memcpy(record->call, policy->system_calls[(u32)reach >> FUNCTION_BITS].name,
 		       KD_CALL_NAME_SIZE);
-		return name_function(sight, policy, reach % (1 << FUNCTION_BITS));
+		return name_function(record, policy, reach % (1 << FUNCTION_BITS));
 	}
 	if ((index -= REACHES) < MODULES) {
 		if (!load_acquire(profile->modules[index].is_whole))
 			return false;
-		sight->kind = KD_SIGHT_MODULE;
-		memcpy(sight->name, profile->modules[index].name, KD_NAME_SIZE);
-		return name_program(sight, policy, profile->modules[index].tag);
+		record->kind = KD_VIEW_RECORD_MODULE;
+		memcpy(record->name, profile->modules[index].name, KD_NAME_SIZE);
+		return name_program(record, policy, profile->modules[index].tag);
 	}
 	if ((index -= MODULES) == KD_FUNCTIONS) {
-		sight->kind = KD_SIGHT_FULL;
+		record->kind = KD_VIEW_RECORD_FULL;
 		return READ_ONCE(profile->is_full);
 	}
-	sight->kind = KD_SIGHT_CALLS;
-	sight->count = READ_ONCE(profile->calls[index]);
-	return sight->count && name_function(sight, policy, index);
+	record->kind = KD_VIEW_RECORD_CALLS;
+	record->count = READ_ONCE(profile->calls[index]);
+	return record->count && name_function(record, policy, index);
 }
 
 /* Needs kd_lock. */
-bool kd_get_sight(struct kd_sight *sight)
+bool kd_get_view_record(struct kd_view_record *record)
 {
 	if (!profile || !kd_rules || !KD_COUNT(kd_rules->policy, programs))
 		return false;
-	for (; sight->index <= REACHES + MODULES + KD_FUNCTIONS; sight->index++)
-		if (describe(sight, kd_rules->policy, sight->index))
+	for (; record->index <= REACHES + MODULES + KD_FUNCTIONS; record->index++)
+		if (describe(record, kd_rules->policy, record->index))
 			return true;
 	return false;
 }

@@ -70,7 +70,7 @@ static bool matches(const struct kd_program *program, const union task_struct *t
 		    const char *cred)
 {
 	return (!program->executable ||
-		program->executable == READ_ONCE(kd_badge_of(task)->executable)) &&
+		program->executable == READ_ONCE(kd_view_state_of(task)->executable)) &&
 	       (program->user == KD_NO_USER ||
 		program->user == *(u32 *)(cred + OFFSET__cred__uid)) &&
 	       (!*program->cgroup || is_in_cgroup(task, program->cgroup));
@@ -81,7 +81,7 @@ static void consider(const union task_struct *task, const char *cred)
 {
 	ulong flags = irq_save();
 	const struct kd_rules *rules = load_acquire(kd_rules);
-	u32 *tag = &kd_badge_of(task)->tag, old = READ_ONCE(*tag), new;
+	u32 *tag = &kd_view_state_of(task)->tag, old = READ_ONCE(*tag), new;
 
 	__rcu_read_lock();
 	cred = cred ?: POINTER_AT(task, OFFSET__task_struct__real_cred);
@@ -111,17 +111,17 @@ static bool hold_stack(union task_struct *task)
 	return old;
 }
 
-/* The child is already in the list of tasks, so kd_badges_follow() may be at it too. */
+/* The child is already in the list of tasks, so kd_view_states_follow() may be at it too. */
 static void on_fork(void *data __unused, union task_struct *child, ulong flags __unused)
 {
-	const struct kd_badge *own = kd_badge_of(current_task());
+	const struct kd_view_state *own = kd_view_state_of(current_task());
 	u32 tag = READ_ONCE(own->tag);
 	u64 executable = READ_ONCE(own->executable);
 
 	if (executable)
-		WRITE_ONCE(kd_badge_of(child)->executable, executable);
+		WRITE_ONCE(kd_view_state_of(child)->executable, executable);
 	if (tag > KD_BYSTANDER)
-		WRITE_ONCE(kd_badge_of(child)->tag, tag);
+		WRITE_ONCE(kd_view_state_of(child)->tag, tag);
 	/* It can be born into another cgroup. */
 	if (tag || cgroups_of(child) != cgroups_of(current_task()))
 		consider(child, NULL);
@@ -130,7 +130,8 @@ static void on_fork(void *data __unused, union task_struct *child, ulong flags _
 static void on_exec(void *data __unused, union task_struct *task, int pid __unused,
 		    void *loader __unused)
 {
-	__atomic_store_n(&kd_badge_of(task)->executable, executable_of(task), __ATOMIC_SEQ_CST);
+	__atomic_store_n(&kd_view_state_of(task)->executable, executable_of(task),
+			 __ATOMIC_SEQ_CST);
 	consider(task, NULL);
 }
 
@@ -188,7 +189,7 @@ static int watch_users(const struct kd_policy *policy)
 	return error;
 }
 
-int kd_badges_start(const struct kd_policy *policy, char *refusal)
+int kd_view_states_start(const struct kd_policy *policy, char *refusal)
 {
 	int error = 0;
 
@@ -210,20 +211,20 @@ static bool review(union task_struct *task, const struct kd_search *search __unu
 
 	if (!hold_stack(task))
 		return false;
-	executable = &kd_badge_of(task)->executable;
+	executable = &kd_view_state_of(task)->executable;
 	/* Once more, in case the task was in an exec. */
 	for (u64 found; (found = executable_of(task)) != READ_ONCE(*executable);)
 		__atomic_store_n(executable, found, __ATOMIC_SEQ_CST);
 	consider(task, NULL);
 	/* The next gatekeeper counts its epochs afresh, and would believe these frames. */
 	if (!probes_on)
-		WRITE_ONCE(kd_badge_of(task)->depth, 0);
+		WRITE_ONCE(kd_view_state_of(task)->depth, 0);
 	put_task_stack(task);
 	return false;
 }
 
 /* Bring every task's badge up to the rules in force. */
-void kd_badges_follow(void)
+void kd_view_states_follow(void)
 {
 	bool is_needed = kd_rules && KD_COUNT(kd_rules->policy, programs);
 	struct kd_search search;
@@ -250,7 +251,7 @@ static bool is_member(union task_struct *task, const struct kd_search *search)
 
 	if (!hold_stack(task))
 		return false;
-	found = READ_ONCE(kd_badge_of(task)->tag) == search->tag;
+	found = READ_ONCE(kd_view_state_of(task)->tag) == search->tag;
 	put_task_stack(task);
 	return found;
 }

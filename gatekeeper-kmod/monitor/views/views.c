@@ -13,11 +13,12 @@
 
 #define TS_COMPAT 0x0002
 /* Below this the frames of the monitor and of an interrupt could reach the shadow stack. */
-#define LOWEST_PLACE (KD_BADGE_OFFSET + sizeof(struct kd_badge) + 2048)
+#define LOWEST_PLACE (KD_VIEW_STATE_OFFSET + sizeof(struct kd_view_state) + 2048)
 /* In a frame's place: its function may leave for a grave one by a jump. */
-#define NAMES_GRAVE 1UL
+#define NAMES_SENSITIVE 1UL
 
-_Static_assert(offsetof(struct kd_badge, depth) + KD_BADGE_OFFSET == KD_BADGE_DEPTH, "entry.S");
+_Static_assert(offsetof(struct kd_view_state, depth) + KD_VIEW_STATE_OFFSET == KD_VIEW_DEPTH,
+	       "entry.S");
 
 extern char kd_view_nothing[], return_to_handler[], arch_rethook_trampoline[];
 
@@ -79,12 +80,12 @@ static u32 current_call(void)
 	return number < KD_SYSTEM_CALLS && !(status & TS_COMPAT) ? number : KD_SYSTEM_CALLS - 1;
 }
 
-static bool begin_visit(struct visit *visit, const struct kd_badge *badge)
+static bool begin_visit(struct visit *visit, const struct kd_view_state *view)
 {
 	if (!(visit->rules = load_acquire(kd_rules)))
 		return false;
 	visit->policy = visit->rules->policy;
-	visit->program = kd_program_tagged(visit->policy, READ_ONCE(badge->tag));
+	visit->program = kd_program_tagged(visit->policy, READ_ONCE(view->tag));
 	visit->call = visit->program ? current_call() : 0;
 	return visit->program;
 }
@@ -128,7 +129,8 @@ static bool is_stand_in(ulong address)
 /* Such a function is called only by name, and only by the kernel. */
 static bool is_withheld(const struct visit *visit)
 {
-	return visit->policy->nodes[visit->function].traits & KD_NODE_GRAVE && !is_reached(visit);
+	return visit->policy->nodes[visit->function].traits & KD_NODE_SENSITIVE &&
+	       !is_reached(visit);
 }
 
 /* It imports the function, or has been given a pointer to it. */
@@ -214,31 +216,31 @@ static bool report(const struct visit *visit, enum kd_access access, ulong sourc
 }
 
 /* Forget the frames below this place. A function that is not checked has returned for them. */
-static void unwind_to(struct kd_badge *badge, ulong place)
+static void unwind_to(struct kd_view_state *view, ulong place)
 {
 	u16 epoch = READ_ONCE(kd_view_epoch);
-	u32 depth = badge->epoch == epoch && badge->depth <= KD_SHADOW_FRAMES ? badge->depth : 0;
+	u32 depth = view->epoch == epoch && view->depth <= KD_SHADOW_FRAMES ? view->depth : 0;
 
-	while (depth && badge->places[depth - 1] < place)
+	while (depth && view->places[depth - 1] < place)
 		depth--;
-	badge->depth = depth;
-	badge->epoch = epoch;
+	view->depth = depth;
+	view->epoch = epoch;
 }
 
 /* Take the frame at this place, and give its return address; or 0. */
-static ulong pop(struct kd_badge *badge, ulong place)
+static ulong pop(struct kd_view_state *view, ulong place)
 {
-	unwind_to(badge, place);
-	if (!badge->depth || (badge->places[badge->depth - 1] & ~NAMES_GRAVE) != place)
+	unwind_to(view, place);
+	if (!view->depth || (view->places[view->depth - 1] & ~NAMES_SENSITIVE) != place)
 		return 0;
-	return (long)badge->addresses[--badge->depth];
+	return (long)view->addresses[--view->depth];
 }
 
-static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong from)
+static ulong judge_entry(struct kd_view_state *view, ulong site, ulong *top, ulong from)
 {
-	ulong place = (ulong)top - ((ulong)badge - KD_BADGE_OFFSET);
+	ulong place = (ulong)top - ((ulong)view - KD_VIEW_STATE_OFFSET);
 	struct visit visit = { .function = kd_function_at(site) };
-	bool is_confined = begin_visit(&visit, badge), is_hardened, is_tail_call, is_named;
+	bool is_confined = begin_visit(&visit, view), is_hardened, is_tail_call, is_named;
 	enum kd_access wrong = KD_NOTICE;
 	u32 traits;
 
@@ -248,13 +250,13 @@ static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong f
 	if (place >= KD_THREAD_SIZE)
 		return 0;
 	/* A tail call leaves the frame of the function that made it. */
-	is_tail_call = pop(badge, place) == *top && *top;
+	is_tail_call = pop(view, place) == *top && *top;
 	if (!is_confined || preempt_count() & PREEMPT_NOT_TASK)
 		return 0;
 	traits = visit.policy->nodes[visit.function].traits;
-	is_named =
-		is_tail_call && traits & KD_NODE_GRAVE && badge->places[badge->depth] & NAMES_GRAVE;
-	is_hardened = is_tail_call || badge->depth || traits & KD_NODE_JUMPS_TO_GRAVE;
+	is_named = is_tail_call && traits & KD_NODE_SENSITIVE &&
+		   view->places[view->depth] & NAMES_SENSITIVE;
+	is_hardened = is_tail_call || view->depth || traits & KD_NODE_JUMPS_TO_SENSITIVE;
 	if (visit.rules->audit) {
 		kd_profile_reach(visit.program, visit.call, visit.function);
 		/* So that the profile has the module, whatever its callee is. */
@@ -271,10 +273,10 @@ static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong f
 		wrong = KD_STRAY_CALL;
 	if (wrong != KD_NOTICE && report(&visit, wrong, from, site))
 		return (ulong)(traits & KD_NODE_RETURNS_ERRORS ? kd_view_refusal : kd_view_nothing);
-	if (badge->depth < KD_SHADOW_FRAMES && place >= LOWEST_PLACE && *top == (ulong)(s32)*top) {
-		badge->places[badge->depth] =
-			place | (traits & KD_NODE_JUMPS_TO_GRAVE ? NAMES_GRAVE : 0);
-		badge->addresses[badge->depth++] = *top;
+	if (view->depth < KD_SHADOW_FRAMES && place >= LOWEST_PLACE && *top == (ulong)(s32)*top) {
+		view->places[view->depth] =
+			place | (traits & KD_NODE_JUMPS_TO_SENSITIVE ? NAMES_SENSITIVE : 0);
+		view->addresses[view->depth++] = *top;
 	}
 	return 0;
 }
@@ -285,37 +287,37 @@ static ulong judge_entry(struct kd_badge *badge, ulong site, ulong *top, ulong f
  */
 ulong kd_view_enter(ulong site, ulong *top, ulong from)
 {
-	struct kd_badge *badge = kd_badge_of(current_task());
+	struct kd_view_state *view = kd_view_state_of(current_task());
 	ulong flags, instead;
 
-	if (READ_ONCE(badge->is_inside))
+	if (READ_ONCE(view->is_inside))
 		return 0;
 	flags = irq_save();
-	WRITE_ONCE(badge->is_inside, true);
+	WRITE_ONCE(view->is_inside, true);
 	barrier();
-	instead = judge_entry(badge, site, top, from);
+	instead = judge_entry(view, site, top, from);
 	barrier();
-	WRITE_ONCE(badge->is_inside, false);
+	WRITE_ONCE(view->is_inside, false);
 	irq_restore(flags);
 	return instead;
 }
 
 void kd_view_leave(ulong *top)
 {
-	struct kd_badge *badge = kd_badge_of(current_task());
-	ulong place = (ulong)top - ((ulong)badge - KD_BADGE_OFFSET), flags, expected;
+	struct kd_view_state *view = kd_view_state_of(current_task());
+	ulong place = (ulong)top - ((ulong)view - KD_VIEW_STATE_OFFSET), flags, expected;
 	struct visit visit;
 
-	if (READ_ONCE(badge->is_inside) || place >= KD_THREAD_SIZE)
+	if (READ_ONCE(view->is_inside) || place >= KD_THREAD_SIZE)
 		return;
 	flags = irq_save();
-	WRITE_ONCE(badge->is_inside, true);
+	WRITE_ONCE(view->is_inside, true);
 	barrier();
-	expected = pop(badge, place);
+	expected = pop(view, place);
 	if (expected && expected != *top && !is_stand_in(*top) && !is_stand_in(expected) &&
-	    begin_visit(&visit, badge) && report(&visit, KD_STRAY_RETURN, expected, *top))
+	    begin_visit(&visit, view) && report(&visit, KD_STRAY_RETURN, expected, *top))
 		*top = expected;
 	barrier();
-	WRITE_ONCE(badge->is_inside, false);
+	WRITE_ONCE(view->is_inside, false);
 	irq_restore(flags);
 }

@@ -5,8 +5,8 @@
 #include "facts.h"
 
 /* A task's badge lies at the far end of its kernel stack, after the word that guards that end. */
-#define KD_BADGE_OFFSET 8
-#define KD_BADGE_DEPTH (KD_BADGE_OFFSET + 4)
+#define KD_VIEW_STATE_OFFSET 8
+#define KD_VIEW_DEPTH (KD_VIEW_STATE_OFFSET + 4)
 
 #ifndef __ASSEMBLER__
 #include "tables/policy.h"
@@ -16,7 +16,7 @@
 #define KD_BYSTANDER 1
 
 /* The kernel hands out stacks zeroed, and that is the badge of a task that is not confined. */
-struct kd_badge {
+struct kd_view_state {
 	u32 tag;
 	/* Of the shadow stack. The task is hardened while this is not 0. */
 	u8 depth;
@@ -30,9 +30,10 @@ struct kd_badge {
 	s32 addresses[KD_SHADOW_FRAMES];
 };
 
-static inline struct kd_badge *kd_badge_of(const union task_struct *task)
+static inline struct kd_view_state *kd_view_state_of(const union task_struct *task)
 {
-	return (void *)(*(char **)(task->bytes + OFFSET__task_struct__stack) + KD_BADGE_OFFSET);
+	return (void *)(*(char **)(task->bytes + OFFSET__task_struct__stack) +
+			KD_VIEW_STATE_OFFSET);
 }
 
 /* views.c, entry.S */
@@ -55,8 +56,8 @@ u32 kd_returns_patched(void);
 void kd_returns_status(struct kd_status *status);
 
 /* tasks.c. These need kd_lock. */
-int kd_badges_start(const struct kd_policy *policy, char *refusal);
-void kd_badges_follow(void);
+int kd_view_states_start(const struct kd_policy *policy, char *refusal);
+void kd_view_states_follow(void);
 
 /* profile.c */
 int kd_profile_init(void);
@@ -69,7 +70,7 @@ void kd_profile_module(const struct kd_program *program, const char *name);
 #if KD_VIEWS
 const char *kd_views_check(const struct kd_policy *policy);
 bool kd_get_program(struct kd_program_state *state);
-bool kd_get_sight(struct kd_sight *sight);
+bool kd_get_view_record(struct kd_view_record *record);
 #else
 static inline const char *kd_views_check(const struct kd_policy *policy __unused)
 {
@@ -81,7 +82,7 @@ static inline bool kd_get_program(struct kd_program_state *state __unused)
 	return false;
 }
 
-static inline bool kd_get_sight(struct kd_sight *sight __unused)
+static inline bool kd_get_view_record(struct kd_view_record *record __unused)
 {
 	return false;
 }

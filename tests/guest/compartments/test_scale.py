@@ -110,7 +110,7 @@ def test_evicting_keys_does_not_grow_with_the_direct_map(stock, crowded, tmp_pat
         for held in (TABLES, TIMES * TABLES):
             with running(guest, f"tables hold {held}"):
                 virtual_keys.evict_all(guest)
-                evicting = "strip|kd_retag_parked|kd_regions_park"
+                evicting = "strip|kd_retag_evicted|kd_regions_evict"
                 costs.append(count.monitor_instructions(f"sh -c '{work}'", evicting))
     print(costs)
     assert 0 < costs[1] < 1.1 * costs[0]

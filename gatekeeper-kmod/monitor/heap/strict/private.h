@@ -32,7 +32,7 @@ bool kd_is_atomic(void);
 void kd_stacks_deal(void);
 bool kd_stacks_key(void);
 bool kd_stacks_refill(void);
-long kd_stacks_tend(void);
+long kd_stacks_work(void);
 void kd_stacks_exit(void);
 ulong kd_stacks_spare(void);
 ulong kd_stacks_shrink(ulong most);
@@ -60,7 +60,7 @@ const struct kd_stack *kd_stack_at(ulong address);
 void kd_unkeyed_add(ulong start, ulong size, u32 key);
 u32 kd_unkeyed_key(ulong address);
 bool kd_unkeyed_forget(const union page *page, u32 order);
-bool kd_unkeyed_tend(void);
+bool kd_unkeyed_work(void);
 void kd_unkeyed_alias(ulong start, ulong size);
 #else
 static inline void kd_unkeyed_alias(ulong start __unused, ulong size __unused)
@@ -86,7 +86,7 @@ static inline bool kd_unkeyed_forget(const union page *page __unused, u32 order 
 	return false;
 }
 
-static inline bool kd_unkeyed_tend(void)
+static inline bool kd_unkeyed_work(void)
 {
 	return false;
 }

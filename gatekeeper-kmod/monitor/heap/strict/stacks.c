@@ -162,7 +162,7 @@ static struct kd_stack *take_free(u32 index, long kept)
 	long left = atomic_add(free_counts[index], -1);
 
 	if (left < held_back() + READY)
-		kd_keeper_wake();
+		kd_refill_wake();
 	/* The count stands for one that no other task has a claim on. */
 	while (left >= kept)
 		for_each_stack(stack)
@@ -296,7 +296,7 @@ bool kd_stacks_refill(void)
 }
 
 /* In the keeper. */
-long kd_stacks_tend(void)
+long kd_stacks_work(void)
 {
 	if (kd_strict_is_on())
 		kd_stacks_refill();

@@ -129,7 +129,7 @@ void kd_unkeyed_add(ulong start, ulong size, u32 key)
 		/* The keeper takes a leaf off its list before it reads the records. */
 		__atomic_store_n(record_in(leaf, direct), key | WAITING, __ATOMIC_SEQ_CST);
 		if (!try_key(leaf, record_in(leaf, direct) - leaf->records) && enlist(leaf))
-			kd_keeper_wake();
+			kd_refill_wake();
 	}
 }
 
@@ -171,7 +171,7 @@ bool kd_unkeyed_forget(const union page *page, u32 order)
 }
 
 /* In the keeper. Returns whether any frame is left waiting. */
-bool kd_unkeyed_tend(void)
+bool kd_unkeyed_work(void)
 {
 	struct leaf *next = __atomic_exchange_n(&listed, NULL, __ATOMIC_ACQUIRE);
 	bool is_behind = false;

@@ -11,7 +11,7 @@
 /* A row of this kind only remembers that there has been an event. */
 #define REPORTED (~0u)
 
-static struct sighting {
+static struct record {
 	/* A hash of the rest, or 0 in a free row. The count is set last. */
 	u32 identity, kind;
 	u32 subject, memory;
@@ -20,19 +20,19 @@ static struct sighting {
 	/* Only in a row of the kind REPORTED. */
 	char policy[KD_IDENTITY_SIZE];
 	ulong count;
-} *sightings;
+} *records;
 
 /* Needs kd_lock. */
-int kd_sightings_init(void)
+int kd_strict_records_init(void)
 {
-	if (!sightings)
-		kd_set(sightings, vzalloc(sizeof(*sightings) << BITS));
-	return sightings ? 0 : -ENOMEM;
+	if (!records)
+		kd_set(records, vzalloc(sizeof(*records) << BITS));
+	return records ? 0 : -ENOMEM;
 }
 
-void kd_sightings_exit(void)
+void kd_strict_records_exit(void)
 {
-	vfree(sightings);
+	vfree(records);
 }
 
 enum outcome {
@@ -42,13 +42,13 @@ enum outcome {
 };
 
 /* Two CPUs that add the same at once may get a row each, since neither can wait for the other. */
-static enum outcome add(const struct sighting *new)
+static enum outcome add(const struct record *new)
 {
 	const ulong size = (const char *)&new->count - (const char *)&new->kind;
 	u32 identity = crc32_le(0, &new->kind, size) ?: 1;
 
 	for (u32 i = 0; i < PROBES; i++) {
-		struct sighting *row = &sightings[(identity + i) % (1 << BITS)];
+		struct record *row = &records[(identity + i) % (1 << BITS)];
 		u32 found = 0;
 
 		if (__atomic_compare_exchange_n(&row->identity, &found, identity, false,
@@ -70,12 +70,12 @@ static enum outcome add(const struct sighting *new)
  * The subject is a routine, or for a pointer an exit. Returns whether this is worth an event: once
  * under each policy, whatever the offset. Interrupts off.
  */
-bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size)
+bool kd_view_record(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
-	struct sighting new;
+	struct record new;
 
-	if (!rules || !load_acquire(sightings))
+	if (!rules || !load_acquire(records))
 		return true;
 	memset(&new, 0, sizeof(new));
 	new.kind = kind;
@@ -110,12 +110,12 @@ static const struct kd_sgt_module *module_of(u32 routine)
 }
 
 /* The first from the observation's index on; they follow those of kd_get_observation(). */
-bool kd_get_sighting(struct kd_observation *observation)
+bool kd_get_strict_record(struct kd_observation *observation)
 {
 	u32 first = kd_observation_rows();
 
-	for (; sightings && observation->index - first < 1 << BITS; observation->index++) {
-		const struct sighting *row = &sightings[observation->index - first];
+	for (; records && observation->index - first < 1 << BITS; observation->index++) {
+		const struct record *row = &records[observation->index - first];
 		bool is_exit;
 		const struct kd_sgt_module *module;
 		u32 subject;

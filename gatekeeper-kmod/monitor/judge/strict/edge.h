@@ -25,9 +25,9 @@ bool kd_is_way_back(ulong address, const struct kd_activation *activation);
 bool kd_is_per_cpu(ulong address, ulong start, ulong size);
 
 /* audit_records.c */
-int kd_sightings_init(void);
-void kd_sightings_exit(void);
-bool kd_sight(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size);
+int kd_strict_records_init(void);
+void kd_strict_records_exit(void);
+bool kd_view_record(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size);
 
 /* faults.c */
 bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
@@ -51,14 +51,14 @@ static inline bool kd_may_be_shared(u32 owner)
 /* These are called whether or not the bundle has a strict compartment. */
 #if KD_STRICT
 bool kd_strict_admits(struct kd_violation *violation);
-bool kd_get_sighting(struct kd_observation *observation);
+bool kd_get_strict_record(struct kd_observation *observation);
 #else
 static inline bool kd_strict_admits(struct kd_violation *violation __unused)
 {
 	return false;
 }
 
-static inline bool kd_get_sighting(struct kd_observation *observation __unused)
+static inline bool kd_get_strict_record(struct kd_observation *observation __unused)
 {
 	return false;
 }

@@ -162,7 +162,7 @@ static void audit(struct kd_violation *violation, enum kd_seen kind,
 	*is_done = size;
 	violation->regs = &at_fault;
 	violation->action = KD_LOGGED;
-	if (kd_sight(kind, routine - kd_sgt.routines, kind == KD_SEEN_WRITE ? place : NULL,
+	if (kd_view_record(kind, routine - kd_sgt.routines, kind == KD_SEEN_WRITE ? place : NULL,
 		     size ?: violation->size ?: 1))
 		kd_report(violation);
 }
@@ -172,7 +172,7 @@ static void count_step(const struct kd_violation *violation, const struct kd_sgt
 {
 	if (kd_is_auditing(kd_rules) &&
 	    kd_routine_at(kd_origin(violation->source), violation->rights))
-		kd_sight(KD_SEEN_STORE, routine - kd_sgt.routines, NULL, 0);
+		kd_view_record(KD_SEEN_STORE, routine - kd_sgt.routines, NULL, 0);
 }
 
 static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
@@ -244,7 +244,7 @@ static const struct kd_sgt_routine *owner_of(const struct kd_violation *violatio
 				    kd_tag_at(violation->address, &place->room, is_permitted));
 	/* It works as it is, but a policy that shares it saves the faults. */
 	if (*is_permitted && routine && kd_is_auditing(kd_rules) && !kd_routine_shares(routine))
-		kd_sight(KD_SEEN_SHARED, routine - kd_sgt.routines, NULL, 0);
+		kd_view_record(KD_SEEN_SHARED, routine - kd_sgt.routines, NULL, 0);
 	place->name = routine ? kd_sgt.pool + routine->name : NULL;
 	return routine;
 }
@@ -292,8 +292,8 @@ bool kd_strict_admits(struct kd_violation *violation)
 		return true;
 	name_owner(violation, routine);
 	if (kd_is_auditing(kd_rules))
-		kd_sight(KD_SEEN_SHARER, routine - kd_sgt.routines,
-			 &(struct kd_place){ .memory = KD_MEMORY_NONE, .name = name }, 0);
+		kd_view_record(KD_SEEN_SHARER, routine - kd_sgt.routines,
+			       &(struct kd_place){ .memory = KD_MEMORY_NONE, .name = name }, 0);
 	return false;
 }
 
@@ -378,7 +378,7 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 		if ((!is_way_back && may_hand_on(row, address, key)) ||
 		    kd_policy_spares(rules->policy, number))
 			continue;
-		if (!rules->audit || kd_sight(KD_SEEN_POINTER, number, NULL, 0))
+		if (!rules->audit || kd_view_record(KD_SEEN_POINTER, number, NULL, 0))
 			kd_report(&(struct kd_violation){
 				.domain = domain,
 				.key = key,

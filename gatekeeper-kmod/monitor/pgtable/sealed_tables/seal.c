@@ -82,7 +82,8 @@ static const char *check_content(const u64 *table, u32 level, struct pt_regs *re
 static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 {
 	/* Both before the mark is read, since a table ceases to be a stray after it has got one. */
-	bool is_stray = kd_stray_link(table, level), may_be_stray = kd_strays_are_lost();
+	bool is_stray = kd_unkeyed_table_link(table, level),
+	     may_be_stray = kd_unkeyed_tables_are_lost();
 	u64 own = kd_entry_at((ulong)table);
 	const char *problem;
 
@@ -100,7 +101,7 @@ static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 	if (!own || kd_key_of(own) || !is_judged() ||
 	    !(may_be_stray || kd_is_called_by(regs, KD_MAY_LINKER)))
 		return "an unknown table";
-	kd_strays_request_walk();
+	kd_unkeyed_tables_request_walk();
 	return check_content(table, level, regs);
 }
 
@@ -305,7 +306,7 @@ WITHOUT_GS bool kd_is_known_root(ulong cr3)
 {
 	const u64 *root = kd_table_of(cr3);
 	/* Before the mark is read, as in check_link(). */
-	bool may_be_stray = kd_stray_slot(root) || kd_strays_are_lost();
+	bool may_be_stray = kd_unkeyed_table_slot(root) || kd_unkeyed_tables_are_lost();
 	ulong next;
 	u64 own = kd_walk((ulong)root, &next);
 

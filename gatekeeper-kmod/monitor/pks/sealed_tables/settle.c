@@ -14,7 +14,7 @@ static void settle(ulong address)
 		if (!kd_is_link(entry, level))
 			break;
 		table = kd_table_of(entry);
-		if (!kd_stray_link(table, level - 1) &&
+		if (!kd_unkeyed_table_link(table, level - 1) &&
 		    kd_mark_of(kd_entry_at((ulong)table)) == KD_LOOSE)
 			kd_table_mark(table, level - 1);
 	}

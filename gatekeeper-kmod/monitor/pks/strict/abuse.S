@@ -13,7 +13,7 @@ end kd_cpu_selector
 /* Put right what has been changed, and then have kd_strict_trap() abandon the call. */
 routine kd_gate_abused
 	cli
-	mend_gs
+	rewrite_gs
 	mov	WORD, %eax
 	write_rights WORD
 	compare_gs

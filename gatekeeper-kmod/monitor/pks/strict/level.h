@@ -91,7 +91,7 @@ static inline bool kd_is_strict(u32 rights)
  */
 extern bool kd_strict_traced;
 
-static inline bool kd_is_believed(u32 rights)
+static inline bool kd_has_trusted_trace(u32 rights)
 {
 	return !kd_is_strict(rights) || READ_ONCE(kd_strict_traced);
 }
@@ -121,7 +121,7 @@ static inline bool kd_is_strict_domain(struct kd_domain domain)
 	       kd_is_strict(kd_sgt.compartments[domain.number].rights);
 }
 
-/* Like kd_is_believed(), for a domain. */
+/* Like kd_has_trusted_trace(), for a domain. */
 static inline bool kd_trusts_trace_of(struct kd_domain domain)
 {
 	return !kd_is_strict_domain(domain) || READ_ONCE(kd_strict_traced);

@@ -12,7 +12,7 @@ static u16 **leaves;
 static ulong leaf_count;
 
 /* These two need kd_lock. No page has a tenant's key. */
-int kd_holders_start(void)
+int kd_owners_start(void)
 {
 	ulong count = (max_possible_pfn > max_pfn ? max_possible_pfn : max_pfn) / LEAF_FRAMES + 1;
 
@@ -21,7 +21,7 @@ int kd_holders_start(void)
 	return leaves ? kd_regions_start() : -ENOMEM;
 }
 
-void kd_holders_dissolve(void)
+void kd_owners_dissolve(void)
 {
 	ulong count = leaf_count;
 
@@ -50,7 +50,7 @@ static bool add_leaf(u16 **slot)
 }
 
 /* Before the pages get the key. They are mapped, and the caller's. Sleeps. */
-bool kd_holders_record(ulong start, ulong size, u32 tenant)
+bool kd_owners_record(ulong start, ulong size, u32 vkey)
 {
 	for (ulong at = start; at < start + size; at += PAGE_SIZE) {
 		ulong frame = (kd_direct_address(at) - page_offset_base) / PAGE_SIZE;
@@ -58,13 +58,13 @@ bool kd_holders_record(ulong start, ulong size, u32 tenant)
 
 		if (frame / LEAF_FRAMES >= leaf_count || (!load_acquire(*slot) && !add_leaf(slot)))
 			return false;
-		WRITE_ONCE((*slot)[frame % LEAF_FRAMES], tenant);
+		WRITE_ONCE((*slot)[frame % LEAF_FRAMES], vkey);
 	}
 	return true;
 }
 
 /* Any context. 0 if it has none. */
-u32 kd_holder_of_frame(ulong frame)
+u32 kd_owner_of_frame(ulong frame)
 {
 	const u16 *leaf = frame / LEAF_FRAMES < load_acquire(leaf_count)
 				  ? load_acquire(leaves[frame / LEAF_FRAMES])

@@ -14,7 +14,7 @@
 static struct regions {
 	ulong *starts;
 	u32 bits, count;
-} sets[KD_KEY_PARKED] __core_writes;
+} sets[KD_KEY_EVICTED] __core_writes;
 
 static ulong size_of(u32 bits)
 {
@@ -24,7 +24,7 @@ static ulong size_of(u32 bits)
 /* These two need kd_lock. No page has a lent key. */
 int kd_regions_start(void)
 {
-	for_each_lent_key(key) {
+	for_each_shared_key(key) {
 		sets[key] = (struct regions){ kd_core_memory(size_of(FIRST_BITS)), FIRST_BITS, 0 };
 		if (!sets[key].starts)
 			return -ENOMEM;
@@ -34,7 +34,7 @@ int kd_regions_start(void)
 
 void kd_regions_dissolve(void)
 {
-	for_each_lent_key(key) {
+	for_each_shared_key(key) {
 		vfree(sets[key].starts);
 		sets[key].starts = NULL;
 	}
@@ -72,7 +72,7 @@ static bool park(u32 key)
 
 	kd_for_each(start, sets[key].starts, sets[key].starts + (1UL << sets[key].bits))
 		if (*start)
-			found |= kd_retag_parked(*start, *start + PMD_SIZE, key);
+			found |= kd_retag_evicted(*start, *start + PMD_SIZE, key);
 	return found;
 }
 
@@ -92,18 +92,18 @@ static void empty(u32 key)
 
 /* Leave none of these keys on any page, in any CPU's TLB. No fault hands them out any more. Sleeps.
  */
-void kd_regions_park(u32 keys)
+void kd_regions_evict(u32 keys)
 {
 	for (bool found = true; found;) {
 		/* The kernel may have read an entry that it is about to write back. */
 		if (kd_has_sleepers())
 			synchronize_rcu();
 		found = false;
-		for_each_lent_key(key)
+		for_each_shared_key(key)
 			found |= keys >> key & 1 && park(key);
 	}
 	flush_tlb_all();
-	for_each_lent_key(key)
+	for_each_shared_key(key)
 		if (keys >> key & 1)
 			empty(key);
 }

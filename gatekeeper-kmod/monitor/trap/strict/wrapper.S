@@ -10,10 +10,10 @@
 	.text
 
 /* The entry code trusts %gs when it has interrupted the kernel. */
-global_function kd_mend_gs
-	mend_gs
+global_function kd_rewrite_gs
+	rewrite_gs
 	return
-end kd_mend_gs
+end kd_rewrite_gs
 
 /* In place of the call of the handler that %r8 numbers. %r10 is for rewind(). */
 global_function kd_strict_wrap
