@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 import zlib
 from enum import IntEnum
 
@@ -28,12 +27,10 @@ PATCH_SIZE = 24
 # distance spells a sequence in its upper half can always find a slot where it does not.
 SLOTS, SLOT_BYTES, SLOT_ROWS = 2048, 64, 4
 
-# struct kd_descriptor and struct kd_grant
+# See DESCRIPTOR in layouts/code.py.
 DESCRIPTOR_SECTION = ".kofferdam.descriptor"
 DESCRIPTOR_SYMBOL = "__kofferdam_descriptor"
 DIGEST_SIZE = 16
-DESCRIPTOR = struct.Struct(f"<{DIGEST_SIZE}sQQQQQQ")
-GRANT = struct.Struct("<QQ")
 
 GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")
 

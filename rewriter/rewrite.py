@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from kofferdam.rewriter import abi
 from kofferdam.rewriter.emit.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.emit.pieces import REL32, Tactic
 from kofferdam.rewriter.gates.code import GateCode, GateRow
+from kofferdam.rewriter.layouts.code import DESCRIPTOR, SPAN
 from kofferdam.rewriter.patching import listing
 from kofferdam.rewriter.patching.module_patches import patch_module
 from kofferdam.sgt.table import ModuleGates, StrictFacts
@@ -112,19 +114,22 @@ def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, sta
         *((Import(symbol, offset), size) for symbol, offset, size in (*gates.grants, *imported)),
         *((variable.place, variable.size) for variable in private),
     ]
-    counts = len(gates.grants), len(imported), len(private)
-    data = abi.DESCRIPTOR.pack(digest, 0, 0, len(editor.data(moved)) if moved else 0, *counts)
-    data += b"".join(abi.GRANT.pack(0, size) for _, size in spans)
+    data = DESCRIPTOR.pack(
+        digest=digest,
+        moved=SPAN.pack(size=len(editor.data(moved)) if moved else 0),
+        counts=array("Q", map(len, (gates.grants, imported, private))).tobytes(),
+    )
+    data += b"".join(SPAN.pack(size=size) for _, size in spans)
     section = elf.Section(abi.DESCRIPTOR_SECTION, elf.SHT_PROGBITS, elf.SHF_ALLOC, data, align=8)
     index = editor.add_section(section)
     editor.add_symbol(
         elf.Symbol(abi.DESCRIPTOR_SYMBOL, elf.STB_LOCAL, elf.STT_OBJECT, index, 0, len(data))
     )
-    editor.relocate(Place(index, abi.DIGEST_SIZE), elf.R_64, start)
+    editor.relocate(Place(index, DESCRIPTOR.offset("gates")), elf.R_64, start)
     if moved:
-        editor.relocate(Place(index, abi.DIGEST_SIZE + 8), elf.R_64, Place(moved, 0))
+        editor.relocate(Place(index, DESCRIPTOR.offset("moved")), elf.R_64, Place(moved, 0))
     for number, (target, _) in enumerate(spans):
-        field = Place(index, abi.DESCRIPTOR.size + number * abi.GRANT.size)
+        field = Place(index, DESCRIPTOR.offset("spans") + number * SPAN.size)
         editor.relocate(field, elf.R_64, target)
 
 

@@ -22,6 +22,7 @@ from kofferdam.rewriter import abi
 from kofferdam.rewriter.emit.annotate import annotate
 from kofferdam.rewriter.emit.editor import ObjectEditor, relative_row
 from kofferdam.rewriter.emit.pieces import REL32
+from kofferdam.rewriter.layouts.c_header import layouts_header
 from kofferdam.rewriter.monitor.header import explain_failure, generate_header, plain_header
 from kofferdam.rewriter.monitor.sources import (
     CTL,
@@ -84,7 +85,7 @@ KERNEL_FLAGS = (
     # What annotate() needs in order to derive ORC.
     *("-fomit-frame-pointer", "-ffixed-rbp", "-fno-reorder-blocks-and-partition"),
 )
-# The generated header, facts.h, lies in the working folder.
+# The generated headers, facts.h and layouts.h, lie in the working folder.
 INCLUDE_FLAGS = ("-I.", *(f"-I{folder}" for folder in INCLUDE_PATH))
 CTL_LIBRARIES = ("-ljansson", "-lmd")
 # The gatekeeper is built with this for its identity, which is then made from the finished files.
@@ -280,6 +281,7 @@ def build_monitor(
 
     with host.scratch() as folder:
         (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{NO_IDENTITY}"\n')
+        (folder / "layouts.h").write_text(layouts_header())
         for name, data in files.items():
             (folder / name).write_bytes(data)
         linked = _link(kernel, folder, abi.GATEKEEPER, gatekeeper)

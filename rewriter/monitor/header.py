@@ -1,4 +1,4 @@
-"""The one header that the gatekeeper is compiled against, made from the kernel image."""
+"""Generate facts.h, which gives the monitor's C what it needs of the kernel and of the plan."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ from kofferdam.rewriter.plan.kernel import (
 )
 from kofferdam.rewriter.plan.kernel_patches import When
 from kofferdam.rewriter.tables import policy_module, vmlinux
-from kofferdam.rewriter.tables import sgt as encode_sgt
 from kofferdam.sgt import allocators, keys, rules
 from kofferdam.sgt.table import FORMAT, GateKind, Sgt
 from kofferdam.sgt.views.classify import Trait
@@ -51,7 +50,7 @@ LIMITS = [name for name in vars(rules) if name.startswith("MAX_")]
 
 
 def _gfp_flag(kernel: Kernel, name: str) -> int:
-    """These are macros, so BTF lacks them; but the kernel has a table for printing them."""
+    """GFP flags are macros, so BTF lacks them; but the kernel has a table for printing them."""
     table = kernel.address("gfpflag_names")
     for mask, text in struct.iter_unpack("<QQ", kernel.read(table, kernel.end_of(table) - table)):
         if not text:
@@ -143,9 +142,6 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         **{f"MEMORY_{memory.name}": memory for memory in rules.Memory},
         "RIGHTS_OPEN": keys.CORE_RIGHTS,
         "RIGHTS_MONITOR": keys.MONITOR_RIGHTS,
-        "SGT_MAGIC": encode_sgt.MAGIC,
-        "POLICY_MAGIC": policy_module.MAGIC,
-        "POLICY_FORMAT": policy_module.FORMAT,
         **{name: getattr(rules, name) for name in LIMITS},
         **{f"NODE_{trait.name}": trait for trait in Trait},
         "DATA_SECTIONS": len(DATA_SECTIONS),
@@ -211,7 +207,7 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
         "RIGHTS_READER": keys.reader_rights(sgt.denied_bits),
         "ENTRIES": entries,
         "EXITS": exits,
-        # A power of two, with one for the checked stores of each compartment.
+        # A power of two, with a row for each exit and for the checked stores of each compartment.
         "DEPARTURES": 1 << (exits + len(sgt.compartments)).bit_length(),
         "ALLOCATORS": sum(gate.serves_heap for module in sgt.modules for gate in module.exits),
         "CALLS": sum(len(attachment.calls) for attachment in attachments),
@@ -237,7 +233,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     def span(addresses: range) -> tuple[str, str]:
         return at(addresses.start), at(addresses.stop)
 
-    # It ends in a call, whose return address is just past it.
+    # kthread() ends in a call, whose return address is just past it.
     kthread = kernel.address("kthread")
     hooks = [hook for hook in plan.hooks if is_strict or hook.name not in STRICT_HOOKS]
     makers = {source.name for source in plan.paging.sources}
@@ -313,7 +309,7 @@ def _defining(macros: Mapping[str, str]) -> str:
 
 
 def plain_header(kernel: Kernel, sources: Iterable[str]) -> str:
-    """For a module that is no part of the monitor."""
+    """facts.h for a module that is no part of the monitor."""
     return _defining(_requested(kernel, sources))
 
 
@@ -325,7 +321,7 @@ def generate_header(
     sources: Iterable[str],
     files: Mapping[str, bytes],
 ) -> str:
-    """`files` are those that the monitor's tables/data.S takes in."""
+    """`files` are the binary tables that the monitor's tables/data.S includes."""
     macros = _requested(kernel, sources)
     returns = files.get("returns.bin", b"")
     numbers = (

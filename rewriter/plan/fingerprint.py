@@ -15,10 +15,10 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.layout import Region, text_region
 from kofferdam.lifter.module import Import, Module, Place
+from kofferdam.rewriter.layouts.sgt import COUNT_BITS, Step
 
-# A fingerprint is a string of steps: three bits for the kind, and five for a count.
-FIXED, LOOSE, ANCHORED, CHECK, CALLED, PADDING = (kind << 5 for kind in range(6))
-LONGEST_RUN = 31
+FIXED, LOOSE, ANCHORED, CHECK, CALLED, PADDING = (step << COUNT_BITS for step in Step)
+LONGEST_RUN = (1 << COUNT_BITS) - 1
 END = bytes([CHECK | 1])
 FIELD = struct.Struct("<I")
 RUN = re.compile(rb"[\x40\x80]{4}|(.)\1{0,%d}" % (LONGEST_RUN - 1), re.DOTALL)

@@ -1,9 +1,8 @@
-"""The switch gate table as the monitor reads it; its sgt.h has the layouts."""
+"""Encode the switch gate table for the monitor."""
 
 from __future__ import annotations
 
-import struct
-import zlib
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,47 +15,38 @@ from kofferdam.lifter.module import Module, Place, parse_module
 from kofferdam.lifter.modules.crossings import Route
 from kofferdam.lifter.modules.escapes import DATA_SECTIONS
 from kofferdam.lifter.modules.stack import VARIADIC
-from kofferdam.rewriter.abi import DIGEST_SIZE, GATE_SECTION
+from kofferdam.rewriter.abi import GATE_SECTION
 from kofferdam.rewriter.gates.code import GateRow
+from kofferdam.rewriter.layouts.common import SIZES, build_id, extend, with_counts, with_header
+from kofferdam.rewriter.layouts.sgt import (
+    ARRAYS,
+    CALL,
+    CLOSED,
+    COMPARTMENT,
+    DATA,
+    ENTRY,
+    EXIT,
+    FORM,
+    GATE,
+    GRANT,
+    IN_INIT,
+    MAGIC,
+    MODULE,
+    NAMED_GRANT,
+    NO_PLACE,
+    NO_SITE,
+    ROUTINE,
+)
 from kofferdam.rewriter.plan.attach import Attachment
-from kofferdam.rewriter.plan.fingerprint import fingerprint
+from kofferdam.rewriter.plan.fingerprint import END, fingerprint
 from kofferdam.rewriter.rewrite import Rewritten
 from kofferdam.sgt.allocators import NONE
 from kofferdam.sgt.keys import Key
 from kofferdam.sgt.table import FORMAT, REST, ExitGate, ModuleGates, Routine, Sgt
 
-MAGIC = int.from_bytes(b"KSGT", "little")
-HEADER = struct.Struct("<IIII")
-COMPARTMENT = struct.Struct("<56sIIIIII")
-BUILD_ID = struct.Struct("<32p")
-DATA = struct.Struct("<IIII")
-CLOSED = struct.Struct("<II")
-MODULE = struct.Struct(f"<56s{DIGEST_SIZE}s32sI20s20s10I{len(DATA_SECTIONS) * DATA.size}sIH??")
-FORM = struct.Struct("<IIIII")
-GATE = struct.Struct("<III")
-GRANT = struct.Struct("<II")
-EXIT = struct.Struct("<IHHIIHH??BBBBBBB?2xI")
-ENTRY = struct.Struct("<IIHH")
-CALL = struct.Struct("<IIIBB2s")
-NAMED_GRANT = struct.Struct("<III")
-ROUTINE = struct.Struct("<IIIHHI")
-
 # An object's tag has seven bits. Functions beyond these allocate no private memory.
 MAX_TAG = 127
-# A fingerprint that ends at once.
-NO_CODE = bytes([3 << 5 | 1])
-IN_INIT = 1 << 31
-LONGEST_ANCHOR = 128
-NO_SITE, NO_PLACE = 0xFFFF, 0xFFFFFFFF
-
-
-def with_header(magic: int, version: int, body: bytes) -> bytes:
-    return HEADER.pack(magic, version, HEADER.size + len(body), zlib.crc32(body)) + body
-
-
-def with_counts(*arrays: Sequence[bytes]) -> bytes:
-    counts = struct.pack(f"<{len(arrays)}I", *map(len, arrays))
-    return counts + b"".join(row for array in arrays for row in array)
+LONGEST_ANCHOR = SIZES["TEXT_SIZE"]
 
 
 @dataclass
@@ -65,15 +55,8 @@ class _Arrays:
     # The key of the compartment that exports a name.
     keys: Mapping[str, int]
     tags: Mapping[tuple[str, str], int]
-    gates: list[bytes] = field(default_factory=list)
-    exits: list[bytes] = field(default_factory=list)
-    entries: list[bytes] = field(default_factory=list)
-    calls: list[bytes] = field(default_factory=list)
-    named_grants: list[bytes] = field(default_factory=list)
-    routines: list[bytes] = field(default_factory=list)
-    closed: list[bytes] = field(default_factory=list)
-    # How many there have been so far.
-    modules: int = 0
+    rows: dict[str, list[bytes]] = field(default_factory=lambda: {name: [] for name in ARRAYS})
+    # How many exits so far are allocators.
     allocators: int = 0
     # Names and fingerprints.
     pool: bytearray = field(default_factory=bytearray)
@@ -86,36 +69,32 @@ class _Arrays:
         return self.pooled(text.encode("latin-1") + b"\0")
 
     def form(self, module: Module, rows: Sequence[GateRow], size: int) -> bytes:
-        prints = (
-            NO_CODE if isinstance(module, BuiltIn) else fingerprint(self.kernel, module, init=init)
+        text, init_text = (
+            END if isinstance(module, BuiltIn) else fingerprint(self.kernel, module, init=init)
             for init in (False, True)
         )
-        place = _extend(self.gates, [GATE.pack(*row) for row in rows])
-        return FORM.pack(*place, size, *map(self.pooled, prints))
-
-    def _allocator(self, gate: ExitGate) -> tuple[int, ...]:
-        if gate.allocator is None or not gate.serves_heap:
-            return (self.modules, 0, False, False, 0, NONE, NONE, NONE, NONE, NONE)
-        self.allocators += 1
-        way, size, flags, subject, is_narrow, node, nodes = gate.allocator
-        return (
-            self.modules,
-            self.allocators - 1,
-            gate.slots > 0,
-            is_narrow,
-            way,
-            size,
-            flags,
-            subject,
-            node,
-            nodes,
+        gates = [GATE.pack(offset=r.offset, kind=r.kind, exit_or_entry=r.exit) for r in rows]
+        return FORM.pack(
+            gates=extend(self.rows["gates"], gates),
+            gates_size=size,
+            fingerprint=self.pooled(text),
+            init_fingerprint=self.pooled(init_text),
         )
 
-    def _fate(self, gates: ModuleGates, routine: Routine) -> tuple[int, int]:
-        """Its tag, and the key of what it allocates."""
+    def _allocator(self, gate: ExitGate) -> dict[str, int]:
+        """The members of an exit's row that describe an allocator."""
+        if gate.allocator is None or not gate.serves_heap:
+            return dict.fromkeys(("size", "flags", "subject", "node", "nodes"), NONE)
+        members = gate.allocator._asdict()
+        members["size_is_narrow"] = members.pop("is_narrow")
+        self.allocators += 1
+        return members | {"allocator": self.allocators - 1, "has_slots": gate.slots > 0}
+
+    def _allocations(self, gates: ModuleGates, routine: Routine) -> dict[str, int]:
+        """The tag and the key of what a function allocates."""
         tag, own = self.tags.get((gates.name, routine.name), 0), gates.compartment
         is_private = (tag or routine.name == REST) and not (routine.escapes or routine.sharers)
-        return tag, own.key if is_private else own.key_for(routine.sharers)
+        return {"tag": tag, "key": own.key if is_private else own.key_for(routine.sharers)}
 
     def _data_section(self, gates: ModuleGates, name: str) -> bytes:
         """The monitor finds the section by a variable whose name the module has only once."""
@@ -128,14 +107,16 @@ class _Arrays:
         for symbol in file.symbols if spans else ():
             is_variable = symbol.section == index and symbol.type == elf.STT_OBJECT
             if is_variable and uses[symbol.name] == 1 and len(symbol.name) < LONGEST_ANCHOR:
-                rows = _extend(self.closed, _closed_rows(spans, 0))
-                return DATA.pack(self.name(symbol.name), symbol.value, *rows)
-        return DATA.pack(self.name(""), 0, 0, 0)
+                rows = extend(self.rows["closed"], _closed_rows(spans, 0))
+                return DATA.pack(
+                    anchor=self.name(symbol.name), anchor_offset=symbol.value, closed=rows
+                )
+        return DATA.pack(anchor=self.name(""))
 
-    def module(
-        self, gates: ModuleGates, home: int, result: Rewritten | None, plan: Attachment
-    ) -> bytes:
-        """Built-in code is not rewritten."""
+    def add_module(
+        self, gates: ModuleGates, compartment: int, result: Rewritten | None, plan: Attachment
+    ) -> None:
+        """`result` is None for built-in code, which is never rewritten."""
         module = gates.lifted.module
         text, init = text_region(module), text_region(module, init=True)
 
@@ -154,72 +135,82 @@ class _Arrays:
 
         exits = [
             EXIT.pack(
-                self.name(gate.name),
-                gate.route is Route.INDIRECT,
-                self.keys.get(gate.name, Key.CORE),
-                *(*plan.fields.get(number, ()), 0, 0)[:2],
-                *self._allocator(gate),
-                gate.pointers,
-                gate.never_escapes,
-                result.departures.get(number, 0) if result else _callee(gate),
+                name=self.name(gate.name),
+                is_indirect=gate.route is Route.INDIRECT,
+                key=self.keys.get(gate.name, Key.CORE),
+                fields=array("I", plan.fields.get(number, ())).tobytes(),
+                module=len(self.rows["modules"]),
+                **self._allocator(gate),
+                pointers=gate.pointers,
+                never_escapes=gate.never_escapes,
+                departed_or_callee=result.departures.get(number, 0) if result else _callee(gate),
             )
             for number, gate in enumerate(gates.exits, gates.first_exit)
         ]
         entries = [
             ENTRY.pack(
-                self.name(function.name),
-                offset(function.place),
-                site.offset - function.place.offset if site and slots <= VARIADIC else NO_SITE,
-                slots,
+                name=self.name(function.name),
+                place=offset(function.place),
+                site=site.offset - function.place.offset if site and slots <= VARIADIC else NO_SITE,
+                slots=slots,
             )
             for function, _, _, slots, site, _ in gates.entries
         ]
         calls = [
-            CALL.pack(offset(c.place), c.gate, c.exit, len(c.opcode), c.optional, c.opcode)
-            for c in plan.calls
+            CALL.pack(
+                place=offset(call.place),
+                gate=call.gate,
+                exit=call.exit,
+                opcode_size=len(call.opcode),
+                optional=call.optional,
+                opcode=call.opcode,
+            )
+            for call in plan.calls
         ]
-        grants = [NAMED_GRANT.pack(self.name(g.symbol), g.offset, g.size) for g in gates.grants]
+        grants = [
+            NAMED_GRANT.pack(name=self.name(grant.symbol), offset=grant.offset, size=grant.size)
+            for grant in gates.grants
+        ]
         routines = [
             ROUTINE.pack(
-                self.name(routine.name),
-                offset(routine.place) if routine.place else NO_PLACE,
-                routine.size,
-                *self._fate(gates, routine),
-                first_stub(routine.place),
+                name=self.name(routine.name),
+                place=offset(routine.place) if routine.place else NO_PLACE,
+                size=routine.size,
+                **self._allocations(gates, routine),
+                moved=first_stub(routine.place),
             )
             for routine in ((*gates.strict.routines, gates.strict.rest) if gates.strict else ())
         ]
-        self.modules += 1
         attached = self.form(module, plan.code.rows, len(plan.code.file.data(GATE_SECTION)))
-        return MODULE.pack(
-            gates.name.encode(),
-            result.digest if result else b"",
-            BUILD_ID.pack(bytes.fromhex(module.elf.build_id)),
-            home,
-            self.form(parse_module(result.image), result.rows, result.gates_size)
-            if result
-            else attached,
-            attached,
-            *_extend(self.exits, exits),
-            *_extend(self.entries, entries),
-            *_extend(self.calls, calls),
-            *_extend(self.named_grants, grants),
-            *_extend(self.routines, routines),
-            b"".join(self._data_section(gates, name) for name in DATA_SECTIONS),
-            plan.ungated,
-            not result,
-            gates.uses_inodes,
-            gates.sets_entries,
+        rewritten = result and self.form(parse_module(result.image), result.rows, result.gates_size)
+        row = MODULE.pack(
+            name=gates.name,
+            digest=result.digest if result else b"",
+            build_id=build_id(module.elf.build_id),
+            compartment=compartment,
+            rewritten=rewritten or attached,
+            attached=attached,
+            exits=extend(self.rows["exits"], exits),
+            entries=extend(self.rows["entries"], entries),
+            calls=extend(self.rows["calls"], calls),
+            named_grants=extend(self.rows["named_grants"], grants),
+            routines=extend(self.rows["routines"], routines),
+            data=b"".join(self._data_section(gates, name) for name in DATA_SECTIONS),
+            ungated_calls=plan.ungated,
+            is_built_in=not result,
+            uses_inodes=gates.uses_inodes,
+            sets_entries=gates.sets_entries,
         )
+        self.rows["modules"].append(row)
 
 
 def _closed_rows(spans: Iterable[range], base: int) -> list[bytes]:
-    """Sorted spans, with those that touch made one."""
+    """The rows for sorted spans. Spans that touch are joined."""
     joined: list[range] = []
     for span in spans:
         start = joined.pop().start if joined and joined[-1].stop == span.start else span.start
         joined.append(range(start, span.stop))
-    return [CLOSED.pack(span.start - base, len(span)) for span in joined]
+    return [CLOSED.pack(offset=span.start - base, size=len(span)) for span in joined]
 
 
 def _callee(gate: ExitGate) -> int:
@@ -227,14 +218,8 @@ def _callee(gate: ExitGate) -> int:
     return target.offset if isinstance(target, Place) else 0
 
 
-def _extend(array: list[bytes], rows: Sequence[bytes]) -> tuple[int, int]:
-    """Returns the index of the first new row, and their number."""
-    array += rows
-    return len(array) - len(rows), len(rows)
-
-
 def _tags(sgt: Sgt) -> Iterator[tuple[tuple[str, str], int]]:
-    """By module and function. Those whose objects can be private come first."""
+    """Tags by module and function. Functions whose objects can be private get theirs first."""
     for own in sgt.compartments:
         rows = (row for row in sgt.routines if row[0].compartment == own and row[1].allocates)
         names = ((m.name, r.name) for m, r in sorted(rows, key=lambda row: row[1].escapes))
@@ -249,24 +234,24 @@ def encode_sgt(
 ) -> bytes:
     keys = {name: m.compartment.key for m in sgt.modules for name in m.lifted.module.exports}
     arrays = _Arrays(kernel, keys, dict(_tags(sgt)))
-    homes = {compartment.name: number for number, compartment in enumerate(sgt.compartments)}
-    modules = [
-        arrays.module(gates, homes[gates.compartment.name], rewritten.get(gates.name), plan)
-        for gates, plan in zip(sgt.modules, attachments, strict=True)
-    ]
-    compartments = [
+    numbers = {compartment.name: number for number, compartment in enumerate(sgt.compartments)}
+    for gates, plan in zip(sgt.modules, attachments, strict=True):
+        arrays.add_module(gates, numbers[gates.compartment.name], rewritten.get(gates.name), plan)
+    arrays.rows["compartments"] = [
         COMPARTMENT.pack(
-            c.name.encode(), c.key, c.open_key, c.last_key, c.rights, c.allowed_bits, c.strict_index
+            name=c.name,
+            key=c.key,
+            open_key=c.open_key,
+            last_key=c.last_key,
+            rights=c.rights,
+            opened=c.allowed_bits,
+            strict_index=c.strict_index,
         )
         for c in sgt.compartments
     ]
-    grants = [
-        GRANT.pack(kernel.address(grant.symbol) + grant.offset - kernel.text.start, grant.size)
-        for grant in sgt.grants
+    arrays.rows["grants"] = [
+        GRANT.pack(offset=kernel.address(g.symbol) + g.offset - kernel.text.start, size=g.size)
+        for g in sgt.grants
     ]
-    body = with_counts(
-        *(compartments, modules, arrays.gates, grants),
-        *(arrays.exits, arrays.entries, arrays.calls, arrays.named_grants, arrays.routines),
-        *(_closed_rows(sgt.core_closed.variables, kernel.text.start), arrays.closed),
-    )
-    return with_header(MAGIC, FORMAT, body + arrays.pool)
+    arrays.rows["core_closed"] = _closed_rows(sgt.core_closed.variables, kernel.text.start)
+    return with_header(MAGIC, FORMAT, with_counts(ARRAYS, arrays.rows) + arrays.pool)

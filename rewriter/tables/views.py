@@ -1,26 +1,25 @@
-"""The part of a policy's table that is about views; the monitor's views.h has the layouts."""
+"""Fill in the arrays of a policy's table that are about views."""
 
 from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from array import array
+from collections.abc import Callable, Iterable
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.vmlinux.kernel_text import KernelText
-from kofferdam.sgt.rules import MAX_PATH, SYSTEM_CALLS
+from kofferdam.rewriter.layouts.common import extend
+from kofferdam.rewriter.layouts.policy import NAMED, NODE, PROGRAM, SYSTEM_CALL
+from kofferdam.sgt.rules import SYSTEM_CALLS
 from kofferdam.sgt.views.classify import Program, Trait, Views
 from kofferdam.support.errors import UnsupportedError
 
-PROGRAM = struct.Struct(f"<56s{MAX_PATH}sQ10I{SYSTEM_CALLS}H")
-NODE = struct.Struct("<6I")
-SYSTEM_CALL = struct.Struct("<32sII")
-NAME = struct.Struct("<56s")
-# The most that they may add to a policy's table.
+# The most that views may add to a policy's table.
 MOST_BYTES = 64 << 20
 
-# Adds a sorted list of numbers to the table, and gives its rows.
-Lister = Callable[[frozenset[int]], tuple[int, int]]
+# Adds a sorted list of numbers to the table, and returns its ROWS.
+Lister = Callable[[frozenset[int]], bytes]
 
 
 def encode_returns(kernel: Kernel) -> bytes:
@@ -47,48 +46,46 @@ def _bitmap(numbers: Iterable[int], count: int) -> bytes:
     return bytes(bits)
 
 
-def _names(names: Collection[str], rows: list[bytes]) -> tuple[int, int]:
-    rows += (NAME.pack(name.encode("latin-1", "replace")[: NAME.size - 1]) for name in names)
-    return len(rows) - len(names), len(names)
-
-
-def view_arrays(views: Views | None, listed: Lister) -> list[list[bytes]]:
-    if views is None:
-        return [[], [], [], [], []]
+def add_views(arrays: dict[str, list[bytes]], views: Views, listed: Lister) -> None:
     if len(set(map(_tag, views.programs))) < len(views.programs):
         raise UnsupportedError("the names of two programs have one checksum; change either")
     layout = views.layout
     bitmaps: dict[frozenset[int], int] = {frozenset(): 0}
-    modules: list[bytes] = []
 
     def encode(program: Program) -> bytes:
         rules = program.rules
         reached = (program.reached.get(call, frozenset()) for call in range(SYSTEM_CALLS))
+        numbers = array("H", [bitmaps.setdefault(each, len(bitmaps)) for each in reached])
         return PROGRAM.pack(
-            rules.name.encode(),
-            rules.cgroup.encode(errors="replace"),
-            _path_hash(rules.executable),
-            *(_tag(program), rules.user, rules.on_violation, bool(program.reached)),
-            *_names(program.modules, modules),
-            *listed(program.callable),
-            *listed(program.via_modules),
-            *(bitmaps.setdefault(functions, len(bitmaps)) for functions in reached),
+            name=rules.name,
+            cgroup=rules.cgroup.encode(errors="replace"),
+            executable=_path_hash(rules.executable),
+            tag=_tag(program),
+            user=rules.user,
+            response=rules.on_violation,
+            has_profile=bool(program.reached),
+            modules=extend(arrays["modules"], [NAMED.pack(name=name) for name in program.modules]),
+            callable=listed(program.callable),
+            via_modules=listed(program.via_modules),
+            bitmaps=numbers.tobytes(),
         )
 
-    programs = list(map(encode, views.programs))
+    arrays["programs"] += map(encode, views.programs)
     rows = zip(layout.sites, layout.traits, *layout.edges, strict=True)
-    nodes = [
+    arrays["nodes"] += (
         NODE.pack(
-            site, traits + Trait.UNCHECKED * (n in views.unchecked), *listed(out), *listed(labels)
+            site=site,
+            traits=traits + Trait.UNCHECKED * (n in views.unchecked),
+            targets=listed(targets),
+            labels=listed(labels),
         )
-        for n, (site, traits, out, labels) in enumerate(rows)
-    ]
-    names = layout.call_names
-    calls = [
+        for n, (site, traits, targets, labels) in enumerate(rows)
+    )
+    arrays["system_calls"] += (
         SYSTEM_CALL.pack(
-            names.get(call, str(call)).encode("latin-1", "replace")[:31],
-            *listed(layout.possible.own.get(call, frozenset())),
+            name=layout.call_names.get(call, str(call)),
+            own=listed(layout.possible.own.get(call, frozenset())),
         )
         for call in range(SYSTEM_CALLS)
-    ]
-    return [programs, [_bitmap(each, len(nodes)) for each in bitmaps], nodes, calls, modules]
+    )
+    arrays["bitmaps"] += (_bitmap(each, len(layout.sites)) for each in bitmaps)

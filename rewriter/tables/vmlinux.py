@@ -1,4 +1,4 @@
-"""The tables about vmlinux that the monitor reads. The C that reads each has its layout."""
+"""The monitor's tables about vmlinux: its functions, and the patches to it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from itertools import accumulate
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter.code import PREFIX_SYMBOLS
-from kofferdam.rewriter.abi import PATCH_SIZE
+from kofferdam.rewriter.layouts.code import EXCUSE, PLANNED
 from kofferdam.rewriter.plan.kernel_patches import KernelPatches
 from kofferdam.sgt.table import Sgt
-
-PLANNED = struct.Struct(f"<IIIBBBx{PATCH_SIZE}s{PATCH_SIZE}s")
-EXCUSE = struct.Struct("<II")
 
 BUCKET_SHIFT = 10
 FUNCTION_IS_HELPER = 0x8000
@@ -24,13 +21,13 @@ def _starts(kernel: Kernel) -> list[int]:
 
 
 def encode_function_modules(kernel: Kernel, sgt: Sgt) -> bytes:
-    """For each function, the number from 1 of the built-in code that has it."""
-    homes = {
+    """For each function, its module's number in the SGT from 1 if it is confined, or else 0."""
+    numbers = {
         kernel.text.start + function.place.offset: number
         for number, module in enumerate(sgt.modules, 1)
         for function in (module.built_in.functions if module.built_in else ())
     }
-    return b"".join(homes.get(start, 0).to_bytes(2, "little") for start in _starts(kernel))
+    return b"".join(numbers.get(start, 0).to_bytes(2, "little") for start in _starts(kernel))
 
 
 def encode_functions(kernel: Kernel, sgt: Sgt) -> tuple[bytes, bytes]:
@@ -54,5 +51,17 @@ def encode_patches(patches: KernelPatches) -> tuple[bytes, bytes]:
         site, size = patch.place.offset, len(patch.old)
         (field,) = (field.offset for field in patch.new.fields) if patch.stub else (0,)
         stub, mask = patches.stubs.starts.get(patch, 0), sum(1 << at - site for at in loose)
-        rows.append(PLANNED.pack(site, stub, mask, size, when, field, patch.old, patch.new.code))
-    return b"".join(rows), b"".join(EXCUSE.pack(*row) for row in patches.unguarded)
+        rows.append(
+            PLANNED.pack(
+                site=site,
+                stub=stub,
+                loose=mask,
+                size=size,
+                when=when,
+                field=field,
+                old=patch.old,
+                new=patch.new.code,
+            )
+        )
+    excuses = (EXCUSE.pack(site=site, reason=reason) for site, reason in patches.unguarded)
+    return b"".join(rows), b"".join(excuses)

@@ -26,13 +26,15 @@ from kofferdam.lifter.vmlinux.core import CoreCode
 from kofferdam.pipeline.stages import check_fit, claim_for
 from kofferdam.report import command
 from kofferdam.retrofit.command import make_bundle
+from kofferdam.rewriter.layouts.c_header import layouts_header
+from kofferdam.rewriter.layouts.common import HEADER, with_header
 from kofferdam.rewriter.monitor import build, sources
 from kofferdam.rewriter.monitor.header import generate_header
 from kofferdam.rewriter.plan.attach import plan_attachment
 from kofferdam.rewriter.plan.kernel import Sealing, plan_kernel
 from kofferdam.rewriter.rewrite import rewrite_module
 from kofferdam.rewriter.tables.policy_module import SECTION
-from kofferdam.rewriter.tables.sgt import HEADER, encode_sgt, with_header
+from kofferdam.rewriter.tables.sgt import encode_sgt
 from kofferdam.rewriter.tables.vmlinux import encode_functions
 from kofferdam.rewriter.verify.module import verify_module
 from kofferdam.sgt.build import build_sgt
@@ -241,6 +243,7 @@ def build_loader(core, plan, result, folder):
     header = generate_header(kernel, plan, sgt, attachments, texts, files)
     identity = result.built.gatekeeper_identity
     (folder / "facts.h").write_text(f'{header}#define KD_IDENTITY "{identity}"\n')
+    (folder / "layouts.h").write_text(layouts_header())
     # Locks, keys and the log have no part in parsing.
     idle = ("mutex_lock", "mutex_unlock", "_printk", "kd_open", "kofferdam_close", "kd_retag")
     # Nor have the kernel's addresses and page tables.
@@ -264,14 +267,14 @@ def test_the_monitors_loader(core, plan, made, cases, tmp_path):
     gatekeeper = elf.parse_elf((bundle.folder / "kofferdam.ko").read_bytes())
     start = next(symbol for symbol in gatekeeper.symbols if symbol.name == "kofferdam_sgt")
     sgt = gatekeeper.sections[start.section].data[start.value :]
-    sgt = sgt[: HEADER.unpack_from(sgt)[2]]
+    sgt = sgt[: HEADER.type.from_buffer_copy(sgt).size]
     policy = elf.parse_elf(result.policy.image).data(SECTION)
 
     def offer(file, is_policy, data):
         file.write(struct.pack("<II", is_policy, len(data)) + data)
 
     for is_policy, table in enumerate((sgt, policy)):
-        body = table[HEADER.size :]
+        header, body = HEADER.type.from_buffer_copy(table), table[HEADER.size :]
         spans = [range(min(size, len(body))) for size in (64, 1024, len(body), len(body))]
         for batch in cases(1):
             with (tmp_path / "cases").open("w+b") as file:
@@ -279,13 +282,11 @@ def test_the_monitors_loader(core, plan, made, cases, tmp_path):
                 offer(file, is_policy, table)
                 for _, chance in chances(range(3000 * batch, 3000 * batch + 3000)):
                     # With a checksum that is right, or nothing behind it would be reached.
-                    changed = with_header(
-                        *HEADER.unpack_from(table)[:2], mutate(body, spans, chance)
-                    )
+                    changed = with_header(header.magic, header.format, mutate(body, spans, chance))
                     offer(file, is_policy, changed)
                 for size in range(200):
                     offer(file, is_policy, table[:size])
-                    offer(file, is_policy, with_header(*HEADER.unpack_from(table)[:2], body[:size]))
+                    offer(file, is_policy, with_header(header.magic, header.format, body[:size]))
                 file.seek(0)
                 ran = subprocess.run(
                     loader, stdin=file, capture_output=True, text=True, check=False

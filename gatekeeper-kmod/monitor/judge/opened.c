@@ -78,7 +78,7 @@ static bool refuses_any(const struct kd_policy *policy)
 	kd_for_each(settings, policy->compartments, policy->compartments_end)
 		if (settings->refuses_doubtful)
 			return true;
-	return policy->header->outside_refuses_doubtful;
+	return policy->header->preamble.outside_refuses_doubtful;
 }
 
 /* These rules, or none, are about to be put in force. Needs kd_lock, and sleeps. */

@@ -2,11 +2,7 @@
 /* The kernel's modules, and where their text is. */
 #pragma once
 
-#include "kernel.h"
-
-struct kd_span {
-	ulong start, size;
-};
+#include "layouts.h"
 
 #define kd_span_at(module, base, size)                           \
 	((struct kd_span){ *(ulong *)((module)->bytes + (base)), \

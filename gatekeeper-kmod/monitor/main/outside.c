@@ -116,7 +116,7 @@ bool kd_is_too_sensitive(const union module *module, const struct kd_policy *pol
 	const u8 *place;
 	u32 previous;
 
-	if (!policy->header->refuses_sensitive || module == &__this_module ||
+	if (!policy->header->preamble.refuses_sensitive || module == &__this_module ||
 	    kd_sgt_find(module->name) || kd_policy_trusts(policy, module->name))
 		return false;
 	previous = kofferdam_open_code();

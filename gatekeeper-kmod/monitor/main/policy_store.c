@@ -99,7 +99,7 @@ static bool make_room(struct stored *store, ulong size)
 /* Needs the monitor's rights. */
 static const char *parse(struct stored *store, const void *data, ulong size)
 {
-	struct kd_policy *policy = memset(&store->policy, 0, sizeof(store->policy));
+	struct kd_policy *table = memset(&store->policy, 0, sizeof(store->policy));
 	const struct kd_policy_header *header;
 	const char *problem;
 	const u32 *count;
@@ -110,32 +110,13 @@ static const char *parse(struct stored *store, const void *data, ulong size)
 	at = header + 1;
 	if ((problem = kd_table_check(header, size, KD_POLICY_MAGIC, KD_POLICY_FORMAT)))
 		return problem;
-	if (memcmp(header->gatekeeper, KD_IDENTITY, sizeof(KD_IDENTITY)))
+	if (memcmp(header->preamble.gatekeeper, KD_IDENTITY, sizeof(KD_IDENTITY)))
 		return "it was made for another gatekeeper";
-	kd_take_array(*policy, programs, at, count);
-	kd_take_array(*policy, bitmaps, at, count);
-	kd_take_array(*policy, nodes, at, count);
-	kd_take_array(*policy, system_calls, at, count);
-	kd_take_array(*policy, modules, at, count);
-	kd_take_array(*policy, tests, at, count);
-	kd_take_array(*policy, ranges, at, count);
-	kd_take_array(*policy, functions, at, count);
-	kd_take_array(*policy, compartments, at, count);
-	kd_take_array(*policy, denials, at, count);
-	kd_take_array(*policy, failing, at, count);
-	kd_take_array(*policy, listed, at, count);
-	kd_take_array(*policy, trusted, at, count);
-	kd_take_array(*policy, permits, at, count);
-	kd_take_array(*policy, caches, at, count);
-	kd_take_array(*policy, shared, at, count);
-	kd_take_array(*policy, unvetted, at, count);
-	kd_take_array(*policy, seals, at, count);
-	kd_take_array(*policy, writers, at, count);
-	kd_take_array(*policy, summary, at, count);
+	KD_POLICY_ARRAYS(KD_TAKE_ARRAY)
 	if (at != (void *)header + size)
 		return "its counts do not fit its size";
-	if (!(problem = check_rows(policy)))
-		policy->header = header;
+	if (!(problem = check_rows(table)))
+		table->header = header;
 	return problem;
 }
 
@@ -183,7 +164,8 @@ void kd_policies_exit(void)
 
 static bool is_named(const struct kd_policy *policy, const char *identity)
 {
-	return policy->header && !strncmp(policy->header->identity, identity, KD_IDENTITY_SIZE);
+	return policy->header &&
+	       !strncmp(policy->header->preamble.identity, identity, KD_IDENTITY_SIZE);
 }
 
 /* Needs kd_lock. */

@@ -121,7 +121,7 @@ bool kd_refuses_doubtful(struct kd_domain domain)
 
 	if (!rules)
 		return false;
-	return kd_is_core(domain) ? rules->policy->header->outside_refuses_doubtful
+	return kd_is_core(domain) ? rules->policy->header->preamble.outside_refuses_doubtful
 				  : rules->policy->compartments[domain.number].refuses_doubtful;
 }
 

@@ -268,9 +268,9 @@ void kd_rules_status(struct kd_status *status)
 	const struct kd_policy_header *header = kd_rules->policy->header;
 	u32 previous = kofferdam_open_code();
 
-	memcpy(status->policy, header->identity, KD_IDENTITY_SIZE - 1);
-	status->refuses_sensitive = header->refuses_sensitive;
-	status->outside_refuses_doubtful = header->outside_refuses_doubtful;
+	memcpy(status->policy, header->preamble.identity, KD_IDENTITY_SIZE - 1);
+	status->refuses_sensitive = header->preamble.refuses_sensitive;
+	status->outside_refuses_doubtful = header->preamble.outside_refuses_doubtful;
 	status->unjudged_calls = kd_unjudged_calls();
 	status->lost_hooks = kd_rules->lost_hooks;
 	kd_for_each_hook(hook, kd_rules)
@@ -329,7 +329,7 @@ bool kd_get_summary(struct kd_summary *summary)
 		summary->size = size < sizeof(summary->text) ? size : sizeof(summary->text);
 		memcpy(summary->text, (const char *)policy->summary + summary->offset,
 		       summary->size);
-		memcpy(summary->policy, policy->header->identity, KD_IDENTITY_SIZE);
+		memcpy(summary->policy, policy->header->preamble.identity, KD_IDENTITY_SIZE);
 	}
 	irq_restore(flags);
 	return found;

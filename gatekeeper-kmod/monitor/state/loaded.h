@@ -5,23 +5,6 @@
 #include "kernel/modules.h"
 #include "tables/sgt.h"
 
-/* Variables: others' that a module writes by name; if strict, all it imports, and its own. */
-enum {
-	KD_SPANS_GRANTED,
-	KD_SPANS_IMPORTED,
-	KD_SPANS_PRIVATE,
-	KD_SPAN_KINDS,
-};
-
-/* What the rewriter adds to a module, and the loader relocates. */
-struct kd_descriptor {
-	u8 digest[KD_DIGEST_SIZE];
-	ulong gates;
-	struct kd_span moved;
-	ulong counts[KD_SPAN_KINDS];
-	struct kd_span spans[];
-};
-
 static inline const struct kd_span *kd_first_span(const struct kd_descriptor *descriptor, u32 kind)
 {
 	const struct kd_span *span = descriptor->spans;

@@ -2,8 +2,6 @@
 /* Check the switch gate table, and look things up in it. It never changes afterwards. */
 #include "tables/sgt.h"
 
-#define ARRAYS 11
-
 struct kd_sgt kd_sgt;
 
 static bool is_fingerprint(const struct kd_sgt *sgt, ulong at)
@@ -111,35 +109,25 @@ const char *kd_sgt_load(const void *data, ulong size)
 {
 	const char *problem = kd_table_check(data, size, KD_SGT_MAGIC, KD_SGT_FORMAT);
 	const u32 *count = data + sizeof(struct kd_table_header);
-	const void *at = count + ARRAYS;
-	struct kd_sgt *sgt = &kd_sgt;
+	const void *at = count + KD_SGT_ARRAY_COUNT;
+	struct kd_sgt *table = &kd_sgt;
 
 	if (problem)
 		return problem;
 	if (at > data + size)
 		return "it is cut short";
-	kd_take_array(*sgt, compartments, at, count);
-	kd_take_array(*sgt, modules, at, count);
-	kd_take_array(*sgt, gates, at, count);
-	kd_take_array(*sgt, grants, at, count);
-	kd_take_array(*sgt, exits, at, count);
-	kd_take_array(*sgt, entries, at, count);
-	kd_take_array(*sgt, calls, at, count);
-	kd_take_array(*sgt, named_grants, at, count);
-	kd_take_array(*sgt, routines, at, count);
-	kd_take_array(*sgt, core_closed, at, count);
-	kd_take_array(*sgt, closed, at, count);
-	sgt->pool = at;
-	sgt->pool_end = data + size;
-	if (at > data + size || sgt->modules_end - sgt->modules != KD_MODULES ||
-	    sgt->compartments_end - sgt->compartments != KD_COMPARTMENTS ||
-	    sgt->exits_end - sgt->exits != KD_EXITS ||
-	    sgt->entries_end - sgt->entries != KD_ENTRIES ||
-	    sgt->calls_end - sgt->calls != KD_CALLS ||
-	    sgt->routines_end - sgt->routines != KD_ROUTINES ||
-	    sgt->named_grants_end - sgt->named_grants != KD_NAMED_GRANTS)
+	KD_SGT_ARRAYS(KD_TAKE_ARRAY)
+	table->pool = at;
+	table->pool_end = data + size;
+	if (at > data + size || table->modules_end - table->modules != KD_MODULES ||
+	    table->compartments_end - table->compartments != KD_COMPARTMENTS ||
+	    table->exits_end - table->exits != KD_EXITS ||
+	    table->entries_end - table->entries != KD_ENTRIES ||
+	    table->calls_end - table->calls != KD_CALLS ||
+	    table->routines_end - table->routines != KD_ROUTINES ||
+	    table->named_grants_end - table->named_grants != KD_NAMED_GRANTS)
 		return "its counts do not fit its size";
-	return check_modules(sgt) ?: check_rows(sgt);
+	return check_modules(table) ?: check_rows(table);
 }
 
 const struct kd_sgt_module *kd_sgt_find(const char *name)

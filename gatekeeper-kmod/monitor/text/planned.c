@@ -1,22 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The patch plan for vmlinux. rewriter/tables/vmlinux.py writes these layouts. */
+/* Carry out the patch plan for vmlinux, whose rows rewriter/layouts/code.py defines. */
 #include "kernel/kprobes.h"
+#include "layouts.h"
 #include "pks/cpu.h"
 #include "text/patches.h"
-
-struct kd_planned {
-	/* From _stext, and from kd_moved. */
-	u32 site, stub;
-	/* A bit for each old byte that differs between boots. */
-	u32 loose;
-	/* `field` is the offset in `new` of the distance to the stub, or 0. */
-	u8 size, when, field, reserved;
-	u8 old[KD_PATCH_SIZE], new[KD_PATCH_SIZE];
-};
-
-struct kd_excuse {
-	u32 site, reason;
-};
 
 union jump_entry {
 	BYTES(SIZE__jump_entry);
@@ -28,7 +15,7 @@ extern const struct kd_planned kd_planned[], kd_planned_end[];
 extern const struct kd_excuse kd_excuses[], kd_excuses_end[];
 extern const u8 kd_moved[], kd_moved_end[];
 
-/* If every way there spells a sequence, the direct one is taken, and the census lists it. */
+/* If every branch to `target` spells a sequence, take the direct one; the scan will list it. */
 static bool add(struct kd_patch *patch, u32 field, const void *target)
 {
 	if (kd_is_probed(patch->site, patch->size))
@@ -106,12 +93,13 @@ enum kd_reason kd_planned_excuse(ulong address)
 	return KD_NO_REASON;
 }
 
-/* For an address in a stub or a slot, the place that it stands in for. Any context. */
+/* For an address in a stub or a slot, the address that it stands in for. Any context. */
 ulong kd_origin(ulong address)
 {
 	ulong origin;
 
-	/* A veneer in a slot can lead from a stub, and a stub's own jump can be mended. */
+	/* A veneer in a slot can lead from a stub, and a stub's own jump can be rewritten at run
+	 * time. */
 	address = kd_slot_origin(address);
 	if (!within(address, kd_moved, kd_moved_end))
 		return address;

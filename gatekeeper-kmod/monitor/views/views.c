@@ -54,7 +54,8 @@ const char *kd_views_check(const struct kd_policy *policy)
 		if (program->name[KD_NAME_SIZE - 1] || program->cgroup[KD_MAX_PATH - 1] ||
 		    program->tag <= KD_BYSTANDER || program->response > KD_PANIC ||
 		    !kd_rows_fit(program->modules, KD_COUNT(policy, modules)) ||
-		    !kd_rows_fit(program->callable, listed) || !kd_rows_fit(program->lent, listed))
+		    !kd_rows_fit(program->callable, listed) ||
+		    !kd_rows_fit(program->via_modules, listed))
 			return "a program's row is out of range";
 		kd_for_each(bitmap, program->bitmaps, program->bitmaps + KD_SYSTEM_CALLS)
 			if (*bitmap >= KD_COUNT(policy, bitmaps))
@@ -106,7 +107,7 @@ static bool is_possible(const struct visit *visit)
 {
 	return visit->policy->nodes[visit->function].traits & KD_NODE_COMMON ||
 	       is_among(visit, visit->policy->system_calls[visit->call].own) ||
-	       is_among(visit, visit->program->lent);
+	       is_among(visit, visit->program->via_modules);
 }
 
 /* A tracer's or a wrapper's, which has the real return address in its own keeping. */

@@ -96,7 +96,7 @@ bool kd_view_record(enum kd_seen kind, u32 subject, const struct kd_place *place
 	new.offset = new.object_size = 0;
 	new.size = kind;
 	new.kind = REPORTED;
-	memcpy(new.policy, rules->policy->header->identity, KD_IDENTITY_SIZE);
+	memcpy(new.policy, rules->policy->header->preamble.identity, KD_IDENTITY_SIZE);
 	return add(&new) != KNOWN;
 }
 

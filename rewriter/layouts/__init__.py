@@ -1,0 +1,1 @@
+"""The one definition of each binary table that Python writes and the monitor reads."""
