@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * What a compartment's call of an allocator becomes. It runs behind a borrow gate, in the caller's
- * context. Whatever cannot be served from a pool, the kernel's own function serves as on stock.
+ * A compartment's calls of allocators come here, behind a borrow gate and in the caller's context.
+ * Whatever cannot be served from a pool, the kernel's own function serves as on stock.
  */
 #include "kernel/arguments.h"
 #include "kernel/nodes.h"
@@ -25,13 +25,13 @@ union vm_struct {
 #if HAS__names_cachep
 extern union kmem_cache *names_cachep;
 #else
-/* No module then imports it, and so none takes scratch buffers from it. */
+/* In such a kernel no module imports the cache, so none takes scratch buffers from it. */
 static union kmem_cache *names_cachep;
 #endif
 
 const union vm_struct *find_vm_area(ulong address);
 
-/* rules/wrapper.S builds this below the gate's copy of the stack arguments. */
+/* rules/wrapper.S builds this frame below the gate's copy of the stack arguments. */
 struct frame {
 	ulong arguments[KD_REGISTER_ARGUMENTS];
 	ulong return_address;
@@ -41,9 +41,9 @@ struct frame {
 struct request {
 	const struct kd_sgt_exit *exit;
 	ulong *arguments;
-	/* 0 if the compartment shares the general heap. */
+	/* `key` is 0 if the compartment uses the general heap. */
 	u32 key, heap;
-	/* At the strict level: the key of what cannot be private, and whose the object is. */
+	/* Strict level: the key for what cannot be private, and the allocating function's tag. */
 	u32 open_key, tag;
 	bool is_strict;
 	u32 gfp;
@@ -92,7 +92,7 @@ static void *private_kmalloc(const struct request *request, ulong size, u32 gfp)
 	return memory;
 }
 
-/* The kernel's function comes next if this fails, so only that one warns or waits for ever. */
+/* Flags for trying a pool. The kernel's function is the fallback, so only it warns or retries. */
 static u32 as_first_try(u32 gfp)
 {
 	return (gfp | GFP__NOWARN | GFP__NORETRY) & ~(GFP__NOFAIL | GFP__RETRY_MAYFAIL);
@@ -126,7 +126,7 @@ static bool free_scratch(const struct request *request)
 	return true;
 }
 
-/* Returns the result if the kernel's function is not needed. */
+/* Runs before the kernel's function. Returns the result if that function is not needed, or 0. */
 static ulong before(const struct request *request)
 {
 	const struct kd_sgt_module *row = &kd_sgt.modules[request->exit->module];
@@ -182,7 +182,7 @@ static bool retag(const struct request *request, ulong address, ulong size)
 	return false;
 }
 
-/* Whole pages that no pool could give get the key where they are, and so have no guard page. */
+/* Whole pages that did not come from a pool are keyed in place, and so have no guard page. */
 static void key_in_place(const struct request *request, ulong address, ulong size)
 {
 	if (request->key && !(request->gfp & GFP__MOVABLE) && kd_owner_at(address) == KD_KEY_HEAP &&
@@ -191,7 +191,7 @@ static void key_in_place(const struct request *request, ulong address, ulong siz
 	count(request, address, size);
 }
 
-/* Nothing has used the new mapping yet, so no CPU remembers another key for it. */
+/* Nothing has used the new mapping yet, so no TLB holds another key for it. */
 static void key_device(const struct request *request, ulong start, ulong size)
 {
 	if (kd_may_retag(request->gfp) && kd_retag_range(start, size, request->open_key))
@@ -220,7 +220,7 @@ static void key_area(const struct request *request, ulong address)
 	/* An area ends in an unmapped guard page. */
 	if (request->exit->way != KD_WAY_IOMAP)
 		key_in_place(request, area->addr, area->size - PAGE_SIZE);
-	/* A device has no page frames by which to tell whose it is. */
+	/* Virtual keys are recorded by page frame, and device memory has none. */
 	else if (request->key && !kd_is_vkey(request->key) && area->flags & VM_IOREMAP)
 		key_device(request, area->addr, area->size - PAGE_SIZE);
 }
@@ -229,7 +229,7 @@ static ulong move(const struct request *request, void *buffer, ulong size)
 {
 	void *moved = private_kmalloc(request, size, as_first_try(request->gfp));
 
-	/* A strict module could not write it where it is. */
+	/* Try harder for a strict module, which could not write the buffer in the general heap. */
 	if (!moved && request->is_strict && size <= KD_LARGEST_OBJECT)
 		moved = private_kmalloc(request, size,
 					(as_first_try(request->gfp) & ~GFP__NOMEMALLOC) |
@@ -237,7 +237,7 @@ static ulong move(const struct request *request, void *buffer, ulong size)
 	if (!moved)
 		return (ulong)buffer;
 	memcpy(moved, buffer, size);
-	/* Its owner will wipe only the copy, if it is a secret. */
+	/* The buffer may hold a secret, and its owner will wipe only the copy. */
 	memset(buffer, 0, size);
 	kfree(buffer);
 	return (ulong)moved;
@@ -258,7 +258,7 @@ static bool must_move(const struct request *request, ulong buffer, ulong size)
 	return request->is_strict && size <= KD_LARGEST_OBJECT && is_general(buffer);
 }
 
-/* The result of one of the kmalloc, kvmalloc and vmalloc families; or a constant, or an error. */
+/* `result` is from the kmalloc, kvmalloc or vmalloc family. It may be a constant or an error. */
 static ulong take_buffer(const struct request *request, ulong result)
 {
 	ulong size = request->size;
@@ -311,8 +311,10 @@ static ulong after(const struct request *request, ulong result)
 		count(request, result, cache->object_size);
 		break;
 	case KD_WAY_OBJECTS:
-		/* The array follows the count. It gives all or none, and says so in an int or a
-		 * bool. */
+		/*
+		 * The array argument follows the count. The call gives all objects or none, and
+		 * says which in an int or a bool.
+		 */
 		for (u32 i = 0; i < request->size &&
 				(RESULT__kmem_cache_alloc_bulk == 1 ? (u8)result : (u32)result);
 		     i++)
@@ -338,7 +340,7 @@ static ulong after(const struct request *request, ulong result)
 
 typedef ulong (*allocator)(ulong, ulong, ulong, ulong, ulong, ulong, ...);
 
-/* If there are stack arguments at all, this passes as many as any gate copies. */
+/* Call the kernel's function. If it has stack arguments, pass as many as any gate copies. */
 static ulong call(allocator function, const struct kd_sgt_exit *exit, const struct frame *frame)
 {
 	const ulong *a = frame->arguments;
@@ -357,8 +359,11 @@ static ulong argument(const struct frame *frame, u32 position, ulong otherwise)
 	return position == KD_NO_ARGUMENT ? otherwise : frame->arguments[position];
 }
 
-/* Its pages have nothing to say that they belong together, so it could not be handed over. */
-static bool is_loose_block(const struct kd_sgt_exit *exit, const struct frame *frame)
+/*
+ * Is this a high-order block that is not compound? Nothing ties its pages together, so it could not
+ * be handed over to the core.
+ */
+static bool is_non_compound_block(const struct kd_sgt_exit *exit, const struct frame *frame)
 {
 	return (exit->way == KD_WAY_PAGES || exit->way == KD_WAY_PAGES_ADDRESS) &&
 	       (u32)argument(frame, exit->size, 0) &&
@@ -366,8 +371,8 @@ static bool is_loose_block(const struct kd_sgt_exit *exit, const struct frame *f
 }
 
 /*
- * In place of the kernel's function, which would not say which pages of the array are new. Like
- * that, this reclaims only for the first, and returns how many the array has.
+ * Replaces the kernel's bulk allocator, which would not say which pages of the array are new. Like
+ * the original, this reclaims only for the first page, and returns how many the array has.
  */
 static ulong fill_for_strict(const struct request *request)
 {
@@ -403,7 +408,7 @@ static ulong serve(const struct request *request, allocator function, const stru
 		return fill_for_strict(request);
 	if ((users = request->key ? kd_heap_enter() : NULL))
 		result = before(request);
-	/* A revert waits for users, and the kernel's function can wait for a user's page. */
+	/* Leave first: a revert waits for us, and the kernel's function can block on user space. */
 	kd_heap_leave(users);
 	result = result ?: call(function, request->exit, frame);
 	if (result && (users = kd_heap_enter())) {
@@ -433,8 +438,8 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 	const struct kd_sgt_module *row = &kd_sgt.modules[exit->module];
 	const struct kd_sgt_routine *caller = caller_of(row, frame, gate);
 	u32 open_key = kd_compartment_of(row)->open_key, previous;
-	bool is_private =
-		caller && caller->tag && !kd_routine_shares(caller) && !is_loose_block(exit, frame);
+	bool is_private = caller && caller->tag && !kd_routine_shares(caller) &&
+			  !is_non_compound_block(exit, frame);
 	u32 key = is_private || (caller && caller->key > open_key) ? caller->key : open_key;
 	ulong size = argument(frame, exit->size, 0), result;
 	const struct request request = {
@@ -456,7 +461,7 @@ ulong kd_allocate(struct frame *frame, u32 number, allocator function, const ulo
 		kd_cache_forget(request.subject);
 	if (exit->way == KD_WAY_END_SCRATCH && free_scratch(&request))
 		return 0;
-	/* The allocator clears and fills what is private, but only what is this caller's. */
+	/* The allocator must clear and fill private memory, so open this caller's key alone. */
 	previous = request.is_strict
 			   ? kd_open(KD_RIGHTS_CORE & ~(3u << 2 * kd_compartment_of(row)->key))
 			   : 0;

@@ -11,10 +11,10 @@
 #include "heap/strict/private.h"
 
 #define PREFIX "kofferdam-"
-/* A cache is in one of this many rows, from the one that it hashes to. */
+/* A cache's row in `table` is within this many of the one that it hashes to. */
 #define WINDOW 8
 #define ORDER_SHIFT 16
-/* The most that one revert destroys. */
+/* The most caches that one revert destroys. */
 #define REAPED (1 << KD_CACHE_BITS)
 /* A compartment can have two sets of caches. */
 #define TABLE_BITS (KD_CACHE_BITS + 1)
@@ -22,7 +22,7 @@
 #if OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE >= 0
 #define SLAB_SKIP_KFENCE (1u << OPTIONAL___slab_flag_bits___SLAB_SKIP_KFENCE)
 #else
-/* Where the flags are macros, and so not in BTF. */
+/* For kernels whose flags are macros, and so not in BTF. */
 #define SLAB_SKIP_KFENCE (HAS____kfence_alloc ? 0x20000000 : 0)
 #endif
 
@@ -52,11 +52,11 @@ static union kmem_cache *kmalloc_sets[KD_HEAPS][ARRAY_SIZE(sizes)];
 /* A strict compartment could not write an object of the kernel's own caches for the DMA zone. */
 static union kmem_cache *dma_sets[KD_STRICT ? KD_KEYS : 1][ARRAY_SIZE(sizes)];
 
-/* `cache` and `heap` are 0 in a free row. `module` is NULL for kmalloc's. */
+/* The caches that pools serve. `cache` and `heap` are 0 if free; kmalloc's have no `module`. */
 static struct served {
 	ulong cache;
 	const struct kd_sgt_module *module;
-	/* Of a strict module's: the tag of the first function that took an object from it. */
+	/* For a strict module's cache: the tag of the first function that allocated from it. */
 	u8 tag;
 	u16 heap;
 } table[(1 << TABLE_BITS) + WINDOW];
@@ -66,7 +66,7 @@ static struct served *window_of(const union kmem_cache *cache)
 	return &table[hash_address((ulong)cache, TABLE_BITS)];
 }
 
-/* Any context. The cache need not be one. */
+/* Any context. `cache` may be any pointer: it is not dereferenced. */
 static struct served *find(const union kmem_cache *cache)
 {
 	kd_for_each(row, window_of(cache), window_of(cache) + WINDOW)
@@ -75,7 +75,7 @@ static struct served *find(const union kmem_cache *cache)
 	return NULL;
 }
 
-/* With no room, the cache stays in the general heap, and status shows that. */
+/* If the table has no room, the cache stays in the general heap, and status shows that. */
 static void serve(union kmem_cache *cache, u32 heap, const struct kd_sgt_module *module)
 {
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
@@ -101,7 +101,7 @@ static void drop(struct served *row)
 	kd_set(row->cache, 0);
 }
 
-/* Small slabs are used for kmalloc, to save memory, and for others in place of a new chunk. */
+/* kmalloc caches get the smallest slabs, to save memory; others do if the pool has no larger. */
 static struct kd_offer *offer_slab(const union kmem_cache *cache, const struct served *row, u32 gfp,
 				   int asked)
 {
@@ -155,7 +155,7 @@ static union kmem_cache *create(const char *compartment, const char *use, u32 si
 	char name[KD_TEXT_SIZE];
 	u32 generation = 0;
 
-	/* Those of an earlier apply stay for as long as they have objects. */
+	/* The caches of an earlier apply keep their names for as long as they have objects. */
 	do
 		snprintf(name, sizeof(name), PREFIX "%s%s-%u.%u", compartment, use, size,
 			 generation++);
@@ -191,7 +191,7 @@ static void complete_set(union kmem_cache **set, u32 heap, const char *use, u32 
 			kmem_cache_destroy(cache);
 			continue;
 		}
-		/* reap() would miss an object that KFENCE placed. No caller may set this. */
+		/* reap() would miss an object that KFENCE placed. No caller may pass this flag. */
 		cache->flags |= SLAB_SKIP_KFENCE;
 		cache->allocflags |= zone;
 		serve(cache, heap, NULL);
@@ -217,7 +217,7 @@ void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap)
 		complete_set(dma_sets[key], heap, use, GFP__DMA);
 }
 
-/* NULL if the heap has none for this size and zone. */
+/* A heap's kmalloc cache for this size and zone, or NULL. */
 union kmem_cache *kd_cache_for(u32 heap, ulong size, u32 gfp)
 {
 	u32 key = kd_heap_key(heap), i = 0;
@@ -227,7 +227,7 @@ union kmem_cache *kd_cache_for(u32 heap, ulong size, u32 gfp)
 		return NULL;
 	if (gfp & GFP__DMA)
 		set = dma_sets[kd_open_key(key)];
-	/* An audit must be able to tell whose each object is, too. */
+	/* Each object needs its own tag, in an audit too. */
 	if (size < KD_TAG_GRAIN && (kd_is_private_key(key) || kd_audits_strict_key(key)))
 		size = KD_TAG_GRAIN;
 	while (i < ARRAY_SIZE(sizes) && sizes[i] < size)
@@ -249,7 +249,7 @@ union kmem_cache *kd_cache_unmerged(const struct kd_sgt_exit *exit, ulong *argum
 	if (exit->flags != KD_NO_ARGUMENT)
 		arguments[exit->flags] |= 1u << OPTIONAL___slab_flag_bits___SLAB_NO_MERGE;
 #else
-	/* There is no flag for it, but a constructor does it, and so does one byte for users. */
+	/* Lacking SLAB_NO_MERGE, a constructor prevents merging, as does a usercopy region. */
 	if (exit->subject != KD_NO_ARGUMENT && !arguments[exit->subject])
 		return kmem_cache_create_usercopy(name, arguments[1], arguments[2],
 						  arguments[exit->flags], 0, 1, 0);
@@ -285,7 +285,7 @@ static bool module_has(const union module *module, const void *bytes, ulong leng
 	return KD_MODULE_REGIONS(SEARCH) false;
 }
 
-/* The caches that a module made before: it holds a pointer to each, and its name. Needs kd_lock. */
+/* Adopt a module's earlier caches, known by its holding their address and name. Needs kd_lock. */
 void kd_caches_adopt(const struct kd_sgt_module *row)
 {
 	const union module *module = kd_loaded(row)->module;
@@ -311,7 +311,7 @@ void kd_cache_forget(const union kmem_cache *cache)
 		drop(row);
 }
 
-/* For those that it has left behind, or that another has destroyed for it. */
+/* Forget the caches that a module has left behind, or that other code has destroyed for it. */
 void kd_caches_forget(const struct kd_sgt_module *module)
 {
 	kd_for_each(row, table, table + ARRAY_SIZE(table))
@@ -319,7 +319,7 @@ void kd_caches_forget(const struct kd_sgt_module *module)
 			drop(row);
 }
 
-/* Destroy each of ours, from this apply or an earlier one, that has no object left. */
+/* Destroy each of the monitor's caches, from this apply or an earlier one, that is empty. */
 static void reap(void)
 {
 	static union kmem_cache *ours[REAPED] __core_writes;
@@ -333,14 +333,14 @@ static void reap(void)
 	kd_for_each(cache, ours, ours + count)
 		if (!kmem_cache_shrink(*cache))
 			ours[empty++] = *cache;
-	/* For whoever is still freeing the last object. */
+	/* Wait for any task that is still freeing the last object. */
 	if (empty)
 		synchronize_rcu_tasks();
 	kd_for_each(cache, ours, ours + empty)
 		kmem_cache_destroy(*cache);
 }
 
-/* Nothing allocates from them any more, and no page has a key. */
+/* Call once nothing allocates from the caches any more, and no page has a key. */
 void kd_caches_dissolve(void)
 {
 	memset(table, 0, sizeof(table));
@@ -355,7 +355,7 @@ bool kd_cache_is_private(const union kmem_cache *cache)
 	return find(cache);
 }
 
-/* A strict compartment's, though a slab of it may lack its key. */
+/* Does the cache belong to this strict compartment? Some of its slabs may still lack the key. */
 bool kd_cache_is_of(const union kmem_cache *cache, struct kd_domain domain)
 {
 	const struct served *row = find(cache);
@@ -363,7 +363,10 @@ bool kd_cache_is_of(const union kmem_cache *cache, struct kd_domain domain)
 	return row && kd_domain_owns(domain, kd_heap_key(READ_ONCE(row->heap)));
 }
 
-/* A strict module takes an object of its own cache, which stays as widely shared as that is. */
+/*
+ * A strict module allocates from its own cache. Record the tag, and move a cache that is not in a
+ * sharing group yet to `key`, if that is more widely shared.
+ */
 void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartment *user, u32 key,
 		   u8 tag)
 {
@@ -378,7 +381,7 @@ void kd_cache_note(const union kmem_cache *cache, const struct kd_sgt_compartmen
 		kd_set(row->tag, tag);
 }
 
-/* 0 for one of kmalloc's, whose objects each have their own. */
+/* A cache's tag; or 0 for a kmalloc cache, whose objects each have their own. */
 u32 kd_cache_tag(const union kmem_cache *cache, bool *is_shared)
 {
 	const struct served *row = find(cache);

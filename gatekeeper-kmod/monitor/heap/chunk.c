@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A chunk is a run of pages that have a heap's key, between guard pages that have the monitor's. An
- * overflow ends at those, and the first holds the chunk's record.
+ * overflow stops at a guard page. The first guard page holds the struct chunk.
  */
 #include "pks/pages.h"
 #include "pks/strict/level.h"
@@ -30,14 +30,14 @@ struct chunk *kd_chunk_of(ulong address)
 	return NULL;
 }
 
-/* Make a chunk of a block from the page allocator, or else free that and return NULL. Sleeps. */
+/* Turn a block from the page allocator into a chunk, or free it and return NULL. Sleeps. */
 struct chunk *kd_chunk_make(union page *first, u32 order, u32 heap, u32 node)
 {
 	ulong start = page_address(first), size = PAGE_SIZE << order;
 	u32 key = kd_heap_key(heap), count = 1 << order, previous;
 	struct chunk *chunk = (void *)start;
 
-	/* The narrowest key goes on first, so that all CPUs are interrupted only once. */
+	/* The strictest key goes on first, so that all CPUs are interrupted only once. */
 	if ((kd_is_vkey(key) && !kd_owners_record(start, size, key)) ||
 	    !kd_retag(start, size, KD_KEY_MONITOR)) {
 		if (kd_retag(start, size, KD_KEY_HEAP))
@@ -68,9 +68,9 @@ static u64 next_to(u64 pages)
 }
 
 /*
- * Put what the chunk can do without on a list for kd_release_keyed(), and return how many pages
- * that is. An idle chunk goes whole. Another keeps its record, and a guard page between each page
- * in use and the kernel's memory. Needs its pool's lock.
+ * Put the pages that a chunk can spare on a list for kd_release_keyed(), and return how many. An
+ * idle chunk goes whole. A chunk in use keeps its first page, and a guard page between each page in
+ * use and the kernel's memory. Needs its pool's lock.
  */
 u32 kd_chunk_shed(struct chunk *chunk, union page **released)
 {
@@ -94,7 +94,7 @@ u32 kd_chunk_shed(struct chunk *chunk, union page **released)
 	return count;
 }
 
-/* No page has a key any more. Those in use are ordinary ones now, and are freed as such. */
+/* Free a chunk's unused pages, once no page has a key. Those in use are ordinary pages by then. */
 void kd_chunk_break_up(struct chunk *chunk)
 {
 	union page *first = page_at((ulong)chunk);
@@ -103,18 +103,22 @@ void kd_chunk_break_up(struct chunk *chunk)
 		kd_frames_release(first + __builtin_ctzl(unused));
 }
 
-/* These two need enter_pools(). This one is for a block with a private key that is handed out. */
-void kd_chunk_set_patient(union page *page, u32 order, bool is_patient)
+/* Record whether a newly allocated private block may be handed over. Needs enter_pools(). */
+void kd_chunk_allow_hand_over(union page *page, u32 order, bool is_allowed)
 {
 	struct chunk *chunk = kd_chunk_of(page_address(page));
 	u64 block = bits_of(chunk, page, order);
 
 	kd_spin_lock(&chunk->locked);
-	chunk->patient = is_patient ? chunk->patient | block : chunk->patient & ~block;
+	chunk->may_hand_over =
+		is_allowed ? chunk->may_hand_over | block : chunk->may_hand_over & ~block;
 	store_release(chunk->locked, false);
 }
 
-/* A block has been freed. False if some of it was handed over, and so lacks the chunk's key. */
+/*
+ * A block has been freed. Returns false if some of it was handed over, and so lacks the chunk's
+ * key. Needs enter_pools().
+ */
 bool kd_chunk_end_use(struct chunk *chunk, union page *page, u32 order)
 {
 	bool has_key = true;
@@ -132,8 +136,8 @@ bool kd_chunk_end_use(struct chunk *chunk, union page *page, u32 order)
 }
 
 /*
- * Give a private page the shared key until its block is freed. That can be done in a fault, since
- * a CPU that remembers the old key merely faults again.
+ * Hand a private page over to the core: give it the compartment's open key until its block is
+ * freed. This is safe in a fault, since a CPU with the old key in its TLB merely faults again.
  */
 bool kd_pool_hand_over(ulong address, u32 key)
 {
@@ -146,7 +150,7 @@ bool kd_pool_hand_over(ulong address, u32 key)
 	held = enter_pools();
 	kd_spin_lock(&chunk->locked);
 	/* A page that has been freed has no tag. */
-	is_done = chunk->patient & bits_of(chunk, page_at(address), 0) &&
+	is_done = chunk->may_hand_over & bits_of(chunk, page_at(address), 0) &&
 		  *tag_in(chunk, address & PAGE_MASK) && kd_retag_lazily(address, key, key + 1);
 	store_release(chunk->locked, false);
 	kd_leave(held);
@@ -159,7 +163,7 @@ bool kd_is_guard_page(ulong address)
 	       kd_chunk_of(address);
 }
 
-/* Is this on a page of a closed heap? The address may be any. */
+/* Is the address on a page of a closed heap? Any address may be passed. */
 bool kd_is_closed_heap(ulong address)
 {
 	const struct chunk *chunk = in_direct_map(address) ? kd_chunk_of(address) : NULL;
@@ -167,7 +171,7 @@ bool kd_is_closed_heap(ulong address)
 	return chunk && chunk->heap != kd_heap_key(chunk->heap);
 }
 
-/* Of an object in a slab, or of each page of a block. */
+/* Set the tag of an object in a slab, or of each page of a block. */
 void kd_tag_set(ulong start, ulong size, u8 tag)
 {
 	struct chunk *chunk = kd_chunk_of(start);

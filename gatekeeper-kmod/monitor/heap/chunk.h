@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The record in the first page of a pool's chunk, and what the pools' files share. */
+/* The header in the first page of a pool's chunk, and what the pools' files share. */
 #pragma once
 
 #include "pks/rights.h"
@@ -11,21 +11,20 @@
 #define MARK 0x6b6e756863UL
 
 struct chunk {
-	/* MARK ^ its address */
+	/* MARK ^ the chunk's address */
 	ulong mark;
 	struct list_head list;
 	/*
-	 * A bit for each page. Guard pages have the monitor's key. Those that are gone have been
-	 * given back to the kernel, and are no part of the chunk any more.
+	 * A bit for each page. Guard pages have the monitor's key. Pages in `gone` have been given
+	 * back to the kernel, and are no part of the chunk any more.
 	 */
 	u64 free, guards, gone;
-	/* Pages of a caller that can wait for a key to be changed back. No others are handed over.
-	 */
-	u64 patient;
+	/* Pages that may be handed over: their allocator can wait for a key to change back. */
+	u64 may_hand_over;
 	u16 order, heap, node;
 	/* With a private key: orders a hand-over against the freeing of its page. */
 	bool locked;
-	/* At the strict level: who allocated what starts at each grain, from the second page on. */
+	/* Strict level: the tag of the object starting in each grain, from the second page on. */
 	u8 tags[];
 };
 
@@ -53,7 +52,7 @@ static inline u64 used_in(const struct chunk *chunk)
 	return bits(0, 1 << chunk->order) & ~(chunk->free | chunk->guards | chunk->gone);
 }
 
-/* From any rights, in any context but an NMI. kd_leave() undoes it. */
+/* Interrupts off, and the monitor's rights from any others. Not in an NMI. Undo with kd_leave(). */
 static inline struct kd_held enter_pools(void)
 {
 	ulong flags = irq_save();
@@ -66,7 +65,7 @@ struct chunk *kd_chunk_of(ulong address);
 struct chunk *kd_chunk_make(union page *first, u32 order, u32 heap, u32 node);
 u32 kd_chunk_shed(struct chunk *chunk, union page **released);
 void kd_chunk_break_up(struct chunk *chunk);
-void kd_chunk_set_patient(union page *page, u32 order, bool is_patient);
+void kd_chunk_allow_hand_over(union page *page, u32 order, bool is_allowed);
 bool kd_chunk_end_use(struct chunk *chunk, union page *page, u32 order);
 
 /* pools.c. The first three need enter_pools(). */

@@ -11,7 +11,7 @@
 #define STATE_FLAGS ((1UL << ENUM__pageflags____NR_PAGEFLAGS) - 1)
 
 void prep_compound_page(union page *page, u32 order);
-/* A task's offer is in one of this many rows, from the one that it hashes to. */
+/* A task's row in `offers` is within this many of the one that it hashes to. */
 #define WINDOW 4
 #define LEAST_OFFER_BITS 8
 #define OFFERS_FOR_A_CPU 32
@@ -22,11 +22,11 @@ struct kd_offer {
 	union page *page;
 } __attribute__((aligned(32)));
 
-/* In the general heap, so that an offer costs no change of rights. */
+/* The table is in the general heap, so that an offer costs no change of rights. */
 static struct kd_offer *offers;
 static u32 offer_bits;
 
-/* The kernel does not use a page again that has had a memory error; nor do we. */
+/* False if a page of the block has had a memory error. Like the kernel, we never reuse it. */
 bool kd_frames_are_sound(const union page *page __unused, u32 order __unused)
 {
 #if OPTIONAL__pageflags__PG_hwpoison >= 0
@@ -72,7 +72,7 @@ union page *kd_frames_prepare(union page *page, u32 order, u32 gfp)
 	return prepare(page, order, gfp, false);
 }
 
-/* The same for one that is clear, and has its reference. Anyone may have taken another. */
+/* Like kd_frames_prepare(), for a zeroed block that has a reference. Others may hold one too. */
 union page *kd_frames_issue(union page *page, u32 order, u32 gfp)
 {
 	if (order && gfp & GFP__COMP)
@@ -139,8 +139,8 @@ static struct kd_offer *own_window(void)
 }
 
 /*
- * The next pages that the slab allocator asks for in this context are to be these. It is not told,
- * so nothing goes wrong if a livepatch has replaced it: the offer is just not taken.
+ * Offer a block to the slab allocator, as the result of its next page allocation in this context.
+ * The allocator is not told, so if a livepatch has replaced it, the offer is just not taken.
  */
 struct kd_offer *kd_offer(union page *page, u32 order)
 {
@@ -193,7 +193,7 @@ static union page *accept(struct kd_offer *offer, u32 gfp, u32 order, bool is_fr
 		       is_frozen);
 }
 
-/* Only the slab allocator's calls come to these. They may sleep, and may take fewer arguments. */
+/* Hooks for the slab allocator's calls only. The originals may sleep, and take fewer arguments. */
 #define PAGE_SOURCE(name, is_frozen)                                                   \
 	union page *name(u32 gfp, u32 order, int node, void *nodes, u32 how);          \
 	union page *kd_hook_##name(u32 gfp, u32 order, int node, void *nodes, u32 how) \

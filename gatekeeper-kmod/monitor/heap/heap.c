@@ -67,7 +67,7 @@ int kd_heap_init(void)
 	return tallies ? 0 : -ENOMEM;
 }
 
-/* The pools, the threads and the shrinker have been started. */
+/* Call after the pools, the threads and the shrinker have been started. */
 int kd_heap_start(void)
 {
 	kd_for_each(tally, tallies, tallies + nr_cpu_ids)
@@ -86,7 +86,7 @@ void kd_heap_review(void)
 				   kd_rules && kd_rules->policy->compartments[number].private_heap);
 }
 
-/* A bit for each way in which the module allocates from closed heaps, or from the others. */
+/* A mask of the KD_WAY_* by which a module allocates from closed heaps, or from the others. */
 static u32 ways_of(const struct kd_sgt_module *row, bool is_closed)
 {
 	u32 ways = 0;
@@ -103,13 +103,13 @@ static void prepare_heap(const struct kd_sgt_compartment *compartment, u32 heap,
 
 	if (ways & kmalloc)
 		kd_caches_create(compartment, heap);
-	/* Its first allocation may be atomic. */
+	/* Fill the pools now, since the module's first allocation may be atomic. */
 	for (u32 node = 0; node < nr_node_ids; node++)
 		if (ways & (kmalloc | pages | 1 << KD_WAY_NEW_CACHE) && kd_node_has_memory(node))
 			kd_pool_prime(heap, node, GFP_KERNEL);
 }
 
-/* Give each loaded module what it needs. Without memory for that, it uses the general heap. */
+/* Give each loaded module its caches and pools. If memory is short, it uses the general heap. */
 void kd_heap_follow(void)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
@@ -139,14 +139,14 @@ void kd_heap_forget(const struct kd_sgt_module *row)
 void kd_heap_stop(void)
 {
 	kd_set(on, false);
-	/* Whoever has not been counted by then sees the store. */
+	/* After this, any kd_heap_enter() that has not been counted sees the store. */
 	kick_all_cpus_sync();
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)
 		while (load_acquire(tallies[cpu].users))
 			msleep(10);
 }
 
-/* No page has a key any more. Objects in use stay, in the general heap. */
+/* Call once no page has a key. Objects in use stay, in the general heap. */
 void kd_heap_dissolve(void)
 {
 	kd_pools_dissolve();
@@ -161,7 +161,7 @@ void kd_heap_exit(void)
 
 bool kd_get_allocator(struct kd_allocator *allocator)
 {
-	/* They are asked for in order. */
+	/* kofferdam-ctl asks for the allocators in order, so resume from the last one. */
 	static const struct kd_sgt_exit *last __core_writes;
 	bool follows = within((ulong)last, kd_sgt.exits, kd_sgt.exits_end) &&
 		       last->allocator < allocator->index;
@@ -174,7 +174,7 @@ bool kd_get_allocator(struct kd_allocator *allocator)
 						    .is_apart = exit->way >= KD_WAY_PER_CPU,
 						    .never_escapes = exit->never_escapes };
 		kd_for_each(tally, tallies, tallies + nr_cpu_ids) {
-			/* In this order, so that no more is keyed than was allocated. */
+			/* Read `keyed` first, so that it never exceeds `bytes`. */
 			allocator->keyed += load_acquire(tally->exits[exit->allocator].keyed);
 			allocator->bytes += load_acquire(tally->exits[exit->allocator].bytes);
 		}

@@ -8,7 +8,7 @@
 #include "memory.h"
 #include "tables/domain.h"
 
-/* Of the largest object in a private kmalloc cache. */
+/* The size of the largest object in a private kmalloc cache. */
 #define KD_LARGEST_OBJECT 8192
 
 /*
@@ -42,7 +42,7 @@ extern bool kd_private_keys[KD_OWNERS];
 /* Any context. NULL if the heaps are off; otherwise they stay on until kd_heap_leave(). */
 long *kd_heap_enter(void);
 void kd_heap_leave(long *users);
-/* With interrupts off, a true answer holds until they are on again. */
+/* If interrupts are off, a true result holds until they are on again. */
 bool kd_heap_is_on(void);
 void kd_heap_count(const struct kd_sgt_exit *exit, ulong bytes, bool keyed);
 

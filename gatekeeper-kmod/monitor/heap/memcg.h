@@ -4,7 +4,7 @@
 
 #include "memory.h"
 
-/* The bit of a page's owner that says it has been charged as kernel memory. */
+/* OWNER is the memcg field of struct page. CHARGED tests it for a charge as kernel memory. */
 #if OPTIONAL_SIZE__page__memcg_data
 #define OWNER memcg_data
 #define CHARGED 2

@@ -6,7 +6,7 @@
 #include "heap/strict/private.h"
 
 /* How far back the start of a vmalloc area is looked for. */
-#define LARGEST_LOAN (16UL << 20)
+#define LARGEST_AREA (16UL << 20)
 
 /* The cache of the object at an address in a pool, and the offset in the object. */
 static const union kmem_cache *cache_at(ulong address, ulong *offset)
@@ -24,7 +24,7 @@ static const union kmem_cache *cache_at(ulong address, ulong *offset)
 	return cache;
 }
 
-/* For an event. `text` takes KD_TEXT_SIZE bytes. */
+/* Describe a heap address for an event. `text` takes KD_TEXT_SIZE bytes. */
 bool kd_name_object(char *text, ulong address)
 {
 	ulong offset;
@@ -39,7 +39,7 @@ bool kd_name_object(char *text, ulong address)
 	return true;
 }
 
-/* Is this in the VFS's part of a file system's inode? That is known by its pointer to itself. */
+/* Is the address in an embedded struct inode? One is recognised by i_data.host pointing to it. */
 bool kd_is_in_inode(ulong address)
 {
 	ulong offset, inode = address & -sizeof(ulong);
@@ -63,7 +63,7 @@ static ulong start_of(ulong address, u32 key)
 	if (in_direct_map(address))
 		return page_address(head_page(page_at(address)));
 	/* An area lies between unmapped pages. */
-	while (in_vmalloc_space(start) && address - start < LARGEST_LOAN) {
+	while (in_vmalloc_space(start) && address - start < LARGEST_AREA) {
 		if (kd_owner_at(start - PAGE_SIZE) != key)
 			return start;
 		start -= PAGE_SIZE;
@@ -71,7 +71,7 @@ static ulong start_of(ulong address, u32 key)
 	return 0;
 }
 
-/* Of an object in a slab, or else of a page. `room` is what is left of it on this page. */
+/* The start of the slab object, or else of the page. `room` gets its bytes left on this page. */
 static ulong tagged_start(ulong address, ulong *room)
 {
 	ulong offset;
@@ -94,10 +94,10 @@ u32 kd_tag_at(ulong address, ulong *room, bool *is_shared)
 	u32 own = in_direct_map(address) && !(cache && cache->size < KD_TAG_GRAIN)
 			  ? kd_tag_get(start)
 			  : 0;
-	u32 caches = kd_cache_tag(cache, is_shared);
+	u32 cache_tag = kd_cache_tag(cache, is_shared);
 
 	*is_shared |= own & KD_TAG_HANDED;
-	return own & ~KD_TAG_HANDED ?: caches;
+	return own & ~KD_TAG_HANDED ?: cache_tag;
 }
 
 /* The core may use this private object from now until it is freed. Nothing is copied. */
@@ -119,7 +119,7 @@ void kd_hand_over(ulong address)
 		kd_tag_set(page_address(page), 1, tag | KD_TAG_HANDED);
 }
 
-/* The core may use the object here. If nothing else is on the page, that changes hands. */
+/* The core may use the object at this address. Unless it is in a slab, hand over its page. */
 bool kd_hand_over_page(ulong address, u32 key)
 {
 	ulong offset;
@@ -132,7 +132,7 @@ static bool is_held(const struct pt_regs *regs, ulong pointer)
 {
 	ulong word;
 
-	/* The registers that a callee keeps come first. */
+	/* The callee-saved registers come first in pt_regs. */
 	kd_for_each(kept, &regs->r15, &regs->bx + 1)
 		if (*kept == pointer)
 			return true;
@@ -147,7 +147,8 @@ static bool is_held(const struct pt_regs *regs, ulong pointer)
 
 /*
  * Has the owner handed this object down as a buffer to be filled, as overlay does to the file
- * system below? It is then waiting for the call to return, and holds a pointer to the object.
+ * system below? The owner is then waiting for the call to return, and holds a pointer to the
+ * object.
  */
 bool kd_is_shared_key(struct pt_regs *regs, ulong address, u32 key)
 {
@@ -155,7 +156,7 @@ bool kd_is_shared_key(struct pt_regs *regs, ulong address, u32 key)
 
 	if (!kd_is_called_from(regs, key))
 		return false;
-	/* A private stack is lent if its entry is among this task's. */
+	/* A private stack counts if its activation is on this task's stack. */
 	if (kd_stack_at(address))
 		return (ulong)kd_stack_at(address)->activation - (ulong)&start < KD_THREAD_SIZE;
 	start = start_of(address, key);

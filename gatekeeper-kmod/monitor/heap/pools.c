@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Pages that have their key already, since a key cannot be put on a large page in atomic context.
- * Each heap has a pool of chunks for each NUMA node. The keeper holds a reserve in it, and gives
- * back what has gone unused for a while; the shrinker gives back the rest.
+ * Each heap has a pool of chunks for each NUMA node. The refill thread keeps a reserve in each
+ * pool, and gives back what has gone unused for a while; the shrinker gives back the rest.
  */
 #include "kernel/wakers.h"
 #include "pks/pages.h"
@@ -11,15 +11,15 @@
 #include "heap/strict/private.h"
 
 #define FIRST_CHUNK_ORDER 4
-/* In pages. A reserve starts at the first, plus one for each of a node's CPUs up to the second. */
+/* A reserve starts at LEAST_RESERVE pages, plus one for each CPU of a node up to this limit. */
 #define LEAST_RESERVE 6
 #define MOST_RESERVE_CPUS 56
-/* It grows by what callers go without, up to this part of a node's memory. */
+/* A reserve grows by what callers failed to get, up to this fraction of a node's memory. */
 #define MOST_RESERVE_PART 256
 /* Free pages beyond the reserve that are not worth giving back. */
 #define SURPLUS 18
 #define IDLE_MILLISECONDS 4000
-/* Freed pages gather for this long, so that one flush of the TLBs does for many. */
+/* Freed pages gather for this long, so that one TLB flush serves many. */
 #define GATHER_MILLISECONDS 10
 #define RETRY_MILLISECONDS 100
 #define BATCH 1024
@@ -35,20 +35,20 @@ enum {
 
 struct pool {
 	bool locked, wants_refill;
-	/* The keeper knows that it has a surplus. */
+	/* The refill thread knows that the pool has a surplus. */
 	bool is_watched;
 	ulong pages, free, reserve;
-	/* The fewest free pages that it has had in the keeper's current period. */
+	/* The low-water mark of `free` in the refill thread's current period. */
 	ulong least_free;
-	/* What callers have gone without since the last refill: pages, and a bit for each order. */
+	/* What callers failed to get since the last refill: pages, and a bit for each order. */
 	ulong shortfall;
 	u32 missed;
-	/* While this runs the pool does not try to grow, since the last try has failed. */
+	/* After a failure to grow, the pool does not try again until this timer ends. */
 	struct kd_timer retry;
 	struct list_head lists[LISTS];
 } __attribute__((aligned(64)));
 
-/* It has the monitor's key. */
+/* The array has the monitor's key. */
 static struct pool *pools;
 
 #define POOLS (KD_HEAPS * nr_node_ids)
@@ -99,7 +99,7 @@ static u64 blocks_in(const struct chunk *chunk, u32 order)
 	return found;
 }
 
-static void file(struct pool *pool, struct chunk *chunk)
+static void add_to_list(struct pool *pool, struct chunk *chunk)
 {
 	u32 list = 0;
 
@@ -118,7 +118,7 @@ static void mark_free(struct pool *pool, struct chunk *chunk, u64 pages, long co
 	chunk->free ^= pages;
 	pool->free += count;
 	list_del(&chunk->list);
-	file(pool, chunk);
+	add_to_list(pool, chunk);
 }
 
 static struct chunk *first_on(const struct pool *pool, u32 list)
@@ -174,7 +174,7 @@ u32 kd_pool_remove(u32 heap, u32 node, u32 order, union page **blocks, u32 most)
 	return count;
 }
 
-/* The first chunk of a list, if the pool would have so many free pages without it; or NULL. */
+/* The first chunk of a list, if the pool would still have `kept` free pages without it; or NULL. */
 static struct chunk *dispensable(const struct pool *pool, u32 list, ulong kept)
 {
 	struct chunk *chunk = first_on(pool, list);
@@ -195,7 +195,7 @@ static void watch(struct pool *pool)
 	kd_refill_wake();
 }
 
-/* Put back blocks of one pool. There is at least one. */
+/* Put back one or more blocks, all of the same pool. */
 void kd_pool_insert(union page *const *blocks, const u8 *orders, u32 count)
 {
 	struct chunk *chunk = kd_chunk_of(page_address(*blocks));
@@ -210,7 +210,7 @@ void kd_pool_insert(union page *const *blocks, const u8 *orders, u32 count)
 	store_release(pool->locked, false);
 }
 
-/* A caller that cannot grow the pool has gone without. The keeper provides for the next time. */
+/* A caller that cannot grow the pool got nothing. Have the refill thread prepare for the next. */
 void kd_pool_note_miss(u32 heap, u32 node, u32 order)
 {
 	struct pool *pool = pool_of(heap, node);
@@ -232,7 +232,7 @@ static struct chunk *new_chunk(u32 heap, u32 node, u32 order, u32 gfp)
 
 	while (size < least || (size < LARGEST_CHUNK_ORDER && pages >= 4u << size))
 		size++;
-	/* Memory is reclaimed only for the smallest that will do, and never by the OOM killer. */
+	/* Reclaim only for the smallest chunk that will do, and never call the OOM killer. */
 	gfp = (gfp & GFP_KERNEL) | GFP__NOWARN | GFP__NORETRY | GFP__THISNODE;
 	for (; size >= least; size--) {
 		union page *first = __alloc_pages(size > least ? gfp & ~GFP__DIRECT_RECLAIM : gfp,
@@ -258,7 +258,7 @@ bool kd_pool_grow(u32 heap, u32 node, u32 order, u32 gfp)
 	if (chunk) {
 		pool->pages += 1 << chunk->order;
 		pool->free += count_bits(chunk->free);
-		file(pool, chunk);
+		add_to_list(pool, chunk);
 	} else if (!order) {
 		kd_timer_start(&pool->retry, RETRY_MILLISECONDS);
 	}
@@ -266,7 +266,7 @@ bool kd_pool_grow(u32 heap, u32 node, u32 order, u32 gfp)
 	return chunk;
 }
 
-/* Fill the least reserve now, if these flags allow. The next request may be one that cannot. */
+/* Fill the minimum reserve now, if `gfp` allows: the next request's flags may not. */
 void kd_pool_prime(u32 heap, u32 node, u32 gfp)
 {
 	while (READ_ONCE(pool_of(heap, node)->free) < least_reserve() &&
@@ -274,7 +274,7 @@ void kd_pool_prime(u32 heap, u32 node, u32 gfp)
 		;
 }
 
-/* Of both heaps of a key, on all nodes. */
+/* The size of the pools of both heaps of a key, on all nodes. */
 ulong kd_pool_bytes(u32 key)
 {
 	ulong pages = 0;
@@ -285,7 +285,7 @@ ulong kd_pool_bytes(u32 key)
 	return pages * PAGE_SIZE;
 }
 
-/* Needs the lock. Returns how many pages have been put on the list. */
+/* Move a chunk's spare pages to `released`, and return how many. Needs the pool's lock. */
 static u32 shed(struct pool *pool, struct chunk *chunk, union page **released)
 {
 	bool stays = used_in(chunk);
@@ -296,7 +296,7 @@ static u32 shed(struct pool *pool, struct chunk *chunk, union page **released)
 	pool->pages -= count = kd_chunk_shed(chunk, released);
 	if (stays) {
 		pool->free += count_bits(chunk->free);
-		file(pool, chunk);
+		add_to_list(pool, chunk);
 	}
 	return count;
 }
@@ -305,7 +305,7 @@ static void refill(struct pool *pool)
 {
 	u32 heap = (pool - pools) / nr_node_ids, node = (pool - pools) % nr_node_ids;
 	ulong most = max_pfn / nr_online_nodes / MOST_RESERVE_PART;
-	/* Reclaim must not wait for a file system that is waiting for the keeper. */
+	/* Reclaim must not wait for a file system that is waiting for the refill thread. */
 	u32 gfp = GFP_KERNEL & ~GFP__FS, order, left = BATCH >> LARGEST_CHUNK_ORDER;
 	struct kd_held held = lock(pool);
 	bool lacks;
@@ -323,7 +323,7 @@ static void refill(struct pool *pool)
 	while (left && READ_ONCE(pool->free) < READ_ONCE(pool->reserve) &&
 	       kd_pool_grow(heap, node, 0, gfp))
 		left--;
-	/* A busy pool must not keep the keeper from the others. */
+	/* A busy pool must not keep the refill thread from the others. */
 	if (!left) {
 		held = lock(pool);
 		ask_for_refill(pool);
@@ -376,7 +376,7 @@ static void begin_period(void)
 	}
 }
 
-/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+/* In the refill thread. Returns the jiffies until the next call, or 0. */
 long kd_pools_work(void)
 {
 	static struct kd_timer period __core_writes, gathering __core_writes;
@@ -396,7 +396,7 @@ long kd_pools_work(void)
 	return kd_timer_left(gathering.due ? &gathering : &period);
 }
 
-/* These two are the shrinker's. */
+/* This and kd_pools_shrink() are for the shrinker, and count in pages. */
 ulong kd_pools_spare(void)
 {
 	ulong pages = kd_returned_pages() + kd_free_lists_pages(), kept = least_reserve() + SURPLUS;
@@ -410,7 +410,7 @@ ulong kd_pools_spare(void)
 	return pages;
 }
 
-/* Returns how many pages it has put on the list. */
+/* Shed chunks from one of a pool's lists. Returns how many pages were added to `released`. */
 static ulong shed_from(struct pool *pool, u32 list, ulong most, union page **released)
 {
 	ulong count = 0;
@@ -421,7 +421,7 @@ static ulong shed_from(struct pool *pool, u32 list, ulong most, union page **rel
 
 		if ((has_more = chunk))
 			count += shed(pool, chunk, released);
-		/* The keeper is not to take again what has just been given back. */
+		/* Lower the reserve, or the refill thread would take these pages again. */
 		if (chunk && pool->reserve > pool->free)
 			pool->reserve = pool->free;
 		unlock(pool, held);
@@ -471,7 +471,7 @@ int kd_pools_start(void)
 		       : -ENOMEM;
 }
 
-/* No page has a key any more, so none can be on its way here. */
+/* Call once no page has a key, so that none can be on its way back to a pool. */
 void kd_pools_dissolve(void)
 {
 	kd_free_lists_dissolve();

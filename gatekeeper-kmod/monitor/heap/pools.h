@@ -4,7 +4,7 @@
 
 #include "memory.h"
 
-/* Of the largest block in a pool. */
+/* The order of the largest block in a pool. */
 #define KD_POOL_ORDER 4
 
 /* pools.c */

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Each CPU's way into the pools. It has a short free list for each heap, so that a block that is
- * freed and taken again touches nothing that another CPU uses. A CPU's lock comes before a pool's.
+ * Per-CPU caches in front of the pools. Each CPU has a short free list for each heap, so a block
+ * that is freed and taken again touches nothing that another CPU uses. A CPU's lock comes before a
+ * pool's.
  */
 #include "kernel/wakers.h"
 #include "pks/pages.h"
@@ -11,7 +12,7 @@
 
 #define BLOCKS 13
 #define MOST_PAGES 48
-/* Pages that are taken from a pool at once, and that lose their key with one flush. */
+/* How many pages are taken from a pool at once, and how many lose their key with one flush. */
 #define REFILL 8
 #define BATCH 512
 
@@ -23,7 +24,7 @@ struct free_list {
 };
 
 struct cpu_lists {
-	/* Other CPUs take it only to drain the lists. */
+	/* Other CPUs take this lock only to drain the lists. */
 	bool locked;
 	ulong free_pages, returned_pages;
 	/* Freed pages whose key must change: those of no chunk, and those that were handed over. */
@@ -31,7 +32,7 @@ struct cpu_lists {
 	struct free_list heaps[KD_HEAPS];
 } __attribute__((aligned(64)));
 
-/* It has the monitor's key. */
+/* The array has the monitor's key. */
 static struct cpu_lists *cpus;
 
 #define for_each_cpu(cpu) kd_for_each(cpu, cpus, cpus + nr_cpu_ids)
@@ -96,7 +97,7 @@ static union page *take_listed(struct cpu_lists *cpu, u32 heap, u32 node, u32 or
 	return count ? *fresh : NULL;
 }
 
-static union page *take(u32 heap, u32 node, u32 order, bool is_patient)
+static union page *take(u32 heap, u32 node, u32 order, bool may_hand_over)
 {
 	struct kd_held held = enter_pools();
 	struct cpu_lists *cpu = lock_own();
@@ -104,7 +105,7 @@ static union page *take(u32 heap, u32 node, u32 order, bool is_patient)
 
 	store_release(cpu->locked, false);
 	if (page && kd_is_private_key(heap))
-		kd_chunk_set_patient(page, order, is_patient);
+		kd_chunk_allow_hand_over(page, order, may_hand_over);
 	kd_leave(held);
 	return page && kd_frames_are_sound(page, order) ? page : NULL;
 }
@@ -118,23 +119,23 @@ union page *kd_pool_take(u32 heap, u32 node, u32 order)
 static ulong settle(struct cpu_lists *cpu, ulong *freed);
 
 /*
- * Like kd_pool_take(), but grows the pool if the flags allow. On failure it asks the keeper for
- * more, and returns NULL.
+ * Like kd_pool_take(), but grows the pool if the flags allow. On failure it asks the refill thread
+ * for more, and returns NULL.
  */
 union page *kd_pool_get(u32 heap, u32 node, u32 order, u32 gfp)
 {
-	bool is_patient = kd_is_private_key(heap) && kd_may_retag(gfp);
+	bool may_hand_over = kd_is_private_key(heap) && kd_may_retag(gfp);
 	struct kd_held held;
 	union page *page;
 	ulong freed = 0;
 
 	if (order > KD_POOL_ORDER)
 		return NULL;
-	/* Whoever hands pages over faster than the keeper takes them back has to help. */
+	/* A caller that hands pages over faster than the refill thread rekeys them must help. */
 	do {
-		if ((page = take(heap, node, order, is_patient)))
+		if ((page = take(heap, node, order, may_hand_over)))
 			return page;
-	} while ((is_patient && settle(&cpus[cpu_number()], &freed)) ||
+	} while ((may_hand_over && settle(&cpus[cpu_number()], &freed)) ||
 		 kd_pool_grow(heap, node, order, gfp));
 	held = enter_pools();
 	kd_pool_note_miss(heap, node, order);
@@ -168,9 +169,9 @@ static void give(struct cpu_lists *cpu, union page *page, u32 order)
 }
 
 /*
- * Take a block that has no reference or charge left, and in which some page has a compartment's
- * key. The caller is inside kd_heap_enter(), or has had interrupts off since it saw that key:
- * kd_retag_nothing() ends with an interrupt, so the pools are still there.
+ * Accept a freed block that has no reference or charge left, and in which some page has a
+ * compartment's key. The caller is inside kd_heap_enter(), or has had interrupts off since it saw
+ * that key: kd_retag_nothing() ends with an interrupt, so the pools are still there.
  */
 void kd_pool_give(union page *page, u32 order)
 {
@@ -181,7 +182,7 @@ void kd_pool_give(union page *page, u32 order)
 		return;
 	kd_frames_clean(page, order);
 	held = enter_pools();
-	/* A static key begins with its count. */
+	/* init_on_free is a static key, whose first member is its count. */
 	if (READ_ONCE(init_on_free) > 0)
 		memset((void *)page_address(page), 0, PAGE_SIZE << order);
 	cpu = lock_own();
@@ -230,7 +231,7 @@ static ulong settle(struct cpu_lists *cpu, ulong *freed)
 	return count;
 }
 
-/* Settle about so many returned pages. Returns how many have gone to the kernel. */
+/* Call settle() for about `most` returned pages. Returns how many have gone to the kernel. */
 ulong kd_returned_settle(ulong most)
 {
 	ulong done = 0, freed = 0, count;
@@ -270,7 +271,7 @@ void kd_free_lists_drain(void)
 	}
 }
 
-/* No page has a key any more. Their chunks take these pages for ones in use. */
+/* Free the listed pages, once no page has a key. Their chunks count them as in use. */
 void kd_free_lists_dissolve(void)
 {
 	for_each_cpu(cpu)

@@ -19,9 +19,9 @@
 #include "main/main.h"
 #include "main/policy_store.h"
 
-/* We hold a reference to ourselves. */
+/* The gatekeeper holds a reference to itself. */
 static bool pinned;
-/* Keys went off, and not because anyone asked. */
+/* Keys were switched off by kd_step_down(), and not by a request. */
 static bool stepped_down;
 static u32 kpatch_state;
 
@@ -90,7 +90,7 @@ static int disarm(void)
 	synchronize_rcu_tasks();
 	/* after an interrupt every CPU has the core's, */
 	kick_all_cpus_sync();
-	/* and after this nothing is left that could write the rights word. */
+	/* and after this nothing is left that could write the current domain. */
 	synchronize_rcu_tasks();
 	kd_trampolines_adapt(false);
 	kd_verw_in_modules(false);
@@ -123,7 +123,7 @@ static void count_patches(struct kd_status *status, bool of_modules)
 	kofferdam_close(previous);
 }
 
-/* A kprobe that is not armed would still put our bytes back. */
+/* Can the patches be undone? Even a disarmed kprobe on one would later put our bytes back. */
 static bool can_restore(bool modules_too)
 {
 	struct kd_status status = {};
@@ -149,7 +149,7 @@ static int unpin(char *refusal)
 		return refuse(-EINPROGRESS, refusal, "ftrace cannot take a hook out");
 	if (kd_gates_were_used) {
 		kd_wake_lingering();
-		/* For tasks on their way from ftrace to the wrapper, and those that are exiting. */
+		/* Wait for tasks between ftrace and the wrapper, and for exiting ones. */
 		synchronize_rcu_tasks();
 		kd_find_lingering(&search);
 	}
@@ -197,7 +197,7 @@ static int check_fit(bool keys, char *refusal)
 	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;
 }
 
-static int adopt_strays(void)
+static int adopt_unkeyed_tables(void)
 {
 	struct kd_tables tables;
 
@@ -232,10 +232,10 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	kd_run(review);
 	if (!had_keys)
 		return explain_start(kd_try(start), refusal);
-	/* For a module that has only now been attached. */
+	/* Protect any module that has only now been attached. */
 	kd_modules_key();
 	kd_heap_follow();
-	return explain(kd_seals_follow() ?: adopt_strays(), refusal);
+	return explain(kd_seals_follow() ?: adopt_unkeyed_tables(), refusal);
 }
 
 static int apply(const struct kd_request *request, struct kd_policy *policy, char *refusal)

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The symbols that the gatekeeper exports to rewritten modules and to its two companions. */
+/* The symbols that are exported to rewritten modules, the kpatch and the policy module. */
 #include "asm.h"
 #include "pks/cpu.h"
 
-/* The loader looks at the licence of the importer, and vendors' modules have any. */
+/* The loader checks the importer's licence for GPL exports, and vendors' modules may have any. */
 .macro export name, value, gpl=0
 .if \gpl && !KD_EXPORT_FLAGS
 	export_row \name, \value, _gpl

@@ -92,7 +92,7 @@ const struct kd_life_cycle kd_life_cycle = {
 		kd_threads_start,
 		kd_shrinker_start,
 		kd_heap_start,
-		SEALED_TABLES(kd_tables_await_makers),
+		SEALED_TABLES(kd_tables_await_allocations),
 		kd_tables_start,
 		kd_seals_follow,
 		CREDS(kd_creds_start),

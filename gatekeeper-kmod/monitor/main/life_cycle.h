@@ -8,10 +8,10 @@
 #define KD_MOST_CALLS 16
 
 /*
- * `spare` says about how many pages a pool could give back. `shrink` gives back about as many as
- * it is asked for, and returns how many. Both run inside any allocation that may sleep, with that
- * caller's rights and locks: they must not allocate, wait for the keeper, or call kd_retag().
- * kd_release_keyed() takes keys off without that.
+ * `spare` says about how many pages a pool could give back. `shrink` gives back about as many as it
+ * is asked for, and returns how many. Both run inside any allocation that may sleep, with that
+ * caller's rights and locks: they must not allocate, wait for the refill thread, or call
+ * kd_retag(). Use kd_release_keyed() to take keys off.
  */
 struct kd_shrinkable {
 	ulong (*spare)(void);
@@ -42,18 +42,21 @@ struct kd_life_cycle {
 	/* A policy is about to be put in force. */
 	int (*prepare_rules[KD_MOST_CALLS])(const struct kd_policy *policy, bool audit,
 					    char *refusal);
-	/* It is in force, and is to have keys. */
+	/* The policy is in force, with keys. */
 	void (*review[KD_MOST_CALLS])(void);
 	/* A change of the rules has been made, or has been taken back. */
 	void (*settle[KD_MOST_CALLS])(void);
 	/* A request for a mode has ended, and kd_lock is free. */
 	void (*after_request[KD_MOST_CALLS])(void);
 
-	/* Any module is being loaded; and a rewritten one has been admitted. */
+	/*
+	 * The first is for any module that is being loaded; the second for an admitted rewritten
+	 * one.
+	 */
 	void (*module_coming[KD_MOST_CALLS])(const union module *module);
 	void (*module_admitted[KD_MOST_CALLS])(const struct kd_sgt_module *row);
 
-	/* For each thread. Each returns in how many jiffies it is due again, or 0. */
+	/* Each thread's jobs. A job returns the jiffies until its next call, or 0. */
 	long (*work[KD_THREADS][KD_MOST_CALLS])(void);
 	struct kd_shrinkable pools[KD_MOST_CALLS];
 
@@ -66,7 +69,7 @@ struct kd_life_cycle {
 	u32 (*stuck_hooks[KD_MOST_CALLS])(void);
 };
 
-/* It is constant, so that nothing can redirect a call. */
+/* The table is constant, so that nothing can redirect a call. */
 extern const struct kd_life_cycle kd_life_cycle;
 
 #define kd_for_each_call(call, step)                                              \

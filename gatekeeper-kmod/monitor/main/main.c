@@ -46,7 +46,7 @@ int init_module(void)
 	return error;
 }
 
-/* Protection is off: it holds a reference while it is on. */
+/* Protection is off by now, since the gatekeeper pins itself while it is on. */
 void cleanup_module(void)
 {
 	kd_control_exit();

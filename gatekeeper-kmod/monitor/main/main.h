@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The parts of the top layer. A `refusal`, here and in every other layer, takes KD_REFUSAL_SIZE
- * bytes of why not.
+ * The parts of the top layer. In every layer, a `refusal` argument is a buffer of KD_REFUSAL_SIZE
+ * bytes that receives the reason for a failure.
  */
 #pragma once
 

@@ -16,7 +16,7 @@
 #include "main/life_cycle.h"
 #include "main/main.h"
 
-/* For a module that was starting while protection went on. */
+/* The time limit for attaching a module that was starting while protection went on. */
 #define LATE_ATTACH_MILLISECONDS 2000
 
 static union notifier_block notifier __core_writes;
@@ -29,8 +29,9 @@ static const struct kd_sgt_module *isolated(const union module *module)
 }
 
 /*
- * A module outside is part of the core, unless it uses an isolated one: it then hands that one
- * its static data, such as an entry for a list. Needs module_mutex.
+ * The key for a module's data. A module in no compartment is part of the core, unless it uses an
+ * isolated one: it may then pass that one its static data, such as a list entry. Needs
+ * module_mutex.
  */
 static u32 data_key(const union module *module)
 {
@@ -112,7 +113,7 @@ static const struct kd_descriptor *descriptor_of(const union module *module)
 	return (const void *)module_kallsyms_lookup_name(symbol);
 }
 
-/* Its gates, and every branch to them, must be those of the SGT, whatever the mode. */
+/* A rewritten module's gates, and every branch to them, must match the SGT in every mode. */
 static int take_rewritten(const union module *module, const struct kd_descriptor *descriptor,
 			  char *refusal)
 {
@@ -155,7 +156,7 @@ static bool must_be_confined(const struct kd_sgt_module *row)
 	       (kd_locked || kd_has_strict_level(row) || settings->refuses_doubtful);
 }
 
-/* If the module is let in unattached, module_live() tries again, and tells of a failure. */
+/* If the module is let in unattached, module_live() tries again, and reports a failure. */
 static int take_stock(const union module *module, const struct kd_sgt_module *row, char *refusal)
 {
 	return kd_attach(row, module, false, 0, refusal) && must_be_confined(row) ? -EPERM : 0;
@@ -250,13 +251,13 @@ static int module_coming(const union module *module)
 		return -EBUSY;
 	if ((error = admit(module, refusal))) {
 		kd_notice("refused %s: %s", module->name, refusal);
-		/* The loader tells no one that has refused a module that it is going. */
+		/* The loader sends no MODULE_STATE_GOING to the notifier that refused. */
 		module_going(module);
 	}
 	return error;
 }
 
-/* Its init code is about to be freed. It has missed admit() if it started before apply. */
+/* The module's init code is about to be freed. If it came before apply, it has missed admit(). */
 static void module_live(const union module *module)
 {
 	const struct kd_sgt_module *row = kd_sgt_find(module->name);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Modules in no compartment: those that stand in the way of keys. */
+/* Find the modules in no compartment that stand in the way of keys. */
 #include "x86/recode.h"
 #include "kernel/modules.h"
 #include "pks/rights.h"
@@ -19,21 +19,21 @@ static bool names_function(const char *symbol, const char *function)
 static const char *replaced_in(const union module *module, struct kd_span span)
 {
 #define REPLACED(function) "replaces " function,
-	static const char *const deeds[] = { KD_IRREPLACEABLE(REPLACED) NULL };
+	static const char *const reasons[] = { KD_IRREPLACEABLE(REPLACED) NULL };
 	const ulong *words = (ulong *)span.start;
 	char name[KD_TEXT_SIZE];
 
 	kd_for_each(word, words, words + (words ? span.size / sizeof(*word) : 0)) {
 		if (!in_module_area(*word) || kd_module_of(*word) != module)
 			continue;
-		for (const char *const *deed = deeds; *deed; deed++) {
-			const char *function = *deed + sizeof("replaces");
+		for (const char *const *reason = reasons; *reason; reason++) {
+			const char *function = *reason + sizeof("replaces");
 			ulong size = strlen(function) + 1;
 
 			if (size <= sizeof(name) &&
 			    !copy_from_kernel_nofault(name, (void *)*word, size) &&
 			    !memcmp(name, function, size))
-				return *deed;
+				return *reason;
 		}
 	}
 	return NULL;
@@ -43,10 +43,10 @@ static const char *replaced_by(const union module *module)
 {
 	u32 previous = kofferdam_open_code();
 #define SEARCH(base, size) replaced_in(module, kd_span_at(module, base, size)) ?:
-	const char *deed = KD_MODULE_REGIONS(SEARCH) NULL;
+	const char *reason = KD_MODULE_REGIONS(SEARCH) NULL;
 
 	kofferdam_close(previous);
-	return deed;
+	return reason;
 }
 
 /* What a livepatch does that would go round a hook, as in "calls NAME"; or NULL. */
@@ -82,11 +82,10 @@ bool kd_livepatches_refuse(char *refusal)
 	return function;
 }
 
-/* While this is set, every entry gate switches: a replacement may write where the original did not.
- */
+/* A livepatch is loaded, so every entry gate switches: new code may write where the old did not. */
 bool kofferdam_patched;
 
-/* Before a livepatch is enabled, and after it is disabled. Needs kd_lock. */
+/* Call before a livepatch is enabled, and after it is disabled. Needs kd_lock. */
 void kd_livepatches_review(void)
 {
 	bool found = false, was = kofferdam_patched;
@@ -110,26 +109,26 @@ static const u8 *first_sequence(const struct kd_span *text)
 	return kd_find_sequence((u8 *)text->start, (u8 *)text->start + text->size, &size);
 }
 
-/* Does the policy refuse this module for what is left after mending? Needs module_mutex. */
+/* Does the policy refuse a module for sequences left after rewriting? Needs module_mutex. */
 bool kd_is_too_sensitive(const union module *module, const struct kd_policy *policy, char *refusal)
 {
-	const u8 *place;
+	const u8 *sequence;
 	u32 previous;
 
 	if (!policy->header->refuses_sensitive || module == &__this_module ||
 	    kd_sgt_find(module->name) || kd_policy_trusts(policy, module->name))
 		return false;
 	previous = kofferdam_open_code();
-	place = first_sequence(&kd_text_of(module));
-	if (!place && module->state == ENUM__module_state__MODULE_STATE_COMING)
-		place = first_sequence(&kd_init_text_of(module));
+	sequence = first_sequence(&kd_text_of(module));
+	if (!sequence && module->state == ENUM__module_state__MODULE_STATE_COMING)
+		sequence = first_sequence(&kd_init_text_of(module));
 	kofferdam_close(previous);
-	if (place)
+	if (sequence)
 		snprintf(
 			refusal, KD_REFUSAL_SIZE,
 			"on_sensitive refuses the sequence at %pS; isolate that module, or trust it",
-			place);
-	return place;
+			sequence);
+	return sequence;
 }
 
 /* Needs kd_lock. */

@@ -6,10 +6,10 @@
 #include "views/views.h"
 #include "main/policy_store.h"
 
-/* The one in force, and the one on offer or last in force. */
+/* The policy in force, and the one on offer or last in force. */
 static struct stored {
 	struct kd_policy policy;
-	/* From vmalloc. It has the monitor's key whenever the monitor's static data has. */
+	/* From vmalloc. Has the monitor's key whenever the monitor's static data does. */
 	void *data;
 	ulong size;
 } stored[2];
@@ -154,7 +154,7 @@ static const char *load(struct stored *store, const void *data, ulong size)
 	return problem;
 }
 
-/* This changes nothing that is in force. */
+/* Check and store a policy for a later request. The policy in force does not change. */
 int kofferdam_offer_policy(const void *data, ulong size)
 {
 	const char *problem = "the state is locked";
@@ -169,7 +169,7 @@ int kofferdam_offer_policy(const void *data, ulong size)
 	return problem ? -EINVAL : 0;
 }
 
-/* Needs kd_lock. A revert takes the key off, with all others in vmalloc's space. */
+/* Key the stored policies. A revert unkeys them, with all of vmalloc's space. Needs kd_lock. */
 bool kd_policies_key(void)
 {
 	return protect(&stored[0]) && protect(&stored[1]);

@@ -60,7 +60,7 @@ static ulong scan(union shrinker *shrinker __unused, union shrink_control *contr
 	kd_for_each(pool, kd_life_cycle.pools, kd_life_cycle.pools + KD_MOST_CALLS)
 		if (pool->shrink && freed < control->nr_to_scan)
 			freed += pool->shrink(control->nr_to_scan - freed);
-	/* Reclaim counts only this as progress, and not what a shrinker returns. */
+	/* Reclaim counts only reclaim_state as progress, and not what a shrinker returns. */
 	if (state)
 		state->reclaimed += freed;
 	return freed ?: SHRINK_STOP;

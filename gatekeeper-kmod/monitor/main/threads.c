@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The threads that do what the monitor's callers cannot, since it sleeps. The keeper changes keys
+ * The threads that do sleeping work for callers that cannot sleep. The refill thread changes keys
  * for all pools. Callers wait for it, so whatever needs the kernel's own locks or walks all page
- * tables is the mender's, and the lender takes keys back from tenants.
+ * tables goes to the patch thread. The key thread evicts virtual keys.
  */
 #include "memory.h"
 #include "pks/rights.h"
@@ -22,7 +22,7 @@ static long sooner(long one, long other)
 	return one && (!other || one < other) ? one : other;
 }
 
-/* Returns in how many jiffies the thread is due again, or 0. */
+/* Run a thread's jobs. Returns the jiffies until the next is due, or 0. */
 static long work(ulong index)
 {
 	long due = 0;
@@ -73,7 +73,7 @@ int kd_threads_start(void)
 	return 0;
 }
 
-/* The keeper goes last, since the others may need it. */
+/* The refill thread stops last, since the others may need it. */
 void kd_threads_stop(void)
 {
 	for (u32 i = KD_THREADS; i--;) {

@@ -33,8 +33,8 @@ static bool allocates_from(u32 node __unused)
 }
 
 /*
- * Only a program's table, which is charged to it, is worth a change of keys on the spot. The
- * kernel's own may be for whoever a change of keys is waiting for.
+ * Only a program's table, which is charged to it, is worth a key change on the spot. A table of the
+ * kernel's may be for the very task that a key change would wait for.
  */
 static bool may_retag(struct request request)
 {
@@ -54,7 +54,7 @@ static union page *take(struct request request, u32 node)
 		       ?: take_slowly(request, node);
 }
 
-/* NULL if the pool has none, or if only the kernel can tell which node is right. */
+/* A table from this CPU's node. NULL if the pool has none, or only the kernel can pick the node. */
 static union page *take_local(struct request request, bool names_node)
 {
 	u32 node = kd_cpu_node();
@@ -65,7 +65,7 @@ static union page *take_local(struct request request, bool names_node)
 	return take(request, node);
 }
 
-/* Change the kernel's block for one of the pool's from the same node, or else see to its key. */
+/* Swap the kernel's block for a pooled one of the same node, or else key it, now or later. */
 static __attribute__((noinline)) union page *exchange(struct request request, union page *page)
 {
 	union page *keyed;
@@ -74,7 +74,7 @@ static __attribute__((noinline)) union page *exchange(struct request request, un
 	if (!page || !READ_ONCE(kd_table_pool_on) || request.order >= KD_TABLE_ORDERS)
 		return page;
 	if ((keyed = take(request, kd_page_node(page)))) {
-		/* First, so that the two are never charged together. */
+		/* Free first, so that the two blocks are never charged together. */
 		__free_pages(page, request.order);
 		return kd_frames_issue(keyed, request.order, request.gfp);
 	}
@@ -86,7 +86,7 @@ static __attribute__((noinline)) union page *exchange(struct request request, un
 	return page;
 }
 
-/* One for each allocator that a maker of tables calls, and each kind of table. These may sleep. */
+/* A hook for each allocator that page tables come from, and each kind of table. They may sleep. */
 #define TABLE_SOURCE(hook, source, mark, gives_address, takes_order, takes_node)                 \
 	ulong source_of_##hook(u32 gfp, u32 order, int node, void *nodes, u32 how) asm(#source); \
 	ulong kd_hook_##hook(u32 gfp, u32 order, int node, void *nodes, u32 how)                 \

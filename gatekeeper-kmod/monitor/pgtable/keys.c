@@ -5,8 +5,8 @@
 #include "pgtable/pgtable.h"
 
 /*
- * The image has a mapping of its own. The tables that the kernel booted with lie there, and it
- * covers free memory too: gaps, init code, and the rest of its last large page.
+ * A table's address in the kernel image's mapping, or 0. The tables that the kernel booted with lie
+ * there, and it covers free memory too: gaps, init code, and the rest of its last large page.
  */
 static ulong alias_of(ulong table)
 {

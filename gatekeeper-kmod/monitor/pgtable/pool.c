@@ -2,8 +2,8 @@
 /*
  * Unused pages that have the key of page tables. As in the page allocator, each NUMA node has free
  * lists, and each CPU keeps some of its node's pages and exchanges them in batches. The lists are
- * the core's data, and so cost it no switch. A block on a list has a reference, or memory hotplug
- * would take it for free and wait for ever.
+ * the core's data, so the core needs no PKRS write to use them. A block on a list has a reference,
+ * or memory hotplug would take it for free and wait for ever.
  */
 #include "kernel/nodes.h"
 #include "kernel/wakers.h"
@@ -16,7 +16,7 @@
 /* In blocks: what a CPU takes from its node or gives back at once, and the most that it keeps. */
 #define BATCH(order) ((order) ? 4u : 16u)
 #define MOST_PER_CPU(order) (4 * BATCH(order))
-/* A node keeps these for callers that cannot grow the pool, such as the split of a large page. */
+/* Blocks that a node keeps for callers that cannot grow the pool, such as a large page's split. */
 #define RESERVE 12u
 #define REFILLED(order) (RESERVE + BATCH(order))
 #define FIRST_CHUNK_ORDER 4
@@ -29,7 +29,10 @@
 
 struct node_pool {
 	struct kd_free_list lists[KD_TABLE_ORDERS];
-	/* Pages that the kernel has been asked for and not given back, less tables from before. */
+	/*
+	 * Pages taken from the kernel, less those given back, which include tables from before
+	 * apply.
+	 */
 	long grown;
 	bool wants_refill;
 } __attribute__((aligned(64)));
@@ -40,13 +43,13 @@ void clear_page_erms(void *page);
 bool kd_table_pool_on;
 static struct node_pool *nodes;
 
-/* From any rights: code that a tracer has diverted would otherwise take a step for each byte. */
+/* Works from any rights: code that a tracer has diverted would otherwise single-step each byte. */
 static struct kd_held enter(void)
 {
 	return KD_SEALS_TABLES ? kd_enter_sealed() : (struct kd_held){ .flags = irq_save() };
 }
 
-/* These need enter(). */
+/* The list functions from here to mark_block() need enter(). */
 static void push(struct kd_free_list *list, void **block)
 {
 	*block = list->first;
@@ -65,7 +68,7 @@ static void *pop(struct kd_free_list *list)
 	return block;
 }
 
-/* The caller has the other list to itself. A CPU's list is locked before a node's. */
+/* `to` must be the caller's alone. A CPU's list is locked before a node's. */
 static void move_from(struct kd_free_list *shared, struct kd_free_list *to, u32 count, u32 spared)
 {
 	if (READ_ONCE(shared->count) <= spared)
@@ -90,7 +93,7 @@ static void mark_block(void *block, u32 order, enum kd_mark mark)
 		kd_table_mark(block + i * PAGE_SIZE, mark);
 }
 
-/* The core can write the heads of the lists. */
+/* Check that a block is from the pool, since the core can write the heads of the lists. */
 static void *checked(void *block)
 {
 	if (KD_SEALS_TABLES && block && kd_mark_of(kd_entry_at((ulong)block)) != KD_POOLED)
@@ -98,7 +101,7 @@ static void *checked(void *block)
 	return block;
 }
 
-/* As the page allocator does it on any CPU that has PKS. */
+/* Zero a block, as the page allocator does on any CPU that has PKS. */
 static void clear(void *block, u32 order)
 {
 	for (u32 i = 0; i < 1u << order; i++) {
@@ -158,7 +161,7 @@ static void *take(u32 node, u32 order, bool may_use_reserve)
 union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve)
 {
 	struct kd_held held = enter();
-	/* A revert sends an interrupt between switching this off and emptying the lists. */
+	/* A revert sends an interrupt between switching the pool off and emptying the lists. */
 	void *block =
 		READ_ONCE(kd_table_pool_on) ? checked(take(node, order, may_use_reserve)) : NULL;
 	bool is_usable = block && kd_frames_are_sound(page_at((ulong)block), order);
@@ -203,10 +206,10 @@ static void give(union page *page, u32 order)
 	store_release(own->locked, false);
 }
 
-/* Take a block with no reference or charge left. False if it is no table. Any context but NMI. */
+/* Accept a freed block with no reference or charge. False if it is no table. Not in an NMI. */
 bool kd_table_pool_give(union page *page, u32 order)
 {
-	/* kd_retag_nothing() ends with an interrupt, so a mark that is seen now has its pool. */
+	/* kd_retag_nothing() ends with an interrupt, so a mark seen now still has its pool. */
 	ulong flags = irq_save(), address = page_address(page), next;
 	bool is_table = kd_mark_of(kd_walk(address, &next)), is_half = false;
 
@@ -214,7 +217,7 @@ bool kd_table_pool_give(union page *page, u32 order)
 		struct kd_held held = enter();
 
 		kd_frames_clean(page, order);
-		/* The unused half of a root from before has no mark. */
+		/* The unused half of a root from before apply has no mark. */
 		is_half = order && !kd_is_table(address + PAGE_SIZE);
 		give(page, order && !is_half);
 		kd_leave(held);
@@ -253,7 +256,8 @@ static bool add_chunk(union page *page, u32 size, u32 order)
 
 /*
  * Add blocks to a node's list, out of memory that is free anyway: this neither reclaims nor uses
- * the kernel's reserves. Large chunks split fewer large pages. The caller may change keys.
+ * the kernel's reserves. Large chunks split fewer large pages. The caller's context must allow key
+ * changes.
  */
 bool kd_table_pool_grow(u32 node, u32 order)
 {
@@ -272,7 +276,7 @@ bool kd_table_pool_grow(u32 node, u32 order)
 	return has_grown;
 }
 
-/* Refill the nodes that have run short. In the keeper, or in a walk. */
+/* Refill the nodes that have run short. In the refill thread, or in a walk. */
 void kd_table_pool_refill(void)
 {
 	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++) {
@@ -284,7 +288,7 @@ void kd_table_pool_refill(void)
 	}
 }
 
-/* Give the kernel a list's blocks, but for `spared`, until that makes `most` pages. Sleeps. */
+/* Free a list's blocks, all but `spared`, until about `most` pages have gone. Sleeps. */
 static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong most)
 {
 	ulong released = 0;
@@ -309,7 +313,7 @@ static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong mos
 	return released;
 }
 
-/* In the keeper. */
+/* In the refill thread. */
 long kd_table_pool_work(void)
 {
 	kd_table_pool_refill();
@@ -317,7 +321,7 @@ long kd_table_pool_work(void)
 		for (u32 order = 0; order < KD_TABLE_ORDERS; order++) {
 			struct kd_free_list *list = &nodes[node].lists[order];
 
-			/* In rounds, since others wait for the keeper too. */
+			/* Free in rounds, since others wait for the refill thread too. */
 			release(list, order, most_kept(order), 8 * TRIMMED);
 			if (READ_ONCE(list->count) > most_kept(order))
 				kd_refill_wake();
@@ -376,7 +380,7 @@ int kd_table_pool_start(void)
 		nodes[node].wants_refill = kd_node_has_memory(node);
 	kd_set(kd_table_pool_on, true);
 	kd_table_pool_refill();
-	/* For whoever has a table of the kernel's, and was preempted before linking it. */
+	/* Wait for tasks that got an unkeyed table, and were preempted before linking it. */
 	synchronize_rcu_tasks();
 	return 0;
 }
@@ -386,7 +390,7 @@ void kd_table_pool_stop(void)
 	kd_set(kd_table_pool_on, false);
 }
 
-/* No page has a mark any more, so none can be on its way here. Tables in use stay as they are. */
+/* Call once no page has a mark, so that none can be on its way here. Tables in use stay. */
 void kd_table_pool_dissolve(void)
 {
 	kd_unkeyed_tables_forget();
@@ -396,7 +400,7 @@ void kd_table_pool_dissolve(void)
 	nodes = NULL;
 }
 
-/* The pool is on. */
+/* Only while the pool is on. */
 ulong kd_table_pool_bytes(void)
 {
 	ulong pages = 0;

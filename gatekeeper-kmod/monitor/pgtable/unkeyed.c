@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A stray is a table that the kernel got without a key, because the pool was empty and the caller
- * could not wait for a change of keys. The keeper keys each one singly, a moment later. Only when
- * more strays wait than there are slots does the mender look for them by a walk.
+ * An unkeyed table is one that the kernel got without a key, because the pool was empty and the
+ * caller could not wait for a key change. The refill thread keys each one a moment later. Only when
+ * more are waiting than there are watch slots does the patch thread look for them by a walk.
  */
 #include "kernel/wakers.h"
 #include "pks/cpu.h"
@@ -12,7 +12,7 @@
 #define RETRY_MILLISECONDS 500
 #define AGAIN_MILLISECONDS 5000
 
-/* Requests for a walk, and how many of them the last walk that succeeded came after. */
+/* The number of requests for a walk, and how many of them the last successful walk covered. */
 static ulong requested __core_writes, served __core_writes;
 
 /* Any context. The heaps are on. */
@@ -37,7 +37,7 @@ void kd_unkeyed_table_add(u64 *table, u32 order, enum kd_mark mark)
 	kd_unkeyed_tables_request_walk();
 }
 
-/* Whether any table without a key may be a stray. Any context, and no %gs. */
+/* Might there be unkeyed tables that no slot watches? Any context, and needs no %gs. */
 WITHOUT_GS bool kd_unkeyed_tables_are_lost(void)
 {
 	return load_acquire(served) != READ_ONCE(requested);
@@ -58,7 +58,7 @@ static long retry_if(bool has_failed)
 	return kd_timer_left(&retry);
 }
 
-/* In the keeper. This and the next return in how many jiffies they are due again, or 0. */
+/* In the refill thread. Returns the jiffies until the next call, or 0. */
 long kd_unkeyed_tables_key(void)
 {
 	u64 waiting = READ_ONCE(kd_watch_slots) & KD_UNKEYED_SLOTS;
@@ -67,7 +67,7 @@ long kd_unkeyed_tables_key(void)
 	for (u64 left = waiting; left; left &= left - 1) {
 		u32 slot = __builtin_ctzl(left);
 
-		/* kd_unkeyed_table_add() has yet to fill it, and wakes the keeper after that. */
+		/* kd_unkeyed_table_add() has yet to fill the slot, and wakes us after that. */
 		if (!kd_watch_is_set(slot))
 			continue;
 		if (kd_table_key_watched(slot, true))
@@ -80,7 +80,7 @@ long kd_unkeyed_tables_key(void)
 	return retry_if(has_failed);
 }
 
-/* In the mender. */
+/* In the patch thread. Returns the jiffies until the next call, or 0. */
 long kd_unkeyed_tables_walk(void)
 {
 	static struct kd_timer again __core_writes;
@@ -89,20 +89,23 @@ long kd_unkeyed_tables_walk(void)
 
 	if (!is_new && !kd_timer_ends(&again))
 		return kd_timer_left(&again);
-	/* For whoever was preempted before linking a stray. */
+	/* Wait for tasks that were preempted before linking an unkeyed table. */
 	synchronize_rcu_tasks();
 	if (kd_tables_adopt()) {
 		kd_timer_start(&again, RETRY_MILLISECONDS);
 		return kd_timer_left(&again);
 	}
 	store_release(served, requests);
-	/* For whoever sleeps before linking one, as a fault does that waits for a disk. */
+	/*
+	 * Walk again later: a task may sleep before linking one, as in a fault that waits for a
+	 * disk.
+	 */
 	if (is_new)
 		kd_timer_start(&again, AGAIN_MILLISECONDS);
 	return kd_timer_left(&again);
 }
 
-/* The heaps are off. */
+/* Call once the heaps are off. */
 void kd_unkeyed_tables_forget(void)
 {
 	for (u32 slot = KD_WALK_SLOTS; slot < KD_WATCH_SLOTS; slot++)

@@ -14,7 +14,7 @@
 #define USER_ENTRIES (LEVEL_ENTRIES / 2)
 #define PMD_LEVEL 2
 #define WALK_SLOTS ((1UL << KD_WALK_SLOTS) - 1)
-/* Over one program's tables, or one list of deposits, while that keeps changing. */
+/* The most passes over one program's tables, or one list of deposits, while it keeps changing. */
 #define PASSES 4
 #define LOCK_ATTEMPTS 200
 #define NO_PAGE_TYPE (-1)
@@ -30,7 +30,7 @@ union mm_struct {
 };
 
 struct survey {
-	/* Tables without a key get it. Otherwise they are only counted, and not looked into. */
+	/* Whether to key the unkeyed tables. If not, they are only counted, and not looked into. */
 	bool adopts;
 	ulong tables, unkeyed;
 	int error;
@@ -60,7 +60,7 @@ void _raw_spin_unlock_bh(void *lock);
 #define unlock_roots() _raw_spin_unlock_bh(pgd_lock)
 #endif
 
-/* One walk at a time. It comes after kd_lock, and module loading never takes it. */
+/* Allows one walk at a time. Nests inside kd_lock; module loading never takes it. */
 static union mutex lock __core_writes;
 static bool on;
 
@@ -78,7 +78,7 @@ static u32 count_unkeyed(struct kd_watch watch, bool adopts)
 	/* No hook has seen the link, if it was written to a table without a key. */
 	if (KD_SEALS_TABLES && adopts && kd_mark_of(kd_entry_at((ulong)watch.table)) == KD_LOOSE)
 		kd_table_mark(watch.table, watch.mark);
-	/* First, because the keeper frees a stray's slot after keying it. */
+	/* Test the slot first, because the refill thread frees it after keying the table. */
 	if (!adopts && kd_unkeyed_table_slot(watch.table))
 		return 0;
 	for (u32 i = 0; i < watch.pages; i++)
@@ -159,16 +159,16 @@ static const union page *first_deposit(const u64 *pmd __unused)
 #endif
 }
 
-/* A place in a list of deposits, which is a ring. Slots 0 and 1 take turns to watch them. */
+/* A cursor in a ring of deposited tables. Slots 0 and 1 take turns to watch them. */
 struct deposits {
 	const union page *first, *current;
-	/* The page type that the first had, and so every table. */
+	/* The page type of the first deposit, which every table must have. */
 	int type;
 	u32 count;
 	bool has_changed;
 };
 
-/* The PMD table is claimed. Each deposit and each withdrawal changes the first of the list. */
+/* The caller has claimed the PMD table. Each deposit or withdrawal changes the list's head. */
 static bool watch_deposit(struct deposits *list, const u64 *pmd, const void *link)
 {
 	const union page *page = page_with(link);
@@ -256,8 +256,8 @@ static void visit_kernel(struct survey *survey)
 }
 
 /*
- * A reference to the address space whose root is watched, or NULL if that is ending. Its root has
- * had a link, so it is not one that mm_init() could still free whatever its count says.
+ * A reference to the address space whose root is watched, or NULL if that is ending. The root has
+ * had a link, so mm_init() can no longer fail and free the mm regardless of its count.
  */
 static union mm_struct *get_watched_mm(void)
 {
@@ -325,7 +325,7 @@ static bool watch_next_root(struct list_head *cursor)
 	return link != &pgd_list;
 }
 
-/* The root of an empty address space keeps the walk's place in the kernel's list, newest first. */
+/* The root of an empty address space serves as a cursor in pgd_list, which is newest first. */
 static void visit_programs(struct survey *survey)
 {
 	union mm_struct *cursor = mm_alloc();
@@ -364,7 +364,7 @@ static int walk(struct survey *survey)
 	return survey->error;
 }
 
-/* Key every table. The pool is on, so that no new one needs it. Sleeps. */
+/* Key every table. The pool must be on, so that new tables come with the key. Sleeps. */
 int kd_tables_adopt(void)
 {
 	struct survey survey = { .adopts = true };
@@ -377,7 +377,7 @@ int kd_tables_adopt(void)
 	return survey.error;
 }
 
-/* The checker, which does not need kd_lock. It fails with ENODEV if tables are to have no key. */
+/* Count tables, and those with no key. Needs no kd_lock. -ENODEV if tables are not being keyed. */
 int kd_tables_check(struct kd_tables *tables)
 {
 	struct survey survey = {};
@@ -395,7 +395,7 @@ void kd_tables_init(void)
 	__mutex_init(&lock, "kofferdam tables", NULL);
 }
 
-/* These two need kd_lock. The heaps are on, and this is switched off before them. */
+/* These two need kd_lock. Tables start after the heaps, and stop before them. */
 int kd_tables_start(void)
 {
 	int error = kd_table_pool_start();

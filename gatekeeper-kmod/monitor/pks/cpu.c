@@ -71,7 +71,7 @@ const char *kd_cpu_unfit(bool for_keys)
 	if (read_cr4() & CR4_PKS)
 		return "something else is using PKS";
 #if HAS__uniproc_patched
-	/* It would put its lock prefixes back, into instructions that have been moved by then. */
+	/* The kernel would put its lock prefixes back, into instructions moved by then. */
 	if (uniproc_patched && nr_cpu_ids > 1)
 		return "the kernel has patched itself for one CPU; bring a second one online first";
 #endif
@@ -84,9 +84,9 @@ const char *kd_cpu_unfit(bool for_keys)
 /* Interrupts off. */
 void kd_cpu_enable(void)
 {
-	/* PKRS can keep an old value across a reset, so it is set before it counts. */
+	/* PKRS can keep an old value across a reset, so set it before enabling PKS. */
 	kd_write_pkrs(KD_RIGHTS_CORE);
-	/* A hibernation image holds the word of the reader that made it. */
+	/* A hibernation image has KD_RIGHTS_READER here, from the code that saved it. */
 	kd_this_cpu->word = KD_RIGHTS_CORE;
 	/* This also sets the bit in the shadow that the kernel and KVM reload CR4 from. */
 	cr4_update_irqsoff(CR4_PKS, 0);
@@ -101,7 +101,7 @@ void kd_cpu_disable(void)
 	kd_write_pkrs(0);
 }
 
-/* While no call is patched. Offline CPUs are included, so that they come up with the word. */
+/* Set the current domain of all CPUs, offline ones too. Only while no call is patched. */
 void kd_cpu_set_words(u64 word)
 {
 	kd_for_each_possible_cpu(cpu) {
@@ -110,7 +110,7 @@ void kd_cpu_set_words(u64 word)
 	}
 }
 
-/* In an interrupt, so with the core's rights. */
+/* Runs in an interrupt, so with the core's rights. */
 static void check_cpu(void *data)
 {
 	struct kd_status *status = data;
@@ -122,7 +122,7 @@ static void check_cpu(void *data)
 		atomic_add(status->cpus_with_keys, 1);
 }
 
-/* Not every kernel takes NULL for this. */
+/* Not every kernel's on_each_cpu_cond_mask() accepts NULL as the condition. */
 static bool is_any_cpu(int cpu __unused, void *data __unused)
 {
 	return true;

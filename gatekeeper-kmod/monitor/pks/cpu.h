@@ -15,7 +15,7 @@
 #define PF_WRITE 0x02
 #define PF_KEY 0x20
 
-/* How a handler is wrapped; see plan.py. From DEBUG to READER, each has a stack of its own. */
+/* How a handler is wrapped; see plan.py. The kinds from DEBUG to READER have their own stacks. */
 #define KD_TRAP_PLAIN 0
 #define KD_TRAP_PAGE_FAULT 1
 #define KD_TRAP_DEBUG 2
@@ -39,9 +39,10 @@
 
 struct kd_cpu {
 	/*
-	 * The rights of the running code, or 0 while protection is off. It is written before PKRS
-	 * is lowered and after it is raised, so when it says KD_RIGHTS_CORE, PKRS does too. The
-	 * upper half is for single steps, and names a strict compartment's stack.
+	 * The current domain: the running code's rights, or 0 while protection is off. It is
+	 * written before PKRS is lowered and after it is raised, so whenever it holds
+	 * KD_RIGHTS_CORE, so does PKRS. The upper half is for single steps, and identifies a strict
+	 * compartment's stack.
 	 */
 	u64 word;
 	u64 writes;
@@ -54,9 +55,9 @@ struct kd_cpu {
 	u64 stores;
 	u64 neighbour_writes;
 	u64 table_writes;
-	/* See kd_is_reporting(). It is used without keys too, so apply leaves it alone. */
+	/* See kd_is_reporting(). Used without keys too, so apply does not clear it. */
 	u64 reporting;
-	/* For each strict compartment, a private stack that is not in use, if this is negative. */
+	/* For each strict compartment, an unused private stack. Valid only if negative. */
 	long spares[KD_MAX_STRICT];
 	struct kd_free_list tables[KD_TABLE_ORDERS];
 	u64 cred_openings, cred_faults;

@@ -4,7 +4,7 @@
 #include "pks/strict/level.h"
 #include "pks/vkeys/vkeys.h"
 
-/* Tenants come last, and in order. */
+/* Compartments with virtual keys come last in the table, in the order of their keys. */
 static bool is_sound_vkey(const struct kd_sgt_compartment *vkey, bool has_predecessor)
 {
 	u32 key = vkey->key, word = KD_RIGHTS_OPEN | KD_WRITE_DISABLE(KD_KEY_CORE) | KD_IS_VKEY;

@@ -30,11 +30,12 @@ const char *kd_key_name(u32 key)
 	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";
 }
 
-/* Is this on a page of the image's data? Pages in its gaps are the page allocator's. */
+/* Is the address on a page of the image's data? The gaps belong to the page allocator. */
 bool kd_is_core_data(ulong address)
 {
-	ulong place = image_address(kd_direct_address(address));
+	ulong in_image = image_address(kd_direct_address(address));
 
-#define HOLDS(start, end) (((ulong)(start) & PAGE_MASK) <= place && place < PAGE_ALIGN(end)) ||
+#define HOLDS(start, end) \
+	(((ulong)(start) & PAGE_MASK) <= in_image && in_image < PAGE_ALIGN(end)) ||
 	return KD_CORE_DATA(HOLDS) false;
 }

@@ -2,8 +2,8 @@
 /*
  * Who owns an address. An owner is a number: a KD_KEY_* below KD_KEY_FIRST_COMPARTMENT for the
  * general heap, code, the monitor, the core and so on; or one that the switch gate table gives to a
- * compartment. It stays the same while a page is opened, or has a shared hardware key. kd_retag()
- * changes it. Any context.
+ * compartment. The owner stays the same while a page is opened, or has a shared hardware key.
+ * kd_retag() changes it. Any context.
  */
 #pragma once
 

@@ -19,7 +19,7 @@ enum rule {
 /* From link/module.lds */
 extern char kd_rodata_start[], kd_rodata_end[], kd_data_start[], kd_data_end[];
 
-/* Held around each change, and around each unmapping, so that no page goes away in a sweep. */
+/* Held around each key change and each unmapping, so that no page goes away during a sweep. */
 static union mutex lock __core_writes;
 static bool keys_on;
 ulong kd_key_failures;
@@ -58,7 +58,7 @@ u32 kd_key_at(ulong address)
 	return kd_key_of(kd_walk(address, &next));
 }
 
-/* The same byte in the direct map. The address is mapped. */
+/* The direct map's address for the same byte. `address` must be mapped. */
 ulong kd_direct_address(ulong address)
 {
 	ulong next;
@@ -89,18 +89,18 @@ u32 kd_keys_between(ulong first, ulong end)
 static u32 wanted_key(u64 entry, enum rule rule, u32 key)
 {
 	bool is_code = !(entry & (PTE_NX | PTE_WRITABLE));
-	u32 held = kd_owner_of(entry);
+	u32 owner = kd_owner_of(entry);
 
 	switch (rule) {
 	case FOLLOW_CODE:
-		if (!is_code && held == KD_KEY_CODE)
+		if (!is_code && owner == KD_KEY_CODE)
 			return KD_KEY_HEAP;
-		return is_code ? KD_KEY_CODE : held;
+		return is_code ? KD_KEY_CODE : owner;
 	case ONLY_CODE:
-		return is_code ? KD_KEY_CODE : held;
+		return is_code ? KD_KEY_CODE : owner;
 	case WRITABLE_PAGES:
 		/* Each apply goes over all modules again, and the gatekeeper is one. */
-		return entry & PTE_WRITABLE && held != KD_KEY_MONITOR ? key : held;
+		return entry & PTE_WRITABLE && owner != KD_KEY_MONITOR ? key : owner;
 	default:
 		return key;
 	}
@@ -177,8 +177,8 @@ static void key_exception_stacks(u32 key)
 }
 
 /*
- * The CPU pushes exception frames on the idle stack with a guarded compartment's rights, so it is
- * left open. A strict one has stacks of its own, and must find this one closed.
+ * The CPU pushes exception frames on the idle stack with a guarded compartment's rights, so that
+ * stack stays writable. A strict compartment has its own stacks, and must not be able to write it.
  */
 static void key_core_data(ulong start, ulong end)
 {
@@ -198,7 +198,8 @@ static void key_core_data(ulong start, ulong end)
 
 /*
  * With page-table isolation, each program's tables map the entry code too, by global large pages.
- * It reads the operand of its VERW there, where no fault can be handled, so it keeps no key.
+ * That code reads its VERW operand from those pages, where no fault can be handled, so they get no
+ * key.
  */
 static bool stays_readable(ulong address)
 {
@@ -270,7 +271,7 @@ static ulong count_unkeyed_code(ulong address, ulong end)
 	return pages;
 }
 
-/* Executable pages that lack the code key and were not opened, as the page tables are now. */
+/* Count the executable pages that lack the code key now, except for opened ones (KD_OPENED). */
 ulong kd_pages_unkeyed_code(void)
 {
 	ulong pages;

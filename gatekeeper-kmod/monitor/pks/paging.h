@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Page tables. Each has a key in the direct map, and a mark there in bits that the CPU ignores.
- * The marks are themselves in tables, so they are as safe as what they describe.
+ * Page tables. The direct-map entry of each table has a key, and a mark (enum kd_mark) in bits that
+ * the CPU ignores. The marks lie in page tables themselves, so they are as safe as what they
+ * describe.
  */
 #pragma once
 
@@ -20,21 +21,21 @@
 #define KD_OPENED (1UL << 56)
 #define KD_OUR_BITS (PTE_KEY_MASK | KD_OPENED | (KD_KEYS - 1UL) << KD_MARK_SHIFT)
 
-/* Replace our bits in an entry, if it still is what it `was`. If not, that gets its value. */
+/* Replace KD_OUR_BITS in an entry, if it still equals `*was`. If not, update `*was`. */
 static inline bool kd_swap_our_bits(u64 *entry, u64 *was, u64 bits)
 {
 	return __atomic_compare_exchange_n(entry, was, (*was & ~KD_OUR_BITS) | bits, false,
 					   __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 #define KD_KEY_TABLES (KD_SEALS_TABLES ? KD_KEY_SEALED : KD_KEY_CORE)
-/* A root takes two pages in a kernel that can isolate page tables. */
+/* A root table takes two pages in a kernel built with page-table isolation. */
 #define KD_TABLE_ORDERS 2
 
-/* Between the first two come the levels, from 1 for a PTE. Only sealed tables are told apart. */
+/* Marks 1 to 4 are a table's level, 1 for PTEs. They are exact only if tables are sealed. */
 enum kd_mark {
 	KD_NO_TABLE,
 	KD_ROOT = 5,
-	/* It has been handed out, and gets its level when an entry first leads to it. */
+	/* Allocated but not linked yet. The table gets its level when an entry points to it. */
 	KD_LOOSE,
 	KD_POOLED,
 };
@@ -82,8 +83,8 @@ static inline __attribute__((always_inline)) u64 *kd_table_of(u64 entry)
 }
 
 /*
- * The entry that maps an address of the kernel's, or 0. `next` is the first address that may have
- * another. Every page that is freed comes here, and lookup_address() takes four times as long.
+ * The entry that maps a kernel address, or 0. `next` gets the first address that may have another
+ * entry. This runs for every freed page, and lookup_address() takes four times as long.
  */
 static inline __attribute__((always_inline)) u64 kd_walk(ulong address, ulong *next)
 {
@@ -100,13 +101,13 @@ static inline __attribute__((always_inline)) u64 kd_walk(ulong address, ulong *n
 	}
 }
 
-/* The monitor is about to write tables, itself or through the kernel. See kofferdam_close(). */
+/* Call before writing page tables, even through the kernel. Undo with kofferdam_close(). */
 static inline u32 kd_open_tables(void)
 {
 	return KD_SEALS_TABLES ? kd_open(KD_RIGHTS_RETAGGER) : 0;
 }
 
-/* NULL if the page has no entry of its own. */
+/* The 4 KiB entry that maps an address, or NULL if there is none, as in a large page. */
 static inline u64 *kd_small_entry(ulong address)
 {
 	u32 level;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What follows each write of PKRS. Hijacked code can jump to a write with any registers and any
- * %gs, so nothing from before it is believed after it.
+ * The checks that follow each write of PKRS. Hijacked code can jump to a write with any registers
+ * and any %gs, so nothing from before the write is trusted after it.
  */
 #pragma once
 
@@ -21,7 +21,7 @@
 	cmp	__per_cpu_offset(, %rcx, 8), %rax
 .endm
 
-/* Interrupts off. Clobbers %rax and %rcx. */
+/* Point %gs at this CPU's data again, if it is wrong. Interrupts off. Clobbers %rax and %rcx. */
 .macro rewrite_gs
 	compare_gs
 	je	.Lsound\@
@@ -41,7 +41,7 @@ global_function \name
 \name:
 .endm
 
-/* Write %eax, which must be `rights`. Clobbers %rcx and %rdx. */
+/* Write %eax to PKRS, and check that it was `rights`. Clobbers %rcx and %rdx. */
 .macro write_rights rights
 	mov	$MSR_PKRS, %ecx
 	xor	%edx, %edx
@@ -52,7 +52,7 @@ global_function \name
 	jne	kd_gate_abused
 .endm
 
-/* Needs a look_again of the same name, and 0 in %edx. Clobbers %rax and %rcx. */
+/* Check %gs. Needs a look_again of the same name, and 0 in %edx. Clobbers %rax and %rcx. */
 .macro check_gs name
 #if KD_STRICT
 .L\name\()_look:
@@ -61,7 +61,7 @@ global_function \name
 #endif
 .endm
 
-/* The task may have moved to another CPU between the two reads, though hardly three times. */
+/* Retry check_gs: the task may have migrated between its two reads, though hardly three times. */
 .macro look_again name
 #if KD_STRICT
 .L\name\()_differs:

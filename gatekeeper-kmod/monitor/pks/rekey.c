@@ -20,8 +20,9 @@ static bool set_key(ulong address, u32 key)
 }
 
 /*
- * False if the page has no entry of its own. If the new key forbids what the old one allowed, that
- * holds only after flush_tlb_all(). A CPU that remembers a narrower key merely faults once.
+ * Returns false if the page has no entry of its own. If the new key forbids what the old one
+ * allowed, that holds only after flush_tlb_all(). A CPU with a stricter key in its TLB merely
+ * faults once.
  */
 bool kd_rekey(ulong address, u32 key)
 {

@@ -35,9 +35,9 @@ static bool is_reclaim_worker(union task_struct *task)
 }
 
 /*
- * Can a key be changed for a caller that allocates with these flags? The kernel then waits for a
- * work queue that reclaim must not depend on. The flags alone are not trusted, since a wrong claim
- * there does no harm on a stock kernel's fast path.
+ * Can a key be changed for a caller that allocates with these flags? A change waits for a work
+ * queue that reclaim must not depend on. The flags alone are not trusted: wrong flags can go
+ * unnoticed, since they do no harm on a stock kernel's fast path.
  */
 bool kd_may_retag(u32 gfp)
 {
@@ -76,15 +76,15 @@ static bool change(ulong *start, u32 count, u32 key, bool split, union page **pa
 }
 
 /*
- * These sleep. This one covers the direct map too. After a failure some pages may have the key.
- * It leaves no key on a large page, so that taking one off needs no memory.
+ * Give pages a key, in the direct map too. Sleeps. After a failure some pages may have the key.
+ * Large pages are split, so that taking the key off later needs no memory.
  */
 bool kd_retag(ulong start, ulong size, u32 key)
 {
 	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, key != KD_KEY_HEAP, NULL);
 }
 
-/* For pages that have no key. */
+/* Give unkeyed pages the key of page tables, and a mark. Sleeps. */
 bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark)
 {
 	u64 bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | (u64)mark << KD_MARK_SHIFT;
@@ -92,13 +92,13 @@ bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark)
 	return change_bits(&start, count, bits, KD_OUR_BITS & ~bits, true, NULL);
 }
 
-/* Only give the page an entry of its own. This one needs no owner. */
+/* Give a page an entry of its own, and keep its key. The caller need not own the page. Sleeps. */
 bool kd_retag_split(ulong address)
 {
 	return change_bits(&address, 1, 0, 0, true, NULL);
 }
 
-/* Any context. No CPU is told, so the new key must allow all that the old one does. */
+/* Change a page's key with no TLB flush, so `to` must allow all that `from` does. Any context. */
 bool kd_retag_lazily(ulong address, u32 from, u32 to)
 {
 	u32 level, previous;
@@ -115,20 +115,19 @@ bool kd_retag_lazily(ulong address, u32 from, u32 to)
 	return is_done;
 }
 
-/* This one leaves large pages whole where it can. A device's key goes with its mapping. */
+/* Like kd_retag(), but keeps large pages whole if it can. A device's key ends with its mapping. */
 bool kd_retag_range(ulong start, ulong size, u32 key)
 {
 	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, false, NULL);
 }
 
-/* Take the key off each. */
+/* Take the key off each of the pages. Sleeps. */
 bool kd_retag_pages(union page **pages, u32 count)
 {
 	return change(NULL, count, KD_KEY_HEAP, false, pages);
 }
 
-/* Give a new mapping of pages the keys that the direct map has for them, if hooks/aliases.c could
- * not. */
+/* Copy the direct map's keys to a new mapping of the same pages, if hooks/aliases.c could not. */
 void kd_retag_alias(ulong start, ulong size)
 {
 	bool changed = false;
@@ -149,7 +148,7 @@ void kd_retag_alias(ulong start, ulong size)
 		flush_tlb_kernel_range(start, start + size);
 }
 
-/* With no keys given, take any key and mark off. Otherwise park it if it has one of them. */
+/* If `keys` is 0, clear the entry's key and mark. Otherwise evict it if its key is in that mask. */
 static bool strip(u64 *entry, u32 keys)
 {
 	u64 was = READ_ONCE(*entry);
@@ -158,7 +157,7 @@ static bool strip(u64 *entry, u32 keys)
 	if (!keys)
 		return was & KD_OUR_BITS &&
 		       __atomic_fetch_and(entry, ~KD_OUR_BITS, __ATOMIC_RELAXED);
-	/* Its owner may be unmapping it, or taking the key off. */
+	/* The page's owner may be unmapping it, or taking the key off. */
 	while (keys >> kd_key_of(was) & 1)
 		if (__atomic_compare_exchange_n(entry, &was, was | PTE_KEY_MASK, false,
 						__ATOMIC_RELAXED, __ATOMIC_RELAXED))
@@ -166,7 +165,7 @@ static bool strip(u64 *entry, u32 keys)
 	return false;
 }
 
-/* Interrupts off, which keeps the tables from being freed. Returns where to go on. */
+/* Interrupts off, which keeps the tables from being freed. Returns the next address to visit. */
 static ulong strip_from(ulong address, u32 keys, bool *found)
 {
 	ulong entry;
@@ -210,18 +209,18 @@ static bool strip_between(ulong address, ulong end, u32 keys)
 /* Leave no key or mark in the direct map or in vmalloc's space. This cannot fail. */
 void kd_retag_nothing(void)
 {
-	/* A large page that is split meanwhile hands its key on to a table that has been passed. */
+	/* Repeat: a large page that is split meanwhile copies its key to entries already passed. */
 	for (bool found = true; found; flush_tlb_all())
 		found = strip_between(page_offset_base, (ulong)vmemmap_base, 0);
 }
 
-/* Give the parking key to the pages in a range that have this one. Returns whether any had. */
+/* Give KD_KEY_EVICTED to the pages in a range that have `key`. Returns whether any had. */
 bool kd_retag_evicted(ulong start, ulong end, u32 key)
 {
 	return strip_between(start, end, 1 << key);
 }
 
-/* Cleared memory with the core's key. Sleeps. */
+/* Allocate zeroed memory with the core's key. Sleeps. */
 void *kd_core_memory(ulong size)
 {
 	void *memory = vzalloc(size);

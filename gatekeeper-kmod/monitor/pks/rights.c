@@ -3,13 +3,13 @@
 #include "pks/cpu.h"
 
 u32 kofferdam_core = KD_DISARMED;
-/* The same for guards, which are made for a kernel and not for a bundle: it is KD_RIGHTS_OPEN. */
+/* kofferdam_core for guards, but armed as KD_RIGHTS_OPEN: guards don't depend on the bundle. */
 u32 kofferdam_armed = KD_DISARMED;
 
 /*
- * The rights that may be added to, or 0. With a compartment's rights this write faults, and the
- * monitor raises them if a borrow gate is on the stack. So no caller gains here what the SGT does
- * not give it.
+ * Returns the caller's rights if it may add to them, or 0. With a compartment's rights the dummy
+ * write below faults, and the monitor raises them if a borrow gate is on the stack. So no caller
+ * gains here what the SGT does not give it.
  */
 static u32 own_rights(void)
 {
@@ -33,7 +33,7 @@ u32 kd_open(u32 rights)
 	return previous;
 }
 
-/* Add the sealed key to what is open. */
+/* Add write access for the sealed key to the current rights. */
 u32 kofferdam_open_sealed(void)
 {
 	u32 previous = own_rights();
@@ -44,7 +44,7 @@ u32 kofferdam_open_sealed(void)
 	return previous;
 }
 
-/* Interrupts off. This one takes them whatever the caller's rights are. */
+/* Like kofferdam_open_sealed(), but works from a compartment's rights too. Interrupts off. */
 u32 kd_seize_sealed(void)
 {
 	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
@@ -55,7 +55,7 @@ u32 kd_seize_sealed(void)
 	return previous;
 }
 
-/* Interrupts off. This one takes the monitor's rights whatever the caller's are. */
+/* Take the monitor's rights, whatever the caller's are. Interrupts off. */
 u32 kd_seize_monitor(void)
 {
 	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;

@@ -1,18 +1,21 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Changing rights from C. The runtime kpatch imports those that are named kofferdam_*. */
+/* Changing rights from C. The runtime kpatch imports the functions named kofferdam_*. */
 #pragma once
 
 #include "abi.h"
 #include "kernel.h"
 
-/* A tenant's number has no bits in PKRS. */
+/* A virtual key has no bits in PKRS. */
 #define KD_ACCESS_DISABLE(key) ((key) < KD_KEYS ? 1u << 2 * (key) : 0)
 #define KD_WRITE_DISABLE(key) (2 * KD_ACCESS_DISABLE(key))
 
-/* The core's rights and the reader's, each with the sealed key. */
+/* KD_RIGHTS_CORE and KD_RIGHTS_READER, each with write access for the sealed key. */
 #define KD_RIGHTS_WRITER (KD_RIGHTS_CORE & ~KD_WRITE_DISABLE(KD_KEY_SEALED))
 #define KD_RIGHTS_HANDLER (KD_RIGHTS_READER & ~KD_WRITE_DISABLE(KD_KEY_SEALED))
-/* To the CPU this is the first, since code cannot be accessed anyway. It may change keys. */
+/*
+ * Tells the seal that keys may be changed. The CPU treats it like KD_RIGHTS_WRITER, since the code
+ * key's access is disabled anyway.
+ */
 #define KD_RIGHTS_RETAGGER (KD_RIGHTS_WRITER & ~KD_WRITE_DISABLE(KD_KEY_CODE))
 
 /* KD_RIGHTS_CORE while gates and wrappers may lower rights, and KD_DISARMED otherwise. */
@@ -37,7 +40,7 @@ u32 kd_open(u32 rights);
 u32 kd_seize_monitor(void);
 u32 kd_seize_sealed(void);
 
-/* Take any rights, from any. Does nothing while the monitor is disarmed. */
+/* Switch to `rights` from any others. Does nothing while the monitor is disarmed. */
 static inline void kd_switch_rights(u32 rights)
 {
 	asm volatile("call kd_switch" : "+a"(rights) : : "memory", "cc");
@@ -48,7 +51,7 @@ struct kd_held {
 	u32 rights;
 };
 
-/* Interrupts off and the sealed key open, from any rights. */
+/* Turn interrupts off and open the sealed key, from any rights. Undo with kd_leave(). */
 static inline struct kd_held kd_enter_sealed(void)
 {
 	ulong flags = irq_save();

@@ -13,7 +13,7 @@ global_function kofferdam_switch
 #endif
 	test	$2 << (2 * KD_KEY_MONITOR), %eax
 	jnz	kd_switch
-	/* A rights word from before protection was on: the caller is the core. */
+	/* The gate saved this domain before protection was on, so the caller is the core. */
 	mov	$KD_RIGHTS_CORE, %eax
 	jmp	kd_switch
 end kofferdam_switch
@@ -89,16 +89,16 @@ global_function kd_switch
 	shr	$KD_VKEY_SHIFT, %eax
 	cmp	%ecx, kofferdam_vkeys(, %rax, KD_VKEY_SIZE)
 	jne	8b
-	check_gs lent
+	check_gs vkey
 	mov	WORD, %eax
 	jmp	2b
-	look_again lent
+	look_again vkey
 #endif
 end kd_switch
 
 /*
- * Only the rights in the word, those of a single step, or the core's get past it. It writes no
- * memory. A CPU that comes up for the first time has no number in its GDT yet.
+ * Write PKRS. The checks pass only the current domain's rights, a single step's, or the core's.
+ * Writes no memory. A CPU that comes up for the first time has no number in its GDT yet.
  */
 global_function kd_write_pkrs
 	mov	%edi, %eax
@@ -123,7 +123,7 @@ global_function kd_write_pkrs
 1:	return
 4:
 #if KD_VKEYS
-	/* A tenant's word only names its rights, and those may have changed since they were read. */
+	/* With a virtual key, look the rights up again: they may have changed since the read. */
 	mov	WORD, %edi
 	test	$KD_IS_VKEY, %edi
 	jz	2f

@@ -3,7 +3,7 @@
 #include "pks/cpu.h"
 #include "pks/watch.h"
 
-/* A slot is a table's address with these bits. With only the last, its table has been freed. */
+/* A slot holds a table's address with these bits. FREED alone means that the table is gone. */
 #define MARK 0x07UL
 #define TWO_PAGES 0x08UL
 #define CLAIMED 0x10UL
@@ -30,7 +30,7 @@ void kd_watch_set(u32 slot, struct kd_watch watch)
 	__atomic_store_n(&slots[slot], pack(watch), __ATOMIC_SEQ_CST);
 }
 
-/* Make a slot that watches nothing as it was before its first use. */
+/* Return a slot that watches nothing to its unused state. */
 void kd_watch_clear(u32 slot)
 {
 	store_release(slots[slot], 0);
@@ -48,7 +48,7 @@ WITHOUT_GS struct kd_watch kd_watch_peek(u32 slot)
 	return unpack(load_acquire(slots[slot]));
 }
 
-/* Replace a slot's word once nobody has claimed it. False if it has ceased to watch `address`. */
+/* Update a slot as soon as it is unclaimed. Returns false if it no longer watches `address`. */
 static bool change(u32 slot, ulong address, ulong kept, ulong added, ulong *was)
 {
 	while (address && ((*was = load_acquire(slots[slot])) & PAGE_MASK) == address) {
@@ -61,7 +61,10 @@ static bool change(u32 slot, ulong address, ulong kept, ulong added, ulong *was)
 	return false;
 }
 
-/* Interrupts off until kd_watch_release(). A table that is gone is NULL, and needs no release. */
+/*
+ * Keep a slot's table from being freed. Interrupts off until kd_watch_release(). If the table is
+ * gone, the result has NULL, and needs no release.
+ */
 struct kd_watch kd_watch_claim(u32 slot)
 {
 	ulong address = READ_ONCE(slots[slot]) & PAGE_MASK, was;
@@ -69,7 +72,7 @@ struct kd_watch kd_watch_claim(u32 slot)
 	return unpack(change(slot, address, ~0UL, CLAIMED, &was) ? was : 0);
 }
 
-/* The slot goes on with `watch`, which may have another mark or no table. */
+/* End a claim, and store `watch` in the slot. It may have another mark, or no table. */
 void kd_watch_release(u32 slot, struct kd_watch watch)
 {
 	store_release(slots[slot], pack(watch));
@@ -83,7 +86,7 @@ void kd_watch_end(ulong address)
 		change(__builtin_ctzl(left), address, 0, FREED, &was);
 }
 
-/* Returns the slot that watches this stray, or 0. Any context, and no %gs. */
+/* Returns the slot that watches this unkeyed table, or 0. Any context, and needs no %gs. */
 WITHOUT_GS u32 kd_unkeyed_table_slot(const u64 *table)
 {
 	for (u64 left = load_acquire(kd_watch_slots) & KD_UNKEYED_SLOTS; left; left &= left - 1) {
@@ -96,8 +99,9 @@ WITHOUT_GS u32 kd_unkeyed_table_slot(const u64 *table)
 }
 
 /*
- * An entry is about to lead to this table. If it is a stray, it gets that level along with its key.
- * If not, the keeper has finished with it. Any context but NMI.
+ * An entry is about to point to `table`. If that is an unkeyed table, record the level to mark it
+ * with when it is keyed, and return true. If not, the refill thread has finished with it. Any
+ * context but NMI.
  */
 bool kd_unkeyed_table_link(const u64 *table, u32 level)
 {

@@ -10,7 +10,10 @@
 #include "pks/paging.h"
 
 #define KD_WATCH_SLOTS 64
-/* A walk has a slot for each level, and slot 0 for deposits. Strays have the rest. */
+/*
+ * A walk has a slot for each level, and slot 0 for deposited tables. The rest are for unkeyed
+ * tables.
+ */
 #define KD_WALK_SLOTS (KD_ROOT + 1)
 #define KD_UNKEYED_SLOTS (~0UL << KD_WALK_SLOTS)
 
@@ -35,8 +38,9 @@ u32 kd_unkeyed_table_slot(const u64 *table);
 bool kd_unkeyed_table_link(const u64 *table, u32 level);
 
 /*
- * For every block that is freed, before its entry in the direct map is read. Dropping the block's
- * last reference orders its unlinking before this load, and kd_watch_set() has the other barrier.
+ * Call for every block that is freed, before its entry in the direct map is read. Dropping the
+ * block's last reference orders its unlinking before this load, and kd_watch_set() has the other
+ * barrier.
  */
 static inline void kd_watch_freed(const union page *page)
 {

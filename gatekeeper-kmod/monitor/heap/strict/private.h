@@ -7,7 +7,7 @@
 #include "pks/strict/level.h"
 #include "state/state.h"
 
-/* Is this compartment's key one of a strict compartment's? */
+/* Does `key` belong to a strict compartment? It must belong to some compartment. */
 static inline bool kd_is_strict_key(u32 key)
 {
 	return KD_STRICT && kd_is_strict(kd_key_owner(key)->rights);

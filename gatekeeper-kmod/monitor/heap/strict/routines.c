@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The functions of strict modules, by which grants and private objects are known. Any context. */
+/* Find the functions of strict modules, which identify grants and private objects. Any context. */
 #include "pks/domain.h"
 #include "state/in_force.h"
 #include "state/loaded.h"
@@ -11,7 +11,7 @@ const struct kd_sgt_routine *kd_rest_of(const struct kd_sgt_module *row)
 	return &kd_sgt.routines[row->routines.first + row->routines.count - 1];
 }
 
-/* NULL if the address is in no strict module that has these rights. */
+/* The function at an address; or NULL if that is in no strict module with these rights. */
 const struct kd_sgt_routine *kd_routine_at(ulong address, u32 rights)
 {
 	const struct kd_sgt_module *row = kd_module_at(address);
@@ -46,7 +46,7 @@ const struct kd_sgt_routine *kd_routine_tagged(u32 key, u32 tag)
 	return NULL;
 }
 
-/* Does the analysis or the policy give the core what this allocates? */
+/* Does the analysis or the policy share this function's allocations with the core? */
 bool kd_routine_shares(const struct kd_sgt_routine *routine)
 {
 	ulong flags = irq_save();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The memory of private stacks. Each has a fixed place in one area of vmalloc's space, between
+ * The memory of private stacks. Each has a fixed slot in one area of vmalloc's space, between
  * unmapped pages. The area's page tables are made beforehand, so a stack can be mapped in any
  * context but an NMI.
  */
@@ -26,7 +26,7 @@ union page *alloc_pages(u32 gfp, u32 order);
 
 static union vm_struct *area;
 static ulong start;
-/* An entry for the kernel's data, with no frame and no key. */
+/* The PTE bits of ordinary kernel data, with no frame and no key. */
 static u64 protection;
 
 static int leave_unmapped(void)
@@ -52,7 +52,7 @@ bool kd_stack_area_reserve(void)
 	return true;
 }
 
-/* No stack is mapped any more. */
+/* Call once no stack is mapped. */
 void kd_stack_area_free(void)
 {
 	if (area)
@@ -64,7 +64,7 @@ ulong kd_stack_bottom(u32 number)
 	return start + number * STRIDE;
 }
 
-/* The number of the stack whose place this is; or 0, which none has. */
+/* The number of the stack whose slot contains the address; or 0, which no stack has. */
 u32 kd_stack_number(ulong address)
 {
 	ulong offset = address - READ_ONCE(start);
@@ -81,7 +81,7 @@ static u64 swap_entry(ulong address, u64 entry)
 	return entry;
 }
 
-/* Between kd_heap_enter() and kd_heap_leave(). */
+/* Allocate and map a stack's pages. Call between kd_heap_enter() and kd_heap_leave(). */
 bool kd_stack_map(u32 number, u32 key, u32 gfp)
 {
 	union page *pages[PAGES];
@@ -102,7 +102,7 @@ bool kd_stack_map(u32 number, u32 key, u32 gfp)
 	return true;
 }
 
-/* Its pages go on a list, for kd_stack_pages_free(). The place may be used again after that. */
+/* Put a stack's pages on a list for kd_stack_pages_free(). After that the slot may be reused. */
 void kd_stack_unmap(u32 number, union page **pages)
 {
 	for (u32 i = 0; i < PAGES; i++) {
@@ -112,7 +112,7 @@ void kd_stack_unmap(u32 number, union page **pages)
 	}
 }
 
-/* Returns how many there were. Needs a context that may sleep, which can be reclaim. */
+/* Free a list of pages, and return how many. Needs a context that may sleep, such as reclaim. */
 ulong kd_stack_pages_free(union page *pages)
 {
 	for (const union page *page = pages; page; page = kd_next_page(page)) {

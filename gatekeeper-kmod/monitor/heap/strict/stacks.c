@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Private stacks. Each entry takes one and gives it back, in any context, so there is no lock.
- * It looks on its own CPU, then among the free ones, and makes one if it finds none.
+ * Private stacks. Each entry into a strict compartment takes one and gives it back, in any context,
+ * so there is no lock. An entry looks on its own CPU, then among the free stacks, and then makes
+ * one.
  */
 #include "kernel/wakers.h"
 #include "pks/cpu.h"
@@ -12,18 +13,18 @@
 #include "heap/strict/private.h"
 
 #define SIZE KD_THREAD_SIZE
-/* The keeper has this many ready, beyond those that are held back for atomic context. */
+/* The refill thread keeps this many stacks free, beyond those held back for atomic context. */
 #define READY 4
 #define MOST_HELD_BACK 128
-/* The last places are for callers that cannot wait until a stack is given back. */
-#define PLACES_FOR_WAITERS (KD_STACKS - 4 * MOST_HELD_BACK)
-/* Beyond the spare that the gates take, each CPU keeps so many for each compartment. */
+/* The last slots are for callers that cannot wait until a stack is given back. */
+#define SLOTS_FOR_WAITERS (KD_STACKS - 4 * MOST_HELD_BACK)
+/* Besides the spare that gates take, each CPU caches this many stacks for each compartment. */
 #define CACHED 8
-/* The most that lose their memory with one flush. */
+/* The most stacks that are freed with one TLB flush. */
 #define BATCH 64
-/* In naps of a millisecond or more. */
+/* A wait for a stack is reported after this many sleeps, each of a millisecond or more. */
 #define LONG_WAIT 1000
-/* It is none of the kernel's, so a backtrace gives it no name. */
+/* Not one of the kernel's stack types, so a backtrace gives it no name. */
 #define STACK_TYPE_PRIVATE 31
 #define VISITS_SHIFT 32
 #define MOST_VISITS 64
@@ -34,25 +35,25 @@ union task_sections {
 
 enum state {
 	VACANT,
-	/* It is being made or unmade. */
+	/* The stack is being mapped or unmapped. */
 	CHANGING,
-	/* An entry has it, or it is a CPU's spare. */
+	/* An entry is using the stack, or it is a CPU's spare. */
 	IN_USE,
 	CACHED_BY_CPU,
-	/* Its compartment's index is added, so that one comparison claims a stack of the right one.
-	 */
+	/* Plus the compartment's index, so that one cmpxchg claims a stack of the right owner. */
 	FREE,
 };
 
-/* The highest place that has been used. */
-static u32 made __core_writes;
+/* The highest slot of kd_stacks that has been used. */
+static u32 highest_slot __core_writes;
 static long free_counts[KD_STRICT] __core_writes;
-/* It has the core's key. */
+/* Each CPU's cached stacks. The array has the core's key. */
 static struct kd_stack *(*caches)[KD_STRICT][CACHED];
 
 _Static_assert(sizeof(kd_stacks) / 8 <= 1 << (63 - KD_WORD_STACK_SHIFT), "the word is too short");
 
-#define for_each_stack(stack) kd_for_each(stack, kd_stacks + 1, kd_stacks + 1 + load_acquire(made))
+#define for_each_stack(stack) \
+	kd_for_each(stack, kd_stacks + 1, kd_stacks + 1 + load_acquire(highest_slot))
 
 static ulong bottom(const struct kd_stack *stack)
 {
@@ -99,14 +100,14 @@ static const struct kd_sgt_compartment *owner_of(u32 index)
 	return compartment;
 }
 
-static struct kd_stack *claim_place(u32 places)
+static struct kd_stack *claim_slot(u32 limit)
 {
-	kd_for_each(stack, kd_stacks + 1, kd_stacks + places)
+	kd_for_each(stack, kd_stacks + 1, kd_stacks + limit)
 		if (change_state(stack, VACANT, CHANGING)) {
-			u32 number = stack - kd_stacks, was = READ_ONCE(made);
+			u32 number = stack - kd_stacks, was = READ_ONCE(highest_slot);
 
 			while (was < number &&
-			       !__atomic_compare_exchange_n(&made, &was, number, false,
+			       !__atomic_compare_exchange_n(&highest_slot, &was, number, false,
 							    __ATOMIC_RELEASE, __ATOMIC_RELAXED))
 				;
 			return stack;
@@ -114,12 +115,12 @@ static struct kd_stack *claim_place(u32 places)
 	return NULL;
 }
 
-/* In one of the first so many places. It is in use. Any context. */
-static struct kd_stack *make(u32 index, u32 places, u32 gfp)
+/* Make a stack in one of the first `limit` slots, and return it as IN_USE; or NULL. Any context. */
+static struct kd_stack *make(u32 index, u32 limit, u32 gfp)
 {
 	const struct kd_sgt_compartment *owner = owner_of(index);
 	long *users = preempt_count() & PREEMPT_NMI ? NULL : kd_heap_enter();
-	struct kd_stack *stack = users ? claim_place(places) : NULL;
+	struct kd_stack *stack = users ? claim_slot(limit) : NULL;
 	bool has_memory = stack && kd_stack_map(stack - kd_stacks, owner->open_key, gfp);
 
 	kd_heap_leave(users);
@@ -156,14 +157,14 @@ static struct kd_stack *take_cached(u32 cpu, u32 index)
 	return NULL;
 }
 
-/* NULL unless so many are left free. */
+/* Take a free stack; or return NULL if that would leave fewer than `kept`. */
 static struct kd_stack *take_free(u32 index, long kept)
 {
 	long left = atomic_add(free_counts[index], -1);
 
 	if (left < held_back() + READY)
 		kd_refill_wake();
-	/* The count stands for one that no other task has a claim on. */
+	/* The decrement has reserved one free stack for us, so this search ends. */
 	while (left >= kept)
 		for_each_stack(stack)
 			if (change_state(stack, FREE + index, IN_USE))
@@ -189,8 +190,9 @@ static struct kd_stack *take_from_others(u32 index)
 }
 
 /*
- * NULL if the strict level is off. This never reclaims, since the caller may hold any lock; and it
- * does not depend on the keeper, whose own reclaim may be waiting for the caller's work.
+ * Take a stack for an entry; NULL if the strict level is off. Never reclaims, since the caller may
+ * hold any lock. Never depends on the refill thread, whose reclaim may be waiting for the caller's
+ * work.
  */
 struct kd_stack *kd_stack_take(u32 index)
 {
@@ -203,7 +205,7 @@ struct kd_stack *kd_stack_take(u32 index)
 		stack = stack ?: take_free(index, waits ? held_back() : 0);
 		if (waits)
 			stack = stack
-					?: make(index, PLACES_FOR_WAITERS,
+					?: make(index, SLOTS_FOR_WAITERS,
 						round ? KD_GFP_LAST_RESORT : GFP__HIGH);
 		else
 			stack = stack ?: make(index, KD_STACKS, KD_GFP_LAST_RESORT);
@@ -220,7 +222,7 @@ struct kd_stack *kd_stack_take(u32 index)
 	return NULL;
 }
 
-static void shelve(struct kd_stack *stack)
+static void put_free(struct kd_stack *stack)
 {
 	u32 index = stack->index;
 
@@ -228,7 +230,7 @@ static void shelve(struct kd_stack *stack)
 	atomic_add(free_counts[index], 1);
 }
 
-/* It may be NULL. */
+/* Give a stack back. `stack` may be NULL. */
 void kd_stack_give(struct kd_stack *stack)
 {
 	struct kd_stack **slots;
@@ -244,7 +246,7 @@ void kd_stack_give(struct kd_stack *stack)
 						__ATOMIC_RELAXED))
 			return;
 	}
-	shelve(stack);
+	put_free(stack);
 }
 
 static bool is_idle(const struct kd_stack *stack)
@@ -266,13 +268,13 @@ bool kd_stacks_are_idle(void)
 	return true;
 }
 
-/* Reclaim must not wait for a file system that is waiting for the keeper. */
-static struct kd_stack *make_ahead(u32 index, u32 places)
+/* Reclaim must not wait for a file system that is waiting for the refill thread. */
+static struct kd_stack *make_ahead(u32 index, u32 limit)
 {
-	return make(index, places, (GFP_KERNEL & ~(GFP__IO | GFP__FS)) | GFP__NORETRY);
+	return make(index, limit, (GFP_KERNEL & ~(GFP__IO | GFP__FS)) | GFP__NORETRY);
 }
 
-/* Before the level is on: one for each CPU, so that all can enter at once. */
+/* Before the strict level is on, give each CPU its spare stacks, so that all can enter at once. */
 void kd_stacks_deal(void)
 {
 	kd_for_each_possible_cpu(cpu)
@@ -281,21 +283,21 @@ void kd_stacks_deal(void)
 				kd_cpu(cpu)->spares[index] = (long)make_ahead(index, KD_STACKS / 2);
 }
 
-/* Only before the level is on, and then only by the keeper. */
+/* Fill the reserve of free stacks. Once the strict level is on, only the refill thread may call. */
 bool kd_stacks_refill(void)
 {
 	for (u32 index = 0; index < KD_STRICT; index++)
 		while (READ_ONCE(free_counts[index]) < held_back() + READY) {
-			struct kd_stack *stack = make_ahead(index, PLACES_FOR_WAITERS);
+			struct kd_stack *stack = make_ahead(index, SLOTS_FOR_WAITERS);
 
 			if (!stack)
 				return false;
-			shelve(stack);
+			put_free(stack);
 		}
 	return true;
 }
 
-/* In the keeper. */
+/* In the refill thread. */
 long kd_stacks_work(void)
 {
 	if (kd_strict_is_on())
@@ -303,7 +305,7 @@ long kd_stacks_work(void)
 	return 0;
 }
 
-/* These two are the shrinker's, and count in pages. */
+/* This and kd_stacks_shrink() are for the shrinker, and count in pages. */
 ulong kd_stacks_spare(void)
 {
 	ulong count = 0;
@@ -339,14 +341,14 @@ ulong kd_stacks_shrink(ulong most)
 {
 	ulong freed = 0, more;
 
-	/* Until the level is on, kd_stacks_key() may be going over them. */
+	/* Until the strict level is on, kd_stacks_key() may be going over the stacks. */
 	for (u32 index = 0; index < KD_STRICT && kd_strict_is_on(); index++)
 		while (freed < most && (more = unmake_some(index)))
 			freed += more;
 	return freed;
 }
 
-/* Before the level is on. The stacks of an earlier apply have lost their key. */
+/* Call before the strict level is on. Also rekeys the stacks left from an earlier apply. */
 bool kd_stacks_key(void)
 {
 	ulong size = nr_cpu_ids * sizeof(*caches);
@@ -362,7 +364,7 @@ bool kd_stacks_key(void)
 	return true;
 }
 
-/* No rewritten module is left. */
+/* Call once no rewritten module is left. */
 void kd_stacks_exit(void)
 {
 	union page *pages = NULL;
@@ -393,13 +395,13 @@ const struct kd_stack *kd_stack_at(ulong address)
 	return is_mapped(stack) ? stack : NULL;
 }
 
-/* The word must be a strict one. Its top bit is for single steps. */
+/* The stack named by a strict compartment's kd_cpu.word, whose top bit is for single steps. */
 const struct kd_stack *kd_stack_of(u64 word)
 {
 	return (void *)((ulong *)kd_stacks + (word << 1 >> (KD_WORD_STACK_SHIFT + 1)));
 }
 
-/* Only its first word is read. */
+/* Reads only the first word of `candidate`. */
 bool kd_is_activation(const struct kd_activation *candidate)
 {
 	const struct kd_stack *stack = candidate->stack;
@@ -413,7 +415,7 @@ bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size)
 	return address - bottom(stack) <= SIZE - size;
 }
 
-/* Is this in a guard page of the stack that is in use? */
+/* Is the address in a guard page of the stack that `word` names? */
 bool kd_is_off_stack(u64 word, ulong address)
 {
 	ulong start = bottom(kd_stack_of(word));
@@ -422,8 +424,9 @@ bool kd_is_off_stack(u64 word, ulong address)
 }
 
 /*
- * The unwinder gives up when it comes to a stack for the second time. It does so after each gate,
- * so its record is cleared. The upper half of that counts, since a private stack can hold a loop.
+ * The unwinder gives up on its second visit to a stack, which happens after each gate. So clear its
+ * `visited` mask, and count visits in the upper half instead, since a private stack can hold a
+ * loop.
  */
 int kd_hook_get_stack_info(ulong address, union task_struct *task, union stack_info *info,
 			   ulong *visited)

@@ -2,7 +2,8 @@
 /*
  * Pages that the kernel has given a strict compartment where no key could be put on them, as when
  * its pool is empty in atomic context. Their owner is recorded until they are freed. The fault
- * handler carries out the owner's writes to them, and the keeper gives them their key meanwhile.
+ * handler emulates or single-steps the owner's writes to them, until the refill thread has keyed
+ * them.
  */
 #include "kernel/wakers.h"
 #include "pks/pages.h"
@@ -18,7 +19,7 @@
 #define KEYED 0x80
 
 struct leaf {
-	/* While it has frames that are waiting, it is on the keeper's list. */
+	/* A leaf with WAITING frames is on `listed`, for the refill thread. */
 	struct leaf *next;
 	bool is_listed;
 	ulong start;
@@ -29,7 +30,7 @@ extern const ulong max_possible_pfn;
 
 union page *alloc_pages(u32 gfp, u32 order);
 
-/* These lie in the general heap, which no strict compartment can write. Leaves stay until exit. */
+/* Leaves are in the general heap, which no strict compartment can write, and stay until exit. */
 static struct leaf **leaves;
 static ulong leaf_count;
 static struct leaf *listed __core_writes;
@@ -70,7 +71,7 @@ static struct leaf *leaf_for(ulong address)
 	return found;
 }
 
-/* Returns whether it was not on the list yet. */
+/* Put a leaf on `listed`. Returns false if it was there already. */
 static bool enlist(struct leaf *leaf)
 {
 	if (READ_ONCE(leaf->is_listed) ||
@@ -84,8 +85,9 @@ static bool enlist(struct leaf *leaf)
 }
 
 /*
- * Key a frame if it is waiting and has an entry of its own. False if it goes on waiting. The next
- * frame comes first: a store that begins on a keyed page and faults on the next would be refused.
+ * Key a frame if it is waiting and has an entry of its own. Returns false if it still waits. The
+ * next frame must be keyed first: a store that begins on a keyed page and faults on the next would
+ * be refused.
  */
 static bool try_key(struct leaf *leaf, u32 index)
 {
@@ -126,7 +128,7 @@ void kd_unkeyed_add(ulong start, ulong size, u32 key)
 				kd_key_name(key));
 			continue;
 		}
-		/* The keeper takes a leaf off its list before it reads the records. */
+		/* The refill thread takes a leaf off `listed` before it reads the records. */
 		__atomic_store_n(record_in(leaf, direct), key | WAITING, __ATOMIC_SEQ_CST);
 		if (!try_key(leaf, record_in(leaf, direct) - leaf->records) && enlist(leaf))
 			kd_refill_wake();
@@ -170,7 +172,7 @@ bool kd_unkeyed_forget(const union page *page, u32 order)
 	return has_key;
 }
 
-/* In the keeper. Returns whether any frame is left waiting. */
+/* In the refill thread. Returns whether any frame is left waiting. */
 bool kd_unkeyed_work(void)
 {
 	struct leaf *next = __atomic_exchange_n(&listed, NULL, __ATOMIC_ACQUIRE);
@@ -189,7 +191,7 @@ bool kd_unkeyed_work(void)
 				break;
 			}
 	}
-	/* Until now other compartments may have remembered the general heap's key. */
+	/* Until this flush, other compartments may write the pages through stale TLB entries. */
 	flush_tlb_all();
 	return is_behind;
 }
@@ -203,7 +205,7 @@ int kd_unkeyed_init(void)
 	return leaves ? 0 : -ENOMEM;
 }
 
-/* No page has a key any more, and the keeper has stopped. */
+/* Call once no page has a key, and the refill thread has stopped. */
 void kd_unkeyed_dissolve(void)
 {
 	listed = NULL;

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Page tables that the core cannot write. No list of their writers has to be complete, since each
- * write faults and is judged by what it would map. The kernel's setters come here with no fault,
- * and a few functions that change many entries have the key for the whole call.
+ * write faults and is judged by what it would map. Setters such as native_set_pte() are hooked and
+ * need no fault, and a few functions that change many entries have the key for the whole call.
  */
 #include "x86/stores.h"
 #include "kernel/sleepers.h"
@@ -17,12 +17,12 @@
 #include "pgtable/pgtable.h"
 #include "pgtable/sealed_tables/seal.h"
 
-/* What an entry that only narrows or ages a mapping leaves as it was. */
+/* The bits that stay the same when a write only restricts or ages a mapping. */
 #define IDENTITY (PTE_FRAME | PTE_KEY_MASK | KD_MARK_MASK | PTE_LARGE | PTE_USER | PTE_PRESENT)
-#define MAKER_ROUNDS 50
+#define AWAIT_ROUNDS 50
 #define WRITABLE_CODE "writable code"
 
-/* Until this is set, the levels are kept but nothing is refused. */
+/* Until this is set, tables' levels are tracked but nothing is refused. */
 static bool is_sealed;
 
 static bool is_judged(void)
@@ -35,7 +35,7 @@ static ulong frame_of(u64 entry, u32 level)
 	return entry & PTE_FRAME & -LEVEL_SIZE(level);
 }
 
-/* The zero page, and those from which the vDSO reads the time. */
+/* Is this the zero page, or a page from which the vDSO reads the time? */
 static bool is_for_programs(ulong frame)
 {
 #define HOLDS(start, end) within(image_address(page_offset_base + frame), start, end) ||
@@ -48,13 +48,13 @@ static bool is_writable_code(u64 entry)
 	       kd_key_of(entry) == KD_KEY_CODE;
 }
 
-/* These return what is wrong, or NULL. They need writable tables, and run in any context. */
+/* The check functions return what is wrong, or NULL. Any context, with writable tables. */
 static const char *check_leaf(u64 entry, u32 level)
 {
 	ulong frame = frame_of(entry, level);
 	u32 keys = kd_keys_between(frame, frame + LEVEL_SIZE(level)) ?: 1 << KD_KEY_HEAP;
 
-	/* In a program's mapping these bits are its own protection key. */
+	/* In a user mapping, the key bits hold the program's own protection key. */
 	if (entry & PTE_USER)
 		return keys == 1 << KD_KEY_HEAP || (level == 1 && !(entry & PTE_WRITABLE) &&
 						    is_for_programs(frame))
@@ -68,7 +68,7 @@ static const char *check_leaf(u64 entry, u32 level)
 
 static const char *check_entry(u64 entry, u32 level, struct pt_regs *regs);
 
-/* What was written to a table before it had a level counts from now on. */
+/* Check the entries that were written to a table before it had a level. */
 static const char *check_content(const u64 *table, u32 level, struct pt_regs *regs)
 {
 	const char *problem = NULL;
@@ -81,9 +81,9 @@ static const char *check_content(const u64 *table, u32 level, struct pt_regs *re
 
 static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 {
-	/* Both before the mark is read, since a table ceases to be a stray after it has got one. */
-	bool is_stray = kd_unkeyed_table_link(table, level),
-	     may_be_stray = kd_unkeyed_tables_are_lost();
+	/* Read both before the mark: a table stops counting as unkeyed only after it is marked. */
+	bool is_unkeyed = kd_unkeyed_table_link(table, level),
+	     may_be_unkeyed = kd_unkeyed_tables_are_lost();
 	u64 own = kd_entry_at((ulong)table);
 	const char *problem;
 
@@ -95,11 +95,14 @@ static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 			kd_table_mark(table, level);
 		return problem;
 	}
-	if (is_stray)
+	if (is_unkeyed)
 		return check_content(table, level, regs);
-	/* It was under way at apply, or is for memory that has been plugged in. */
+	/*
+	 * An unkeyed table is accepted only if it was in the making at apply, is for hot-plugged
+	 * memory, or may be waiting for a walk.
+	 */
 	if (!own || kd_key_of(own) || !is_judged() ||
-	    !(may_be_stray || kd_is_called_by(regs, KD_MAY_LINKER)))
+	    !(may_be_unkeyed || kd_is_called_by(regs, KD_MAY_LINKER)))
 		return "an unknown table";
 	kd_unkeyed_tables_request_walk();
 	return check_content(table, level, regs);
@@ -111,7 +114,7 @@ static const char *check_entry(u64 entry, u32 level, struct pt_regs *regs)
 					: check_leaf(entry, level);
 }
 
-/* The direct map is the record of each page's key, so it must go on holding that. */
+/* The direct map is the record of each page's key, so its entries must not lose their keys. */
 static bool loses_key(const u64 *slot, u64 old, u64 new, u32 level)
 {
 	u32 unused;
@@ -149,7 +152,7 @@ static const char *check(const u64 *slot, u64 old, u64 new, struct pt_regs *regs
 	u32 level = kd_mark_of(own);
 	const char *problem = "a table that has been freed";
 
-	/* A setter also fills in entries on the stack. But tables are not all that has the key. */
+	/* Setters also fill in entries on the stack. But other data has the sealed key too. */
 	if (level == KD_NO_TABLE)
 		return kd_key_of(own) == KD_KEY_SEALED && is_judged() ? "sealed data" : NULL;
 	if (level == KD_LOOSE)
@@ -166,7 +169,7 @@ static void describe(struct kd_violation *violation, const char *problem)
 		 violation->address % PAGE_SIZE, problem);
 }
 
-/* It is done on a copy, so that no CPU ever sees a value that is refused. */
+/* Emulate the store on a copy of the entry, so that no CPU ever sees a value that is refused. */
 static const char *attempt(struct pt_regs *regs, struct kd_faulted *faulted)
 {
 	ulong address = faulted->store.address;
@@ -198,7 +201,7 @@ static bool is_kernels(ulong ip)
 	return !module || is_livepatch(module);
 }
 
-/* Is the core's write to go ahead? `is_done` then says whether it has been carried out. */
+/* May the core's write to a table go ahead? If so, `is_done` says whether it has been emulated. */
 bool kd_table_write(struct kd_violation *violation, bool *is_done)
 {
 	u32 mark = kd_mark_of(kd_entry_at(kd_direct_address(violation->address))), previous;
@@ -260,7 +263,7 @@ void kd_hook_set_entry(u64 *slot, u64 new)
 	kofferdam_close(previous);
 }
 
-/* They clear, copy or write-protect entries by the hundred. What they set is still judged. */
+/* These functions clear, copy or write-protect entries in bulk. What they set is still judged. */
 #define BATCH(name)                                                                 \
 	long name(long, long, long, long, long, long, long);                        \
 	long kd_hook_##name(long a, long b, long c, long d, long e, long f, long g) \
@@ -281,10 +284,10 @@ static bool is_unhooked_call(const struct kd_search *search __unused, ulong addr
 	return kd_is_unhooked(KD_TABLE_SITES(KD_IS_AFTER) false, address);
 }
 
-/* A task that is still getting a table from the kernel would have it refused. Needs kd_lock. */
-int kd_tables_await_makers(void)
+/* Wait for tasks in an unhooked table allocation, whose table would be refused. Needs kd_lock. */
+int kd_tables_await_allocations(void)
 {
-	return kd_await_none(is_unhooked_call, MAKER_ROUNDS) ? 0 : -EAGAIN;
+	return kd_await_none(is_unhooked_call, AWAIT_ROUNDS) ? 0 : -EAGAIN;
 }
 
 /* These two need kd_lock. */
@@ -297,18 +300,18 @@ int kd_tables_seal(void)
 void kd_tables_unseal(void)
 {
 	kd_set(is_sealed, false);
-	/* For whoever has been judged by the marks. */
+	/* Wait for checks under way, which rely on the marks. */
 	synchronize_rcu_tasks();
 }
 
-/* Any context, and no %gs. */
+/* May this value be loaded into CR3? Any context, and needs no %gs. */
 WITHOUT_GS bool kd_is_known_root(ulong cr3)
 {
 	const u64 *root = kd_table_of(cr3);
 	/* Before the mark is read, as in check_link(). */
-	bool may_be_stray = kd_unkeyed_table_slot(root) || kd_unkeyed_tables_are_lost();
+	bool may_be_unkeyed = kd_unkeyed_table_slot(root) || kd_unkeyed_tables_are_lost();
 	ulong next;
 	u64 own = kd_walk((ulong)root, &next);
 
-	return !is_sealed || kd_mark_of(own) == KD_ROOT || (may_be_stray && !kd_key_of(own));
+	return !is_sealed || kd_mark_of(own) == KD_ROOT || (may_be_unkeyed && !kd_key_of(own));
 }

@@ -6,7 +6,7 @@
 
 struct kd_violation;
 
-int kd_tables_await_makers(void);
+int kd_tables_await_allocations(void);
 int kd_tables_seal(void);
 void kd_tables_unseal(void);
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Give their levels to the tables that a change of keys has split off. */
+/* Mark the level of each new table that a key change has made by splitting a large page. */
 #include "pks/pages.h"
 #include "pks/sealed_tables/settle.h"
 #include "pks/watch.h"
@@ -21,8 +21,8 @@ static void settle(ulong address)
 }
 
 /*
- * The monitor has changed these pages, and still has the tables open. In a kernel that has no
- * setters to hook, it has not seen the links to the tables that it split off.
+ * Call after changing these pages' keys, with the tables still writable. In a kernel with no
+ * setters such as native_set_pte() to hook, the monitor has not seen the new tables being linked.
  */
 void kd_tables_settle(ulong start, ulong count)
 {

@@ -10,7 +10,7 @@ end kd_cpu_selector
 
 	.text
 
-/* Put right what has been changed, and then have kd_strict_trap() abandon the call. */
+/* Restore %gs, PKRS and the stack pointer, and then have kd_strict_trap() abandon the call. */
 routine kd_gate_abused
 	cli
 	rewrite_gs
@@ -22,7 +22,7 @@ routine kd_gate_abused
 	and	$KD_WORD_STACK_MASK, %eax
 	jz	kd_abuse_trap
 	mov	kd_stacks + KD_STACK_TOP(, %rax, 8), %rax
-	/* If it can, the trap leaves the frames as they are, for the event's stack trace. */
+	/* Keep %rsp if it is usable, so that the frames survive for the event's stack trace. */
 	sub	%rsp, %rax
 	cmp	$KD_THREAD_SIZE / 2, %rax
 	jb	kd_abuse_trap

@@ -6,7 +6,7 @@
 #define CR4_FSGSBASE (1UL << 16)
 
 u32 kofferdam_strict = KD_DISARMED;
-/* The core's rights must be able to set it from any hook. */
+/* Any hook must be able to set this flag, with only the core's rights. */
 bool kd_strict_traced __core_writes;
 struct kd_stack kd_stacks[KD_STACKS] __core_writes;
 

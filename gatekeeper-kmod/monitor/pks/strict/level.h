@@ -9,7 +9,7 @@
 
 /* Set only in a strict compartment's rights: the general heap cannot be written. */
 #define KD_IS_STRICT 2
-/* While one runs, these bits of the rights word say on which stack, in words from kd_stacks. */
+/* In strict code, these bits of the current domain give its stack, in words from kd_stacks. */
 #define KD_WORD_STACK_SHIFT 48
 #define KD_WORD_STACK_MASK 0x7fff
 
@@ -25,7 +25,7 @@
 #define KD_DEPART_DEPTH 40
 /* What the CPU and the entry code push for a trap. */
 #define KD_TRAP_ROOM 192
-/* Above a stack's top, since a gate may copy this many arguments that its caller never pushed. */
+/* Room above a stack's top: a gate may copy this many arguments that its caller never pushed. */
 #define KD_HEADROOM (2 * 8 * KD_MAX_SLOTS)
 
 #ifndef __ASSEMBLER__
@@ -45,11 +45,11 @@ struct kd_stack {
 	struct kd_activation *activation;
 	ulong top;
 	u64 word;
-	/* Where each CPU keeps a stack of this compartment at hand, from %gs. */
+	/* The offset from %gs of each CPU's spare stack for this compartment. */
 	ulong spare;
 	/* %rax, %rcx and %rdx, while a callee's result is on its way back. */
 	ulong kept[3];
-	/* Its compartment's among the strict ones. */
+	/* The strict_index of the stack's compartment. */
 	u16 index;
 	/* See heap/strict/stacks.c. */
 	u16 state;
@@ -59,7 +59,7 @@ struct kd_stack {
 _Static_assert(offsetof(struct kd_stack, kept) == KD_STACK_KEPT, "strict/crossing.S disagrees");
 _Static_assert(offsetof(struct kd_activation, frame) == KD_ACTIVATION_FRAME, "so it does here");
 
-/* The first place is not used, so that no rights word names it. */
+/* kd_stacks[0] is unused, so that 0 in the current domain means no stack. */
 #define KD_STACKS 4096
 extern struct kd_stack kd_stacks[KD_STACKS];
 
@@ -85,9 +85,9 @@ static inline bool kd_is_strict(u32 rights)
 }
 
 /*
- * Tracers, probes and livepatches run with the rights of the code that they are on, and only a
- * stack trace tells them from it. A strict compartment can forge one, so it counts only while this
- * is set.
+ * Tracers, probes and livepatches run with the rights of the code that they hook, and only a stack
+ * trace tells them apart from that code. A strict compartment can forge a trace, so its traces are
+ * trusted only while this flag is set.
  */
 extern bool kd_strict_traced;
 

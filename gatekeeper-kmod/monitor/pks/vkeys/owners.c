@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Which tenant each page frame is of. A record counts only while the page has a tenant's key. */
+/* The virtual key of each page frame. Valid only while the page has a shared or evicted key. */
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
 
@@ -7,11 +7,11 @@
 
 extern const ulong max_possible_pfn;
 
-/* All of it has the core's key. */
+/* The array and its leaves have the core's key. */
 static u16 **leaves;
 static ulong leaf_count;
 
-/* These two need kd_lock. No page has a tenant's key. */
+/* These two need kd_lock, and that no page has a shared key or KD_KEY_EVICTED. */
 int kd_owners_start(void)
 {
 	ulong count = (max_possible_pfn > max_pfn ? max_possible_pfn : max_pfn) / LEAF_FRAMES + 1;
@@ -49,7 +49,7 @@ static bool add_leaf(u16 **slot)
 	return leaf;
 }
 
-/* Before the pages get the key. They are mapped, and the caller's. Sleeps. */
+/* Record the owner of pages before they get its key. They are mapped, and the caller's. Sleeps. */
 bool kd_owners_record(ulong start, ulong size, u32 vkey)
 {
 	for (ulong at = start; at < start + size; at += PAGE_SIZE) {
@@ -63,7 +63,7 @@ bool kd_owners_record(ulong start, ulong size, u32 vkey)
 	return true;
 }
 
-/* Any context. 0 if it has none. */
+/* The virtual key recorded for a frame, or 0. Any context. */
 u32 kd_owner_of_frame(ulong frame)
 {
 	const u16 *leaf = frame / LEAF_FRAMES < load_acquire(leaf_count)

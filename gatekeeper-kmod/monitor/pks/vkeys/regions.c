@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Where each lent key is: the set of 2 MiB regions in which a fault has given it to a page. Taking
- * the key back goes over those alone. A set grows only while its key is nobody's, so it needs no
- * lock.
+ * For each shared key, the set of 2 MiB regions in which a fault has given it to a page. Eviction
+ * scans only those regions. A set is resized only while no compartment can use its key, so it needs
+ * no lock.
  */
 #include "kernel/sleepers.h"
 #include "pks/pages.h"
@@ -10,7 +10,7 @@
 
 #define FIRST_BITS 9
 
-/* A hash table of first addresses, which is kept at most half full. It has the core's key. */
+/* A hash table of the regions' start addresses, kept at most half full. It has the core's key. */
 static struct regions {
 	ulong *starts;
 	u32 bits, count;
@@ -21,7 +21,7 @@ static ulong size_of(u32 bits)
 	return sizeof(ulong) << bits;
 }
 
-/* These two need kd_lock. No page has a lent key. */
+/* These two need kd_lock, and that no page has a shared key. */
 int kd_regions_start(void)
 {
 	for_each_shared_key(key) {
@@ -45,7 +45,7 @@ bool kd_regions_are_full(u32 key)
 	return READ_ONCE(sets[key].count) >= 1u << (sets[key].bits - 1);
 }
 
-/* Before a page gets a key that is lent. False if there is no room. Interrupts off. */
+/* Call before a page gets a shared key. Returns false if the set is full. Interrupts off. */
 bool kd_regions_add(u32 key, ulong address)
 {
 	struct regions *set = &sets[key];
@@ -66,7 +66,7 @@ bool kd_regions_add(u32 key, ulong address)
 	return false;
 }
 
-static bool park(u32 key)
+static bool evict(u32 key)
 {
 	bool found = false;
 
@@ -90,8 +90,7 @@ static void empty(u32 key)
 	}
 }
 
-/* Leave none of these keys on any page, in any CPU's TLB. No fault hands them out any more. Sleeps.
- */
+/* Remove these keys from all pages and TLBs. Faults must have stopped handing them out. Sleeps. */
 void kd_regions_evict(u32 keys)
 {
 	for (bool found = true; found;) {
@@ -100,7 +99,7 @@ void kd_regions_evict(u32 keys)
 			synchronize_rcu();
 		found = false;
 		for_each_shared_key(key)
-			found |= keys >> key & 1 && park(key);
+			found |= keys >> key & 1 && evict(key);
 	}
 	flush_tlb_all();
 	for_each_shared_key(key)

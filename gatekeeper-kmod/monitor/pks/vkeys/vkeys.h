@@ -1,17 +1,17 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * A tenant is a compartment with no key of its own, in a bundle that has more of them than keys.
- * Wherever the monitor names a compartment by its key, a tenant has a number above the keys. The
- * files in this folder are built only for a bundle that has any.
+ * In a bundle with more compartments than hardware keys, some have a virtual key: a number from
+ * KD_KEYS up, which the monitor uses wherever it names a compartment by its key. The files in this
+ * folder are built only for such a bundle.
  */
 #pragma once
 
 #include "pks/paging.h"
 
-/* Gates read the first two. */
+/* Gates use `pkrs` and `uses`. */
 struct kd_vkey {
 	u32 pkrs;
-	/* Entries since the lender last looked, up to the most that fit. */
+	/* Entries into the compartment since the key thread's period began. Saturates. */
 	u8 uses;
 	u16 compartment;
 };
@@ -20,13 +20,13 @@ _Static_assert(offsetof(struct kd_vkey, uses) == KD_VKEY_USES, "gates disagree")
 
 extern struct kd_vkey kofferdam_vkeys[];
 
-/* The tenant that a rights word names, or 0. */
+/* The virtual key that these rights name, or 0. */
 static inline u32 kd_vkey_of(u32 rights)
 {
 	return KD_VKEYS && rights & KD_IS_VKEY ? rights >> KD_VKEY_SHIFT : 0;
 }
 
-/* Interrupts off, or it may be out of date. */
+/* The PKRS value for these rights. With interrupts on, the result may be out of date. */
 static inline u32 kd_pkrs_of(u32 rights)
 {
 	return kd_vkey_of(rights) ? READ_ONCE(kofferdam_vkeys[kd_vkey_of(rights)].pkrs) : rights;
@@ -37,7 +37,7 @@ static inline bool kd_is_vkey(u32 key)
 	return KD_VKEYS && key >= KD_KEYS;
 }
 
-/* What a new mapping gets, for this key or tenant. Only a fault gives one a lent key. */
+/* The hardware key of a new mapping, for a key or virtual key. Only a fault sets a shared key. */
 static inline u32 kd_mapped_key(u32 key)
 {
 	return KD_VKEYS && key >= KD_KEY_FIRST_SHARED ? KD_KEY_EVICTED : key;
@@ -58,7 +58,7 @@ void kd_owners_dissolve(void);
 bool kd_owners_record(ulong start, ulong size, u32 vkey);
 u32 kd_owner_of_frame(ulong frame);
 
-/* The key in an entry; or if that is a lent one or the parking one, the tenant whose page it is. */
+/* The key in an entry; or for a shared key or KD_KEY_EVICTED, the page's virtual key. */
 static inline u32 kd_owner_of(u64 entry)
 {
 	u32 key = kd_owners_key_of(entry);
