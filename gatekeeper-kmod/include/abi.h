@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
-/* What the gatekeeper and kofferdam-ctl say to each other, through ioctls on /proc/kofferdam. */
+/* The ioctl interface between the gatekeeper and kofferdam-ctl, on /proc/kofferdam. */
 #pragma once
 
 #define KD_PROC_NAME "kofferdam"
@@ -8,12 +8,12 @@
 #define KD_CALL_NAME_SIZE 32
 #define KD_REFUSAL_SIZE 256
 #define KD_STACK_SIZE 1024
-/* 32 hex digits, and room for their end. */
+/* 32 hex digits, and room for the terminating NUL. */
 #define KD_IDENTITY_SIZE 40
 #define KD_REGISTER_ARGUMENTS 6
-/* Repeats are added to an event for this long after it. */
+/* For this long after an event, repeats of it only increase its count. */
 #define KD_FOLD_NANOSECONDS 1000000000UL
-/* A policy module hands its table over and fails with this, ECANCELED, so that it never stays. */
+/* ECANCELED. A policy module's init returns it on success, so that the module never stays. */
 #define KD_POLICY_TAKEN 125
 
 enum kd_mode {
@@ -35,20 +35,20 @@ enum kd_access {
 	/* Not a violation: the monitor has something to say, in `target`. */
 	KD_NOTICE,
 	KD_INSTRUCTION,
-	/* A policy's rules; `target` is the function, and `address` the value that was refused. */
+	/* Broken checks and blocks: `target` is the function, `address` the refused value. */
 	KD_ARGUMENT,
 	KD_RETURN,
 	KD_BLOCK,
 	/* A check whose pointer could not be read; `address` is that pointer. */
 	KD_UNREADABLE,
-	/* An entry of a compartment in quarantine. */
+	/* A call into a compartment that is in quarantine. */
 	KD_ENTRY,
 	/* A strict compartment would give the callee in `subject` a pointer to the target. */
 	KD_POINTER,
 	/*
-	 * The program in `owner`, in the system call in `subject`: has entered a function outside
-	 * its view; or while hardened has come to one, or was to return, by no way that the code
-	 * has.
+	 * Violations of a kernel view, by the program in `owner` during the system call in
+	 * `subject`: it entered a function outside its view; or, while hardened, made a call or a
+	 * return that the kernel's call graph does not have.
 	 */
 	KD_UNREACHABLE,
 	KD_STRAY_CALL,
@@ -61,7 +61,7 @@ enum kd_action {
 	KD_KILLED,
 	KD_QUARANTINED,
 	KD_PANICKED,
-	/* Not a violation: the access is doubtful, and has been carried out. */
+	/* Not a violation: the access is doubtful, and has been let through. */
 	KD_ALLOWED,
 };
 
@@ -82,10 +82,10 @@ enum kd_presence {
 };
 
 enum kd_rule_state {
-	/* Its module is not loaded. */
+	/* The rule's module is not loaded. */
 	KD_WAITING,
 	KD_IN_FORCE,
-	/* Its module is another build, or its hook has been taken out. */
+	/* The rule's module is another build, or its hook has been removed. */
 	KD_MISSED,
 };
 
@@ -100,10 +100,10 @@ enum kd_area {
 	KD_IN_ATTACHED,
 };
 
-/* Why it is still there. */
+/* Why a sensitive sequence has been neither removed nor guarded. */
 enum kd_reason {
 	KD_NO_REASON,
-	/* These three are the plan's; see kernel_patches.py. */
+	/* These three are decided offline; see kernel_patches.py. */
 	KD_BRING_UP,
 	KD_IDENTITY_MAPPED,
 	KD_NO_GUARD_FITS,
@@ -124,9 +124,9 @@ struct kd_request {
 	unsigned int gates_only;
 	/* Count each gate's use, as audit mode does anyway. */
 	unsigned int profile;
-	/* How long to wait for a task that is in the way. */
+	/* How long to wait for a task that is inside code to be patched. */
 	unsigned int milliseconds;
-	/* The one in force, or the one that a policy module has last handed over. */
+	/* The identity of the policy in force, or of the last one a policy module handed over. */
 	char policy[KD_IDENTITY_SIZE];
 	char refusal[KD_REFUSAL_SIZE];
 };
@@ -150,29 +150,25 @@ struct kd_status {
 	unsigned long nmis;
 	unsigned long switches;
 	unsigned long stores;
-	/* Writes beside a sealed variable, and to a sealed table, that the monitor has carried out.
-	 */
+	/* Writes let through by the monitor: beside a sealed variable, and to a sealed table. */
 	unsigned long neighbour_writes, table_writes;
-	/* Keys that have been lent to tenants, and the writes that those made while they had none.
-	 */
+	/* Hardware keys assigned to virtual keys, and writes by compartments while evicted. */
 	unsigned long key_loans, evicted_writes;
 	unsigned long violations;
-	/* Doubtful accesses that have faulted and been carried out, and the sites that made them.
-	 */
+	/* Doubtful accesses that faulted and were let through, and the sites that made them. */
 	unsigned long doubtful_accesses, doubtful_sites;
-	/* Pages that have lost their key, since doubtful writes or reads of code kept hitting them.
-	 */
+	/* Pages that lost their key because doubtful writes, or reads of code, kept faulting. */
 	unsigned long opened_data_pages, opened_code_pages;
 	unsigned long events;
 	/* Events that were overwritten before anyone had read them. */
 	unsigned long dropped;
-	/* Entries and checked functions whose hook has been taken out by something else. */
+	/* Entries and checked functions that could not be hooked, or have lost their hook. */
 	unsigned long lost_hooks;
-	/* Calls that kprobes let past a rule. */
+	/* Calls that no rule has judged, because its kprobe missed them. */
 	unsigned long unjudged_calls;
-	/* With protection off: hooks that ftrace cannot take out; */
+	/* With protection off: hooks that ftrace cannot remove. */
 	unsigned int stuck_hooks;
-	/* and tasks that have yet to return through a gate, and the first. */
+	/* With protection off: tasks yet to return through a gate, and the name of the first. */
 	unsigned int lingering;
 	char lingering_task[KD_NAME_SIZE];
 	unsigned int gates_only;
@@ -180,12 +176,11 @@ struct kd_status {
 	unsigned int locked;
 	unsigned int refuses_sensitive;
 	unsigned int outside_refuses_doubtful;
-	/* Strict compartments are believed when a stack trace blames a tracer. */
+	/* A strict compartment's stack trace is trusted when it blames a write on a tracer. */
 	unsigned int traced;
 	/* With page-table isolation, the pages of the entry code have no key. */
 	unsigned int has_pti;
-	/* A kernel is loaded for kexec or kdump, and its last step is in a page that is not ours.
-	 */
+	/* A kexec or kdump kernel is loaded; its last step runs in a page that is not ours. */
 	unsigned int has_kexec_page;
 	unsigned int seals_tables;
 	/* The kernel has inlined the function by which vmap would be given keys. */
@@ -195,16 +190,16 @@ struct kd_status {
 	char policy[KD_IDENTITY_SIZE];
 };
 
-/* What the checker finds, and the unused part of the pool. Fails with ENOENT without keys. */
+/* Sealed page tables: the checker's counts, and the pool's unused bytes. ENOENT without keys. */
 struct kd_tables {
 	unsigned long checked, unkeyed, pool_bytes;
 };
 
-/* The same for sealed credentials. Fails with ENOENT if they are not. */
+/* The state of sealed credentials. Fails with ENOENT if credentials are not sealed. */
 struct kd_creds {
-	/* Tasks, those whose cred has no key, and creds from before apply. */
+	/* All tasks, tasks whose cred has no key, and creds from before apply. */
 	unsigned long tasks, unkeyed, adopted, pool_bytes;
-	/* How often the key was opened for them, and how often a write to one has faulted. */
+	/* How often the sealed key was opened for creds, and how often a write to one faulted. */
 	unsigned long openings, faults;
 };
 
@@ -213,38 +208,38 @@ struct kd_module {
 	unsigned int index;
 	unsigned int key;
 	unsigned int presence;
-	/* Its compartment's: its number, those of the others that may write it, and so on. */
+	/* The compartment's number, and the numbers of the others that may write its memory. */
 	unsigned int number;
 	unsigned int writers[32], writer_count;
-	/* It has no key of its own, and `key` is the one that it has just now. */
+	/* The compartment has a virtual key; `key` is the hardware key that it has just now. */
 	unsigned int is_vkey;
 	unsigned int private_heap;
 	unsigned int refuses_doubtful;
 	unsigned long pool_bytes;
-	/* At the strict level: the key of what it shares, and whether the rest can be read. */
+	/* Strict level: the key of its shared memory, and whether the rest is unreadable. */
 	unsigned int open_key, is_hidden, stacks;
-	/* For each of its keys, a bit for each other compartment that has it too. */
+	/* For each key of the compartment, a bit for each other compartment that has it too. */
 	unsigned short sharers[16];
 	unsigned int response;
 	unsigned int quarantined;
-	/* It has a can_call. */
+	/* The compartment's policy has a can_call list. */
 	unsigned int restricted;
-	/* The module's own. */
+	/* These counts are for the module alone, not for its compartment. */
 	unsigned int denied_calls;
 	unsigned int entries;
 	/* Entries that a quarantine makes fail. */
 	unsigned int failing_entries;
-	/* If it is attached: tasks that were inside before, and so have the core's rights; */
+	/* If attached: tasks that entered before the attach, and so have the core's rights. */
 	unsigned int tasks_inside;
-	/* entries with no ftrace site, which run with their caller's rights; */
+	/* If attached: entries with no ftrace site, which run with their caller's rights. */
 	unsigned int unhooked_entries;
-	/* and static calls, which have no gate. */
+	/* If attached: static calls, which have no gate. */
 	unsigned int ungated_calls;
-	/* It is some functions of vmlinux, and counts as attached. */
+	/* The "module" is a set of functions of vmlinux. It counts as attached. */
 	unsigned int is_built_in;
 	char name[KD_NAME_SIZE];
 	char compartment[KD_NAME_SIZE];
-	/* The first of the tasks inside. */
+	/* The name of the first task counted in `tasks_inside`. */
 	char task_inside[KD_NAME_SIZE];
 };
 
@@ -255,7 +250,7 @@ struct kd_rule {
 	unsigned int access;
 	unsigned int state;
 	unsigned int line;
-	/* Calls that have failed it; and those that it has judged in an audit or a profile. */
+	/* Calls that have failed the rule; and calls judged by it in an audit or a profile. */
 	unsigned long hits, evaluations;
 	/* Empty for vmlinux. */
 	char module[KD_NAME_SIZE];
@@ -273,9 +268,9 @@ struct kd_summary {
 /* Ask for the allocator with this index: what it has given a module since the keys went on. */
 struct kd_allocator {
 	unsigned int index;
-	/* It gives per-CPU data, or part of a structure of the kernel's. */
+	/* The allocator returns per-CPU data, or part of a kernel structure. */
 	unsigned int is_apart;
-	/* What it gives is proved never to leave the compartment, so no other may write it. */
+	/* Its memory is proved never to leave the compartment, so no other may write it. */
 	unsigned int never_escapes;
 	unsigned long bytes, keyed;
 	char module[KD_NAME_SIZE];
@@ -291,7 +286,7 @@ struct kd_name {
 /* Ask for the confined program with this index. */
 struct kd_program_state {
 	unsigned int index, response, tasks;
-	/* Those that its profile has. */
+	/* How many system calls the program's profile has. */
 	unsigned int system_calls;
 	char name[KD_NAME_SIZE];
 };
@@ -299,15 +294,15 @@ struct kd_program_state {
 enum kd_view_record_kind {
 	/* The program has entered the function `name` in a system call. */
 	KD_VIEW_RECORD_REACH,
-	/* The module `name` has called the kernel for it. */
+	/* The module `name` has called the kernel on the program's behalf. */
 	KD_VIEW_RECORD_MODULE,
 	/* How often any task has entered the function. */
 	KD_VIEW_RECORD_CALLS,
-	/* There was no room for some of the first two. */
+	/* Some REACH or MODULE records were lost for lack of room. */
 	KD_VIEW_RECORD_FULL,
 };
 
-/* Ask for the first thing that an audit has seen of programs, from `index` on. */
+/* Ask for the first audit record about confined programs, from `index` on. */
 struct kd_view_record {
 	unsigned int index, kind;
 	unsigned long count;
@@ -317,32 +312,32 @@ struct kd_view_record {
 enum kd_seen {
 	/* The module called the import `name`. */
 	KD_SEEN_CALL,
-	/* It called, through a pointer, into the compartment `name`, or the core. */
+	/* The module called through a pointer into the compartment `name`, or the core. */
 	KD_SEEN_POINTER_CALL,
-	/* It was entered at the function `name`. */
+	/* The module was entered at the function `name`. */
 	KD_SEEN_ENTRY,
-	/* At the strict level: its function `name` wrote the core's memory with no grant; */
+	/* Strict level: the module's function `name` wrote the core's memory with no grant. */
 	KD_SEEN_WRITE,
-	/* the core used what that allocated, or if it is * the module's static data; */
+	/* Strict level: the core used what `name` allocated; "*" means the static data. */
 	KD_SEEN_SHARED,
-	/* it gave the import `name` a pointer into protected memory. */
+	/* Strict level: the module gave the import `name` a pointer into protected memory. */
 	KD_SEEN_POINTER,
-	/* One of that function's own stores faulted, with a grant or without. */
+	/* Strict level: a store in the function `name` faulted, with a grant or without. */
 	KD_SEEN_STORE,
 	/* Like KD_SEEN_SHARED, but by the compartment that `cache` names. */
 	KD_SEEN_SHARER,
-	/* It was entered by a caller with the rights of the compartment `name`, or the core's. */
+	/* The module was entered with the rights of the compartment `name`, or the core's. */
 	KD_SEEN_CROSSING,
-	/* Only `count` is set: so many observations found no room in their table. */
+	/* Only `count` is set: how many observations were lost because their table was full. */
 	KD_SEEN_LOST,
 };
 
-/* Ask for the first thing that an audit or a profile has seen, from `index` on. */
+/* Ask for the first observation of an audit or a profile, from `index` on. */
 struct kd_observation {
 	unsigned int index;
 	unsigned int kind;
 	unsigned long count;
-	/* Of those: the calls whose callee was raised, or the entries that came by the gate. */
+	/* Part of `count`: calls whose callee was raised, or entries that came by the gate. */
 	unsigned long part;
 	/* For an entry: the least and most of each argument register, signed, as 32 and 64 bits. */
 	long narrow[KD_REGISTER_ARGUMENTS][2];

@@ -16,7 +16,7 @@
 #endif
 .endm
 
-/* Call depth tracking has not counted this call, and its thunk needs %gs and changes the flags. */
+/* A return that call depth tracking skips: its thunk needs %gs and changes the flags. */
 .macro return_plainly
 #if HAS__thunks_initialized
 	pushf
@@ -46,7 +46,7 @@
 	.size	\name, . - \name
 .endm
 
-/* From here on the caller's stack pointer is this far up, or if `framed` just above %rbp's frame. */
+/* For ORC: the caller's %rsp is now `depth` bytes up, or if `framed` just above %rbp's frame. */
 .macro unwind_hint depth
 hint.\depth\().\@:
 .endm

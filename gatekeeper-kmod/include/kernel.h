@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * As much of the kernel as the monitor uses. Layouts come from the image's BTF, through facts.h.
- * Symbols are bound when the module is built, whether or not the kernel exports them; those
- * that it does not may have no endbr64, so never call one through a pointer.
+ * The kernel's types and functions that the monitor uses. Layouts come from the image's BTF,
+ * through facts.h. Symbols are bound when the module is built, whether or not the kernel exports
+ * them. Unexported functions may have no endbr64, so never call one through a pointer.
  */
 #pragma once
 
@@ -68,7 +68,7 @@ typedef _Bool bool;
 /* Modules, BPF programs and trampolines lie between the image and the fixmap. */
 #define MODULES_END 0xffffffffff000000UL
 
-/* A kernel structure is a union of its bytes and of the members that we use, each at its place. */
+/* A kernel structure is a union of its bytes and of the members that we use, at their offsets. */
 #define BYTES(size) char bytes[size] __attribute__((aligned(8)))
 #define MEMBER(parent, name, type)                                               \
 	struct __attribute__((packed)) {                                         \
@@ -185,7 +185,7 @@ union task_struct {
 #define PF_MEMALLOC 0x00000800
 #define PF_MEMALLOC_NOIO 0x00080000
 #define PF_KTHREAD 0x00200000
-/* Bits of the preemption count. The last means an NMI, an interrupt or a running softirq. */
+/* Bits of the preemption count. PREEMPT_NOT_TASK: in an NMI, an interrupt or a running softirq. */
 #define PREEMPT_NEED_RESCHED 0x80000000
 #define PREEMPT_SOFTIRQ 0x100
 #define PREEMPT_NMI (0xf0u * KD_HARDIRQ_OFFSET & ~PREEMPT_NEED_RESCHED)
@@ -210,7 +210,7 @@ union irq_work {
 
 #define IRQ_WORK_HARD_IRQ 0x08
 
-/* It runs in the interrupt itself, even on a real-time kernel. */
+/* The work will run in hard interrupt context, even on a real-time kernel. */
 static inline void init_hard_irq_work(union irq_work *work, void (*function)(union irq_work *))
 {
 	work->func = function;
@@ -290,7 +290,7 @@ static inline void irq_restore(ulong flags)
 		asm volatile("sti" : : : "memory");
 }
 
-/* Interrupts off. A store of false releases it. */
+/* Needs interrupts off. To unlock, store false. */
 static inline void kd_spin_lock(bool *locked)
 {
 	while (__atomic_exchange_n(locked, true, __ATOMIC_ACQUIRE))
@@ -298,7 +298,7 @@ static inline void kd_spin_lock(bool *locked)
 			asm volatile("pause");
 }
 
-/* What the program had in its registers. A kernel that can use FRED leaves room above them. */
+/* The current task's user registers. A kernel that can use FRED leaves room above them. */
 static inline struct pt_regs *kd_user_regs(void)
 {
 	char *stack = *(char **)(current_task()->bytes + OFFSET__task_struct__stack);
@@ -336,7 +336,7 @@ static inline bool in_kernel_text(ulong address)
 static inline bool in_entry_text(ulong address)
 {
 #if HAS__asm_call_on_stack
-	/* It lies there, but is how ordinary code runs softirqs on their stack. */
+	/* asm_call_on_stack lies in entry text, but ordinary code runs softirqs through it. */
 	extern char asm_call_on_stack[];
 
 	if (within(address, asm_call_on_stack, asm_call_on_stack + KD_STACK_CALL_SIZE))
@@ -345,7 +345,7 @@ static inline bool in_entry_text(ulong address)
 	return within(address, __entry_text_start, __entry_text_end);
 }
 
-/* Is this in the function that calls each kernel thread's own, and ends the thread afterwards? */
+/* Is the address in kthread(), which calls a kernel thread's function and then exits? */
 static inline bool in_thread_start(ulong address)
 {
 #define IS_WITHIN(start, end) within(address, start, end)
@@ -382,7 +382,7 @@ void msleep(u32 milliseconds);
 ulong msleep_interruptible(u32 milliseconds);
 u64 ktime_get_real_fast_ns(void);
 
-/* A kernel that never preempts needs none of these: any grace period then waits for all code. */
+/* A kernel that never preempts lacks these; there, any grace period waits for all code. */
 #if HAS__preempt_schedule
 void __rcu_read_lock(void);
 void __rcu_read_unlock(void);
@@ -446,7 +446,7 @@ int wake_up_process(union task_struct *task);
 int send_sig(int signal, union task_struct *task, int from_kernel);
 union task_struct *find_task_by_pid_ns(int pid, void *namespace);
 
-/* The functions whose calls the gatekeeper takes over. */
+/* Kernel functions whose call sites the gatekeeper redirects to its hooks. */
 void *__switch_to_asm(void *previous, void *next);
 void arch_ftrace_update_trampoline(union ftrace_ops *ops);
 int change_page_attr_set_clr(ulong *address, int pages, u64 set, u64 clear, int force_split,

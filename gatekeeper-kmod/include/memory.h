@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* As much of the kernel's memory management as the private heaps use. */
+/* The parts of the kernel's memory management that the private heaps use. */
 #pragma once
 
 #include "kernel.h"
@@ -9,9 +9,9 @@
 #define LEVEL_ENTRIES (1 << LEVEL_BITS)
 #define CR4_LA57 (1UL << 12)
 #define GFP_KERNEL (GFP__IO | GFP__FS | GFP__DIRECT_RECLAIM | GFP__KSWAPD_RECLAIM)
-/* Memory that must lie in a certain zone, or that the kernel may move, is not ours to give. */
+/* A private heap cannot serve requests for a particular zone, or for movable memory. */
 #define GFP_PLACED (GFP__DMA | GFP__DMA32 | GFP__MOVABLE)
-/* For a little memory whose lack would make us fail where stock does not. Any context but NMI. */
+/* For small allocations whose failure a stock kernel would not suffer. Any context but NMI. */
 #define KD_GFP_LAST_RESORT (GFP__HIGH | GFP__MEMALLOC | GFP__NOWARN)
 #define NO_NODE (-1)
 
@@ -35,7 +35,7 @@ union kmem_cache {
 	MEMBER(kmem_cache, flags, u32);
 	MEMBER(kmem_cache, size, u32);
 	MEMBER(kmem_cache, object_size, u32);
-	/* A slab's order is in the upper half of each. */
+	/* The upper half of `oo` and of `min` is a slab's order. */
 	MEMBER(kmem_cache, oo, u32);
 	MEMBER(kmem_cache, min, u32);
 	MEMBER(kmem_cache, allocflags, u32);
@@ -99,7 +99,7 @@ static inline const union page *head_page(const union page *page)
 
 	if (!(head & 1))
 		return page;
-	/* Some kernels keep a mask there, whose upper half no address of a page has. */
+	/* Some kernels keep a mask in compound_head. No struct page has its upper 32 bits set. */
 	return (void *)(head >> 32 == ~0u ? (ulong)page & head : head - 1);
 }
 
@@ -107,13 +107,13 @@ static inline ulong kd_slab_bytes(const union page *slab)
 {
 	ulong pages = 1;
 
-	/* The next one may not exist, unless it is in the same block. */
+	/* slab + pages may not exist, unless it is in the same aligned block as the slab. */
 	while (!((slab - vmemmap_base) & pages) && head_page(slab + pages) == slab)
 		pages *= 2;
 	return pages * PAGE_SIZE;
 }
 
-/* The image's own mapping of a byte of the direct map. It may not have one. */
+/* The alias of a direct-map address in the kernel image's mapping. It may not be mapped. */
 static inline ulong image_address(ulong direct)
 {
 	return direct - page_offset_base - phys_base + START_KERNEL_MAP;
@@ -158,7 +158,7 @@ void put_online_mems(void);
 #define put_online_mems()
 #endif
 
-/* Where an address has its index into the topmost page table. */
+/* The shift that gives an address's index in the top-level page table. */
 static inline u32 top_level_shift(void)
 {
 	ulong cr4;

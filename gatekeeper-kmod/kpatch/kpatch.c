@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The runtime kpatch: a livepatch that opens the code key around the kernel functions that must
- * read code, and sealed tables around one that sets many entries. Without it they still work, at
- * the cost of two traps for each access.
+ * read code, and opens sealed page tables around one that sets many entries. Without the kpatch
+ * those functions still work, at the cost of two traps for each access.
  */
 #include "kernel.h"
 #include "pks/rights.h"
@@ -79,7 +79,7 @@ static const struct wrapper {
 } wrappers[] = { KD_WRAPPED_READERS(WRAPPER) KD_WRAPPED_BATCH(WRAPPER)
 			 KD_WRAPPED_ENABLE_PATCH(WRAPPER) };
 
-/* Each ends with an empty entry. */
+/* Livepatch expects both arrays to end with an empty entry. */
 static union klp_func funcs[ARRAY_SIZE(wrappers) + 1] __core_writes;
 static union klp_object objects[2] __core_writes;
 
@@ -97,7 +97,7 @@ int init_module(void)
 {
 	union klp_func *func = funcs;
 
-	/* A wrapper calls the stock function, so on top of another patch it would undo that fix. */
+	/* Skip functions that are patched already: a wrapper calls stock code, undoing the fix. */
 	mutex_lock(&klp_mutex);
 	kd_for_each(wrapper, wrappers, wrappers + ARRAY_SIZE(wrappers)) {
 		if (klp_find_ops(wrapper->original))

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Data is the monitor's unless it says otherwise, and has whole pages so that it can have its
- * own key. What the kernel must write (locks, list entries) is marked __core_writes.
+ * Data belongs to the monitor by default, and fills whole pages so that it can have the monitor's
+ * key. What the kernel must write (locks, list entries) is marked __core_writes.
  */
 SECTIONS {
 	/DISCARD/ : { *(.comment .eh_frame .note.gnu.property) }

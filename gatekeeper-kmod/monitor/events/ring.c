@@ -9,10 +9,10 @@
 
 static struct kd_ring_slot ring[KD_RING_SIZE];
 
-/* What irq_work needs of a slot. */
+/* The copy of a slot that irq_work needs, to log the event and to send the signal. */
 struct brief {
 	ulong sequence;
-	const union task_struct *doomed;
+	const union task_struct *to_kill;
 	int pid;
 	bool is_notice, is_allowed;
 	char line[4 * KD_TEXT_SIZE];
@@ -34,7 +34,7 @@ struct kd_ring_slot *kd_ring_slot(ulong sequence)
 	return &ring[sequence % KD_RING_SIZE];
 }
 
-/* The numbers of the last event that was written, and of the last that was read. */
+/* The sequence number of the last event written. kd_ring_last_read() gives the last read. */
 ulong kd_ring_last(void)
 {
 	return READ_ONCE(last_sequence);
@@ -45,7 +45,7 @@ ulong kd_ring_last_read(void)
 	return READ_ONCE(last_read);
 }
 
-/* Take something from a slot, if it holds that event throughout. */
+/* Copy from an event's slot with `take`. False unless the slot held that event throughout. */
 static bool read_slot(ulong sequence, void (*take)(void *, const struct kd_ring_slot *), void *copy)
 {
 	const struct kd_ring_slot *slot = &ring[sequence % KD_RING_SIZE];
@@ -53,13 +53,12 @@ static bool read_slot(ulong sequence, void (*take)(void *, const struct kd_ring_
 	if (load_acquire(slot->event.sequence) != sequence)
 		return false;
 	take(copy, slot);
-	/* Pairs with kd_ring_claim(): a writer clears the number before it touches anything else.
-	 */
+	/* Pairs with kd_ring_claim(), which clears the number before it writes anything else. */
 	barrier();
 	return READ_ONCE(slot->event.sequence) == sequence;
 }
 
-/* These need the monitor's rights, and interrupts off from one to the other. */
+/* Start an event. Needs the monitor's rights, and interrupts off until kd_ring_publish(). */
 struct kd_ring_slot *kd_ring_claim(enum kd_access access, ulong *sequence)
 {
 	const union task_struct *task = current_task();
@@ -128,7 +127,7 @@ static void take_brief(void *copy, const struct kd_ring_slot *slot)
 	struct brief *brief = copy;
 
 	brief->sequence = event->sequence;
-	brief->doomed = slot->doomed;
+	brief->to_kill = slot->to_kill;
 	brief->pid = event->pid;
 	brief->is_notice = event->access == KD_NOTICE;
 	brief->is_allowed = event->action == KD_ALLOWED;
@@ -145,11 +144,11 @@ static void signal(const struct brief *brief)
 {
 	union task_struct *task;
 
-	if (!brief->doomed)
+	if (!brief->to_kill)
 		return;
 	__rcu_read_lock();
 	task = find_task_by_pid_ns(brief->pid, init_pid_ns);
-	if (task == brief->doomed)
+	if (task == brief->to_kill)
 		send_sig(SIGKILL, task, 1);
 	__rcu_read_unlock();
 }
@@ -166,7 +165,7 @@ static void deliver(const struct brief *brief)
 		_printk(KERN_ERR "%s\n", brief->line);
 }
 
-/* The first whole event from `sequence` on. A writer that is not done will queue the work. */
+/* Copy the first complete event from `sequence` on. An unfinished writer will queue the work. */
 static bool next_slot(ulong sequence, void (*take)(void *, const struct kd_ring_slot *), void *copy)
 {
 	for (;; sequence++) {
@@ -183,7 +182,7 @@ static bool next_slot(ulong sequence, void (*take)(void *, const struct kd_ring_
 	}
 }
 
-/* Perhaps on two CPUs at once. */
+/* Call `act` once for each event after `*last`. May run on two CPUs at once. */
 static void for_each_new(ulong *last, void (*act)(const struct brief *brief))
 {
 	ulong done = READ_ONCE(*last);
@@ -197,7 +196,7 @@ static void for_each_new(ulong *last, void (*act)(const struct brief *brief))
 		}
 }
 
-/* In an interrupt. */
+/* Log the new events. Runs in hard interrupt context. */
 static void deliver_pending(union irq_work *unused __unused)
 {
 	ulong outer = kd_this_cpu->reporting;
@@ -207,7 +206,7 @@ static void deliver_pending(union irq_work *unused __unused)
 	kd_this_cpu->reporting = outer;
 }
 
-/* In a thread, which can sleep. */
+/* Send the new events' signals on a real-time kernel. Runs in a thread, and may sleep. */
 static void signal_pending(union irq_work *unused __unused)
 {
 	kd_sleeper_enter();
@@ -247,7 +246,7 @@ void kd_events_exit(void)
 	irq_work_sync(&signals);
 	/* The work counts as done just before its function's last instructions have run. */
 	synchronize_rcu();
-	/* It can also be running on a second CPU, and be preempted there. */
+	/* The signal work can also be running on a second CPU, and be preempted there. */
 	if (KD_REAL_TIME)
 		kd_sleepers_await();
 }

@@ -7,17 +7,17 @@
 
 #define KD_RING_SIZE 256
 
-/* A slot is whole while its event's sequence number is not 0. */
+/* A slot is complete while its event's sequence number is not 0. */
 struct kd_ring_slot {
-	/* With the task and the access, what makes a violation a repeat of this one. */
+	/* With the task and the access, these identify repeats of the violation; see fold(). */
 	ulong origin, subject;
 	u32 key;
-	/* The task, if irq_work is to send it the signal. */
-	const union task_struct *doomed;
+	/* The task to which irq_work is to send SIGKILL, or NULL. */
+	const union task_struct *to_kill;
 	struct kd_event event;
 };
 
-/* Tells an NMI from the code that it has interrupted. */
+/* A non-zero value that differs between an NMI and the code that it has interrupted. */
 static inline u64 kd_reporting_context(void)
 {
 	return (preempt_count() & PREEMPT_NMI) | 1;

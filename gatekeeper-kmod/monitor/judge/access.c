@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Find out what an instruction accesses, and carry out a run of a string instruction. */
+/* Find out what an instruction accesses, and emulate many rounds of a string instruction. */
 #include "pks/cpu.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
@@ -10,7 +10,7 @@
 #define OP_STORE_SEGMENT 0x8c
 #define WIDEST_VECTOR 64
 #define LOCK_PREFIX 0xf0
-/* What the kernel puts in its place while there is only one CPU. */
+/* What the kernel puts in place of a lock prefix while there is only one CPU. */
 #define UNLOCKED_PREFIX 0x3e
 
 int insn_rip_relative(union insn *insn);
@@ -45,14 +45,14 @@ bool kd_access_is_atomic(const struct pt_regs *regs)
 	return prefix == LOCK_PREFIX || prefix == UNLOCKED_PREFIX || opcode_of(&insn) == OP_XCHG;
 }
 
-/* Of its memory operand, or more; 0 for the few that must never be stepped. */
+/* An upper bound on the memory operand's size; 0 for instructions never to be single-stepped. */
 static ulong operand_size(const union insn *insn)
 {
 	u32 opcode = opcode_of(insn), last = opcode >> 8, digit = digit_of(insn);
 
 	if (BYTES_AT(*insn, OFFSET__insn__vex_prefix))
 		return WIDEST_VECTOR;
-	/* A load of %ss puts the trap off by an instruction, and the FPU saves whole states. */
+	/* A load of %ss delays the trap by an instruction, and the FPU saves whole states. */
 	if (opcode == 0x8e || (opcode & ~7) == 0xd8)
 		return 0;
 	if (opcode == OP_STORE_SEGMENT)
@@ -89,7 +89,7 @@ ulong kd_access_size(const struct kd_violation *violation)
 	size = operand_size(&insn);
 	switch (opcode_of(&insn)) {
 	case OP_FIRST_STRING ... OP_LAST_STRING:
-		/* Its source, if the compartment could write the destination itself. */
+		/* Take the source, if the compartment's own rights let it write the destination. */
 		address =
 			violation->access == KD_READ &&
 					!(kd_pkrs_of(violation->rights) >> 2 * kd_key_at(regs->di) &
@@ -116,7 +116,7 @@ ulong kd_access_size(const struct kd_violation *violation)
 	return address == violation->address ? size : 0;
 }
 
-/* If the code is prepared for this access to fail, let it fail. */
+/* Apply the instruction's exception-table fixup. Returns false if it has none. */
 bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address)
 {
 	u32 previous = kofferdam_open_code();
@@ -127,8 +127,9 @@ bool kd_access_fail(struct pt_regs *regs, ulong error, ulong address)
 }
 
 /*
- * Not from a user, or from what the code could not read itself. A copy onto its own source repeats
- * a pattern, and one of 32-bit words may be from a device; a wider copy would do neither right.
+ * May a `rep movs` be emulated by one wide copy? Not from user memory, or from memory that the code
+ * could not read itself. Nor if it overlaps its own source, which repeats a pattern, or copies
+ * 32-bit words, which may come from a device.
  */
 static bool can_copy(const struct kd_violation *violation, ulong width, ulong size)
 {
@@ -140,8 +141,8 @@ static bool can_copy(const struct kd_violation *violation, ulong width, ulong si
 }
 
 /*
- * A single step carries out one round of a string instruction. This does as many as fit in `room`,
- * which ends with the page at the latest. Returns how many bytes it has written, if any.
+ * Emulate as many rounds of a `rep stos` or `rep movs` as fit in `room`, since a single step runs
+ * only one. `room` must not reach past the page. Returns the bytes written, or 0.
  */
 ulong kd_access_repeat(const struct kd_violation *violation, ulong room)
 {

@@ -8,7 +8,10 @@
 #include "heap/pools.h"
 #include "judge/judge.h"
 
-/* All of this runs in the fault handler. These ranges are sorted, and count from the same base. */
+/*
+ * All of this file runs in the fault handler. Returns how many of `size` bytes from `offset`
+ * precede the first closed range. The ranges are sorted, and count from the same base.
+ */
 static ulong room_among(const struct kd_sgt_closed *range, const struct kd_sgt_closed *end,
 			long offset, ulong size)
 {
@@ -24,7 +27,7 @@ static ulong room_among(const struct kd_sgt_closed *range, const struct kd_sgt_c
 	return range->offset > offset ? range->offset - offset : 0;
 }
 
-/* The address in a span of the module area that is the same byte as `address`; or 0. */
+/* The alias of `address` in a span of the module area, or 0 if it has none there. */
 static ulong alias_in(struct kd_span span, ulong address)
 {
 	ulong end = PAGE_ALIGN(span.start + span.size), page = span.start & PAGE_MASK;
@@ -58,7 +61,7 @@ static bool is_in_module(const union module *module, ulong address)
 	return KD_MODULE_REGIONS(HAS_ALIAS) false;
 }
 
-/* Has vmap made this address for the static data of a module outside? */
+/* Is this address a vmap alias of the static data of a module other than the gatekeeper? */
 static bool maps_module(ulong address)
 {
 	kd_list_for_each(module, const union module, &modules, list)
@@ -67,7 +70,7 @@ static bool maps_module(ulong address)
 	return false;
 }
 
-/* Besides static data, the core's key is on each CPU's rights word and on the monitor's lists. */
+/* Is this core-keyed address the monitor's: its data, its lists or a CPU's current domain? */
 static bool is_monitors(ulong address)
 {
 	if (in_vmalloc_space(address))
@@ -83,8 +86,8 @@ static bool is_monitors(ulong address)
 }
 
 /*
- * How many of `size` bytes from an address come before the first closed one. `holder` is the key of
- * the core or of a compartment, and all of those bytes are in one mapping that has it.
+ * How many of `size` bytes from an address come before the first closed one. `key` is the core's or
+ * a compartment's, and all of those bytes are in one mapping that has it.
  */
 ulong kd_room_before_closed(ulong address, u32 key, ulong size)
 {
@@ -93,7 +96,7 @@ ulong kd_room_before_closed(ulong address, u32 key, ulong size)
 	if (key == KD_KEY_CORE && kd_is_core_data(address))
 		return room_among(kd_sgt.core_closed, kd_sgt.core_closed_end,
 				  image_address(kd_direct_address(address)) - (ulong)_stext, size);
-	/* Nothing is known of the data of a module outside. */
+	/* Nothing is known about the data of a module that is in no compartment. */
 	if (key == KD_KEY_CORE)
 		return is_monitors(address) ? 0 : size;
 	/* A strict compartment shares only what its policy lists. */

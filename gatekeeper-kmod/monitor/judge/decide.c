@@ -26,7 +26,7 @@ static enum kd_verdict decide_code(struct kd_facts facts, enum kd_fact *missing)
 	return FACT(OVERRUN) ? KD_ALLOW : KD_ALLOW_DOUBTFUL;
 }
 
-/* No grant reaches a table. A compartment has the kernel write one for it, or sets one entry. */
+/* No grant covers a page table. A compartment has the kernel write it, or sets one entry. */
 static enum kd_verdict decide_page_table(struct kd_facts facts, enum kd_fact *missing)
 {
 	if (!GIVEN(IN_COMPARTMENT))
@@ -46,7 +46,7 @@ static enum kd_verdict decide_data(struct kd_facts facts, enum kd_fact *missing)
 	if (FACT(DIVERTED) || (!FACT(BORROWED) && FACT(SHARED_BY_OWNER)) || FACT(GRANTED) ||
 	    (GIVEN(TRACE_IS_TRUSTED) && FACT(KERNELS_OWN_WRITE)))
 		return KD_ALLOW;
-	/* A hand-over is certain enough to be carried out whatever the policy says. */
+	/* A write to a handed-over object is certain enough to allow, whatever the policy. */
 	if (GIVEN(IS_STRICT) || (FACT(CLOSED) && !FACT(MAY_BE_OTHERS)) || FACT(REFUSES_DOUBTFUL))
 		return FACT(HANDED_OVER) ? KD_ALLOW : KD_REFUSE;
 	return KD_ALLOW_DOUBTFUL;

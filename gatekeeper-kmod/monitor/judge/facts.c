@@ -35,8 +35,8 @@ static bool is_kernels_own_write(struct pt_regs *regs)
 	       is_probed(regs->ip) || kd_is_called_by(regs, KD_MAY_INTERPOSER);
 }
 
-/* A strict compartment's callers are known from the kernel's stack, whatever its own says. */
-static bool is_lent(const struct kd_violation *violation, u64 word)
+/* Did the owner pass the object down the call chain? If strict, only the kernel's stack counts. */
+static bool is_passed_down(const struct kd_violation *violation, u64 word)
 {
 	struct pt_regs regs = kd_is_strict(word) ? kd_callers_regs(kd_stack_of(word)->activation)
 						 : *violation->regs;
@@ -70,8 +70,8 @@ static bool is_own_code(const struct kd_violation *violation)
 }
 
 /*
- * May the code be another's than the domain says? So it is in an entry that has no hook, and behind
- * a borrow gate that the unwinder cannot reach.
+ * May the faulting code belong to another domain than the current one? That happens in an entry
+ * that has no hook, and behind a borrow gate that the unwinder cannot reach.
  */
 static bool may_be_others(const struct kd_violation *violation)
 {
@@ -81,17 +81,17 @@ static bool may_be_others(const struct kd_violation *violation)
 		      : kd_trace_breaks_off(violation->regs);
 }
 
-/* Is any byte of a store closed? `room` is what lies before the first that is, on this page. */
+/* Is any byte of a store closed? `room` counts the bytes before the page's first closed one. */
 static bool hits_closed(const struct kd_violation *violation, ulong room)
 {
 	ulong size, next = (violation->address | ~PAGE_MASK) + 1, left = next - violation->address;
 
 	if (room >= sizeof(u64) || !room)
 		return !room;
-	/* The size is exact only up to a word. */
+	/* kd_access_size() is exact only up to 8 bytes. */
 	if ((size = kd_access_size(violation)) <= room || size > sizeof(u64))
 		return false;
-	/* The step has the core's rights, so the next page would not fault. */
+	/* A single step has the core's rights, so the next page would not fault: check it here. */
 	return room < left ||
 	       (kd_owner_at(next) >= KD_KEY_CORE && kd_owner_at(next) != KD_KEY_SHARED &&
 		!kd_domain_owns(violation->domain, kd_owner_at(next)) &&
@@ -111,8 +111,8 @@ static bool links_table(u64 entry)
 }
 
 /*
- * Is a driver setting an entry that protects nobody else? It then calls set_pte() or its like, or
- * its imports give it entries and it changes one as the kernel's inline accessors do.
+ * Is a driver setting a page-table entry that protects no other domain? It must either call
+ * set_pte() or the like, or get entries from its imports and write one as the inline accessors do.
  */
 static bool sets_own_entry(const struct kd_violation *violation, bool is_diverted_leaf)
 {
@@ -127,7 +127,7 @@ static bool sets_own_entry(const struct kd_violation *violation, bool is_diverte
 				      kd_access_size(violation) == sizeof(u64))));
 }
 
-/* The core's data or another compartment's. The size is known only for a strict compartment. */
+/* Does a grant cover the write? Its size is known only for a strict compartment. */
 static bool is_granted(const struct kd_violation *violation)
 {
 	return kd_is_granted(violation->domain, violation->address, violation->key) &&
@@ -136,7 +136,7 @@ static bool is_granted(const struct kd_violation *violation)
 			      violation->key));
 }
 
-/* One walk gives all three of these. */
+/* One stack walk gives all three facts about how the compartment left its code. */
 static void learn_exit(struct kd_facts *facts, const struct kd_violation *violation)
 {
 	enum kd_exit exit = kd_last_exit(violation->regs, violation->domain);
@@ -177,7 +177,7 @@ static bool find_out(enum kd_fact fact, const struct kd_facts *facts,
 	case KD_FACT_MAY_BE_OTHERS:
 		return may_be_others(violation);
 	case KD_FACT_HANDED_OVER:
-		return is_stacked_write(violation, word) || is_lent(violation, word);
+		return is_stacked_write(violation, word) || is_passed_down(violation, word);
 	default:
 		return false;
 	}
@@ -196,7 +196,7 @@ enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target t
 	kd_learn(&facts, KD_FACT_TRACE_IS_TRUSTED, kd_has_trusted_trace(word));
 	if (!kd_may_be_shared(violation->key))
 		kd_learn(&facts, KD_FACT_SHARED_BY_OWNER, false);
-	/* Every decision on data asks for this first. */
+	/* Every decision on data asks for KD_FACT_BORROWED first. */
 	if (target == KD_TARGET_DATA)
 		learn_exit(&facts, violation);
 	while ((verdict = kd_decide(facts, &missing)) == KD_UNDECIDED)

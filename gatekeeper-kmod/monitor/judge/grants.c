@@ -26,7 +26,7 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 	return false;
 }
 
-/* Interrupts off. */
+/* Does the policy list the domain as a writer of this key's compartment? Interrupts off. */
 bool kd_is_named_writer(struct kd_domain domain, u32 key)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
@@ -38,10 +38,10 @@ bool kd_is_named_writer(struct kd_domain domain, u32 key)
 			       domain.number);
 }
 
-/* Interrupts off. */
+/* Does any grant let the domain write this address? Interrupts off. */
 bool kd_is_granted(struct kd_domain domain, ulong address, u32 key)
 {
-	/* Of these a strict compartment gets the reference counts, and no whole object. */
+	/* Of the global grants, a strict compartment gets only the reference counts. */
 	kd_for_each(grant, kd_sgt.grants, kd_sgt.grants_end)
 		if (address - (ulong)_stext - grant->offset < grant->size &&
 		    (!kd_is_strict_domain(domain) || grant->size <= sizeof(u64)))

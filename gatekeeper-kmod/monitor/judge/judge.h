@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What bears on whether an access may go ahead. */
+/* Decide whether an access may go ahead: grants, closed memory, opened pages and seals. */
 #pragma once
 
 #include "report/violations.h"

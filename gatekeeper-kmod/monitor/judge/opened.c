@@ -10,10 +10,10 @@
 #include "judge/judge.h"
 
 static bool may_open;
-/* Since they were last closed. Some may have been freed since. */
+/* Pages opened since all were last closed. Some may have been freed since. */
 static ulong data_pages __core_writes, code_pages __core_writes;
 
-/* The entry at which a walk for this address ends, and the bytes that it covers. Interrupts off. */
+/* The last page-table entry for an address, and the bytes that it maps. Interrupts off. */
 static u64 *last_entry(ulong address, ulong *size)
 {
 	u64 *table = init_top_pgt;
@@ -30,8 +30,8 @@ static u64 *last_entry(ulong address, ulong *size)
 }
 
 /*
- * In the fault handler. Returns whether the access will now succeed. This only adds rights, so no
- * other CPU is told: one that remembers the old key faults once more.
+ * Open a page, from the fault handler. Returns whether the access will now succeed. This only adds
+ * rights, so no TLB is flushed: a CPU that has cached the old key faults once more.
  */
 bool kd_page_open(ulong address, u32 owner)
 {
@@ -42,7 +42,7 @@ bool kd_page_open(ulong address, u32 owner)
 	u64 key = is_code ? KD_KEY_MONITOR : KD_KEY_HEAP;
 	u64 record = KD_OPENED | (u64)kd_mapped_key(owner) << KD_MARK_SHIFT;
 
-	/* kd_opened_review() waits for faults with an interrupt, which an NMI does not hold off. */
+	/* kd_opened_review() waits for fault handlers with an IPI, which an NMI does not delay. */
 	if (!READ_ONCE(may_open) || preempt_count() & PREEMPT_NMI || !(was & PTE_PRESENT) ||
 	    was & KD_OPENED || kd_mark_of(was) || kd_owner_of(was) != owner)
 		return false;
@@ -81,10 +81,10 @@ static bool refuses_any(const struct kd_policy *policy)
 	return policy->header->outside_refuses_doubtful;
 }
 
-/* These rules, or none, are about to be put in force. Needs kd_lock, and sleeps. */
+/* Close all pages if the coming rules, or NULL, forbid opening. Needs kd_lock, and sleeps. */
 void kd_opened_review(const struct kd_rules *rules)
 {
-	/* The judge of sealed tables knows only the keys that the monitor gave at first. */
+	/* The checks of sealed page tables accept only the keys that the monitor first gave. */
 	bool allows = !KD_SEALS_TABLES && rules && rules->keys && !refuses_any(rules->policy);
 
 	if (allows == may_open)
@@ -92,9 +92,9 @@ void kd_opened_review(const struct kd_rules *rules)
 	kd_set(may_open, allows);
 	if (allows)
 		return;
-	/* Faults are handled with interrupts off, so after this none opens a page. */
+	/* Faults are handled with interrupts off, so after this IPI no fault opens a page. */
 	kick_all_cpus_sync();
-	/* A large page that is split meanwhile hands its bits on to entries that were passed. */
+	/* Repeat: a large page split meanwhile copies its bits to entries already visited. */
 	while (kd_keyed && (data_pages || code_pages) && close_all())
 		flush_tlb_all();
 	data_pages = code_pages = 0;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Variables of vmlinux that only named functions may write. Their pages have the sealed key, so
- * their neighbours' writes fault too, and are carried out here.
+ * Sealed variables: those of vmlinux that only named functions may write. Their pages have the
+ * sealed key, so writes to neighbouring variables fault too, and are emulated here.
  */
 #include "x86/stores.h"
 #include "pks/cpu.h"
@@ -11,7 +11,7 @@
 #include "judge/access.h"
 #include "judge/judge.h"
 
-/* No instruction of the kernel's writes more of a variable at once, but for vectors. */
+/* No kernel instruction writes more of a variable at once, except with vector registers. */
 #define WIDEST_STORE 64
 
 static bool overlaps(const struct kd_seal *seal, ulong offset, ulong size)
@@ -27,7 +27,7 @@ static bool is_sealed(const struct kd_policy *policy, ulong offset, ulong size)
 	return false;
 }
 
-/* Give the key to the pages that the rules in force seal, and to no others. Needs kd_lock. */
+/* Give the sealed key to exactly the pages that the rules in force seal. Needs kd_lock. */
 int kd_seals_follow(void)
 {
 	const struct kd_policy *policy = kd_rules->policy;
@@ -47,13 +47,13 @@ int kd_seals_follow(void)
 	return kd_key_failures == failures ? 0 : -ENOMEM;
 }
 
-/* The rest runs inside the fault handler. From _stext, whichever mapping the address is in. */
+/* An address's offset from _stext, in any mapping. From here on, code runs in the fault handler. */
 static ulong offset_of(ulong address)
 {
 	return image_address(kd_direct_address(address)) - (ulong)_stext;
 }
 
-/* Carry out the core's write to a neighbour, if it is of a usual kind. */
+/* Emulate the core's write beside a sealed variable, if the instruction is a common store. */
 bool kd_seals_pass(struct pt_regs *regs, ulong address)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
@@ -62,7 +62,7 @@ bool kd_seals_pass(struct pt_regs *regs, ulong address)
 	u32 previous;
 	bool is_done;
 
-	/* Whoever has set the trap flag expects the exception. */
+	/* Code that has set the trap flag expects a debug exception, which emulation would lose. */
 	if (!rules || regs->flags & X86_EFLAGS_TF)
 		return false;
 	previous = kd_open(KD_RIGHTS_HANDLER);
@@ -78,7 +78,7 @@ bool kd_seals_pass(struct pt_regs *regs, ulong address)
 	return is_done;
 }
 
-/* Is the write to a sealed variable that none of its writers is making? */
+/* Does the write hit a sealed variable, and come from none of its listed writers? */
 bool kd_seals_refuse(struct kd_violation *violation, u64 word)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
@@ -101,7 +101,7 @@ bool kd_seals_refuse(struct kd_violation *violation, u64 word)
 			}
 		}
 	}
-	/* From here on it is the core's data like any other. */
+	/* A neighbour of a sealed variable is judged like the rest of the core's data. */
 	if (is_neighbour) {
 		violation->key = KD_KEY_CORE;
 		if (!kd_is_compartment(word))

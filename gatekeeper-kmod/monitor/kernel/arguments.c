@@ -5,7 +5,7 @@
  */
 #include "kernel/arguments.h"
 
-/* No tracer can hook this one, so it never leads back into a gate. */
+/* No tracer can hook this noinstr function, so calling it never leads back into a gate. */
 bool get_stack_info_noinstr(ulong address, union task_struct *task, union stack_info *info);
 
 /* A stack that the kernel does not know is a strict compartment's, which is aligned to its size. */

@@ -8,7 +8,7 @@ extern const union kprobe *kprobe_table[];
 void *get_kprobe(const void *address);
 const u8 *recover_probed_instruction(u8 *buffer, const u8 *address);
 
-/* Has a kprobe, armed or not, a copy of these bytes? An optimised one takes five. Any context. */
+/* Has a kprobe, armed or not, copied any of these bytes? An optimised one takes 5. Any context. */
 bool kd_is_probed(const u8 *site __unused, u32 size __unused)
 {
 	bool found = false;

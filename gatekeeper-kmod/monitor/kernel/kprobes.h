@@ -6,7 +6,7 @@
 
 union kprobe {
 	BYTES(SIZE__kprobe);
-	/* In its bucket of kprobe_table. */
+	/* The next kprobe in the same bucket of kprobe_table. */
 	const union kprobe *next;
 	MEMBER(kprobe, addr, ulong);
 	MEMBER(kprobe, nmissed, ulong);
@@ -18,7 +18,7 @@ bool kd_is_probed(const u8 *site, u32 size);
 const u8 *kd_unprobed(const u8 *code, u8 buffer[MAX_INSN_SIZE]);
 const union kprobe *kd_find_probe(bool (*matches)(const union kprobe *probe));
 
-/* Keeps kprobes from coming and going. */
+/* Keep kprobes from being registered or unregistered. */
 static inline void kd_lock_kprobes(void)
 {
 #if HAS__kprobe_mutex

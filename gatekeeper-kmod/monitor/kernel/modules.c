@@ -2,7 +2,7 @@
 /* Find a module by an address or by its name, and tell the gatekeeper's own from others. */
 #include "kernel/modules.h"
 
-/* The module must stay for some other reason. */
+/* The module at an address, or NULL. The caller must keep it from being unloaded. */
 const union module *kd_module_of(ulong address)
 {
 	const union module *module;
@@ -13,7 +13,7 @@ const union module *kd_module_of(ulong address)
 	return module;
 }
 
-/* A module that has started and is not stopping. It stays for as long as kd_lock is held. */
+/* The module of this name, if it is live. It stays loaded for as long as kd_lock is held. */
 const union module *kd_find_live(const char *name)
 {
 	const union module *found = NULL;

@@ -9,7 +9,7 @@ extern const ulong node_states[][MASK_WORDS];
 u32 mempolicy_slab_node(void);
 int __node_distance(int from, int to);
 
-/* That is in the top bits of its flags. A zone list has room for each zone of each node. */
+/* A page's node is in the top bits of its flags. The size of a zonelist gives MAX_NUMNODES. */
 u32 kd_page_node(const union page *page)
 {
 	const ulong possible =
@@ -18,7 +18,7 @@ u32 kd_page_node(const union page *page)
 	return possible > 1 ? READ_ONCE(page->flags) >> (__builtin_clzl(possible) + 1) % 64 : 0;
 }
 
-/* It may have no memory. */
+/* The current CPU's node, which may have no memory. */
 u32 kd_cpu_node(void)
 {
 	u32 node;
@@ -49,7 +49,7 @@ static bool is_usable(u32 node)
 }
 
 /*
- * For a caller that asks for this node, or for NO_NODE and so for what its memory policy says.
+ * The nearest usable node to `asked`; for NO_NODE, to the one that the task's memory policy picks.
  * Returns NO_NODE if no node will do.
  */
 int kd_node_for(int asked, u32 gfp)

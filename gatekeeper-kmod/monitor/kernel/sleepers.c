@@ -28,8 +28,8 @@ bool kd_has_sleepers(void)
 }
 
 /*
- * Wait until no task is in a hook. Nothing may lead to one any more. The grace periods cover the
- * instructions of a hook before it is counted, and those after.
+ * Wait until no task is in a hook. The hooks must be unreachable already. The grace periods cover a
+ * hook's instructions before kd_sleeper_enter() and after kd_sleeper_leave().
  */
 void kd_sleepers_await(void)
 {

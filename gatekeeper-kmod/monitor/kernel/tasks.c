@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Where are the tasks? Each of these needs kd_lock. */
+/* Find the tasks that have a frame in given code. Every function here needs kd_lock. */
 #include "memory.h"
 #include "kernel/modules.h"
 #include "kernel/tasks.h"
@@ -12,7 +12,7 @@ union counted_task {
 	MEMBER(task_struct, nivcsw, ulong);
 };
 
-/* A task, and how often it had left a CPU when its stack was found clear. */
+/* A task, and its count of context switches when its stack was found to have no match. */
 struct clear_task {
 	const union task_struct *task;
 	u64 start_time;
@@ -27,7 +27,7 @@ union task_struct *pid_task(void *pid, u32 type);
 
 char kd_awaited_task[KD_NAME_SIZE] __core_writes;
 static ulong trace[KD_DEEPEST_TRACE] __core_writes;
-/* From kd_survey_begin() to kd_survey_end(), by PID. Of two tasks with one row, the last has it. */
+/* Hashed by PID; the last task wins a row. Exists from kd_survey_begin() to kd_survey_end(). */
 static struct clear_task *clear_tasks __core_writes;
 static u32 clear_bits __core_writes;
 void kd_name_task(char name[KD_NAME_SIZE], const union task_struct *task)
@@ -72,7 +72,7 @@ static bool is_preempted_at(union task_struct *task, const struct kd_search *sea
 	return look.found;
 }
 
-/* All CPUs stopped. For code in which no task can go to sleep. */
+/* Search only runnable tasks, for code in which none can sleep. Needs all CPUs stopped. */
 void kd_find_runnable(struct kd_search *search)
 {
 	kd_search_tasks(search, is_preempted_at);
@@ -83,7 +83,7 @@ bool kd_is_running(const union task_struct *task)
 	return load_acquire(task->bytes[OFFSET__task_struct__on_cpu]);
 }
 
-/* How often a task has left a CPU. */
+/* A task's count of context switches. */
 ulong kd_switches_of(const union task_struct *task)
 {
 	const union counted_task *counted = (const void *)task;
@@ -105,7 +105,7 @@ static bool has_word_at(const union task_struct *task, const struct kd_search *s
 	return false;
 }
 
-/* The answer holds if the task does not run meanwhile. */
+/* Has a task that is off its CPU a matching frame? Valid only if it does not run meanwhile. */
 static bool has_frame_at(union task_struct *task, const struct kd_search *search)
 {
 	int count = stack_trace_save_tsk_reliable(task, trace, KD_DEEPEST_TRACE);
@@ -142,8 +142,8 @@ static struct clear_task *row_of(const union task_struct *task)
 }
 
 /*
- * The task with the lowest PID from `*next` on, which then moves past it; or becomes 0 at the end.
- * NULL if no task has that PID. Needs RCU.
+ * The task with the lowest PID from `*next` on, or NULL if that PID has no task. Advances `*next`
+ * past the PID, or sets it to 0 at the end. Needs RCU.
  */
 union task_struct *kd_next_task(int *next)
 {
@@ -183,9 +183,9 @@ bool kd_sleeps_at(union task_struct *task, const struct kd_search *search)
 }
 
 /*
- * Unwind the tasks that are off their CPUs, with none stopped. If that finds no task, kd_find_any()
- * for the same search has only those left to unwind that have run since. Without memory for the
- * record, it unwinds all.
+ * Unwind the tasks that are off their CPUs, without stopping any CPU. If no task matches,
+ * kd_find_any() for the same search need only unwind those that have run since; or all, if there
+ * was no memory to record them.
  */
 void kd_survey_begin(struct kd_search *search)
 {
@@ -200,14 +200,14 @@ void kd_survey_end(void)
 	clear_tasks = NULL;
 }
 
-/* Only the threads that stop the CPUs are running. */
+/* Under stop_machine() only the stopper threads are running, so running tasks are skipped. */
 static bool is_stopped_at(union task_struct *task, const struct kd_search *search)
 {
 	return !kd_is_running(task) && !(clear_tasks && has_not_run(task, row_of(task))) &&
 	       has_frame_at(task, search);
 }
 
-/* All CPUs stopped. It misses no task that could return to such a place. */
+/* Find every task that could return to a matching address. Needs all CPUs stopped. */
 void kd_find_any(struct kd_search *search)
 {
 	kd_search_tasks(search, is_stopped_at);
@@ -229,7 +229,7 @@ static int find_any(void *search)
 	return 0;
 }
 
-/* The CPUs are stopped only to confirm that there is none. */
+/* An exact search, which stops the CPUs only to confirm that no task matches. */
 void kd_find_exactly(struct kd_search *search)
 {
 	kd_survey_begin(search);
@@ -238,7 +238,7 @@ void kd_find_exactly(struct kd_search *search)
 	kd_survey_end();
 }
 
-/* For a search: is this frame at a hooked call that it made before the hook was in? */
+/* For an is_at callback: is this frame in a call that its site made before it was hooked? */
 bool kd_is_unhooked(bool is_after_site, ulong address)
 {
 	static ulong callee __core_writes;
@@ -248,7 +248,7 @@ bool kd_is_unhooked(bool is_after_site, ulong address)
 	return found;
 }
 
-/* Wait until no task has such a frame. False if one still has after so many looks. */
+/* Wait until no task has a frame that matches. False if one still has after `rounds` searches. */
 bool kd_await_none(bool (*is_at)(const struct kd_search *search, ulong address), u32 rounds)
 {
 	struct kd_search search = { .is_at = is_at };

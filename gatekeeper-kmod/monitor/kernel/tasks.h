@@ -31,7 +31,7 @@ void kd_find_any(struct kd_search *search);
 /* The task for which kd_await_none() last gave up. */
 extern char kd_awaited_task[KD_NAME_SIZE];
 
-/* These keep most of their work out of a stop of the CPUs. */
+/* These do most of their work without stop_machine(). */
 void kd_search_slowly(struct kd_search *search,
 		      bool (*matches)(union task_struct *task, const struct kd_search *search));
 bool kd_sleeps_at(union task_struct *task, const struct kd_search *search);
@@ -39,7 +39,7 @@ void kd_find_exactly(struct kd_search *search);
 void kd_survey_begin(struct kd_search *search);
 void kd_survey_end(void);
 
-/* For those who go over the tasks themselves, while these run. */
+/* For callers that iterate over running tasks themselves. */
 void kd_name_task(char name[KD_NAME_SIZE], const union task_struct *task);
 union task_struct *kd_next_task(int *next);
 bool kd_is_running(const union task_struct *task);

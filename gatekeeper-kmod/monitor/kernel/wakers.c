@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Wake the monitor's threads, and keep the timers by which their work falls due. */
+/* Wake the monitor's threads, and keep the timers that say when their work is due. */
 #include "kernel/wakers.h"
 
 extern const volatile ulong jiffies;
@@ -21,7 +21,7 @@ bool kd_timer_ends(struct kd_timer *timer)
 	return has_ended;
 }
 
-/* In jiffies; 0 only if it is not running. */
+/* The jiffies until the timer is due; 0 only if it is not running. */
 long kd_timer_left(const struct kd_timer *timer)
 {
 	long left = timer->due - jiffies;
@@ -29,7 +29,7 @@ long kd_timer_left(const struct kd_timer *timer)
 	return !timer->due ? 0 : left > 0 ? left : 1;
 }
 
-/* These work in any context. */
+/* The three wake functions work in any context. */
 void kd_refill_wake(void)
 {
 	irq_work_queue(&kd_threads[KD_REFILL_THREAD].waker);
@@ -59,7 +59,7 @@ void kd_threads_init(void)
 	}
 }
 
-/* Nothing wakes them any more. */
+/* Wait for pending wake-ups. The caller ensures that no new ones come. */
 void kd_threads_quiet(void)
 {
 	kd_for_each(thread, kd_threads, kd_threads + KD_THREADS)

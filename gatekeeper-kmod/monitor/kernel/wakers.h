@@ -30,7 +30,7 @@ void kd_refill_wake(void);
 void kd_patch_thread_wake(void);
 void kd_key_thread_wake(void);
 
-/* For the work of those threads. It is not running while it is zero. */
+/* A deadline for a monitor thread's work. `due` is 0 while the timer is not running. */
 struct kd_timer {
 	ulong due;
 };

@@ -8,14 +8,14 @@
 #include "report/violations.h"
 
 #define SITE_BITS 12
-/* A site is in one of this many rows, from the one that it hashes to. */
+/* Linear probing: a site lies within this many rows of the one that it hashes to. */
 #define WINDOW 64
 /* A site that has faulted this often is hot. */
 #define HOT 16
 
 /* The instruction and its caller in a module, as the low halves of their addresses; or 0. */
 static u64 sites[(1 << SITE_BITS) + WINDOW] __core_writes;
-/* These stop at HOT, so that a hot site writes nothing that CPUs share. */
+/* Each site's fault count stops at HOT, so that a hot site writes nothing that CPUs share. */
 static u8 faults[ARRAY_SIZE(sites)] __core_writes;
 static bool is_reported[ARRAY_SIZE(sites)] __core_writes;
 static ulong site_count __core_writes;
@@ -41,7 +41,7 @@ static void forget(u32 row)
 	store_release(sites[row], 0);
 }
 
-/* Protection is off. */
+/* Forget all sites and counts. Protection must be off. */
 void kd_doubtful_reset(void)
 {
 	for (u32 row = 0; row < ARRAY_SIZE(sites); row++)
@@ -50,7 +50,7 @@ void kd_doubtful_reset(void)
 	site_count = 0;
 }
 
-/* A module is going, and the next one at its addresses is to get reports of its own. */
+/* Forget the sites of a module that is unloading, so the next one there gets its own reports. */
 void kd_doubtful_forget(const union module *module)
 {
 	for (u32 row = 0; row < ARRAY_SIZE(sites); row++) {
@@ -126,8 +126,8 @@ bool kd_refuses_doubtful(struct kd_domain domain)
 }
 
 /*
- * Returns true if the access is to be carried out, and has then noted it. Otherwise the caller
- * treats it as a violation. Needs the core's rights, and interrupts off.
+ * Returns true if the access may go ahead, and has then counted it. Otherwise the caller treats it
+ * as a violation. Needs the core's rights, and interrupts off.
  */
 bool kd_allow_doubtful(struct kd_violation *violation)
 {

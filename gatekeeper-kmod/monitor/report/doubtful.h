@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * An access is doubtful if a key forbids it, but a correct module may have been given the address.
- * Unless the policy refuses those, the monitor carries it out and reports it once for each site.
+ * Unless the policy refuses those, the monitor lets it through and reports it once for each site.
  * Memory to which no other module can have a pointer is closed, and a write to it is a violation.
  */
 #pragma once

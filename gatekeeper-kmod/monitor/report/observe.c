@@ -11,22 +11,22 @@
 #include "report/observe.h"
 
 #define SIGN (1UL << 63)
-/* A module's calls are counted for so many compartments, the core among them. */
-#define PLACES (KD_COMPARTMENTS < 64 ? KD_COMPARTMENTS + 1 : 64)
+/* A module's calls are counted for at most this many compartments, the core among them. */
+#define PEERS (KD_COMPARTMENTS < 64 ? KD_COMPARTMENTS + 1 : 64)
 
-/* Each bound is kept so that it only grows, from 0. */
+/* Both bounds are encoded so that they start at 0 and only grow; see widen(). */
 struct bounds {
 	u64 least, most;
 };
 
-/* `place` is a compartment's number plus 1, or 0 while the row is free. */
+/* `peer` is a compartment's number plus 1, or 0 while the row is free. */
 struct traffic {
-	ulong place, count;
+	ulong peer, count;
 };
 
 static struct seen {
 	ulong calls[KD_EXITS + 1], raises[KD_EXITS + 1];
-	struct traffic pointer_calls[KD_MODULES + 1][PLACES], crossings[KD_MODULES + 1][PLACES];
+	struct traffic pointer_calls[KD_MODULES + 1][PEERS], crossings[KD_MODULES + 1][PEERS];
 	struct {
 		ulong count, gated;
 		struct bounds narrow[KD_REGISTER_ARGUMENTS], wide[KD_REGISTER_ARGUMENTS];
@@ -36,7 +36,7 @@ static struct seen {
 	ulong lost;
 } *seen;
 
-/* Before the counting begins. Needs kd_lock. */
+/* Allocate the counters, before the counting begins. Needs kd_lock. */
 int kd_observe_init(void)
 {
 	if (!seen)
@@ -44,7 +44,7 @@ int kd_observe_init(void)
 	return seen ? 0 : -ENOMEM;
 }
 
-/* Strict compartments count too, and cannot write the general heap. Needs kd_lock. */
+/* Give the counters the shared key: strict compartments cannot write the heap. Needs kd_lock. */
 int kd_observe_open(void)
 {
 	return !seen || !kd_is_armed() || kd_retag((ulong)seen, sizeof(*seen), KD_KEY_SHARED)
@@ -57,7 +57,7 @@ void kd_observe_exit(void)
 	vfree(seen);
 }
 
-/* One for each test of the policy in force. Only after kd_observe_init(). */
+/* A counter for each test of the policy in force. Only after kd_observe_init(). */
 ulong *kd_evaluation_counters(void)
 {
 	return seen->evaluations;
@@ -71,11 +71,11 @@ void kd_observe_loss(void)
 
 static void count_traffic(struct traffic *rows, u32 compartment)
 {
-	kd_for_each(row, rows, rows + PLACES) {
-		ulong found = READ_ONCE(row->place);
+	kd_for_each(row, rows, rows + PEERS) {
+		ulong found = READ_ONCE(row->peer);
 
 		if ((!found &&
-		     __atomic_compare_exchange_n(&row->place, &found, compartment + 1, false,
+		     __atomic_compare_exchange_n(&row->peer, &found, compartment + 1, false,
 						 __ATOMIC_RELAXED, __ATOMIC_RELAXED)) ||
 		    found == compartment + 1) {
 			atomic_add(row->count, 1);
@@ -88,10 +88,10 @@ static void count_traffic(struct traffic *rows, u32 compartment)
 static const char *describe_traffic(struct kd_observation *to, const struct traffic *row)
 {
 	to->count = load_acquire(row->count);
-	return kd_compartment_name(READ_ONCE(row->place) - 1);
+	return kd_compartment_name(READ_ONCE(row->peer) - 1);
 }
 
-/* These four run in any context. */
+/* The counting functions from here to kd_observe_entry() run in any context. */
 void kd_observe_call(u32 exit)
 {
 	atomic_add(seen->calls[exit], 1);
@@ -122,8 +122,7 @@ static void widen(struct bounds *bounds, long value)
 	raise_to(&bounds->most, value ^ SIGN);
 }
 
-/* Has an entry gate done its work for this call? If so, `caller` receives the rights that it had.
- */
+/* Did this call come through an entry gate? If so, `caller` receives the caller's rights. */
 static bool is_gated(const struct kd_hook *hook, const struct kd_call *call, u32 *caller)
 {
 	const struct kd_sgt_module *from = kd_module_at(call->return_address);
@@ -169,8 +168,7 @@ static void describe_bounds(long pair[2], const struct bounds *bounds)
 	pair[1] = READ_ONCE(bounds->most) ^ SIGN;
 }
 
-/* First a module's exits, then the places that it calls into and is called from, then its entries.
- */
+/* A module's rows are its exits, the peers that it calls, those that call it, then its entries. */
 static const char *describe(struct kd_observation *to, const struct kd_sgt_module *module,
 			    u32 index)
 {
@@ -183,16 +181,16 @@ static const char *describe(struct kd_observation *to, const struct kd_sgt_modul
 		return kd_sgt.pool + kd_sgt.exits[index].name;
 	}
 	index -= module->exits.count;
-	if (index < PLACES) {
+	if (index < PEERS) {
 		to->kind = KD_SEEN_POINTER_CALL;
 		return describe_traffic(to, &seen->pointer_calls[module - kd_sgt.modules][index]);
 	}
-	index -= PLACES;
-	if (index < PLACES) {
+	index -= PEERS;
+	if (index < PEERS) {
 		to->kind = KD_SEEN_CROSSING;
 		return describe_traffic(to, &seen->crossings[module - kd_sgt.modules][index]);
 	}
-	index += module->entries.first - PLACES;
+	index += module->entries.first - PEERS;
 	to->kind = KD_SEEN_ENTRY;
 	to->part = READ_ONCE(seen->entries[index].gated);
 	to->count = load_acquire(seen->entries[index].count);
@@ -213,7 +211,7 @@ void kd_observation_name(struct kd_observation *observation, const struct kd_sgt
 
 static u32 rows_of(const struct kd_sgt_module *module)
 {
-	return module->exits.count + 2 * PLACES + module->entries.count;
+	return module->exits.count + 2 * PEERS + module->entries.count;
 }
 
 /* The first index that kd_get_observation() does not use. */

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What follows a violation, and which compartments are in quarantine. */
+/* Choose the response to a violation, and track which compartments are in quarantine. */
 #include "pks/rights.h"
 #include "state/state.h"
 #include "events/ring.h"
@@ -7,7 +7,7 @@
 
 static bool quarantined[KD_COMPARTMENTS + 1];
 
-/* Interrupts off. */
+/* The action that a response comes to in the current context. Interrupts off. */
 enum kd_action kd_action_for(enum kd_response response)
 {
 	const union task_struct *task = current_task();
@@ -26,7 +26,7 @@ enum kd_action kd_action_for(enum kd_response response)
 	if (preempt_count() & PREEMPT_NOT_TASK || task->flags & PF_KTHREAD || task->tgid == 1)
 		return KD_BLOCKED;
 #if OPTIONAL_SIZE__task_struct__softirq_disable_cnt
-	/* A real-time kernel counts softirqs in the task that they borrow. */
+	/* A real-time kernel counts softirqs in the task that runs them. */
 	if (task->softirq_disable_cnt & PREEMPT_SOFTIRQ)
 		return KD_BLOCKED;
 #endif
@@ -42,7 +42,7 @@ enum kd_action kd_response(const struct kd_rules *rules, struct kd_domain domain
 					: KD_KILL);
 }
 
-/* Any context, with the monitor's rights. It waits for nothing: each later entry sees it. */
+/* Any context, with the monitor's rights. Does not wait: each later entry sees the flag. */
 void kd_quarantine(struct kd_domain domain)
 {
 	__atomic_store_n(&quarantined[domain.number], true, __ATOMIC_SEQ_CST);

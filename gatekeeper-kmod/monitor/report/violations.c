@@ -103,14 +103,14 @@ static void record(const struct kd_violation *violation, ulong origin)
 	slot->key = violation->key;
 	describe(&slot->event, violation, origin);
 	/*
-	 * The task may hold any sleeping lock, so it runs on and dies on its way to user mode.
-	 * If it had interrupts on, it holds none of the spin locks that a signal needs.
+	 * The task may hold any sleeping lock, so it runs on and dies on its way to user mode. If
+	 * it had interrupts on, it holds none of the spin locks that a signal needs.
 	 */
 	if (event->action == KD_KILLED && !KD_REAL_TIME && violation->regs &&
 	    violation->regs->flags & X86_EFLAGS_IF)
 		send_sig(SIGKILL, current_task(), 1);
 	else if (event->action == KD_KILLED)
-		slot->doomed = current_task();
+		slot->to_kill = current_task();
 	kd_ring_publish(slot, sequence);
 	if (event->action != KD_PANICKED)
 		return;
@@ -147,7 +147,7 @@ void kd_report(const struct kd_violation *violation)
 		report(violation);
 }
 
-/* While a violation is unread, half of the ring is kept for those. */
+/* May a doubtful access be reported? While a violation is unread, half the ring is reserved. */
 bool kd_events_have_room(void)
 {
 	ulong read = kd_ring_last_read();

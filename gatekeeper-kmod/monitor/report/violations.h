@@ -6,33 +6,32 @@
 #include "state/in_force.h"
 
 struct kd_violation {
-	/* NULL if no trap has led to it. */
+	/* NULL if the violation was not found by a trap. */
 	struct pt_regs *regs;
-	/* Who answers for it. */
+	/* The domain that is held responsible. */
 	struct kd_domain domain;
 	/* For a key fault: the rights with which the access was tried. */
 	u32 rights;
 	u32 key;
 	ulong source;
-	/* For a doubtful access: the place in a module that led to it, and whether it is frequent.
-	 */
+	/* For a doubtful access: the module address that led to it, and whether it is frequent. */
 	ulong caller;
 	bool is_hot;
 	/* The size is known only for a strict compartment's access. */
 	ulong address, size;
 	/* For a doubtful write to data: the bytes on its page before the first closed one. */
 	ulong room;
-	/* What was aimed at, if that is not the address, and perhaps whose that is. */
+	/* The target's name, if the address does not give it; and optionally its module. */
 	const char *target, *target_module;
-	/* Room for the strict level's name for the address; and who was to be given that. */
+	/* A buffer for a name of the address; and the callee that would have got the pointer. */
 	char *place;
 	const char *callee;
-	/* Tells it from other violations at the same place, for folding. */
+	/* Tells this violation from others at the same instruction, for folding. */
 	ulong subject;
-	/* The rule that it broke, and that rule's counter. */
+	/* The rule that was broken, and that rule's counter. */
 	const struct kd_test *test;
 	ulong *hits;
-	/* If the key does not say whose the target is. */
+	/* The target's owner, if the key does not say. */
 	const char *owner;
 	enum kd_access access;
 	enum kd_action action;

@@ -13,7 +13,7 @@
 
 #define EACH_BYTE 0x0101010101010101UL
 
-/* The repeat prefix of the next bytes that look like a `rep ins`, or NULL. Needs readable code. */
+/* The next byte that looks like the prefix of a `rep ins`, or NULL. Needs readable code. */
 static const u8 *next_candidate(const u8 *code, const u8 *end)
 {
 	while (end - code > 2) {
@@ -29,8 +29,8 @@ static const u8 *next_candidate(const u8 *code, const u8 *end)
 }
 
 /*
- * Make a patch pending, if the prefix is that of an `ins` which starts at `instruction`. Returns
- * false if a kprobe is in the way.
+ * Queue a patch, if `prefix` belongs to an `ins` that starts at `instruction`. Returns false if a
+ * kprobe is in the way.
  */
 static bool trap(const u8 *instruction, const u8 *prefix)
 {
@@ -48,7 +48,7 @@ static bool trap(const u8 *instruction, const u8 *prefix)
 	return true;
 }
 
-/* The instruction that holds a byte, from one at or before it; or NULL. */
+/* The instruction that holds `byte`, found by decoding from `start`; or NULL. */
 static const u8 *instruction_around(const u8 *byte, const u8 *start)
 {
 	u8 buffer[MAX_INSN_SIZE];
@@ -60,7 +60,7 @@ static const u8 *instruction_around(const u8 *byte, const u8 *start)
 	return NULL;
 }
 
-/* Make a trap pending for each `rep ins` in some code. A module gets at most one notice. */
+/* Queue a trap for each `rep ins` in a range of code. A module gets at most one notice. */
 void kd_trap_port_input(const u8 *code, const u8 *end)
 {
 	const union module *told = NULL;

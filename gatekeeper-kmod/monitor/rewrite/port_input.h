@@ -10,7 +10,7 @@
 #define OP_TRAP 0x16
 #define PREFIX_REP 0xf3
 
-/* The operand's bytes, if this is a `rep ins` whose opcode is OP_INS or OP_TRAP, as given; or 0. */
+/* The operand size, if `code` is a `rep ins` with this opcode (OP_INS or OP_TRAP); otherwise 0. */
 static inline u32 width_at(const u8 *code, u8 opcode)
 {
 	bool has_prefix = false, is_narrow = false;
@@ -20,12 +20,12 @@ static inline u32 width_at(const u8 *code, u8 opcode)
 	return !has_prefix || (*code & ~1) != opcode ? 0 : *code == opcode ? 1 : is_narrow ? 2 : 4;
 }
 
-/* Of an instruction that width_at() has recognised. */
+/* The length of an instruction that width_at() has recognised. */
 static inline u32 length_of(const u8 *code)
 {
 	return code[1] == PREFIX_REP || code[1] == PREFIX_OPERAND_SIZE ? 3 : 2;
 }
 
-/* The first needs what kd_patch_add() does. */
+/* kd_trap_port_input() needs text_mutex, and the monitor's rights if keys are on. */
 void kd_trap_port_input(const u8 *code, const u8 *end);
 bool kd_port_input_refuses(char *refusal);

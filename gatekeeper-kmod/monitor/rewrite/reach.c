@@ -61,7 +61,7 @@ static bool falls_through(const u8 *opcode)
 	return !is_indirect_jump(opcode);
 }
 
-/* Is it a direct jump, call or loop? `distance` then gets how far it leads from its own end. */
+/* Is this a direct jump, call or loop? If so, `distance` gets its displacement. */
 static bool is_branch(const u8 *code, const struct kd_layout *layout, long *distance)
 {
 	const u8 *opcode = code + layout->opcode, *field = code + layout->immediate;
@@ -111,8 +111,8 @@ static const u8 *follow(const struct elf_symbol *function, const u8 *address, bo
 
 /*
  * The instruction that holds an address, if control can get there from its function's start; or
- * NULL. A jump table's cases follow the function's other jumps. Needs text_mutex, the monitor's
- * rights, and a module that stays.
+ * NULL. A jump table's cases are assumed to lie after the function's other jumps. Needs text_mutex
+ * and the monitor's rights, and the module must stay loaded.
  */
 const u8 *kd_reached_instruction(const u8 *address)
 {

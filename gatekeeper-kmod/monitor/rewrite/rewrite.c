@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Mend the sequences that no plan can know: those made by KASLR, by relocation, by alternatives,
- * by static calls and by the BPF JIT, and those in modules outside. A branch gets a veneer, and
- * any other instruction of five bytes or more is moved to a slot.
+ * Rewrite, at run time, the sensitive sequences that the offline plan cannot know: those made by
+ * KASLR, relocation, alternatives, static calls and the BPF JIT, and those in modules outside any
+ * compartment. A branch gets a veneer; any other instruction of 5 bytes or more moves to a slot.
  */
 #include "kernel/kprobes.h"
 #include "kernel/modules.h"
@@ -15,11 +15,11 @@
 #define OP_NOP 0x1f
 /* A BPF program's first instructions are patched when something attaches to it. */
 #define BPF_PROLOGUE_SIZE 9
-/* Anyone can load a filter, so generated code cannot have every slot. */
+/* Any user can load a BPF filter, so generated code must not be able to take every slot. */
 #define SLOTS_FOR_GENERATED (KD_SLOTS / 2)
 #define SEQUENCES_PER_PROGRAM 64
 #define COLLECTION_NANOSECONDS 10000000000UL
-/* Slots that are tried for an instruction that gives no clean code in any of them. */
+/* How many slots are tried before giving up on re-encoding an instruction without a sequence. */
 #define ATTEMPTS 8
 
 /* What is known about the code around a sequence. */
@@ -29,9 +29,9 @@ struct context {
 	const u8 *start;
 	/* Generated code below this is not to be touched. */
 	const u8 *floor;
-	/* It has an exception table that cannot be searched yet. */
+	/* The code has an exception table that cannot be searched yet. */
 	bool may_fault;
-	/* Only say whether it could be done. */
+	/* Only say whether the sequence could be rewritten. */
 	bool dry_run;
 };
 
@@ -49,7 +49,7 @@ static bool is_bpf(const u8 *address)
 	return found;
 }
 
-/* Needs module_mutex, or a module that stays for another reason. */
+/* Needs module_mutex, unless the module stays loaded for another reason. */
 static struct context context_of(const u8 *sequence)
 {
 	struct context context = { .area = kd_area_of(sequence) };
@@ -71,14 +71,12 @@ static struct context context_of(const u8 *sequence)
 }
 
 /* Does the kernel expect these very bytes at this very address? */
-static bool is_kernels(const u8 *code, const struct kd_layout *layout,
-		       const struct context *context)
+static bool is_kernel_site(const u8 *code, const struct kd_layout *layout,
+			   const struct context *context)
 {
 	const u8 *opcode = code + layout->opcode, *last = code + layout->size - 1;
 
-	/* A long nop is a place for a patch; and text/verw.c looks for its instructions by their
-	 * bytes.
-	 */
+	/* A long nop is a patch site; and text/verw.c finds its instructions by their bytes. */
 	if (*opcode == OP_ESCAPE && (opcode[1] == OP_NOP || opcode[1] == OP_SYSTEM))
 		return true;
 	if (search_exception_tables((ulong)code) || kd_is_probed(code, layout->size) ||
@@ -90,7 +88,7 @@ static bool is_kernels(const u8 *code, const struct kd_layout *layout,
 	       (context->may_fault && layout->modrm && code[layout->modrm] < 0xc0);
 }
 
-/* Where the kernel has no frame to describe, as on entry from user mode, it may have no stack. */
+/* Does the slot push where there may be no stack? ORC has no frame there, as on kernel entry. */
 static bool lacks_stack(const u8 *site, const struct kd_slot *content)
 {
 	kd_for_each(frame, content->frames, content->frames + KD_SLOT_FRAMES)
@@ -116,7 +114,7 @@ static bool move(struct kd_patch *patch, const struct kd_layout *layout, bool dr
 				kd_slot_take(slot, &content, patch->site, patch->size, false);
 			return true;
 		}
-		/* The distance back may be at fault, so the next one to try is far away. */
+		/* The jump back may hold the sequence, so try a distant slot next. */
 		slot += KD_SLOTS / ATTEMPTS * KD_SLOT_SIZE;
 		failures++;
 	}
@@ -132,7 +130,7 @@ static enum kd_reason rewrite_instruction(const u8 *code, const struct kd_layout
 
 	if (layout->size < BRANCH_SIZE)
 		return KD_NO_TACTIC;
-	if (is_kernels(code, layout, context))
+	if (is_kernel_site(code, layout, context))
 		return KD_KERNELS_SITE;
 	if (kd_slots_used >= (context->area == KD_GENERATED ? SLOTS_FOR_GENERATED : KD_SLOTS))
 		return KD_NO_SLOT;
@@ -155,8 +153,8 @@ static bool is_probe(const u8 *code)
 	       !ftrace_text_reserved(code - (BRANCH_SIZE - 1), code);
 }
 
-/* Make a patch pending for one of the instructions that hold the sequence. */
-static enum kd_reason mend(const u8 *sequence, u32 size, struct context *context)
+/* Queue a patch for one of the instructions that hold the sequence, or say why none is possible. */
+static enum kd_reason rewrite_sequence(const u8 *sequence, u32 size, struct context *context)
 {
 	enum kd_reason reason = KD_NO_TACTIC;
 	struct kd_layout layout;
@@ -192,12 +190,12 @@ enum kd_reason kd_rewrite_obstacle(const u8 *sequence, u32 size)
 	struct context context = context_of(sequence);
 
 	context.dry_run = true;
-	return mend(sequence, size, &context);
+	return rewrite_sequence(sequence, size, &context);
 }
 
 /*
- * `program` is for a BPF program that kallsyms cannot describe yet. Anyone can load one, so the
- * work for it is bounded, and it does not get to wait for free slots again and again.
+ * `program` is set for a BPF program that kallsyms cannot describe yet. Any user can load one, so
+ * the work for it is bounded, and its waits for free slots are rate-limited.
  */
 static void rewrite_range(const u8 *code, const u8 *end, struct context *program)
 {
@@ -218,11 +216,11 @@ static void rewrite_range(const u8 *code, const u8 *end, struct context *program
 			continue;
 		if (!program)
 			context = context_of(code);
-		mend(code, size, program ?: &context);
+		rewrite_sequence(code, size, program ?: &context);
 	}
 }
 
-/* Take text_mutex and the monitor's rights, unless protection is off or they cannot be had. */
+/* Take text_mutex and the monitor's rights. False if keys are off or the rights cannot be had. */
 static bool begin(u32 *previous)
 {
 	mutex_lock(&text_mutex);
@@ -236,7 +234,7 @@ static void end(u32 previous)
 	mutex_unlock(&text_mutex);
 }
 
-/* Call a function with all that it needs to patch any code. Needs kd_lock, or is the mender. */
+/* Call a function with the locks and rights to patch code. Needs kd_lock, or the patch thread. */
 void kd_rewrite_with(void (*function)(void))
 {
 	u32 previous;
@@ -277,7 +275,7 @@ void kd_rewrite_all(void)
 	kd_rewrite_with(rewrite_everywhere);
 }
 
-/* For a module or a BPF program that is the caller's, and that has not run yet. */
+/* Rewrite a module or a BPF program that the caller owns, and that has not run yet. */
 void kd_rewrite_new_code(const u8 *start, ulong size, bool may_fault)
 {
 	struct context program = { KD_GENERATED, start, start + BPF_PROLOGUE_SIZE, may_fault,
@@ -292,7 +290,7 @@ void kd_rewrite_new_code(const u8 *start, ulong size, bool may_fault)
 	end(previous);
 }
 
-/* This code is about to be freed. */
+/* Forget the patches of code that is about to be freed. */
 void kd_rewrite_forget(ulong start, ulong size)
 {
 	u32 previous;
@@ -302,7 +300,7 @@ void kd_rewrite_forget(ulong start, ulong size)
 	end(previous);
 }
 
-/* The kernel has just written it, and holds the CPU hotplug lock. */
+/* Rewrite a static call that the kernel has just patched. It holds the CPU hotplug lock. */
 void kd_rewrite_static_call(const u8 *site)
 {
 	u32 previous;

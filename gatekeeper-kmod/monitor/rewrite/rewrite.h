@@ -17,7 +17,7 @@ enum kd_area kd_area_of(const u8 *address);
 bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end);
 bool kd_get_sequence(struct kd_sequence *sequence);
 
-/* rewrite.c. This one needs text_mutex, and readable code. */
+/* rewrite.c. kd_rewrite_obstacle() needs text_mutex, and readable code. */
 enum kd_reason kd_rewrite_obstacle(const u8 *sequence, u32 size);
 
 /* These take the locks and the rights that they need. */

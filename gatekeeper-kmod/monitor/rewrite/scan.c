@@ -4,7 +4,7 @@
 #include "state/loaded.h"
 #include "rewrite/rewrite.h"
 
-/* The module must stay, if there is one. */
+/* Whose code is at this address? If it is a module's, the module must stay loaded. */
 enum kd_area kd_area_of(const u8 *code)
 {
 	ulong address = (ulong)code;
@@ -25,8 +25,8 @@ enum kd_area kd_area_of(const u8 *code)
 	((code) + sizeof(bytes) - 1 <= (end) && !memcmp(code, bytes, sizeof(bytes) - 1))
 
 /*
- * Is it one of our own, which the check that follows it shows? The verifier has made sure that
- * in an isolated module only guards and gates look like that.
+ * Is the sequence one of ours, as shown by the check that follows it? The verifier has made sure
+ * that in an isolated module only guards and gates look like that.
  */
 bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end)
 {
@@ -39,7 +39,7 @@ bool kd_is_guarded(const u8 *sequence, u32 size, const u8 *end)
 	if (BEGINS(next, end, "\x81\xf9\xe1\x06\0\0") ||
 	    BEGINS(next, end, "\x48\x8d\x89\x1f\xf9\xff\xff\x67\xe3"))
 		return true;
-	/* The register is read back. A move's ModRM byte is not part of its sequence. */
+	/* The guard reads the register back. A move's ModRM byte is not part of its sequence. */
 	next = sequence + 3;
 	next += BEGINS(next, end, "\x41");
 	return area == KD_MONITOR && next + 2 <= end && next[0] == 0x0f &&
@@ -56,7 +56,7 @@ static const u8 *first_unguarded(ulong start, u32 *size)
 	return NULL;
 }
 
-/* The first one from `sequence->address` on. Needs kd_lock. */
+/* The first unguarded sequence from `sequence->address` on. Needs kd_lock. */
 bool kd_get_sequence(struct kd_sequence *sequence)
 {
 	const u8 *code;

@@ -18,7 +18,7 @@ struct idt_gate {
 };
 
 struct rendezvous {
-	/* One CPU runs the first; if that works, each runs the second, which may be NULL. */
+	/* One CPU runs `patch`; if that succeeds, every CPU runs `then`, which may be NULL. */
 	int (*patch)(void *data);
 	void (*then)(void);
 	void *data;
@@ -50,7 +50,7 @@ static int patch_stopped(void *data)
 	kofferdam_load_idt(&parked);
 	leader = atomic_add(meeting->arrived, 1) == meeting->cpus;
 	if (leader) {
-		/* This runs in another task than the one that asked for it. */
+		/* This is a stopper thread, which lacks the rights of the task that asked. */
 		u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
 		meeting->error = meeting->patch(meeting->data);
@@ -97,7 +97,7 @@ static int stop_and_patch(int (*patch)(void *), void *data, void (*then)(void))
 	return stop_machine_cpuslocked(patch_stopped, &meeting, __cpu_online_mask) ?: meeting.error;
 }
 
-/* Run `patch` with the monitor's rights. Needs the CPU hotplug lock and text_mutex. */
+/* Run `patch` with the monitor's rights and CPUs stopped. Needs the hotplug lock and text_mutex. */
 int kd_patch_stopped(int (*patch)(void *), void *data)
 {
 	return stop_and_patch(patch, data, NULL);
@@ -121,7 +121,7 @@ static int write_pending(void *data)
 	return 0;
 }
 
-/* This fails with EAGAIN only for a patch of more than one instruction. */
+/* Write the pending patches. Fails with EAGAIN only for a patch of more than one instruction. */
 int kd_sites_write_pending(void)
 {
 	struct kd_search search = { .is_at = is_inside_patch };
@@ -162,7 +162,7 @@ static void unlock_kernel_text(void)
 	kd_unlock_kprobes();
 }
 
-/* These two are all or nothing. No page has a key when they run, and gates are not armed. */
+/* This and kd_sites_restore() are all or nothing. They run with no page keyed and no gate armed. */
 int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
 		   char *refusal)
 {
@@ -170,10 +170,10 @@ int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end,
 	u32 waited = 0;
 	int error = -EBUSY;
 
-	/* The wrappers must never see a word of 0. */
+	/* The wrappers must never see a current domain of 0. */
 	kd_cpu_set_words(KD_RIGHTS_CORE);
 	lock_kernel_text();
-	/* Such a task needs only a turn on a CPU, and these locks are held meanwhile. */
+	/* A task in the way needs only a turn on a CPU, and the locks are held meanwhile. */
 	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
 		milliseconds = LONGEST_WAIT_MILLISECONDS;
 	if (kd_planned_prepare(sites, sites_end))

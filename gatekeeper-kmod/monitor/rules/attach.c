@@ -21,12 +21,12 @@ union find_symbol_arg {
 	MEMBER(find_symbol_arg, sym, const s32 *);
 };
 
-/* What each call was. The loader has rewritten indirect ones to suit the CPU. */
+/* Each call's original bytes. The loader has rewritten indirect calls to suit the CPU. */
 static struct saved {
 	bool chosen;
 	u8 old[LONGEST_CALL];
 } saved[KD_CALLS + 1];
-/* Where each import is. */
+/* The address of each import. */
 static ulong imports[KD_EXITS + 1];
 
 struct attaching {
@@ -100,7 +100,7 @@ static ulong look_up(u32 name)
 	return row ? (ulong)row + *row : 0;
 }
 
-/* A task may linger in these gates from an earlier attach, but then nothing has moved. */
+/* Point the gates at the imports. If a task lingers from an earlier attach, no import has moved. */
 static void bind_imports(const struct kd_sgt_module *row)
 {
 	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
@@ -128,8 +128,8 @@ static bool choose_calls(const struct kd_sgt_module *row, const struct kd_loaded
 	memset(&saved[row->calls.first], 0, row->calls.count * sizeof(*saved));
 	kd_for_each_row(call, kd_sgt.calls, row->calls) {
 		bool is_direct = !kd_sgt.exits[call->exit].is_indirect;
-		ulong place = kd_address_of(loaded, call->place);
-		const u8 *site = (u8 *)place;
+		ulong address = kd_address_of(loaded, call->place);
+		const u8 *site = (u8 *)address;
 		u32 size = size_of(call);
 		bool differs;
 
@@ -144,7 +144,7 @@ static bool choose_calls(const struct kd_sgt_module *row, const struct kd_loaded
 			return false;
 		}
 		if (call->optional &&
-		    (differs || has_call_within(row, loaded, place, place + size)))
+		    (differs || has_call_within(row, loaded, address, address + size)))
 			continue;
 		memcpy(saved[call - kd_sgt.calls].old, site, size);
 		saved[call - kd_sgt.calls].chosen = true;
@@ -188,7 +188,7 @@ static int write_if_clear(void *data)
 	return attaching->search.count ? -EAGAIN : write_calls(attaching);
 }
 
-/* Tasks that sleep are unwound before the stop, and only those that have run since in it. */
+/* Patch a module that has run. Unwind tasks first, to keep the stop_machine() short. */
 static int write_running(struct attaching *attaching)
 {
 	int error;
@@ -231,7 +231,7 @@ static int attempt(struct attaching *attaching, bool has_run, char *refusal)
 	return error;
 }
 
-/* All or nothing. A module that has run may have a task in the way, which is waited for. */
+/* Attach a module, all or nothing. If it has run, wait for any task inside a call to be patched. */
 int kd_attach(const struct kd_sgt_module *row, const union module *module, bool has_run,
 	      u32 milliseconds, char *refusal)
 {
@@ -261,7 +261,7 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 			 row->name);
 	else
 		error = attempt(&attaching, has_run, refusal);
-	/* No lock but kd_lock is held meanwhile, since that task may need one to get out. */
+	/* Hold only kd_lock while waiting: the task in the way may need another to get out. */
 	while (error == -EAGAIN && waited < milliseconds && !msleep_interruptible(pause)) {
 		waited += pause;
 		pause = pause < LONGEST_PAUSE ? 2 * pause : pause;
@@ -280,7 +280,7 @@ u32 kd_ungated_calls(const struct kd_sgt_module *row)
 {
 	u32 count = row->ungated_calls;
 
-	/* In a module these are alternatives that the loader has not chosen. */
+	/* In a module, unchosen calls are alternatives that the loader did not pick: skip them. */
 	kd_for_each_row(call, kd_sgt.calls, row->calls)
 		count += row->is_built_in && !saved[call - kd_sgt.calls].chosen;
 	return count;
@@ -322,7 +322,7 @@ static int restore_calls(void *unused __unused)
 	return 0;
 }
 
-/* Keys are off, and so every mend has been taken back. */
+/* Restore the calls of all attached modules. Keys are off, so run-time rewrites are undone. */
 int kd_detach_all(void)
 {
 	struct kd_status status = {};

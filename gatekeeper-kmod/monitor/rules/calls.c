@@ -7,7 +7,7 @@
 #include "report/observe.h"
 #include "judge/strict/edge.h"
 
-static u32 sort_core_call(ulong offset)
+static u32 classify_core_call(ulong offset)
 {
 	const u32 *bucket = &kd_function_buckets[offset >> KD_BUCKET_SHIFT];
 
@@ -17,27 +17,27 @@ static u32 sort_core_call(ulong offset)
 	return KD_VERDICT_REFUSED;
 }
 
-static u32 sort(ulong target, u32 rights)
+static u32 classify(ulong target, u32 rights)
 {
 	const struct kd_sgt_module *module;
 
 	if (in_kernel_text(target))
-		return sort_core_call(target - (ulong)_stext);
+		return classify_core_call(target - (ulong)_stext);
 	module = kd_module_at(target);
 	if (module && kd_rights_of(module) == rights)
 		return KD_VERDICT_HELPER;
 	if (module)
 		return kd_is_entry(module, target) ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
-	/* A module outside, or a BPF program, counts as the core. */
+	/* A module in no compartment, or a BPF program, counts as the core. */
 	if (in_module_area(target) && !kd_in_monitor(target))
 		return KD_VERDICT_BORROW;
 	return KD_VERDICT_REFUSED;
 }
 
-/* Sort an indirect call by its target. */
+/* Classify an indirect call by its target, as a KD_VERDICT_*. */
 u32 kd_sort_call(ulong target)
 {
-	return sort(target, kd_this_cpu->word);
+	return classify(target, kd_this_cpu->word);
 }
 
 static bool may_call_through_pointer(const struct kd_rules *rules, const struct kd_sgt_module *from,
@@ -50,8 +50,8 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 
 	if (into == from->compartment)
 		return true;
-	/* Code that has its compartment's rights goes on to kd_sort_call(), which reports this. */
-	if (sort(target, rights) == KD_VERDICT_REFUSED)
+	/* With its compartment's rights, the code goes on to kd_sort_call(), which refuses it. */
+	if (classify(target, rights) == KD_VERDICT_REFUSED)
 		return (u32)kd_this_cpu->word == rights;
 	if (rules->counts)
 		kd_observe_pointer_call(from, into);
@@ -59,7 +59,7 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 	       kd_policy_lets_call(rules->policy, from->compartment, target);
 }
 
-/* wrapper.S has saved these, below the gate's own two words. */
+/* The stack as kofferdam_ask in wrapper.S leaves it: saved registers, then the gate's two words. */
 struct asked {
 	ulong arguments[KD_REGISTER_ARGUMENTS];
 	long result;
@@ -71,7 +71,7 @@ struct asked {
 static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module *module,
 		       const struct kd_sgt_gate *gate, ulong target, struct asked *asked)
 {
-	/* The callee is to get the core's rights, and the caller may have skipped a question. */
+	/* The callee will get the core's rights, and the caller may have skipped earlier checks. */
 	bool is_vetted =
 		kd_strict_is_on() && kd_has_strict_level(module) && gate->kind == KD_GATE_SWITCH;
 	u32 number = gate->exit, rights = kd_rights_of(module);
@@ -84,7 +84,7 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	if (exit->is_indirect) {
 		const struct kd_sgt_module *callee = kd_module_at(target);
 
-		if ((!is_vetted || sort(target, rights) == KD_VERDICT_BORROW) &&
+		if ((!is_vetted || classify(target, rights) == KD_VERDICT_BORROW) &&
 		    may_call_through_pointer(rules, module, callee, target))
 			return false;
 		violation = (struct kd_violation){
@@ -117,7 +117,7 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 	return !rules->audit;
 }
 
-/* A watched gate asks. */
+/* Must this call be refused? Called from a gate whose byte in kofferdam_watched is set. */
 bool kd_call_is_refused(ulong gate_address, ulong target, struct asked *asked)
 {
 	ulong flags = irq_save();

@@ -38,7 +38,7 @@ static void copy_slots(struct kd_call *call, u32 count)
 			      count < KD_MAX_SLOTS ? count : KD_MAX_SLOTS);
 }
 
-/* Fill the slots of a wide call. A check may have replaced one of those in the frame. */
+/* Copy a variadic call's stack arguments, including one that a check has replaced in the frame. */
 void kd_call_widen(ulong *slots, const struct kd_call *call)
 {
 	kd_copy_slots(slots, call->stack, KD_VARIADIC_SLOTS);
@@ -46,7 +46,7 @@ void kd_call_widen(ulong *slots, const struct kd_call *call)
 		slots[call->replaced - call->slots] = *call->replaced;
 }
 
-/* Make `value` the number that the test is about; or, on failure, the address that was bad. */
+/* Follow the test's pointers from `value` to its number. On failure, `value` is the bad address. */
 static bool read_number(const struct kd_test *test, u64 *value)
 {
 	u32 unused_bits = 64 - (test->bits ?: 8 * test->size);
@@ -102,11 +102,13 @@ static void report(const struct hooked *at, const struct kd_test *test, enum kd_
 	});
 }
 
-/* Is the call refused? Its result is then in place. */
+/* Does the test refuse the call? If so, the call's substitute result has been set. */
 static bool fails(const struct hooked *at, const struct kd_test *test, u64 value, bool readable)
 {
-	/* Reporting must be able to use the kernel. A module's rules hold, as for a console's
-	 * driver. */
+	/*
+	 * While reporting, skip rules on vmlinux, which the report needs. Rules on a module, such
+	 * as a console's driver, still hold.
+	 */
 	if (kd_is_reporting() && !*at->hook->function->module)
 		return false;
 	kd_count_evaluation(at->rules, test);
@@ -148,7 +150,7 @@ static u32 check_arguments(const struct hooked *at)
 	return wrap ? KD_CALL_WRAP : KD_CALL_PASS;
 }
 
-/* A compartment's calls of its own functions go on in quarantine, so that they can finish. */
+/* Does a quarantine refuse this entry? Calls within the compartment go on, so they can finish. */
 static bool is_shut_out(const struct hooked *at)
 {
 	const struct kd_sgt_module *module = at->hook->module, *caller;
@@ -183,7 +185,7 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	}
 	if (hook->function) {
 		copy_slots(at->call, hook->function->slots);
-		/* A policy has this count for a function whose true one only its caller knows. */
+		/* In a policy, KD_MAX_SLOTS means that only the caller knows the count. */
 		at->call->is_wide |= hook->function->slots == KD_MAX_SLOTS;
 		verdict = check_arguments(at);
 	}
@@ -233,7 +235,7 @@ void kd_call_end(struct kd_call *call)
 	call->at_probe = NULL;
 	if (call->replaced)
 		*call->replaced = call->original;
-	/* As from a gate, what the compartment could have written never gives the monitor's. */
+	/* As in a gate: the compartment could forge the saved rights, so never the monitor's. */
 	if (call->rights)
 		kd_switch_rights(call->rights & KD_WRITE_DISABLE(KD_KEY_MONITOR) ? call->rights
 										 : KD_RIGHTS_CORE);

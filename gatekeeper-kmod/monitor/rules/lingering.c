@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * Find the tasks that are in a module without a gate, or still in one. All of this needs kd_lock.
- */
+/* Find tasks that entered a module without a gate, or are still in a gate. Needs kd_lock. */
 #include "state/loaded.h"
 #include "unwind/labels.h"
 #include "rules/rules.h"
@@ -13,10 +11,10 @@ int wake_up_state(union task_struct *task, u32 state);
 u32 stack_trace_save_tsk(union task_struct *task, ulong *entries, u32 size, u32 skip);
 
 static ulong trace[KD_DEEPEST_TRACE] __core_writes;
-/* The first that the last exact search found in a gate. */
+/* The first task that the last exact search found in a gate. */
 static char lingerer[KD_NAME_SIZE] __core_writes;
 
-/* Frames of the module count, unless they have left it with its rights or lie inside an entry. */
+/* The module's frames count, unless they called out through a gate or lie inside an entry gate. */
 static bool came_without_gate(union task_struct *task, const struct kd_search *search)
 {
 	bool inside = false, has_rights = false;
@@ -59,13 +57,13 @@ static bool wake_if_in_gate(union task_struct *task, const struct kd_search *sea
 	return false;
 }
 
-/* An idle thread would stay in its gate. Any wait may end early, and the next has no gate. */
+/* Wake idle kernel threads that sleep in a gate. Any wait may end early; the next has no gate. */
 void kd_wake_lingering(void)
 {
 	kd_search_slowly(&(struct kd_search){}, wake_if_in_gate);
 }
 
-/* Tasks that have yet to return through the gatekeeper's code. Nothing may lead there any more. */
+/* Find tasks that have yet to return through the gatekeeper. It must be unreachable already. */
 void kd_find_lingering(struct kd_search *search)
 {
 	*search = (struct kd_search){ .is_at = is_in_gate };
@@ -83,7 +81,7 @@ static bool seems_to_linger(union task_struct *task, const struct kd_search *sea
 	return !strcmp(name, lingerer);
 }
 
-/* The same with no stop. A task that is running counts if kd_find_lingering() last named it. */
+/* Like kd_find_lingering(), without stopping CPUs. A running task counts if that last named it. */
 void kd_peek_lingering(struct kd_search *search)
 {
 	*search = (struct kd_search){ .is_at = is_in_gate };

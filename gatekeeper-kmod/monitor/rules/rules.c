@@ -22,9 +22,9 @@ static struct kd_rules tables[2];
 
 struct update {
 	struct kd_rules *rules;
-	/* A module to take in though it is not yet live, and one to leave out. */
+	/* A module to include though it is not yet live, and one to leave out. */
 	const union module *coming, *going;
-	/* What cannot be hooked, in `coming` if there is one, fails the update. */
+	/* A function that cannot be hooked fails the update; with `coming`, only one of its own. */
 	bool strict;
 	char *refusal;
 	int error;
@@ -34,7 +34,7 @@ static ulong bucket_for(const struct kd_rules *rules, ulong key)
 {
 	ulong bucket = hash_address(key, KD_HOOK_BITS);
 
-	/* At least half of them are free. */
+	/* At least half of the buckets are free, so the search ends. */
 	while (rules->buckets[bucket] && rules->hooks[rules->buckets[bucket] - 1].key != key)
 		bucket = (bucket + 1) % KD_HOOK_BUCKETS;
 	return bucket;
@@ -84,8 +84,8 @@ static bool has_rules_now(const union module *module)
 }
 
 /*
- * Only a module of whose going we are sure to hear, which then waits for kd_lock: one that is
- * live, or one that is starting or stopping and that we have been following.
+ * Find a module by name, but only one whose unloading will notify us and so wait for kd_lock: one
+ * that is live, or one that is starting or stopping and that we have been following.
  */
 static const union module *find_owner(const struct update *update, const char *name)
 {
@@ -159,7 +159,7 @@ static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module 
 {
 	if (!rules || rules->counts)
 		return rules;
-	/* Without keys a gate does not sort its target unless it is watched. */
+	/* Without keys, a gate checks its target only if it is watched. */
 	if (exit->is_indirect)
 		return !rules->keys || rules->policy->compartments[row->compartment].is_restricted;
 	return kd_policy_denial(rules->policy, exit - kd_sgt.exits);
@@ -181,10 +181,10 @@ static void publish(const struct kd_rules *rules)
 	kd_opened_review(rules);
 	previous = kd_open(KD_RIGHTS_MONITOR);
 	watch(kd_rules, rules);
-	/* No CPU may still be acting on a byte that it read before. */
+	/* No CPU may still be acting on an old value of kofferdam_watched. */
 	kick_all_cpus_sync();
 	store_release(kd_rules, rules);
-	/* Readers have interrupts off, so once each CPU has taken one, none has the old rules. */
+	/* Readers have interrupts off, so after this IPI no CPU has the old rules. */
 	kick_all_cpus_sync();
 	if (rules && rules->evaluations && !counts_on)
 		memset(rules->evaluations, 0, KD_MAX_TESTS * sizeof(*rules->evaluations));
@@ -194,7 +194,7 @@ static void publish(const struct kd_rules *rules)
 	kofferdam_close(previous);
 }
 
-static void work_out(struct update *update, struct kd_policy *policy, struct kd_mode_flags mode)
+static void build_rules(struct update *update, struct kd_policy *policy, struct kd_mode_flags mode)
 {
 	struct kd_rules *rules = update->rules = &tables[kd_rules == tables];
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
@@ -218,7 +218,7 @@ static int update_rules(struct update *update, struct kd_policy *policy, struct 
 {
 	u32 previous = kofferdam_open_code();
 
-	work_out(update, policy, mode);
+	build_rules(update, policy, mode);
 	if (!update->error)
 		update->error = kd_trace_more(kd_rules, update->rules, update->refusal);
 	/* A module that is going must lose its hooks, whatever else fails. */
@@ -229,7 +229,7 @@ static int update_rules(struct update *update, struct kd_policy *policy, struct 
 	return update->strict ? update->error : 0;
 }
 
-/* If `strict`, all or nothing. Otherwise status shows what is missed. */
+/* Put a policy in force: all or nothing if `strict`; otherwise status shows the missed rules. */
 int kd_rules_set(struct kd_policy *policy, struct kd_mode_flags mode, bool strict, char *refusal)
 {
 	return update_rules(&(struct update){ .strict = strict, .refusal = refusal }, policy, mode);
@@ -240,7 +240,7 @@ static int follow(struct update *update)
 	return update_rules(update, kd_rules->policy, kd_mode_flags_of(kd_rules));
 }
 
-/* A module has come, or has finished starting. */
+/* Update the rules for a module that has been loaded, or has finished its init. */
 int kd_rules_add(const union module *module, bool strict, char *refusal)
 {
 	return follow(&(struct update){ .coming = module, .strict = strict, .refusal = refusal });

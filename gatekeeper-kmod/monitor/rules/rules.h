@@ -5,7 +5,7 @@
 #include "kernel/tasks.h"
 #include "state/in_force.h"
 
-/* rules.c. All but the first and the last need kd_lock. */
+/* rules.c. All but kd_hook_at() and kd_get_summary() need kd_lock. */
 const struct kd_hook *kd_hook_at(const struct kd_rules *rules, ulong key);
 int kd_rules_set(struct kd_policy *policy, struct kd_mode_flags mode, bool strict, char *refusal);
 int kd_rules_add(const union module *module, bool strict, char *refusal);

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Get hooked functions to go to wrapper.S first. A site that is ours alone calls it. At a shared
- * one, our callback asks for it as ftrace asks for a direct call. That leaves the instruction
- * pointer to livepatches and other agents, and the wrapper goes on to wherever they have sent it.
- * ftrace and kprobes allocate, and so may run any module's shrinker: none of this has the monitor's
- * rights.
+ * Make hooked functions go to wrapper.S first. An ftrace site with no other user calls the wrapper.
+ * At a shared site, our callback requests it in the way of an ftrace direct call. That leaves the
+ * instruction pointer to livepatches and the like, and the wrapper goes on to wherever they point
+ * it. ftrace and kprobes allocate, and so may run any module's shrinker: none of this has the
+ * monitor's rights.
  */
 #include "kernel/kprobes.h"
 #include "text/patches.h"
@@ -16,8 +16,7 @@
 #define FTRACE_OPS_FL_SAVE_REGS (1 << 2)
 /* kernel.ftrace_enabled cannot be cleared while such an ops is registered. */
 #define FTRACE_OPS_FL_PERMANENT (1 << 16)
-/* A direct call's address says if it is to be jumped to: by being odd, or by lacking its top bit.
- */
+/* A direct call's address is marked if it is to be jumped to: it is odd, or lacks its top bit. */
 #if KD_ODD_MEANS_JUMP
 #define UNMARKED(address) ((address) & ~1UL)
 #else
@@ -36,15 +35,15 @@ int register_kprobe(union kprobe *probe);
 void unregister_kprobe(union kprobe *probe);
 
 static union ftrace_ops ops __core_writes;
-/* Room for the old rules' and the new ones'. A free one has no address. */
+/* Room for the kprobes of both the old and the new rules. A free one has no address. */
 static union kprobe probes[2 * KD_MAX_PROBED] __core_writes;
-/* The filter; `ops` is registered if it has any. Room for the old rules' and the new ones'. */
+/* The ftrace filter, with room for old and new rules. `ops` is registered if it is not empty. */
 static ulong sites[KD_ENTRIES + 2 * KD_MAX_FUNCTIONS] __core_writes;
 static u32 traced __core_writes;
 static bool filter_is_stale __core_writes;
 static const union task_struct *prober __core_writes;
 
-/* Any context. It is the last callback, so a BPF trampoline has already been asked for. */
+/* Any context. This is ftrace's last callback, so any BPF trampoline is in orig_ax already. */
 static void on_shared_site(ulong site, ulong parent __unused, union ftrace_ops *own __unused,
 			   struct pt_regs *regs)
 {
@@ -83,7 +82,7 @@ static bool lets_past(ulong *frame, ulong key)
 	return true;
 }
 
-/* In a breakpoint's handler, which leaves room below the stack for a call to be made up. */
+/* Runs in the breakpoint handler, which leaves room below the stack to emulate a call. */
 static int on_probe(union kprobe *probe, struct pt_regs *regs)
 {
 	ulong *top = (ulong *)regs->sp;
@@ -99,7 +98,7 @@ static int on_probe(union kprobe *probe, struct pt_regs *regs)
 	return true;
 }
 
-/* With one of these a probe stays a breakpoint; an optimised one could not divert the function. */
+/* A post_handler keeps a probe a breakpoint; an optimised one could not divert the function. */
 static void after_probe(union kprobe *probe __unused, struct pt_regs *regs __unused,
 			ulong flags __unused)
 {
@@ -124,7 +123,7 @@ static bool is_ftraces(ulong callee, ulong site __unused)
 	       is_ftrace_trampoline(callee);
 }
 
-/* Some kernels choose the second form on AMD's CPUs. */
+/* Is this a 5-byte nop? Some kernels choose the second form on AMD's CPUs. */
 static bool is_nop(const void *site)
 {
 	return !memcmp(site, "\x0f\x1f\x44\0\0", BRANCH_SIZE) ||
@@ -148,14 +147,14 @@ bool kd_can_hook(ulong key, bool probed)
 {
 	ulong site = key - BRANCH_SIZE;
 
-	/* A probe on a patch would keep it from being taken back. */
+	/* A kprobe on one of our patches would keep the patch from being undone. */
 	if (probed)
 		return !kd_patches_within((u8 *)key, (u8 *)key + BRANCH_SIZE, 0, 0) &&
 		       !kd_attached_within(key, key + BRANCH_SIZE);
 	return ftrace_location(site) == site && !kd_site_is_overwritten(site);
 }
 
-/* These two go by the code as it is now. */
+/* This and kd_is_hooked() read the live code, not our records. */
 bool kd_site_leads_to(ulong key, const void *trampoline)
 {
 	ulong callee;
@@ -233,7 +232,7 @@ static bool is_traced(ulong site)
 	return false;
 }
 
-/* Where ftrace takes one site at a time, a failure takes back those that it has taken. */
+/* Add sites to the filter, all or nothing, even where ftrace takes one site at a time. */
 static int add_to_filter(ulong *added, u32 count)
 {
 #if HAS__ftrace_set_filter_ips
@@ -251,7 +250,7 @@ static int add_to_filter(ulong *added, u32 count)
 #endif
 }
 
-/* Leave only the first `count` sites in it; the others of those traced follow them. */
+/* Cut the filter down to the first `count` of `sites`. Those to remove follow them in the array. */
 static int cut_filter(u32 count)
 {
 #if HAS__ftrace_set_filter_ips
@@ -371,7 +370,7 @@ void kd_trace_only(const struct kd_rules *rules)
 	traced = count;
 }
 
-/* With no rules in force: sites that may still lead to the gatekeeper. */
+/* With no rules in force: how many ftrace sites may still lead to the gatekeeper. */
 u32 kd_stuck_sites(void)
 {
 	return traced;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What runs at the start of a hooked function, and what exit gates call. The function
- * goes on by a return, since there is no endbr64 after an ftrace site.
+ * The code that runs at the start of a hooked function, and the helpers that exit gates call. The
+ * function is resumed by a return, since there is no endbr64 after an ftrace site.
  */
 #include "asm.h"
 #include "unwind/call.h"
@@ -36,7 +36,7 @@
 
 	.text
 
-/* On the stack are the place where the function goes on, and its return address. */
+/* On entry, the stack holds the address at which the function resumes, then its return address. */
 	.globl	kd_from_site, kd_from_ftrace, kd_wrapper_end, kd_wrapped_return, kd_entered_return
 	.globl	kd_wide_return
 
@@ -50,7 +50,7 @@ function kd_from_site
 	jmp	1f
 end kd_from_site
 
-/* After all of ftrace's callbacks. %r10 has the low halves of the key and of a direct call. */
+/* Runs after ftrace's callbacks. %r10 packs the low halves of the hook's key and a direct call. */
 function kd_from_ftrace
 	unwind_hint 16
 	sub	$KD_CALL_NEXT, %rsp
@@ -104,7 +104,7 @@ end kd_go_on
 	.set	.Lwide, 8 * KD_VARIADIC_SLOTS + 8
 	.set	.Lwide_callee, .Lwide + 8
 
-/* A variadic function finds them below the frame, so that other calls need no room for so many. */
+/* A variadic function's stack arguments go below the frame, so other calls need no such room. */
 function call_wide
 	sub	$8 * KD_VARIADIC_SLOTS, %rsp
 	mov	%rsp, %rdi
@@ -138,8 +138,8 @@ end kofferdam_allocate
 kd_wrapper_end:
 
 /*
- * A gate has pushed its target, if it is an indirect one. Sets ZF and keeps every register if the
- * call may be made; otherwise %rax has what the module gets instead.
+ * Ask whether a watched gate may make its call. An indirect gate has pushed its target. If it may,
+ * sets ZF and keeps every register; otherwise %rax has the result that the module gets instead.
  */
 global_function kofferdam_ask
 	.irp	register, r11, r10, rax, r9, r8, rcx, rdx, rsi, rdi
@@ -157,8 +157,8 @@ global_function kofferdam_ask
 end kofferdam_ask
 
 /*
- * A gate's stack arguments may reach into the next page. It has made room for them, and has pushed
- * %rax and their count; %rax points to the first. Keeps every other register.
+ * Copy a gate's stack arguments, which may reach into the next page. The gate has made room, and
+ * has pushed %rax and their count; %rax points to the first. Keeps every other register.
  */
 global_function kofferdam_copy
 	.irp	register, r11, r10, r9, r8, rcx, rdx, rsi, rdi

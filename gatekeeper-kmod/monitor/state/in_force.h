@@ -4,9 +4,9 @@
 
 #include "tables/policy.h"
 
-/* A function at whose start the monitor has a say. Any of the three pointers may be NULL. */
+/* A function whose start the monitor has hooked. Any of the three pointers may be NULL. */
 struct kd_hook {
-	/* Just past its ftrace site, or where its kprobe is. */
+	/* The address just past the function's ftrace site, or that of its kprobe. */
 	ulong key;
 	const struct kd_function *function;
 	const struct kd_sgt_entry *entry;
@@ -19,7 +19,7 @@ struct kd_mode_flags {
 	bool audit, keys, counts;
 };
 
-/* All that is in force, so that one store changes it. It never changes once it is published. */
+/* All rules in force, so that one pointer store replaces them. Immutable once published. */
 struct kd_rules {
 	struct kd_policy *policy;
 	bool audit, keys, counts;
@@ -27,13 +27,12 @@ struct kd_rules {
 	ulong *evaluations;
 	/* Entries that could not be hooked. */
 	u32 lost_hooks;
-	/* For each of the policy's functions: its module if that is loaded, and its key if hooked.
-	 */
+	/* For each function of the policy: its module if loaded, and its hook's key if hooked. */
 	const union module *owners[KD_MAX_FUNCTIONS];
 	ulong keys_of[KD_MAX_FUNCTIONS];
 	u32 hook_count;
 	struct kd_hook hooks[KD_ENTRIES + KD_MAX_FUNCTIONS];
-	/* Numbers of hooks from 1, hashed by their keys. */
+	/* Indices into `hooks` plus 1, hashed by key. 0 is a free bucket. */
 	u32 buckets[KD_HOOK_BUCKETS];
 };
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Where the isolated modules are. It is written under kd_lock, and read with no lock from any
+ * The addresses of the isolated modules. Written under kd_lock, and read with no lock from any
  * context: a span's size is set last and cleared first. The loader waits for an RCU grace period
  * before it frees a module, which covers the fault handler's use of a descriptor.
  */
@@ -13,10 +13,10 @@ ulong kd_granted[KD_NAMED_GRANTS + 1];
 
 /* Modules lie no lower than this, however large the image is. */
 #define MODULES_START 0xffffffffa0000000UL
-/* A few rows are searched faster than this is set up. */
+/* With few modules, a linear search costs less than setting up the index. */
 #define HAS_INDEX (KD_MODULES > 16)
 
-/* For each page of the modules' area, the last row that had code there. */
+/* For each page of the module area, the SGT row of the last module that had code there. */
 static u16 rows_by_page[HAS_INDEX ? (MODULES_END - MODULES_START) / PAGE_SIZE : 1];
 
 static void add_to_index(const struct kd_sgt_module *row, const struct kd_span *span)
@@ -67,7 +67,7 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	kofferdam_close(previous);
 }
 
-/* `form` stays, for a reader that has just found the module. */
+/* Mark a module absent. `form` stays valid, for a reader that has just found the module. */
 void kd_loaded_clear(const struct kd_sgt_module *row)
 {
 	struct kd_loaded *loaded = kd_loaded(row);
@@ -84,7 +84,7 @@ void kd_loaded_clear(const struct kd_sgt_module *row)
 	kofferdam_close(previous);
 }
 
-/* The last module whose gates begin at or before an address, or the first. They lie in order. */
+/* The last module whose gates begin at or before an address, else the first. Gates are sorted. */
 static const struct kd_sgt_module *gates_before(ulong address)
 {
 	const struct kd_sgt_module *row = kd_sgt.modules;

@@ -7,7 +7,7 @@
 
 #include "kernel.h"
 
-/* It orders changes of state against each other and against module loads. */
+/* Serialises changes of state against each other and against module loads. */
 extern union mutex kd_lock;
 /* The kernel is patched for keys. */
 extern bool kd_keyed;
@@ -15,5 +15,5 @@ extern bool kd_keyed;
 extern bool kd_locked;
 /* A task may have a frame in the gatekeeper's wrapper or gates. */
 extern bool kd_gates_were_used;
-/* Whether a bad value in a register can only mean that a guard was bypassed. */
+/* Enforce mode is on, so a bad value in a register can only mean that a guard was bypassed. */
 extern bool kd_enforcing;

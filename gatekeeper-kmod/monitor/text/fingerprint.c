@@ -46,7 +46,7 @@ bool kd_has_build_id(const union module *module, const struct kd_build_id *wante
 	return found;
 }
 
-/* The first function that differs, other than by a kprobe or a mend; or NULL. */
+/* The first function that differs, other than by a kprobe or one of our patches; or NULL. */
 static const u8 *compare(const union module *module, bool init, const u8 *steps)
 {
 	struct kd_span text = init ? kd_init_text_of(module) : kd_text_of(module);
@@ -83,15 +83,18 @@ static const u8 *compare(const union module *module, bool init, const u8 *steps)
 	}
 }
 
-/* Needs readable code, and kprobes locked. Its init code counts only if it has yet to run. */
+/*
+ * Does a module's code differ from its fingerprint? Pass `with_init` only if the init code has yet
+ * to run. Needs readable code, and kprobes locked.
+ */
 bool kd_code_differs(const union module *module, const struct kd_sgt_form *form, bool with_init,
 		     char *refusal)
 {
-	const u8 *place = compare(module, false, (u8 *)kd_sgt.pool + form->fingerprint);
+	const u8 *changed = compare(module, false, (u8 *)kd_sgt.pool + form->fingerprint);
 
-	if (!place && with_init)
-		place = compare(module, true, (u8 *)kd_sgt.pool + form->init_fingerprint);
-	if (place)
-		snprintf(refusal, KD_REFUSAL_SIZE, "the code of %ps is not as planned", place);
-	return place;
+	if (!changed && with_init)
+		changed = compare(module, true, (u8 *)kd_sgt.pool + form->init_fingerprint);
+	if (changed)
+		snprintf(refusal, KD_REFUSAL_SIZE, "the code of %ps is not as planned", changed);
+	return changed;
 }

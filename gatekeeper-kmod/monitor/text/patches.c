@@ -6,7 +6,7 @@
 
 #define MARGIN (KD_LONGEST_SEQUENCE - 1)
 
-/* More than all drivers of a distribution have together. */
+/* Room for more `rep ins` instructions than all drivers of a distribution have together. */
 #define PORT_INPUTS 512
 
 /* A row is free if it has no site. A patch that is not planned has a slot, or is of an `ins`. */
@@ -19,7 +19,7 @@ static struct kd_patch *patches_end = patches;
 
 void text_poke_sync(void);
 
-/* A patch that changes nothing yet. */
+/* Start a patch whose new bytes are still the old ones. */
 void kd_patch_init(struct kd_patch *patch, u8 *site, u32 size, u32 flags)
 {
 	*patch = (struct kd_patch){ .site = site, .size = size, .flags = flags };
@@ -27,7 +27,7 @@ void kd_patch_init(struct kd_patch *patch, u8 *site, u32 size, u32 flags)
 	memcpy(patch->new, site, size);
 }
 
-/* Point the distance at `field` to a target. Does that leave no sequence in or across the patch? */
+/* Aim the displacement at `field` at a target. False if a sequence then overlaps the patch. */
 bool kd_patch_aim(struct kd_patch *patch, u32 field, const void *target)
 {
 	u8 code[MARGIN + KD_PATCH_SIZE + MARGIN], *stop = code + MARGIN + patch->size;
@@ -46,7 +46,7 @@ bool kd_patch_aim(struct kd_patch *patch, u32 field, const void *target)
 	return true;
 }
 
-/* Reach the target by way of a slot, so that the distance is another. */
+/* Send a branch to its target by way of a slot, so that its displacement changes. */
 bool kd_patch_veneer(struct kd_patch *patch, u32 field, const void *target)
 {
 	struct kd_slot content;
@@ -79,7 +79,7 @@ const u8 *kd_past_thunk(const u8 *target)
 {
 #if KD_CALL_THUNK_SIZE
 	extern const u8 skl_call_thunk_template[];
-	/* `sarq $5, %gs:COUNTER`; the distance to that, before the last byte, varies. */
+	/* The thunk is `sarq $5, %gs:COUNTER`. Its displacement varies, so skip it. */
 	const u32 opcode_size = KD_CALL_THUNK_SIZE - sizeof(s32) - 1;
 	u8 code[KD_CALL_THUNK_SIZE];
 
@@ -102,14 +102,17 @@ static bool is_in_place(const struct kd_patch *patch)
 		       : !memcmp(code, patch->new, patch->size);
 }
 
-/* Mended code can be freed, or written anew as a static call is. Nothing then leads to its slot. */
+/* Was the rewritten code freed, or patched anew as static calls are? Its slot is then unused. */
 static bool is_obsolete(const struct kd_patch *patch)
 {
 	return patch->flags & KD_PATCH_REWRITE && patch->written && !is_in_place(patch) &&
 	       !kd_is_probed(patch->site, patch->size);
 }
 
-/* Needs only readable code. Without text_mutex, the answer may be out of date. */
+/*
+ * Is a patch with flags `having` and not `lacking` in the range? Needs only readable code; without
+ * text_mutex, the answer may be out of date.
+ */
 bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking)
 {
 	kd_for_each_patch(patch)
@@ -155,7 +158,7 @@ static void put(const struct kd_patch *patch, const u8 *bytes)
 		text_poke(patch->site, bytes, patch->size);
 }
 
-/* No CPU may be running the code. */
+/* Write all pending patches. No CPU may be running the code. */
 void kd_patches_write(void)
 {
 	kd_for_each_patch(patch)
@@ -203,7 +206,7 @@ bool kd_patches_write_traps(void)
 	return found;
 }
 
-/* The second half. text_mutex has been free in between, so the code may be gone or probed. */
+/* Turn the traps into the jumps. text_mutex was dropped, so the code may be gone or probed. */
 void kd_patches_replace_traps(void)
 {
 	kd_for_each_patch(patch) {
@@ -227,7 +230,7 @@ void kd_patches_replace_traps(void)
 	}
 }
 
-/* Where a trap at this address is to go on, or NULL. Any context. */
+/* The slot at which a trap at this address is to resume, or NULL. Any context. */
 u8 *kd_patches_slot_of_trap(ulong address)
 {
 	kd_for_each_patch(patch)
@@ -252,7 +255,7 @@ void kd_patches_collect(void)
 	kd_slots_reclaim();
 }
 
-/* Set a field of an instruction that may have been mended. If it changes, no CPU runs that. */
+/* Set a field of an instruction, undoing any rewrite of it. If it changes, no CPU may run it. */
 void kd_patches_set_field(s32 *field, s32 value)
 {
 	kd_for_each_patch(patch) {
@@ -267,7 +270,7 @@ void kd_patches_set_field(s32 *field, s32 value)
 	text_poke(field, &value, sizeof(value));
 }
 
-/* This code will not run again. Other code in its place could pass for one of its patches. */
+/* Forget the rewrites in dead code: later code at the same addresses could pass for them. */
 void kd_patches_forget(const u8 *start, const u8 *end)
 {
 	kd_for_each_patch(patch)
@@ -275,7 +278,7 @@ void kd_patches_forget(const u8 *start, const u8 *end)
 			forget(patch);
 }
 
-/* All CPUs stopped. The slots stay as they are, since tasks may be in them. */
+/* Undo every patch. All CPUs stopped. The slots stay as they are, since tasks may be in them. */
 void kd_patches_restore(void)
 {
 	kd_for_each_patch(patch) {
@@ -300,7 +303,10 @@ void kd_patches_status(struct kd_status *status)
 	}
 }
 
-/* On the last running CPU, with interrupts off, and perhaps after a crash: it takes no lock. */
+/*
+ * Redo or undo patches around kexec and hibernation. Runs on the last CPU with interrupts off,
+ * perhaps after a crash, so it takes no lock.
+ */
 void kd_patches_for_handover(bool on)
 {
 	kd_for_each_patch(patch)

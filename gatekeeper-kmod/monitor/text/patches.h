@@ -9,10 +9,10 @@
 #include "kernel.h"
 #include "x86/recode.h"
 
-/* Besides the plan's KD_WHEN_*: a call of a handler or a hooked function, or made at run time. */
+/* Flags beside the plan's KD_WHEN_*: a call redirected to the monitor; a run-time rewrite. */
 #define KD_PATCH_CALL 0x10
 #define KD_PATCH_REWRITE 0x20
-/* Of the kernel's read-only data. */
+/* The patch is in the kernel's read-only data. */
 #define KD_PATCH_DATA 0x40
 
 struct kd_patch {
@@ -21,7 +21,7 @@ struct kd_patch {
 	u8 *slot;
 	u8 size, flags;
 	bool written;
-	/* So far only its first byte has been written, and with a trap. */
+	/* So far only the first byte has been written, with an int3. */
 	bool is_trap;
 	u8 old[KD_PATCH_SIZE], new[KD_PATCH_SIZE];
 };

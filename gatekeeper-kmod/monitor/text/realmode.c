@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The real-mode trampoline starts CPUs, and is full of privileged instructions that can have no
- * guard. It runs at its physical address, under a root table of its own; but that shares its lower
- * levels with the direct map, which makes it executable for everyone. So it gets its own.
+ * guard. It runs at its physical address, under a root table of its own. That table shares its
+ * lower levels with the direct map, so the code is executable there too. Give it separate lower
+ * levels, and make the direct map's alias non-executable.
  */
 #include "pks/pages.h"
 #include "text/adapt.h"
@@ -17,7 +18,7 @@ union real_mode_header {
 extern const union real_mode_header *real_mode_header;
 u64 slow_virt_to_phys(void *address);
 
-/* From the last level up. */
+/* The trampoline's own page tables, from the last level up. */
 static u64 tables[4][LEVEL_ENTRIES] __attribute__((aligned(PAGE_SIZE)));
 static u64 shared_entry;
 static ulong code_start, code_stop;
@@ -66,7 +67,7 @@ static void hide(void)
 	set_no_execute(PTE_NX, 0);
 }
 
-/* No page has a key when this runs. If it cannot be done, the census lists what is in there. */
+/* No page has a key when this runs. If hiding fails, the scan lists the trampoline's sequences. */
 void kd_realmode_hide(bool on)
 {
 	cpus_read_lock();

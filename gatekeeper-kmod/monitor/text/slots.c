@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Room in the gatekeeper's text for instructions that are moved at run time. Each slot has rows
- * of its own in the gatekeeper's ORC table, which get the state of the instruction's old place.
+ * Slots: room in the gatekeeper's text for instructions that are moved at run time. Each slot has
+ * rows of its own in the gatekeeper's ORC table, which get the state at the original address.
  */
 #include "kernel/modules.h"
 #include "text/patches.h"
@@ -17,7 +17,7 @@ _Static_assert(sizeof(struct orc_entry) == SIZE__orc_entry, "orc_entry");
 _Static_assert(KD_SLOT_SIZE == KD_SLOT_BYTES && KD_SLOT_FRAMES == KD_SLOT_ROWS, "slots");
 
 struct orc_table {
-	s32 *places;
+	s32 *ips;
 	struct orc_entry *entries;
 	u32 count;
 };
@@ -26,7 +26,7 @@ extern u8 kd_slots[KD_SLOTS][KD_SLOT_SIZE];
 extern s32 __start_orc_unwind_ip[], __stop_orc_unwind_ip[];
 extern struct orc_entry __start_orc_unwind[], orc_fp_entry;
 
-/* The place that each slot stands in for, or 0 if it is free. */
+/* The original address of each slot's instruction, or 0 if the slot is free. */
 static struct {
 	ulong site;
 	bool retired;
@@ -38,12 +38,12 @@ static ulong index_of(ulong address)
 	return (address - (ulong)kd_slots) / KD_SLOT_SIZE;
 }
 
-static const u8 *place_of(const struct orc_table *table, u32 row)
+static const u8 *ip_of(const struct orc_table *table, u32 row)
 {
-	return (u8 *)&table->places[row] + table->places[row];
+	return (u8 *)&table->ips[row] + table->ips[row];
 }
 
-/* The row in force at an address, or -1. The code's module must stay. */
+/* The index of the ORC row for an address, or -1. The code's module must stay loaded. */
 static long orc_row(const u8 *address, struct orc_table *table)
 {
 	const union module *module = kd_module_of((ulong)address);
@@ -62,7 +62,7 @@ static long orc_row(const u8 *address, struct orc_table *table)
 	for (long end = table->count; row + 1 < end;) {
 		long middle = (row + end) / 2;
 
-		if (place_of(table, middle) <= address)
+		if (ip_of(table, middle) <= address)
 			row = middle;
 		else
 			end = middle;
@@ -76,8 +76,7 @@ const u8 *kd_orc_boundary(const u8 *address)
 	struct orc_table table;
 	long row = orc_row(address, &table);
 
-	return row >= 0 && table.entries[row].flags & ORC_SP_REGISTER ? place_of(&table, row)
-								      : NULL;
+	return row >= 0 && table.entries[row].flags & ORC_SP_REGISTER ? ip_of(&table, row) : NULL;
 }
 
 /* Generated code has no ORC, and is unwound by its frame pointer. */
@@ -92,7 +91,7 @@ static struct orc_entry state_at(const u8 *address, u32 pushed)
 	return state;
 }
 
-/* The next free slot, or the first. */
+/* The next free slot after `after`, or the first if that is NULL. NULL if there is none. */
 u8 *kd_slot_next(const u8 *after)
 {
 	for (ulong i = after ? index_of((ulong)after) + 1 : 0; i < KD_SLOTS; i++)
@@ -108,22 +107,22 @@ void kd_slot_take(u8 *slot, const struct kd_slot *content, const u8 *site, u32 s
 	struct orc_table own;
 	long first = orc_row(slot + KD_SLOT_SIZE - 1, &own) - (KD_SLOT_FRAMES - 1);
 	struct orc_entry states[KD_SLOT_FRAMES];
-	s32 places[KD_SLOT_FRAMES];
+	s32 ips[KD_SLOT_FRAMES];
 
 	for (u32 i = 0; i < KD_SLOT_FRAMES; i++) {
 		typeof(*content->frames) *frame = &content->frames[i];
 
-		places[i] = slot + frame->offset - (u8 *)&own.places[first + i];
+		ips[i] = slot + frame->offset - (u8 *)&own.ips[first + i];
 		states[i] = called ? at_entry : state_at(site + frame->after * size, frame->extra);
 	}
-	text_poke(&own.places[first], places, sizeof(places));
+	text_poke(&own.ips[first], ips, sizeof(ips));
 	text_poke(&own.entries[first], states, sizeof(states));
 	text_poke(slot, content->code, KD_SLOT_SIZE);
 	WRITE_ONCE(owners[index_of((ulong)slot)].site, (ulong)site);
 	kd_slots_used++;
 }
 
-/* Nothing leads to it any more, but a task may have been preempted in it. */
+/* Mark a slot for kd_slots_reclaim(). Nothing leads to it, but a task may be preempted in it. */
 void kd_slot_retire(const u8 *slot)
 {
 	owners[index_of((ulong)slot)].retired = true;
@@ -145,7 +144,7 @@ void kd_slots_reclaim(void)
 	}
 }
 
-/* Any context. */
+/* For an address in a slot, its instruction's original address; else unchanged. Any context. */
 ulong kd_slot_origin(ulong address)
 {
 	return index_of(address) < KD_SLOTS ? READ_ONCE(owners[index_of(address)].site) : address;

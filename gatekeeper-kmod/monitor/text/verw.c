@@ -3,7 +3,7 @@
  * The kernel clears CPU buffers with a VERW whose operand lies in its text. It does so on its last
  * steps to user mode, where no fault can be handled, and KVM does with the guest's CR2 loaded.
  * Which of those instructions exist is decided at boot or at load, so they are found in the live
- * bytes, and pointed at a copy of the operand. With page-table isolation its page has no key.
+ * bytes, and pointed at a copy of the operand. With page-table isolation the operand has no key.
  */
 #include "pks/cpu.h"
 #include "text/adapt.h"
@@ -57,7 +57,7 @@ void kd_verw_in_entry_text(bool on)
 		retarget(&verw);
 }
 
-/* Needs the CPU hotplug lock, and the module must stay. */
+/* Needs the CPU hotplug lock, and the module must stay loaded. */
 void kd_verw_in_module(const union module *module, bool on)
 {
 	struct retarget verw = { *(u8 **)(module->bytes + KD_MODULE_TEXT_BASE),

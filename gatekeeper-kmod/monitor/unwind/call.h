@@ -34,11 +34,11 @@ struct kd_call {
 	/* This frame itself, while the function has yet to be let past its kprobe. */
 	struct kd_call *at_probe;
 	u8 copy[KD_MAX_COPY];
-	/* The function may take more than `slots`, and gets KD_VARIADIC_SLOTS below the frame. */
+	/* The arguments may not fit in `slots`, so KD_VARIADIC_SLOTS go below the frame. */
 	bool is_wide;
 	/* A BPF trampoline that is to run first, or 0. */
 	ulong direct;
-	/* Where the function goes on: past its ftrace site, or in a livepatch. */
+	/* Where the function resumes: past its ftrace site, or in a livepatch. */
 	ulong next;
 	ulong return_address;
 	ulong stack[];

@@ -8,9 +8,9 @@
 #include "kernel.h"
 
 extern char kd_from_site[], kd_from_ftrace[], kd_wrapper_end[];
-/* Where a wrapped function returns to, and where one that was entered does. */
+/* The return addresses of a function called under KD_CALL_WRAP, and under KD_CALL_ENTER. */
 extern char kd_wrapped_return[], kd_entered_return[];
-/* Where a wide call returns to first. Its slots and one of those two addresses lie above. */
+/* Where a variadic call returns first. Its arguments, then one of those addresses, lie above. */
 extern char kd_wide_return[];
 /* Where a strict module's checked store returns to, and where a function in a view begins. */
 extern char kd_store_return[], kd_view_from_site[];

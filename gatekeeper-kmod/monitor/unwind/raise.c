@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Find the borrow gate above a fault without the kernel's unwinder, which takes thousands of
- * instructions. This knows only plain frames of vmlinux and of the monitor, and remembers each. It
+ * instructions. This knows only plain frames of vmlinux and of the monitor, and caches each. It
  * gives up at anything else, and walk.c then decides. Interrupts off, possibly inside an NMI.
  */
 #include "pks/domain.h"
@@ -10,7 +10,7 @@
 #include "unwind/labels.h"
 #include "unwind/walk.h"
 
-#define MEMORY_BITS 8
+#define CACHE_BITS 8
 #define MOST_FRAMES 32
 #define ORC_REGISTER_BITS 4
 #define ORC_BP_MASK (((1 << ORC_REGISTER_BITS) - 1) << ORC_REGISTER_BITS)
@@ -33,18 +33,18 @@ union step {
 		u32 address;
 		/* The caller's stack pointer is this far above %rsp, or if negative above %rbp. */
 		short depth;
-		/* From there to its %rbp, or 0 if that is still in the register. */
+		/* The saved %rbp's offset from that pointer, or 0 if %rbp is unchanged. */
 		short saved;
 	};
 	u64 word;
 };
 
-static union step remembered[1 << MEMORY_BITS] __core_writes;
+static union step step_cache[1 << CACHE_BITS] __core_writes;
 
 extern const s32 __start_orc_unwind_ip[], __stop_orc_unwind_ip[];
 extern const struct orc __start_orc_unwind[];
 
-/* The last row at or before an address. Both kinds of table are sorted, and never change. */
+/* The last ORC row at or before an address. Both tables are sorted, and never change. */
 static const struct orc *search(const s32 *rows, ulong count, const struct orc *states,
 				ulong address)
 {
@@ -56,7 +56,7 @@ static const struct orc *search(const s32 *rows, ulong count, const struct orc *
 	return count && (ulong)row + *row <= address ? &states[row - rows] : NULL;
 }
 
-/* NULL for a frame that walk.c would not simply pass. */
+/* The ORC row for an address; NULL for a frame that walk.c treats specially. */
 static const struct orc *state_at(ulong address)
 {
 	const union module_orc *own = (void *)&__this_module;
@@ -74,7 +74,7 @@ static const struct orc *state_at(ulong address)
 		      address);
 }
 
-static union step work_out(ulong address)
+static union step step_from_orc(ulong address)
 {
 	const struct orc *state = state_at(address);
 	union step step = { .address = address };
@@ -90,7 +90,7 @@ static union step work_out(ulong address)
 	return step.depth && step.saved <= 0 ? step : (union step){};
 }
 
-/* `readable` is how far the stack is known to be mapped. A ruined one can lead off its end. */
+/* Is the stack mapped up to `end`? `readable` caches how far it is. A corrupt one may overrun. */
 static bool reaches(ulong *readable, ulong end)
 {
 	for (; *readable < end; *readable += PAGE_SIZE)
@@ -105,7 +105,7 @@ const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights
 	ulong address = regs->ip, sp = regs->sp, bp = regs->bp, readable = PAGE_ALIGN(sp);
 
 	for (u32 frame = 0; frame < MOST_FRAMES && (long)address == (s32)address; frame++) {
-		union step *slot = &remembered[hash_address(address, MEMORY_BITS)];
+		union step *slot = &step_cache[hash_address(address, CACHE_BITS)];
 		union step step = { .word = READ_ONCE(slot->word) };
 		ulong above;
 
@@ -119,7 +119,7 @@ const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights
 						       kd_rights_of(module) == rights
 					       ? gate
 					       : NULL;
-			if (!(step = work_out(address)).depth)
+			if (!(step = step_from_orc(address)).depth)
 				return NULL;
 			WRITE_ONCE(slot->word, step.word);
 		}
@@ -130,7 +130,7 @@ const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights
 		if (step.saved && above + step.saved >= sp)
 			bp = *(ulong *)(above + step.saved);
 		sp = above;
-		/* Inside the call, whose frame may differ from that of the next instruction. */
+		/* Step back into the call, whose frame may differ from the next instruction's. */
 		address = ((ulong *)above)[-1] - 1;
 	}
 	return NULL;

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Questions about who called the code that faulted. They run inside the fault handler. No walk
- * passes an interrupt's entry: what was interrupted has no say in what the handler may do. Nor do a
- * compartment's callers lend it their privileges, though its code be part of vmlinux.
+ * passes an interrupt's entry: what was interrupted has no say in what the handler may do. Nor does
+ * a compartment inherit its callers' privileges, even if its code is part of vmlinux.
  */
 #include "pks/strict/level.h"
 #include "state/in_force.h"
@@ -29,7 +29,7 @@ struct walk {
 	const struct kd_writer *writers;
 };
 
-/* Moved code counts as the place that it was moved from. */
+/* Moved code counts as being at its original address. */
 static bool consume(void *cookie, ulong address)
 {
 	struct walk *walk = cookie;
@@ -84,7 +84,7 @@ enum kd_exit kd_last_exit(struct pt_regs *regs, struct kd_domain domain)
 	return walk_to_exit(regs, domain).exit;
 }
 
-/* By which gate, if by any. */
+/* The gate by which a compartment last left its code, or NULL. */
 const struct kd_sgt_gate *kd_last_gate(struct pt_regs *regs, struct kd_domain domain)
 {
 	return walk_to_exit(regs, domain).gate;
@@ -99,7 +99,7 @@ static bool find_start(struct walk *walk, ulong address)
 	return !walk->found;
 }
 
-/* Does the trace break off in a module outside, which may have no unwind data? */
+/* Does the stack trace end early in a module that is not isolated, and may have no ORC? */
 bool kd_trace_breaks_off(struct pt_regs *regs)
 {
 	struct walk walk = { .step = find_start };
@@ -120,10 +120,10 @@ static bool find_privilege(struct walk *walk, ulong address)
 				walk->found |= (caller->privilege & walk->wanted) != 0;
 		return !walk->found && !in_entry_text(address);
 	}
-	/* A livepatch stands in for the kernel's code, be that a reader or a module's function. */
+	/* A livepatch counts as the code it replaces: a reader of code, or a module's function. */
 	module = __module_address(address);
 	walk->found = module && is_livepatch(module);
-	/* Any other module's reading is its own. */
+	/* A read by any other module gets no privilege from that module's callers. */
 	if (walk->wanted != KD_MAY_INTERPOSER)
 		return module == &__this_module;
 	walk->found |= is_ftrace_trampoline(address) || is_bpf_text_address(address);
@@ -149,13 +149,13 @@ static bool find_writer(struct walk *walk, ulong address)
 		return false;
 	if (in_kernel_text(address))
 		return !walk->found && !in_entry_text(address);
-	/* Tracers and our own hooks come between. A livepatch may have replaced the writer. */
+	/* Skip tracers and our own hooks. A livepatch may have replaced the writer. */
 	module = __module_address(address);
 	walk->found = module && kd_is_others_livepatch(module);
 	return !walk->found && (!module || module == &__this_module);
 }
 
-/* Is one of these the instruction's function, or a caller with no module in between? */
+/* Is one of `writers` the faulting function, or a caller of it with no module in between? */
 bool kd_is_written_by(struct pt_regs *regs, const struct kd_writer *writers, u32 count)
 {
 	struct walk walk = { .step = find_writer, .wanted = count, .writers = writers };
@@ -176,7 +176,7 @@ static bool find_housekeeper(struct walk *walk, ulong address)
 	return !walk->found && !walk->wanted++;
 }
 
-/* Is this the slab allocator, RCU or the monitor, keeping its books inside an object? */
+/* Is this the slab allocator, RCU or the monitor, accessing its metadata inside an object? */
 bool kd_is_housekeeping(struct pt_regs *regs)
 {
 	struct walk walk = { .step = find_housekeeper };
@@ -250,7 +250,7 @@ static bool find_module(struct walk *walk, ulong address)
 	return !walk->address && !in_entry_text(address);
 }
 
-/* The innermost place in any module or BPF program, or 0. */
+/* The innermost address on the stack in any module or BPF program, or 0. */
 ulong kd_module_caller(struct pt_regs *regs)
 {
 	struct walk walk = { .step = find_module };
@@ -259,7 +259,7 @@ ulong kd_module_caller(struct pt_regs *regs)
 	return walk.address;
 }
 
-/* The innermost place in an isolated module, or 0. */
+/* The innermost address on the stack in an isolated module, or 0. */
 ulong kd_isolated_caller(struct pt_regs *regs)
 {
 	struct walk walk = { .step = find_isolated };

@@ -7,16 +7,16 @@
 
 /* walk.c */
 enum kd_exit {
-	/* It has not left, or left through a helper gate, or the unwinder cannot tell. */
+	/* The compartment has not left, or left by a helper gate, or the unwinder cannot tell. */
 	KD_UNPRIVILEGED,
 	KD_BORROWED,
 	/*
-	 * With no gate. The verifier has shown that it makes no such call itself, so this is one
-	 * that the kernel patched in: ftrace, and with it any livepatch, a paravirt operation, or
-	 * an attached module's static call.
+	 * The compartment left with no gate. The verifier has shown that it makes no such call
+	 * itself, so the kernel patched this one in: ftrace, and with it any livepatch, a paravirt
+	 * operation, or an attached module's static call.
 	 */
 	KD_DIVERTED,
-	/* That too, and the fault is in the very function that it was sent to, as in set_pte(). */
+	/* Like KD_DIVERTED, and the fault is in the direct callee, as in set_pte(). */
 	KD_DIVERTED_LEAF,
 };
 enum kd_exit kd_last_exit(struct pt_regs *regs, struct kd_domain domain);

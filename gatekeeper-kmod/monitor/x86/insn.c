@@ -4,7 +4,7 @@
 
 #define OP_JCC 0x80
 
-/* Needs readable code, which may end with its page. */
+/* Needs readable code. The page after the instruction's may be unmapped. */
 bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
 {
 	u8 copy[MAX_INSN_SIZE], size = sizeof(copy), at;
@@ -28,7 +28,7 @@ bool kd_decode_layout(const u8 *code, struct kd_layout *layout)
 	return true;
 }
 
-/* The offset of a branch's 32-bit distance, or 0. */
+/* The offset in a branch of its 32-bit displacement; 0 for any other instruction. */
 u32 kd_distance_field(const u8 *code, const struct kd_layout *layout)
 {
 	const u8 *opcode = code + layout->opcode;

@@ -46,7 +46,7 @@ static inline u32 opcode_of(const union insn *insn)
 	return *(u32 *)(insn->bytes + OFFSET__insn__opcode__value);
 }
 
-/* The middle field of its ModRM byte. */
+/* The reg field of the ModRM byte: the "/digit" of Intel's manual. */
 static inline u32 digit_of(const union insn *insn)
 {
 	return *(u8 *)(insn->bytes + OFFSET__insn__modrm__value) >> 3 & 7;

@@ -2,7 +2,7 @@
 /* Decode the operands of an instruction, and say in which ways it can be encoded anew. */
 #include "x86/operand.h"
 
-/* With more, a wider encoding could pass the limit of 15 bytes. */
+/* With more prefixes, a wider encoding could pass the limit of 15 bytes. */
 #define MAX_PREFIXES 4
 
 /*
@@ -18,8 +18,8 @@ static const struct range {
 	{ 0x063, 0x063, 0xff, GENERAL }, /* movslq */
 	{ 0x068, 0x069, 0xff, GENERAL }, /* push, imul */
 	{ 0x06b, 0x06b, 0xff, GENERAL }, /* imul */
-	{ 0x080, 0x081, 0xff, OTHER },	 /* the same, with an immediate */
-	{ 0x083, 0x083, 0xff, OTHER },	 /* the same */
+	{ 0x080, 0x081, 0xff, OTHER },	 /* add to cmp, with an immediate */
+	{ 0x083, 0x083, 0xff, OTHER },	 /* add to cmp, with a byte immediate */
 	{ 0x084, 0x08b, 0xff, GENERAL }, /* test, xchg, mov */
 	{ 0x08d, 0x08d, 0xff, GENERAL }, /* lea */
 	{ 0x08f, 0x08f, 0x01, FIXED },	 /* pop */

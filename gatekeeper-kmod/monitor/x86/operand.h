@@ -56,7 +56,7 @@ struct op {
 	/* The registers of the r/m operand, a bit each. */
 	unsigned int uses;
 	_Bool is_memory, is_relative, is_push;
-	/* If it is relative to rip, the address that it leads to. */
+	/* For a rip-relative operand, this is the absolute address. */
 	long displacement;
 };
 

@@ -11,7 +11,7 @@
 #define VARIATIONS 12
 #define MAX_NOPS 3
 
-/* In the order of trial. The last is the two before it together. */
+/* Tactics, in the order in which they are tried. */
 enum tactic {
 	MOVE,
 	WIDEN,
@@ -61,13 +61,13 @@ static void put_32(struct writer *out, long value)
 	put_bytes(out, (const u8 *)&value, 4);
 }
 
-/* `rest` bytes of the instruction follow the field. */
+/* Write a rip-relative displacement. `rest` bytes of the instruction follow it. */
 static void put_distance(struct writer *out, unsigned long target, unsigned int rest)
 {
 	put_32(out, target - (out->to + out->size + 4 + rest));
 }
 
-/* From here on, the stack is at the writer's depth. */
+/* Record for ORC that from this offset on, the stack is `out->depth` bytes deeper. */
 static noinline void mark_frame(struct writer *out, _Bool after)
 {
 	for (unsigned int i = out->frames++; i < KD_SLOT_FRAMES; i++) {
@@ -84,7 +84,7 @@ static void put_push(struct writer *out, unsigned int reg)
 	mark_frame(out, 0);
 }
 
-/* The original r/m operand, less `less`, and with 32 bits for any displacement. */
+/* Write the original r/m operand, minus `less`, with 32 bits for any displacement. */
 static void put_operand(struct writer *out, const struct op *op, unsigned int reg, long less,
 			unsigned int rest)
 {
@@ -99,7 +99,7 @@ static void put_operand(struct writer *out, const struct op *op, unsigned int re
 		put_32(out, op->displacement - less + (op->uses & 1 << RSP ? out->depth : 0));
 }
 
-/* The bytes that follow the r/m operand. */
+/* How many bytes of the instruction follow the r/m operand. */
 static unsigned int rest_of(const struct op *op)
 {
 	return op->at.size - (op->at.modrm + 1 + has_sib(op) + op->at.displacement_size);
@@ -121,7 +121,7 @@ static void put_moved(struct writer *out, const struct op *op, _Bool widen)
 	put_rest(out, op);
 }
 
-/* The original prefixes, before another REX and opcode. */
+/* Write the original prefixes, then a new REX and opcode. */
 static void put_opcode(struct writer *out, const struct op *op, u8 rex, unsigned int opcode)
 {
 	put_bytes(out, op->bytes, op->prefixes);
@@ -146,7 +146,7 @@ static void put_constant(struct writer *out, unsigned int reg, long value, long 
 	put_32(out, part);
 }
 
-/* ORC never names these three. */
+/* Pick rsi, rbx or rcx as a scratch register: ORC never names these three. */
 static unsigned int pick_scratch(struct writer *out, unsigned int taken)
 {
 	out->failed |= taken & 1 << RSI && taken & 1 << RBX && taken & 1 << RCX;
@@ -164,12 +164,12 @@ static void put_split(struct writer *out, const struct op *op, enum tactic tacti
 	if (by_value)
 		value = pick_scratch(out, (by_address ? 1U << address : op->uses) |
 						  (op->kind == GENERAL) << reg);
-	/* A push's first word is the place for its result. */
+	/* For a push, the first word pushed is where its result will go. */
 	if (op->is_push || tactic == SPLIT_BOTH)
 		put_push(out, address);
 	put_push(out, value);
 	if (by_address) {
-		/* Towards zero, so that the remainder fits. */
+		/* Move the displacement towards zero, so that the remainder fits. */
 		if ((long)(op->displacement - (op->is_relative ? out->to : 0)) < 0)
 			part = -part;
 		PUT(out, REX | REX_W | (rex & (REX_X | REX_B)), LEA);
@@ -218,7 +218,7 @@ static void put_split(struct writer *out, const struct op *op, enum tactic tacti
 	out->depth = 0;
 }
 
-/* Leading nops change every distance. */
+/* Start the slot afresh. Leading nops change every displacement in it. */
 static void begin(struct writer *out, unsigned int nops)
 {
 	out->size = out->frames = out->depth = out->failed = 0;

@@ -9,8 +9,7 @@
 #define KD_SLOT_SIZE 64
 #define KD_SLOT_FRAMES 4
 
-/* Offsets in an instruction. `opcode` is past the legacy prefixes and REX; others are 0 if absent.
- */
+/* Offsets in an instruction; 0 if a part is absent. `opcode` is past legacy prefixes and REX. */
 struct kd_layout {
 	unsigned char size, opcode, modrm;
 	unsigned char displacement, displacement_size, immediate, immediate_size;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The sequences of lifter/sensitive.py, without the neighbours. */
+/* Find the sensitive sequences of lifter/sequences/sensitive.py, except its is_neighbour kinds. */
 #include "x86/recode.h"
 
 #define WORD 8

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Run a store that is given as data. The CPU works out its results and its flags. */
+/* Emulate a store that is given as data. The CPU works out its results and its flags. */
 #include "x86/stores.h"
 
 #define CARRY 0x001UL
@@ -23,7 +23,7 @@
 	(store->form & KD_FORM_LOCKED ? SIZED("lock " instruction, __VA_ARGS__) \
 				      : SIZED(instruction, __VA_ARGS__))
 
-/* Returns the flags after it. */
+/* Run the store, and return the flags that it leaves. */
 static ulong run(struct kd_store *store)
 {
 	ulong size = kd_store_size(store), flags = 0;

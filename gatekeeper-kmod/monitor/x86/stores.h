@@ -1,15 +1,15 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Carry out a store in place of the code that asked for it. Any context. */
+/* Emulate a store on behalf of the code that would have made it. Any context. */
 #pragma once
 
 #include "kernel.h"
 
-/* `form` is a KD_STORE_* with its KD_FORM_*. The last three are what the instruction changes. */
+/* `form` is a KD_STORE_* with its KD_FORM_*. The store updates `value`, `ax` and `flags`. */
 struct kd_store {
 	ulong address, form, value, ax, flags;
 };
 
-/* One that has faulted. */
+/* A store decoded from an instruction that has faulted. */
 struct kd_faulted {
 	struct kd_store store;
 	/* The register that gets the old value, if any. */
@@ -25,6 +25,6 @@ static inline ulong kd_store_size(const struct kd_store *store)
 /* stores.c */
 void kd_store_run(struct kd_store *store);
 
-/* stores_decode.c. The first needs readable code. */
+/* stores_decode.c. kd_store_decode() needs readable code. */
 bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted);
 void kd_store_retire(struct pt_regs *regs, const struct kd_faulted *faulted);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Read the plain and the atomic stores that compilers make, so that one can be carried out with no
+ * Decode the plain and the atomic stores that compilers make, so that one can be emulated with no
  * second exception. The kernel's decoder takes five times the instructions. Any context.
  */
 #include "x86/stores.h"
@@ -21,7 +21,7 @@
 
 enum operand {
 	REGISTER,
-	/* It gets what the memory held. */
+	/* A register that receives the memory's old value. */
 	EXCHANGED,
 	/* A register that counts bits from the address. */
 	BIT_NUMBER,
@@ -100,7 +100,7 @@ static long take_number(const u8 **code, u32 size)
 			   : 0;
 }
 
-/* One that is relative to the next instruction lacks that one's address. */
+/* Decode a memory operand's address. If it is rip-relative, the caller must add rip. */
 static ulong take_address(const u8 **code, struct pt_regs *regs, u32 rex, u32 modrm)
 {
 	u32 mode = modrm >> 6, base = modrm & 7;
@@ -118,7 +118,7 @@ static ulong take_address(const u8 **code, struct pt_regs *regs, u32 rex, u32 mo
 	       take_number(code, mode * mode);
 }
 
-/* False for any other instruction. It has faulted on memory, so it is valid and has an operand. */
+/* Decode a faulting store; false for other kinds. It has faulted on memory, so it is valid. */
 bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 {
 	const u8 *code = (void *)regs->ip;
@@ -131,14 +131,14 @@ bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 	rex = *code >> 4 == 4 ? *code++ : 0;
 	if ((opcode = *code++) == ESCAPE)
 		opcode = ESCAPE << 8 | *code++;
-	/* Others may have no more bytes, and be the last of their page. */
+	/* Other opcodes may have no ModRM byte, and the next page may be unmapped. */
 	if (shape_of(opcode, 0).operation == NONE && opcode != 0x0fba)
 		return false;
 	modrm = *code++;
 	shape = shape_of(opcode, modrm >> 3 & 7);
 	number = (modrm >> 3 & 7) | (rex & REX_R ? 8 : 0);
 	order = shape.is_byte ? 0 : rex & REX_W ? 3 : order;
-	/* Those from %ah to %bh, and the stack pointer. */
+	/* Refuse register destinations, and %ah to %bh or %rsp as the source. */
 	if (shape.operation == NONE || modrm >> 6 == 3 ||
 	    (shape.operand < IMMEDIATE && (number == 4 || (!order && !rex && number > 4))))
 		return false;
@@ -166,7 +166,7 @@ bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 	return true;
 }
 
-/* It has been carried out. */
+/* Update the registers as the emulated store would have, and step past it. */
 void kd_store_retire(struct pt_regs *regs, const struct kd_faulted *faulted)
 {
 	regs->ax = faulted->store.ax;

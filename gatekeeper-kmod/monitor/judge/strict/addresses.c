@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What of the core's lies at an address? This runs inside the fault handler, and takes no lock. */
+/* Classify the core's memory at an address. Runs inside the fault handler, and takes no lock. */
 #include "pks/cpu.h"
 #include "state/loaded.h"
 #include "judge/strict/edge.h"
 
 #define MAPPING_FLAGS 3
 #define SKB_CACHES "skbuff_"
-/* Below this, the count of mappings is a type: a page table, a free page and so on. */
+/* Below this, _mapcount holds a page type: a page table, a free page and so on. */
 #define LEAST_MAPCOUNT (-128)
 
 union unwind_state {
@@ -33,7 +33,7 @@ static ulong peek(const void *address)
 	return word;
 }
 
-/* The word that would name the cache, if this were in a slab. The address may be any. */
+/* The slab_cache field of an address's page, which may be no slab. Safe for any address. */
 static ulong slab_word(ulong address)
 {
 	const union page *page = page_at(address);
@@ -54,17 +54,17 @@ static const union kmem_cache *cache_of(ulong address)
 	return slab_word(cache) == (ulong)kmem_cache ? (void *)cache : NULL;
 }
 
-static void set_object(struct kd_place *place, const char *name, ulong size, ulong offset)
+static void set_object(struct kd_location *where, const char *name, ulong size, ulong offset)
 {
-	place->memory = offset < size ? KD_MEMORY_OBJECT : KD_MEMORY_NONE;
-	place->name = name;
-	place->size = size;
-	place->offset = offset;
-	if (size - offset < place->room)
-		place->room = size - offset;
+	where->memory = offset < size ? KD_MEMORY_OBJECT : KD_MEMORY_NONE;
+	where->name = name;
+	where->size = size;
+	where->offset = offset;
+	if (size - offset < where->room)
+		where->room = size - offset;
 }
 
-/* Is it among these bytes of any CPU's area? */
+/* Does the address lie in [start, start + size) of any CPU's per-CPU area? */
 bool kd_is_per_cpu(ulong address, ulong start, ulong size)
 {
 	kd_for_each_possible_cpu(cpu)
@@ -73,7 +73,7 @@ bool kd_is_per_cpu(ulong address, ulong start, ulong size)
 	return false;
 }
 
-/* The per-CPU allocator keeps its chunk in one word of each page; kernels differ in which. */
+/* The per-CPU allocator points to its chunk from a word of struct page; kernels differ in which. */
 static bool is_in_chunk(const union page *page, ulong address)
 {
 	kd_for_each(word, &page->flags + 1, (const ulong *)&page->_mapcount) {
@@ -89,8 +89,8 @@ static bool is_in_chunk(const union page *page, ulong address)
 }
 
 /*
- * Is this in the frame of one of the entry's callers, and not its return address? Frames of gates
- * and of interrupts do not count, nor does what lies beyond an interrupt.
+ * Is the address in the frame of one of the entry's callers, and not its return address? Frames of
+ * gates and of interrupts do not count, nor does what lies beyond an interrupt.
  */
 static bool is_callers_local(ulong address, const struct kd_activation *activation,
 			     const union stack_info *stack, ulong *room)
@@ -124,8 +124,8 @@ static bool is_on_callers_stack(ulong address, const struct kd_activation *activ
 	       address - stack->begin < stack->end - stack->begin;
 }
 
-/* Is this on the stack that the entry was called on, but in no caller's variable? */
-bool kd_is_way_back(ulong address, const struct kd_activation *activation)
+/* Is the address on the stack that the entry was called on, but in no caller's variable? */
+bool kd_is_frame_linkage(ulong address, const struct kd_activation *activation)
 {
 	union stack_info stack;
 	ulong room;
@@ -134,45 +134,45 @@ bool kd_is_way_back(ulong address, const struct kd_activation *activation)
 	       !is_callers_local(address, activation, &stack, &room);
 }
 
-static void place_in_image(struct kd_place *place, ulong address)
+static void locate_in_image(struct kd_location *where, ulong address)
 {
-	/* Code that takes a task or a namespace cannot tell the first from the others. */
+	/* init_task and init_net count as heap objects: code cannot tell them from the others. */
 	if (within(address, init_task, init_task + SIZE__task_struct)) {
-		set_object(place, "task_struct", SIZE__task_struct, address - (ulong)init_task);
+		set_object(where, "task_struct", SIZE__task_struct, address - (ulong)init_task);
 	} else if (within(address, init_net, init_net + SIZE__net)) {
-		set_object(place, "net_namespace", SIZE__net, address - (ulong)init_net);
+		set_object(where, "net_namespace", SIZE__net, address - (ulong)init_net);
 	} else if (!in_module_area(address)) {
-		place->memory = KD_MEMORY_VARIABLE;
-		place->offset = address - (ulong)_stext;
+		where->memory = KD_MEMORY_VARIABLE;
+		where->offset = address - (ulong)_stext;
 	} else if (__module_address(address) != &__this_module) {
-		place->memory = KD_MEMORY_MODULES;
+		where->memory = KD_MEMORY_MODULES;
 	}
 }
 
-static void place_in_page(struct kd_place *place, ulong address, const union page *page)
+static void locate_in_page(struct kd_location *where, ulong address, const union page *page)
 {
 	const union page *head = head_page(page);
 	ulong mapping = READ_ONCE(head->mapping);
 
-	if ((place->cache = cache_of(address))) {
-		set_object(place, place->cache->name, place->cache->object_size,
-			   (address - page_address(head)) % place->cache->size);
+	if ((where->cache = cache_of(address))) {
+		set_object(where, where->cache->name, where->cache->object_size,
+			   (address - page_address(head)) % where->cache->size);
 		return;
 	}
 	kd_for_each_possible_cpu(cpu)
-		if ((place->offset = address - __per_cpu_offset[cpu]) < (ulong)__per_cpu_end) {
-			place->memory = KD_MEMORY_PER_CPU_VARIABLE;
+		if ((where->offset = address - __per_cpu_offset[cpu]) < (ulong)__per_cpu_end) {
+			where->memory = KD_MEMORY_PER_CPU_VARIABLE;
 			return;
 		}
-	place->offset = 0;
+	where->offset = 0;
 	if (kd_is_per_cpu(address, 0, pcpu_unit_size) || is_in_chunk(page, address))
-		place->memory = KD_MEMORY_PER_CPU;
+		where->memory = KD_MEMORY_PER_CPU;
 	else if (!in_direct_map(address))
-		place->memory = KD_MEMORY_VMALLOC;
+		where->memory = KD_MEMORY_VMALLOC;
 	else if (mapping && !(mapping & MAPPING_FLAGS) && head->_mapcount >= LEAST_MAPCOUNT)
-		place->memory = KD_MEMORY_PAGE_CACHE;
+		where->memory = KD_MEMORY_PAGE_CACHE;
 	else if (head->_mapcount >= LEAST_MAPCOUNT)
-		place->memory = KD_MEMORY_PAGES;
+		where->memory = KD_MEMORY_PAGES;
 }
 
 static const union page *page_behind(ulong address)
@@ -188,33 +188,33 @@ static const union page *page_behind(ulong address)
 	return frame < max_pfn && peek(&vmemmap_base[frame].flags) ? &vmemmap_base[frame] : NULL;
 }
 
-/* The address has just faulted, with the general heap's key or the core's. */
-void kd_place_of(struct kd_place *place, ulong address, const struct kd_activation *activation)
+/* Classify an address that has just faulted with the general heap's key or the core's. */
+void kd_locate(struct kd_location *where, ulong address, const struct kd_activation *activation)
 {
 	const union page *page;
 	union stack_info stack;
 
-	*place = (struct kd_place){ .memory = KD_MEMORY_NONE,
-				    .room = -address % PAGE_SIZE ?: PAGE_SIZE };
+	*where = (struct kd_location){ .memory = KD_MEMORY_NONE,
+				       .room = -address % PAGE_SIZE ?: PAGE_SIZE };
 	if (is_on_callers_stack(address, activation, &stack)) {
 		ulong room;
 
 		if (is_callers_local(address, activation, &stack, &room)) {
-			place->memory = KD_MEMORY_STACK;
-			place->room = room < place->room ? room : place->room;
+			where->memory = KD_MEMORY_STACK;
+			where->room = room < where->room ? room : where->room;
 		}
 	} else if (address >= START_KERNEL_MAP) {
 		if (address < MODULES_END)
-			place_in_image(place, address);
+			locate_in_image(where, address);
 	} else if (within(address, vmemmap_base, vmemmap_base + max_pfn)) {
-		set_object(place, "page", SIZE__page, (address - (ulong)vmemmap_base) % SIZE__page);
+		set_object(where, "page", SIZE__page, (address - (ulong)vmemmap_base) % SIZE__page);
 	} else if ((kd_key_at(address) == KD_KEY_HEAP || kd_is_cred_page(address)) &&
 		   (page = page_behind(address))) {
-		place_in_page(place, address, page);
+		locate_in_page(where, address, page);
 	}
 }
 
-/* How much of this packet's linear data lies from the address on; 0 if the pointer is to none. */
+/* Bytes of an sk_buff's linear data from `address` on; 0 if `pointer` is to no such sk_buff. */
 static ulong packet_room(ulong pointer, ulong address)
 {
 	const union kmem_cache *cache;
@@ -230,20 +230,23 @@ static ulong packet_room(ulong pointer, ulong address)
 										  : 0;
 }
 
-/* Packets lie in kmalloc's caches and in plain pages. `top` is that of the compartment's stack. */
-bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_regs *regs,
-			ulong top)
+/*
+ * Reclassify an object or a page as packet data, if a register or the compartment's stack, which
+ * ends at `top`, points to an sk_buff that holds the address.
+ */
+bool kd_locate_in_packet(struct kd_location *where, ulong address, const struct pt_regs *regs,
+			 ulong top)
 {
 	ulong room = 0;
 
-	if (place->memory != KD_MEMORY_OBJECT && place->memory != KD_MEMORY_PAGES)
+	if (where->memory != KD_MEMORY_OBJECT && where->memory != KD_MEMORY_PAGES)
 		return false;
 	for (const ulong *word = &regs->r15; !room && word <= &regs->di; word++)
 		room = packet_room(*word, address);
 	for (ulong at = regs->sp & -8; !room && top - at - 1 < KD_THREAD_SIZE; at += sizeof(at))
 		room = packet_room(peek((void *)at), address);
 	if (room)
-		*place = (struct kd_place){ .memory = KD_MEMORY_PACKET,
-					    .room = room < place->room ? room : place->room };
+		*where = (struct kd_location){ .memory = KD_MEMORY_PACKET,
+					       .room = room < where->room ? room : where->room };
 	return room;
 }

@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Count, in audit mode, what the strict level would stop, for `kofferdam learn`. There is far more
- * of that than the ring of events holds. Nothing is decided by these counts.
+ * Count, in audit mode, the accesses that the strict level would stop, for `kofferdam learn`. There
+ * are far more than the ring of events holds. Nothing is decided by these counts.
  */
 #include "report/observe.h"
 #include "judge/strict/edge.h"
 
 #define BITS 12
 #define PROBES 64
-/* A row of this kind only remembers that there has been an event. */
+/* A row of this kind only remembers that an event has been reported. */
 #define REPORTED (~0u)
 
 static struct record {
-	/* A hash of the rest, or 0 in a free row. The count is set last. */
+	/* `identity` is a hash of the rest, or 0 in a free row. `count` is set last. */
 	u32 identity, kind;
 	u32 subject, memory;
 	u32 offset, size, object_size;
@@ -41,7 +41,7 @@ enum outcome {
 	NO_ROOM,
 };
 
-/* Two CPUs that add the same at once may get a row each, since neither can wait for the other. */
+/* Two CPUs that add one record at once may get a row each: neither can wait for the other. */
 static enum outcome add(const struct record *new)
 {
 	const ulong size = (const char *)&new->count - (const char *)&new->kind;
@@ -67,10 +67,10 @@ static enum outcome add(const struct record *new)
 }
 
 /*
- * The subject is a routine, or for a pointer an exit. Returns whether this is worth an event: once
- * under each policy, whatever the offset. Interrupts off.
+ * Count an audit record. `subject` indexes the SGT's routines, or for KD_SEEN_POINTER its exits.
+ * Returns whether to report an event too: once for each policy, at any offset. Interrupts off.
  */
-bool kd_view_record(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size)
+bool kd_strict_record(enum kd_seen kind, u32 subject, const struct kd_location *where, ulong size)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	struct record new;
@@ -80,16 +80,16 @@ bool kd_view_record(enum kd_seen kind, u32 subject, const struct kd_place *place
 	memset(&new, 0, sizeof(new));
 	new.kind = kind;
 	new.subject = subject;
-	if (place) {
-		new.memory = place->memory;
-		for (u32 i = 0; place->name && place->name[i] && i < KD_NAME_SIZE - 1; i++)
-			new.cache[i] = place->name[i];
+	if (where) {
+		new.memory = where->memory;
+		for (u32 i = 0; where->name && where->name[i] && i < KD_NAME_SIZE - 1; i++)
+			new.cache[i] = where->name[i];
 	}
 	/* Offsets mean nothing where objects of many types lie together. */
-	if (place && place->memory <= KD_MEMORY_PER_CPU_VARIABLE && !kd_is_kmalloc(place->name)) {
-		new.offset = place->offset;
+	if (where && where->memory <= KD_MEMORY_PER_CPU_VARIABLE && !kd_is_kmalloc(where->name)) {
+		new.offset = where->offset;
 		new.size = size;
-		new.object_size = place->size;
+		new.object_size = where->size;
 	}
 	if (add(&new) == NO_ROOM)
 		kd_observe_loss();
@@ -109,7 +109,7 @@ static const struct kd_sgt_module *module_of(u32 routine)
 	return row;
 }
 
-/* The first from the observation's index on; they follow those of kd_get_observation(). */
+/* The first record from the observation's index on. Indices follow kd_get_observation()'s. */
 bool kd_get_strict_record(struct kd_observation *observation)
 {
 	u32 first = kd_observation_rows();
@@ -122,7 +122,7 @@ bool kd_get_strict_record(struct kd_observation *observation)
 
 		if (!(observation->count = load_acquire(row->count)) || row->kind == REPORTED)
 			continue;
-		/* A guarded compartment could have written the row. */
+		/* Check the row: a compartment that is not strict could have written it. */
 		is_exit = (observation->kind = READ_ONCE(row->kind)) == KD_SEEN_POINTER;
 		if ((subject = READ_ONCE(row->subject)) >= (is_exit ? KD_EXITS : KD_ROUTINES))
 			continue;

@@ -9,25 +9,25 @@
 
 /* addresses.c */
 #define KD_MEMORY_NONE (KD_MEMORY_PACKET + 1)
-struct kd_place {
+struct kd_location {
 	u32 memory;
-	/* For an object: its cache, which the kernel's first instances and struct pages lack. */
+	/* For an object: its slab cache. NULL for init_task, init_net and struct pages. */
 	const union kmem_cache *cache;
 	const char *name;
 	ulong size;
-	/* In the object, or as a variable's is counted; and how many bytes follow in the same. */
+	/* The offset in the object, the image or the per-CPU area; and the bytes left there. */
 	ulong offset, room;
 };
-void kd_place_of(struct kd_place *place, ulong address, const struct kd_activation *activation);
-bool kd_place_in_packet(struct kd_place *place, ulong address, const struct pt_regs *regs,
-			ulong top);
-bool kd_is_way_back(ulong address, const struct kd_activation *activation);
+void kd_locate(struct kd_location *where, ulong address, const struct kd_activation *activation);
+bool kd_locate_in_packet(struct kd_location *where, ulong address, const struct pt_regs *regs,
+			 ulong top);
+bool kd_is_frame_linkage(ulong address, const struct kd_activation *activation);
 bool kd_is_per_cpu(ulong address, ulong start, ulong size);
 
 /* audit_records.c */
 int kd_strict_records_init(void);
 void kd_strict_records_exit(void);
-bool kd_view_record(enum kd_seen kind, u32 subject, const struct kd_place *place, ulong size);
+bool kd_strict_record(enum kd_seen kind, u32 subject, const struct kd_location *where, ulong size);
 
 /* faults.c */
 bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
@@ -42,7 +42,7 @@ static inline bool kd_is_cred_page(ulong address)
 	       !kd_is_core_data(address);
 }
 
-/* Can kd_strict_admits() have anything to say of memory with this owner? */
+/* Could kd_strict_admits() allow an access to memory with this owner? */
 static inline bool kd_may_be_shared(u32 owner)
 {
 	return KD_STRICT && owner >= KD_KEY_FIRST_COMPARTMENT;

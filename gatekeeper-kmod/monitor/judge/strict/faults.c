@@ -15,7 +15,7 @@
 #include "judge/judge.h"
 #include "judge/strict/edge.h"
 
-/* After this many faults on one owner's memory, say how to settle it. */
+/* After this many faults on what one function allocates, a notice suggests sharing it. */
 #define BOUNCES 1000
 
 union module_per_cpu {
@@ -33,19 +33,19 @@ static bool is_cache(const char *pattern, const char *name)
 }
 
 static bool covers(const struct kd_policy *policy, const struct kd_permit *permit,
-		   const struct kd_place *place)
+		   const struct kd_location *where)
 {
-	if (permit->memory != place->memory || place->offset - permit->offset >= permit->size)
+	if (permit->memory != where->memory || where->offset - permit->offset >= permit->size)
 		return false;
-	if (place->memory != KD_MEMORY_OBJECT)
+	if (where->memory != KD_MEMORY_OBJECT)
 		return true;
 	if (permit->cache != KD_ANY_CACHE)
-		return is_cache(policy->caches[permit->cache].name, place->name);
-	return place->size - permit->type_size < KD_MAX_TYPE_SLACK && !kd_is_kmalloc(place->name);
+		return is_cache(policy->caches[permit->cache].name, where->name);
+	return where->size - permit->type_size < KD_MAX_TYPE_SLACK && !kd_is_kmalloc(where->name);
 }
 
-/* These return how many bytes may be written from the address on, which may be none. */
-static ulong granted(const struct kd_sgt_routine *routine, const struct kd_place *place)
+/* How many bytes from the location on the policy lets this function write; may be 0. */
+static ulong granted(const struct kd_sgt_routine *routine, const struct kd_location *where)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
 
@@ -53,33 +53,33 @@ static ulong granted(const struct kd_sgt_routine *routine, const struct kd_place
 		kd_for_each(permit, rules->policy->permits, rules->policy->permits_end)
 			if ((u32)(routine - kd_sgt.routines) - permit->routines.first <
 				    permit->routines.count &&
-			    covers(rules->policy, permit, place)) {
-				ulong room = (ulong)permit->offset + permit->size - place->offset;
+			    covers(rules->policy, permit, where)) {
+				ulong room = (ulong)permit->offset + permit->size - where->offset;
 
-				return room < place->room ? room : place->room;
+				return room < where->room ? room : where->room;
 			}
 	return 0;
 }
 
-/* What inline code needs in any function, and what is the compartment's own but has no key. */
-static ulong unasked(u32 rights, ulong address, const struct kd_place *place)
+/* Like granted(), for what needs no grant: fields that inline code writes, and own unkeyed data. */
+static ulong implicitly_granted(u32 rights, ulong address, const struct kd_location *where)
 {
 	ulong count, in_task = address - (ulong)current_task();
 
 	asm("mov $" KD_PREEMPT_COUNT ", %0" : "=r"(count));
-	if ((place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset == count) ||
+	if ((where->memory == KD_MEMORY_PER_CPU_VARIABLE && where->offset == count) ||
 	    in_task == OFFSET__task_struct__pagefault_disabled ||
 	    in_task == OFFSET__task_struct____state)
 		return sizeof(u32);
-	/* The flag that asks for preemption. */
-	if (place->memory == KD_MEMORY_PER_CPU_VARIABLE && place->offset - count < sizeof(u32))
+	/* The need-resched flag, in the top byte of the preemption count. */
+	if (where->memory == KD_MEMORY_PER_CPU_VARIABLE && where->offset - count < sizeof(u32))
 		return 1;
-	if (place->cache && kd_cache_is_of(place->cache, kd_domain_with(rights)))
-		return place->room;
+	if (where->cache && kd_cache_is_of(where->cache, kd_domain_with(rights)))
+		return where->room;
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
 		const union module_per_cpu *module = (void *)READ_ONCE(kd_loaded(row)->module);
 
-		if (place->memory == KD_MEMORY_PER_CPU && kd_rights_of(row) == rights && module &&
+		if (where->memory == KD_MEMORY_PER_CPU && kd_rights_of(row) == rights && module &&
 		    kd_is_per_cpu(address, module->percpu, module->percpu_size))
 			return 1;
 	}
@@ -94,7 +94,7 @@ static const struct kd_sgt_routine *writer(struct pt_regs *regs, u32 rights)
 	return caller ? kd_routine_at(caller - 1, rights) : routine;
 }
 
-/* The rest of the page, if the compartment was given that with no key; otherwise 0. */
+/* The bytes left in the page, if the compartment was allocated it without a key; otherwise 0. */
 static ulong unkeyed_room(u32 rights, ulong address)
 {
 	u32 key = kd_unkeyed_key(address);
@@ -103,37 +103,38 @@ static ulong unkeyed_room(u32 rights, ulong address)
 }
 
 static ulong room_at(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
-		     ulong address, struct kd_place *place)
+		     ulong address, struct kd_location *where)
 {
 	ulong room;
 
-	kd_place_of(place, address, kd_stack_of(word)->activation);
-	room = unkeyed_room(word, address) ?: granted(routine, place) ?: unasked(word, address, place);
-	if (!room && kd_place_in_packet(place, address, regs, kd_stack_of(word)->top))
-		room = granted(routine, place);
+	kd_locate(where, address, kd_stack_of(word)->activation);
+	room = unkeyed_room(word, address) ?: granted(routine, where);
+	room = room ?: implicitly_granted(word, address, where);
+	if (!room && kd_locate_in_packet(where, address, regs, kd_stack_of(word)->top))
+		room = granted(routine, where);
 	return room;
 }
 
-/* May the function write all of these bytes of the core's? */
+/* May the function write all `size` bytes of the core's memory at this address? */
 bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
 		      ulong address, ulong size)
 {
-	struct kd_place place;
+	struct kd_location where;
 
 	for (ulong at = address, room; at < address + size; at += room) {
 		u32 key = kd_key_at(at);
 
-		/* The keeper may have given this page its key already. */
+		/* The refill thread may have given this page its key already. */
 		if ((room = unkeyed_room(word, at)))
 			continue;
 		if ((key != KD_KEY_HEAP && (key != KD_KEY_CORE || kd_is_table(at))) ||
-		    !(room = room_at(routine, word, regs, at, &place)))
+		    !(room = room_at(routine, word, regs, at, &where)))
 			return false;
 	}
 	return true;
 }
 
-static void name_place(char *text, const struct kd_place *place, ulong address)
+static void name_location(char *text, const struct kd_location *where, ulong address)
 {
 	static const char names[][16] = {
 		[KD_MEMORY_STACK] = "stack",	 [KD_MEMORY_PAGE_CACHE] = "page-cache",
@@ -142,45 +143,46 @@ static void name_place(char *text, const struct kd_place *place, ulong address)
 		[KD_MEMORY_NONE] = "",
 	};
 
-	if (place->memory == KD_MEMORY_OBJECT)
-		snprintf(text, KD_TEXT_SIZE, "heap:%s+0x%lx", place->name, place->offset);
-	else if (place->memory == KD_MEMORY_PER_CPU_VARIABLE)
-		snprintf(text, KD_TEXT_SIZE, "per-cpu:0x%lx", place->offset);
-	else if (place->memory == KD_MEMORY_VARIABLE || place->memory == KD_MEMORY_MODULES)
+	if (where->memory == KD_MEMORY_OBJECT)
+		snprintf(text, KD_TEXT_SIZE, "heap:%s+0x%lx", where->name, where->offset);
+	else if (where->memory == KD_MEMORY_PER_CPU_VARIABLE)
+		snprintf(text, KD_TEXT_SIZE, "per-cpu:0x%lx", where->offset);
+	else if (where->memory == KD_MEMORY_VARIABLE || where->memory == KD_MEMORY_MODULES)
 		snprintf(text, KD_TEXT_SIZE, "static:%pS", (void *)address);
 	else
-		snprintf(text, KD_TEXT_SIZE, "%s", names[place->memory]);
+		snprintf(text, KD_TEXT_SIZE, "%s", names[where->memory]);
 }
 
-/* Audit mode counts it, and has it carried out. */
+/* Audit mode: count and report the access. `is_done` says whether it has been emulated. */
 static void audit(struct kd_violation *violation, enum kd_seen kind,
-		  const struct kd_sgt_routine *routine, const struct kd_place *place, bool *is_done)
+		  const struct kd_sgt_routine *routine, const struct kd_location *where,
+		  bool *is_done)
 {
 	struct pt_regs at_fault = *violation->regs;
-	ulong size = kd_access_repeat(violation, place->room);
+	ulong size = kd_access_repeat(violation, where->room);
 
 	*is_done = size;
 	violation->regs = &at_fault;
 	violation->action = KD_LOGGED;
-	if (kd_view_record(kind, routine - kd_sgt.routines, kind == KD_SEEN_WRITE ? place : NULL,
+	if (kd_strict_record(kind, routine - kd_sgt.routines, kind == KD_SEEN_WRITE ? where : NULL,
 		     size ?: violation->size ?: 1))
 		kd_report(violation);
 }
 
-/* `kofferdam learn` has the stores of a function that often needs a step rewritten. */
+/* Count a faulting store, so that `kofferdam learn` can have a busy function's stores rewritten. */
 static void count_step(const struct kd_violation *violation, const struct kd_sgt_routine *routine)
 {
 	if (kd_is_auditing(kd_rules) &&
 	    kd_routine_at(kd_origin(violation->source), violation->rights))
-		kd_view_record(KD_SEEN_STORE, routine - kd_sgt.routines, NULL, 0);
+		kd_strict_record(KD_SEEN_STORE, routine - kd_sgt.routines, NULL, 0);
 }
 
 static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
 {
 	const struct kd_sgt_routine *routine = writer(violation->regs, word);
 	ulong address = violation->address, size = violation->size;
-	struct kd_place place;
-	ulong room = room_at(routine, word, violation->regs, address, &place);
+	struct kd_location where;
+	ulong room = room_at(routine, word, violation->regs, address, &where);
 
 	if (!unkeyed_room(word, address))
 		count_step(violation, routine);
@@ -191,10 +193,10 @@ static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
 	}
 	if (kd_judge_access(violation, KD_TARGET_DATA, word) == KD_ALLOW)
 		return true;
-	name_place(violation->place, &place, address);
-	if (!routine || place.memory == KD_MEMORY_NONE || !kd_is_auditing(kd_rules))
+	name_location(violation->place, &where, address);
+	if (!routine || where.memory == KD_MEMORY_NONE || !kd_is_auditing(kd_rules))
 		return false;
-	audit(violation, KD_SEEN_WRITE, routine, &place, is_done);
+	audit(violation, KD_SEEN_WRITE, routine, &where, is_done);
 	return true;
 }
 
@@ -205,7 +207,7 @@ static void count_bounce(const struct kd_sgt_routine *routine, const char *name,
 			  kd_key_name(key), BOUNCES, name);
 }
 
-/* The rest of the module that has this static data; `is_private` if a private variable is there. */
+/* The module with private static data on this page. `is_private`: the address is in that data. */
 static const struct kd_sgt_module *static_owner(ulong address, bool *is_private)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
@@ -225,9 +227,9 @@ static const struct kd_sgt_module *static_owner(ulong address, bool *is_private)
 	return NULL;
 }
 
-/* Whose private memory is this, and is the access one that is always permitted there? */
+/* The function that owns this private memory. `is_permitted`: the access is always allowed. */
 static const struct kd_sgt_routine *owner_of(const struct kd_violation *violation,
-					     struct kd_place *place, bool *is_permitted)
+					     struct kd_location *where, bool *is_permitted)
 {
 	const struct kd_sgt_routine *routine;
 	const struct kd_sgt_module *row;
@@ -236,16 +238,16 @@ static const struct kd_sgt_routine *owner_of(const struct kd_violation *violatio
 	if (in_module_area(violation->address)) {
 		row = static_owner(violation->address, &is_private);
 		*is_permitted = !is_private;
-		place->room = 1;
-		place->name = row ? row->name : NULL;
+		where->room = 1;
+		where->name = row ? row->name : NULL;
 		return row ? kd_rest_of(row) : NULL;
 	}
 	routine = kd_routine_tagged(violation->key,
-				    kd_tag_at(violation->address, &place->room, is_permitted));
-	/* It works as it is, but a policy that shares it saves the faults. */
+				    kd_tag_at(violation->address, &where->room, is_permitted));
+	/* The access is allowed anyway, but a policy that shares the memory saves the faults. */
 	if (*is_permitted && routine && kd_is_auditing(kd_rules) && !kd_routine_shares(routine))
-		kd_view_record(KD_SEEN_SHARED, routine - kd_sgt.routines, NULL, 0);
-	place->name = routine ? kd_sgt.pool + routine->name : NULL;
+		kd_strict_record(KD_SEEN_SHARED, routine - kd_sgt.routines, NULL, 0);
+	where->name = routine ? kd_sgt.pool + routine->name : NULL;
 	return routine;
 }
 
@@ -261,7 +263,7 @@ static void name_owner(struct kd_violation *violation, const struct kd_sgt_routi
 			 kd_sgt.pool + routine->name);
 }
 
-static const struct kd_sgt_routine *maker_of(ulong address, u32 key)
+static const struct kd_sgt_routine *allocator_of(ulong address, u32 key)
 {
 	bool is_shared;
 	ulong room;
@@ -276,12 +278,12 @@ static const struct kd_sgt_routine *maker_of(ulong address, u32 key)
 }
 
 /*
- * One compartment's own code has faulted on the memory of another, which may be strict. An object
- * can lack its circle's key if its cache has other users too.
+ * May one compartment's own code access the memory of another, which may be strict? An object can
+ * lack its sharing group's key if its cache has other users too.
  */
 bool kd_strict_admits(struct kd_violation *violation)
 {
-	const struct kd_sgt_routine *routine = maker_of(violation->address, violation->key);
+	const struct kd_sgt_routine *routine = allocator_of(violation->address, violation->key);
 	const char *name = kd_domain_name(violation->domain);
 
 	if (kd_is_named_writer(violation->domain, violation->key))
@@ -292,41 +294,42 @@ bool kd_strict_admits(struct kd_violation *violation)
 		return true;
 	name_owner(violation, routine);
 	if (kd_is_auditing(kd_rules))
-		kd_view_record(KD_SEEN_SHARER, routine - kd_sgt.routines,
-			       &(struct kd_place){ .memory = KD_MEMORY_NONE, .name = name }, 0);
+		kd_strict_record(KD_SEEN_SHARER, routine - kd_sgt.routines,
+				 &(struct kd_location){ .memory = KD_MEMORY_NONE, .name = name },
+				 0);
 	return false;
 }
 
 static bool lets_in(struct kd_violation *violation, bool *is_done)
 {
-	struct kd_place place = {};
+	struct kd_location where = {};
 	const struct kd_sgt_routine *routine;
 	bool is_permitted, is_shared;
 
 	if (kd_is_compartment(violation->rights) &&
 	    kd_last_exit(violation->regs, violation->domain) == KD_UNPRIVILEGED)
 		return kd_strict_admits(violation);
-	routine = owner_of(violation, &place, &is_permitted);
+	routine = owner_of(violation, &where, &is_permitted);
 	is_shared = routine && kd_routine_shares(routine);
 	if ((is_permitted || is_shared) && kd_hand_over_page(violation->address, violation->key))
 		return *is_done = true;
 	if (is_permitted || is_shared || kd_is_housekeeping(violation->regs)) {
 		if (routine && !is_shared)
-			count_bounce(routine, place.name, violation->key);
-		*is_done = kd_access_repeat(violation, place.room);
+			count_bounce(routine, where.name, violation->key);
+		*is_done = kd_access_repeat(violation, where.room);
 		return true;
 	}
 	if (routine)
 		name_owner(violation, routine);
 	if (!routine || !kd_is_auditing(kd_rules))
 		return false;
-	audit(violation, KD_SEEN_SHARED, routine, &place, is_done);
+	audit(violation, KD_SEEN_SHARED, routine, &where, is_done);
 	return true;
 }
 
 /*
- * Is this access to go ahead? `is_done` then says whether it has been carried out already. The
- * key is a private one, or else the word is strict and the key is the general heap's or the core's.
+ * May this access go ahead? If so, `is_done` says whether it has been emulated already. Either the
+ * key is private, or the current domain is strict and the key is the general heap's or the core's.
  */
 bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done)
 {
@@ -339,7 +342,7 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 {
 	const struct kd_sgt_compartment *own = kd_compartment_of(row);
 
-	/* The core cannot write code, creds or the monitor's data. Other closed pages it may. */
+	/* The callee cannot write code, creds or the monitor's data. Other keyed pages it can. */
 	if (key == KD_KEY_HEAP || !(own->rights & KD_WRITE_DISABLE(kd_mapped_key(key))) ||
 	    key == KD_KEY_CODE || key == KD_KEY_MONITOR ||
 	    kd_is_granted(KD_CORE_DOMAIN, address, key) ||
@@ -356,7 +359,7 @@ static bool may_hand_on(const struct kd_sgt_module *row, ulong address, u32 key)
 	return false;
 }
 
-/* The callee has the core's rights, so it must not be aimed at protected memory. */
+/* Check a call's pointer arguments: the callee has the core's rights, so none may be protected. */
 bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
 		    const ulong *arguments, const struct kd_activation *activation)
 {
@@ -366,24 +369,25 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 
 	for (u32 i = 0; exit->pointers >> i; i++) {
 		ulong address = arguments[i];
-		bool is_way_back;
+		bool is_frame_linkage;
 		u32 key;
 
 		if (!(exit->pointers >> i & 1) || address < page_offset_base)
 			continue;
 		key = kd_owner_at(address);
 		private |= (key == kd_compartment_of(row)->key) << i;
-		is_way_back = address - (ulong)activation + KD_THREAD_SIZE < 2 * KD_THREAD_SIZE &&
-			      kd_is_activation(activation) && kd_is_way_back(address, activation);
-		if ((!is_way_back && may_hand_on(row, address, key)) ||
+		is_frame_linkage =
+			address - (ulong)activation + KD_THREAD_SIZE < 2 * KD_THREAD_SIZE &&
+			kd_is_activation(activation) && kd_is_frame_linkage(address, activation);
+		if ((!is_frame_linkage && may_hand_on(row, address, key)) ||
 		    kd_policy_spares(rules->policy, number))
 			continue;
-		if (!rules->audit || kd_view_record(KD_SEEN_POINTER, number, NULL, 0))
+		if (!rules->audit || kd_strict_record(KD_SEEN_POINTER, number, NULL, 0))
 			kd_report(&(struct kd_violation){
 				.domain = domain,
 				.key = key,
 				.address = address,
-				.target = is_way_back ? "stack" : NULL,
+				.target = is_frame_linkage ? "stack" : NULL,
 				.subject = number,
 				.callee = kd_sgt.pool + exit->name,
 				.access = KD_POINTER,
@@ -392,7 +396,7 @@ bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit
 		if (!rules->audit)
 			return false;
 	}
-	/* Only now, since a call that is refused must leave them private. */
+	/* Hand private objects over only now: a call that is refused must leave them private. */
 	for (u32 i = 0; private >> i; i++)
 		if (private >> i & 1)
 			kd_hand_over(arguments[i]);
