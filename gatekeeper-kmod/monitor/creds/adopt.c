@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The creds from before apply stay where they are, since the kernel compares their addresses, and
- * their pages get the key. No list leads to them all, so they are told by their content.
+ * Adopt the creds from before apply. They stay where they are, since the kernel compares their
+ * addresses, and their pages get the sealed key. No list leads to them all, so they are recognised
+ * by their content.
  */
 #include "pks/pages.h"
 #include "creds/creds.h"
@@ -18,7 +19,7 @@ extern const char init_user_ns[], userns_operations[];
 void key_change_session_keyring(void *work);
 void __put_cred(union cred *cred);
 
-/* In the order of their addresses. None goes back to the kernel before a revert. */
+/* The adopted creds, sorted by address. None goes back to the kernel before a revert. */
 static ulong *adopted;
 ulong kd_adopted_count;
 
@@ -35,7 +36,7 @@ static bool is_user_namespace(const char *pointer)
 	return pointer == init_user_ns;
 }
 
-/* It waits for a task to fill it in, and its rcu_head is in use for that. */
+/* A blank cred waits for a task to fill it in, and its rcu_head is in use as that task's work. */
 static bool is_blank(const union cred *cred __unused)
 {
 #if HAS__key_change_session_keyring
@@ -45,7 +46,7 @@ static bool is_blank(const union cred *cred __unused)
 #endif
 }
 
-/* The page may be freed meanwhile. In a draft, `user` need not be that of `uid`. */
+/* The page may be freed meanwhile. In an uncommitted cred, `user` need not match `uid`. */
 static bool is_cred(ulong address)
 {
 	union cred cred;
@@ -74,7 +75,7 @@ static bool append(struct kd_early_creds *found, ulong address)
 	return true;
 }
 
-/* KFENCE and the cache's own debugging place objects their own way, so each word is tried. */
+/* KFENCE and slab debugging lay objects out their own way, so try every word of the slab. */
 static bool search_slab(const union page *slab, struct kd_early_creds *found)
 {
 	ulong at = page_address(slab), end = at + kd_slab_bytes(slab);
@@ -106,8 +107,8 @@ static bool search_frames(ulong frame, ulong end, struct kd_early_creds *found)
 }
 
 /*
- * The pool is on, so none is added to them and none goes back to the kernel. This reads every
- * struct page, so it runs without kd_lock, and uses nothing that a revert frees.
+ * List the creds from before apply. The pool is on, so none is added or goes back to the kernel.
+ * This reads every struct page, so it runs without kd_lock, and uses nothing that a revert frees.
  */
 bool kd_creds_find(struct kd_early_creds *found)
 {
@@ -124,7 +125,7 @@ bool kd_creds_find(struct kd_early_creds *found)
 	return is_whole;
 }
 
-static bool key(ulong address)
+static bool key_cred(ulong address)
 {
 	ulong start = address & PAGE_MASK, last = address + sizeof(union cred) - 1;
 
@@ -132,7 +133,7 @@ static bool key(ulong address)
 	       kd_retag(start, last + 1 - start, KD_KEY_SEALED);
 }
 
-/* A dead cred is on a list by its owner's word, so that is written only under a reference. */
+/* A dead cred's list link overlays `owner`, so write `owner` only while holding a reference. */
 static void mark_early(union cred *cred)
 {
 	u32 previous = kd_creds_open();
@@ -150,10 +151,10 @@ static void mark_early(union cred *cred)
 	kd_creds_close(previous);
 }
 
-/* Needs kd_lock. It takes over the list, unless an attempt that failed has left one. */
+/* Key the creds found. Takes over the list, unless a failed attempt left one. Needs kd_lock. */
 bool kd_creds_adopt(struct kd_early_creds *found)
 {
-	/* The list comes before the keys: a keyed page that is not on it is the pool's. */
+	/* Publish the list before the keys: a keyed page that is not on it is the pool's. */
 	if (!adopted) {
 		kd_set(adopted, found->addresses);
 		kd_set(kd_adopted_count, found->count);
@@ -162,7 +163,7 @@ bool kd_creds_adopt(struct kd_early_creds *found)
 	if (!kd_retag((ulong)adopted, kd_adopted_count * sizeof(*adopted), KD_KEY_MONITOR))
 		return false;
 	kd_for_each(address, adopted, adopted + kd_adopted_count) {
-		if (!key(*address))
+		if (!key_cred(*address))
 			return false;
 		mark_early((void *)*address);
 		kd_yield();
@@ -177,7 +178,7 @@ void kd_creds_disown(void)
 	adopted = NULL;
 }
 
-/* The last one that starts at or before an address, or 0. The rest runs in any context. */
+/* The last adopted cred that starts at or before `address`, or 0. Any context, from here on. */
 static ulong adopted_before(ulong address)
 {
 	ulong count = load_acquire(kd_adopted_count);
@@ -200,7 +201,7 @@ bool kd_is_adopted_page(ulong address)
 	return adopted_before(address | ~PAGE_MASK) + sizeof(union cred) > (address & PAGE_MASK);
 }
 
-/* The sealed cred that holds this byte of the direct map, or NULL. It may be unused. */
+/* The sealed cred, possibly an unused one, that holds this byte of the direct map; or NULL. */
 union cred *kd_cred_at(ulong address)
 {
 	const union page *slab;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The kernel's functions that make, hand out and free creds. Each is diverted here just past its
- * ftrace site, whoever calls it, and runs with the sealed key. These may sleep.
+ * Hooks for the kernel's functions that make, commit and free creds. Each is diverted here just
+ * past its ftrace site, whoever calls it, and runs with the sealed key open. These may sleep.
  */
 #include "state/loaded.h"
 #include "unwind/walk.h"
@@ -35,7 +35,10 @@ void body_exit_creds(union task_struct *task);
 KD_CRED_OPENED(OPENED)
 OPENED(put_cred_rcu)
 
-/* A tracer may have taken over the return address, and then only the unwinder can tell. */
+/*
+ * Is the caller one of the kernel's own users of creds? A tracer may have replaced the return
+ * address, and then only the unwinder can tell.
+ */
 static bool is_kernels_call(ulong from)
 {
 	const union module *module;
@@ -53,7 +56,7 @@ static bool is_kernels_call(ulong from)
 	return found;
 }
 
-/* As above, the return address may be a tracer's. */
+/* The address of the calling module code, or 0. The return address may be a tracer's. */
 static ulong maker_of(ulong from)
 {
 	const union module *module = kd_module_of(from);
@@ -67,9 +70,9 @@ static ulong maker_of(ulong from)
 	return maker;
 }
 
-static union cred *drafted(union cred *cred, u32 previous, ulong from)
+static union cred *mark_uncommitted(union cred *cred, u32 previous, ulong from)
 {
-	/* With the key open already, the caller is another of these. */
+	/* If the sealed key was open already, the caller is another of these hooks. */
 	bool is_loose = cred && previous && !is_kernels_call(from);
 
 	if (cred) {
@@ -84,25 +87,25 @@ union cred *kd_hook_prepare_creds(void)
 {
 	u32 previous = kd_creds_open();
 
-	return drafted(body_prepare_creds(), previous, (ulong)__builtin_return_address(0));
+	return mark_uncommitted(body_prepare_creds(), previous, (ulong)__builtin_return_address(0));
 }
 
 union cred *kd_hook_prepare_kernel_cred(void *daemon)
 {
 	u32 previous = kd_creds_open();
 
-	return drafted(body_prepare_kernel_cred(daemon), previous,
-		       (ulong)__builtin_return_address(0));
+	return mark_uncommitted(body_prepare_kernel_cred(daemon), previous,
+				(ulong)__builtin_return_address(0));
 }
 
 union cred *kd_hook_prepare_exec_creds(void)
 {
 	u32 previous = kd_creds_open();
 
-	return drafted(prepare_exec_creds(), previous, (ulong)prepare_exec_creds);
+	return mark_uncommitted(prepare_exec_creds(), previous, (ulong)prepare_exec_creds);
 }
 
-/* It is nobody's draft: a task hands it to its parent, which fills it in with the next. */
+/* A blank cred has no owner: a task hands it to its parent, to fill in under the next hook. */
 union cred *kd_hook_cred_alloc_blank(void)
 {
 	u32 previous = kd_creds_open();
@@ -127,8 +130,7 @@ void kd_hook_key_change_session_keyring(void *work)
 }
 #endif
 
-/* The numbers are the ABI's: execve, the set*id family, setgroups, capset, prctl, unshare, setns.
- */
+/* The ABI's numbers for execve, the set*id family, setgroups, capset, prctl, unshare and setns. */
 static bool is_meant_to_change_identity(void)
 {
 	static const u16 calls[] = { 59,  105, 106, 113, 114, 116, 117, 119, 122,
@@ -142,7 +144,7 @@ static bool is_meant_to_change_identity(void)
 	for (const u16 *call = status & TS_COMPAT ? calls_32 : calls; *call; call++)
 		if (*call == ((u32)regs->orig_ax & ~X32_BIT))
 			return true;
-	/* It has never been in user mode, like one that starts a program for the kernel. */
+	/* A task that has never been in user mode, such as a user mode helper, may too. */
 	return !regs->cs;
 }
 
@@ -152,8 +154,11 @@ static bool has_identity_of(const union cred *cred, const union cred *other)
 	return KD_CRED_IDENTITY(IS_SAME) true;
 }
 
-/* Interrupts off. A keyring or a security module's label can change in any system call. */
-static const char *fault_in(union cred *new)
+/*
+ * Why the current task must not commit `new`, or NULL. A keyring or a security module's label may
+ * change in any system call, unlike the task's identity. Interrupts off.
+ */
+static const char *commit_refusal(union cred *new)
 {
 	bool is_uncommitted;
 
@@ -172,8 +177,9 @@ static const char *fault_in(union cred *new)
 }
 
 /*
- * Is this a live cred, and the caller a module that imports a function which commits one? A tail
- * call leaves no frame of that module, so whoever prepared this cred or the last one counts too.
+ * Is `new` a live cred, and the caller a module that imports a function which commits creds? A tail
+ * call leaves no frame of that module, so the module that prepared `new` or the present cred counts
+ * too.
  */
 static bool is_doubtful(union cred *new)
 {
@@ -194,11 +200,11 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 	const struct kd_sgt_module *module;
 	bool audit = kd_is_auditing(rules);
 	struct kd_violation violation;
-	const char *fault;
+	const char *reason;
 
 	if (row && kd_shadow_refuses(row, false))
 		return true;
-	if (!(fault = fault_in(new)) || kd_is_trusted_code(NULL))
+	if (!(reason = commit_refusal(new)) || kd_is_trusted_code(NULL))
 		return false;
 	module = kd_module_at(kd_isolated_caller(NULL));
 	violation = (struct kd_violation){
@@ -206,7 +212,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 		.owner = KD_CREDS_OWNER,
 		.source = from,
 		.address = (ulong)new,
-		.target = fault,
+		.target = reason,
 		.access = KD_CALL,
 	};
 	if (is_doubtful(new) && kd_allow_doubtful(&violation))
@@ -216,7 +222,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 	return !audit;
 }
 
-/* The task has been given its cred, which is no draft from now on. Interrupts off. */
+/* Mark the cred that a task has just been given as committed. Interrupts off. */
 static void end_uncommitted(const union task_struct *task)
 {
 	union cred *cred = kd_creds_of(task)->real_cred;
@@ -225,7 +231,7 @@ static void end_uncommitted(const union task_struct *task)
 		cred->owner = 0;
 }
 
-/* One that is refused is not freed: the caller may not have had a reference to give. */
+/* A refused cred is not freed: the caller may not have had a reference to give. */
 int kd_hook_commit_creds(union cred *new)
 {
 	const union task_struct *task = current_task();
@@ -249,7 +255,7 @@ int kd_hook_commit_creds(union cred *new)
 	return error;
 }
 
-static void strike(const union task_struct *task)
+static void remove_row(const union task_struct *task)
 {
 	ulong flags = irq_save();
 	struct kd_row *row = READ_ONCE(kd_creds_on) ? kd_row_of(task) : NULL;
@@ -259,7 +265,7 @@ static void strike(const union task_struct *task)
 	irq_restore(flags);
 }
 
-/* A child must not inherit a pointer that has been swapped. */
+/* A child must not inherit a cred pointer that has been tampered with. */
 static bool refuses_fork(void)
 {
 	ulong flags = irq_save();
@@ -291,7 +297,7 @@ void kd_hook_exit_creds(union task_struct *task)
 	u32 previous = kd_creds_open();
 	ulong flags = irq_save();
 
-	strike(task);
+	remove_row(task);
 	kd_ref_cache_empty(kd_creds_of(task)->real_cred);
 	irq_restore(flags);
 	body_exit_creds(task);

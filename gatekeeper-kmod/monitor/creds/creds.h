@@ -1,17 +1,17 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Sealed credentials. A cred is a draft from when it is prepared until a task gets it, and only a
- * draft can be filled in. This folder is built only for a bundle that seals them.
+ * Sealed credentials. A cred is "uncommitted" from when it is prepared until a task gets it, and
+ * can be filled in only then. This folder is built only for a bundle that seals credentials.
  */
 #pragma once
 
 #include "facts.h"
 
-/* A task's first place in the roll is its address shifted by this, under the mask. */
+/* A task's first probe in the cred shadow table is at byte (task >> KD_SHADOW_SHIFT) & mask. */
 #define KD_SHADOW_SHIFT 8
-/* A stash of references is a cred's address plus their number, which is never 0. */
+/* A reference cache holds the address of a cred's count plus 1 to 63 references, or 0 if empty. */
 #define KD_REF_CACHE_MOST 63
-/* Each has a cache line. Its offset is a product, shifted by the second, under a mask. */
+/* Each fills a cache line. ref_cache_of() and entry.S find it by this multiplicative hash. */
 #define KD_REF_CACHE_SHIFT 6
 #define KD_REF_CACHE_MOST_BITS 16
 #define KD_REF_CACHE_HASH_SHIFT (32 - KD_REF_CACHE_MOST_BITS - KD_REF_CACHE_SHIFT)
@@ -32,32 +32,32 @@ union cred {
 	MEMBER(cred, user, const char *);
 	MEMBER(cred, user_ns, const char *);
 	MEMBER(cred, non_rcu, int);
-	/* Its rcu_head, while the pool sorts unused creds. */
+	/* Overlays the rcu_head while the pool sorts unused creds. */
 	struct {
 		char before_link[OFFSET__cred__rcu];
 		struct list_head link;
 	};
-	/* The bytes of its rcu_head that non_rcu leaves free. */
+	/* Overlays the bytes of the rcu_head that non_rcu leaves free. */
 	struct {
 		char before_maker[OFFSET__cred__non_rcu + sizeof(int)];
-		/* The low half of the address in a module that prepared it, or 0. */
+		/* Low half of the address of the module code that prepared the cred, or 0. */
 		s32 maker;
 	};
-	/* The function in its rcu_head, which the kernel does not use while it lives. */
+	/* Overlays rcu_head.func, which the kernel does not use while the cred lives. */
 	struct {
 		char before_owner[OFFSET__cred__rcu__func];
 		union {
-			/* A draft's task and these flags, or 0. */
+			/* If uncommitted: kd_token_of() its task, and KD_UNCOMMITTED_*. Else 0. */
 			ulong owner;
-			/* Once it is dead. */
+			/* The link in a list of dead or unused creds. */
 			union cred *next;
 		};
 	};
 };
 
-/* A module has prepared it. Its task may write it from anywhere, and to commit it is doubtful. */
+/* Prepared by a module. Any code in the owning task may write it, and committing it is doubtful. */
 #define KD_UNCOMMITTED_LOOSE 1UL
-/* It is from before apply, and may be a draft of any task. */
+/* The cred dates from before apply, and may be an uncommitted cred of any task. */
 #define KD_UNCOMMITTED_EARLY 2UL
 #define KD_UNCOMMITTED_FLAGS 3UL
 
@@ -111,28 +111,28 @@ struct kd_cred_node {
 	/* A ticket lock. A CPU takes it once for a batch of creds. */
 	u32 tickets, serving;
 	struct kd_cred_list spare;
-	/* The fewest that there have been since the keeper last looked. */
+	/* The lowest spare.count since the refill thread last looked. */
 	ulong fewest;
-	/* How many the last attempt to give some back left, in slabs that are partly in use. */
+	/* How many creds the last trim could not free, as their slabs are partly in use. */
 	ulong stuck;
-	/* The node whose creds this one's CPUs take, which is another only if memory is short. */
+	/* The node that this node's CPUs take creds from: itself, unless memory is short. */
 	u32 source;
 	bool needs_refill;
 } __attribute__((aligned(64)));
 
 struct kd_cred_cpu {
-	/* Another CPU takes this only to empty the caches, or to finish a batch for RCU. */
+	/* Other CPUs take the lock only to empty the caches, or to finish an RCU batch. */
 	bool locked, own_batch_is_queued;
-	/* How many batches from the heap RCU has, and the creds for the next batch. */
+	/* How many heap-allocated batches RCU holds, and the dead creds for the next batch. */
 	u32 batches;
 	struct kd_cred_list dying;
 	/* For each node, a cache of unused creds. */
 	struct kd_cred_list spare[];
 };
 
-/* What only the monitor writes, at the price of the sealed key alone. */
+/* The sealed state. Only the monitor writes it, and needs only the sealed key to do so. */
 struct kd_sealed {
-	/* The roll. Each table is twice the size of the one before. */
+	/* The cred shadow table; see shadow.c. Each part is twice the size of the last. */
 	struct kd_shadow_table {
 		/* A row is free if it has no task. */
 		struct kd_row {
@@ -143,18 +143,18 @@ struct kd_sealed {
 	} shadow[KD_SHADOW_TABLES];
 	u32 shadow_tables;
 	bool shadow_is_crowded;
-	/* While apply fills the roll, it and commit_creds() take the lock to write a row. */
+	/* While apply enrols tasks, it and commit_creds() write rows under enrolment_locked. */
 	bool is_enrolling, enrolment_locked;
-	/* The pool has been empty, and a cred has come from the kernel's cache instead. */
+	/* Some cred came from the kernel's cache, with no key, because the pool was empty. */
 	bool has_unkeyed;
 	struct kd_cred_node *nodes;
 	void *cpus;
 	ulong cpu_bytes;
 	/* For each CPU, a batch in the general heap, where RCU can write it. */
 	struct kd_cred_batch *own_batches;
-	/* Instructions of modules that have faulted on a count. */
+	/* Module instructions that have faulted on a cred's reference count; see rewrite.c. */
 	ulong count_sites[1 << KD_COUNT_SITE_BITS];
-	/* Objects that wait for a revert, and how many the pool's slabs hold. */
+	/* Objects held back until a revert; and the number of objects in the pool's slabs. */
 	union cred *retired;
 	ulong objects;
 };
@@ -163,7 +163,7 @@ extern struct kd_sealed *kd_sealed;
 extern union kmem_cache *cred_jar;
 extern union cred init_cred;
 void kmem_cache_free(union kmem_cache *cache, void *object);
-/* The vault may be used while the first holds, and interrupts are off. */
+/* kd_sealed may be used while kd_creds_on is set and interrupts are off. */
 extern bool kd_creds_on, kd_creds_sealed;
 
 static inline struct kd_cred_cpu *kd_cred_cpu(u32 cpu)
@@ -193,7 +193,7 @@ void kd_cred_retire(union cred *cred);
 bool kd_is_genuine_cred(const union cred *cred);
 
 /* slabs.c */
-int kd_cred_slabs_take(u32 node, bool is_patient);
+int kd_cred_slabs_take(u32 node, bool is_unbounded);
 ulong kd_cred_slabs_return(u32 node, struct kd_cred_list *creds);
 
 /* rcu.c */
@@ -248,7 +248,7 @@ long kd_count_sites_rewrite(void);
 struct kd_violation;
 enum kd_cred_verdict {
 	KD_CRED_REFUSED,
-	/* As far as the general heap is open to the writer. */
+	/* Allowed if the writer could write the general heap. */
 	KD_CRED_PERMITTED,
 	KD_CRED_DONE,
 };
@@ -258,7 +258,7 @@ bool kd_is_cred_caller(ulong address);
 bool kd_is_under_cred_caller(void);
 enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word);
 
-/* Is a sealed page that is no table one of creds? The image's data has the key too. */
+/* Does this page, which is not a page table, hold creds? Sealed variables have the same key. */
 static inline bool kd_is_for_creds(u32 key, ulong address)
 {
 	return KD_SEALS_CREDS && key == KD_KEY_SEALED && !kd_is_core_data(address);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What the kernel's stores to creds are turned into, and what each system call begins with. */
+/* The routines that patched stores to creds call, and the check that begins each system call. */
 #include "asm.h"
 #include "pks/cpu.h"
 #include "creds/creds.h"
@@ -8,7 +8,7 @@
 
 	.text
 
-/* The address is in %rsi. Above the return address lie the form, that register and the value. */
+/* The address is in %rsi. Above the return address lie the store's form, %rsi and the value. */
 global_function kd_cred_store
 	.irp	register, rdi, rdx, rcx, r8, r9, r10, r11
 	push	%\register
@@ -33,15 +33,16 @@ global_function kd_cred_store
 end kd_cred_store
 
 /*
- * Take a reference from the stash, or put one there, if it holds from `least` on and is not at the
- * end of its range. %rsi has the count's address. The flags are those of a count that stays above 0.
+ * Take a reference from the reference cache, or put one there, if the cache is this cred's, holds
+ * at least `least`, and the number stays in range. %rsi has the count's address. The flags come out
+ * as for a count that stays above 0.
  */
 .macro count name, step, least, operation
 global_function \name
 	push	%rax
 	push	%rcx
 	push	%rdx
-	/* A compartment cannot write the stashes. */
+	/* A compartment cannot write the reference caches. */
 	testb	$2 << (2 * KD_KEY_CORE), WORD
 	jnz	1f
 	imul	$KD_REF_CACHE_FACTOR, %esi, %ecx
@@ -76,7 +77,7 @@ end \name
 	count	kd_cred_get, -1, 2, KD_STORE_INC
 	count	kd_cred_put, 1, 1, KD_STORE_DEC
 
-/* The flag is set only in a cred that lives for one system call, and that store may fault. */
+/* non_rcu is set only in a cred that lives for one system call. Clearing it may fault. */
 global_function kd_cred_clear_and_get
 	cmpl	$0, OFFSET__cred__non_rcu - OFFSET__cred__usage(%rsi)
 	je	kd_cred_get
@@ -105,13 +106,13 @@ end kd_cred_clear_and_get
 	pop	%rdi
 .endm
 
-/* These take the call's number from the saved registers. */
+/* The 32-bit handlers take the call's number from the saved registers. */
 .macro system_call_32 handler
 	compare_with_shadow "\handler"
 	jmp	\handler
 .endm
 
-/* This one is given it, before or after the address of those. */
+/* The 64-bit handler gets the number as an argument, before or after the pt_regs pointer. */
 .macro system_call handler
 	compare_with_shadow "\handler"
 	test	%al, %al

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Which modules import the kernel's functions for creds? The loader keeps no list of a module's
- * imports, so a module outside is known by its references. All of this runs with interrupts off.
+ * Which modules import the kernel's cred functions? The loader keeps no list of imports, so a
+ * module in no compartment is searched for references to them. All of this runs with interrupts
+ * off.
  */
 #include "pks/pages.h"
 #include "state/loaded.h"
@@ -23,7 +24,7 @@ static const struct import preparers[] = {
 	IMPORT(prepare_creds), IMPORT(prepare_kernel_cred), IMPORT(commit_creds), {}
 };
 
-/* Where a search has found a reference. Each is checked again before it is believed. */
+/* Addresses at which earlier searches found a reference. Each is checked again before use. */
 static ulong hints[1 << HINT_BITS] __core_writes;
 
 static bool find_module(void *cookie, ulong address)
@@ -59,15 +60,15 @@ static bool has_exit_to(const struct kd_sgt_module *row, const struct import *im
 	return false;
 }
 
-/* Do the four bytes at `place` name one of these, as a branch's distance or as an address? */
-static bool is_reference(ulong place, const struct import *imports)
+/* Do the four bytes at `address` refer to one of `imports`, as a branch offset or an address? */
+static bool is_reference(ulong address, const struct import *imports)
 {
-	long value = *(s32 *)place;
+	long value = *(s32 *)address;
 
 	for (const struct import *import = imports; import->name; import++) {
 		ulong function = (ulong)import->function;
 		/* Call depth tracking sends a call to a thunk just before the function. */
-		ulong before = function - (place + sizeof(s32) + value);
+		ulong before = function - (address + sizeof(s32) + value);
 
 		if ((ulong)value == function || !before || before == KD_CALL_THUNK_SIZE)
 			return true;
@@ -75,7 +76,7 @@ static bool is_reference(ulong place, const struct import *imports)
 	return false;
 }
 
-/* A variable may hold an address that the module has come by in any way. */
+/* Only read-only memory counts: a variable may hold an address that was not imported. */
 static bool is_read_only(ulong address)
 {
 	return (kd_entry_at(address) & (PTE_PRESENT | PTE_WRITABLE)) == PTE_PRESENT;
@@ -107,15 +108,15 @@ static bool was_patched(const union module *module, const struct import *imports
 static bool refers_to(const union module *module, const struct import *imports)
 {
 	ulong *hint = &hints[hash_address((ulong)module ^ (ulong)imports, HINT_BITS)];
-	ulong place = READ_ONCE(*hint);
+	ulong address = READ_ONCE(*hint);
 
-	if (__module_address(place) == module && is_read_only(place) &&
-	    is_read_only(place + sizeof(s32) - 1) && is_reference(place, imports))
+	if (__module_address(address) == module && is_read_only(address) &&
+	    is_read_only(address + sizeof(s32) - 1) && is_reference(address, imports))
 		return true;
 #define SEARCH(base, size) reference_in(kd_span_at(module, base, size), imports) ?:
-	if ((place = KD_MODULE_REGIONS(SEARCH) 0))
-		WRITE_ONCE(*hint, place);
-	return place || was_patched(module, imports);
+	if ((address = KD_MODULE_REGIONS(SEARCH) 0))
+		WRITE_ONCE(*hint, address);
+	return address || was_patched(module, imports);
 }
 
 static bool imports_any(ulong code, const struct import *imports)
@@ -135,7 +136,7 @@ static bool imports_any(ulong code, const struct import *imports)
 	return found;
 }
 
-/* These two take any address, and are false unless it is in a module. */
+/* Both functions below take any address, and return false unless it is in a module. */
 bool kd_module_commits_creds(ulong code)
 {
 	return imports_any(code, committers);

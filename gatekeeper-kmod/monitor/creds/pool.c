@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The unused creds that have the key. Each NUMA node has a list of those in its memory, and each
- * CPU a cache of each list. An unused cred is all zeroes but for its link, which meets
+ * The pool of unused creds with the sealed key. Each NUMA node lists those in its memory, and each
+ * CPU caches part of each list. An unused cred is zeroed but for its link, which satisfies
  * init_on_free.
  */
 #include "kernel/nodes.h"
@@ -10,17 +10,17 @@
 #include "heap/heap.h"
 #include "creds/creds.h"
 
-/* How many move between a CPU and a node at once. */
+/* How many creds move between a CPU and a node at once. */
 #define BATCH 32
-/* The keeper has at least this many ready, for callers who cannot change keys themselves. */
+/* The refill thread keeps this many creds ready, for callers that cannot change keys. */
 #define RESERVE 32UL
-/* Above this, the keeper gives back what stays unused for so long. */
+/* Above SURPLUS creds, the refill thread frees those that stay unused for IDLE_MILLISECONDS. */
 #define SURPLUS 1024UL
 #define IDLE_MILLISECONDS 1000
 
-/* Freed creds come here. That goes on after kd_creds_on, for as long as their pages have a key. */
+/* Freed creds return to the pool. This outlasts kd_creds_on, until their pages lose the key. */
 static bool is_collecting;
-static bool is_timed __core_writes, is_pressed __core_writes;
+static bool is_timed __core_writes, is_shrink_wanted __core_writes;
 
 extern const ulong node_states[][SIZE__nodemask_scratch__mask1 / sizeof(ulong)];
 
@@ -39,7 +39,7 @@ static u32 this_node(void)
 	return node < nr_node_ids ? node : 0;
 }
 
-/* These need the key. Interrupts off. */
+/* lock() and unlock() need the sealed key, and interrupts off. */
 static void lock(struct kd_cred_node *node)
 {
 	u32 ticket = atomic_add(node->tickets, 1) - 1;
@@ -69,7 +69,7 @@ static void move(struct kd_cred_list *from, struct kd_cred_list *to, ulong most)
 		kd_cred_push(to, kd_cred_pop(from));
 }
 
-/* These two move at most a batch. They need the key. */
+/* give_to_node() and take_from_node() move at most BATCH creds. Both need the sealed key. */
 static void give_to_node(struct kd_cred_node *node, struct kd_cred_list *creds)
 {
 	ulong flags = irq_save();
@@ -94,14 +94,14 @@ static void take_from_node(struct kd_cred_node *node, struct kd_cred_list *creds
 	irq_restore(flags);
 }
 
-/* Needs the key. */
+/* Needs the sealed key. */
 void kd_cred_pool_add(u32 node, struct kd_cred_list *creds)
 {
 	while (creds->first)
 		give_to_node(&kd_sealed->nodes[node], creds);
 }
 
-/* Keep an object until a revert. Needs the key. */
+/* Hold an object back until a revert. Needs the sealed key. */
 void kd_cred_retire(union cred *cred)
 {
 	cred->next = READ_ONCE(kd_sealed->retired);
@@ -110,18 +110,18 @@ void kd_cred_retire(union cred *cred)
 		;
 }
 
-/* Half of what is there is left for other CPUs. */
-static __attribute__((noinline)) void refill(struct kd_cred_list *cache, struct kd_cred_node *home,
+/* Refill a CPU's cache, leaving half of the node's creds for other CPUs. */
+static __attribute__((noinline)) void refill(struct kd_cred_list *cache, struct kd_cred_node *local,
 					     struct kd_cred_node *source)
 {
 	take_from_node(source, cache, spares_of(source) / 2 + 1);
-	if (spares_of(source) < RESERVE && !READ_ONCE(home->needs_refill)) {
-		WRITE_ONCE(home->needs_refill, true);
+	if (spares_of(source) < RESERVE && !READ_ONCE(local->needs_refill)) {
+		WRITE_ONCE(local->needs_refill, true);
 		kd_refill_wake();
 	}
 }
 
-/* Interrupts off, with the key open. */
+/* Interrupts off, with the sealed key open. */
 static union cred *take(void)
 {
 	struct kd_cred_cpu *cpu = kd_cred_cpu(cpu_number());
@@ -130,12 +130,12 @@ static union cred *take(void)
 
 	kd_spin_lock(&cpu->locked);
 	if (!cpu->spare[node].first) {
-		struct kd_cred_node *home = &kd_sealed->nodes[node];
+		struct kd_cred_node *local = &kd_sealed->nodes[node];
 
-		if (!spares_of(home))
-			node = READ_ONCE(home->source);
+		if (!spares_of(local))
+			node = READ_ONCE(local->source);
 		if (!cpu->spare[node].first)
-			refill(&cpu->spare[node], home, &kd_sealed->nodes[node]);
+			refill(&cpu->spare[node], local, &kd_sealed->nodes[node]);
 	}
 	if ((cred = kd_cred_pop(&cpu->spare[node])))
 		cred->link = (struct list_head){};
@@ -152,11 +152,11 @@ static union cred *try_take(void)
 	return cred;
 }
 
-/* Sleeps. The heaps must stay on. */
-static bool grow(u32 node, bool is_patient)
+/* Add slabs to a node's pool. Sleeps; the caller must keep the heaps from being turned off. */
+static bool grow(u32 node, bool is_unbounded)
 {
 	u32 previous = kd_creds_open();
-	int source = kd_cred_slabs_take(node, is_patient);
+	int source = kd_cred_slabs_take(node, is_unbounded);
 
 	if (source != NO_NODE)
 		WRITE_ONCE(kd_sealed->nodes[node].source, source);
@@ -177,7 +177,7 @@ static union cred *grow_and_take(u32 gfp)
 	return cred;
 }
 
-/* No caller waits for the keeper, or fails where the kernel's cache would serve it. */
+/* Never waits for the refill thread, and falls back on the kernel's cache instead of failing. */
 static __attribute__((noinline)) union cred *take_slowly(u32 gfp)
 {
 	union cred *cred;
@@ -186,7 +186,7 @@ static __attribute__((noinline)) union cred *take_slowly(u32 gfp)
 	if (!READ_ONCE(kd_creds_on)) {
 		if (!(cred = kmem_cache_alloc(cred_jar, gfp)) || !READ_ONCE(kd_creds_on))
 			return cred;
-		/* The pool has come on meanwhile, so apply may have missed this one. */
+		/* The pool was turned on meanwhile, so apply may have missed this cred. */
 		kmem_cache_free(cred_jar, cred);
 	}
 	if ((cred = try_take() ?: grow_and_take(gfp)))
@@ -199,7 +199,7 @@ static __attribute__((noinline)) union cred *take_slowly(u32 gfp)
 	return cred;
 }
 
-/* In place of kmem_cache_alloc(), inside a hook that has opened the key. It may sleep. */
+/* Replaces kmem_cache_alloc() inside a hook that has opened the sealed key. May sleep. */
 void *kd_hook_new_cred(union kmem_cache *cache, u32 gfp)
 {
 	return cache != cred_jar ? kmem_cache_alloc(cache, gfp) : try_take() ?: take_slowly(gfp);
@@ -214,7 +214,7 @@ bool kd_is_genuine_cred(const union cred *cred)
 		head_page(page_at((ulong)cred))->slab_cache == cred_jar);
 }
 
-/* Interrupts off, with the key open. */
+/* Interrupts off, with the sealed key open. */
 static void give(union cred *cred)
 {
 	struct kd_cred_cpu *cpu = kd_cred_cpu(cpu_number());
@@ -235,7 +235,7 @@ void kd_hook_free_cred(union kmem_cache *cache, union cred *cred)
 {
 	struct kd_held held = kd_creds_enter();
 	bool is_kept = cache == cred_jar && READ_ONCE(is_collecting);
-	/* Until then, the page of one from before apply may be about to get the key. */
+	/* Until sealing ends, the page of a cred from before apply may yet get the key. */
 	bool is_sealed = load_acquire(kd_creds_sealed);
 	bool has_key = is_kept && kd_key_at((ulong)cred) == KD_KEY_SEALED;
 
@@ -251,7 +251,7 @@ void kd_hook_free_cred(union kmem_cache *cache, union cred *cred)
 		kmem_cache_free(cache, cred);
 }
 
-/* Needs the key. */
+/* Needs the sealed key. */
 static void empty_caches(u32 node)
 {
 	for (u32 number = 0; number < nr_cpu_ids; number++) {
@@ -265,7 +265,7 @@ static void empty_caches(u32 node)
 	}
 }
 
-/* Give back what can be of so many unused creds. Needs the key. */
+/* Free the whole slabs among about `count` of a node's unused creds. Needs the sealed key. */
 static void trim(u32 number, ulong count)
 {
 	struct kd_cred_node *node = &kd_sealed->nodes[number];
@@ -276,7 +276,7 @@ static void trim(u32 number, ulong count)
 	WRITE_ONCE(node->stuck, kd_cred_slabs_return(number, &creds));
 }
 
-/* Its CPUs take another node's creds, though it may have memory free again. */
+/* Do this node's CPUs take another node's creds, though it may have free memory again? */
 static bool is_borrowing(u32 node)
 {
 	return READ_ONCE(kd_sealed->nodes[node].source) != node && has_memory(node);
@@ -303,11 +303,11 @@ static void refill_node(u32 number, bool is_due, bool must_shrink)
 	kd_creds_close(previous);
 }
 
-/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+/* Runs in the refill thread. Returns the jiffies until it is due again, or 0. */
 long kd_cred_pool_work(void)
 {
 	static struct kd_timer timer __core_writes;
-	bool must_shrink = __atomic_exchange_n(&is_pressed, false, __ATOMIC_SEQ_CST);
+	bool must_shrink = __atomic_exchange_n(&is_shrink_wanted, false, __ATOMIC_SEQ_CST);
 	bool is_due = kd_timer_ends(&timer);
 
 	for (u32 node = 0; node < nr_node_ids; node++) {
@@ -320,7 +320,7 @@ long kd_cred_pool_work(void)
 	return kd_timer_left(&timer);
 }
 
-/* For the shrinker: about how much memory could be given back. Any context. */
+/* For the shrinker: about how many pages the pool could free. Any context. */
 ulong kd_cred_pool_spare(void)
 {
 	ulong flags = irq_save(), count = 0;
@@ -335,15 +335,15 @@ ulong kd_cred_pool_spare(void)
 	return count * cred_jar->size / PAGE_SIZE;
 }
 
-/* Reclaim cannot change keys, so the keeper gives the memory back. Any context. */
+/* Reclaim cannot change keys, so ask the refill thread to free the memory. Any context. */
 ulong kd_cred_pool_shrink(ulong most __unused)
 {
-	if (kd_cred_pool_spare() && !__atomic_exchange_n(&is_pressed, true, __ATOMIC_SEQ_CST))
+	if (kd_cred_pool_spare() && !__atomic_exchange_n(&is_shrink_wanted, true, __ATOMIC_SEQ_CST))
 		kd_refill_wake();
 	return 0;
 }
 
-/* These two need kd_lock. */
+/* kd_cred_pool_fill() and kd_cred_pool_start() need kd_lock. */
 void kd_cred_pool_fill(void)
 {
 	for (u32 node = 0; node < nr_node_ids; node++)
@@ -353,7 +353,7 @@ void kd_cred_pool_fill(void)
 
 void kd_cred_pool_start(void)
 {
-	is_timed = is_pressed = false;
+	is_timed = is_shrink_wanted = false;
 	kd_set(is_collecting, true);
 	kd_cred_pool_fill();
 }
@@ -366,11 +366,11 @@ static void free_all(union cred *first)
 	}
 }
 
-/* No page has a key any more. */
+/* Return every pooled cred to the kernel. Called once no page has a key. */
 void kd_cred_pool_dissolve(void)
 {
 	is_collecting = false;
-	/* Whoever uses the vault has interrupts off. */
+	/* Wait for users of the sealed state, which all have interrupts off. */
 	kick_all_cpus_sync();
 	for (u32 node = 0; node < nr_node_ids; node++) {
 		empty_caches(node);

@@ -6,7 +6,7 @@
 #include "creds/creds.h"
 
 #define BATCH 32
-/* A batch is larger only if there was no memory for a head. Its rest then waits again. */
+/* A batch exceeds BATCH only if no head could be allocated. Creds beyond this limit wait again. */
 #define MOST_IN_A_CALLBACK 1024
 
 struct kd_cred_batch {
@@ -36,7 +36,7 @@ static bool take_dying(struct kd_cred_cpu *cpu, struct kd_cred_batch *batch)
 	return batch->creds.first;
 }
 
-/* Returns whether the batch has been filled again. Needs the key. */
+/* Free a drained batch, or refill the CPU's own. Returns true if refilled. Needs the sealed key. */
 static bool finish(struct kd_cred_batch *batch)
 {
 	u32 number = batch->cpu % nr_cpu_ids;
@@ -70,7 +70,7 @@ static void drain(void *head)
 	kd_creds_close(previous);
 }
 
-/* The caller has counted this batch, which keeps the vault. */
+/* The caller has counted this batch in `batches`, which keeps the sealed state from being freed. */
 static __attribute__((noinline)) void queue_from_heap(u32 number)
 {
 	struct kd_cred_cpu *cpu = kd_cred_cpu(number);
@@ -118,7 +118,7 @@ void kd_hook_retire_cred(char *head, void (*function)(void *head))
 	else if ((is_full = cpu->dying.count >= BATCH && may_allocate(held.flags)))
 		cpu->batches++;
 	store_release(cpu->locked, false);
-	/* The key stays open for the next batch's head. */
+	/* The sealed key stays open while the next batch's head is allocated. */
 	irq_restore(held.flags);
 	if (is_full)
 		queue_from_heap(number);
@@ -128,7 +128,7 @@ void kd_hook_retire_cred(char *head, void (*function)(void *head))
 		call_rcu(own, drain);
 }
 
-/* No cred is added any more. */
+/* Wait for all batches to drain. No more creds are being added. */
 void kd_cred_batches_dissolve(void)
 {
 	for (u32 cpu = 0; cpu < nr_cpu_ids; cpu++)

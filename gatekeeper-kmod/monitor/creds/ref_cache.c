@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Each open file holds a reference to a cred, and a change of the count would cost two writes of
- * PKRS. So references are taken in advance, and entry.S hands those out and takes them back.
- * They are real ones, so code that knows nothing of this stays right.
+ * Reference caches. Each open file holds a reference to a cred, and changing the sealed count would
+ * cost two writes of PKRS. So references are taken in advance, and entry.S hands them out and takes
+ * them back. They are real references, so code that is unaware of the caches stays correct.
  */
 #include "kernel/wakers.h"
 #include "pks/pages.h"
 #include "creds/creds.h"
 
 #define BATCH 32
-/* How long a stash can keep a cred from being freed. */
+/* How long a reference cache can keep a cred from being freed. */
 #define MILLISECONDS 1000
 
 #define FEWEST_REF_CACHES 512UL
@@ -38,7 +38,7 @@ static ulong *ref_cache_of(const union cred *cred)
 	return (void *)READ_ONCE(kd_ref_caches) + offset;
 }
 
-/* More CPUs run more tasks at once, whose creds should seldom meet. Every stash is still empty. */
+/* Size the table by CPUs, so that running tasks' creds seldom collide. All caches are empty. */
 void kd_ref_caches_start(void)
 {
 	ulong count = FEWEST_REF_CACHES;
@@ -60,7 +60,7 @@ static void await_readers(void)
 	synchronize_rcu();
 }
 
-/* Every stash is empty again, and no page has a key. */
+/* Go back to the static table. All caches are empty, and no page has a key. */
 void kd_ref_caches_dissolve(void)
 {
 	struct kd_ref_cache *table = kd_ref_caches;
@@ -84,13 +84,13 @@ bool kd_is_ref_cached(union cred *cred)
 	return is_of(READ_ONCE(*ref_cache_of(cred)), cred);
 }
 
-/* Interrupts off, with the key open. The caller has a reference, so the count never gets to 0. */
+/* Interrupts off, sealed key open. The caller has a reference, so the count never drops to 0. */
 void kd_ref_cache_fill(union cred *cred)
 {
 	ulong *ref_cache = ref_cache_of(cred), old = READ_ONCE(*ref_cache);
 	kd_usage *usage = kd_usage_of(cred);
 
-	/* One with this flag lives for a single system call. */
+	/* A cred with non_rcu set lives for a single system call. */
 	if ((ulong)usage & KD_REF_CACHE_MOST || cred->non_rcu || (old && !is_of(old, cred)))
 		return;
 	atomic_add(*usage, BATCH);
@@ -105,7 +105,7 @@ void kd_ref_cache_fill(union cred *cred)
 	}
 }
 
-/* The core can write a stash, so what it holds is not taken on trust. */
+/* Drop a cache's references. The core can write the caches, so `word` is validated first. */
 static void release(ulong word)
 {
 	union cred *cred = (void *)(word & ~KD_REF_CACHE_MOST) - OFFSET__cred__usage;
@@ -121,7 +121,7 @@ static void release(ulong word)
 		__put_cred(cred);
 }
 
-/* A task is about to give this one up. */
+/* Drop the cached references to a cred that a task is about to give up. */
 void kd_ref_cache_empty(union cred *cred)
 {
 	ulong *ref_cache = ref_cache_of(cred), old = READ_ONCE(*ref_cache);
@@ -141,7 +141,7 @@ void kd_ref_caches_empty(void)
 			release(__atomic_exchange_n(&ref_cache->word, 0, __ATOMIC_SEQ_CST));
 }
 
-/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+/* Runs in the refill thread. Returns the jiffies until it is due again, or 0. */
 long kd_ref_caches_work(void)
 {
 	static struct kd_timer timer __core_writes;

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * No plan knows where modules have inlined get_cred() and put_cred(). The first fault at such a
- * place shows it, and the mender then turns it into the call that the plan makes in vmlinux.
+ * Where modules have inlined get_cred() and put_cred() is not known offline. The first fault at
+ * such a site reveals it, and the patch thread then rewrites it into the call that vmlinux's sites
+ * get.
  */
 #include "kernel/kprobes.h"
 #include "kernel/modules.h"
@@ -11,11 +12,11 @@
 #include "rules/rules.h"
 #include "creds/creds.h"
 
-/* In a noted address, which has this bit until it has been tried. */
+/* Set in an entry of count_sites, as in any kernel address, until a rewrite has been tried. */
 #define FRESH (1UL << 63)
 
 #define NOTIFY_STOP 0x8001
-/* The rest is for what security needs. */
+/* The other slots are kept for patches that security depends on. */
 #define MOST_SLOTS (KD_SLOTS / 2)
 
 #define REX 0x40
@@ -54,16 +55,16 @@ struct access {
 	long displacement, constant;
 };
 
-/* What is to stand in for some bytes. */
+/* The code that replaces `size` bytes at a site: call `routine`, then jump to `back`. */
 struct detour {
 	const u8 *routine, *back;
 	u32 base, size;
-	/* A conditional jump that has to be moved too, if it has a target. */
+	/* The conditional jump that has to be moved too, unless `target` is NULL. */
 	const u8 *target;
 	u8 condition;
 };
 
-/* In the fault handler, with the key open. */
+/* Queue a site for the patch thread. Runs in the fault handler, with the sealed key open. */
 void kd_count_site_note(ulong address)
 {
 	ulong *noted = &kd_sealed->count_sites[hash_address(address, KD_COUNT_SITE_BITS)];
@@ -104,7 +105,7 @@ static bool read_access(const u8 *code, struct access *access)
 						    : !!(rex & REX_W) == (sizeof(kd_usage) == 8));
 }
 
-/* By how much it changes the count of a cred, if by one; or 0. */
+/* 1 or -1 if the instruction changes a cred's reference count by one; otherwise 0. */
 static int step_of(const struct access *access)
 {
 	if (access->displacement != OFFSET__cred__usage)
@@ -116,8 +117,8 @@ static int step_of(const struct access *access)
 	return 0;
 }
 
-/* Whatever looks like a branch counts, be it one or not. */
-static bool may_be_target(const u8 *place, const struct kd_span *text)
+/* May a branch lead to `address`? Any bytes that look like a branch count as one. */
+static bool may_be_target(const u8 *address, const struct kd_span *text)
 {
 	const u8 *start = (u8 *)text->start, *end = start + text->size - BRANCH_SIZE;
 
@@ -126,14 +127,14 @@ static bool may_be_target(const u8 *place, const struct kd_span *text)
 			*code == OP_JMP || (code[-1] == OP_ESCAPE && *code >> 4 == OP_JCC >> 4);
 		bool is_short = *code == OP_SHORT_JMP || *code >> 4 == OP_SHORT_JCC >> 4;
 
-		if ((is_near && code + BRANCH_SIZE + number_at(code + 1, sizeof(s32)) == place) ||
-		    (is_short && code + 2 + number_at(code + 1, 1) == place))
+		if ((is_near && code + BRANCH_SIZE + number_at(code + 1, sizeof(s32)) == address) ||
+		    (is_short && code + 2 + number_at(code + 1, 1) == address))
 			return true;
 	}
 	return false;
 }
 
-/* put_cred() is too short for a jump, and takes the test that follows it along. */
+/* put_cred()'s decrement is too short for a jump, so move the conditional jump after it too. */
 static bool take_test(struct detour *detour, const struct kd_span *text)
 {
 	const u8 *code = detour->back;
@@ -159,14 +160,14 @@ static bool plan(struct detour *detour, const u8 *site, const struct kd_span *te
 		return false;
 	*detour =
 		(struct detour){ .back = first.end, .base = first.base, .size = first.end - site };
-	/* The end of get_cred()'s first store, whose detour takes this one in. */
+	/* The site follows get_cred()'s first store, whose detour covers both instructions. */
 	if (step_of(&first) > 0 && ((ulong *)site)[-1] == OFFSET__cred__non_rcu)
 		return false;
 	if (step_of(&first)) {
 		detour->routine = step_of(&first) > 0 ? kd_cred_get : kd_cred_put;
 		return detour->size >= BRANCH_SIZE || take_test(detour, text);
 	}
-	/* get_cred() begins with a store that has room. Its second stays, and is jumped over. */
+	/* get_cred()'s first store has room for a jump. Its second stays, and is jumped over. */
 	if (first.opcode != OP_STORE_CONSTANT || first.displacement != OFFSET__cred__non_rcu ||
 	    first.constant || !read_access(first.end, &second) || step_of(&second) != 1 ||
 	    second.base != first.base)
@@ -183,7 +184,7 @@ static u8 *put_branch(u8 *at, u8 opcode, long shift, const u8 *target)
 	return at + BRANCH_SIZE;
 }
 
-/* Returns whether that has no sequence in it. */
+/* Assemble the detour for a slot. Returns false if it contains a sensitive sequence. */
 static bool write_slot(struct kd_slot *content, const struct detour *detour, const u8 *slot)
 {
 	u8 *code = memset(content->code, OP_INT3, KD_SLOT_SIZE), *at = code;
@@ -209,7 +210,7 @@ static bool write_slot(struct kd_slot *content, const struct detour *detour, con
 	return !kd_find_sequence(code, code + KD_SLOT_SIZE, &size);
 }
 
-/* The module may be another by now. */
+/* Does an instruction start at `site`? Another module may have been loaded there by now. */
 static bool is_instruction(const u8 *site)
 {
 	const u8 *code = kd_orc_boundary(site);
@@ -225,8 +226,8 @@ static bool is_starting(const union module *module)
 	return module && module->state == ENUM__module_state__MODULE_STATE_COMING;
 }
 
-/* Make a patch pending. */
-static void mend(u8 *site)
+/* Add a pending patch for a site, if it can be rewritten. */
+static void rewrite_site(u8 *site)
 {
 	const union module *module = kd_module_of((ulong)site);
 	struct kd_span text = module ? kd_text_of(module) : (struct kd_span){};
@@ -251,7 +252,7 @@ static void mend(u8 *site)
 		}
 }
 
-/* One that is left for good keeps its place, so that its faults wake nobody. */
+/* A site that will never be rewritten keeps its entry, so that its faults wake no thread. */
 static void settle(ulong *noted, ulong address)
 {
 	bool is_free = kd_patches_within((u8 *)address, (u8 *)address + 1, 0, 0) ||
@@ -269,7 +270,7 @@ static void begin_round(void)
 		kd_patches_collect();
 	for (u32 i = 0; i < ARRAY_SIZE(tried); i++)
 		if ((tried[i] = READ_ONCE(kd_sealed->count_sites[i])) & FRESH)
-			mend((u8 *)tried[i]);
+			rewrite_site((u8 *)tried[i]);
 	has_traps = kd_patches_write_traps();
 }
 
@@ -284,7 +285,7 @@ static void end_round(void)
 			settle(&kd_sealed->count_sites[i], tried[i]);
 }
 
-/* In the kernel's handler of int3. */
+/* A die notifier, in the kernel's int3 handler: send a task that hit our trap to its slot. */
 static int follow_trap(union notifier_block *block __unused, ulong event, void *arguments)
 {
 	struct pt_regs *regs = ((union die_args *)arguments)->regs;
@@ -306,7 +307,7 @@ static bool is_any_fresh(void)
 	return false;
 }
 
-/* In the mender. No CPU is stopped, and no lock is held while tasks leave the old instructions. */
+/* Runs in the patch thread. Stops no CPU, and holds no lock while tasks leave the old code. */
 long kd_count_sites_rewrite(void)
 {
 	static union notifier_block notifier __core_writes;

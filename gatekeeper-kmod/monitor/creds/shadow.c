@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The roll says which cred each task was last given, and each system call begins by comparing. A
- * task's own pointers cannot be sealed, since they lie among its busiest data.
+ * The cred shadow table records which cred each task was last given, and each system call begins by
+ * comparing the task's pointers with it. The pointers themselves cannot be sealed, since they lie
+ * among the task's busiest data.
  */
 #include "kernel/wakers.h"
 #include "pks/pages.h"
@@ -11,11 +12,11 @@
 #define LEAST_ROWS 4096UL
 /* Twice the number of process IDs that there can be. */
 #define MOST_ROWS (8UL << 20)
-/* No task takes fewer pages, with its stack. */
+/* The fewest pages that a task takes, with its stack. */
 #define TASK_PAGES 6
-/* In each table. The keeper adds the next when a task needs more than half as many in the last. */
+/* Probes per table. The refill thread adds a table when a task needs over half of the last's. */
 #define PROBES 32
-/* In rows. Tasks lie close together, so the next place to try lies far away. */
+/* Rows between probes. Tasks lie close together, so the next probe goes far away. */
 #define STRIDE 0x9e3779b1UL
 #define ENOSYS 38
 
@@ -25,7 +26,7 @@ extern char do_syscall_64[];
 void ct_irq_enter(void);
 void ct_irq_exit(void);
 
-/* entry.S reads these, with interrupts off. No task is in the first row for a start. */
+/* entry.S reads these with interrupts off. They start as one row, which matches no task. */
 static const struct kd_row nobody;
 const struct kd_row *kd_shadow = &nobody;
 ulong kd_shadow_mask;
@@ -47,7 +48,7 @@ static bool add_table(ulong bytes)
 	return is_added;
 }
 
-/* A system call is quickest for a task in the first table, so that has room for all as a rule. */
+/* System calls are fastest for tasks in the first table, so size it to hold all tasks as a rule. */
 bool kd_shadow_start(void)
 {
 	ulong rows = LEAST_ROWS;
@@ -62,7 +63,7 @@ bool kd_shadow_start(void)
 	return true;
 }
 
-/* In the keeper. */
+/* Runs in the refill thread. */
 void kd_shadow_work(void)
 {
 	u32 count = kd_sealed->shadow_tables;
@@ -108,8 +109,8 @@ struct kd_row *kd_row_of(const union task_struct *task)
 }
 
 /*
- * Add a row for a task that has none, with the cred that it has. If there is no room, the task
- * tries again at each of its system calls. Interrupts off, with the key open.
+ * Add a row for a task that has none, with its present cred. If there is no room, the task tries
+ * again at each of its system calls. Interrupts off, with the sealed key open.
  */
 void kd_row_add(const union task_struct *task)
 {
@@ -132,8 +133,7 @@ void kd_row_add(const union task_struct *task)
 	}
 }
 
-/* Note the cred that a task has. Called by the task or by apply, with interrupts off and the key.
- */
+/* Record a task's present cred. Called by the task or by apply: interrupts off, sealed key open. */
 void kd_shadow_record(const union task_struct *task)
 {
 	bool is_contested = READ_ONCE(kd_sealed->is_enrolling);
@@ -150,8 +150,8 @@ void kd_shadow_record(const union task_struct *task)
 }
 
 /*
- * Interrupts off. If this task's pointers are not as its row says, report that and put them right.
- * Inside a system call, `cred` may be another for a good reason.
+ * If the current task's cred pointers differ from its row, report that and restore them. Inside a
+ * system call, override_creds() may have changed `cred`: pass `may_override`. Interrupts off.
  */
 bool kd_shadow_refuses(struct kd_row *row, bool may_override)
 {
@@ -177,7 +177,7 @@ bool kd_shadow_refuses(struct kd_row *row, bool may_override)
 		kd_leave(held);
 		return false;
 	}
-	/* The task's own references are still with that one. */
+	/* The task's references are still held on the recorded cred. */
 	store_release(task->real_cred, row->cred);
 	if (!may_override)
 		store_release(task->cred, row->cred);
@@ -185,8 +185,8 @@ bool kd_shadow_refuses(struct kd_row *row, bool may_override)
 }
 
 /*
- * At the start of a system call, with interrupts off and before the kernel's own entry work. The
- * task is not in its first place, or has another cred. Returns whether the call is to be left out.
+ * The slow path of entry.S: the first probe missed the task, or its cred differs. Returns whether
+ * to skip the system call. Runs with interrupts off, before the kernel's own entry work.
  */
 bool kd_system_call_is_refused(void)
 {
@@ -196,7 +196,7 @@ bool kd_system_call_is_refused(void)
 
 	if (!READ_ONCE(kd_creds_sealed))
 		return false;
-	/* It was being forked during apply, or while the roll was full. */
+	/* The task was being forked during apply, or while the table was full. */
 	if (!(row = kd_row_of(task))) {
 		struct kd_held held = kd_creds_enter();
 

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The pool's memory is slabs of the kernel's own cache of which the monitor has taken every object.
- * So no other kind shares their pages, though that cache is merged with others, and after a revert
- * the kernel can free them as it does any. All of this sleeps, and needs the sealed key open.
+ * The pool's memory is slabs of the kernel's cred cache from which the monitor has allocated every
+ * object. So nothing else shares their pages, though that cache is merged with others, and after a
+ * revert the kernel can free the creds as usual. All of this sleeps, and needs the sealed key open.
  */
 #include "kernel/nodes.h"
 #include "pks/pages.h"
@@ -18,7 +18,7 @@ union task_memcg {
 	char unused;
 };
 
-/* Those objects of one slab that the monitor has. */
+/* The objects of one slab that the monitor holds. */
 struct slab_part {
 	struct kd_cred_list creds;
 	ulong start, size;
@@ -63,7 +63,7 @@ static void give_back(struct kd_cred_list *creds)
 		kmem_cache_free(cred_jar, cred);
 }
 
-/* Whoever happens to need a cred is not to be charged for them all. */
+/* Charge the root cgroup: the task that happens to need a cred must not pay for them all. */
 static bool allocate(struct list_head *creds, ulong wanted, u32 gfp, int node)
 {
 	union cred *cred;
@@ -82,8 +82,8 @@ static bool allocate(struct list_head *creds, ulong wanted, u32 gfp, int node)
 	return !wanted;
 }
 
-/* Returns the slab's node if it has joined the pool. */
-static int keep(struct slab_part *part)
+/* Key a whole slab and add it to the pool. Returns its node, or NO_NODE on failure. */
+static int add_slab(struct slab_part *part)
 {
 	u32 node = kd_page_node(page_at(part->start));
 
@@ -97,8 +97,8 @@ static int keep(struct slab_part *part)
 	return NO_NODE;
 }
 
-/* The cache hands out what is left of its slabs first, which is held until a whole one comes. */
-static int take(u32 gfp, int wanted_node, bool is_patient)
+/* The cache hands out its partial slabs first. Hold those objects until a whole slab comes. */
+static int take(u32 gfp, int wanted_node, bool is_unbounded)
 {
 	struct kd_cred_list held = {};
 	struct slab_part part;
@@ -109,18 +109,18 @@ static int take(u32 gfp, int wanted_node, bool is_patient)
 	for (ulong count = SMALLEST_BATCH; goes_on; count *= count < LARGEST_BATCH ? 4 : 1) {
 		list_init(&creds);
 		goes_on = allocate(&creds, count, gfp | GFP__ZERO | GFP__NOWARN, wanted_node) &&
-			  (is_patient || count < LARGEST_BATCH);
+			  (is_unbounded || count < LARGEST_BATCH);
 		while (next_part(&creds, &part)) {
 			bool is_adopted = kd_is_adopted_page(part.start);
 
 			if (!is_adopted && is_whole(&part)) {
-				int node = keep(&part);
+				int node = add_slab(&part);
 
 				found = node != NO_NODE ? node : found;
 				goes_on = false;
 				continue;
 			}
-			/* Beside a cred from before, each write to the next object would fault. */
+			/* Retire an adopted cred's neighbours: each write to one would fault. */
 			for (union cred *cred; (cred = kd_cred_pop(&part.creds));)
 				is_adopted ? kd_cred_retire(cred) : kd_cred_push(&held, cred);
 		}
@@ -130,17 +130,17 @@ static int take(u32 gfp, int wanted_node, bool is_patient)
 }
 
 /*
- * Add slabs to the pool, from this node if it has memory free. Returns the node that they are on,
- * or NO_NODE. It never calls on the OOM killer, and unless it is patient, it does bounded work.
+ * Add slabs to the pool, from `node` if it has free memory. Returns the node that they are on, or
+ * NO_NODE. Never invokes the OOM killer, and does bounded work unless `is_unbounded`.
  */
-int kd_cred_slabs_take(u32 node, bool is_patient)
+int kd_cred_slabs_take(u32 node, bool is_unbounded)
 {
-	int found = take(GFP__THISNODE | GFP__KSWAPD_RECLAIM, node, is_patient);
+	int found = take(GFP__THISNODE | GFP__KSWAPD_RECLAIM, node, is_unbounded);
 
-	return found != NO_NODE ? found : take(GFP_KERNEL | GFP__NORETRY, NO_NODE, is_patient);
+	return found != NO_NODE ? found : take(GFP_KERNEL | GFP__NORETRY, NO_NODE, is_unbounded);
 }
 
-/* Free the whole slabs among a node's unused creds. The rest go back, and it returns how many. */
+/* Free the whole slabs among `creds`. Puts the rest back in the pool, and returns how many. */
 ulong kd_cred_slabs_return(u32 node, struct kd_cred_list *creds)
 {
 	struct slab_part part;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The order in which credentials are sealed and released, and the checker. */
+/* The order in which credentials are sealed and released, and their figures for `status`. */
 #include "kernel/sleepers.h"
 #include "kernel/tasks.h"
 #include "pks/cpu.h"
@@ -12,10 +12,10 @@
 
 struct kd_sealed *kd_sealed;
 bool kd_creds_on, kd_creds_sealed;
-/* How often the pool has come on. */
+/* How many times the pool has been turned on. */
 static ulong starts;
 
-/* Any context and any rights. kd_leave() undoes it. */
+/* Turn interrupts off and open the sealed key, until kd_leave(). Any context and any rights. */
 struct kd_held kd_creds_enter(void)
 {
 	struct kd_held held = kd_enter_sealed();
@@ -25,7 +25,7 @@ struct kd_held kd_creds_enter(void)
 	return held;
 }
 
-/* The same with interrupts as they were, so the caller may sleep until it closes. */
+/* Open the sealed key but leave interrupts alone, so the caller may sleep before it closes. */
 u32 kd_creds_open(void)
 {
 	struct kd_held held = kd_creds_enter();
@@ -67,12 +67,12 @@ static bool is_unhooked_call(const struct kd_search *search __unused, ulong addr
 	return kd_is_unhooked(KD_CRED_SITES(KD_IS_AFTER) false, address);
 }
 
-/* The hooks are in, and the heaps are on. Nothing is refused before kd_creds_seal(). */
+/* Called with the hooks in and the heaps on. Nothing is refused before kd_creds_seal(). */
 int kd_creds_start(void)
 {
 	kd_for_each_possible_cpu(cpu)
 		kd_cpu(cpu)->cred_openings = kd_cpu(cpu)->cred_faults = 0;
-	/* One that sleeps on would get a cred with no key, which could not be committed. */
+	/* A task asleep in an unhooked allocation would get an unkeyed, uncommittable cred. */
 	if (!kd_await_none(is_unhooked_call, AWAIT_ROUNDS))
 		return -EAGAIN;
 	if (!make_sealed_state() || !kd_shadow_start())
@@ -81,7 +81,7 @@ int kd_creds_start(void)
 	kd_cred_pool_start();
 	kd_set(starts, starts + 1);
 	kd_set(kd_creds_on, true);
-	/* After this every cred of the kernel's own is filled in, and none goes back to it. */
+	/* After this, every cred from the kernel's cache is filled in, and none returns to it. */
 	synchronize_rcu_tasks();
 	return 0;
 }
@@ -92,20 +92,20 @@ static bool seal(struct kd_early_creds *found)
 		return false;
 	kd_creds_enrol_tasks();
 	kd_set(kd_creds_sealed, true);
-	/* This takes the free places beside the adopted creds. */
+	/* Refilling also takes the free slots beside the adopted creds. */
 	kd_cred_pool_fill();
 	return true;
 }
 
-/* The number of the start that is yet to be sealed, or 0. Needs kd_lock. */
+/* The value of `starts` if the pool is on but creds are not yet sealed, or 0. Needs kd_lock. */
 static ulong unsealed_start(void)
 {
 	return kd_creds_on && !kd_creds_sealed ? starts : 0;
 }
 
 /*
- * The end of apply, which takes kd_lock itself. The search grows with memory, so modules can load
- * meanwhile, and another request may revert.
+ * The last step of apply. Takes kd_lock, but drops it for the search, whose time grows with memory.
+ * Meanwhile modules can load, and another request may revert.
  */
 void kd_creds_seal(void)
 {
@@ -136,7 +136,7 @@ void kd_creds_stop(void)
 	kd_ref_caches_empty();
 }
 
-/* No page has a key any more. Creds in use stay where they are. */
+/* Called once no page has a key. Creds in use stay where they are. */
 void kd_creds_dissolve(void)
 {
 	if (!kd_sealed)
@@ -150,7 +150,7 @@ void kd_creds_dissolve(void)
 	kd_sealed = NULL;
 }
 
-/* In the keeper. Returns in how many jiffies it is due again, or 0. */
+/* Runs in the refill thread. Returns the jiffies until it is due again, or 0. */
 long kd_creds_work(void)
 {
 	long pool, ref_caches;

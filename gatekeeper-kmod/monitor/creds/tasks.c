@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The pass that apply makes over all tasks, while they run. It gives each a row in the roll, and
- * sorts the creds from before apply: one that a task or an open file has is no draft, and any other
- * may be a draft of the task that has its address on the stack.
+ * The pass that apply makes over all tasks, while they run. It gives each a row in the cred shadow
+ * table, and classifies the creds from before apply: one that a task or an open file holds is
+ * committed, and any other may be an uncommitted cred of the task that has its address on the
+ * stack.
  */
 #include "kernel/tasks.h"
 #include "creds/creds.h"
 
 #define WORDS_AT_ONCE 32
-/* For a task that keeps changing between running and sleeping. */
+/* Bounds the retries for a task that keeps changing between running and sleeping. */
 #define STACK_ATTEMPTS 16
 
 union task_state {
@@ -37,7 +38,7 @@ static ulong peek(ulong address, ulong size)
 	return copy_from_kernel_nofault(&value, (void *)address, size) ? 0 : value;
 }
 
-/* The cred may be dying, and is then linked through this word, which has lost the flag. */
+/* A dying cred's list link overlays `owner`. It lacks KD_UNCOMMITTED_EARLY, and is left alone. */
 static bool replace_owner(union cred *cred, ulong old, ulong new)
 {
 	return !(old & KD_UNCOMMITTED_EARLY) ||
@@ -53,7 +54,7 @@ static void mark_committed(ulong address)
 		;
 }
 
-/* If several tasks hold its address, any task may fill it in. */
+/* Make `task` the owner. If several tasks hold the cred's address, any task may fill it in. */
 static void mark_held(ulong address, const union task_struct *task)
 {
 	union cred *cred = kd_adopted_cred(address);
@@ -83,7 +84,7 @@ static void search_files(const union task_struct *task, const char *files)
 	}
 }
 
-/* From `word` to the top of its stack. */
+/* Search from `word` to the top of the stack for addresses of adopted creds. */
 static void search_stack(const union task_struct *task, ulong word)
 {
 	ulong words[WORDS_AT_ONCE], end = (word | (KD_THREAD_SIZE - 1)) + 1;
@@ -97,7 +98,7 @@ static void search_stack(const union task_struct *task, ulong word)
 	}
 }
 
-/* In an interrupt, which has put the registers on the stack. Clears `task` if it was running. */
+/* Runs in an IPI, which has put the registers on the stack. Clears `*task` if it was running. */
 static void search_if_running(void *data)
 {
 	const union task_struct **task = data;
@@ -130,7 +131,7 @@ static void search_task(const union task_struct *task)
 	}
 }
 
-/* Needs RCU, which keeps the task and its cred. Threads come in a row, and share their files. */
+/* Needs RCU, which pins the task and its cred. Threads come one after another, and share files. */
 static void enrol(const union task_struct *task, const char **last_files)
 {
 	const char *files = READ_ONCE(state_of(task)->files);
@@ -153,7 +154,7 @@ void kd_creds_enrol_tasks(void)
 	const char *last_files = NULL;
 
 	WRITE_ONCE(kd_sealed->is_enrolling, true);
-	/* Whoever writes a row without the lock has interrupts off. */
+	/* Wait for those that write a row without the lock, which have interrupts off. */
 	kick_all_cpus_sync();
 	for (int number = 1; number; kd_yield()) {
 		const union task_struct *task;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Judge a write to a cred, be it a fault or a store that the plan has turned into a call. */
+/* Judge a write to a cred: a fault, or a store in vmlinux that was patched into a call. */
 #include "x86/stores.h"
 #include "pks/cpu.h"
 #include "pks/pages.h"
@@ -30,15 +30,15 @@ bool kd_is_cred_caller(ulong address)
 }
 
 /*
- * Is one on the stack, with no module in between? A tracer puts the function that was called there
- * too, which says nothing of its caller. Interrupts off.
+ * Is one of CALLERS on the stack, with no module in between? The makers do not count: a tracer puts
+ * the called function on the stack too, which says nothing of its caller. Interrupts off.
  */
 bool kd_is_under_cred_caller(void)
 {
 	return kd_is_written_by(NULL, CALLERS, CALLER_COUNT);
 }
 
-/* A draft can outlive its task, and the next task at that address has another canary. */
+/* Identifies a task as an owner. A cred can outlive it, so the canary tells a reused address. */
 ulong kd_token_of(const union task_struct *task)
 {
 	ulong token = (ulong)task;
@@ -64,7 +64,7 @@ static bool is_count(union cred *cred, const struct kd_store *store)
 	       COUNTING >> store->form % KD_FORM_SIZE & 1;
 }
 
-/* What get_cred() and put_cred() do. */
+/* Is this one of the stores that get_cred() and put_cred() make? */
 static bool is_for_reference(union cred *cred, const struct kd_store *store)
 {
 	return is_count(cred, store) ||
@@ -72,14 +72,14 @@ static bool is_for_reference(union cred *cred, const struct kd_store *store)
 		store->form % KD_FORM_SIZE == KD_STORE_MOV && !(u32)store->value);
 }
 
-/* No writer can make a draft its own. */
+/* Does the store miss `maker` and `owner`? No writer may claim an uncommitted cred as its own. */
 static bool spares_owner(const union cred *cred, ulong address, ulong size)
 {
 	return address + size <= (ulong)&cred->maker ||
 	       (address >= (ulong)(&cred->owner + 1) && address + size <= (ulong)(cred + 1));
 }
 
-/* The site is one of the plan's, in a function that counts references or prepares creds. */
+/* Do a patched store, if it is allowed. Its function counts references or prepares creds. */
 static bool make_store(struct kd_store *store)
 {
 	union cred *cred = READ_ONCE(kd_creds_on) ? kd_cred_at(store->address) : NULL;
@@ -90,7 +90,7 @@ static bool make_store(struct kd_store *store)
 			spares_owner(cred, store->address, kd_store_size(store)))))
 		return false;
 	held = kd_creds_enter();
-	/* The reference that is taken keeps the cred, and so does the one that is given up. */
+	/* Fill the cache while the caller's reference pins the cred: before a put, after a get. */
 	if (is_count(cred, store) && store->form % KD_FORM_SIZE == KD_STORE_DEC &&
 	    kd_is_ref_cached(cred))
 		kd_ref_cache_fill(cred);
@@ -101,7 +101,7 @@ static bool make_store(struct kd_store *store)
 	return true;
 }
 
-/* Any context and any rights. Any other store is made with those, and may fault. */
+/* Any context and any rights. What make_store() declines runs with those rights, and may fault. */
 void kd_checked_cred_store(struct kd_store *store)
 {
 	ulong flags = irq_save();
@@ -114,13 +114,13 @@ void kd_checked_cred_store(struct kd_store *store)
 		kd_store_run(store);
 }
 
-/* The rest runs inside the fault handler. */
+/* The rest of this file runs inside the fault handler. */
 static bool may_fill(union cred *cred, const struct kd_violation *violation, ulong address,
 		     ulong size, u64 word)
 {
 	ulong owner = READ_ONCE(cred->owner);
 	bool is_own = kd_is_own_uncommitted(cred);
-	/* One task makes a blank one, and queues it by its rcu_head for another to overwrite. */
+	/* One task makes a blank cred, and queues it by its rcu_head for another to fill in. */
 	bool is_blank = !cred->user_ns && READ_ONCE(*(kd_usage *)kd_usage_of(cred));
 	ulong head = (ulong)cred + OFFSET__cred__rcu;
 
@@ -135,8 +135,8 @@ static bool may_fill(union cred *cred, const struct kd_violation *violation, ulo
 }
 
 /*
- * A draft is not committed yet, so a correct module may write one that is not its task's own, or
- * fill in the task's own for the kernel, as the init function of a user mode helper does.
+ * A correct module may write an uncommitted cred that is not its task's own, or fill in the task's
+ * own for the kernel, as the init function of a user mode helper does.
  */
 static bool is_doubtful(union cred *cred, const struct kd_violation *violation, ulong address,
 			ulong size, u64 word)
@@ -159,7 +159,7 @@ static bool decode(struct pt_regs *regs, ulong address, struct kd_faulted *fault
 	return is_known;
 }
 
-/* This saves the second exception, which ends a single step. */
+/* Emulating the store saves the debug exception that would end a single step. */
 static enum kd_cred_verdict emulate(struct pt_regs *regs, struct kd_faulted *faulted, bool is_count)
 {
 	u32 previous = kd_open(KD_RIGHTS_HANDLER);
@@ -172,7 +172,7 @@ static enum kd_cred_verdict emulate(struct pt_regs *regs, struct kd_faulted *fau
 	return KD_CRED_DONE;
 }
 
-/* For a sealed page that is neither a table nor the image's. */
+/* Judge a fault on a sealed page that is neither a page table nor part of the kernel's image. */
 enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
 {
 	ulong address = kd_direct_address(violation->address), size;
@@ -189,7 +189,7 @@ enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
 	is_known = cred && decode(regs, address, &faulted);
 	if (is_known && is_for_reference(cred, &faulted.store))
 		return must_step ? KD_CRED_PERMITTED : emulate(regs, &faulted, true);
-	/* The mender has put a trap on it since the fault, which it takes when it runs again. */
+	/* The patch thread has since put an int3 on the instruction; resuming will hit it. */
 	if (kd_patches_slot_of_trap(regs->ip))
 		return KD_CRED_DONE;
 	size = is_known ? kd_store_size(&faulted.store)

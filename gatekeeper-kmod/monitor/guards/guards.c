@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What the guards of privileged instructions ask of the monitor. */
+/* The C half of the guards of privileged instructions: tests of operands, and the trap handler. */
 #include "pks/cpu.h"
 #include "pks/domain.h"
 #include "pks/strict/level.h"
@@ -38,7 +38,7 @@ static const char registers[][20] = {
 	[KD_GUARD_STORE] = "descriptor store",
 };
 
-/* Before any guard is in place, or while none can refuse. */
+/* Called before any guard is in place, or while none can refuse. */
 void kd_guards_init(void)
 {
 	struct descriptor_table idt;
@@ -49,15 +49,14 @@ void kd_guards_init(void)
 }
 
 /*
- * Any context, and no %gs. An empty table is how the kernel resets the machine. No other limit is
- * looked at, since every exit from a KVM guest sets it to the most.
+ * Any context, and no %gs. The kernel loads an empty IDT to reset the machine. No other limit is
+ * checked, since every exit from a KVM guest sets the limit to its maximum.
  */
 WITHOUT_GS bool kd_is_kernels_idt(const struct descriptor_table *table)
 {
 	const void *base = table->base;
 
-	/* A CPU that is coming up would die at the guard, so this must not be left out by chance.
-	 */
+	/* Always allow the bring-up IDT: a CPU that is coming up would die at the guard. */
 #if HAS__bringup_idt_table || HAS__early_setup_idt
 	if (base == bringup_idt_table)
 		base = idt_table;
@@ -65,14 +64,14 @@ WITHOUT_GS bool kd_is_kernels_idt(const struct descriptor_table *table)
 	return !table->limit || base == idt_in_use || base == idt_table || base == kd_parked_idt;
 }
 
-/* Each CPU's table is mapped twice. Only the one in its entry area is loaded with a %gs. */
+/* Each CPU's GDT is mapped twice. Only the mapping in its entry area is loaded with %gs set up. */
 static inline __attribute__((always_inline)) bool is_gdt_of(u32 cpu, const void *base)
 {
 	return (long)base >> ENTRY_AREAS_SHIFT == ENTRY_AREAS ? base == get_cpu_entry_area(cpu)
 							      : (ulong)base == kd_cpu_page(cpu);
 }
 
-/* The row for a GDT at this address, or the free one where that would go. */
+/* The row of gdt_owners for the GDT at `base`, or the free row where it would go. */
 static inline __attribute__((always_inline)) u16 *gdt_row(const void *base)
 {
 	ulong at =
@@ -91,13 +90,13 @@ void kd_guards_list_gdts(void)
 	}
 }
 
-/* Any context, and no %gs. A KVM host comes here each time that it puts a virtual CPU aside. */
+/* Any context, and no %gs. A KVM host comes here each time that it schedules a virtual CPU out. */
 WITHOUT_GS bool kd_is_kernels_gdt(const struct descriptor_table *table)
 {
 	return !table->limit || *gdt_row(table->base);
 }
 
-/* Control flow has been hijacked, and the value has landed, so not even a trap can be trusted. */
+/* Control flow is hijacked and the register already loaded, so not even a trap can be trusted. */
 void kd_guard_bypassed(u32 guard)
 {
 	panic("kofferdam: something jumped past the guard of %s\n",
@@ -121,7 +120,7 @@ static bool fail_msr_write(struct pt_regs *regs, ulong write)
 	struct pt_regs failed = *regs;
 
 	failed.ip = write;
-	/* The guard has subtracted this. */
+	/* The guard has subtracted MSR_PKRS from %rcx. */
 	failed.cx += MSR_PKRS;
 	if (!kd_access_fail(&failed, 0, 0))
 		return false;
@@ -129,7 +128,7 @@ static bool fail_msr_write(struct pt_regs *regs, ulong write)
 	return true;
 }
 
-/* The other bits of a control register still get their values: a TLB flush may depend on it. */
+/* Force WP or PKS on, but let the register's other bits load: a TLB flush may depend on them. */
 static bool correct(u32 guard, ulong *value)
 {
 	if (guard == KD_GUARD_CR0)
@@ -144,8 +143,8 @@ static bool correct(u32 guard, ulong *value)
 }
 
 /*
- * Is this invalid opcode a guard's trap? If so, deal with it. Interrupts off, code readable, and
- * possibly inside an NMI. A write of PKRS that has landed is undone on the way back.
+ * If this invalid opcode is a guard's trap, handle it and return true. Interrupts off, code
+ * readable, and possibly inside an NMI. A write of PKRS that has landed is undone on the way back.
  */
 bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 {
@@ -179,7 +178,7 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 		    !kd_is_compartment(rights))
 			violation.action = KD_BLOCKED;
 	} else {
-		/* The routine has pushed one register. */
+		/* The routine in loads.S has pushed one register below its return address. */
 		violation.source = ((ulong *)regs->sp)[1];
 		violation.address = guard == KD_GUARD_STORE ? 0 : regs->di;
 		/* Audit lets through what stock would, and stock has no keys to switch off. */

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The only copies of the instructions that load control registers and descriptor tables. Stubs
- * call them with the operand in %rdi, and they keep every other register. They use no %gs, which is not
+ * The only copies of the instructions that load control registers and descriptor tables. Stubs call
+ * them with the operand in %rdi, and they keep every other register. They use no %gs, which is not
  * yet set when the kernel resumes. Each checks before the load, so that a bad value never lands,
- * and reads the register back after it, for whoever jumps straight to the instruction.
+ * and reads the register back after it, in case code jumps straight to the instruction.
  */
 #include "pks/pkrs.h"
 
@@ -15,7 +15,7 @@
 	nopl	KD_GUARD_MARK + \guard(%rax)
 .endm
 
-/* PKRS tells, whatever has been done to %gs and the GDT. Clobbers %rax. */
+/* Jump to `label` if PKRS, which a forged %gs or GDT cannot hide, is strict. Clobbers %rax. */
 .macro if_strict_rights label
 #if KD_STRICT
 	cmpb	$0, kd_strict_traced(%rip)
@@ -90,7 +90,7 @@ end kofferdam_load_\name
 	cmp	%eax, %eax
 .endm
 
-/* Every address space shares the entry that maps the kernel's image, but for the firmware's. */
+/* Every address space but the firmware's shares the top-level entry that maps the kernel. */
 .macro maps_kernel
 #if KD_SEALS_TABLES
 	call	test_root
@@ -116,7 +116,7 @@ end kofferdam_load_\name
 9:
 .endm
 
-/* A C function's opinion of the table that %rax names. */
+/* Set ZF if a C function accepts the table that %rax names. Keeps every register. */
 .macro table_test name, function
 function \name
 	.irp	register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
@@ -160,7 +160,7 @@ global_function kofferdam_may_store
 end kofferdam_may_store
 
 #if KD_STRICT
-/* Strict rights could not even panic. %edi numbers the guard. */
+/* Take the core's rights and a sound stack, which panic() needs. %edi numbers the guard. */
 global_function kd_strict_bypassed
 	unwind_hint framed
 	mov	$KD_RIGHTS_CORE, %eax

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * New mappings of pages that have a key: by vmap, vm_map_ram and ioremap. Each entry has the key
- * from the moment that it is written. These run in their callers' context, and may sleep.
+ * Key the aliases that vmap, vm_map_ram and ioremap make of keyed pages. Each page-table entry has
+ * the key from the moment that it is written. These run in their callers' context, and may sleep.
  */
 #include "kernel/sleepers.h"
 #include "pks/pages.h"
@@ -15,7 +15,7 @@ static u64 with_key(u64 protection, u32 key)
 	return protection | (u64)kd_mapped_key(key) << PTE_KEY_SHIFT;
 }
 
-/* A revert waits for this before it takes the keys off, so that none is written behind it. */
+/* A revert waits for leave() before it takes the keys off, so that no key is written afterwards. */
 static long *enter(void)
 {
 	kd_sleeper_enter();
@@ -29,7 +29,7 @@ static int leave(long *users, int result)
 	return result;
 }
 
-/* Older kernels give a size where newer ones give the end. Each run of one key is a call. */
+/* Older kernels pass a size, newer ones the end. Each run of pages with one key is one call. */
 #define MAPPER(name, takes_end)                                                                  \
 	int name(ulong start, ulong extent, u64 protection, union page **pages);                 \
 	int kd_hook_##name(ulong start, ulong extent, u64 protection, union page **pages)        \
@@ -55,7 +55,7 @@ MAPPER(vmap_small_pages_range_noflush, true)
 MAPPER(map_kernel_range_noflush, false)
 #endif
 
-/* The kernel maps an area only as a whole. If its pages differ, it gets a key that covers all. */
+/* The kernel maps an area only whole. If its pages' keys differ, it gets one that protects all. */
 int kd_hook_ioremap_page_range(ulong start, ulong end, ulong physical, u64 protection)
 {
 	long *users = enter();

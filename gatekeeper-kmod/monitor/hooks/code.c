@@ -29,7 +29,7 @@ union bpf_prog {
 	MEMBER(bpf_prog, aux, const char *);
 };
 
-/* It takes the program, in some kernels after the verifier's state. */
+/* The program is the first argument, or in some kernels follows the verifier's state. */
 union bpf_prog *bpf_int_jit_compile(void *first, void *second);
 
 union bpf_prog *kd_hook_bpf_int_jit_compile(void *first, void *second)
@@ -47,7 +47,7 @@ union bpf_prog *kd_hook_bpf_int_jit_compile(void *first, void *second)
 #endif
 
 /*
- * kprobes asks this about a range when it would replace several instructions by a jump. It makes
+ * kprobes calls this for a range when it would replace several instructions by a jump. It makes
  * sure that the function has no branch into them, but cannot see the branches that we have moved.
  */
 int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
@@ -56,7 +56,7 @@ int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
 	u32 previous;
 	bool moved;
 
-	/* It asks about each new probe, too. */
+	/* kprobes also calls this for each new probe, with a range of one byte. */
 	if (first == last)
 		kd_tracers_notice_probe();
 	if (jump_label_text_reserved(first, last))
@@ -84,8 +84,8 @@ int kd_hook_stack_trace_save_tsk_reliable(union task_struct *task, ulong *entrie
 }
 
 /*
- * The code that these three go on to is full of traps at any other time. They run on the last
- * CPU, with interrupts off.
+ * kexec and hibernation run code that is patched with traps at any other time, so the next three
+ * hooks undo those patches. They run on the last CPU, with interrupts off.
  */
 #if HAS__machine_kexec
 void kd_hook_machine_kexec(void *image)
@@ -100,8 +100,7 @@ void kd_hook_machine_kexec(void *image)
 #endif
 
 #if HAS__swsusp_arch_suspend
-/* A resumed image returns from this with another kernel's %gs, so syscore_resume() does the rest.
- */
+/* A resumed image returns here with another kernel's %gs, so the syscore_resume hook repatches. */
 int kd_hook_swsusp_arch_suspend(void)
 {
 	kd_patches_for_handover(false);

@@ -11,11 +11,11 @@
 
 #define FOLIO_ORDER_MASK 0xff
 
-/* A kernel's function may take fewer arguments than it is given. */
+/* In some kernels these take fewer arguments, and ignore the rest. */
 void free_unref_page(union page *page, u32 order, int flags);
 void __free_pages_ok(union page *page, u32 order, int flags);
 
-/* Every page that is freed goes through one of the following. */
+/* Every page that the kernel frees passes through one of the hooks below, and so through here. */
 static bool is_keyed(const union page *page)
 {
 	ulong next;
@@ -56,7 +56,7 @@ static bool take_back(union page *page, u32 order)
 }
 
 #if ARGUMENTS__free_unref_page > 2
-/* With flags it can be given a run of single pages as one block, and only some may have a key. */
+/* With flags, the block can be a run of single pages, of which only some have a key. */
 static bool take_back_some(union page *page, u32 order, int flags)
 {
 	bool any = false;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * What the kernel's calls of a few functions are retargeted to. Safety depends on these, so they
- * are not in the runtime kpatch, which can be unloaded or replaced at any time.
+ * Hooks that replace the kernel's calls of a few functions. Safety depends on them, so they are not
+ * in the runtime kpatch, which can be unloaded or replaced at any time.
  */
 #include "kernel/sleepers.h"
 #include "pks/cpu.h"
@@ -35,17 +35,17 @@ void *kd_switch_task(void *previous, void *next)
 	return last;
 }
 
-/* A CPU that is coming up, with interrupts off and before it can run any module's code. */
+/* Runs on a CPU that is coming up, with interrupts off, before it can run any module's code. */
 void kd_hook_cr4_init(void)
 {
 	cr4_init();
 	kd_cpu_enable();
-	/* It can take no fault yet, and may write the neighbour of a sealed variable. */
+	/* The CPU cannot take faults yet, and may write the neighbour of a sealed variable. */
 	kd_this_cpu->word = KD_RIGHTS_WRITER;
 	kd_write_pkrs(KD_RIGHTS_WRITER);
 }
 
-/* That CPU is about to go idle for the first time. */
+/* Runs when a CPU that has come up is about to go idle for the first time. */
 void kd_cpu_started(void)
 {
 	ulong flags = irq_save();
@@ -58,7 +58,7 @@ void kd_cpu_started(void)
 #if HAS__syscore_resume
 void syscore_resume(void);
 
-/* The boot CPU after a suspend, with interrupts off. The kernel restores CR4, but not PKRS. */
+/* Runs on the boot CPU after a suspend, interrupts off. The kernel restores CR4, but not PKRS. */
 void kd_hook_syscore_resume(void)
 {
 	kd_cpu_enable();
@@ -105,7 +105,7 @@ void *kd_hook_remove_vm_area(const void *address)
 	return area;
 }
 
-/* ftrace cannot trace itself, so its readers cannot be livepatched. It holds ftrace_lock. */
+/* ftrace cannot trace itself, so its readers of code cannot be livepatched. Under ftrace_lock. */
 void kd_hook_ftrace_replace_code(int flags)
 {
 	u32 previous;

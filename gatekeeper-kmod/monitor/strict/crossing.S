@@ -2,13 +2,13 @@
 /*
  * What strict gates call, to change rights and stacks together. The gate has made a frame on %rbp.
  *
- * After a write of PKRS, where to go on and on which stack comes from the rights word and from our
- * tables. The word is set before rights are lowered and after they are raised. An interrupt in
- * between gives back strict rights, and rewind() in trap/strict/traps.c allows for that.
+ * After a write of PKRS, the next address and stack come only from the current domain and our
+ * tables. The current domain is set before rights are lowered and after they are raised. An
+ * interrupt in between returns with strict rights; rewind() in trap/strict/traps.c allows for that.
  */
 #include "pks/pkrs.h"
 
-/* Any interrupt from here to the store of the word starts it again. */
+/* Take the core's rights. An interrupt before the current domain is stored restarts this macro. */
 .macro raise
 	mov	$KD_RIGHTS_CORE, %eax
 	write_rights $KD_RIGHTS_CORE
@@ -25,7 +25,7 @@
 
 	.text
 
-/* The core calls, and %r10 has a stack. Comes back on that, with the compartment's rights. */
+/* Entry from the core, with a private stack in %r10. Returns on that stack, with strict rights. */
 routine kofferdam_enter
 	begin_activation
 .Lhas_stack:
@@ -47,7 +47,7 @@ label	kd_enter_switch
 	look_again enter
 end kofferdam_enter
 
-/* Another compartment calls, no stack is at hand, or protection is off. %r10 numbers the callee. */
+/* Entry from a compartment, or with no cached stack, or protection off. %r10 numbers the callee. */
 routine kofferdam_enter_slowly
 	begin_activation
 	mov	WORD, %eax
@@ -69,7 +69,7 @@ routine kofferdam_enter_slowly
 	jmp	.Lentered
 end kofferdam_enter_slowly
 
-/* The end of every entry gate. It counts the entry's write of PKRS too. */
+/* The end of every entry gate. Counts the entry's write of PKRS as well as its own. */
 routine kofferdam_leave
 	mov	%rax, %r10
 	mov	%rdx, %r11
@@ -101,7 +101,7 @@ label	kd_leave_raised
 	leave
 	return
 2:	mov	%rax, (%rsp)
-	/* It never had its own rights, or has lost them to a revert. */
+	/* The compartment never got strict rights, or has lost them to a revert. */
 3:	lea	-KD_ACTIVATION_FRAME(%rbp), %rsp
 4:	mov	(%rsp), %rdi
 	mov	%r10, %rbx
@@ -115,8 +115,8 @@ label	kd_leave_raised
 end kofferdam_leave
 
 /*
- * An exit gate has pushed twice its number. It goes on below the activation with the core's rights,
- * and with every register as it was, since some callees in assembly must keep them all.
+ * An exit gate has pushed twice its number. The gate resumes below the activation record, with the
+ * core's rights and every register as it was, since some callees in assembly must keep them all.
  */
 routine kofferdam_depart
 	push	%rax
@@ -142,7 +142,7 @@ label	kd_depart_raised
 	return
 end kofferdam_depart
 
-/* The end of every exit gate, with %rsp at the activation. The compartment has chosen %rbp. */
+/* The end of every exit gate, with %rsp at the activation record. The compartment chose %rbp. */
 routine kofferdam_resume
 	cmpl	$KD_RIGHTS_CORE, kofferdam_strict(%rip)
 	jne	1f

@@ -4,7 +4,7 @@
 
 	.text
 
-/* As one instruction, a granted copy takes one fault a page. */
+/* The copy is one instruction, so a granted one takes only one fault per page. */
 global_function kofferdam_memcpy
 	mov	%rdi, %rax
 	mov	%rdx, %rcx
@@ -21,7 +21,7 @@ global_function kofferdam_memset
 	return
 end kofferdam_memset
 
-/* For __stack_chk_fail. */
+/* Replaces __stack_chk_fail. */
 global_function kofferdam_smashed
 	testb	$KD_IS_STRICT, WORD
 	jz	__stack_chk_fail
@@ -31,8 +31,8 @@ kd_smash_trap:
 end kofferdam_smashed
 
 /*
- * For the kernel's functions that a helper may end in, and that could not run on a private stack.
- * The next interrupt or switch of tasks makes up for either.
+ * Skip preempt_schedule() and the like, which a helper may end in but which cannot run on a private
+ * stack. The next interrupt or task switch does the skipped work.
  */
 .macro put_off name
 global_function kd_hook_\name
@@ -45,7 +45,7 @@ end kd_hook_\name
 #define PUT_OFF(name) put_off name;
 	KD_PUT_OFF(PUT_OFF)
 
-/* A checked store, with its address in %rsi. This builds the frame of stores.c. */
+/* A checked store, with its address in %rsi. Builds the struct frame of stores.c. */
 global_function kofferdam_store
 	pushfq
 	.irp	register, rax, rcx, rdx, rdi, r8, r9, r10, r11, rbx, rbp, r12, r13, r14, r15, rsi
@@ -63,7 +63,7 @@ kd_store_return:
 	return
 end kofferdam_store
 
-/* An exit gate to kd_store_granted(), whose number is in %rsi. */
+/* An exit gate to kd_store_granted(). The gate's number is in %rsi. */
 global_function kd_store_gate
 	push	%rbp
 	mov	%rsp, %rbp

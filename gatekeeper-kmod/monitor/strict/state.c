@@ -7,15 +7,15 @@
 #include "report/observe.h"
 #include "strict/strict.h"
 
-/* For each exit of a strict module: whose it is, and where its gate goes on. */
+/* For each exit gate of a strict module: its compartment's rights, and where the gate resumes. */
 u32 kd_departure_rights[KD_DEPARTURES];
 ulong kd_departures[KD_DEPARTURES];
-/* For each module, the text that those lie in. The pages lock guards all three. */
+/* For each module, the start of its text. The pages lock guards all three arrays. */
 static ulong texts[KD_MODULES];
 
 extern char kd_store_departed[];
 
-/* What such a module has allocated with no keys lies in the general heap, which it cannot write. */
+/* What a strict module allocated with no keys is in the general heap, which it could not write. */
 bool kd_strict_refuses(char *refusal)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
@@ -29,13 +29,13 @@ bool kd_strict_refuses(char *refusal)
 	return false;
 }
 
-/* Last, since strict rights can write no stack that lacks its key. */
+/* Starts last, since strict rights cannot write a stack that lacks its key. */
 int kd_strict_start(void)
 {
 	if (!kd_stacks_key() || !kd_stacks_refill() || kd_observe_open())
 		return -ENOMEM;
 	kd_stacks_deal();
-	/* No hook saw them go. */
+	/* Forget the exits of earlier modules, which were freed while no hook was in. */
 	kd_pages_lock();
 	kd_for_each(text, texts, texts + KD_MODULES)
 		kd_strict_forget(*text);
@@ -44,15 +44,14 @@ int kd_strict_start(void)
 	return 0;
 }
 
-/* First. A task that has slept since the store has not taken strict rights again. */
+/* Stops first. A task that has slept since the store below has not taken strict rights again. */
 void kd_strict_stop(void)
 {
 	kd_set(kofferdam_strict, KD_DISARMED);
 	synchronize_rcu_tasks();
 }
 
-/* A rewritten module has come. Its rows stay when it goes, since it can be entered until it is
- * freed. */
+/* Record a rewritten module's exits. They outlast its unloading: it can run until it is freed. */
 void kd_strict_follow(const struct kd_sgt_module *row)
 {
 	const struct kd_loaded *loaded = kd_loaded(row);
@@ -75,7 +74,7 @@ void kd_strict_follow(const struct kd_sgt_module *row)
 	kd_pages_unlock();
 }
 
-/* This area is being freed, so no departure may lead there. Needs only the pages lock. */
+/* A module's area is being freed, so no exit gate may resume there. Needs only the pages lock. */
 void kd_strict_forget(ulong area)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)

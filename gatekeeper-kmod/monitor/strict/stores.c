@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Checked stores: the rewriter has turned an instruction into a call, so that a granted one costs
- * a crossing, and not two exceptions. One that has no grant is done with the caller's rights, and
+ * Checked stores: the rewriter has turned a store into a call, so that a granted store costs a
+ * crossing instead of two exceptions. A store with no grant is done with the caller's rights, and
  * faults as the instruction would have.
  */
 #include "x86/stores.h"
@@ -27,7 +27,7 @@ static void emulate(struct kd_store *store, struct frame *frame)
 	frame->ax = store->ax;
 }
 
-/* Once each, since another of the compartment's threads can write the frame. */
+/* Read each field once, since another of the compartment's threads can write the frame. */
 static struct kd_store read_store(const struct frame *frame)
 {
 	return (struct kd_store){ READ_ONCE(frame->address), READ_ONCE(frame->form),

@@ -18,7 +18,7 @@ static bool is_ours(const void *address)
 	return kd_module_of((ulong)address) == &__this_module;
 }
 
-/* Needs ftrace_lock. Livepatches are known by their modules. */
+/* Needs ftrace_lock. Ignores livepatches, which are recognised by their modules. */
 static bool has_tracer(void)
 {
 	for (const union ftrace_ops *ops = ftrace_ops_list; ops != &ftrace_list_end;
@@ -33,7 +33,7 @@ static bool is_others(const union kprobe *probe)
 	return !is_ours(probe);
 }
 
-/* These three come before the code is changed. Each has the lock of its kind. */
+/* The three kd_tracers_notice_*() run before code is changed, under that subsystem's lock. */
 void kd_tracers_notice_ftrace(void)
 {
 	if (has_tracer())

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Leave out an instruction whose access is refused. Where it has a result, that says "failed": no
- * lock has been taken, no bit was clear, and no count has reached zero. Runs in the trap handlers.
+ * Skip an instruction whose access is refused. If it has a result, that says "failed": no lock has
+ * been taken, no bit was clear, and no count has reached zero. Runs in the trap handlers.
  */
 #include "x86/stores.h"
 #include "pks/pages.h"
@@ -33,7 +33,7 @@
 #define OP_CMPXCHG_DOUBLE 0xc70f
 #define DIGIT_BTS 5
 #define DIGIT_BTR 6
-/* Does it read its memory operand, write it back, and set the arithmetic flags? */
+/* Does the instruction read its memory operand, write it back, and set the arithmetic flags? */
 static bool is_arithmetic_store(const union insn *insn)
 {
 	u32 opcode = opcode_of(insn), digit = digit_of(insn);
@@ -58,7 +58,7 @@ static bool is_arithmetic_store(const union insn *insn)
 	return false;
 }
 
-/* Does it only read its memory operand, and set the arithmetic flags? */
+/* Does the instruction only read its memory operand, and set the arithmetic flags? */
 static bool is_arithmetic_load(const union insn *insn)
 {
 	u32 opcode = opcode_of(insn);
@@ -67,7 +67,7 @@ static bool is_arithmetic_load(const union insn *insn)
 	       (opcode >> 1 == 0xf6 >> 1 && !digit_of(insn));
 }
 
-/* bts, btr or btc, as the digit that it has with an immediate; or 0. */
+/* For bts, btr or btc, the ModRM digit of its form with an immediate; otherwise 0. */
 static u32 bit_operation(const union insn *insn)
 {
 	switch (opcode_of(insn)) {
@@ -88,7 +88,7 @@ static bool is_vector_move(u32 opcode)
 	       opcode == 0xe7;
 }
 
-/* Of the instructions with a ModRM byte, these are the ones that loops store with. */
+/* Is this one of the instructions with a ModRM byte that loops store with? */
 static bool stores(const union insn *insn)
 {
 	u32 opcode = opcode_of(insn), second = opcode >> 8;
@@ -127,13 +127,13 @@ struct kd_peek kd_access_peek(struct pt_regs *regs)
 	return peek;
 }
 
-/* As a move of this many bytes would write a register. */
-static void set_register(ulong *place, ulong value, ulong size)
+/* Write a register as a mov of `size` bytes would. */
+static void set_register(ulong *reg, ulong value, ulong size)
 {
 	if (size == sizeof(u32))
-		*place = (u32)value;
+		*reg = (u32)value;
 	else
-		memcpy(place, &value, size);
+		memcpy(reg, &value, size);
 }
 
 static void give_zero(union insn *insn, struct pt_regs *regs)
@@ -164,14 +164,14 @@ static void give_old_value(struct pt_regs *regs)
 		if (!(KD_RIGHTS_CORE & KD_ACCESS_DISABLE(kd_key_at(store->address))))
 			copy_from_kernel_nofault(&old, (void *)store->address, size);
 		if (store->form % KD_FORM_SIZE == KD_STORE_XADD) {
-			/* Its caller is neither the first to count, nor the last to let go. */
+			/* The caller must seem to take no first reference, and drop no last. */
 			while (!(old & mask) || !((old + store->value) & mask))
 				old++;
 			set_register(faulted.receiver, old, size);
 		} else if (old != (regs->ax & mask)) {
 			set_register(&regs->ax, old, size);
 		} else {
-			/* It looks as if another CPU had been first with the same value. */
+			/* Make it look as if another CPU had stored the same value first. */
 			set_register(&regs->ax, store->value ^ !((old ^ store->value) & mask),
 				     size);
 		}
@@ -206,7 +206,7 @@ static bool drop_store(union insn *insn, struct pt_regs *regs)
 	return bit || opcode == OP_XCHG_BYTE || opcode == OP_XCHG;
 }
 
-/* Skip the instruction. Returns whether it has been told of a failure, and so may try again. */
+/* Skip the instruction. Returns whether the code now sees a failure, and so may retry. */
 bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 {
 	bool has_failed = false;
@@ -215,7 +215,7 @@ bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 	if (kd_port_input_drop(regs))
 		return false;
 	if (!kd_insn_decode(&insn, regs)) {
-		/* There is no telling where to go on. A jump to 0 ends the task with an oops. */
+		/* The next instruction is unknown. A jump to 0 ends the task with an oops. */
 		regs->ip = 0;
 		return false;
 	}
@@ -223,7 +223,7 @@ bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 	case OP_FIRST_STRING ... OP_LAST_STRING:
 		if (insn_has_rep_prefix(&insn))
 			regs->cx = 0;
-		/* A comparison has found no match. */
+		/* Make cmps and scas find no match. */
 		if ((opcode_of(&insn) & 6) == 6)
 			regs->flags &= ~ARITHMETIC_FLAGS;
 		break;

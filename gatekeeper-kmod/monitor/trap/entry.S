@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What patched calls and indirect gates enter, and the table of the patched calls. */
+/* The targets of the kernel's patched calls and of indirect gates, and the table of those calls. */
 #include "pks/pkrs.h"
 
 /* struct kd_site */
@@ -18,9 +18,9 @@ object kd_trap_kinds
 	.text
 
 /*
- * Handlers of interrupts and exceptions. At their calls in the entry text, GS, CR3 and NMI
- * nesting are settled and interrupts are off. The frame is a struct kd_trap. It stays on the
- * task's stack if the handler schedules, so the saved rights follow the task.
+ * Wrap a handler of interrupts or exceptions. At its call in the entry text, GS, CR3 and NMI
+ * nesting are settled and interrupts are off. The frame is a struct kd_trap. It stays on the task's
+ * stack if the handler schedules, so the saved rights follow the task.
  */
 .macro wrap handler, kind
 	push	%rsi
@@ -40,14 +40,14 @@ object kd_trap_kinds
 	return
 .endm
 
-/* Core code that is interrupted needs no PKRS write, and is left no frame of ours. */
+/* Interrupted core code needs no PKRS write, so jump to the handler and leave no frame of ours. */
 .macro trap_plain handler, kind=KD_TRAP_PLAIN
 	cmpq	$KD_RIGHTS_CORE, WORD
 	je	\handler
 	wrap	\handler, \kind
 .endm
 
-/* These have work to do whatever the rights, unless they come from user mode. */
+/* For traps that the monitor must see whatever the rights, unless they come from user mode. */
 .macro wrap_in_kernel handler, kind
 	testb	$3, OFFSET__pt_regs__cs(%rdi)
 	jnz	\handler
@@ -128,7 +128,7 @@ function kd_hook___switch_to_asm
 	jmp	kd_switch_task
 end kd_hook___switch_to_asm
 
-/* It never returns, so it must be left no frame of ours. */
+/* cpu_startup_entry() never returns, so leave no frame of ours under it. */
 function kd_hook_cpu_startup_entry
 	push	%rdi
 	call	kd_cpu_started

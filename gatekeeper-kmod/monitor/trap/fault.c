@@ -36,8 +36,8 @@ static enum kd_outcome refuse_call(struct pt_regs *regs, struct kd_domain domain
 	return KD_RESUME;
 }
 
-/* A task that cannot be killed would go on with a made-up value, which is worse than the read. */
-static bool would_compute_on(const struct kd_violation *violation, u64 word)
+/* A task that cannot be killed would run on with a made-up value, which is worse than the read. */
+static bool would_use_fake_value(const struct kd_violation *violation, u64 word)
 {
 	return violation->key == KD_KEY_CODE && violation->access == KD_READ &&
 	       !kd_is_strict(word) && kd_action_for(KD_KILL) != KD_KILLED;
@@ -62,10 +62,10 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	if (kd_access_fail(regs, error, violation->address)) {
 		if (kd_is_overrun(violation))
 			return KD_RESUME;
-		/* A tracer's probe of some address is not the doing of the task that it traces. */
+		/* A tracer's probe of an address is not the traced task's fault. */
 		if (kd_is_core(violation->domain))
 			violation->action = KD_BLOCKED;
-	} else if (would_compute_on(violation, word)) {
+	} else if (would_use_fake_value(violation, word)) {
 		violation->action = KD_LOGGED;
 		kd_report(violation);
 		return KD_STEP;
@@ -89,7 +89,7 @@ static void count_raise(const struct kd_sgt_gate *gate)
 		kd_observe_raise(gate->exit);
 }
 
-/* The usual fault, and so the first to be looked for: a callee writes what the core may. */
+/* The commonest fault, so tested first: a borrow gate's callee writes what the core may write. */
 bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
 {
 	const struct kd_sgt_gate *gate;
@@ -107,7 +107,7 @@ static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u
 	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
 	enum kd_verdict verdict;
 
-	/* An entry that writes nothing has its caller's rights, but answers for itself. */
+	/* An entry that writes nothing runs with its caller's rights; blame its own module. */
 	if (!KD_STRICT && module)
 		violation->domain = kd_domain_of(module);
 	verdict = kd_judge_access(violation, KD_TARGET_CODE, word);
@@ -201,7 +201,7 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_call(regs, violation.domain);
 
 	*place = 0;
-	/* The step would run whichever instruction a forged frame names. */
+	/* A single step would run whichever instruction a forged frame names. */
 	if (kd_is_strict(word) && !(violation.size = kd_access_size(&violation)) &&
 	    !kd_has_trusted_trace(word))
 		return refuse_access(&violation, error, word);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Carry out a `rep ins` that rewrite/port_input.c has turned into a trap: judge the store, and only
+ * Emulate a `rep ins` that rewrite/port_input.c has turned into a trap: judge the store, and only
  * then read the port. Runs in the handler of invalid opcodes.
  */
 #include "x86/insn.h"
@@ -18,7 +18,7 @@ bool kd_is_port_input(const struct pt_regs *regs)
 	return width_at((const u8 *)regs->ip, OP_TRAP);
 }
 
-/* Skip the instruction, if it is such an `ins`. */
+/* Skip the instruction if it is a trapped `rep ins`. Returns whether it was. */
 bool kd_port_input_drop(struct pt_regs *regs)
 {
 	u32 previous = kofferdam_open_code();
@@ -45,7 +45,7 @@ static u32 read_port(u16 port, u32 width)
 	return value;
 }
 
-/* KD_STEP means that a compartment may store at an address; anything else, how it goes on. */
+/* Returns KD_STEP if the store to `address` may go ahead, and otherwise how the code resumes. */
 static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
 {
 	u64 entry = kd_entry_at(address);
@@ -57,13 +57,13 @@ static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
 	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, owner, word);
 }
 
-/* Carry out some rounds of the instruction. It runs again until its count is 0. */
+/* Emulate up to MOST_BYTES of the instruction. It traps again until its count is 0. */
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
 {
 	const u8 *code = (const u8 *)regs->ip;
 	u32 width = width_at(code, OP_TRAP), size = length_of(code);
 
-	/* The stores below have the core's rights, and fault as its own would. */
+	/* The stores below have the core's rights, and fault as the core's own would. */
 	kofferdam_close(KD_RIGHTS_CORE);
 	for (u32 left = MOST_BYTES / width; left && regs->cx; left--, regs->cx--) {
 		ulong last = regs->di + width - 1;

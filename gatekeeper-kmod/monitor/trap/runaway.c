@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Two kinds of loop outlive a refused store. An overflow would come out on the far side of its
- * guard page, where no key stops it; and code that retries a failed cmpxchg would never stop.
+ * Two kinds of loop outlive a refused store. An overflow would pass its guard page and reach memory
+ * that no key protects; and code that retries a failed cmpxchg would never stop.
  *
- * The monitor follows such code in single steps, with interrupts off, and drops the overflow's
- * stores. The loop then runs to its end and releases its locks. Code that cannot be followed, or
- * does not stop, is ended as an oops would end it. All of this runs in the trap handlers.
+ * The monitor "follows" such code: it single-steps it with interrupts off, and drops the overflow's
+ * stores. The loop then runs to its end and releases its locks. If the code cannot be followed, or
+ * does not stop, its task is killed as by an oops. All of this runs in the trap handlers.
  */
 #include "pks/domain.h"
 #include "pks/owner.h"
@@ -16,34 +16,34 @@
 #include "report/violations.h"
 #include "trap/runaway.h"
 
-/* A store this near to an overflow's last one is part of it. A longer stride misses guards. */
+/* A store this near an overflow's last store is part of it. Longer strides skip guard pages. */
 #define STRIDE PAGE_SIZE
 /* Following stops after this many steps with no refused store. */
 #define QUIET_STEPS 2048
 /* This many steps take a few seconds, which the lockup detectors allow. */
 #define MOST_STEPS (1 << 21)
 #define MOST_RETRIES 1024
-#define CROSSING_BITS 6
+#define PROGRESS_BITS 6
 
 extern char rewind_stack_and_make_dead[];
 
 /* The code that a CPU is following. */
 static struct followed {
-	/* If it overflows: its guard page, and where its last store began and ended. */
+	/* For an overflow: its guard page, and where its last store began and ended. */
 	ulong guard, start, end;
 	bool is_upwards, is_killed;
-	/* If it retries: the address of the store. */
+	/* For a retry loop: the address of the refused store. */
 	ulong retried;
 	u32 retries, quiet_steps, steps;
 } __attribute__((aligned(64))) * followed;
 
-/* Where a task first wrote a guard page. It may change CPUs on its way across. */
-static struct crossing {
+/* Where a task first wrote a guard page. Not per CPU, since the task may migrate meanwhile. */
+static struct guard_progress {
 	int pid;
 	ulong first;
-	/* How far it has got, and in how many faults. */
+	/* How far the task has got from `first`, and in how many faults. */
 	u32 distance, advances;
-} crossings[1 << CROSSING_BITS] __core_writes;
+} progress[1 << PROGRESS_BITS] __core_writes;
 
 int kd_runaway_init(void)
 {
@@ -55,7 +55,7 @@ void kd_runaway_exit(void)
 	vfree(followed);
 }
 
-/* The task dies with whatever locks it holds. In an interrupt the kernel panics. */
+/* Kill the task now, with whatever locks it holds. In an interrupt the kernel panics. */
 static enum kd_outcome end_now(struct pt_regs *regs, u32 rights, const char *why)
 {
 	if (why)
@@ -66,16 +66,16 @@ static enum kd_outcome end_now(struct pt_regs *regs, u32 rights, const char *why
 	return KD_RAISE;
 }
 
-/* Has this task written its way over half of a guard page, in at least so many strides? */
+/* Has this task written across half of a guard page, in at least `strides` faults? */
 static bool is_halfway(ulong address, u32 strides)
 {
-	struct crossing *own = &crossings[hash_address(address & PAGE_MASK, CROSSING_BITS)];
-	/* An interrupt is not the doing of the task that it comes upon. */
+	struct guard_progress *own = &progress[hash_address(address & PAGE_MASK, PROGRESS_BITS)];
+	/* An interrupt's stores do not count against the interrupted task. */
 	int pid = preempt_count() & PREEMPT_NOT_TASK ? -1 : current_task()->pid;
 	u32 distance;
 
 	if (own->pid != pid || (address ^ own->first) & PAGE_MASK)
-		*own = (struct crossing){ .pid = pid, .first = address };
+		*own = (struct guard_progress){ .pid = pid, .first = address };
 	distance = address > own->first ? address - own->first : own->first - address;
 	if (distance > own->distance) {
 		own->distance = distance;
@@ -88,7 +88,7 @@ static bool is_halfway(ulong address, u32 strides)
 static bool can_end_safely(const struct pt_regs *regs, bool is_killed)
 {
 #if KD_REAL_TIME
-	/* That is how its spin locks show. */
+	/* With PREEMPT_RT, a held spin lock shows as an RCU read lock. */
 	if (current_task()->rcu_read_lock_nesting)
 		return false;
 #endif
@@ -124,7 +124,7 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 		if (is_halfway(address, 1))
 			return end_now(regs, word, NULL);
 	} else if (!kd_is_strict(word) && is_halfway(address, 2)) {
-		/* Following drops stores before they fault, so this one has not been followed. */
+		/* Following drops stores before they fault, so this code was not followed. */
 		return end_now(regs, word, "an overflow cannot be followed");
 	}
 	if (!can_follow(word))
@@ -140,8 +140,8 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 }
 
 /*
- * A store has been dropped, and `regs` are past it; the violation has them as they were. Returns
- * how the code is to go on.
+ * Decide how code resumes after a dropped store. `regs` are past the store, and violation->regs are
+ * as they were at the fault.
  */
 enum kd_outcome kd_after_refusal(struct pt_regs *regs, const struct kd_violation *violation,
 				 u64 word, bool may_be_retried)
@@ -178,7 +178,7 @@ static bool is_half_across(const struct followed *own, ulong store)
 	return own->is_upwards == (store >= own->guard + PAGE_SIZE / 2);
 }
 
-/* Code that lowers rights writes the rights word first, and a step would act on that too early. */
+/* Code that lowers rights stores the current domain first, and a step would apply it too early. */
 static bool must_run_freely(ulong ip, u64 word)
 {
 	return in_entry_text(ip) ||

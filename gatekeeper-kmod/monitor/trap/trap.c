@@ -12,10 +12,10 @@
 #include "trap/runaway.h"
 #include "trap/strict/traps.h"
 
-/* A step sets the trap flag and switches interrupts off, and keeps these in the word. */
+/* A step sets the trap flag and turns interrupts off. The old flags go in the current domain. */
 #define STEP_FLAGS (X86_EFLAGS_IF | X86_EFLAGS_TF)
 #define STEP_FLAGS_SHIFT 32
-/* Likewise if it has switched the branch-trap flag off. */
+/* Set in the current domain if the step has cleared DEBUGCTL.BTF. */
 #define STEP_HAD_BTF (1UL << 46)
 
 #define MSR_DEBUGCTL 0x1d9
@@ -31,8 +31,8 @@ extern char cpu_tss_rw[];
 				     OFFSET__tss_struct__x86_tss__ist))[IST_INDEX_DB]
 
 /*
- * Every debug exception starts at the top of one stack. If an NMI comes while one is being
- * handled, a step inside the NMI would overwrite its frames; so the top goes below them for now.
+ * Every debug exception starts at the top of one stack. If an NMI interrupts the debug handler, a
+ * step inside the NMI would overwrite the handler's frames, so move the top below them meanwhile.
  */
 static void spare_debug_stack(struct kd_trap *trap)
 {
@@ -52,7 +52,7 @@ union traced_task {
 int rdmsr_safe_regs(u32 registers[8]);
 int wrmsr_safe_regs(u32 registers[8]);
 
-/* Set or clear DEBUGCTL.BTF. Returns whether that has changed it. */
+/* Set or clear DEBUGCTL.BTF. Returns whether the bit changed. */
 static bool change_branch_trap(bool on)
 {
 	u32 registers[8] = { [1] = MSR_DEBUGCTL };
@@ -86,7 +86,7 @@ static void end_step(struct kd_trap *trap)
 	trap->pkrs = trap->word;
 }
 
-/* Hide our step from the kernel. Is there nothing else for its debug handler to see? */
+/* Hide our step from the kernel. Returns true if its debug handler has nothing else to see. */
 static bool absorb_step(const struct pt_regs *regs)
 {
 	ulong dr6;
@@ -98,7 +98,10 @@ static bool absorb_step(const struct pt_regs *regs)
 	return !(dr6 & DR6_BREAKPOINTS);
 }
 
-/* The step has the core's rights, so a store that runs over is judged by the page that follows. */
+/*
+ * A compartment writes its own page while its virtual key is evicted. The step has the core's
+ * rights, so a store that crosses into the next page is judged by that page.
+ */
 static enum kd_outcome write_evicted(const struct kd_trap *trap, ulong address, u32 key)
 {
 	struct kd_violation write = {
@@ -131,7 +134,7 @@ static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entr
 	return write_evicted(trap, address, key);
 }
 
-/* Let the interrupted code go on. `opened` is its PKRS for a KD_STEP. */
+/* Resume the interrupted code. `opened` is its PKRS for a KD_STEP. */
 static void go_on(struct kd_trap *trap, enum kd_outcome outcome, u32 opened)
 {
 	if (outcome == KD_FOLLOW || (outcome == KD_RESUME && trap->word & KD_FOLLOWING))
@@ -155,7 +158,7 @@ static void go_on(struct kd_trap *trap, enum kd_outcome outcome, u32 opened)
 	}
 }
 
-/* `held` is PKRS at the fault. It is wider than the word if this is a step's second key. */
+/* `held` is PKRS at the fault: wider than the current domain if a step needs a second key. */
 static void key_fault(struct kd_trap *trap, u32 held)
 {
 	ulong address;
@@ -176,7 +179,7 @@ static void key_fault(struct kd_trap *trap, u32 held)
 /* Returns whether the kernel's handler is to run. */
 bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 {
-	/* Any exception ends a step: the instruction is done, or will start again. */
+	/* Any exception ends a step: the instruction is done, or will be restarted. */
 	bool stepped = trap->word & KD_STEPPING && kind != KD_TRAP_UNMASKABLE;
 
 	trap->debug_stack = 0;
@@ -195,7 +198,7 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 			go_on(trap, KD_RESUME, 0);
 			return false;
 		}
-		/* On these stacks no step can be taken, for code or for a sealed page. */
+		/* A handler on an IST stack cannot be stepped, so open code and sealed pages. */
 		kd_open(KD_RIGHTS_HANDLER);
 		break;
 	case KD_TRAP_INVALID_OP:
@@ -207,7 +210,7 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 		}
 		if (!kd_guard_trap(trap->regs, trap->word))
 			return true;
-		/* No guard lies inside a gate, so even the core's rights are not to stay. */
+		/* No guard lies inside a gate, so undo any PKRS write, even of core rights. */
 		trap->pkrs = trap->word;
 		return false;
 	case KD_TRAP_READER:
@@ -222,19 +225,19 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 		if (kd_is_compartment(trap->word))
 			kd_count(interrupts);
 	}
-	/* The kernel's handler may do anything, so code is not followed past it. */
+	/* The kernel's handler may do anything, so stop following the code here. */
 	if (stepped)
 		trap->word &= ~KD_FOLLOWING;
 	return true;
 }
 
-/* Take the core's rights, and judge. */
+/* Take the core's rights, and judge the trap. Returns whether the kernel's handler is to run. */
 bool kd_trap_enter(struct kd_trap *trap, int kind)
 {
 	u32 held = kd_read_pkrs();
 
 	trap->word = kd_this_cpu->word;
-	/* Any other value is from a jump past a guard, and is not given back. */
+	/* Any other value of PKRS comes from a jump past a guard, and is not restored. */
 	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & KD_STEPPING ? held : (u32)trap->word;
 	if (held != KD_RIGHTS_CORE) {
 		kd_write_pkrs(KD_RIGHTS_CORE);
@@ -244,7 +247,7 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 	return kd_trap_judge(trap, kind, held);
 }
 
-/* Are the interrupted rights to be given back? The task may be on another CPU by now. */
+/* Returns whether to restore the interrupted rights. The task may be on another CPU by now. */
 bool kd_trap_end(const struct kd_trap *trap)
 {
 	kofferdam_close(KD_RIGHTS_CORE);

@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What the wrappers keep while a handler runs. */
+/* The state that the interrupt wrappers keep while a handler runs, and the outcomes of a trap. */
 #pragma once
 
 #include "pks/cpu.h"
 #include "text/patches.h"
 
 /*
- * To carry out one access, the task resumes with a key open, the trap flag set and interrupts
- * off. The state of that step is in the rights word, so it nests under an NMI like the rights do.
+ * To single-step one access, the task resumes with a key open, the trap flag set and interrupts
+ * off. The step's state is kept in the current domain, so it nests under an NMI as the rights do.
  */
 #define KD_STEPPING (1UL << 63)
 /* The step is one of a series; see runaway.c. */
@@ -16,16 +16,16 @@
 /* What is to become of code that has trapped. */
 enum kd_outcome {
 	KD_RESUME,
-	/* It goes on with the core's rights. */
+	/* Resume with the core's rights. */
 	KD_RAISE,
-	/* Its instruction is carried out, with the key open. */
+	/* Single-step the instruction with the key open. */
 	KD_STEP,
-	/* It goes on in single steps, with its own rights. */
+	/* Keep single-stepping, with the code's own rights; see runaway.c. */
 	KD_FOLLOW,
 };
 
 struct kd_trap {
-	/* What the interrupted code gets back. In a gate, the two can differ. */
+	/* The current domain and the PKRS to restore. Inside a gate, the two can differ. */
 	u64 word;
 	u32 pkrs;
 	/* The top of the debug stack, if it had to be moved. */
@@ -54,7 +54,7 @@ enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);
 struct kd_peek {
 	/* Where the instruction stores, or 0; and where a string instruction would get to. */
 	ulong store, store_end;
-	/* It neither reads nor changes the interrupt flag, the trap flag or PKRS. */
+	/* The instruction neither reads nor changes the interrupt flag, the trap flag or PKRS. */
 	bool can_be_stepped;
 };
 struct kd_peek kd_access_peek(struct pt_regs *regs);

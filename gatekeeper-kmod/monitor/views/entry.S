@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Where checked functions begin and end. A function with an ftrace site keeps no register that the
- * ABI does not ask it to, so %r11 and the flags are free at both.
+ * The hooks at the entries and returns of checked functions. A function with an ftrace site
+ * preserves only the registers that the ABI asks it to, so %r11 and the flags are free at both.
  */
 #include "asm.h"
 #include "views/views.h"
@@ -13,7 +13,7 @@
 
 	.text
 
-/* Called by an ftrace site that is ours alone. */
+/* Called directly by an ftrace site that no other tracer shares. */
 global_function kd_view_from_site
 	find_stack
 	cmpl	$0, KD_VIEW_STATE_OFFSET(%r11)
@@ -36,7 +36,7 @@ global_function kd_view_from_site
 	return
 end kd_view_from_site
 
-/* These run in a refused function's place. */
+/* One of these two runs instead of a refused function, and returns -EPERM or 0. */
 global_function kd_view_refusal
 	mov	$-1, %rax
 	return

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Have the functions that views check call the monitor. As with rules, what either the old or the
- * new policy needs is hooked before the one store that changes it.
+ * Hook the entries of the functions that views check. As with call rules, whatever the old or the
+ * new policy needs is hooked before the one store that switches policies.
  */
 #include "x86/insn.h"
 #include "tables/functions.h"
@@ -11,13 +11,13 @@
 #include "views/views.h"
 
 static union ftrace_ops ops __core_writes;
-/* Each function's site, from _stext, if it is in the filter. `ops` is registered if any is. */
+/* Each function's site as an offset from _stext, or 0. `ops` is registered while any is hooked. */
 static u32 hooked[KD_FUNCTIONS], hooked_count;
-/* Functions that the policy in force has checked, and that something else has patched. */
+/* How many functions the policy in force would check, but something else has patched. */
 static u32 missed;
 static ulong batch[KD_FUNCTIONS] __core_writes;
 
-/* Any context. It comes after a livepatch's callback, and after a BPF trampoline is asked for. */
+/* Any context. Runs after a livepatch's callback, and after a BPF trampoline has been asked for. */
 static void on_shared_site(ulong site, ulong parent, union ftrace_ops *own __unused,
 			   struct pt_regs *regs)
 {
@@ -37,7 +37,7 @@ static bool has_programs(const struct kd_policy *policy)
 	return policy && KD_COUNT(policy, programs);
 }
 
-/* An audit looks at all functions. */
+/* An audit checks all functions, even those listed as unchecked. */
 static bool is_wanted(const struct kd_policy *policy, bool audit, u32 function)
 {
 	return has_programs(policy) && policy->nodes[function].site &&
@@ -119,8 +119,8 @@ int kd_views_prepare(const struct kd_policy *policy, bool audit, char *refusal)
 }
 
 /*
- * A site that something has overwritten stays, or ftrace would shut down over it. So does that of a
- * function with a return that could not be given back, as its entry is what clears stale frames.
+ * A site that something has overwritten stays hooked, or ftrace would shut down over it. So does a
+ * function with a return that could not be restored, since its entry hook clears stale frames.
  */
 static void unhook_the_rest(void)
 {
@@ -146,7 +146,7 @@ static void unhook_the_rest(void)
 	note(batch, count, false);
 }
 
-/* Follow the rules that are in force. No return is checked unless its function's entry is. */
+/* Make the hooks match the rules in force. A return is checked only if its function's entry is. */
 void kd_views_settle(void)
 {
 	u32 previous = kofferdam_open_code(), count = 0;
@@ -163,7 +163,7 @@ void kd_views_settle(void)
 	kofferdam_close(previous);
 }
 
-/* With no rules in force: places that may still lead to the gatekeeper. */
+/* With no rules in force: how many hooks and returns may still lead to the gatekeeper. */
 u32 kd_views_stuck(void)
 {
 	return hooked_count + kd_returns_patched();

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * What an audit sees of programs. It is in the general heap, so that it costs no change of rights;
- * nothing is decided by it here.
+ * The profile that an audit records of confined programs. It is in the general heap, so that
+ * writing it needs no change of rights; the monitor decides nothing by it.
  */
 #include "memory.h"
 #include "pks/rights.h"
@@ -15,14 +15,14 @@
 #define FUNCTION_BITS 23
 
 static struct profile {
-	/* A set. Each has a program's tag, a system call and a function, from the top bit down. */
+	/* A hash set. From the top bit down: a program's tag, a system call, a function. */
 	u64 reaches[REACHES];
 	struct {
 		/* The tag is set first, and `is_whole` last. */
 		u32 tag, is_whole;
 		char name[KD_NAME_SIZE];
 	} modules[MODULES];
-	/* By all tasks. */
+	/* How often each function was called, by all tasks. */
 	ulong calls[KD_FUNCTIONS];
 	bool is_full;
 } *profile;
@@ -43,7 +43,7 @@ void kd_profile_exit(void)
 	vfree(profile);
 }
 
-/* These three run in any context. An audit of a policy with no programs has no profile. */
+/* The three recorders run in any context. An audit of a policy with no programs has no profile. */
 void kd_profile_count(u32 function)
 {
 	if (profile)

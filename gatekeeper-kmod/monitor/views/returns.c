@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Send the returns of checked functions to the shadow stack. Each is five bytes, since the kernel
- * is built to be able to put a thunk there; it has made them a jump to one, or a ret.
+ * Patch the returns of checked functions to consult the shadow stack. The kernel reserves five
+ * bytes at each for a jump to its return thunk, and at boot has left that jump or written a ret.
  */
 #include "kernel/kprobes.h"
 #include "tables/functions.h"
@@ -13,13 +13,13 @@
 #define PAGES_PER_STOP 128
 
 enum {
-	/* Where it is patched: what it was. */
+	/* What a patched return was before. */
 	WAS_PLAIN = 1,
 	WAS_JUMP = 2,
 	TO_CHANGE = 4,
 };
 
-/* From _stext, in order. */
+/* The return sites, as sorted offsets from _stext. */
 extern const u32 kd_returns[];
 
 static u8 states[KD_RETURNS], page[PAGE_SIZE];
@@ -50,7 +50,7 @@ static u32 form_of(const u8 *site)
 	return thunk && target_of(site) == thunk ? WAS_JUMP : 0;
 }
 
-/* Nothing else may have a copy of its bytes. The table of patches is searched once for a page. */
+/* No patch or kprobe may hold a copy of the site's bytes. `clear_until` saves repeated searches. */
 static bool is_free(const u8 *site, ulong *clear_until)
 {
 	if ((ulong)site + BRANCH_SIZE > *clear_until &&
@@ -61,7 +61,7 @@ static bool is_free(const u8 *site, ulong *clear_until)
 	       !kd_is_probed(site, BRANCH_SIZE);
 }
 
-static bool spells_nothing(u8 *site)
+static bool forms_no_sequence(u8 *site)
 {
 	struct kd_patch patch;
 
@@ -85,7 +85,7 @@ static void change(u32 index, u8 *bytes)
 	*(s32 *)(bytes + 1) = (was ? thunk : (u8 *)kd_view_return) - site - BRANCH_SIZE;
 }
 
-/* All CPUs stopped. Each write switches address spaces, so it takes a page's worth. */
+/* All CPUs stopped. Each text_poke() switches address spaces, so write a page's worth at a time. */
 static int write_changes(void *next)
 {
 	u32 index = *(u32 *)next;
@@ -128,7 +128,7 @@ static bool choose(bool (*is_wanted)(u32 function), bool may_add)
 		states[index] &= ~TO_CHANGE;
 		if (states[index] ? !wanted && is_ours(site) && is_free(site, &clear_until)
 				  : wanted && may_add && is_free(site, &clear_until) &&
-					    form_of(site) && spells_nothing(site)) {
+					    form_of(site) && forms_no_sequence(site)) {
 			states[index] |= TO_CHANGE;
 			any = true;
 		}
@@ -146,7 +146,7 @@ void kd_returns_follow(bool (*is_wanted)(u32 function), bool may_add)
 	mutex_lock(&text_mutex);
 	previous = kd_open(KD_RIGHTS_MONITOR);
 	any = choose(is_wanted, may_add);
-	/* One of these functions may have been entered unseen, where another has left its frame. */
+	/* A newly checked function may have been entered unseen, over a stale shadow frame. */
 	if (any && may_add)
 		WRITE_ONCE(kd_view_epoch, kd_view_epoch + 1);
 	kofferdam_close(previous);
@@ -157,7 +157,7 @@ void kd_returns_follow(bool (*is_wanted)(u32 function), bool may_add)
 	kd_unlock_kprobes();
 }
 
-/* For functions in rising order. `next` starts at 0. */
+/* Call this for functions in rising order, with `*next` starting at 0. */
 bool kd_has_patched_return(u32 function, u32 *next)
 {
 	while (*next < KD_RETURNS &&
@@ -171,7 +171,7 @@ u32 kd_returns_patched(void)
 	return patched;
 }
 
-/* Also needs text_mutex. One of the monitor's own patches gives the bytes back when it goes. */
+/* Also needs text_mutex. A site under another patch of ours is restored when that patch goes. */
 void kd_returns_status(struct kd_status *status)
 {
 	for (u32 index = 0; patched && index < KD_RETURNS; index++) {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Which tasks are confined. One joins a program when it comes to match all its selectors, and then
- * stays in it, as do its descendants, whatever they run and whoever they become.
+ * Which tasks are confined. A task joins a program when it comes to match all its selectors, and
+ * then stays in it, as do its descendants, whatever they run and whichever user they become.
  */
 #include "kernel/tasks.h"
 #include "tables/functions.h"
@@ -36,7 +36,7 @@ static u64 hash_of(const char *text, ulong size)
 	return hash;
 }
 
-/* This path is the same inside a chroot, and after an upgrade has deleted the file. */
+/* Hash the absolute path, which is the same in a chroot and after an upgrade deletes the file. */
 static u64 executable_of(union task_struct *task)
 {
 	char buffer[KD_MAX_PATH], *file = get_task_exe_file(task), *path;
@@ -53,19 +53,19 @@ static const char *cgroups_of(const union task_struct *task)
 	return POINTER_AT(task, OFFSET__task_struct__cgroups);
 }
 
-/* In the unified hierarchy, that cgroup or one below it. Needs RCU. */
+/* Is the task in cgroup `wanted` of the unified hierarchy, or in one below it? Needs RCU. */
 static bool is_in_cgroup(const union task_struct *task, const char *wanted)
 {
 	const char *cgroup = POINTER_AT(cgroups_of(task), OFFSET__css_set__dfl_cgrp);
 	char path[KD_MAX_PATH + 1] = "";
 	ulong size = strlen(wanted);
 
-	/* A path that does not fit is cut short, which leaves enough. */
+	/* A path that does not fit is truncated, but stays long enough to compare. */
 	kernfs_path_from_node(POINTER_AT(cgroup, OFFSET__cgroup__kn), NULL, path, sizeof(path));
 	return !strncmp(path, wanted, size) && (size == 1 || !path[size] || path[size] == '/');
 }
 
-/* A set-user-ID program is still its caller's. */
+/* Matches the real user ID, so a set-user-ID program still counts as its caller's. */
 static bool matches(const struct kd_program *program, const union task_struct *task,
 		    const char *cred)
 {
@@ -76,7 +76,10 @@ static bool matches(const struct kd_program *program, const union task_struct *t
 	       (!*program->cgroup || is_in_cgroup(task, program->cgroup));
 }
 
-/* Any context but an NMI. The task's stack must stay. `cred` is NULL for the one that it has. */
+/*
+ * Tag a task with the first program that it matches, unless it is in one. `cred` is NULL for the
+ * task's present cred. The task's stack must be pinned. Any context but an NMI.
+ */
 static void consider(const union task_struct *task, const char *cred)
 {
 	ulong flags = irq_save();
@@ -99,7 +102,7 @@ static void consider(const union task_struct *task, const char *cred)
 	irq_restore(flags);
 }
 
-/* A task that has ended gives its stack up at once. put_task_stack() must follow. */
+/* Pin a task's stack, which is freed as soon as the task ends. put_task_stack() must follow. */
 static bool hold_stack(union task_struct *task)
 {
 	int *count = (int *)(task->bytes + OFFSET__task_struct__stack_refcount);
@@ -111,7 +114,7 @@ static bool hold_stack(union task_struct *task)
 	return old;
 }
 
-/* The child is already in the list of tasks, so kd_view_states_follow() may be at it too. */
+/* The child is already on the task list, so this can race with kd_view_states_follow(). */
 static void on_fork(void *data __unused, union task_struct *child, ulong flags __unused)
 {
 	const struct kd_view_state *own = kd_view_state_of(current_task());
@@ -122,7 +125,7 @@ static void on_fork(void *data __unused, union task_struct *child, ulong flags _
 		WRITE_ONCE(kd_view_state_of(child)->executable, executable);
 	if (tag > KD_BYSTANDER)
 		WRITE_ONCE(kd_view_state_of(child)->tag, tag);
-	/* It can be born into another cgroup. */
+	/* The child can be cloned into another cgroup. */
 	if (tag || cgroups_of(child) != cgroups_of(current_task()))
 		consider(child, NULL);
 }
@@ -212,18 +215,18 @@ static bool review(union task_struct *task, const struct kd_search *search __unu
 	if (!hold_stack(task))
 		return false;
 	executable = &kd_view_state_of(task)->executable;
-	/* Once more, in case the task was in an exec. */
+	/* Repeat until stable, in case the task is in an exec. */
 	for (u64 found; (found = executable_of(task)) != READ_ONCE(*executable);)
 		__atomic_store_n(executable, found, __ATOMIC_SEQ_CST);
 	consider(task, NULL);
-	/* The next gatekeeper counts its epochs afresh, and would believe these frames. */
+	/* The next gatekeeper counts its epochs afresh, and would trust these frames. */
 	if (!probes_on)
 		WRITE_ONCE(kd_view_state_of(task)->depth, 0);
 	put_task_stack(task);
 	return false;
 }
 
-/* Bring every task's badge up to the rules in force. */
+/* Bring every task's view state up to date with the rules in force. */
 void kd_view_states_follow(void)
 {
 	bool is_needed = kd_rules && KD_COUNT(kd_rules->policy, programs);
@@ -238,7 +241,7 @@ void kd_view_states_follow(void)
 		tracepoint_probe_unregister(probes[probes_on].tracepoint, probes[probes_on].probe,
 					    NULL);
 	}
-	/* A task that the old rules have passed may not have changed its user yet. */
+	/* Wait for tasks that were matched under the old rules, but have yet to change user. */
 	synchronize_rcu_tasks();
 	__rcu_read_lock();
 	kd_search_tasks(&search, review);

@@ -12,9 +12,9 @@
 #include "views/views.h"
 
 #define TS_COMPAT 0x0002
-/* Below this the frames of the monitor and of an interrupt could reach the shadow stack. */
-#define LOWEST_PLACE (KD_VIEW_STATE_OFFSET + sizeof(struct kd_view_state) + 2048)
-/* In a frame's place: its function may leave for a grave one by a jump. */
+/* Below this stack offset, the monitor's or an interrupt's frames could reach the shadow stack. */
+#define LOWEST_OFFSET (KD_VIEW_STATE_OFFSET + sizeof(struct kd_view_state) + 2048)
+/* A flag in a shadow frame's offset: its function may tail-call a sensitive one. */
 #define NAMES_SENSITIVE 1UL
 
 _Static_assert(offsetof(struct kd_view_state, depth) + KD_VIEW_STATE_OFFSET == KD_VIEW_DEPTH,
@@ -71,7 +71,7 @@ const struct kd_program *kd_program_tagged(const struct kd_policy *policy, u32 t
 	return NULL;
 }
 
-/* Faults, signals and 32-bit calls share the last view. */
+/* The index of the view in force. Faults, signals and 32-bit calls share the last one. */
 static u32 current_call(void)
 {
 	u32 number = kd_user_regs()->orig_ax;
@@ -109,7 +109,7 @@ static bool is_possible(const struct visit *visit)
 	       is_among(visit, visit->program->lent);
 }
 
-/* A tracer's or a wrapper's, which has the real return address in its own keeping. */
+/* Is this a tracer's or a wrapper's return trampoline, which keeps the real return address? */
 static bool is_stand_in(ulong address)
 {
 #if HAS__return_to_handler
@@ -126,14 +126,14 @@ static bool is_stand_in(ulong address)
 			: is_ftrace_trampoline(address) || is_bpf_text_address(address));
 }
 
-/* Such a function is called only by name, and only by the kernel. */
+/* A sensitive function outside the profile may be called only directly, and only by vmlinux. */
 static bool is_withheld(const struct visit *visit)
 {
 	return visit->policy->nodes[visit->function].traits & KD_NODE_SENSITIVE &&
 	       !is_reached(visit);
 }
 
-/* It imports the function, or has been given a pointer to it. */
+/* May a listed module call the function? It must import it, or be able to hold a pointer to it. */
 static bool module_may_call(const struct visit *visit, bool has_pointers)
 {
 	const struct kd_node *callee = &visit->policy->nodes[visit->function];
@@ -155,7 +155,7 @@ static bool kernel_may_call(const struct visit *visit, ulong from)
 	kd_for_each_row(label, policy->listed, callee->labels)
 		if (kd_policy_lists(policy, caller->targets, *label))
 			return true;
-	/* By way of a module, which has left for it by a jump. */
+	/* The caller may have called a module, which tail-called the function. */
 	return caller->traits & KD_NODE_CALLS_POINTERS && module_may_call(visit, false);
 }
 
@@ -167,7 +167,7 @@ static bool lists_module(const struct visit *visit, const char *name)
 	return false;
 }
 
-/* NULL for a livepatch, which calls whatever the kernel does, and for code that has no owner. */
+/* NULL for a livepatch, which calls whatever the kernel does, and for code in no module. */
 static const char *module_name_at(ulong address)
 {
 	const struct kd_sgt_module *isolated = kd_module_at(address);
@@ -193,12 +193,12 @@ static bool may_call(const struct visit *visit, ulong from)
 	return lists_module(visit, name) && module_may_call(visit, true);
 }
 
-/* Is the deed to be undone? */
+/* Report a violation. Returns whether the call or return is to be refused. */
 static bool report(const struct visit *visit, enum kd_access access, ulong source, ulong target)
 {
 	bool audit = visit->rules->audit;
 
-	/* Until a program has a profile, an audit only makes one. */
+	/* Until a program has a profile, an audit only records one. */
 	if (kd_is_reporting() || (audit && !visit->program->has_profile))
 		return false;
 	kd_report(&(struct kd_violation){
@@ -215,30 +215,30 @@ static bool report(const struct visit *visit, enum kd_access access, ulong sourc
 	return !audit;
 }
 
-/* Forget the frames below this place. A function that is not checked has returned for them. */
-static void unwind_to(struct kd_view_state *view, ulong place)
+/* Drop the shadow frames below `offset`: they have returned through an unchecked function. */
+static void unwind_to(struct kd_view_state *view, ulong offset)
 {
 	u16 epoch = READ_ONCE(kd_view_epoch);
 	u32 depth = view->epoch == epoch && view->depth <= KD_SHADOW_FRAMES ? view->depth : 0;
 
-	while (depth && view->places[depth - 1] < place)
+	while (depth && view->offsets[depth - 1] < offset)
 		depth--;
 	view->depth = depth;
 	view->epoch = epoch;
 }
 
-/* Take the frame at this place, and give its return address; or 0. */
-static ulong pop(struct kd_view_state *view, ulong place)
+/* Pop the shadow frame at this stack offset. Returns its return address, or 0 if there is none. */
+static ulong pop(struct kd_view_state *view, ulong offset)
 {
-	unwind_to(view, place);
-	if (!view->depth || (view->places[view->depth - 1] & ~NAMES_SENSITIVE) != place)
+	unwind_to(view, offset);
+	if (!view->depth || (view->offsets[view->depth - 1] & ~NAMES_SENSITIVE) != offset)
 		return 0;
 	return (long)view->addresses[--view->depth];
 }
 
 static ulong judge_entry(struct kd_view_state *view, ulong site, ulong *top, ulong from)
 {
-	ulong place = (ulong)top - ((ulong)view - KD_VIEW_STATE_OFFSET);
+	ulong offset = (ulong)top - ((ulong)view - KD_VIEW_STATE_OFFSET);
 	struct visit visit = { .function = kd_function_at(site) };
 	bool is_confined = begin_visit(&visit, view), is_hardened, is_tail_call, is_named;
 	enum kd_access wrong = KD_NOTICE;
@@ -247,19 +247,19 @@ static ulong judge_entry(struct kd_view_state *view, ulong site, ulong *top, ulo
 	if (visit.rules && visit.rules->audit)
 		kd_profile_count(visit.function);
 	/* Interrupts have stacks of their own, unless they come from user mode. */
-	if (place >= KD_THREAD_SIZE)
+	if (offset >= KD_THREAD_SIZE)
 		return 0;
-	/* A tail call leaves the frame of the function that made it. */
-	is_tail_call = pop(view, place) == *top && *top;
+	/* After a tail call, the caller's shadow frame is still there. */
+	is_tail_call = pop(view, offset) == *top && *top;
 	if (!is_confined || preempt_count() & PREEMPT_NOT_TASK)
 		return 0;
 	traits = visit.policy->nodes[visit.function].traits;
 	is_named = is_tail_call && traits & KD_NODE_SENSITIVE &&
-		   view->places[view->depth] & NAMES_SENSITIVE;
+		   view->offsets[view->depth] & NAMES_SENSITIVE;
 	is_hardened = is_tail_call || view->depth || traits & KD_NODE_JUMPS_TO_SENSITIVE;
 	if (visit.rules->audit) {
 		kd_profile_reach(visit.program, visit.call, visit.function);
-		/* So that the profile has the module, whatever its callee is. */
+		/* Record the calling module in the profile, whatever its callee is. */
 		if (in_module_area(from))
 			may_call(&visit, from);
 	}
@@ -273,17 +273,17 @@ static ulong judge_entry(struct kd_view_state *view, ulong site, ulong *top, ulo
 		wrong = KD_STRAY_CALL;
 	if (wrong != KD_NOTICE && report(&visit, wrong, from, site))
 		return (ulong)(traits & KD_NODE_RETURNS_ERRORS ? kd_view_refusal : kd_view_nothing);
-	if (view->depth < KD_SHADOW_FRAMES && place >= LOWEST_PLACE && *top == (ulong)(s32)*top) {
-		view->places[view->depth] =
-			place | (traits & KD_NODE_JUMPS_TO_SENSITIVE ? NAMES_SENSITIVE : 0);
+	if (view->depth < KD_SHADOW_FRAMES && offset >= LOWEST_OFFSET && *top == (ulong)(s32)*top) {
+		view->offsets[view->depth] =
+			offset | (traits & KD_NODE_JUMPS_TO_SENSITIVE ? NAMES_SENSITIVE : 0);
 		view->addresses[view->depth++] = *top;
 	}
 	return 0;
 }
 
 /*
- * `top` holds the return address, which is `from` unless a tracer has just replaced it. Gives what
- * is to run in the function's place, or 0.
+ * Judge a function's entry. `top` holds the return address, which is `from` unless a tracer has
+ * just replaced it. Returns the code to run instead of the function, or 0.
  */
 ulong kd_view_enter(ulong site, ulong *top, ulong from)
 {
@@ -305,15 +305,15 @@ ulong kd_view_enter(ulong site, ulong *top, ulong from)
 void kd_view_leave(ulong *top)
 {
 	struct kd_view_state *view = kd_view_state_of(current_task());
-	ulong place = (ulong)top - ((ulong)view - KD_VIEW_STATE_OFFSET), flags, expected;
+	ulong offset = (ulong)top - ((ulong)view - KD_VIEW_STATE_OFFSET), flags, expected;
 	struct visit visit;
 
-	if (READ_ONCE(view->is_inside) || place >= KD_THREAD_SIZE)
+	if (READ_ONCE(view->is_inside) || offset >= KD_THREAD_SIZE)
 		return;
 	flags = irq_save();
 	WRITE_ONCE(view->is_inside, true);
 	barrier();
-	expected = pop(view, place);
+	expected = pop(view, offset);
 	if (expected && expected != *top && !is_stand_in(*top) && !is_stand_in(expected) &&
 	    begin_visit(&visit, view) && report(&visit, KD_STRAY_RETURN, expected, *top))
 		*top = expected;

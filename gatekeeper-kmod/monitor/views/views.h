@@ -4,7 +4,7 @@
 
 #include "facts.h"
 
-/* A task's badge lies at the far end of its kernel stack, after the word that guards that end. */
+/* A task's view state lies at the far end of its kernel stack, after STACK_END_MAGIC. */
 #define KD_VIEW_STATE_OFFSET 8
 #define KD_VIEW_DEPTH (KD_VIEW_STATE_OFFSET + 4)
 
@@ -12,21 +12,21 @@
 #include "tables/policy.h"
 
 #define KD_SHADOW_FRAMES 64
-/* The tag of a task that is only counted, in an audit. No program has it. */
+/* The tag of an unconfined task whose calls an audit counts. No program has this tag. */
 #define KD_BYSTANDER 1
 
-/* The kernel hands out stacks zeroed, and that is the badge of a task that is not confined. */
+/* Per-task view state. The kernel hands out stacks zeroed, and zeroes mean "not confined". */
 struct kd_view_state {
 	u32 tag;
-	/* Of the shadow stack. The task is hardened while this is not 0. */
+	/* The depth of the shadow stack. The task is hardened while this is not 0. */
 	u8 depth;
-	/* The monitor is judging, and may call functions that are hooked. */
+	/* Stops recursion: the monitor may call hooked functions while it judges. */
 	bool is_inside;
 	u16 epoch;
-	/* A hash of the path. */
+	/* A hash of the executable's path. */
 	u64 executable;
-	/* Where each return address is on the stack, and what it was. */
-	u16 places[KD_SHADOW_FRAMES];
+	/* The shadow stack: each return address's offset in the kernel stack, and its value. */
+	u16 offsets[KD_SHADOW_FRAMES];
 	s32 addresses[KD_SHADOW_FRAMES];
 };
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * When a strict compartment's stack or control flow is ruined, the entry's caller is still sound.
- * So the entry is made to return an error. Whatever the compartment has locked stays locked.
+ * When a strict compartment's stack or control flow is corrupted, the entry's caller is still
+ * sound. So the entry is made to return an error. Whatever the compartment has locked stays locked.
  */
 #include "pks/cpu.h"
 #include "pks/domain.h"
@@ -22,11 +22,11 @@ static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violati
 	violation->domain = kd_domain_with(word);
 	violation->source = regs->ip;
 	violation->action = kd_response(load_acquire(kd_rules), violation->domain);
-	/* Even audit mode cannot go on from here, but it ends no task. */
+	/* Even audit mode must abandon the entry, but it kills no task. */
 	if (kd_is_auditing(kd_rules))
 		violation->action = KD_BLOCKED;
 	kd_report(violation);
-	/* The stack is not used again: a wait queue or a timer may still lead there. */
+	/* Never reuse the stack: a wait queue or a timer may still point into it. */
 	if (stack->activation->stack)
 		WRITE_ONCE(stack->activation->stack->is_ruined, true);
 	stack->activation->stack = NULL;
@@ -39,7 +39,7 @@ static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violati
 	regs->ip = (ulong)kofferdam_leave;
 }
 
-/* Is this trap, in a strict compartment, dealt with? */
+/* Handle a trap in a strict compartment. Returns false to leave it to the usual handling. */
 bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
 {
 	struct kd_violation violation = {
@@ -51,7 +51,7 @@ bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
 		kd_strict_report(regs, word);
 		return true;
 	}
-	/* Under a spin lock or RCU there is no safe way back; the kernel does as on stock. */
+	/* Under a spin lock or RCU the entry cannot be abandoned safely; behave as on stock. */
 	if (kd_is_atomic()) {
 		if (regs->ip != (ulong)kd_smash_trap && regs->ip != (ulong)kd_abuse_trap)
 			return false;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Take over the frame of a trap in a strict compartment, which may have made it up. This has the
- * core's rights and interrupts off.
+ * Copy and validate the frame of a trap in a strict compartment, which may have forged it. Runs
+ * with the core's rights and interrupts off.
  */
 #include "x86/insn.h"
 #include "pks/domain.h"
@@ -28,7 +28,7 @@ extern char kd_wrap_raise[], kd_wrap_raised[], kd_enter_switch[], kd_resume_swit
 extern char kd_abuse_trap[];
 extern const u8 exc_nmi[];
 
-/* A routine that was caught with the core's rights goes on with strict ones, from where it can. */
+/* A crossing interrupted with the core's rights resumes with strict ones, from a safe point. */
 static void rewind(struct pt_regs *regs, const struct kd_stack *stack)
 {
 	if (within(regs->ip, kd_leave_raise, kd_leave_raised)) {
@@ -48,8 +48,8 @@ static void rewind(struct pt_regs *regs, const struct kd_stack *stack)
 }
 
 /*
- * An NMI can come while an interrupt that caught such a routine is still building its frame, on the
- * kernel's stack. It goes on with strict rights too, so the frame moves to where those can write.
+ * An NMI can come while an interrupt of a crossing is still building its frame on the kernel's
+ * stack. That interrupt also resumes with strict rights, so move its frame to the private stack.
  */
 static void move_unfinished_frame(struct pt_regs *regs, const struct kd_stack *stack)
 {
@@ -67,7 +67,7 @@ static void move_unfinished_frame(struct pt_regs *regs, const struct kd_stack *s
 
 /*
  * The kernel returns from an NMI through a second copy of the CPU's frame, just above the first. A
- * nested NMI overwrites that to repeat the handler; it is then made afresh from the first.
+ * nested NMI overwrites the second to repeat the handler, which then rebuilds it from the first.
  */
 static void redirect_nmi(const struct pt_regs *regs, ulong old_ip, ulong old_sp)
 {
@@ -79,7 +79,10 @@ static void redirect_nmi(const struct pt_regs *regs, ulong old_ip, ulong old_sp)
 	}
 }
 
-/* Anywhere else, it may have been pushed just after a write of PKRS, over what was there. */
+/*
+ * The frame must be on the private stack, or just below the activation record. Anywhere else, it
+ * may have been pushed just after a write of PKRS, over other data.
+ */
 static void copy_frame(struct frame *copy, const struct frame *frame, const struct kd_stack *stack)
 {
 	if (!kd_is_on_stack(stack, (ulong)frame, sizeof(*frame)) &&
@@ -89,7 +92,7 @@ static void copy_frame(struct frame *copy, const struct frame *frame, const stru
 	memcpy(copy, frame, sizeof(*frame));
 }
 
-/* If not, it becomes that of a gate's failed check. */
+/* Can the CPU have pushed this frame? If not, turn it into that of a gate's failed check. */
 static bool is_genuine(struct pt_regs *regs, const struct kd_stack *stack)
 {
 	u16 code, data;
@@ -111,7 +114,7 @@ static bool is_key_fault(const struct kd_trap *trap)
 	return trap->error & PF_KEY && address < 0;
 }
 
-/* `held` is what PKRS had, if this is a step. Returns the kernel's handler if that is to run. */
+/* `held` is PKRS at the trap, used only in a step. Returns the kernel handler to run, or NULL. */
 const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct frame *frame,
 				 u32 held)
 {
@@ -142,13 +145,13 @@ const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct fr
 	return kd_trap_judge(trap, kind, held) ? kd_sites[site].original : NULL;
 }
 
-/* Each name in a true report lies in the monitor's tables. */
+/* Every name in a genuine report lies in the monitor's tables. */
 static const char *if_ours(const char *name)
 {
 	return (long)name < 0 && kd_key_at((ulong)name) == KD_KEY_MONITOR ? name : NULL;
 }
 
-/* A hook or a helper's gate has found a violation with strict rights, and has come by this trap. */
+/* Report a violation that a hook or a helper's gate found with strict rights, and passed by ud2. */
 void kd_strict_report(struct pt_regs *regs, u32 rights)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The wrapper of interrupts and exceptions in a strict compartment. Its frame lies where the
- * compartment can write it, so the handler gets a copy on the kernel's stack, and the way back is
- * through that copy. Like a gate, it can be jumped into: it gives back nothing but strict rights,
- * or those of one step that the monitor has judged.
+ * The wrapper of interrupts and exceptions in a strict compartment. The compartment can write the
+ * trap's frame, so the handler gets a copy on the kernel's stack, and returns through that copy.
+ * Like a gate, the wrapper can be jumped into, so it restores only strict rights, or those of one
+ * single step that the monitor has judged.
  */
 #include "pks/pkrs.h"
 
@@ -15,7 +15,7 @@ global_function kd_rewrite_gs
 	return
 end kd_rewrite_gs
 
-/* In place of the call of the handler that %r8 numbers. %r10 is for rewind(). */
+/* Replaces the call of the handler that %r8 numbers. %r10 keeps %rsp for rewind(). */
 global_function kd_strict_wrap
 	mov	%rsp, %r10
 	.globl	kd_wrap_raise, kd_wrap_raised
@@ -41,7 +41,7 @@ kd_wrap_raise:
 	sub	$KD_TRAP_DEBUG, %eax
 	cmp	$KD_TRAP_READER - KD_TRAP_DEBUG, %eax
 	ja	2f
-	/* The next of its kind would overwrite a copy, so this one stays on its own stack. */
+	/* The next trap of this kind would overwrite a copy, so stay on the IST stack. */
 	mov	%rsp, %rax
 	sub	%gs:cea_exception_stacks(%rip), %rax
 	cmp	$SIZE__cea_exception_stacks, %rax
@@ -71,7 +71,7 @@ kd_wrap_raised:
 	call	go_to_handler
 4:	mov	%rsp, %rdi
 	call	kd_trap_end
-	/* From the store of the word on, an NMI may lower the rights, so nothing is pushed. */
+	/* Once the current domain is stored, an NMI may lower the rights, so push nothing. */
 	pop	%rdx
 	pop	%rdi
 	add	$KD_TRAP_FRAME_SIZE - 16, %rsp
@@ -83,7 +83,7 @@ kd_wrap_raised:
 5:	return
 end kd_strict_wrap
 
-/* By a return, since a handler has no endbr64. */
+/* Jump to %rax by a return, since a handler has no endbr64. */
 function go_to_handler
 	push	%rax
 	unwind_hint 8
