@@ -37,14 +37,14 @@ class Rewritten:
     # How often each tactic was used against a sensitive sequence.
     tactics: Mapping[str, int]
     departures: Mapping[int, int]
-    # See Patched.
+    # `stubs` and `stores` are as in module_patches.Patched.
     stubs: Sequence[tuple[Place, int]]
     stores: tuple[int, int]
     rewrites: Sequence[listing.Rewrite]
 
 
 def _rename_kfuncs(editor: ObjectEditor, gates: ModuleGates) -> None:
-    """What is called by name must find the gate under that name."""
+    """BPF finds a kfunc by name, so rename its body and leave the name for the entry gate."""
     kfuncs = {e.function.name for e in gates.entries if Way.KFUNC in e.ways}
     for number, symbol in enumerate(editor.symbols):
         if symbol.name in kfuncs and symbol.type == elf.STT_FUNC:
@@ -63,7 +63,7 @@ def _redirect(editor: ObjectEditor, code: GateCode, places: dict[str, Place]) ->
 def _move_sites(
     editor: ObjectEditor, kernel: Kernel, code: GateCode, places: dict[str, Place]
 ) -> None:
-    """The loader patches the calls that side tables list, so the entries follow the calls."""
+    """Move each redirected call's side-table entry into its gate, where the loader must patch."""
     module = code.gates.lifted.module
     keys = {
         e.fields[0]: e.fields[4] for e in tables.entries(kernel, module, tables.STATIC_CALL_SITES)
@@ -89,7 +89,7 @@ def _without_tail_flag(key: Target) -> Target:
 
 
 def _seal_functions(editor: ObjectEditor, kernel: Kernel, gates: ModuleGates) -> None:
-    """Only gates are called through pointers now, so IBT can refuse the functions behind them."""
+    """Have IBT refuse indirect calls of entry functions, since pointers now lead to the gates."""
     module = gates.lifted.module
     sealed = set(tables.code_places(kernel, module, tables.ENDBR_SEALS))
     starts = (entry.function.place for entry in gates.entries)
@@ -105,7 +105,7 @@ def _seal_functions(editor: ObjectEditor, kernel: Kernel, gates: ModuleGates) ->
 
 
 def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, start: Place) -> None:
-    """What only the loader can work out: where the new code and some variables are."""
+    """Add the descriptor, whose relocations tell the monitor where new code and variables are."""
     moved = editor.index(abi.MOVED_SECTION)
     _, private, imported, _ = gates.strict or StrictFacts((), (), ())
     spans: list[tuple[Target, int]] = [
@@ -129,15 +129,15 @@ def _add_descriptor(editor: ObjectEditor, gates: ModuleGates, digest: bytes, sta
 
 
 def _name_sections(editor: ObjectEditor) -> None:
-    """The monitor decodes from the nearest symbol, which must not lie in another section."""
+    """Add a symbol to code sections with no function: the monitor decodes from the nearest one."""
     for index, section in enumerate(editor.sections):
         if section.name in FUNCTIONLESS[:2] and section.size:
             name = f"__kofferdam{section.name.replace('.', '_')}"
             editor.add_symbol(elf.Symbol(name, elf.STB_LOCAL, elf.STT_NOTYPE, index, 0))
 
 
-def _part_data(editor: ObjectEditor) -> None:
-    """The core uses struct module all the time, so no private variable may share its page."""
+def _page_align_data(editor: ObjectEditor) -> None:
+    """Keep private variables off the page of struct module, which the core uses all the time."""
     for index, section in enumerate(editor.sections):
         if section.name in (THIS_MODULE, *DATA_SECTIONS) and section.size:
             editor.sections[index] = replace(section, align=PAGE_SIZE)
@@ -170,7 +170,7 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     _seal_functions(editor, kernel, gates)
     _name_sections(editor)
     if gates.strict:
-        _part_data(editor)
+        _page_align_data(editor)
 
     routines = gates.strict.routines if gates.strict else ()
     checked = [(r.place, r.size) for r in routines if r.place and r.is_checked]

@@ -7,7 +7,7 @@
 
 #include "ctl.h"
 
-/* A task that is only passing through a gate is out of it long before this. */
+/* How long to wait for tasks to leave gates. One that is just passing through needs far less. */
 #define LINGER_MILLISECONDS 3000
 
 static enum status refused(const struct kd_request *request, int error)
@@ -50,7 +50,7 @@ static enum status commit(const struct bundle *bundle, const struct kd_status *b
 	return error ? refused(&request, error) : FINE;
 }
 
-/* Protection is off. Returns whether tasks are still inside gates. */
+/* Call with protection off. Returns whether tasks are still inside gates after a short wait. */
 static bool tasks_linger(unsigned int milliseconds)
 {
 	unsigned long deadline = deadline_after(MIN(milliseconds, LINGER_MILLISECONDS));
@@ -62,7 +62,7 @@ static bool tasks_linger(unsigned int milliseconds)
 	return false;
 }
 
-/* Protection is off. Returns why the gatekeeper stays, or NULL. */
+/* Call with protection off. Returns why the gatekeeper cannot be unloaded, or NULL. */
 static const char *remove_gatekeeper(unsigned int milliseconds)
 {
 	struct kd_status state = {};
@@ -118,7 +118,7 @@ enum status command_apply(const struct options *options)
 {
 	bool had_gatekeeper = is_loaded(GATEKEEPER);
 	bool had_kpatch = kpatch_is("enabled") && !kpatch_is("transition");
-	/* A short time-out is for going on; going back gets the time that it needs. */
+	/* A short --timeout limits only the apply. A rollback gets the time that it needs. */
 	unsigned int undo_milliseconds = MAX(options->milliseconds, 4 * DEFAULT_MILLISECONDS);
 	struct bundle bundle = { .gates_only = options->gates_only,
 				 .allow_removal = options->allow_removal };
@@ -134,12 +134,12 @@ enum status command_apply(const struct options *options)
 	hold_signals();
 	if (!had_gatekeeper)
 		status = insert(&bundle, ".", GATEKEEPER, "");
-	/* A kernel without livepatches reads its code through faults. */
+	/* With no livepatch support there is no kpatch, and the kernel's reads of code fault. */
 	if (!status && !bundle.gates_only && exists(LIVEPATCHES))
 		status = insert_kpatch(&bundle, options->milliseconds);
 	status = status ?: commit(&bundle, &before, options);
 	if (!status) {
-		/* If this fails it says so, and what was asked for is in force all the same. */
+		/* remove_kpatch() prints its own failure; the apply has succeeded regardless. */
 		if (bundle.gates_only)
 			remove_kpatch(options->milliseconds);
 		print_in_force(&bundle, options);
@@ -179,7 +179,7 @@ enum status command_revert(const struct options *options)
 	return status;
 }
 
-/* As in modules' names, - and _ are the same; but a policy may have used both. */
+/* As in module names, - matches _. An exact match wins, since a policy may use both spellings. */
 static enum status find_compartment(const char *wanted, struct kd_name *found)
 {
 	json_t *names = json_array();

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT
 /*
- * Apply an installed bundle during a boot. A mark that outlasts a crash is set first, and cleared
- * once the boot is done; whoever finds it does not apply. In the initramfs only the firmware can
- * keep one, so without EFI variables that stage does nothing.
+ * Apply an installed bundle during boot. A mark that survives a crash is set first, and cleared
+ * when the boot finishes; a boot that finds an old mark skips the bundle. In the initramfs only an
+ * EFI variable can hold the mark, so without EFI variables the early stage does nothing.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,7 +18,7 @@
 #define EFI_VARIABLES "/sys/firmware/efi/efivars"
 #define EFI_MARK EFI_VARIABLES "/KofferdamBooting-5b0cbb1e-7a52-4f6d-9b41-0c6f2d1e8a73"
 #define FILE_MARK "/etc/kofferdam-booting"
-/* This boot has set the mark. */
+/* Exists once this boot has set the mark and applied the bundle. */
 #define TRIED "/run/kofferdam"
 
 static bool has_efi_variables(void)
@@ -32,7 +32,7 @@ static int clear_efi_mark(void)
 {
 	int file = open(EFI_MARK, O_RDONLY | O_CLOEXEC), flags = 0;
 
-	/* The kernel makes each variable that it does not know immutable. */
+	/* efivarfs makes unknown variables immutable, so clear that flag first. */
 	if (file >= 0)
 		ioctl(file, FS_IOC_SETFLAGS, &flags);
 	close(file);
@@ -41,13 +41,13 @@ static int clear_efi_mark(void)
 
 static bool set_efi_mark(void)
 {
-	/* Non-volatile, and to be seen at boot and afterwards; then its one byte. */
+	/* Attributes (non-volatile, boot-service and runtime access), then one byte of data. */
 	static const char value[] = { 7, 0, 0, 0, 1 };
 	int file = open(EFI_MARK, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
 	bool done = file >= 0 && write(file, value, sizeof(value)) == sizeof(value);
 
 	close(file);
-	/* An empty file can be left, as when the firmware is full. */
+	/* A failed write, as when the firmware's store is full, can leave an empty file. */
 	if (!done)
 		clear_efi_mark();
 	return done;
@@ -57,7 +57,7 @@ enum status forget_failed_boot(void)
 {
 	int error = clear_efi_mark() ?: remove_all(FILE_MARK) ?: sync_folder_of(FILE_MARK);
 
-	return error ? fail(FAILED, "the mark of a failed boot cannot be cleared: %s",
+	return error ? fail(FAILED, "cannot clear the mark that makes boots skip the bundle: %s",
 			    strerror(error))
 		     : FINE;
 }
@@ -73,7 +73,7 @@ static enum status not_applied(enum status status, const char *why)
 	return fail(status, "not applied, since %s", why);
 }
 
-/* So that udev and modprobe load the rewritten modules; or, after a revert, the vendor's. */
+/* Make udev and modprobe load the rewritten modules, or the vendor's after a revert. */
 static void steer_modprobe(const struct bundle *bundle)
 {
 	const char *rules = "", *name;
@@ -115,9 +115,10 @@ static enum status apply_once(bool is_early)
 				   other_kernel(&bundle) ?: "it does not pass kofferdam-ctl check");
 	if (!(has_efi && set_efi_mark()) && (is_early || write_file(FILE_MARK, "", 0644)))
 		return is_early ? FINE
-				: not_applied(FAILED,
-					      "a failed boot could not be noticed: " FILE_MARK
-					      " cannot be written");
+				: not_applied(
+					  FAILED,
+					  "a crash during this boot would go undetected: " FILE_MARK
+					  " cannot be written");
 	if ((status = command_apply(&options))) {
 		forget_failed_boot();
 		return not_applied(status, "apply has failed");

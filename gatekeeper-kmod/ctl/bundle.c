@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* The bundle that this program lies in. */
+/* Open and verify the bundle whose folder holds this program, and load its modules. */
 #include <errno.h>
 #include <libgen.h>
 #include <stdlib.h>
@@ -119,7 +119,7 @@ enum status insert(const struct bundle *bundle, const char *folder, const char *
 
 	if (error == EKEYREJECTED)
 		return fail(UNSUPPORTED, "%s did not load: %s", name, untrusted(bundle));
-	/* Something else may have loaded a dependency meanwhile; but init can say EEXIST too. */
+	/* Another process may have loaded the module, but its init can return EEXIST too. */
 	if (error && !(error == EEXIST && is_loaded(name)))
 		return fail(FAILED, "%s did not load: %s" SEE_LOG, name, strerror(error));
 	return FINE;

@@ -11,7 +11,7 @@
 #define CPUID_PKS (1u << 31)
 #define WITHOUT_KEYS "--gates-only gives call rules, checks and blocks without it"
 
-/* Whether the kernel uses a CPU feature, which is not the same as the CPU's having it. */
+/* Whether the kernel has enabled a CPU feature. CPUID would only say that the CPU has it. */
 static bool kernel_uses(const char *flag)
 {
 	FILE *file = fopen("/proc/cpuinfo", "re");
@@ -111,8 +111,7 @@ static const char *check_loading(const struct bundle *bundle)
 	if (strcmp(first_line("/sys/module/module/parameters/sig_enforce"), "Y") &&
 	    (!*lockdown || strstr(lockdown, "[none]")))
 		return NULL;
-	/* Only the kernel knows which keys it trusts. It looks at the signature before the content.
-	 */
+	/* The kernel checks the signature first, so ENOEXEC means that it trusts the key. */
 	return insert_module(text("%s/" SIGNED_PROBE, bundle->folder), "") == ENOEXEC
 		       ? NULL
 		       : untrusted(bundle);
@@ -124,7 +123,7 @@ static const char *check_livepatches(const struct bundle *bundle)
 
 	if (!strcmp(first_line("/proc/sys/kernel/ftrace_enabled"), "0"))
 		return "hooks and livepatches need ftrace; set kernel.ftrace_enabled to 1";
-	/* Our own is from an apply or revert that was killed, and apply carries on from there. */
+	/* Our kpatch is in transition only after a killed apply or revert; apply resumes it. */
 	if (bundle->gates_only || !patch || !strcmp(patch, KPATCH))
 		return NULL;
 	return text("the livepatch %s is in transition, held up by %s; wait for it to finish",
@@ -152,7 +151,7 @@ const char *foreign_gatekeeper(const struct bundle *bundle)
 	return "this bundle puts other modules in compartments (or differs in [seal] page_tables, or is from another release) than the one in force; revert first, with its rewritten modules unloaded";
 }
 
-/* A rewritten module answers to the gatekeeper, which has compared it with the SGT. */
+/* Skips rewritten modules: the gatekeeper has already compared those with the SGT. */
 static const char *other_build(const char *name, const json_t *record)
 {
 	const char *notes = text("/sys/module/%s/notes/.note.gnu.build-id", name);
@@ -241,7 +240,7 @@ static enum status run_checks(struct bundle *bundle, json_t *results, bool for_b
 
 		if (checks[i].when == (bundle->gates_only ? WITH_KEYS : GATES_ONLY))
 			continue;
-		/* A reboot ends what is in the way now, and may be into another kernel. */
+		/* A reboot clears the temporary obstacles, and may start another kernel. */
 		if (for_boot && (checks[i].status == FAILED || checks[i].run == other_kernel))
 			continue;
 		problem = unreadable ?: checks[i].run(bundle);
@@ -300,7 +299,7 @@ static void print_report(const json_t *report)
 						   : "ok");
 	print_removals("Applying it would take away", json_object_get(report, "removals"));
 	print_names("Loaded, and will be attached", json_object_get(report, "attach"));
-	print_names("Modules that keep the core's rights",
+	print_names("Modules in no compartment, and so not confined",
 		    json_object_get(report, "outside_modules"));
 	print_names("Livepatches", json_object_get(report, "livepatches"));
 	print_neighbours(json_object_get(report, "neighbours"));
@@ -316,7 +315,9 @@ enum status command_check(const struct options *options)
 	enum status status = run_checks(&bundle, results, false);
 
 	if (bundle.gates_only && !options->gates_only)
-		add_text(notes, "this bundle isolates no module, so it is applied gates-only");
+		add_text(
+			notes,
+			"this bundle isolates no module, so it is applied gates-only, with no memory keys");
 	if (!bundle.gates_only)
 		add_iommu_note(notes);
 	report = json_pack("{s:i,s:b,s:b,s:o,s:o,s:o,s:o,s:o,s:o}", "format", FORMAT, "ok", !status,

@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: MIT
-/* What status claims, and what it admits to. docs/reference/security.md has the details. */
+/* The guarantees, problems and notes in status. docs/reference/security.md has the details. */
 #include <string.h>
 
 #include "ctl.h"
 
 #define FINISH_OR_CLEAR "run apply to switch protection on, or revert to clear it"
 #define SEALED_TABLES \
-	"the monitor judges each write, but for those that clear, copy or write-protect entries in a few batches"
+	"every write to a page table is checked, except in a few kernel functions that clear, copy or write-protect entries in bulk"
 #define OPEN_CREDS \
 	"the listed variables are sealed; credentials are not, nor is the state that security modules keep in the heap"
 
 /*
- * invariants.json has the most that this release gives; `kofferdam report` reads it too. Each row
- * has a title, the traits that bear on it, and its shortfall. If doubtful accesses matter to it,
- * its reporting_shortfall is given instead, unless all of them are refused.
+ * invariants.json describes each invariant at its strongest; `kofferdam report` reads it too. A row
+ * has a title, traits (what the invariant depends on) and a shortfall (where it does not hold). A
+ * reporting_shortfall, if present, is shown instead unless all doubtful accesses are refused.
  */
 extern const char invariants_json[];
 
@@ -64,7 +64,7 @@ static const char *naming(const char *reason, const char *title, const json_t *n
 	return json_array_size(names) ? text("%s; %s: %s", reason, title, joined(names)) : reason;
 }
 
-/* Adds those whose doubtful accesses are refused to `names`. Returns whether that is everyone. */
+/* Adds to `names` the domains that refuse doubtful accesses. Returns whether all domains do. */
 static bool all_refuse(const struct kd_status *state, json_t *names)
 {
 	bool all = state->outside_refuses_doubtful;
@@ -101,7 +101,7 @@ static const char *why_partial(const struct kd_status *state, const json_t *item
 	if (has_trait(item, "trusted"))
 		reason = naming(reason, "trusted to read and patch code", trusted_in_use());
 	if (has_trait(item, "attached"))
-		reason = naming(reason, "attached, and so with less than a rewritten module has",
+		reason = naming(reason, "attached, and so less protected than a rewritten module",
 				modules_that_are(KD_ATTACHED));
 	if (has_trait(item, "unconfined"))
 		reason = naming(reason, "not confined", modules_that_are(KD_UNCONFINED));
@@ -132,11 +132,13 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 	if (module->is_built_in) {
 		add_text(
 			lacks,
-			"its variables share pages with the core's, and so have the core's key; each write to one is a fault");
+			"its variables share pages, and so a key, with the rest of the kernel's; each write to one costs a page fault");
 		add_text(lacks, "what it allocated before apply stays in the general heap");
 	} else if (uses_keys(state)) {
-		add_text(lacks, "the privileged instructions that it means to use have no guard");
-		add_text(lacks, "its hidden sequences are mended only at run time");
+		add_text(lacks, "its own privileged instructions run unchecked");
+		add_text(
+			lacks,
+			"bytes in its code that could run as a privileged instruction are rewritten only at run time");
 		add_text(
 			lacks,
 			"what it allocated before it was attached, and its buffers for file names, stay in the general heap");
@@ -155,7 +157,7 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 	if (module->tasks_inside)
 		add_text(
 			lacks,
-			"tasks that were inside before, such as %s, keep the core's rights until they leave",
+			"tasks that were inside before, such as %s, stay unconfined until they leave",
 			FIELD(module->task_inside));
 	add_text(lacks, "each entry costs an ftrace hook");
 	return lacks;
@@ -193,7 +195,7 @@ json_t *problems_of(const struct kd_status *state, const struct kd_tables *table
 		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
 		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
 		{ tables->unkeyed, "page tables have no key; run apply again" },
-		{ creds->unkeyed, "tasks have a cred with no key; revert, and apply again" },
+		{ creds->unkeyed, "tasks have credentials with no key; revert, and apply again" },
 		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
 		{ state->unjudged_calls,
 		  "calls got past a rule on a function with no ftrace site, while another kprobe's handler was running" },
@@ -201,7 +203,8 @@ json_t *problems_of(const struct kd_status *state, const struct kd_tables *table
 	json_t *problems = json_array();
 
 	if (state->stepped_down)
-		add_text(problems, "protection has stepped down for a livepatch; see events");
+		add_text(problems,
+			 "memory keys were switched off to let a livepatch load; see events");
 	if (state->mode == KD_OFF)
 		return problems;
 	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
@@ -244,12 +247,12 @@ static void explain_kpatch(const struct kd_status *state, json_t *notes)
 	else if (is_loaded(KPATCH) && !uses_keys(state))
 		add_text(
 			notes,
-			"the runtime kpatch is enabled with no keys to open, as an apply or revert has not finished; %s",
+			"the runtime kpatch is enabled though memory keys are off, as an apply or revert has not finished; %s",
 			way_out);
 	else if (!is_loaded(KPATCH) && uses_keys(state))
 		add_text(
 			notes,
-			"without the runtime kpatch, protection is whole and patching code is slower");
+			"without the runtime kpatch, protection is the same, but the kernel patches its code more slowly");
 }
 
 json_t *notes_of(const struct kd_status *state)
@@ -274,11 +277,11 @@ json_t *notes_of(const struct kd_status *state)
 	if (state->lacks_vmap_hook)
 		add_text(
 			notes,
-			"in this kernel a mapping by vmap gets a key only for a compartment's own call and heap; I6 does not hold for others");
+			"in this kernel a mapping by vmap gets a key only for a compartment's own call and heap; other such mappings can bypass the keys (I6)");
 	if (state->has_kexec_page)
 		add_text(
 			notes,
-			"a kernel is loaded for kexec or kdump, and the page with its last step is executable, with no key and no guards; I2 and I4 do not hold there");
+			"a kernel is loaded for kexec or kdump, and the page of code that starts it is executable and has no key (I2), and its privileged instructions run unchecked (I4)");
 	if (state->traced)
 		add_text(
 			notes,

@@ -41,7 +41,7 @@ static void add_header(const char *name, char kind, unsigned long size)
 				     .magic = "ustar  " };
 	unsigned int sum = 0;
 
-	/* GNU tar's way to give a long name: as the content of an entry before. */
+	/* GNU tar stores a long name as the content of an extra entry before the file's. */
 	if (strlen(name) >= sizeof(header.name)) {
 		add_header("././@LongLink", 'L', strlen(name) + 1);
 		fwrite(name, 1, strlen(name) + 1, archive.file);
@@ -56,7 +56,7 @@ static void add_header(const char *name, char kind, unsigned long size)
 	fwrite(&header, sizeof(header), 1, archive.file);
 }
 
-/* A link is stored as its target, which may be another release's. What is no file is left out. */
+/* Follows symlinks, which may point into another release. Skips all but regular files. */
 static int add_file(const char *path)
 {
 	struct stat status;
@@ -72,12 +72,12 @@ static int add_file(const char *path)
 }
 
 static int add_from_tree(const char *path, const struct stat *status __attribute__((unused)),
-			 int kind, struct FTW *place)
+			 int kind, struct FTW *position)
 {
-	const char *name = path + place->base;
+	const char *name = path + position->base;
 	bool is_module = strstr(name, ".ko");
 
-	if (kind == FTW_D && place->level == 1 &&
+	if (kind == FTW_D && position->level == 1 &&
 	    (!strcmp(name, "build") || !strcmp(name, "source")))
 		return FTW_SKIP_SUBTREE;
 	if (kind == FTW_DNR)
@@ -88,7 +88,7 @@ static int add_from_tree(const char *path, const struct stat *status __attribute
 	return archive.failed ? FTW_STOP : FTW_CONTINUE;
 }
 
-/* Patterns have the release for their %s. Returns how many files match. */
+/* Archives what the patterns match, with `release` for their %s. Returns the number of matches. */
 static size_t add_matches(const char *const *patterns, const char *release, bool only_first)
 {
 	size_t count = 0;
@@ -104,7 +104,7 @@ static size_t add_matches(const char *const *patterns, const char *release, bool
 	return count;
 }
 
-/* For --isolate @FILE. */
+/* Adds a list of the loaded modules, in lsmod's format, for retrofit --isolate @FILE. */
 static void add_loaded_modules(void)
 {
 	json_t *names = folders_of("/sys/module/*/initstate"), *name;
@@ -156,7 +156,7 @@ enum status command_collect(const struct options *options)
 
 	if (!stat(path, &status) && !S_ISREG(status.st_mode))
 		return fail(UNUSABLE, "%s is not a plain file; choose another -o", path);
-	/* The image can be for root alone. */
+	/* Mode 0600, since the kernel image may be readable only by root. */
 	if (!(archive.file = begin_file(path, 0600)))
 		return fail(UNUSABLE, "%s: %s", path, strerror(errno));
 	uname(&system);

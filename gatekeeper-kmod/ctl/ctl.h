@@ -13,12 +13,12 @@
 #define KPATCH "kofferdam_kpatch"
 #define POLICY "kofferdam_policy"
 #define LIVEPATCHES "/sys/kernel/livepatch"
-/* An installed bundle lies in a folder of its kernel's release here, with its options in a file. */
+/* Holds a folder for each kernel release, with the installed bundle and its BOOT_OPTIONS file. */
 #define INSTALLED "/usr/lib/kofferdam"
 #define BOOT_OPTIONS "boot-options"
-/* Of several rules the first counts, and an administrator's ban on a module must win. */
+/* modprobe takes the first rule it finds; "zz" lets an administrator's ban on a module win. */
 #define MODPROBE_RULES "/run/modprobe.d/zz-kofferdam.conf"
-/* In a signed bundle: the certificate, and a signed file that is no module. */
+/* In a signed bundle: the certificate, and a signed non-module that tests the kernel's trust. */
 #define SIGNER "signer.der"
 #define SIGNED_PROBE "signed.probe"
 #define NANOSECONDS 1000000000UL
@@ -31,10 +31,10 @@
 #define TRUST_WEAKENS \
 	"may read and patch all code, so a fault in it can undo execute-only code, gates, guards and seals"
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
-/* The word for a number that the gatekeeper gave. */
+/* The name of an enum value from the gatekeeper, or "unknown". */
 #define WORD(words, number) \
 	((number) < ARRAY_SIZE(words) && (words)[number] ? (words)[number] : "unknown")
-/* A text field that the gatekeeper filled, as a string and as JSON. */
+/* A char array from the gatekeeper, escaped, as a C string and as JSON. */
 #define FIELD(field) printable(field, sizeof(field))
 #define JSON_FIELD(field) json_printable(field, sizeof(field))
 #define PRINTF(first) __attribute__((format(printf, first, first + 1)))
@@ -46,7 +46,7 @@ enum status {
 	UNSUPPORTED,
 };
 
-/* What `status --require` asks for. Each includes those before it. */
+/* The levels of `status --require`. Each level includes the earlier ones. */
 enum requirement {
 	REQUIRE_NOTHING,
 	REQUIRE_AUDIT,
@@ -65,9 +65,9 @@ struct options {
 struct bundle {
 	char *folder;
 	json_t *manifest;
-	/* It is to be applied without keys. */
+	/* Apply the bundle without keys. */
 	bool gates_only;
-	/* It may take away checks and blocks. */
+	/* The bundle may remove or weaken checks and blocks that are in force. */
 	bool allow_removal;
 };
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Events and observations as lines. These run for as long as --follow does, so they free all. */
+/* Print events and audit records. --follow can run for ever, so this file must not leak memory. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -29,9 +29,10 @@ static const char *const outcomes[] = { "let through",
 					"blocked, task killed",
 					"blocked, compartment quarantined",
 					"blocked, kernel panicked",
-					"doubtful, carried out" };
-static const char *const sights[] = { "call",	 "pointer_call", "entry",	"write",   "shared",
-				      "pointer", "store",	 "shared_with", "crossing" };
+					"doubtful, allowed" };
+static const char *const observation_kinds[] = { "call",  "pointer_call", "entry",
+						 "write", "shared",	  "pointer",
+						 "store", "shared_with",  "crossing" };
 static const char *const memories[] = { "object", "variable",	"per-cpu-variable",
 					"stack",  "page-cache", "per-cpu",
 					"pages",  "vmalloc",	"modules",
@@ -68,7 +69,7 @@ static json_t *stack_of(const struct kd_event *event)
 	return frames;
 }
 
-/* Only for a rule that the policy in force still has at that line. */
+/* Adds the origin of the event's rule, if the policy in force still has the rule at that line. */
 static void add_origin(json_t *line, const struct kd_event *event)
 {
 	static char identity[KD_IDENTITY_SIZE];
@@ -133,7 +134,7 @@ static json_t *describe(const struct kd_event *event)
 	return line;
 }
 
-static void print_deed(const struct kd_event *event, const json_t *line)
+static void print_access(const struct kd_event *event, const json_t *line)
 {
 	const char *target = string_at(line, "target"), *subject = string_at(line, "subject");
 
@@ -177,7 +178,7 @@ static void print_line(const struct kd_event *event, const json_t *line)
 		return;
 	}
 	printf("%s: ", string_at(line, "compartment"));
-	print_deed(event, line);
+	print_access(event, line);
 	printf(" by %s", source);
 	if (*caller && strcmp(source, caller))
 		printf(" from %s", caller);
@@ -197,7 +198,7 @@ void print_event(const struct kd_event *event, bool json)
 	json_decref(line);
 }
 
-/* It takes the time of the event after the gap, so that the lines stay in order. */
+/* The line gets the time of the event after the gap, so that the output stays in order. */
 void print_dropped(unsigned long count, const struct kd_event *next, bool json)
 {
 	json_t *line = json_pack("{s:i,s:s,s:o,s:I}", "format", FORMAT, "kind", "dropped", "time",
@@ -216,10 +217,11 @@ static json_t *describe_observation(const struct kd_observation *seen)
 	const char *subject = seen->kind == KD_SEEN_POINTER_CALL ? "into"
 			      : seen->kind == KD_SEEN_CROSSING	 ? "from"
 								 : "function";
-	json_t *line = json_pack("{s:i,s:s,s:s,s:o,s:o,s:o,s:I}", "format", FORMAT, "kind",
-				 "observation", "seen", WORD(sights, seen->kind), "compartment",
-				 JSON_FIELD(seen->compartment), "module", JSON_FIELD(seen->module),
-				 subject, JSON_FIELD(seen->name), "count", seen->count);
+	json_t *line =
+		json_pack("{s:i,s:s,s:s,s:o,s:o,s:o,s:I}", "format", FORMAT, "kind", "observation",
+			  "seen", WORD(observation_kinds, seen->kind), "compartment",
+			  JSON_FIELD(seen->compartment), "module", JSON_FIELD(seen->module),
+			  subject, JSON_FIELD(seen->name), "count", seen->count);
 	json_t *arguments;
 
 	if (seen->kind == KD_SEEN_WRITE)
@@ -246,8 +248,8 @@ static json_t *describe_observation(const struct kd_observation *seen)
 	return line;
 }
 
-/* Ranges only ever widen. */
-static bool is_news(const json_t *line, const json_t *earlier, bool last)
+/* True for a new record, a wider argument range, or a count that doubled (if `last`, changed). */
+static bool is_worth_printing(const json_t *line, const json_t *earlier, bool last)
 {
 	json_int_t count = json_integer_value(json_object_get(line, "count"));
 	json_int_t before = json_integer_value(json_object_get(earlier, "count"));
@@ -257,7 +259,7 @@ static bool is_news(const json_t *line, const json_t *earlier, bool last)
 	       (arguments && !json_equal(arguments, json_object_get(earlier, "arguments")));
 }
 
-/* `printed` holds the latest line for each. The `last` time, every count is brought up to date. */
+/* `printed` holds each record's latest line. With `last`, every changed count is printed. */
 void print_observations(int monitor, json_t *printed, bool last)
 {
 	for (struct kd_observation seen = {}; !ioctl(monitor, KD_GET_OBSERVATION, &seen);
@@ -269,7 +271,7 @@ void print_observations(int monitor, json_t *printed, bool last)
 		char key[sizeof("4294967295")];
 
 		snprintf(key, sizeof(key), "%u", seen.index);
-		if (is_news(line, json_object_get(printed, key), last)) {
+		if (is_worth_printing(line, json_object_get(printed, key), last)) {
 			print_json(line);
 			json_object_set(printed, key, line);
 		}

@@ -15,19 +15,18 @@
 #define SKEW_NANOSECONDS (NANOSECONDS / 100)
 #define MOST_HELD 1024
 
-/* Events wait here for their repeats, and not in the kernel's ring, where they could be lost. */
+/* Events wait here until their repeat count is final; the kernel's ring could overwrite them. */
 static struct held {
 	struct kd_event event;
 	unsigned long dropped_before, due;
 } held[MOST_HELD];
 
 struct reader {
-	/* Kept open, so that a later gatekeeper, which counts from 1 again, is not taken for this.
-	 */
+	/* Kept open, so that we never read a later gatekeeper, whose events start at 1 again. */
 	int monitor;
 	bool json;
 	unsigned long next_sequence;
-	/* Places in `held`, before they wrap. */
+	/* Indices into `held`, to be taken modulo MOST_HELD. */
 	unsigned long first, end;
 };
 
@@ -47,8 +46,8 @@ static void catch_signal(int number)
 }
 
 /*
- * When its count is final. The wall clock is asked only once, and an event that it puts in the
- * future counts as old, so setting the clock never holds an event for longer than the fold.
+ * The monotonic time at which an event's repeat count is final. The wall clock is read once, and an
+ * event from the future counts as old, so setting the clock cannot prolong the wait.
  */
 static unsigned long due_time(const struct kd_event *event)
 {
@@ -80,7 +79,7 @@ static void print_due(struct reader *reader, unsigned long now)
 		print_oldest(reader);
 }
 
-/* Take the new events, but not for ever if they keep coming. Returns 0 or an errno value. */
+/* Fetch at most MOST_HELD new events, in case they keep coming. Returns 0 or an errno value. */
 static int collect(struct reader *reader)
 {
 	for (int i = 0; i < MOST_HELD; i++) {
@@ -98,7 +97,7 @@ static int collect(struct reader *reader)
 	return 0;
 }
 
-/* Until a signal comes, the gatekeeper goes, or the output fails. */
+/* Print events until a signal arrives, the gatekeeper is unloaded, or the output fails. */
 static void follow(struct reader *reader, json_t *observations)
 {
 	unsigned long next_look = 0;

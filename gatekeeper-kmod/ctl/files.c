@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Writing files so that each appears whole or not at all. These return 0 or an errno value. */
+/* Atomic file writes. Functions that return int give 0 or an errno value. */
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -26,7 +26,7 @@ static int remove_one(const char *path, const struct stat *status __attribute__(
 	return remove(path);
 }
 
-/* It need not be there. Links are not followed. */
+/* Like rm -rf: the path need not exist, and symlinks are not followed. */
 int remove_all(const char *path)
 {
 	return nftw(path, remove_one, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT) &&
@@ -35,16 +35,16 @@ int remove_all(const char *path)
 		       : 0;
 }
 
-/* Its folder is made if need be. */
+/* Opens PATH.new, creating its folder if needed. Returns NULL and sets errno on failure. */
 FILE *begin_file(const char *path, unsigned int mode)
 {
-	const char *draft = text("%s.new", path);
+	const char *temporary = text("%s.new", path);
 	int file;
 
 	if ((errno = make_folders(dirname(text("%s", path)))))
 		return NULL;
-	unlink(draft);
-	file = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+	unlink(temporary);
+	file = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
 	return file < 0 || fchmod(file, mode) ? NULL : fdopen(file, "w");
 }
 
@@ -57,17 +57,17 @@ int sync_folder_of(const char *path)
 	return error;
 }
 
-/* With an error, or after one, the path stays as it was. */
+/* Renames PATH.new to `path`. If `error` is set or writing fails, `path` is left unchanged. */
 int finish_file(FILE *file, const char *path, int error)
 {
-	const char *draft = text("%s.new", path);
+	const char *temporary = text("%s.new", path);
 
 	if (!error && (fflush(file) || ferror(file) || fsync(fileno(file))))
 		error = errno ?: EIO;
-	if ((fclose(file) || (!error && rename(draft, path))) && !error)
+	if ((fclose(file) || (!error && rename(temporary, path))) && !error)
 		error = errno;
 	if (error)
-		unlink(draft);
+		unlink(temporary);
 	return error ?: sync_folder_of(path);
 }
 
@@ -78,7 +78,7 @@ int write_file(const char *path, const char *content, unsigned int mode)
 	return file ? finish_file(file, path, fputs(content, file) < 0 ? errno : 0) : errno;
 }
 
-/* Exactly `size` bytes. */
+/* Copies exactly `size` bytes; a shorter source is an error. */
 int copy_bytes(const char *from, FILE *to, unsigned long size)
 {
 	FILE *file = fopen(from, "re");

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* What is in force, in a few words, for apply and status; and what monitoring can require. */
+/* The summary of what is in force, for apply and status, and the test for status --require. */
 #include <string.h>
 
 #include "ctl.h"
@@ -44,7 +44,7 @@ json_t *enforced_by(const struct kd_status *state)
 	return state->mode == KD_ENFORCE ? protections_of(state) : json_array();
 }
 
-/* One sentence. */
+/* What is in force, as one sentence. */
 const char *in_force(const struct kd_status *state)
 {
 	json_t *list;

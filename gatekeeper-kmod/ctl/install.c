@@ -20,16 +20,16 @@ extern const char boot_script[], apply_unit[], done_unit[], resumed_script[], ea
 	initramfs_tools_hook[], dracut_module[];
 
 static const struct part {
-	/* It is installed if the second is there. */
+	/* `path` is installed only if `needs` exists. */
 	const char *path, *needs;
-	/* Its text and mode; or with no mode, a link's target. */
+	/* The file's text and mode. If the mode is 0, `content` is a symlink's target. */
 	const char *content;
 	unsigned int mode;
 } parts[] = {
 	{ INSTALLED "/boot", "/", boot_script, 0755 },
 	{ UNITS "/kofferdam.service", "/", apply_unit, 0644 },
 	{ UNITS "/kofferdam-booted.service", "/", done_unit, 0644 },
-	/* First, so that no boot is begun that could not be noted as done. */
+	/* Enabled before kofferdam.service, so that every boot that applies can also finish. */
 	{ UNITS "/multi-user.target.wants/kofferdam-booted.service", "/",
 	  "../kofferdam-booted.service", 0 },
 	{ UNITS "/system-update.target.wants/kofferdam-booted.service", "/",
@@ -52,12 +52,12 @@ static int put_part(const struct part *part)
 	return error ?: symlink(part->content, part->path) && errno != EEXIST ? errno : 0;
 }
 
-/* The new copy takes the old one's place in one step. */
+/* Copies the bundle to `folder`, replacing any old copy atomically. */
 static int copy_bundle(const struct bundle *bundle, const char *folder,
 		       const struct options *options)
 {
-	const char *draft = INSTALLED "/.new", *name;
-	int error = remove_all(draft);
+	const char *temporary = INSTALLED "/.new", *name;
+	int error = remove_all(temporary);
 	json_t *hash;
 
 	json_object_foreach(json_object_get(bundle->manifest, "files"), name, hash)
@@ -65,25 +65,25 @@ static int copy_bundle(const struct bundle *bundle, const char *folder,
 				?: strstr(name, "..")
 				   ? EINVAL
 				   : copy_file(text("%s/%s", bundle->folder, name),
-					       text("%s/%s", draft, name),
+					       text("%s/%s", temporary, name),
 					       strcmp(name, "kofferdam-ctl") ? 0644 : 0755);
 	error = error
 			?: copy_file(text("%s/manifest.json", bundle->folder),
-				     text("%s/manifest.json", draft), 0644);
+				     text("%s/manifest.json", temporary), 0644);
 	error = error
-			?: write_file(text("%s/" BOOT_OPTIONS, draft),
+			?: write_file(text("%s/" BOOT_OPTIONS, temporary),
 				      text("%s %s\n", options->audit ? "--audit" : "",
 					   options->gates_only ? "--gates-only" : ""),
 				      0644);
-	if (!error &&
-	    (exists("%s", folder) ? renameat2(AT_FDCWD, draft, AT_FDCWD, folder, RENAME_EXCHANGE)
-				  : rename(draft, folder)))
+	if (!error && (exists("%s", folder)
+			       ? renameat2(AT_FDCWD, temporary, AT_FDCWD, folder, RENAME_EXCHANGE)
+			       : rename(temporary, folder)))
 		error = errno;
-	remove_all(draft);
+	remove_all(temporary);
 	return error ?: sync_folder_of(folder);
 }
 
-/* Its output goes to standard error, as all that is no result does. */
+/* Runs a command. Its output goes to stderr, since stdout is only for our results. */
 static bool succeeds(const char *const *words)
 {
 	posix_spawn_file_actions_t actions;
@@ -96,7 +96,7 @@ static bool succeeds(const char *const *words)
 	       waitpid(child, &status, 0) == child && !status;
 }
 
-/* A kernel that is yet to be installed gets its image then. */
+/* Skips a kernel that is not installed yet: its initramfs is made when it is installed. */
 static enum status make_initramfs(const char *release)
 {
 	const char *const update[] = { "update-initramfs", "-u", "-k", release, NULL };
@@ -108,11 +108,11 @@ static enum status make_initramfs(const char *release)
 	if (!command || !exists("/lib/modules/%s/modules.dep", release) || succeeds(command))
 		return FINE;
 	return fail(FAILED,
-		    "%s failed, so the initramfs of %s is as it was; mend that, and run it by hand",
+		    "%s failed, so the initramfs of %s is as it was; fix that, and run it by hand",
 		    *command, release);
 }
 
-/* Without EFI, the bundle comes only after the initramfs has loaded its drivers. */
+/* Without EFI, the bundle is applied only after the initramfs has loaded its drivers. */
 static void warn_of_early_modules(const struct bundle *bundle)
 {
 	const char *name;
@@ -154,9 +154,9 @@ enum status command_install(const struct options *options)
 		if (exists("%s", parts[i].needs) && (error = put_part(&parts[i])))
 			path = parts[i].path;
 	if (error)
-		return fail(FAILED, "%s: %s; mend that and run install again, or run uninstall",
+		return fail(FAILED, "%s: %s; fix that and run install again, or run uninstall",
 			    path, strerror(error));
-	/* The old initramfs would try the bundle that failed. */
+	/* Clear the failed-boot mark last: the old initramfs would retry the bundle that failed. */
 	if ((status = make_initramfs(release) ?: forget_failed_boot()))
 		return status;
 	printf("Installed for %s. It is applied%s from the next boot on; kofferdam=off on the kernel's command line skips it.\n",
@@ -178,11 +178,11 @@ enum status command_uninstall(const struct options *options __attribute__((unuse
 		error = remove_all(path = parts[i].path);
 	error = error ?: remove_all(path = DRACUT_MODULE);
 	if (error)
-		return fail(FAILED, "%s: %s; mend that and run uninstall again", path,
+		return fail(FAILED, "%s: %s; fix that and run uninstall again", path,
 			    strerror(error));
 	json_array_foreach(releases, i, release)
 		status = make_initramfs(json_string_value(release)) ?: status;
-	/* Until then, another run still knows which images have a bundle. */
+	/* Remove the bundles last, so that a retry still knows which initramfs images have one. */
 	if (!status && (error = remove_all(INSTALLED) ?: remove_all(MODPROBE_RULES)))
 		return fail(FAILED, INSTALLED ": %s", strerror(error));
 	if (!(status = status ?: forget_failed_boot()))

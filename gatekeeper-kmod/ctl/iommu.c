@@ -7,7 +7,7 @@
 #define GROUPS "/sys/kernel/iommu_groups"
 #define DMA_IS_OPEN "a driver can have its device write any memory, whatever its key"
 
-/* The worst that holds for any device. */
+/* The IOMMU's state for the least protected device. */
 const char *iommu_state(void)
 {
 	json_t *groups = folders_of(GROUPS "/*/devices"), *group;

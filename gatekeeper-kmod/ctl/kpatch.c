@@ -17,7 +17,7 @@ bool kpatch_is(const char *attribute)
 	return livepatch_is(KPATCH, attribute);
 }
 
-/* The kernel takes one at a time. */
+/* The livepatch that is in transition, or NULL. The kernel allows only one at a time. */
 const char *livepatch_in_transition(void)
 {
 	json_t *patches = folders_of(LIVEPATCHES "/*/transition"), *name;
@@ -29,7 +29,7 @@ const char *livepatch_in_transition(void)
 	return NULL;
 }
 
-/* Who has yet to make the transition. Idle tasks, and those of other PID namespaces, are hidden. */
+/* Names the tasks that block a transition. Idle tasks and other PID namespaces are invisible. */
 const char *blocking_task(void)
 {
 	const char *patch = livepatch_in_transition(), *first = NULL, *behind;
@@ -54,7 +54,7 @@ const char *blocking_task(void)
 	return others ? text("%s and %zu more", first, others) : first ?: "a task";
 }
 
-/* This also turns back a transition that is switching the patch on. */
+/* Disabling also reverses a transition that is enabling the patch. */
 static bool disable_kpatch(void)
 {
 	FILE *file = fopen(LIVEPATCHES "/" KPATCH "/enabled", "we");
@@ -65,13 +65,13 @@ static bool disable_kpatch(void)
 	return !fclose(file);
 }
 
-/* The kernel lets go of a patch some time after its transition. */
+/* Retries the unload, since the kernel releases a patch some time after its transition. */
 enum status remove_kpatch(unsigned int milliseconds)
 {
 	unsigned long deadline = deadline_after(milliseconds);
 
 	while (is_loaded(KPATCH)) {
-		/* The write may last the whole transition, which is not a wait for any task. */
+		/* The sysfs write may last the whole transition; do not count that as waiting. */
 		if (kpatch_is("enabled") && disable_kpatch())
 			deadline = deadline_after(milliseconds);
 		if (remove_module(KPATCH) && !pause_before(deadline))
@@ -82,7 +82,7 @@ enum status remove_kpatch(unsigned int milliseconds)
 	return FINE;
 }
 
-/* Carries on from whatever state the patch is in. */
+/* Loads and enables the kpatch, resuming from whatever state an earlier run left. */
 enum status insert_kpatch(const struct bundle *bundle, unsigned int milliseconds)
 {
 	enum status status = FINE;

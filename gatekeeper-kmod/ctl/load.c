@@ -7,7 +7,7 @@
 
 #define DEEPEST_DEPENDENCY 32
 
-/* List a module after those that it needs, leaving out what is loaded, and check each file. */
+/* Adds a module to `order` after its dependencies. Skips loaded modules, and verifies each file. */
 static enum status plan_load(const struct bundle *bundle, const char *name, json_t *order,
 			     int depth)
 {

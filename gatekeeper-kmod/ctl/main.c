@@ -85,8 +85,8 @@ static bool is_help(const char *word)
 }
 
 /*
- * The lock is on a file that only root can open, so that no user can hold up a revert, and that is
- * always there, so that nothing is written. Without it, the gatekeeper still orders the changes.
+ * Serialize runs of kofferdam-ctl. The locked file is root-only, so no user can block a revert, and
+ * always exists, so nothing is written. Without the lock the gatekeeper still orders the changes.
  */
 static void wait_for_turn(void)
 {
@@ -104,7 +104,7 @@ static enum status misused(const struct command *command, const char *problem)
 		    command->usage);
 }
 
-/* In milliseconds; 0 if this is no time-out. */
+/* Returns milliseconds, or 0 if `word` is not a valid time-out. */
 static unsigned int parse_seconds(const char *word)
 {
 	char *end;
@@ -124,8 +124,8 @@ static enum requirement parse_requirement(const char *word)
 }
 
 /*
- * The option in the next word, or 0 unless that word is one option in full. So a new option can
- * never make a script's abbreviation ambiguous. `optarg` is NULL if a value is missing.
+ * Returns the next option, or 0 if it is unknown or abbreviated. Abbreviations are refused so that
+ * a new option can never break a script. `optarg` is NULL if a value is missing.
  */
 static int next_option(int count, char **words)
 {
@@ -197,7 +197,7 @@ static enum status run(const struct command *command, int count, char **words)
 		return fail(FAILED, "only root can do this; run it with sudo");
 	if (!exists("/sys/module") || !exists("/proc/self"))
 		return fail(UNSUPPORTED, "/proc and /sys are needed; mount them");
-	/* modprobe can be asked for a module by the init of one that another of us is loading. */
+	/* No lock under modprobe: its caller may be a module that the lock's owner is loading. */
 	if (command->changes_kernel && !(command->run == command_load && getenv("MODPROBE_MODULE")))
 		wait_for_turn();
 	return command->run(&options);
@@ -220,7 +220,6 @@ int main(int count, char **words)
 	enum status status = dispatch(count, words);
 
 	if ((fflush(stdout) || ferror(stdout)) && !status)
-		return fail(FAILED,
-			    "the command was carried out, but its output could not be written");
+		return fail(FAILED, "the command succeeded, but its output could not be written");
 	return status;
 }

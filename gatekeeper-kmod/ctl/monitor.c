@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* The way to the gatekeeper, and the lists that it gives. They are empty if it is not loaded. */
+/* ioctls to the gatekeeper, and the lists that they return, which are empty if it is not loaded. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -40,7 +40,7 @@ enum status no_answer(int error)
 		"the gatekeeper is from another release; revert with the kofferdam-ctl of the bundle that was applied, and make that bundle again");
 }
 
-/* With no gatekeeper, everything is off. */
+/* If no gatekeeper is loaded, succeeds with a zeroed state, which means "off". */
 enum status read_state(struct kd_status *state)
 {
 	int error;
@@ -60,7 +60,7 @@ json_t *modules_that_are(enum kd_presence presence)
 	return names;
 }
 
-/* NULL with no policy in force, and if the policy is replaced meanwhile. The caller owns it. */
+/* The summary of the policy in force; the caller frees it. NULL if none, or replaced mid-read. */
 json_t *summary_in_use(void)
 {
 	char first[KD_IDENTITY_SIZE] = "", *bytes = NULL;
@@ -84,7 +84,7 @@ json_t *summary_in_use(void)
 	return summary;
 }
 
-/* The origin of the rule at this line on this function, or NULL. Its module may follow its name. */
+/* The origin of the rule at `line` on `function`, which may be "NAME [MODULE]"; or NULL. */
 json_t *origin_of(const json_t *summary, unsigned int line, const char *function)
 {
 	json_t *rule;

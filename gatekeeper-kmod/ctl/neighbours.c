@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Others that patch, hook or read the code that a bundle is about. None of them fails a check. */
+/* Find neighbours: other software that patches, hooks or reads protected code. None is fatal. */
 #include <glob.h>
 #include <mntent.h>
 #include <stdio.h>
@@ -18,13 +18,13 @@
 struct survey {
 	const struct bundle *bundle;
 	json_t *neighbours;
-	/* As place() gives them: what livepatches replace, and what the gatekeeper has rules on. */
+	/* Functions that livepatches replace, and those with rules, by qualified_name(). */
 	json_t *replaced, *ruled;
 	bool protection_on;
 };
 
-/* The module is empty for vmlinux. */
-static const char *place(const char *module, const char *function)
+/* `module` is empty for vmlinux. */
+static const char *qualified_name(const char *module, const char *function)
 {
 	return *module ? text("%s [%s]", function, module) : text("%s", function);
 }
@@ -89,16 +89,16 @@ static void find_livepatches(struct survey *survey)
 
 		if (!function || !is_watched(survey->bundle, module, function))
 			continue;
-		add_text(survey->replaced, "%s", place(module, function));
+		add_text(survey->replaced, "%s", qualified_name(module, function));
 		if (strcmp(patch, KPATCH))
-			add(survey, "livepatch", patch, place(module, function),
+			add(survey, "livepatch", patch, qualified_name(module, function),
 			    livepatch_note(is_checked(survey->bundle, module, function),
 					   is_isolated(survey->bundle, module)));
 	}
 	globfree(&found);
 }
 
-/* The module of a hook's callback, or else the callback. Hooks that share a site are not told. */
+/* The module of a hook's callback, or else its name. ftrace names no hook at a shared site. */
 static const char *hook_owner(const char *details)
 {
 	const char *module = strchr(details, '['), *callback = strstr(details, "->");
@@ -122,11 +122,11 @@ static void read_ftrace_line(struct survey *survey, const char *line)
 	    !is_watched(survey->bundle, module, function))
 		return;
 	owner = hook_owner(details);
-	/* One may be the gatekeeper's, and one that of the livepatches, which are named already. */
+	/* Discount the gatekeeper's hook, and that of livepatches, which are already listed. */
 	if (!strcmp(owner, GATEKEEPER) || (hooks > 1 && survey->protection_on))
 		hooks--;
-	if (hooks > has_text(survey->replaced, place(module, function)))
-		add(survey, "ftrace", owner, place(module, function),
+	if (hooks > has_text(survey->replaced, qualified_name(module, function)))
+		add(survey, "ftrace", owner, qualified_name(module, function),
 		    "it shares the ftrace site with any hook of the gatekeeper's, and goes on working");
 }
 
@@ -155,16 +155,16 @@ static void read_kprobe_line(struct survey *survey, const char *line)
 	    strstr(line, "[GONE]") || !is_watched(survey->bundle, module, function))
 		return;
 	if (!at_ftrace_site && offset <= ENDBR_SIZE &&
-	    take_own_probe(survey, place(module, function)))
+	    take_own_probe(survey, qualified_name(module, function)))
 		return;
 	if (!at_ftrace_site && is_isolated(survey->bundle, module) && !is_rewritten(module))
 		note = "if it is on a call that attaching the module must patch, apply refuses until it is removed";
 	add(survey, "kprobe",
 	    text("%s at %s+%#x", type == 'r' ? "kretprobe" : "kprobe", function, offset),
-	    place(module, function), note);
+	    qualified_name(module, function), note);
 }
 
-/* Only where it is mounted already, since check changes nothing. */
+/* Opens a file in tracefs or debugfs only if that is mounted, since check changes nothing. */
 static FILE *open_in(const char *file_system, const char *path)
 {
 	FILE *mounts = setmntent("/proc/self/mounts", "re"), *file = NULL;
@@ -193,7 +193,7 @@ static bool read_lines(struct survey *survey, FILE *file,
 	return true;
 }
 
-/* These run with the core's rights. */
+/* The loaded modules that are in no compartment, and so run with the core's rights. */
 json_t *outside_modules(const struct bundle *bundle)
 {
 	json_t *loaded = folders_of("/sys/module/*/initstate"), *outside = json_array(), *item;
@@ -235,7 +235,7 @@ json_t *neighbours_of(const struct bundle *bundle, json_t *notes)
 
 	survey.protection_on = !ask_monitor(KD_GET_STATUS, &state) && state.mode != KD_OFF;
 	json_array_foreach(rules, i, rule) {
-		const char *function = place(string_at(rule, "module"), symbol_of(rule));
+		const char *function = qualified_name(string_at(rule, "module"), symbol_of(rule));
 
 		if (survey.protection_on && !strcmp(string_at(rule, "state"), "in_force") &&
 		    !has_text(survey.ruled, function))

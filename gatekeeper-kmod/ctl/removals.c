@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* What one policy would take away from another. policy_summary.py writes what is compared. */
+/* What a new policy would take away from an old one. Compares the output of resolve/summary.py. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,14 +15,14 @@ static bool agree_on(const json_t *one, const json_t *other, const char *key)
 	return json_equal(json_object_get(one, key), json_object_get(other, key));
 }
 
-/* Within one build a function is known by its place, as it may have aliases and namesakes. */
+/* Within one build, compare offsets: a function may have aliases, or share its name. */
 static bool is_same_function(const json_t *one, const json_t *other)
 {
 	return agree_on(one, other, "module") &&
 	       agree_on(one, other, agree_on(one, other, "build_id") ? "offset" : "function");
 }
 
-/* Do these ranges, which may overlap, hold every word from `low` to `high`? */
+/* Do these ranges, which may overlap, cover every value from `low` to `high`? */
 static bool holds(const json_t *ranges, unsigned long low, unsigned long high)
 {
 	for (bool advanced = true; advanced;) {
@@ -52,7 +52,7 @@ static bool refuse_as_much(const json_t *checks, const json_t *rule)
 	size_t i;
 
 	json_array_foreach(checks, i, item) {
-		/* Without the copy, the value can change after it has been checked. */
+		/* A check that does not copy the value is weaker: the value can change later. */
 		if (json_is_true(json_object_get(rule, "copied")) &&
 		    !agree_on(rule, item, "copied"))
 			return false;
@@ -63,11 +63,11 @@ static bool refuse_as_much(const json_t *checks, const json_t *rule)
 		if (!holds(refused, word_of(json_array_get(item, 0)),
 			   word_of(json_array_get(item, 1))))
 			return false;
-	/* A word that has one of the bits is at least as large as the lowest of them. */
+	/* A value with any of the remaining bits set is at least the lowest of those bits. */
 	return !bits || holds(refused, bits & -bits, -1UL);
 }
 
-/* What becomes of a rule under the new ones. NULL if they refuse all that it does. */
+/* Whether the new rules leave a rule "removed" or "weakened". NULL if they refuse as much. */
 static const char *fate_of(const json_t *rule, const json_t *new_rules)
 {
 	bool is_block = !strcmp(string_at(rule, "kind"), "block");
@@ -161,7 +161,7 @@ static bool has_rules_for(const struct bundle *bundle, const json_t *function)
 	return false;
 }
 
-/* After a reboot, the bundle stands for both the policy in force and the one that it replaces. */
+/* An installed bundle replaces both the policy in force and the bundle installed before it. */
 json_t *removals_by_install(const struct bundle *bundle, const char *folder)
 {
 	struct bundle old = { .manifest =

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* What is in force. All of it comes from the gatekeeper, so this works without the bundle. */
+/* The status command. Its data comes from the gatekeeper, so it works without the bundle. */
 #include <string.h>
 
 #include "ctl.h"
@@ -11,11 +11,11 @@ static const char *const presences[] = { "absent", "rewritten", "attached", "unc
 static const char *const areas[] = { "kernel",	  "isolated",	"monitor", "outside",
 				     "generated", "trampoline", "attached" };
 static const char *const reasons[] = {
-	[KD_NO_REASON] = "it has appeared since apply; run apply again to mend it",
+	[KD_NO_REASON] = "it has appeared since apply; run apply again to rewrite it",
 	[KD_BRING_UP] = "a CPU that is coming up runs it before it has a stack",
 	[KD_IDENTITY_MAPPED] = "a CPU that is going down runs it where the monitor is not mapped",
 	[KD_NO_GUARD_FITS] = "there is no room for a guard",
-	[KD_INTENDED] = "the code means this instruction, and no plan guards it",
+	[KD_INTENDED] = "the code really uses this instruction, and the bundle has no guard for it",
 	[KD_UNKNOWN_CODE] = "there is no safe way to tell where the instructions around it start",
 	[KD_KERNELS_SITE] = "the kernel patches this instruction, or looks it up by its address",
 	[KD_NO_TACTIC] =
@@ -34,12 +34,12 @@ static json_t *share_of(json_int_t part, json_int_t whole)
 	return whole ? json_real((double)part / whole) : json_null();
 }
 
-/* What the module has been given since the keys went on, and by whom from the general heap. */
+/* What a module has allocated since keys were enabled, with the unkeyed bytes by allocator. */
 static json_t *heap_of(const struct kd_module *module)
 {
 	json_t *general = json_object(), *apart = json_object();
 	json_int_t bytes = 0, keyed = 0, closed = 0, all = 0;
-	/* Modules are described in the order of their allocators. */
+	/* The gatekeeper lists allocators in module order, so each call resumes the last one. */
 	static struct kd_allocator row;
 
 	for (; !ask_monitor(KD_GET_ALLOCATOR, &row) &&
@@ -99,7 +99,7 @@ static json_t *describe_module(const struct kd_status *state, const struct kd_mo
 	unsigned int presence = row->presence;
 	json_t *module;
 
-	/* An idle gatekeeper need not follow stock modules. */
+	/* An idle gatekeeper may not have noticed that a stock module was loaded. */
 	if (state->mode == KD_OFF && presence == KD_ABSENT && is_loaded(FIELD(row->name)))
 		presence = KD_UNCONFINED;
 	module = json_pack("{s:b,s:s,s:i}", "loaded", presence != KD_ABSENT, "state",
@@ -159,7 +159,7 @@ static json_t *sequences_of(const struct kd_status *state)
 						json_sprintf("%#lx", row.address), "place",
 						FIELD(row.place), "area", WORD(areas, row.area),
 						"reason", WORD(reasons, row.reason)));
-	/* Without keys, nobody has counted. */
+	/* Without keys the monitor does not scan for sequences, so "left" is null. */
 	return json_pack("{s:o,s:I,s:I,s:o}", "left",
 			 !uses_keys(state) ? json_null() : json_integer(json_array_size(listed)),
 			 "patched", state->patched, "mended", state->rewritten, "listed", listed);

@@ -32,13 +32,13 @@ static void print_heap(json_t *heap)
 
 	/* Rounded down, so that 100% means all. */
 	if (bytes)
-		printf("      %lld%% of the %lld bytes that it has allocated were keyed, and %lld%% are closed even to doubtful writes\n",
+		printf("      %lld%% of the %lld bytes that it has allocated were keyed, and %lld%% are protected from other compartments even if doubtful writes are allowed\n",
 		       (json_int_t)(100.0 * number_at(heap, "keyed_bytes") / bytes), bytes,
 		       (json_int_t)(100.0 * number_at(heap, "closed_bytes") / bytes));
 	json_object_foreach(json_object_get(heap, "general"), function, sum)
 		printf("      not keyed: %lld of them, by %s\n", json_integer_value(sum), function);
 	json_object_foreach(json_object_get(heap, "apart"), function, sum)
-		printf("      not keyed: %lld more, which the kernel places, by %s\n",
+		printf("      not keyed: %lld more, which the kernel keeps in its own memory, by %s\n",
 		       json_integer_value(sum), function);
 	if (json_object_size(json_object_get(heap, "apart")))
 		printf("      with those, %d%% were keyed\n",
@@ -67,11 +67,11 @@ static void print_compartments(json_t *compartments, bool gates_only)
 		puts("\nCompartments:");
 	json_object_foreach(compartments, name, item) {
 		printf("  %-20s %s, on violation: %s%s%s\n", name,
-		       gates_only
-			       ? "no key"
-			       : text("%s %lld, %s",
-				      flag_at(item, "borrows_keys") ? "borrows keys; now" : "key",
-				      number_at(item, "key"), string_at(item, "level")),
+		       gates_only ? "no key"
+				  : text("%s %lld, %s",
+					 flag_at(item, "borrows_keys") ? "takes turns on keys; now"
+								       : "key",
+					 number_at(item, "key"), string_at(item, "level")),
 		       string_at(item, "on_violation"),
 		       flag_at(item, "restricted") ? ", limited by can_call" : "",
 		       flag_at(item, "quarantined") ? ", QUARANTINED" : "");
@@ -80,7 +80,7 @@ static void print_compartments(json_t *compartments, bool gates_only)
 			       string_at(item, "heap"), number_at(item, "pool_bytes") / 1024,
 			       string_at(item, "doubtful_writes"));
 		if (json_object_get(item, "shared_key"))
-			printf("    private memory: %s; key of the shared: %lld; stacks: %lld\n",
+			printf("    private memory: %s; key of its shared memory: %lld; stacks: %lld\n",
 			       string_at(item, "private_memory"), number_at(item, "shared_key"),
 			       number_at(item, "stacks"));
 		for (size_t i = 0; i < json_array_size(json_object_get(item, "circles")); i++) {
@@ -95,7 +95,7 @@ static void print_compartments(json_t *compartments, bool gates_only)
 	}
 }
 
-/* These two take a rule of status, or of a policy's summary. */
+/* rule_title() and rule_line() take a rule from status, or from a policy's summary. */
 const char *rule_title(const json_t *rule)
 {
 	const char *module = string_at(rule, "module"), *subject = string_at(rule, "subject");
@@ -137,7 +137,7 @@ static void print_sequences(const json_t *sequences)
 
 	if (json_is_null(json_object_get(sequences, "left")))
 		return;
-	printf("\nSensitive sequences: %zu left; %lld patches from the plan, %lld made at run time.\n",
+	printf("\nSensitive sequences: %zu left; %lld patches from the bundle, %lld made at run time.\n",
 	       json_array_size(listed), number_at(sequences, "patched"),
 	       number_at(sequences, "mended"));
 	json_array_foreach(listed, i, item)
@@ -149,7 +149,7 @@ static void print_tables(const json_t *tables)
 {
 	if (!json_is_null(tables))
 		printf("Page tables: %s; %lld checked, %lld with no key; pool: %lld KiB.\n",
-		       flag_at(tables, "sealed") ? "sealed" : "closed to compartments",
+		       flag_at(tables, "sealed") ? "sealed" : "protected from compartments",
 		       number_at(tables, "checked"), number_at(tables, "unkeyed"),
 		       number_at(tables, "pool_bytes") / 1024);
 }
@@ -158,7 +158,7 @@ static void print_creds(const json_t *creds)
 {
 	if (!json_is_null(creds))
 		printf("Credentials: sealed; %lld tasks checked, %lld with no key; pool: %lld KiB; "
-		       "%lld openings, %lld faults.\n",
+		       "made writable %lld times, %lld faults.\n",
 		       number_at(creds, "tasks"), number_at(creds, "unkeyed"),
 		       number_at(creds, "pool_bytes") / 1024, number_at(creds, "openings"),
 		       number_at(creds, "faults"));

@@ -45,7 +45,7 @@ bool exists(const char *format, ...)
 	return !access(FORMATTED(format), F_OK);
 }
 
-/* Empty if the file cannot be read. */
+/* A file's first line, without the newline; empty if the file cannot be read. */
 const char *first_line(const char *format, ...)
 {
 	FILE *file = fopen(FORMATTED(format), "re");
@@ -61,7 +61,7 @@ const char *first_line(const char *format, ...)
 	return line;
 }
 
-/* Tasks and symbols can have any name, and none may drive a terminal or break a JSON line. */
+/* Escapes unprintable bytes, so that no task or symbol name can drive a terminal or break JSON. */
 char *printable(const char *bytes, size_t size)
 {
 	char *result = calloc(size + 1, sizeof("\\xff"));
@@ -158,7 +158,7 @@ bool pause_before(unsigned long deadline)
 	return true;
 }
 
-/* A change that has begun is finished or undone. */
+/* Block signals, so that a change that has begun is either finished or undone. */
 void hold_signals(void)
 {
 	sigset_t all;
@@ -206,7 +206,7 @@ void print_json(json_t *document)
 	fflush(stdout);
 }
 
-/* Built-in code has a folder too, but no state. */
+/* Built-in code has a folder in /sys/module too, but no initstate. */
 bool is_loaded(const char *module)
 {
 	return exists("/sys/module/%s/initstate", module);
@@ -217,7 +217,7 @@ bool is_rewritten(const char *module)
 	return exists("/sys/module/" GATEKEEPER "/holders/%s", module);
 }
 
-/* These two return 0 or an errno value. */
+/* insert_module() and remove_module() return 0 or an errno value. */
 int insert_module(const char *path, const char *parameters)
 {
 	int file = open(path, O_RDONLY | O_CLOEXEC);

@@ -58,7 +58,7 @@ static void add_record(json_t *line, const struct kd_view_record *record)
 			      json_string(name));
 }
 
-/* As one line, since it is of use only whole. */
+/* Prints the profile as one JSON line, since a partial profile is useless. */
 void print_profile(int monitor)
 {
 	json_t *line = json_pack("{s:i,s:s,s:b,s:{},s:{}}", "format", FORMAT, "kind", "profile",

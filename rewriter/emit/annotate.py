@@ -28,7 +28,7 @@ def _growth(op: Instruction) -> int:
 
 
 def _depth_after(op: Instruction, depth: int) -> int:
-    """A negative depth is counted from rbp, which then points to its own saved value."""
+    """The stack depth after `op`. A negative depth counts from rbp, which points to saved rbp."""
     takes_rsp = op.mnemonic == Mnemonic.MOV and op.op1_register == Register.RSP
     if depth > 0:
         return -depth if takes_rsp and op.op0_register == Register.RBP else depth + _growth(op)
@@ -101,9 +101,10 @@ def annotate(
     hints: Mapping[Place, int],
     first_symbol: int = 0,
 ) -> None:
-    """The code must use rbp for nothing but a frame, and have symbols from `first_symbol` on.
+    """Add ORC, return sites and retpoline sites for the code in `sections`.
 
-    `hints` gives the depth at places where it does not follow from the path that leads there.
+    The code may use rbp only as a frame pointer, and its symbols must start at `first_symbol`.
+    `hints` gives the stack depth at places where it does not follow from the control flow.
     """
     code = _NewCode(editor, sections)
     symbols = editor.symbols[first_symbol:]

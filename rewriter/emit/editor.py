@@ -16,7 +16,7 @@ Row = tuple[bytes, Iterable[tuple[int, int, Target]]]
 
 
 def relative_row(target: Place) -> Row:
-    """An entry of the commonest kind: one 32-bit distance to an instruction."""
+    """A side-table entry of the commonest kind: one 32-bit relative pointer to an instruction."""
     return bytes(4), [(0, elf.R_PC32, target)]
 
 
@@ -67,7 +67,7 @@ class ObjectEditor:
         return self._section_symbols[target.section], target.offset
 
     def relocate(self, field: Place, kind: int, target: Target, addend: int = 0) -> None:
-        """Make a field name `target`. The loader wants a relocated field to hold zeros."""
+        """Relocate a field to `target`, and zero its bytes, as the module loader requires."""
         symbol, offset = self._resolve(target)
         size = elf.RELOCATION_SIZES[kind]
         self.data(field.section)[field.offset : field.offset + size] = bytes(size)
@@ -75,7 +75,7 @@ class ObjectEditor:
         self.relocations.setdefault(field.section, {})[field.offset] = relocation
 
     def append_rows(self, table: str, rows: Iterable[Row], flags: int = elf.SHF_ALLOC) -> None:
-        """Add entries to a side table, which is made if there is a first one."""
+        """Add entries to a side table. A missing table is created, unless `rows` is empty."""
         index = self.index(table)
         for data, fields in rows:
             if index is None:

@@ -1,4 +1,4 @@
-"""Machine code that has no address yet: what the tactics work on, and what they make."""
+"""Pieces: machine code with no address yet, which the rewriting tactics take and produce."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ INT3 = 0xCC
 # A one-byte nop would itself complete `0f 00` to an lldt.
 NOP = b"\x66\x90"
 JUMP_SIZE, REL32 = 5, 4
-# A short branch's field. It occurs in the original side of a proof, and in no file.
+# The relocation type of a short branch. Used only for a proof's original code, never in a file.
 R_PC8 = 15
 
 
 class Tactic(Enum):
-    """How a sequence is got rid of. docs/internals/sequences.md describes each."""
+    """How a sensitive sequence is removed. docs/internals/sequences.md describes each tactic."""
 
     REENCODE = "re-encoding"
     REASSIGN = "register reassignment"
@@ -33,7 +33,7 @@ class Tactic(Enum):
     MOVE = "out of line"
     GUARD = "guard"
     ERASE = "erased"
-    # Not against a sequence: see stores.py and plan_creds.py.
+    # CHECK and HOOK remove no sequence: see patching/stores.py and plan/creds.py.
     CHECK = "checked store"
     HOOK = "hook"
 
@@ -58,14 +58,14 @@ class Field(NamedTuple):
 class Piece(NamedTuple):
     code: bytes
     fields: tuple[Field, ...] = ()
-    # Bytes pushed, before this piece runs, over what the original instruction had.
+    # How many bytes deeper the stack is, as this piece starts, than at the original instruction.
     depth: int = 0
-    # The offset of what stands for the original instruction if that faults.
+    # The offset of the instruction that faults where the original would have.
     access: int | None = None
 
     @property
     def known(self) -> bytes:
-        """The code, with int3, which is part of no sequence, where only the loader can tell."""
+        """The code with its relocated bytes set to int3, which is part of no sequence."""
         code = bytearray(self.code)
         for field in self.fields:
             code[field.span.start : field.span.stop] = [INT3] * len(field.span)
@@ -81,7 +81,7 @@ def sequences(code: bytes) -> list[sensitive.Match]:
 
 
 def touches(code: bytes, span: range) -> bool:
-    """Has any sequence a byte in the span? For an empty one: does any run across that place?"""
+    """Whether a sequence overlaps the span or, if the span is empty, straddles its position."""
     return any(m.offset < span.stop and m.offset + m.size > span.start for m in sequences(code))
 
 
@@ -110,7 +110,7 @@ def verbatim(insn: Insn, code: bytes) -> Piece:
 
 
 def encode(op: Instruction, source: Insn | None = None, depth: int = 0) -> Piece:
-    """Encode an instruction. Its fields name what the same fields of `source` do.
+    """Encode an instruction, with relocations to the same targets as those of `source`.
 
     Raises ValueError if it cannot be encoded.
     """
@@ -130,9 +130,9 @@ def encode(op: Instruction, source: Insn | None = None, depth: int = 0) -> Piece
 
 
 class StandIns:
-    """Gives addresses to a window of code and to all that it names, for a proof.
+    """Gives made-up addresses to a window of code and to its targets, for a proof.
 
-    They do not depend on where the window really is, so equal cases share one proof.
+    The addresses do not depend on where the window really is, so equal cases share one proof.
     """
 
     WINDOW, STUB, OTHERS = 0x400000, 0x500000, 0x600000

@@ -29,7 +29,7 @@ def _symbols(kernel: Kernel, code: Code, claims: Claims) -> Iterator[elf.Symbol]
         before = place.plus(-len(PREFIX))
         if module.elf.sections[place.section].data.endswith(PREFIX, 0, place.offset):
             yield elf.Symbol(f"__pfx_{name}", elf.STB_LOCAL, elf.STT_FUNC, *before, len(PREFIX))
-    # There is no telling which functions BPF may call by name, so each that has one gets a gate.
+    # The list of kfuncs is stripped, so treat each named function as one, which gives it a gate.
     ids = module.elf.index(".BTF_ids")
     if ids and not any(KFUNC.fullmatch(symbol.name) for symbol in module.elf.symbols):
         for function in code.functions:
@@ -54,7 +54,7 @@ def _restore(kernel: Kernel, module: Module, analyse: Callable[[Module], Claims]
 def lift_restored(
     providers: Providers, module: Module, analyse: Callable[[Module], Claims]
 ) -> Lifted:
-    """No code moves, so what is planned for the result holds for the vendor's file too."""
+    """Lift a module, restoring what is stripped. No code moves, so plans fit the vendor's file."""
     kernel = providers.kernel
     check_kind(module)
     try:

@@ -37,7 +37,7 @@ SUPPORT_ROUTINES = ("enter", "resume", "depart", "leave_compartment")
 
 
 class GateRow(NamedTuple):
-    """From this offset in the gate section to the next row's, the code is of this kind."""
+    """A row of the gate table: the kind of the code from `offset` up to the next row."""
 
     offset: int
     kind: GateKind
@@ -60,8 +60,8 @@ class _Label(NamedTuple):
     exit: int = 0
 
 
-def _crowded_gate(file: elf.Elf) -> str | None:
-    """The first gate in which a distance to a support routine happens to spell a sequence."""
+def _gate_with_sequence(file: elf.Elf) -> str | None:
+    """The first gate whose displacement to a support routine happens to contain a sequence."""
     index = file.index(abi.GATE_SECTION) or 0
     fields = (Field(r.offset, r.type, Import("")) for r in file.relocations_of(index))
     code = Piece(file.sections[index].data, tuple(fields)).known
@@ -77,9 +77,9 @@ def _crowded_gate(file: elf.Elf) -> str | None:
 
 
 class GateCode:
-    """Gates for these entries, and for the exits that take one of these routes.
+    """The assembled gates for `entries`, and for the exits that take one of `routes`.
 
-    Paravirt calls never get one: the loader rewrites them, and a helper needs no code.
+    Paravirt calls get no gate: the loader rewrites them, and as helpers they need no switch.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class GateCode:
         return line
 
     def _source(self) -> list[str]:
-        """The macro calls. Names from the module stay out of them: they are not trusted."""
+        """The calls of the gate macros. They hold no name from the module, which is untrusted."""
         entries: dict[bool, list[str]] = {False: [], True: []}
         for index, entry in enumerate(self.entries):
             self.targets[f"function{index}"] = entry.function.place
@@ -150,7 +150,7 @@ class GateCode:
         }
         for _ in range(PADDING_ROUNDS):
             file = assemble(Path(__file__).with_name(f"{self._prefix}gates.S"), constants, lines)
-            label = _crowded_gate(file)
+            label = _gate_with_sequence(file)
             if label is None:
                 return file
             lines.insert(next(i for i, line in enumerate(lines) if f" {label}," in line), PADDING)
@@ -175,12 +175,12 @@ class GateCode:
 
     @property
     def symbols(self) -> dict[str, str]:
-        """By label."""
+        """The symbol name for each label."""
         return {item.label: item.symbol for item in self._labels()}
 
     @property
     def offsets(self) -> dict[str, int]:
-        """Of the labels in the main gate section."""
+        """The offset of each label in the main gate section."""
         main = self.file.index(abi.GATE_SECTION)
         return {s.name: s.value for s in self.file.symbols if s.section == main}
 
@@ -192,23 +192,23 @@ class GateCode:
 
     @property
     def departures(self) -> dict[int, int]:
-        """For each strict exit, the offset at which it goes on with the core's rights."""
+        """For each strict exit, the offset at which its gate resumes with the core's rights."""
         offsets = self.offsets
         labels = ((number, f"{label}.departed") for label, number, _ in self.exits)
         return {number: offsets[label] for number, label in labels if label in offsets}
 
     def add_to(self, editor: ObjectEditor, targets: Mapping[str, Target]) -> dict[str, Place]:
-        """With symbols, for stack traces, and side tables. Returns where each label went."""
+        """Add the gates, with side tables and symbols for stack traces. Returns labels' places."""
         places = editor.merge(self.file, targets)
         first_symbol = len(editor.symbols)
         labels = sorted((places[item.label], item) for item in self._labels())
         for (place, item), (following, _) in pairwise([*labels, (Place(0, 0), labels[0][1])]):
             is_last = following.section != place.section
             size = (len(editor.data(place.section)) if is_last else following.offset) - place.offset
-            # This one is entered with a word on the stack, so it is no function to the unwinder.
+            # leave_compartment starts with a saved domain on the stack: no function to ORC.
             kind = elf.STT_NOTYPE if item.label == "leave_compartment" else elf.STT_FUNC
             editor.add_symbol(elf.Symbol(item.symbol, elf.STB_LOCAL, kind, *place, size))
-        # With no entry gate, no path leads there.
+        # Without an entry gate nothing jumps to leave_compartment, so its depth needs a hint.
         leave = places.get("leave_compartment")
         hints = {leave: RETURN_ADDRESS + SLOT} if leave else {}
         sections = sorted({place.section for place in places.values()})

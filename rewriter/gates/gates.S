@@ -1,14 +1,15 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
- * The gates that are added to a module. The rewriter defines OWN (the compartment's rights),
- * VKEY (its number, if it is one), CORE, the CPU_* offsets, the VERDICT_* values, IBT and RETURN_THUNK, and then uses the macros
- * once for each gate. It derives ORC from the instructions, so keep every frame on %rsp.
+ * The gates that are added to a module. The rewriter defines OWN (the compartment's rights), VKEY
+ * (its virtual key, or 0), CORE, the CPU_* offsets, the VERDICT_* values, IBT and RETURN_THUNK, and
+ * then uses the macros once for each gate. It derives ORC from the instructions, so keep every
+ * frame on %rsp.
  *
- * The rights word says whose code is running on this CPU. Only the core's rights can write it,
- * so it is written before rights are lowered and after they are raised. Hence, whenever it says
- * CORE, PKRS does too, which is all that the interrupt wrappers' fast path relies on.
+ * The current domain (CPU_WORD) says whose code is running on this CPU. Only the core's rights can
+ * write it, so it is written before rights are lowered and after they are raised. Hence, whenever
+ * it says CORE, PKRS does too, which is all that the interrupt wrappers' fast path relies on.
  *
- * kofferdam_core is CORE while protection is on, and matches no rights word otherwise.
+ * kofferdam_core is CORE while protection is on, and matches no domain otherwise.
  */
 
 	.set	MSR_PKRS, 0x6e1
@@ -40,10 +41,11 @@
 .endm
 
 /*
- * A count of slots can reach past the top of the stack, which is always the end of a page. So the
- * gate pushes them itself only if the last lies in the page that \base points to. Otherwise the
- * monitor copies as many as there are, and goes on at 8. They start `first` bytes above \base
- * while %rax is saved, and `source` bytes above it when there is room for them as well.
+ * Stack arguments may seem to reach past the top of the stack, which is always the end of a page.
+ * So the gate pushes them itself only if the last slot is in the page that \base points to.
+ * Otherwise kofferdam_copy copies those that exist, and the gate continues at label 8. The slots
+ * start `first` bytes above \base once %rax is pushed, and `source` bytes above once their copy has
+ * room too.
  */
 .macro unless_in_one_page slots, base, first, source
 	push	%rax
@@ -63,7 +65,7 @@
 7:
 .endm
 
-/* Each push moves the next slot to the same distance. `above` counts what the gate has pushed. */
+/* Each push brings the next slot to the same offset. `above` counts slots that the gate pushed. */
 .macro copy_arguments slots, above=0
 .if \slots
 	unless_in_one_page \slots, sp, 8*(\above+2), 8*(\above+2+\slots)
@@ -74,7 +76,7 @@
 .endif
 .endm
 
-/* Keeps the flags, in which some assembly helpers answer. */
+/* Preserves the flags, in which some assembly helpers return their result. */
 .macro drop_arguments slots
 .if \slots
 	lea	8 * \slots(%rsp), %rsp
@@ -100,11 +102,11 @@
 .if VKEY
 	lower_vkey \done
 .else
-	lower_owner \done
+	lower_fixed_key \done
 .endif
 .endm
 
-/* OWN only names a tenant. Its PKRS is looked up, and can change at any interrupt. */
+/* With a virtual key, OWN is only an ID: PKRS is looked up, and any interrupt can change it. */
 .macro lower_vkey done
 	.set	.Lrow, VKEY * VKEY_SIZE
 	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
@@ -125,14 +127,14 @@
 \done:
 .endm
 
-.macro lower_owner done
+.macro lower_fixed_key done
 	mov	$OWN, %eax
 	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
 	mov	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
 	mov	$MSR_PKRS, %ecx
 	xor	%edx, %edx
 	wrmsr
-	/* Whoever jumps straight to the write can choose only the rights that it has already. */
+	/* Code that jumps straight to the wrmsr can choose only the rights that it already has. */
 	cmp	$MSR_PKRS, %ecx
 	jne	\done\()_abused
 	cmp	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
@@ -157,7 +159,7 @@
 \done:
 .endm
 
-/* A check also fails for a task that a revert overtook in mid-gate, which is harmless. */
+/* A check after wrmsr has failed. Trap, unless a revert overtook the task in mid-gate. */
 .macro abused done
 \done\()_abused:
 	cmpl	$CORE, kofferdam_core(%rip)
@@ -180,8 +182,8 @@ function enter
 	abused	.Lentered
 
 /*
- * Take OWN rights when a callee returns. Keeps every register, as some callees must. After a tail
- * call the way back leads straight out through an entry gate, and the two crossings cancel out.
+ * Take OWN rights when a callee returns. Preserves every register, as some callees must. After a
+ * tail call the return address is in an entry gate, which would raise again, so skip the switch.
  */
 function resume
 	push	%rax
@@ -216,7 +218,7 @@ function depart
 	return
 	abused	.Ldeparted
 
-/* The end of every entry gate; the caller's rights word is on the stack. */
+/* The end of every entry gate; the caller's domain is on the stack. */
 leave_compartment:
 	mov	%rax, %r10
 	mov	%rdx, %r11
@@ -234,7 +236,7 @@ leave_compartment:
 	abused	.Lleft
 .endm
 
-/* Beside a strict compartment every write of PKRS must check %gs, so the monitor does them all. */
+/* If any compartment is strict, each PKRS write must check %gs, so the monitor does them all. */
 .macro support_beside_strict
 function enter
 	mov	$OWN, %eax
@@ -268,8 +270,9 @@ function \name
 .endm
 
 /*
- * A caller that has the compartment's rights already goes straight on. Into a function that writes
- * nothing, so does any that cannot read code, unless a livepatch may have replaced the function.
+ * A caller that already has the compartment's rights jumps straight to the function. If the
+ * function writes nothing (switches=0), so does any caller that cannot read code, unless a
+ * livepatch may have replaced the function.
  */
 .macro entry_gate name, target, slots, switches=1
 	entry_start \name
@@ -296,7 +299,7 @@ function \name
 \name\().allowed:
 .endm
 
-/* The monitor knows the gate by its return address. If it refuses, it has put a result in %rax. */
+/* Ask the monitor, which identifies the gate by return address. A refusal's result is in %rax. */
 .macro ask name, register=rax
 \name\().ask:
 	push	%\register
@@ -306,7 +309,7 @@ function \name
 	return
 .endm
 
-/* A call, never a jump: the frame is what tells the monitor not to raise the callee. */
+/* Call, never jump: the gate's frame tells the monitor not to raise the callee. */
 .macro helper_call name, target, slots, wide=0
 	copy_arguments \slots
 \name\().call:
@@ -335,8 +338,8 @@ function \name
 .endm
 
 /*
- * The monitor is told the gate and the allocator, in registers that carry no argument. A gate's
- * number is always given doubled, since an odd one can spell a sensitive sequence.
+ * Pass the gate's number and the allocator to the monitor, in registers that carry no argument. The
+ * number is always doubled, since an odd one can encode a sensitive sequence.
  */
 .macro name_allocator target, number
 	mov	$2 * \number, %r10d

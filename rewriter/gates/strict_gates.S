@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
- * The gates of a module at the strict level. They hold no write of PKRS: the routines in the
- * monitor's strict/crossing.S change rights and stacks together. Each keeps its frame on %rbp,
- * which is how the unwinder gets from one stack to the other. INDEX numbers the strict compartments.
+ * The gates of a module at the strict level. They never write PKRS: the routines in the monitor's
+ * strict/crossing.S change rights and stacks together. Each gate keeps its frame on %rbp, so that
+ * the unwinder can get from one stack to the other. INDEX numbers the strict compartments.
  */
 	.include "gates.S"
 
@@ -11,7 +11,7 @@
 	mov	%rsp, %rbp
 .endm
 
-/* From the stack that the gate was called on. */
+/* Copy the stack arguments from the stack that the gate was called on. */
 .macro fetch_arguments slots
 .if \slots
 	unless_in_one_page \slots, bp, 16, 16
@@ -31,8 +31,8 @@ function start
 .endm
 
 /*
- * kofferdam_strict is CORE while the level is on. It is left in place of this CPU's spare stack,
- * since only an address is negative.
+ * kofferdam_strict is CORE while the strict level is on. The xchg takes this CPU's spare stack and
+ * leaves that value in the slot, where it means "empty": only a stack's address is negative.
  */
 .macro strict_entry_gate name, target, slots
 	entry_start \name
@@ -55,8 +55,8 @@ function start
 .endm
 
 /*
- * The monitor comes back to `departed` by the gate's number, whatever the return address is. So
- * the questions that follow are asked however the gate was entered.
+ * The monitor resumes at `departed`, which it finds by the gate's number and not by the return
+ * address. So the checks that follow run however the gate was entered.
  */
 .macro depart name, number, always_ask, register=rax
 	frame
@@ -121,7 +121,7 @@ function \name
 	ask	\name
 .endm
 
-/* The target moves to %r11, since it may be in %rbp. It is sorted again once it cannot change. */
+/* The target moves to %r11, as it may be in %rbp, and is classified again once it cannot change. */
 .macro strict_indirect_gate name, register, slots, wide, number
 function \name
 	cmp	$entries_start, %\register

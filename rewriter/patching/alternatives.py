@@ -22,7 +22,7 @@ REPLACEMENT = 4
 
 
 def _as_applied(original: Place, code: bytes) -> Text | None:
-    """A replacement at the place where it would run; None if it holds an address."""
+    """Decode a replacement at the place where it would run. None if it holds an address."""
     ops = list(Decoder(64, code, ip=original.offset))
     if any(op.is_ip_rel_memory_operand or op.near_branch_target for op in ops):
         return None
@@ -31,7 +31,7 @@ def _as_applied(original: Place, code: bytes) -> Text | None:
 
 
 def divert_alternatives(kernel: Kernel, module: Module, editor: ObjectEditor) -> Iterator[Patch]:
-    """Each patch is of a new replacement. What this cannot divert, it leaves as it is."""
+    """Yield a patch for each new replacement. Skips alternatives that cannot be diverted."""
     table, entry_size = editor.index(tables.ALTERNATIVES) or 0, kernel.field("alt_instr").size
     size_at, length_at = (
         kernel.field("alt_instr", f).offset for f in ("instrlen", "replacementlen")

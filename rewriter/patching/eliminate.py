@@ -38,7 +38,7 @@ from kofferdam.rewriter.patching import guards
 from kofferdam.rewriter.patching.proof import Program, proves_equal
 from kofferdam.rewriter.patching.tactics import Variant, variants
 
-# What a patch's jump names, until its stub has a place.
+# The placeholder target of a patch's jump, until its stub is laid out.
 STUB = Import("the stub")
 REACH = 4
 ATTEMPTS = 4
@@ -48,13 +48,13 @@ MARGIN = sensitive.LONGEST - 1
 
 @dataclass(frozen=True)
 class Text:
-    """Instructions of one section, in order, and what may not be done to them. All by offset."""
+    """One section's instructions, in order, and the limits on patching them, all by offset."""
 
     instructions: Sequence[Insn]
     # The bytes from `start` on, which reach MARGIN past the instructions where there are any.
     code: bytes
     start: int
-    # Where control can come other than from the instruction before.
+    # Offsets that control can reach other than by falling through.
     entries: Container[int]
     # Bytes that the kernel patches, or looks at, by their address.
     fixed: Container[int]
@@ -63,7 +63,7 @@ class Text:
     # Instructions in the exception table, each with the registers that its fix-up sets.
     faulting: Mapping[int, Collection[int]]
     stackless: bool = False
-    # What is to stand in for each of some stores, wherever they can be moved.
+    # For each store that is to be checked, its replacement, used if the store can be moved.
     stores: Mapping[int, tuple[Piece, ...]] = field(default_factory=dict)
 
     def bytes_of(self, insn: Insn) -> bytes:
@@ -92,7 +92,7 @@ class Patch(NamedTuple):
 
 
 def _proved(text: Text, window: Sequence[Insn], patch: Patch, guarded: Container[Place]) -> bool:
-    """A guard and its instruction cannot be modelled, so both are left out of the proof."""
+    """Prove a patch equivalent, leaving out guards and their instructions: they have no model."""
     before = [
         Piece(b"\x90" * insn.op.len) if insn.place in guarded else _in_place(text, insn)
         for insn in window
@@ -124,14 +124,14 @@ def _is_movable(insn: Insn) -> bool:
 
 
 class Eliminator:
-    """Patches one section. It remembers them, so that they stay apart and their seams are clean."""
+    """Patches one section, so that patches neither overlap nor form a sequence at their edges."""
 
     def __init__(self) -> None:
         self.patches: list[Patch] = []
         self.written: dict[int, int] = {}
 
     def branch(self) -> Eliminator:
-        """One that knows of these patches, for code that the running kernel may or may not have."""
+        """A copy that avoids the patches so far, for code that the running kernel may lack."""
         other = Eliminator()
         other.written = dict(self.written)
         return other
@@ -169,7 +169,7 @@ class Eliminator:
                 yield Patch(insn.place, old, pieces[0], (), tactic)
 
     def _windows(self, text: Text, first: int, last: int) -> list[Sequence[Insn]]:
-        """Runs of instructions that hold one from `first` to `last` and can become a jump."""
+        """Runs of instructions that can become a jump, and include one of `first` to `last`."""
         found = []
         for start in range(max(first - REACH, 0), last + 1):
             window: list[Insn] = []
@@ -182,7 +182,7 @@ class Eliminator:
                 window.append(insn)
                 size = insn.op.next_ip - window[0].place.offset
                 if start + len(window) > first and JUMP_SIZE <= size <= PATCH_SIZE:
-                    # A privileged instruction that comes next may have no other neighbour.
+                    # Rank last a window that a following privileged instruction may need.
                     following = text.instructions[start + len(window) : start + len(window) + 1]
                     strands = any(_is_privileged(text, other) for other in following)
                     found.append((strands, len(window), start, window.copy()))
@@ -227,13 +227,15 @@ class Eliminator:
                 code = known_bytes(pieces)
             if not window[-1].op.is_jmp_short_or_near:
                 steps.append(Step(end, (jump(end),)))
-            # The move is only a means, unless it is all that was needed.
+            # Name the patch MOVE only if it needed no other tactic.
             named = next((t for t in (Tactic.GUARD, *Tactic) if t in tactics), Tactic.MOVE)
             yield Patch(start, old, new, tuple(steps), named)
 
-    def move(self, text: Text, window: Sequence[Insn], meant: Place | None = None) -> Patch | None:
-        """Privileged instructions get their guards, and so does the one that is `meant`."""
-        guarded = {i.place for i in window if i.place == meant or _is_privileged(text, i)}
+    def move(
+        self, text: Text, window: Sequence[Insn], guard_at: Place | None = None
+    ) -> Patch | None:
+        """Move a window to a stub. Guards its privileged instructions and that at `guard_at`."""
+        guarded = {i.place for i in window if i.place == guard_at or _is_privileged(text, i)}
         guarded |= {i.place for i in window if guarded and i.op.code == Code.MOV_R64_CR}
         guarded |= {i.place for i in window if i.place.offset in text.stores}
         patches = self._out_of_line(text, window, guarded)
@@ -254,15 +256,15 @@ class Eliminator:
                     if self._fits(text, patch) and _proved(text, [insn], patch, ()):
                         self.add(patch)
                         return True
-        meant = text.instructions[first].place if intended else None
+        guard_at = text.instructions[first].place if intended else None
         for window in self._windows(text, first, last):
-            if moved := self.move(text, window, meant):
+            if moved := self.move(text, window, guard_at):
                 self.add(moved)
                 return True
         return False
 
     def check(self, text: Text, offset: int) -> None:
-        """Have a store checked. If no jump fits there, it faults as any other does."""
+        """Have the monitor check a store. If no jump fits there, the store is left to fault."""
         if offset not in self.written:
             at = bisect_left(text.instructions, offset, key=lambda i: i.place.offset)
             patches = (self.move(text, window) for window in self._windows(text, at, at))
@@ -270,7 +272,7 @@ class Eliminator:
                 self.add(patch._replace(tactic=Tactic.CHECK))
 
     def divert(self, text: Text, offset: int, hook: Import) -> Patch | None:
-        """Send a function to a hook. It goes on at the stub's second instruction."""
+        """Divert a function to a hook. The function resumes at the stub's second instruction."""
         at = bisect_left(text.instructions, offset, key=lambda i: i.place.offset)
         windows = (w for w in self._windows(text, at, at) if w[0].place.offset == offset)
         moved = next(filter(None, (self.move(text, window) for window in windows)), None)

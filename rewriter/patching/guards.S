@@ -1,14 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
- * The guards that stand in line, around a privileged instruction that has been moved. They use no
- * stack and no %gs, since entry code and a CPU that is coming up have neither. Each checks before
- * the instruction, so that a bad value never lands, and after it, for whoever jumps straight there.
- * The rewriter defines CORE and GUARD_*.
+ * Inline guards around a privileged instruction that has been moved to a stub. They use no stack
+ * and no %gs, since entry code and CPU bring-up have neither. Each checks before the instruction,
+ * so that a bad value never lands, and after it, in case of a jump straight to the instruction. The
+ * rewriter defines CORE and GUARD_*.
  */
 
 	.set	MSR_PKRS, 0x6e1
 
-/* Keeps the flags on its usual path, which is why it subtracts and tests with lea and jecxz. */
+/* Uses lea and jecxz to compare, so that the usual path preserves the flags. */
 .macro guard_msr instruction:vararg
 	lea	-MSR_PKRS(%rcx), %rcx
 	jecxz	2f
@@ -22,13 +22,13 @@ access:
 	jne	1b
 3:	cmpl	$CORE, kofferdam_armed(%rip)
 	jne	5f
-	/* The monitor knows its traps by the nop, which also says how far back the write is. */
+	/* The nop marks this ud2 as a guard's, and gives the distance back to the MSR write. */
 4:	ud2
 	nopl	GUARD_MARK + (4b - access) * 256 + GUARD_PKRS(%rax)
 5:	lea	MSR_PKRS(%rcx), %rcx
 .endm
 
-/* A CPU that is coming up can take no trap, so the bit is put in whether it was asked for or not. */
+/* A CPU in bring-up cannot take a trap, so force the bit on instead of checking it. */
 .macro pin_bit control, bit, register
 1:	bts	$\bit, %\register
 	mov	%\register, %\control
@@ -37,7 +37,7 @@ access:
 	jnc	1b
 .endm
 
-/* It loads the kernel's own root table, and no other. */
+/* Load CR3 only with the kernel's own root page table; trap on any other value. */
 .macro boot_root register
 	cmp	kofferdam_boot_root(%rip), %\register
 	jne	1f

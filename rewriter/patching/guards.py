@@ -1,4 +1,4 @@
-"""What stands in for a privileged instruction that the code really means."""
+"""Guards: the code that replaces a privileged instruction that is there on purpose."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kofferdam.rewriter.patching.tactics import address_of, resized, saving, und
 from kofferdam.sgt.keys import CORE_RIGHTS
 
 MSR_WRITES = (b"\x0f\x30", b"\x0f\x01\xc6")
-IDLE_PREFIXES = bytes((0x2E, 0x3E, *range(0x40, 0x50)))
+IGNORED_PREFIXES = bytes((0x2E, 0x3E, *range(0x40, 0x50)))
 STORES = frozenset({Mnemonic.SGDT, Mnemonic.SIDT, Mnemonic.SLDT, Mnemonic.STR})
 # The gatekeeper's routines, which take the operand in rdi.
 CONTROL_REGISTERS = {
@@ -51,7 +51,7 @@ def _template(line: str) -> Piece:
 
 
 def _routine(insn: Insn) -> tuple[str, Instruction] | None:
-    """The routine that does an instruction's work, and what puts the operand in rdi."""
+    """The monitor's routine that emulates `insn`, and an instruction that loads its rdi."""
     op = under_push(insn.op)
     if op.code == Code.MOV_CR_R64 and op.op0_register in CONTROL_REGISTERS:
         move = Instruction.create_reg_reg(Code.MOV_RM64_R64, Register.RDI, op.op1_register)
@@ -84,19 +84,19 @@ def _denied_to_compartments(store: Piece) -> tuple[Piece, ...]:
 
 
 def guard(insn: Insn, code: bytes, *, stackless: bool) -> tuple[Piece, ...] | None:
-    """None if no guard fits. `stackless` is for entry code, and that with which a CPU comes up."""
+    """The guard for `insn`, or None if none fits. `stackless` is for entry code and bring-up."""
     op = insn.op
-    if op.code == Code.MOV_R64_CR:  # it needs none, but is as opaque to the prover
+    if op.code == Code.MOV_R64_CR:  # needs no guard, but the prover cannot model it either
         return (verbatim(insn, code),)
-    if (bare := code.lstrip(IDLE_PREFIXES)) in MSR_WRITES:
+    if (bare := code.lstrip(IGNORED_PREFIXES)) in MSR_WRITES:
         return (_template(f"guard_msr {', '.join(map(str, bare))}"),)
     if stackless and op.code == Code.MOV_CR_R64 and op.op0_register in IN_BRING_UP:
         register = format(op, "g").split("%")[1].rstrip(",")
         return (_template(f"{IN_BRING_UP[op.op0_register]} {register}"),)
-    # An operand on the stack shows that there is one.
+    # An operand on the stack proves that the code has a stack after all.
     if stackless and not (x86.has_memory_operand(op) and op.memory_base == Register.RSP):
         return None
-    # The operand is copied as it is, so it must hide nothing.
+    # The operand's bytes are copied unchanged, so they must contain no sequence.
     if any(match.offset > code.index(0x0F) for match in sequences(verbatim(insn, code).known)):
         return None
     if op.mnemonic in STORES:

@@ -20,7 +20,7 @@ from kofferdam.rewriter.patching.eliminate import Patch
 
 GATE = "gate"
 RELATIVE = (elf.R_PC32, elf.R_PLT32)
-# By the byte before a branch's distance. Any other is that of a conditional jump.
+# Mnemonics by the opcode byte before a rel32. Any other opcode is a conditional jump.
 BRANCHES = {0xE8: "call", 0xE9: "jmp"}
 
 _FORMATTER = Formatter(FormatterSyntax.INTEL)
@@ -31,7 +31,7 @@ Namer = Callable[[Place], str]
 
 
 class Line(NamedTuple):
-    # In hex. The loader fills in the bytes of what the text names.
+    # The bytes in hex, before the loader applies relocations.
     code: str
     text: str
 
@@ -68,7 +68,7 @@ def name_in_kernel(kernel: Kernel, place: Place) -> str:
 
 
 def _lines(piece: Piece, place: Place | None, name: Namer) -> Iterator[Line]:
-    """Without a place, a branch that has no field stays inside the piece."""
+    """Disassemble a piece. Without `place`, an unrelocated branch is shown relative to itself."""
     for op in Decoder(64, piece.code):
         text = _FORMATTER.format(op)
         targets: list[Target] = []
@@ -121,7 +121,7 @@ def of_module_patches(module: Module, patches: list[Patch]) -> Iterator[Rewrite]
 
 
 def of_gates(code: GateCode) -> Iterator[Rewrite]:
-    """The instructions that now name a gate. Those that have changed alike share a row."""
+    """The instructions that now refer to a gate. Identical changes share a row."""
     module, symbols = code.gates.lifted.module, code.symbols
     name = module_namer(module)
     changes: dict[tuple[str, ...], list[Place]] = {}

@@ -31,10 +31,10 @@ from kofferdam.rewriter.patching.stubs import (
     lay_out,
 )
 
-# Entries of these can be dropped when their instruction changes: it then keeps its lock prefix,
-# or its call is not counted towards the depth of the return stack.
+# An entry in these tables can be dropped if its instruction changes: the instruction then keeps its
+# lock prefix, or its call is left out of call depth tracking.
 DISPENSABLE = (".smp_locks", tables.CALL_SITES)
-# Entries of these follow their instruction into a stub.
+# An entry in these tables follows its instruction into a stub.
 MOVING = (EXCEPTIONS, tables.RETURN_SITES)
 FOLLOWING = (*DISPENSABLE, *MOVING, tables.ORC_ADDRESSES)
 # The byte of an exception-table entry whose low bits number the register that gets the error.
@@ -43,7 +43,7 @@ OWN_SECTIONS = (abi.GATE_SECTION, abi.INIT_GATE_SECTION)
 # More bytes than any window reaches.
 NEAR = 128
 
-# By section.
+# The sequences found, by section index.
 Found = Mapping[int, list[sensitive.Occurrence]]
 # The functions whose stores are to be checked, with their sizes.
 Checked = Sequence[tuple[Place, int]]
@@ -52,15 +52,15 @@ Checked = Sequence[tuple[Place, int]]
 class Patched(NamedTuple):
     editor: ObjectEditor
     patches: Sequence[Patch] = ()
-    # For each stub outside init code, in order: where it comes from, and its offset.
+    # For each stub outside init code, in order: the place that it replaces, and its offset.
     stubs: Sequence[tuple[Place, int]] = ()
-    # How many stores are checked, and how many were to be.
+    # How many stores are checked, and how many should have been.
     stores: tuple[int, int] = (0, 0)
     rewrites: Sequence[listing.Rewrite] = ()
 
 
 def _occurrences(module: Module, index: int) -> list[sensitive.Occurrence]:
-    """The sequences to remove from a section, and the descriptor stores that it means."""
+    """The sequences to remove from a section, and its intended descriptor-table stores."""
     code = module.elf.sections[index].data
     matches = [
         m
@@ -193,8 +193,8 @@ class _Patcher:
         return Origin(orc_format(self.kernel), state_at, self.exceptions)
 
 
-def _home(patch: Patch) -> Place:
-    """Where its code runs, which for an alternative is not where its bytes are."""
+def _runs_at(patch: Patch) -> Place:
+    """Where a patch's code runs, which for an alternative is not where its bytes are."""
     return next((step.origin for step in patch.stub if step.origin), patch.place)
 
 
@@ -212,18 +212,18 @@ def _overwrite(editor: ObjectEditor, patch: Patch, stub: Place | None) -> None:
 def _add_stubs(
     editor: ObjectEditor, module: Module, name: str, patches: list[Patch], origin: Origin
 ) -> list[tuple[Place, int]]:
-    stubs, index = lay_out(sorted(patches, key=_home), origin), None
+    stubs, index = lay_out(sorted(patches, key=_runs_at), origin), None
     if stubs.code:
         flags = elf.SHF_ALLOC | elf.SHF_EXECINSTR
         index = editor.add_section(elf.Section(name, elf.SHT_PROGBITS, flags, bytes(stubs.code)))
         install(editor, Place(index, 0), stubs, lambda target: target)
         for patch, offset in stubs.starts.items():
-            add_stub_symbol(editor, Place(index, offset), _symbol_at(module, _home(patch))[0])
+            add_stub_symbol(editor, Place(index, offset), _symbol_at(module, _runs_at(patch))[0])
     for patch in patches:
         _overwrite(
             editor, patch, Place(index, stubs.starts[patch]) if index and patch.stub else None
         )
-    return [(_home(patch), offset) for patch, offset in stubs.starts.items()]
+    return [(_runs_at(patch), offset) for patch, offset in stubs.starts.items()]
 
 
 def _found(module: Module) -> Found:
@@ -254,7 +254,7 @@ def _patch(
         gone = moved if table in MOVING else changed
         editor.drop_rows(table, tables.entry_size(kernel, table), gone.__contains__)
     origin = patcher.origin()
-    init = [p for p in patches if module.section_name(_home(p)).startswith(".init")]
+    init = [p for p in patches if module.section_name(_runs_at(p)).startswith(".init")]
     stubs = _add_stubs(
         editor, module, abi.MOVED_SECTION, [p for p in patches if p not in init], origin
     )
@@ -280,7 +280,7 @@ def patch_module(
 
 
 def patch_monitor(kernel: Kernel, image: bytes) -> bytes:
-    """The compiler can hide sequences in our own code too. Those that it means have checks."""
+    """Remove unintended sequences from the monitor. Its intended ones have their own checks."""
     module = parse_module(image)
     hidden = (
         (index, [o for o in every if not o.intended]) for index, every in _found(module).items()

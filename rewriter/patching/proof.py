@@ -1,4 +1,4 @@
-"""Prove that two short pieces of code do the same. proof_engine.py says what that means."""
+"""Prove that two short pieces of code are equivalent, as proof_engine.py defines it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _identity() -> str:
 
 @functools.cache
 def _prover() -> Callable[[Program, Program], bool]:
-    """Importing angr takes seconds, so it waits until a proof is not in the cache."""
+    """Import the prover on the first cache miss, since importing angr takes seconds."""
     for logger in map(logging.getLogger, LOGGERS):
         logger.addHandler(logging.NullHandler())
         logger.propagate = False

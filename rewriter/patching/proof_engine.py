@@ -1,10 +1,10 @@
-"""Run two programs symbolically on angr's VEX engine, and ask z3 for an input that parts them.
+"""Run two programs symbolically on angr's VEX engine, and ask z3 where their results differ.
 
 A program runs until it leaves its pieces or comes back to its start. angr's memory would pick
 values for symbolic addresses, so it is not used. Accesses are recorded instead: both programs must
 make the same ones in the same order, and the k-th gives both the same unknown value.
 
-Slots at a fixed distance below the first rsp are the exception. No other pointer is taken to reach
+Slots at a fixed distance below the initial rsp are the exception. Other pointers are taken to miss
 them, and they count only while rsp covers them: the kernel has no red zone.
 """
 
@@ -63,7 +63,7 @@ START_FLAGS = {flag: claripy.BVS(f"flag{flag}", 1, explicit_name=True) for flag 
 # Mixed into a flag that the CPU leaves undefined, so that VEX's guess cannot pass for a value.
 UNDEFINED = {flag: claripy.BVS(f"undefined{flag}", 1, explicit_name=True) for flag in FLAG_BITS}
 
-# VEX takes much else for a no-op: cli, prefetches, endbr64.
+# The only instructions modelled. VEX treats many others as no-ops: cli, prefetches, endbr64.
 INTEGER_FEATURES = frozenset(
     (
         CpuidFeature.INTEL8086,
@@ -104,7 +104,7 @@ class State:
     rip: Term
     registers: dict[str, Term] = field(default_factory=START.copy)
     flags: dict[int, Term] = field(default_factory=START_FLAGS.copy)
-    # The private bytes that were written, by their distance from the first rsp.
+    # The bytes written below the initial rsp, by their distance from it.
     slots: dict[int, Term] = field(default_factory=dict)
     accesses: tuple[Access, ...] = ()
     conditions: tuple[Term, ...] = ()
@@ -124,7 +124,7 @@ def _is_on_stack(address: Term) -> bool:
 
 
 def _distance(address: Term) -> int | None:
-    """From the first rsp, if that is a constant."""
+    """An address's distance from the initial rsp, or None if that is not a constant."""
     if address is START["rsp"]:
         return 0
     if not _is_on_stack(address):
@@ -149,7 +149,7 @@ def _is_modelled(instruction: Instruction) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _lift(address: int, code: bytes) -> tuple[Instruction, Any]:
-    """The first instruction. Unoptimised, since VEX would drop a load whose value is not needed."""
+    """Lift one instruction, unoptimised, since VEX would drop a load whose value is unused."""
     instruction = Decoder(64, code, ip=address).decode()
     _require(_is_modelled(instruction))
     block = pyvex.lift(code[: instruction.len], address, ARCH, max_inst=1, opt_level=0)
@@ -158,14 +158,14 @@ def _lift(address: int, code: bytes) -> tuple[Instruction, Any]:
 
 
 class Engine(ClaripyDataMixin):  # type: ignore[misc]
-    """angr gives the operations their meaning; this keeps the registers and the memory."""
+    """angr evaluates VEX operations; this class tracks the registers and memory."""
 
     def __init__(self) -> None:
         super().__init__(SimpleNamespace(arch=ARCH))  # all that it needs of a project
         self.state = SimpleNamespace(options=())  # and of its own state
 
     def step(self, state: State, instruction: Instruction, block: Any) -> list[State]:
-        """Carry out one instruction. `state` is used up."""
+        """Execute one instruction symbolically, and return the next states. Modifies `state`."""
         self.path, self.instruction = state, instruction
         self.is_locked = instruction.has_lock_prefix or instruction.mnemonic == Mnemonic.XCHG
         self.loaded: Term = None
@@ -219,7 +219,7 @@ class Engine(ClaripyDataMixin):  # type: ignore[misc]
         _require(slots.stop <= 0)
         return slots
 
-    # What follows is called by angr.
+    # angr calls the methods below.
 
     def _perform_vex_expr_Op(self, op: str, args: list[Term]) -> Term:
         result = super()._perform_vex_expr_Op(op, args)
@@ -318,7 +318,7 @@ def _shape(state: State) -> list[tuple[bool, bool, int]]:
 
 
 def _differences(one: State, other: State) -> list[Term]:
-    """Conditions, any of which tells the two apart."""
+    """Conditions under any of which the two final states differ."""
     if _shape(one) != _shape(other):
         return [claripy.true()]
     pairs = [(one.rip, other.rip)]
@@ -334,7 +334,7 @@ def _differences(one: State, other: State) -> list[Term]:
 
 def _is_impossible(conditions: list[Term]) -> bool:
     terms = [claripy.backends.z3.convert(condition) for condition in conditions]
-    # A context of its own, so that the work counted does not depend on earlier proofs.
+    # A fresh context, so that the work counted against rlimit is independent of earlier proofs.
     context = z3.Context()
     solver = z3.SolverFor("QF_BV", ctx=context)
     solver.set(rlimit=SOLVER_LIMIT, ctrl_c=False)
@@ -345,7 +345,7 @@ def _is_impossible(conditions: list[Term]) -> bool:
 def prove(before: Program, after: Program) -> bool:
     try:
         originals = list(run(before))
-        # The replacement's scratch slots are unknown to the code around it. These are not.
+        # Surrounding code may point into the original's slots, though not the replacement's.
         _require(not any(state.may_alias_slots and state.slots for state in originals))
         cases = [
             claripy.And(*one.conditions, *other.conditions, claripy.Or(*differences))

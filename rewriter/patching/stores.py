@@ -1,4 +1,4 @@
-"""What stands in for a store that the monitor is to check, so that it need not fault."""
+"""Replace a store with a call that has the monitor check and emulate it, to avoid a fault."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from kofferdam.rewriter.patching.guards import CALL
 from kofferdam.rewriter.patching.tactics import address_of, only, saving
 
 OPERATIONS = {getattr(Mnemonic, operation.name): operation for operation in Store}
-GIVES_BACK = (Store.XCHG, Store.XADD)
+RETURNS_OLD_VALUE = (Store.XCHG, Store.XADD)
 HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
 JRCXZ = 0xE3
 DROP = Instruction.create_reg_mem(
@@ -32,7 +32,7 @@ DROP = Instruction.create_reg_mem(
 
 
 def may_need_grant(insn: Insn) -> bool:
-    """Is it a store that the monitor can do, and not plainly to the module's own memory?"""
+    """Whether the monitor can emulate this store, and it may be outside the module's memory."""
     op, named = insn.op, insn.reference(Role.MEMORY)
     if op.mnemonic not in OPERATIONS or op.op0_kind != OpKind.MEMORY:
         return False
@@ -49,7 +49,7 @@ def _push_value(insn: Insn, operation: Store) -> Piece:
         push = Instruction.create_i32(Code.PUSHQ_IMM32, (value + (1 << 31)) % (1 << 32) - (1 << 31))
         return encode(push, only(insn, Role.IMMEDIATE))
     register = RegisterExt.full_register(op.op1_register)
-    # A bit's number in a register is part of the address.
+    # For bts and its kin, a bit number in a register also changes the address.
     if (
         not RegisterExt.is_gpr64(register)
         or op.op1_register in HIGH_BYTES
@@ -60,13 +60,13 @@ def _push_value(insn: Insn, operation: Store) -> Piece:
 
 
 def counted(insn: Insn, routine: str) -> tuple[Piece, ...]:
-    """For a routine that knows the store, and takes only its address."""
+    """Replace a reference-count update with a call of `routine`, which takes only the address."""
     address = encode(address_of(insn.op, Register.RSI))
     return saving(Register.RSI, address, jump(Import(routine), CALL))
 
 
 def unless_clear(insn: Insn) -> tuple[Piece, ...] | None:
-    """Store a 32-bit zero only over something else. This changes no flag."""
+    """Replace a 32-bit store of zero with one that is skipped if already zero. Keeps the flags."""
     op = insn.op
     if op.memory_base == Register.RCX:
         return None
@@ -79,7 +79,10 @@ def unless_clear(insn: Insn) -> tuple[Piece, ...] | None:
 
 
 def checked(insn: Insn, routine: str = "kofferdam_store") -> tuple[Piece, ...] | None:
-    """The stack gets the value, %rsi and the form, and %rsi the address. None if that cannot be."""
+    """Replace a store with a call of `routine`. None if the store cannot be replaced.
+
+    The code pushes the value, %rsi and the store's Form, and passes the address in %rsi.
+    """
     op = insn.op
     operation = OPERATIONS[op.mnemonic]
     form = operation + Form.SIZE * (MemorySizeExt.size(op.memory_size).bit_length() - 1)
@@ -99,7 +102,7 @@ def checked(insn: Insn, routine: str = "kofferdam_store") -> tuple[Piece, ...] |
         encode(DROP, depth=SLOT),
     )
     last = DROP
-    if operation in GIVES_BACK:
+    if operation in RETURNS_OLD_VALUE:
         last = Instruction.create_reg(Code.POP_R64, RegisterExt.full_register(op.op1_register))
     pieces = (value, *(p._replace(depth=p.depth + SLOT) for p in (*call, encode(last))))
     return None if sequences(known_bytes(pieces)) else pieces

@@ -1,4 +1,4 @@
-"""Lay stubs out in a section, with the ORC and exception-table entries of what they stand for."""
+"""Lay stubs out in a section, with the ORC and exception entries of the code they replace."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ class Stubs:
     code: bytearray = field(default_factory=bytearray)
     fields: list[Field] = field(default_factory=list)
     states: dict[int, bytes] = field(default_factory=dict)
-    # An instruction that may fault, its original's entry, and where to recover if not as that does.
+    # For each instruction that may fault: its offset, the original's exception-table entry, and the
+    # offset of its own recovery code, or None to use the original's fix-up.
     faults: list[tuple[int, tables.Entry, int | None]] = field(default_factory=list)
     # Where each patch's stub starts.
     starts: dict[Patch, int] = field(default_factory=dict)
@@ -68,7 +69,7 @@ def lay_out(patches: Iterable[Patch], origin: Origin) -> Stubs:
         for step, piece, access in accesses:
             if entry := step.origin and origin.exceptions.get(step.origin):
                 recovery = None
-                # The step's last piece gives its scratch register back.
+                # Before the fix-up, repeat the last piece, which restores the scratch register.
                 if piece.depth:
                     recovery = _append(stubs, origin, step.origin, step.pieces[-1])
                     _append(stubs, origin, step.origin, jump(entry.fields[FIXUP]))
@@ -98,7 +99,7 @@ def install(
 
 
 def add_stub_symbol(editor: ObjectEditor, stub: Place, function: str) -> None:
-    """For stack traces, and for the monitor, which decodes from the nearest symbol."""
+    """Name a stub, for stack traces and for the monitor, which decodes from the nearest symbol."""
     editor.add_symbol(
         elf.Symbol(f"__kofferdam_moved_{function}", elf.STB_LOCAL, elf.STT_NOTYPE, *stub)
     )

@@ -32,10 +32,10 @@ NAMES = {code: name for name, code in CODES.items()}
 BETWEEN_REGISTERS = re.compile(r"(\w+)_(RM|R)(\d+)_(R|RM)\3")
 WITH_CONSTANT = re.compile(r"([A-Z]+)_(?:RM?(16|32|64)|(AX|EAX|RAX))_(RM\d+_)?IMM(?:16|32|64)")
 ACCUMULATORS = {"AX": "16", "EAX": "32", "RAX": "64"}
-# Not those from which ORC may find the frame: rbp, rdi, rdx, r10 and r13.
+# Scratch registers. Left out are those on which ORC may base a frame: rbp, rdi, rdx, r10 and r13.
 SCRATCH = (Register.RSI, Register.RBX, Register.RCX, Register.R8, Register.R9, Register.R11)
 FIRST_REGISTER = {16: Register.AX, 32: Register.EAX, 64: Register.RAX}
-# What is taken from a constant, to be added back. Between them they change each of its bytes.
+# Amounts to subtract from a constant and add back. Between them they change each of its bytes.
 PARTS = (1, 0x100, 0x10101, 0x2020202, 0x44444444)
 INFO = InstructionInfoFactory()
 
@@ -94,7 +94,7 @@ def _access(op: Instruction, insn: Insn) -> Piece:
     return encode(op, insn)._replace(access=0)
 
 
-def _turned_round(insn: Insn, _: Register_) -> Iterator[Variant]:
+def _other_encoding(insn: Insn, _: Register_) -> Iterator[Variant]:
     """An operation between two registers has two encodings."""
     name = BETWEEN_REGISTERS.fullmatch(NAMES[insn.op.code])
     if name and not x86.has_memory_operand(insn.op):
@@ -119,7 +119,7 @@ def _swapped(insn: Insn, _: Register_) -> Iterator[Variant]:
 
 
 def _through_scratch(insn: Insn, scratch: Register_) -> Iterator[Variant]:
-    """Work out the address in another register, whole or less a part of the displacement."""
+    """Compute the address in a scratch register, optionally splitting its displacement."""
     if not x86.has_memory_operand(insn.op):
         return
     for part in (0,) if insn.reference(Role.MEMORY) else (0, *PARTS):
@@ -189,7 +189,7 @@ def _split_push(insn: Insn, scratch: Register_) -> Iterator[Variant]:
 
 
 MAKERS: tuple[Callable[[Insn, Register_], Iterator[Variant]], ...] = (
-    _turned_round,
+    _other_encoding,
     _swapped,
     _widened,
     _through_scratch,
@@ -199,7 +199,7 @@ MAKERS: tuple[Callable[[Insn, Register_], Iterator[Variant]], ...] = (
 
 
 def variants(insn: Insn, reserved: Collection[int] = ()) -> Iterator[Variant]:
-    """The cheapest come first. None uses a `reserved` register as its scratch."""
+    """Equivalents of `insn`, cheapest first. None uses a `reserved` register as its scratch."""
     named = INFO.info(insn.op).used_registers()
     used = {*reserved, *(RegisterExt.full_register(item.register) for item in named)}
     scratch = next((register for register in SCRATCH if register not in used), Register.NONE)

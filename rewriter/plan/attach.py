@@ -1,6 +1,6 @@
 """Plan how the monitor confines a stock module that is in memory already.
 
-Its exits get the gates that a rewritten module has, but in the gatekeeper. Its function pointers
+Its exits get the same gates as a rewritten module's, in the gatekeeper. Its function pointers
 have been handed out, so the monitor hooks its entries at their ftrace sites.
 """
 
@@ -33,14 +33,14 @@ POINTER = 8
 
 
 class Call(NamedTuple):
-    """An instruction that is to lead to a gate."""
+    """A call or jump that the monitor must redirect to a gate."""
 
     place: Place
-    # What it has before its distance, in the file.
+    # The instruction's bytes before its rel32, as in the file.
     opcode: bytes
     exit: int
     gate: int
-    # It is there only if the loader has chosen this alternative.
+    # The instruction may be absent from memory, as when the loader chose another alternative.
     optional: bool
 
 
@@ -48,13 +48,13 @@ class Call(NamedTuple):
 class Attachment:
     code: GateCode
     calls: tuple[Call, ...]
-    # For each exit, the distances in its gate that the monitor must aim at the import.
+    # For each exit, the offsets of the rel32 fields that the monitor must point at the import.
     fields: dict[int, list[int]]
     ungated: int
 
 
 def _calls(kernel: Kernel, code: GateCode) -> Iterator[Call | None]:
-    """None stands for a site that can have no gate."""
+    """A module's exit sites. Yields None for each site that can have no gate."""
     module, offsets = code.gates.lifted.module, code.offsets
     spans = patched_spans(kernel, module, tables.ALTERNATIVES)
     varying = {place.plus(at) for place, size in spans for at in range(size)}
@@ -75,7 +75,7 @@ def _calls(kernel: Kernel, code: GateCode) -> Iterator[Call | None]:
 
 
 def _built_in_calls(kernel: Kernel, code: GateCode, plan: Plan) -> Iterator[Call | None]:
-    """Any direct call may be one that the kernel has replaced, as it does for some CPUs."""
+    """Like _calls(), for built-in code. The kernel may replace any direct call, for some CPUs."""
     base = kernel.text.start
     spans = [(item.patch.place.offset, len(item.patch.old)) for item in plan.sequences.planned]
     spans += ((hook.site - base, CALL_SIZE) for hook in plan.hooks)

@@ -1,4 +1,4 @@
-"""The part of the plan that seals credentials: who may write them, and what saves the faults."""
+"""The part of the plan that seals credentials: who may write them, and how to avoid faults."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from kofferdam.rewriter.plan.paging import HookSite
 from kofferdam.support.errors import UnsupportedError
 
 ALLOCATORS = (*PREPARERS, "cred_alloc_blank")
-# Each goes to the gatekeeper's kd_hook_NAME first, whoever calls it.
+# These functions are diverted at their start to the gatekeeper's kd_hook_NAME.
 DIVERTED = (*ALLOCATORS, "commit_creds", "copy_creds", "exit_creds", FREE)
-# So do these, in a kernel that has them.
+# Diverted like DIVERTED, if the kernel has them.
 OPTIONAL = ("key_change_session_keyring",)
-# These only get the key, which saves faults, so it does no harm if a call goes round the hook.
+# The hooks of these only open the sealed key, to save faults, so bypassing one is harmless.
 OPENED = ("cap_bprm_creds_from_file", "cap_task_fix_setuid")
-# This one too, but at its calls: it begins with a call itself, which cannot be moved.
+# Hooked like OPENED, but at its call sites: it begins with a call, which cannot be moved.
 EXEC = "prepare_exec_creds"
-# Besides those that prepare or commit a cred, these fill one in.
+# Functions that fill in a cred, besides those that prepare or commit one.
 FILLERS = ("userns_install", "create_user_ns", "set_cred_ucounts", "bprm_fill_uid")
 SYSTEM_CALLS = ("do_syscall_64",)
 SYSTEM_CALLS_32 = (
     *("do_fast_syscall_32", "do_SYSENTER_32", "do_int80_syscall_32"),
     *("int80_emulation", "do_int80_emulation"),
 )
-# Who a task is, and what it may do.
+# The fields of struct cred that say who a task is, and what it may do.
 IDENTITY = (
     *("uid", "gid", "suid", "sgid", "euid", "egid", "fsuid", "fsgid", "securebits"),
     *("cap_inheritable", "cap_permitted", "cap_effective", "cap_bset", "cap_ambient"),
@@ -40,14 +40,15 @@ class Credentials:
     hooks: tuple[HookSite, ...] = ()
     # Calls in the entry code, each with the name of its macro in creds/entry.S.
     system_calls: tuple[HookSite, ...] = ()
-    # Where each function goes on after its ftrace site.
+    # For each hooked function, the address just after its ftrace site.
     entries: Mapping[str, int] = field(default_factory=dict)
     opened: tuple[str, ...] = ()
     stores: Mapping[int, Use] = field(default_factory=dict)
-    # What may write a draft: the functions that hand one out or commit it, and all the others.
+    # The code that may write an uncommitted cred. `makers` allocate or commit one; `writers` are
+    # all the other functions.
     makers: tuple[range, ...] = ()
     writers: tuple[range, ...] = ()
-    # A livepatch of one of these would go round the monitor.
+    # A livepatch of one of these functions would bypass the monitor.
     irreplaceable: tuple[str, ...] = ()
 
 
@@ -75,7 +76,7 @@ def _system_calls(core: CoreCode) -> Iterator[HookSite]:
 
 
 def _with_parts(kernel: Kernel, functions: Collection[int], names: Collection[str]) -> set[int]:
-    """With their clones and cold parts."""
+    """The addresses of `functions` and `names`, with their clones and cold parts."""
     wanted = {*names, *(kernel.symbol_at(address).name.partition(".")[0] for address in functions)}
     symbols = (symbol for symbol in kernel.symbols if symbol.address in kernel.text)
     return {symbol.address for symbol in symbols if symbol.name.partition(".")[0] in wanted}

@@ -25,12 +25,12 @@ RUN = re.compile(rb"[\x40\x80]{4}|(.)\1{0,%d}" % (LONGEST_RUN - 1), re.DOTALL)
 LONGEST_INSTRUCTION = 15
 NOP = b"\x90"
 
-# The loader or the kernel rewrites the instruction that each entry of these names.
+# The loader or the kernel rewrites the instruction that each entry of these tables points to.
 PATCHED = (
     *(tables.ENDBR_SEALS, tables.FTRACE_SITES, tables.JUMP_LABELS, tables.RETPOLINE_SITES),
     *(tables.RETURN_SITES, tables.STATIC_CALL_SITES, ".smp_locks"),
 )
-# Each entry of these has the number of bytes in a member.
+# Tables whose entries give the patched length, with the struct and member that hold it.
 SPANNED = {
     tables.ALTERNATIVES: ("alt_instr", "instrlen"),
     ".parainstructions": ("paravirt_patch_site", "len"),
@@ -66,7 +66,7 @@ def _thunks(kernel: Kernel, module: Module) -> Iterator[Place]:
 
 
 def _expected(kernel: Kernel, module: Module, region: Region) -> tuple[bytearray, bytearray]:
-    """The bytes, and the kind of each. A call of vmlinux holds its target's offset from _stext."""
+    """The expected bytes, and each one's kind. Calls of vmlinux hold an offset from _stext."""
     code, kinds = bytearray(region.size), bytearray([LOOSE]) * region.size
 
     def mark(at: int, size: int, kind: int) -> None:
@@ -107,7 +107,7 @@ def _expected(kernel: Kernel, module: Module, region: Region) -> tuple[bytearray
 
 
 def fingerprint(kernel: Kernel, module: Module, *, init: bool) -> bytes:
-    """Each function has its own checksum, so that the monitor can name the one that differs."""
+    """Build the fingerprint, with a checksum per function so the monitor can name a mismatch."""
     region = text_region(module, init=init)
     code, kinds = _expected(kernel, module, region)
     starts = (Place(s.section, s.value) for s in module.elf.symbols if s.type == elf.STT_FUNC)

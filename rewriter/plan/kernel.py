@@ -25,11 +25,11 @@ class Trap(Enum):
     PLAIN = "plain"
     PAGE_FAULT = "page_fault"
     DEBUG = "debug"
-    # It can come in the middle of a single step, which must then go on.
+    # An NMI or machine check can interrupt a single step, which must then continue.
     UNMASKABLE = "unmaskable"
-    # It reads code when the kernel is the cause, and may be on a stack that cannot nest.
+    # The handler reads code if the kernel trapped, and may be on a stack that cannot nest.
     READER = "reader"
-    # That too; and guards raise it.
+    # Like READER; guards also raise this trap.
     INVALID_OP = "invalid_op"
 
 
@@ -54,9 +54,9 @@ HOOKS = (
     "remove_vm_area",
 )
 
-# These too, in a kernel that has them.
+# Hooked like HOOKS, if the kernel has them.
 HANDOVER_HOOKS = ("machine_kexec", "swsusp_arch_resume", "swsusp_arch_suspend", "syscore_resume")
-# And these; but no protection is lost, unnoticed, if a livepatch's call goes round one.
+# Also hooked if present. If a livepatch's call bypasses one, no protection is silently lost.
 CODE_HOOKS = (
     "arch_static_call_transform",
     "bpf_int_jit_compile",
@@ -64,23 +64,23 @@ CODE_HOOKS = (
     "stack_trace_save_tsk_reliable",
 )
 
-# New mappings get their pages' keys in these. Kernels have one or the other of the first two.
+# Hooks that give a new mapping its pages' keys. Kernels have one or the other of VMAP_HOOKS.
 VMAP_HOOKS = ("vmap_small_pages_range_noflush", "map_kernel_range_noflush")
 ALIAS_HOOKS = (*VMAP_HOOKS, "ioremap_page_range")
 
-# Only a bundle with private stacks hooks these. The first ones do nothing on such a stack; the
-# unwinder asks the last which stack an address is on.
+# Hooked only for a bundle with private stacks. PUT_OFF functions are skipped on such a stack. The
+# unwinder calls get_stack_info to learn which stack an address is on.
 PUT_OFF = ("preempt_schedule", "preempt_schedule_notrace", "rcu_read_unlock_special")
 STRICT_HOOKS = (*PUT_OFF, "get_stack_info")
 
-# Every page is freed by one of these. Their tail calls are taken over too.
+# Every page is freed by one of these functions. Tail calls of them are hooked too.
 FREES = ("__free_pages_ok", "free_unref_page", "free_unref_page_list", "free_unref_folios")
-# The slab allocator gets its pages in these, and their calls of the page allocator are taken over.
+# The slab allocator gets its pages in these functions; their page-allocator calls are hooked.
 NEW_SLAB = "allocate_slab"
 PAGE_USERS = re.compile(rf"{NEW_SLAB}|_*kmalloc_large_node(_noprof)?")
 PAGE_SOURCES = ("alloc_pages", "__alloc_pages", "alloc_frozen_pages", "__alloc_frozen_pages")
 
-# Readers that read much, or often. The runtime kpatch opens the code key for the whole call.
+# These read much code, or read it often. The runtime kpatch opens the code key for the whole call.
 WRAPPED_READERS = (
     "__text_poke",
     "arch_jump_label_transform_queue",
@@ -119,8 +119,8 @@ READERS = re.compile(
     re.VERBOSE,
 )
 
-# The kernel runs these in the middle of any code, with whatever rights that code has. Their
-# writes to the core's data are carried out one at a time.
+# The kernel runs these functions in the middle of any code, with that code's rights. Their writes
+# to the core's data are emulated or single-stepped, one at a time.
 INTERPOSERS = re.compile(
     r"""
       ftrace_(regs_)?call(er)?\w* | (arch_)?ftrace_ops_(list|assist)_func | ftrace_graph_func
@@ -132,13 +132,13 @@ INTERPOSERS = re.compile(
     re.VERBOSE,
 )
 
-# With sealed page tables: who may map code as writable, and who may link a table that the pool
-# did not give.
+# With sealed page tables, POKERS may map code as writable, and LINKERS may link a page table that
+# did not come from the monitor's pool.
 POKERS = re.compile(r"__text_poke|apply_retpolines|its_allocate_thunk")
 LINKERS = re.compile(
     r"handle_mm_fault|vmemmap_populate\w*|_*kernel_physical_mapping_init|init_espfix_ap"
 )
-# If a load of CR3 were left out here, the next task would run in the last one's address space.
+# Skipping a CR3 load here would run the next task in the previous task's address space.
 SWITCHERS = re.compile(r"switch_mm_irqs_off")
 
 # The slab allocator and RCU keep words of their own inside objects, private ones too.
@@ -176,7 +176,7 @@ PRIVILEGED = {
 
 
 class Sealing(NamedTuple):
-    """What of a policy's [seal] is built into the gatekeeper."""
+    """The part of a policy's [seal] that is built into the gatekeeper."""
 
     page_tables: bool = False
     credentials: bool = True
@@ -213,7 +213,7 @@ class Plan:
     housekeepers: tuple[range, ...]
     paging: Paging
     wrapped_batch: Wrapper | None
-    # None unless they are sealed.
+    # None unless credentials are sealed.
     credentials: Credentials | None
 
 

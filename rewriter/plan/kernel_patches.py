@@ -1,7 +1,7 @@
 """The part of the patch plan that moves instructions of vmlinux, mostly for sensitive sequences.
 
-It holds those that are the same at every boot, or in one of the kernel's alternatives. The
-monitor finds the others in the live bytes.
+The plan covers sequences that are the same at every boot, or in one of the kernel's alternatives.
+The monitor finds the others in the live bytes.
 """
 
 from __future__ import annotations
@@ -40,15 +40,15 @@ from kofferdam.rewriter.patching.guards import STORES
 from kofferdam.rewriter.patching.stubs import Origin, Stubs, lay_out
 from kofferdam.rewriter.plan.creds import Credentials, unsealable
 
-# These have run for the last time when a module can be loaded, or only run on AMD's CPUs.
+# Code that never runs again once modules can be loaded, or runs only on AMD's CPUs.
 BOOT_ONLY = re.compile(r"startup_64|pvh_start_xen|sme_encrypt_kernel|__enc_copy|sev_verify_cbit")
 # kexec and hibernation run these from a copy, or under page tables that map nothing else.
 HANDOVER = re.compile(
     r"relocate_(kernel|range)|(identity|virtual)_mapped|restore_registers|core_restore_code"
 )
-# A CPU comes up through these.
+# Code that a CPU runs during bring-up.
 BRING_UP = re.compile(r"(secondary|common)_startup_64\w*|verify_cpu")
-# And goes down through this, on firmware that wakes CPUs by mailbox.
+# Code that a CPU runs as it goes offline, on firmware that wakes CPUs by mailbox.
 IDENTITY_MAPPED = re.compile(r"asm_acpi_mp_play_dead")
 LONGEST_NOP = 15
 LABEL_NOPS = {2: b"\x66\x90", JUMP_SIZE: b"\x0f\x1f\x44\x00\x00"}
@@ -58,17 +58,17 @@ class When(IntFlag):
     ALWAYS = 0
     # Only if the kernel has chosen the alternative that the patch was made for.
     CHOSEN = 1
-    # Taken out again while one CPU, with interrupts off, hands the machine over.
+    # Undone while the last CPU, with interrupts off, hands over for kexec or hibernation.
     UNTIL_HANDOVER = 2
-    # Together with a change to the entry of a jump label that it takes in.
+    # The patch covers a jump label, whose table entry must be changed with it.
     WITH_LABEL = 4
-    # With page-table isolation the entry code needs its CR3 loads, and cannot reach a stub while
-    # it runs on a program's tables.
+    # Only without page-table isolation. With it, the entry code needs its CR3 loads, and cannot
+    # reach a stub while it runs on user page tables.
     WITHOUT_PTI = 8
 
 
 class Excuse(IntEnum):
-    """Why an intended instruction has no guard. kofferdam-ctl has the words."""
+    """Why an intended instruction has no guard. ctl/status.c has the message for each."""
 
     BRING_UP = 1
     IDENTITY_MAPPED = 2
@@ -78,7 +78,7 @@ class Excuse(IntEnum):
 class Planned(NamedTuple):
     patch: Patch
     when: When
-    # Offsets of bytes that differ between boots, and mean the same.
+    # Offsets of bytes that differ between boots without changing what the code does.
     loose: frozenset[int]
 
 
@@ -87,13 +87,13 @@ class KernelPatches:
     planned: tuple[Planned, ...]
     stubs: Stubs
     unguarded: tuple[tuple[int, Excuse], ...]
-    # For each function that is diverted to a hook, where in the stubs it goes on.
+    # For each function that is diverted to a hook, the offset in the stubs at which it resumes.
     bodies: Mapping[str, int]
 
 
 class _View(NamedTuple):
     text: Text
-    # Bytes that differ between boots, and mean the same.
+    # Bytes that differ between boots without changing what the code does.
     loose: frozenset[int]
 
 
@@ -134,7 +134,7 @@ class _Planner:
         return any(map(functions.fullmatch, self.names[start]))
 
     def _padded(self, area: range, variant: bytes) -> tuple[bytes, range]:
-        """The kernel chooses its own nops for the padding, so that counts as one instruction."""
+        """Pad a variant to fill `area`. The kernel picks its own nops, so model them as one."""
         real = (
             i.op.next_ip for i in self.text.decode(variant, area.start) if i.op.code != Code.NOPD
         )
@@ -171,7 +171,7 @@ class _Planner:
                     loose.update(
                         here if x86.is_direct_branch(insn.op) else range(field, field + size)
                     )
-            # Sleeping in a page fault, a task would keep the gatekeeper's stub in use.
+            # Do not move what may fault: a task asleep in the fault would pin the stub.
             if (
                 (here.start in self.faulting and not insn.op.is_privileged)
                 or not ((inside and is_replaced) or self.patched.isdisjoint(here))
@@ -213,7 +213,7 @@ class _Planner:
     def _remove(
         self, eliminator: Eliminator, view: _View, occurrence: sensitive.Occurrence, when: When
     ) -> bool:
-        """What is made of bytes that differ between boots is left to the monitor."""
+        """Remove one sequence. Those in bytes that differ by boot are left to the monitor."""
         match, count = occurrence.match, len(eliminator.patches)
         if any(at in view.text.unknown for at in match.span):
             return True
@@ -248,7 +248,7 @@ class _Planner:
         self.eliminator.written.update(written)
 
     def _with_label(self, occurrence: sensitive.Occurrence) -> None:
-        """An instruction that has no room of its own can take a jump label that follows it."""
+        """Retry an instruction too short for a jump, using the jump label that follows it."""
         at = occurrence.instruction.next_ip
         if at not in self.text.settled_labels:
             self._excuse(occurrence)
@@ -280,7 +280,7 @@ class _Planner:
         pending = []
         for occurrence in self._occurrences():
             match = occurrence.match
-            # With page-table isolation off, the entry code jumps over these.
+            # With page-table isolation off, the entry code jumps over its CR3 loads.
             isolates = (
                 self.text.base + match.offset in self.entry_text
                 and occurrence.instruction.op0_register == Register.CR3
@@ -315,7 +315,7 @@ class _Planner:
         return found
 
     def plan_stores(self, credentials: Credentials) -> None:
-        """One that cannot be moved is left to fault."""
+        """Have the monitor check stores to creds. A store that cannot be moved is left to fault."""
         uses = {address - self.text.base: use for address, use in credentials.stores.items()}
         for _, group in groupby(uses, key=lambda at: bisect_right(self.starts, at)):
             places = list(group)
@@ -326,7 +326,7 @@ class _Planner:
                 if (at := insn.place.offset) in uses and (pieces := _stand_in(insn, uses[at]))
                 if not sequences(known_bytes(pieces))
             }
-            # A count is too short for a jump, and may need the store beside it for room.
+            # A refcount update is too short for a jump, and may need the CLEAR beside it.
             for at in sorted(chosen, key=lambda at: uses[at] is Use.CLEAR):
                 self.eliminator.check(replace(view.text, stores=chosen), at)
             self._keep(self.eliminator.patches[count:], When.ALWAYS, view.loose)

@@ -12,7 +12,7 @@ from kofferdam.lifter.modules.stack import prototype_slots
 from kofferdam.lifter.vmlinux.core import CALL_SIZE, CoreCode
 from kofferdam.support.errors import UnsupportedError
 
-# Functions that allocate nothing but tables, by the mark that those get; see paging.h.
+# Functions that allocate only page tables, by their tables' enum kd_mark; see pks/paging.h.
 MAKERS = {
     "1": re.compile(r"_*pte_alloc_one|__pte_alloc_kernel"),
     "2": re.compile(r"__pmd_alloc"),
@@ -35,7 +35,7 @@ NEEDED_MAKERS = {
     "KD_ROOT": "pgd_alloc",
     "KD_LOOSE": "__change_page_attr",
 }
-# Each with whether it gives an address, whether it takes an order, and whether it takes a node.
+# For each page allocator: whether it returns an address, takes an order, and takes a node.
 ALLOCATORS = {
     "alloc_pages": (False, True, False),
     "__alloc_pages": (False, True, True),
@@ -47,13 +47,13 @@ ALLOCATORS = {
 # isolation, and are left to fault.
 SETTERS = ("set_pte", "set_pmd", "set_pud")
 SETTER = "set_entry"
-# They run with sealed tables writable.
+# Functions that run with sealed page tables writable.
 BATCHES = (
     *("copy_page_range", "unmap_vmas", "unmap_page_range", "free_pgtables", "pgd_alloc"),
     *("change_protection", "move_page_tables", "efi_sync_low_kernel_mappings"),
 )
-# This one too, if all that it sets is judged. It is called through a pointer, so the runtime kpatch
-# wraps it.
+# Runs like BATCHES, but only if every entry that it sets is checked. It is called through a
+# pointer, so the runtime kpatch wraps it.
 MAPS_MANY = "filemap_map_pages"
 # Pages of the image that the kernel maps into every program, for reading.
 USER_PAGES = re.compile(
@@ -110,7 +110,7 @@ def _allocations(core: CoreCode) -> Iterator[tuple[HookSite, Source]]:
 
 
 def _setters(core: CoreCode) -> Iterator[HookSite]:
-    """The kernel turns each into a direct call as it boots."""
+    """The call sites of SETTERS, which the kernel turns into direct calls as it boots."""
     kernel = core.kernel
     for name in SETTERS if kernel.addresses("pv_ops") else ():
         if field := kernel.btf.field("paravirt_patch_template", "mmu", name):

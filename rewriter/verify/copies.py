@@ -16,17 +16,17 @@ COPY = "copy"
 MONITOR = Address("kofferdam_copy", 0)
 STACK_OPERAND = re.compile(r"\[(?P<base>r[sb]p)(?P<rest>[^\]]*)\]")
 DISTANCE = re.compile(r"( [+-] (0x[0-9a-f]+|\d+))?")
-# Instructions before the first push of a slot, and the places of three of them.
+# The number of instructions before the first push of a slot, and the indices of three of them.
 HEAD, IF_IN_ONE_PAGE, COUNT, CALL = 14, 5, 9, 10
 
 
 def _number(value: int) -> str:
-    """As Capstone prints it."""
+    """Format a number as Capstone prints it."""
     return str(value) if value < 10 else hex(value)
 
 
 def _expected(slots: int, depth: int) -> list[str]:
-    """A sound copy at this depth of ORC, with the targets of its branches left out."""
+    """The instructions of a correct copy at this ORC depth, without their branch targets."""
     size = SLOT * slots
     # `first` is the first slot's distance from rbp, or from rsp once rax is saved.
     if depth < 0:
@@ -60,7 +60,7 @@ def _sound_copy(listing: Listing, lines: Sequence[Line]) -> int:
 
 
 def without_copies(listing: Listing, body: Sequence[Line]) -> list[Line]:
-    """A gate in which each sound copy has become one line: COPY and its count of slots."""
+    """Collapse each correct argument copy in a gate into one line: COPY and its count of slots."""
     lines, number = [], 0
     while number < len(body):
         line = body[number]
@@ -74,7 +74,7 @@ def without_copies(listing: Listing, body: Sequence[Line]) -> list[Line]:
 
 
 def _stays_in_frame(line: Line, depth: int) -> bool:
-    """Whether it names nothing on the stack above the gate's return address."""
+    """Whether the instruction accesses nothing on the stack above the gate's return address."""
     operand = STACK_OPERAND.search(line.operands)
     if operand is None or line.mnemonic == "lea":
         return True
@@ -84,7 +84,7 @@ def _stays_in_frame(line: Line, depth: int) -> bool:
 
 
 def check_copies(listing: Listing, lines: Sequence[Line]) -> Iterator[tuple[Address, str]]:
-    """`lines` are those of all gates, from without_copies(). ORC must be checked apart."""
+    """Check all gates' `lines`, from without_copies(). Trusts ORC, which is checked elsewhere."""
     starts = {line.at for line in lines}
     sections = {start.base for start in starts}
     for line in lines:

@@ -119,7 +119,7 @@ class Listing:
         self.lines = [line for title in self._code for line in self._decode(title)]
         states = loaded[".orc_unwind"].data() if ".orc_unwind" in loaded else b""
         unpacked = list(ORC_STATE.iter_unpack(states))
-        # At a function's start the frame is found from rsp. One that saves rbp may be from that.
+        # A function's start has an rsp-based frame. One that saves rbp may be rbp-based.
         from_rsp = next((flags & SP_REGISTER for depth, _, flags in unpacked if depth == 8), 0)
         depths = (
             -depth if saved == -depth and flags & SP_REGISTER != from_rsp else depth
@@ -197,7 +197,7 @@ class Listing:
                     yield Address(title, offset), address
 
     def depth_at(self, address: Address) -> int:
-        """Above rsp; or if it is negative, above rbp."""
+        """The stack depth that ORC gives at an address: from rsp or, if negative, from rbp."""
         row = bisect_right(self._orc_places, address) - 1
         known = row >= 0 and self._orc_places[row].base == address.base
         return self._orc_depths[row] if known else 0

@@ -28,7 +28,7 @@ from kofferdam.support.errors import InputError, KofferdamError
 MAIN_GATES = ".text.kofferdam"
 GATE_SECTIONS = (MAIN_GATES, ".init.text.kofferdam")
 TRAMPOLINES = ".static_call.text"
-# These name code in order to patch or describe it; nothing is called through them.
+# Sections that point to code only to patch or describe it; nothing is called through them.
 DESCRIPTIVE = re.compile(
     r"\.(altinstructions|parainstructions|smp_locks|orc_unwind_ip|ibt_endbr_seal|\w+_sites)"
     r"|__(jump|ex|bug)_table|__mcount_loc|__patchable_function_entries"
@@ -49,7 +49,7 @@ class Claim:
     # The offset and kind, in lower case, of each gate in the main gate section.
     rows: Sequence[tuple[int, str]]
     ibt: bool
-    # For a strict module: by exit, the offset at which the monitor goes on with the core's rights.
+    # For a strict module: by exit, the offset at which the monitor resumes with the core's rights.
     departures: Mapping[int, int] | None = None
 
 
@@ -65,7 +65,7 @@ class _Verifier:
         }
 
     def _is_switch(self, line: Line) -> bool:
-        """A jump by a constant table of the module's own code. pointers() finds no entry in it."""
+        """Whether this is a jump through a read-only table. pointers() checks the targets."""
         if (
             line.mnemonic != "jmp"
             or not SWITCH.fullmatch(line.operands)
@@ -181,7 +181,7 @@ class _Verifier:
                 expected[line.branch] = 8 if line.mnemonic == "call" else after
             elif line.branch and line.mnemonic != "call":
                 leaves = True
-            # The monitor's routines take the frame down.
+            # The monitor's routines in FRAME_ENDS pop the gate's frame themselves.
             due = FRAMED if line.branch and line.branch.base in FRAME_ENDS else 8
             if (leaves and depth != due) or any(
                 self.listing.depth_at(a) != d for a, d in expected.items()

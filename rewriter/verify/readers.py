@@ -22,13 +22,13 @@ LARGEST_FRAME = 1024
 
 
 def _growth(line: Line, depth: int) -> int | None:
-    """Of a frame of that depth. None if the line may write elsewhere, or return elsewhere."""
+    """How much a line grows a frame of `depth` bytes. None if it may write or return elsewhere."""
     first = line.operands.partition(", ")[0]
     if line.mnemonic == "ret" or line.branch == RETURN:
         return None if depth or line.mnemonic == "call" or (first and not line.branch) else 0
     if line.branch:
         return None if line.branch == FENTRY and line.mnemonic != "call" else 0
-    # With one operand, that of imul is a source.
+    # The operand of a one-operand imul is only read.
     if ONLY_READS.fullmatch(line.mnemonic) or (line.mnemonic, first) == ("imul", line.operands):
         return 0
     if moved := BY_A_CONSTANT.fullmatch(f"{line.mnemonic} {line.operands}"):
@@ -53,7 +53,7 @@ def check_readers(listing: Listing, starts: Collection[Address]) -> Iterator[tup
     }
     detours: dict[Address, Address] = {}
     for table in ("__jump_table", "__ex_table"):
-        # In both, the field of an instruction is followed by that of where it may go instead.
+        # In both tables, an instruction's address is followed by its alternative destination.
         fields = {field.offset: to for field, to in listing.data_pointers() if field.base == table}
         pairs = ((to, fields.get(offset + 4)) for offset, to in fields.items())
         detours |= {

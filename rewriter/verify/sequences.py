@@ -13,7 +13,7 @@ LOADS = ("cr0", "cr2", "cr3", "cr4", "gdt", "idt", "ldt", "tr")
 ROUTINES = frozenset({MAY_STORE, "kofferdam_store", *(f"kofferdam_load_{name}" for name in LOADS)})
 STORES = ("sgdt", "sidt", "sldt", "str")
 
-# Written out again, and not taken from the lifter, so that a slip there shows here.
+# Deliberately not shared with the lifter, so that a mistake there is caught here.
 SEQUENCE = re.compile(
     rb"""\x0f(?= [\x30\x22]
         | \x01[\xc6\x10-\x1f\x50-\x5f\x90-\x9f\x30-\x37\x70-\x77\xb0-\xb7\xf0-\xf7]
@@ -23,7 +23,7 @@ SEQUENCE = re.compile(
 )
 IMMEDIATE_WRMSRNS = re.compile(rb"(?:\xc4(.)\x7a|\x62(.)\x7e\x08)\xf6[\xc0-\xc7]", re.DOTALL)
 
-# A branch is given by how many lines it goes forward or back.
+# In these patterns, a branch's target is the number of lines that it goes forward or back.
 MSR_GUARD = re.compile(
     r"lea rcx, \[rcx - 0x6e1\];jecxz 6;lea rcx, \[rcx \+ 0x6e1\];(wrmsr|misread);"
     r"lea rcx, \[rcx - 0x6e1\];jecxz 4;jmp 7;"
@@ -62,7 +62,7 @@ def _text(lines: Sequence[Line], centre: int, around: range) -> str:
 def check_sequences(
     listing: Listing, gate_sections: Collection[str], core_rights: int
 ) -> Iterator[tuple[Address, str]]:
-    """Gates are checked elsewhere, by their shape."""
+    """Report unguarded sequences. A gate's wrmsr is left to shapes.py, which checks the gate."""
     stubs = [line for line in listing.lines if line.at.base in STUB_SECTIONS]
     guarded = set()
     for number, line in enumerate(stubs):

@@ -31,7 +31,7 @@ IMPORTS = {
 
 RETURN = "(jmp return|ret);"
 NOT_OWN = "cmp WORD, OWN;jne {};"
-# verify_copies.py has checked its instructions, and has made one line of them.
+# copies.py has checked each argument copy, and collapsed it into one line.
 COPY = r"(copy \d+;)?"
 DROP = r"(lea rsp, \[rsp \+ \w+\];)?"
 LOWER = (
@@ -40,8 +40,8 @@ LOWER = (
 )
 LOWER_VKEY = (
     "inc WRITES;mov WORD, OWN;cmp byte ptr USES, 0xff;je on;inc byte ptr USES;"
-    "mov eax, LENT;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
-    "cmp ecx, 0x6e1;jne abused;cmp WORD, OWN;jne abused;cmp LENT, eax;jne back;"
+    "mov eax, VKEY_PKRS;mov ecx, 0x6e1;xor edx, edx;wrmsr;"
+    "cmp ecx, 0x6e1;jne abused;cmp WORD, OWN;jne abused;cmp VKEY_PKRS, eax;jne back;"
 )
 RAISE = (
     "cmp WORD, OWN;jne on;mov ecx, 0x6e1;mov eax, CORE;xor edx, edx;wrmsr;"
@@ -143,7 +143,7 @@ STRICT_GATES = {
 
 
 class Shapes:
-    """Support routines must be matched before the gates that use them, as they are laid out."""
+    """Matches gates against the patterns. Match in layout order: support routines come first."""
 
     def __init__(
         self,
@@ -159,8 +159,8 @@ class Shapes:
         if core != CORE_RIGHTS:
             self._support = BESIDE_STRICT
         row = Address("kofferdam_vkeys", 8 * (own >> VKEY_SHIFT))
-        self._imports = IMPORTS | {row: "LENT", row._replace(offset=row.offset + 4): "USES"}
-        # As they are found in the gates.
+        self._imports = IMPORTS | {row: "VKEY_PKRS", row._replace(offset=row.offset + 4): "USES"}
+        # Filled in by matches().
         self.departures: dict[int, int] = {}
         self.readers: set[Address] = set()
         self._rights = {hex(own): "OWN", hex(core): "CORE"}
@@ -187,7 +187,7 @@ class Shapes:
         return f"function{number}" if target in self._functions else f"outside{number}"
 
     def _bound(self, address: Address) -> str:
-        """A fast path may take in nothing but entry gates."""
+        """Name a bound of a fast path's address range, which may cover only entry gates."""
         kinds = {
             kind for at, kind in self._kinds.items() if at.base == address.base and at >= address
         }
@@ -209,7 +209,9 @@ class Shapes:
                 operands[-1] = self._bound(address)
             else:
                 operand = (
-                    "[rip]" if name.endswith(("ARMED", "PATCHED", "LENT", "USES")) else "gs:[rip]"
+                    "[rip]"
+                    if name.endswith(("ARMED", "PATCHED", "VKEY_PKRS", "USES"))
+                    else "gs:[rip]"
                 )
                 named = {operand: name, f"byte ptr {operand}": f"byte ptr {name}"}
                 operands = [named.get(o, o) for o in operands]

@@ -31,7 +31,7 @@
   changed_when: false
   failed_when: kofferdam_status.stdout == ''
 
-- name: List the doubtful accesses, which are carried out and stop nothing
+- name: List the doubtful accesses, which are allowed and stop nothing
   when: (kofferdam_status.stdout | from_json).counters.doubtful_sites | default(0) > 0
   block:
     - name: Read the events
@@ -43,7 +43,7 @@
 
     - name: Show the doubtful ones
       ansible.builtin.debug:
-        msg: "{{ kofferdam_listed.stdout_lines | select('search', ': doubtful, carried out') | list }}"
+        msg: "{{ kofferdam_listed.stdout_lines | select('search', ': doubtful, allowed') | list }}"
 
 - name: Go on only if every host is clean
   vars:
