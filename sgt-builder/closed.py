@@ -88,7 +88,7 @@ def notes(kernel: Kernel, sgt: Sgt) -> Iterator[str]:
             compartment_of.setdefault(module.compartment.name, []).append(module)
     yield from (_compartment_note(name, modules) for name, modules in compartment_of.items())
     yield (
-        "By default any other write is carried out and reported. A hot one stops faulting, unless "
+        "By default any other write is allowed and reported. A hot one stops faulting, unless "
         "its page holds something closed or sealed, as much of the core's static data does, or the "
         "policy refuses some doubtful writes or seals page tables. A granted write, as to init_net "
         "or to a new cred, faults each time."

@@ -106,7 +106,7 @@ def doubtful_flags(training: Training) -> list[Flag]:
     return [
         Flag(
             f"{seen.compartment} made a doubtful {seen.access} of {seen.target} (from "
-            f'{seen.caller}). Enforce mode carries it out, unless doubtful_writes = "refuse".'
+            f'{seen.caller}). Enforce mode allows it, unless doubtful_writes = "refuse".'
         )
         for seen in sorted(accesses)
     ]

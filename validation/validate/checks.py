@@ -63,7 +63,7 @@ def list_doubtful(events: Iterable[Mapping[str, Any]]) -> Check:
         for e in events
         if e["kind"] == "doubtful"
     ]
-    said = f"reported and carried out: {len(lines) or 'none'}"
+    said = f"reported and allowed: {len(lines) or 'none'}"
     return Check("monitor", "doubtful", Verdict.PASSED, "\n".join([said, *lines]))
 
 

@@ -112,7 +112,7 @@ def fault_checks(
                 if killed or not landed:
                     yield f"{title} is only doubtful, but is stopped"
                 elif ("doubtful", name, address) not in reported:
-                    yield f"{title} is carried out, but makes no event"
+                    yield f"{title} is allowed, but makes no event"
             elif landed:
                 yield f"{title} is not stopped"
             elif ("violation", name, address) not in reported:
@@ -121,7 +121,7 @@ def fault_checks(
                 yield f"{title} is stopped, but its task lives on"
 
     def outcomes(name: str) -> Iterator[str]:
-        for is_doubtful, fate in enumerate(("stopped", "doubtful, so carried out")):
+        for is_doubtful, fate in enumerate(("stopped", "doubtful, so allowed")):
             if titles := [t for t, aim in aims[name].items() if aim.is_doubtful == is_doubtful]:
                 yield f"{fate} and reported: {'; '.join(titles)}"
 

@@ -173,7 +173,7 @@ static const char *commit_refusal(union cred *new)
 	    (is_uncommitted || kd_is_under_cred_caller()))
 		return NULL;
 	return is_uncommitted ? "commit_creds: not in a system call for that"
-			      : "commit_creds: not the task's own draft";
+			      : "commit_creds: not the task's own uncommitted cred";
 }
 
 /*

@@ -48,7 +48,7 @@ static bool make_sealed_state(void)
 	ulong bytes;
 	struct kd_sealed *sealed;
 
-	_Static_assert(sizeof(*sealed) <= PAGE_SIZE, "the vault has outgrown its page");
+	_Static_assert(sizeof(*sealed) <= PAGE_SIZE, "the sealed state has outgrown its page");
 	cpu_bytes = (cpu_bytes + line - 1) / line * line;
 	bytes = PAGE_SIZE + nr_node_ids * line + nr_cpu_ids * cpu_bytes;
 	if (!(sealed = vzalloc(bytes)))

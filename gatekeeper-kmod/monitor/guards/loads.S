@@ -167,7 +167,7 @@ global_function kd_strict_bypassed
 	write_rights $KD_RIGHTS_CORE
 	cli
 	cld
-	rewrite_gs
+	restore_gs
 	movq	$KD_RIGHTS_CORE, WORD
 	mov	%gs:cea_exception_stacks(%rip), %rsp
 	add	$OFFSET__cea_exception_stacks__MCE_stack + SIZE__cea_exception_stacks__MCE_stack, %rsp

@@ -202,14 +202,14 @@ static void complete_set(union kmem_cache **set, u32 heap, const char *use, u32 
 /* Make those of a heap's kmalloc caches that it lacks. Needs kd_lock. */
 void kd_caches_create(const struct kd_sgt_compartment *compartment, u32 heap)
 {
-	char use[sizeof("-dma-circle4294967295")] = "-dma";
+	char use[sizeof("-dma-group4294967295")] = "-dma";
 	char *plain = use + strlen(use);
 	u32 key = kd_heap_key(heap), room = use + sizeof(use) - plain;
 
 	if (heap != key)
 		snprintf(plain, room, "-closed");
 	else if (key > compartment->open_key)
-		snprintf(plain, room, "-circle%u", key);
+		snprintf(plain, room, "-group%u", key);
 	else if (key > compartment->key)
 		snprintf(plain, room, "-shared");
 	complete_set(kmalloc_sets[heap], heap, plain, 0);

@@ -70,4 +70,4 @@ u32 kd_tag_at(ulong address, ulong *room, bool *is_shared);
 void kd_hand_over(ulong address);
 bool kd_hand_over_page(ulong address, u32 key);
 bool kd_is_in_inode(ulong address);
-bool kd_is_shared_key(struct pt_regs *regs, ulong address, u32 key);
+bool kd_is_passed_down(struct pt_regs *regs, ulong address, u32 key);

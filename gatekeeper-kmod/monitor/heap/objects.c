@@ -150,7 +150,7 @@ static bool is_held(const struct pt_regs *regs, ulong pointer)
  * system below? The owner is then waiting for the call to return, and holds a pointer to the
  * object.
  */
-bool kd_is_shared_key(struct pt_regs *regs, ulong address, u32 key)
+bool kd_is_passed_down(struct pt_regs *regs, ulong address, u32 key)
 {
 	ulong start;
 

@@ -42,7 +42,7 @@ static bool is_passed_down(const struct kd_violation *violation, u64 word)
 						 : *violation->regs;
 
 	return violation->key >= KD_KEY_FIRST_COMPARTMENT &&
-	       kd_is_shared_key(&regs, violation->address, violation->key);
+	       kd_is_passed_down(&regs, violation->address, violation->key);
 }
 
 /* Is a module that works on other file systems' files writing the VFS's part of an inode? */

@@ -15,7 +15,7 @@ bool kthread_should_stop(void);
 long wait_for_completion_interruptible_timeout(union completion *completion, ulong jiffies);
 
 static union task_struct *tasks[KD_THREADS];
-static const char names[][16] = { "kofferdam-heap", "kofferdam-mend", "kofferdam-lend" };
+static const char names[][16] = { "kofferdam-heap", "kofferdam-mend", "kofferdam-keys" };
 
 static long sooner(long one, long other)
 {

@@ -27,7 +27,7 @@ const char *kd_domains_check(void)
 
 		if (kd_is_vkey(key)) {
 			if (!is_sound_vkey(compartment, compartment > sgt->compartments))
-				return "a tenant has no number of its own";
+				return "a virtual key has no number of its own";
 			used = ~0u;
 			continue;
 		}
@@ -50,7 +50,7 @@ const char *kd_domains_check(void)
 		opened |= compartment->opened;
 	}
 	if (opened != sharing_groups)
-		return "a compartment has a key that is no circle's";
+		return "a compartment has a key outside its sharing groups";
 	return NULL;
 }
 

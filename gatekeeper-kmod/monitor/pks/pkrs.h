@@ -22,7 +22,7 @@
 .endm
 
 /* Point %gs at this CPU's data again, if it is wrong. Interrupts off. Clobbers %rax and %rcx. */
-.macro rewrite_gs
+.macro restore_gs
 	compare_gs
 	je	.Lsound\@
 	mov	__per_cpu_offset(, %rcx, 8), %rax

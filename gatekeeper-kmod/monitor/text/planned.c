@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Carry out the patch plan for vmlinux, whose rows rewriter/layouts/code.py defines. */
+/* Apply the patch plan for vmlinux, whose rows rewriter/layouts/code.py defines. */
 #include "kernel/kprobes.h"
 #include "layouts.h"
 #include "pks/cpu.h"

@@ -93,7 +93,7 @@ function kd_trap_\kind\()_\@
 #if KD_STRICT
 	testb	$3, OFFSET__pt_regs__cs(%rdi)
 	jnz	8f
-	call	kd_rewrite_gs
+	call	kd_restore_gs
 	mov	$traps, %r8d
 	testb	$KD_IS_STRICT, WORD
 	jnz	kd_strict_wrap

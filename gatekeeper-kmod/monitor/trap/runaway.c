@@ -125,7 +125,7 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 			return end_now(regs, word, NULL);
 	} else if (!kd_is_strict(word) && is_halfway(address, 2)) {
 		/* Following drops stores before they fault, so this code was not followed. */
-		return end_now(regs, word, "an overflow cannot be followed");
+		return end_now(regs, word, "an overflow cannot be single-stepped");
 	}
 	if (!can_follow(word))
 		return KD_RESUME;

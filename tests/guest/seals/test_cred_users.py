@@ -30,7 +30,7 @@ def use(module, name):
 DOUBTFUL = {
     "commit": (lambda m: use(m, "commit"), ["commit_creds: a module's cred"]),
     "tail call": (lambda m: f"exec 3</proc/{m}_open; id -u", ["commit_creds: a module's cred"]),
-    "restore": (lambda m: use(m, "restore"), ["commit_creds: not the task's own draft"]),
+    "restore": (lambda m: use(m, "restore"), ["commit_creds: not the task's own uncommitted cred"]),
     "groups": (lambda m: use(m, "groups"), ["commit_creds: not in a system call for that"]),
     "two tasks": (lambda m: f"(echo prepare >/proc/{m}); {use(m, 'fill')}", ["cred+"]),
     "helper": (lambda m: use(m, "helper"), ["cred+"]),

@@ -13,7 +13,7 @@ end kd_cpu_selector
 /* Restore %gs, PKRS and the stack pointer, and then have kd_strict_trap() abandon the call. */
 routine kd_gate_abused
 	cli
-	rewrite_gs
+	restore_gs
 	mov	WORD, %eax
 	write_rights WORD
 	compare_gs

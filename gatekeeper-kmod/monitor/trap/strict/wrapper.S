@@ -10,10 +10,10 @@
 	.text
 
 /* The entry code trusts %gs when it has interrupted the kernel. */
-global_function kd_rewrite_gs
-	rewrite_gs
+global_function kd_restore_gs
+	restore_gs
 	return
-end kd_rewrite_gs
+end kd_restore_gs
 
 /* Replaces the call of the handler that %r8 numbers. %r10 keeps %rsp for rewind(). */
 global_function kd_strict_wrap
