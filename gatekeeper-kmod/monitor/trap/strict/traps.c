@@ -169,6 +169,7 @@ void kd_strict_report(struct pt_regs *regs, u32 rights)
 		violation.target = if_ours(violation.target);
 		violation.target_module =
 			violation.target ? if_ours(violation.target_module) : NULL;
+		violation.owner = if_ours(violation.owner);
 		violation.callee = if_ours(violation.callee);
 		violation.place = NULL;
 		if (violation.action > KD_BLOCKED) {
