@@ -93,14 +93,18 @@ static inline union page *kd_pop_page(union page **list)
 	return page;
 }
 
-static inline const union page *head_page(const union page *page)
+/* The head of a compound page, given one of its pages and that page's compound_head. */
+static inline const union page *head_from(const union page *page, ulong head)
 {
-	ulong head = READ_ONCE(page->compound_head);
-
 	if (!(head & 1))
 		return page;
 	/* Some kernels keep a mask in compound_head. No struct page has its upper 32 bits set. */
 	return (void *)(head >> 32 == ~0u ? (ulong)page & head : head - 1);
+}
+
+static inline const union page *head_page(const union page *page)
+{
+	return head_from(page, READ_ONCE(page->compound_head));
 }
 
 static inline ulong kd_slab_bytes(const union page *slab)

@@ -37,13 +37,10 @@ static ulong peek(const void *address)
 static ulong slab_word(ulong address)
 {
 	const union page *page = page_at(address);
-	ulong tail;
 
 	if (!in_direct_map(address))
 		return 0;
-	tail = peek(&page->compound_head);
-	page = tail & 1 ? (void *)tail - 1 : page;
-	return peek(&page->slab_cache);
+	return peek(&head_from(page, peek(&page->compound_head))->slab_cache);
 }
 
 /* Kernels mark slabs in different ways; but in all, a cache is an object of the cache of caches. */
