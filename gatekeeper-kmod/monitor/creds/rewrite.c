@@ -248,7 +248,8 @@ static void rewrite_site(u8 *site)
 		if (kd_patch_aim(&patch, 1, patch.slot) &&
 		    write_slot(&content, &detour, patch.slot)) {
 			kd_slot_take(patch.slot, &content, site, patch.size, false);
-			return kd_patch_add(&patch);
+			kd_patch_add(&patch);
+			return;
 		}
 }
 

@@ -30,22 +30,23 @@ static const u8 *next_candidate(const u8 *code, const u8 *end)
 
 /*
  * Queue a patch, if `prefix` belongs to an `ins` that starts at `instruction`. Returns false if a
- * kprobe is in the way.
+ * kprobe is in the way, or the table of patches is full.
  */
 static bool trap(const u8 *instruction, const u8 *prefix)
 {
-	const u8 *opcode = instruction + length_of(instruction) - 1;
+	u32 size = length_of(instruction);
+	const u8 *opcode = instruction + size - 1;
 	struct kd_patch patch;
 
 	if (prefix - instruction > 1 || !width_at(instruction, OP_INS) ||
 	    kd_patches_within(opcode, opcode + 1, 0, 0))
 		return true;
-	if (kd_is_probed(opcode, 1))
+	/* The patch spans the prefixes too: a kprobe that reaches only them copies all of it. */
+	if (kd_is_probed(instruction, size))
 		return false;
-	kd_patch_init(&patch, (u8 *)opcode, 1, KD_PATCH_REWRITE);
-	*patch.new = OP_TRAP | (*opcode & 1);
-	kd_patch_add(&patch);
-	return true;
+	kd_patch_init(&patch, (u8 *)instruction, size, KD_PATCH_REWRITE);
+	patch.new[size - 1] = OP_TRAP | (*opcode & 1);
+	return kd_patch_add(&patch);
 }
 
 /* The instruction that holds `byte`, found by decoding from `start`; or NULL. */

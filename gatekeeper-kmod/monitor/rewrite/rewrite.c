@@ -141,8 +141,8 @@ static enum kd_reason rewrite_instruction(const u8 *code, const struct kd_layout
 					    code + layout->size + *(s32 *)(code + field));
 	else
 		rewritten = move(&patch, layout, context->dry_run);
-	if (rewritten && !context->dry_run)
-		kd_patch_add(&patch);
+	if (rewritten && !context->dry_run && !kd_patch_add(&patch))
+		return KD_NO_SLOT;
 	return rewritten ? KD_NO_REASON : KD_NO_TACTIC;
 }
 

@@ -62,16 +62,21 @@ bool kd_patch_veneer(struct kd_patch *patch, u32 field, const void *target)
 	return false;
 }
 
-void kd_patch_add(const struct kd_patch *patch)
+/* Queue a patch. Returns false, and gives up its slot, if the table is full. */
+bool kd_patch_add(const struct kd_patch *patch)
 {
 	struct kd_patch *row = patches;
 
 	while (row->site)
-		if (++row == patches + ARRAY_SIZE(patches))
-			return;
+		if (++row == patches + ARRAY_SIZE(patches)) {
+			if (patch->slot)
+				kd_slot_retire(patch->slot);
+			return false;
+		}
 	*row = *patch;
 	if (row == patches_end)
 		store_release(patches_end, row + 1);
+	return true;
 }
 
 /* The function that a call reaches, if call depth tracking has sent it to a thunk. Reads code. */

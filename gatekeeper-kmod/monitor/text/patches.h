@@ -36,7 +36,7 @@ struct kd_site {
 void kd_patch_init(struct kd_patch *patch, u8 *site, u32 size, u32 flags);
 bool kd_patch_aim(struct kd_patch *patch, u32 field, const void *target);
 bool kd_patch_veneer(struct kd_patch *patch, u32 field, const void *target);
-void kd_patch_add(const struct kd_patch *patch);
+bool kd_patch_add(const struct kd_patch *patch);
 const u8 *kd_past_thunk(const u8 *target);
 bool kd_patches_within(const u8 *start, const u8 *end, u32 having, u32 lacking);
 bool kd_patches_led_to(const u8 *start, const u8 *end, const u8 *target);

@@ -22,8 +22,7 @@ static bool add(struct kd_patch *patch, u32 field, const void *target)
 		return false;
 	if (field && !kd_patch_aim(patch, field, target) && !kd_patch_veneer(patch, field, target))
 		kd_patch_aim(patch, field, target);
-	kd_patch_add(patch);
-	return true;
+	return kd_patch_add(patch);
 }
 
 /*

@@ -332,6 +332,15 @@ def test_no_kprobe_hides_an_ins(stock, lending):
         remove_probes()
         assert read_port() == b"QEMU\0\0\0\0"
 
+        # This probe's copy of the trap would outlive the handler.
+        probe(offset - 4)
+        refused = guest.attempt("kofferdam-ctl revert")
+        assert (refused.status, "kprobe" in refused.stderr) == (1, True)
+        assert read_port() == b"QEMU\0\0\0\0"
+        remove_probes()
+        guest.run("kofferdam-ctl revert")
+        assert read_port() == b"QEMU\0\0\0\0"
+
 
 def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
     with new_events(guest) as found:
