@@ -3,6 +3,7 @@
 #include "tables/functions.h"
 #include "pks/cpu.h"
 #include "pks/domain.h"
+#include "pks/paging.h"
 #include "state/loaded.h"
 #include "report/observe.h"
 #include "judge/strict/edge.h"
@@ -17,6 +18,15 @@ static u32 classify_core_call(ulong offset)
 	return KD_VERDICT_REFUSED;
 }
 
+/* Code that the kernel has mapped apart from its modules, such as Hyper-V's hypercall page. */
+static bool is_vmalloc_code(ulong target)
+{
+	ulong next;
+	u64 entry = in_vmalloc_space(target) ? kd_walk(target, &next) : 0;
+
+	return entry && !(entry & (PTE_NX | PTE_WRITABLE));
+}
+
 static u32 classify(ulong target, u32 rights)
 {
 	const struct kd_sgt_module *module;
@@ -29,7 +39,7 @@ static u32 classify(ulong target, u32 rights)
 	if (module)
 		return kd_is_entry(module, target) ? KD_VERDICT_BORROW : KD_VERDICT_REFUSED;
 	/* A module in no compartment, or a BPF program, counts as the core. */
-	if (in_module_area(target) && !kd_in_monitor(target))
+	if ((in_module_area(target) && !kd_in_monitor(target)) || is_vmalloc_code(target))
 		return KD_VERDICT_BORROW;
 	return KD_VERDICT_REFUSED;
 }

@@ -270,6 +270,17 @@ def test_a_refused_store_that_is_retried_for_ever_ends_its_task(guest):
     assert guest.read(CORE_FILE) == before
 
 
+def test_code_in_vmallocs_space_can_be_called_and_data_there_cannot(unprotected, guest):
+    """Hyper-V's drivers call their hypercall page in this way."""
+    for each in (unprotected, guest):
+        code = do(each, "make_code", 0, 1, module=OUTSIDE).result
+        assert do(each, "call", code, 41) == (0, 42)
+    data = do(guest, "make_code", 0, 0, module=OUTSIDE).result
+    with new_events(guest) as found:
+        assert do(guest, "call", data, 41).status == KILLED
+    assert summary(found) == [("violation", INSIDE, "call", "code", "killed")]
+
+
 @pytest.mark.parametrize("operation", ["input", "input_by_core"])
 def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operation):
     """A CPU may lose input if an `ins` faults, though QEMU does not. So none may fault."""
@@ -400,7 +411,7 @@ def test_an_overflow_stops_at_its_guard_page(
     with new_events(guest) as found:
         assert do(guest, operation, edge, PAGE_SIZE + past, context) == (0, comes_to_its_end)
     assert found[0]["target"].startswith("heap:guard page")
-    assert ("cannot be followed" in found[-1].get("message", "")) != comes_to_its_end
+    assert ("cannot be single-stepped" in found[-1].get("message", "")) != comes_to_its_end
     assert do(guest, "count_pattern", min(far, far + 2 * step), past).result == 0
 
 
