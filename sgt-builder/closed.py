@@ -98,5 +98,6 @@ def notes(kernel: Kernel, sgt: Sgt) -> Iterator[str]:
     if strict := [m.name for m in sgt.files if m.strict]:
         yield (
             "  These are strict, and share a few thousand private stacks; with that many tasks "
-            f"asleep inside, the next one waits: {some(strict)}"
+            "asleep inside, the next one waits, or panics the kernel if it cannot sleep and the "
+            f"reserve is gone too: {some(strict)}"
         )

@@ -19,6 +19,7 @@ from tests.harness.setups.privileged import (
     FAULTS,
     LEGITIMATE,
     RESULTS,
+    assert_instruction_lands,
     assert_left_out,
     assert_legitimate_writes_land,
     hidden_results,
@@ -157,6 +158,7 @@ def test_sequences_with_the_alternatives_of_a_real_cpu(guest, machine):
     with loaded(guest, "reads_tables"):
         for target, faults in FAULTS.items():
             assert_left_out(guest, faults[0], target)
+        assert_instruction_lands(guest, "sidt")
 
 
 def test_reload_hotplug_and_a_second_apply(guest):

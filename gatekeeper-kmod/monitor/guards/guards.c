@@ -5,6 +5,7 @@
 #include "pks/strict/level.h"
 #include "state/loaded.h"
 #include "unwind/walk.h"
+#include "report/doubtful.h"
 #include "judge/access.h"
 #include "guards/guards.h"
 
@@ -181,6 +182,10 @@ bool kd_guard_trap(struct pt_regs *regs, u32 rights)
 		/* The routine in loads.S has pushed one register below its return address. */
 		violation.source = ((ulong *)regs->sp)[1];
 		violation.address = guard == KD_GUARD_STORE ? 0 : regs->di;
+		/* Reading a descriptor register changes nothing, and hypervisors rightly do it. */
+		if (guard == KD_GUARD_STORE && !kd_is_strict(rights) &&
+		    kd_allow_doubtful(&violation))
+			return true;
 		/* Audit lets through what stock would, and stock has no keys to switch off. */
 		if (kd_is_auditing(rules) && guard != KD_GUARD_CR4)
 			violation.action = KD_LOGGED;

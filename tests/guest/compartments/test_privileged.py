@@ -7,10 +7,11 @@ import pytest
 
 from kofferdam.inputs.tree import load_module
 from kofferdam.validation.witness.memory import KERNEL_IMAGE, observe
-from tests.harness.bundles import OLDEST
+from tests.harness.bundles import OLDEST, refusing
 from tests.harness.guests import loaded, parked_at
 from tests.harness.kernel_features import use_perf
 from tests.harness.setups.privileged import (
+    DESCRIPTOR_STORES,
     FAULTS,
     RESULTS,
     assert_instruction_lands,
@@ -37,6 +38,21 @@ def test_a_privileged_instruction(plain, guarded, target):
     with loaded(guarded, "reads_tables"):
         for fault in FAULTS[target]:
             assert_left_out(guarded, fault, target)
+
+
+def test_reading_a_descriptor_register_is_only_doubtful(plain, guarded):
+    with loaded(plain, "reads_tables"), loaded(guarded, "reads_tables"):
+        for fault in DESCRIPTOR_STORES:
+            assert_instruction_lands(plain, fault)
+            with new_events(guarded) as found:
+                assert_instruction_lands(guarded, fault)
+                assert_instruction_lands(guarded, fault)
+            assert summary(found) == [
+                ("instruction", "descriptor store", "vendor_privileged", "allowed")
+            ]
+        with refusing(guarded):
+            for fault in DESCRIPTOR_STORES:
+                assert_left_out(guarded, fault, "descriptor store")
 
 
 @contextmanager

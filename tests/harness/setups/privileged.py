@@ -21,8 +21,8 @@ FAULTS = {
     "GDT": both_ways("gdt"),
     "LDT": ["ldt_inline"],
     "TR": ["tr_inline"],
-    "descriptor store": ["sidt", "sgdt", "sldt", "str"],
 }
+DESCRIPTOR_STORES = ["sidt", "sgdt", "sldt", "str"]
 LEGITIMATE = [
     *both_ways("other_msr", "bad_msr", "other_cr0_bit", "other_cr4_bit"),
     *both_ways("same_root", "same_idt", "same_gdt", "usual_ldt"),
