@@ -37,7 +37,7 @@ GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")
 CONSTANTS = {
     # Room for struct kd_cpu, and offsets in it
     "CPU_SIZE": 192,
-    "CPU_WORD": 0,
+    "CPU_DOMAIN": 0,
     "CPU_WRITES": 8,
     "CPU_SPARES": 96,
     # struct kd_vkey

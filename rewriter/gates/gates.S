@@ -5,7 +5,7 @@
  * then uses the macros once for each gate. It derives ORC from the instructions, so keep every
  * frame on %rsp.
  *
- * The current domain (CPU_WORD) says whose code is running on this CPU. Only the core's rights can
+ * The current domain (CPU_DOMAIN) says whose code is running on this CPU. Only the core's rights can
  * write it, so it is written before rights are lowered and after they are raised. Hence, whenever
  * it says CORE, PKRS does too, which is all that the interrupt wrappers' fast path relies on.
  *
@@ -31,12 +31,12 @@
 .endm
 
 .macro if_own label
-	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	cmpl	$OWN, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	je	\label
 .endm
 
 .macro if_not_own label
-	cmpl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	cmpl	$OWN, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	jne	\label
 .endm
 
@@ -93,7 +93,7 @@
 
 .macro if_not_core label
 	mov	kofferdam_core(%rip), %eax
-	cmp	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	cmp	%eax, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	jne	\label
 .endm
 
@@ -110,7 +110,7 @@
 .macro lower_vkey done
 	.set	.Lrow, VKEY * VKEY_SIZE
 	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
-	movl	$OWN, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	movl	$OWN, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	cmpb	$0xff, kofferdam_vkeys+.Lrow+VKEY_USES(%rip)
 	je	\done\()_again
 	incb	kofferdam_vkeys+.Lrow+VKEY_USES(%rip)
@@ -130,14 +130,14 @@
 .macro lower_fixed_key done
 	mov	$OWN, %eax
 	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
-	mov	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	mov	%eax, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	mov	$MSR_PKRS, %ecx
 	xor	%edx, %edx
 	wrmsr
 	/* Code that jumps straight to the wrmsr can choose only the rights that it already has. */
 	cmp	$MSR_PKRS, %ecx
 	jne	\done\()_abused
-	cmp	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	cmp	%eax, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	jne	\done\()_abused
 \done:
 .endm
@@ -154,7 +154,7 @@
 	cmp	$CORE, %eax
 	jne	\done\()_abused
 	if_not_own \done\()_abused
-	mov	%eax, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	mov	%eax, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	incq	%gs:kofferdam_cpu+CPU_WRITES(%rip)
 \done:
 .endm
@@ -279,12 +279,12 @@ function \name
 .if !\switches
 	cmpb	$0, kofferdam_patched(%rip)
 	jne	1f
-	testb	$CODE_IS_CLOSED, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	testb	$CODE_IS_CLOSED, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	jne	\target
 1:
 .endif
 	if_own	\target
-	pushq	%gs:kofferdam_cpu+CPU_WORD(%rip)
+	pushq	%gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	copy_arguments \slots, 1
 	call	enter
 	call	\target

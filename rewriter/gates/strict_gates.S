@@ -37,7 +37,7 @@ function start
 .macro strict_entry_gate name, target, slots
 	entry_start \name
 	mov	kofferdam_strict(%rip), %r10d
-	cmp	%r10d, %gs:kofferdam_cpu+CPU_WORD(%rip)
+	cmp	%r10d, %gs:kofferdam_cpu+CPU_DOMAIN(%rip)
 	jne	2f
 	xchg	%r10, %gs:kofferdam_cpu+CPU_SPARES+8*INDEX(%rip)
 	test	%r10, %r10

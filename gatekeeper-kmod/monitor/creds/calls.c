@@ -209,7 +209,7 @@ static bool refuses(union cred *new, struct kd_row *row, ulong from)
 	module = kd_module_at(kd_isolated_caller(NULL));
 	violation = (struct kd_violation){
 		.domain = kd_domain_of(module),
-		.owner = KD_CREDS_OWNER,
+		.owner_name = KD_CREDS_OWNER,
 		.source = from,
 		.address = (ulong)new,
 		.target = reason,

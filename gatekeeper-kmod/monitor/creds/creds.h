@@ -256,7 +256,7 @@ ulong kd_token_of(const union task_struct *task);
 bool kd_is_own_uncommitted(const union cred *cred);
 bool kd_is_cred_caller(ulong address);
 bool kd_is_under_cred_caller(void);
-enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word);
+enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 cur_domain);
 
 /* Does this page, which is not a page table, hold creds? Sealed variables have the same key. */
 static inline bool kd_is_for_creds(u32 key, ulong address)

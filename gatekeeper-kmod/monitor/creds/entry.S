@@ -43,7 +43,7 @@ global_function \name
 	push	%rcx
 	push	%rdx
 	/* A compartment cannot write the reference caches. */
-	testb	$2 << (2 * KD_KEY_CORE), WORD
+	testb	$2 << (2 * KD_KEY_CORE), CUR_DOMAIN
 	jnz	1f
 	imul	$KD_REF_CACHE_FACTOR, %esi, %ecx
 	shr	$KD_REF_CACHE_HASH_SHIFT, %ecx

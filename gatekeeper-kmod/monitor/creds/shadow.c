@@ -164,7 +164,7 @@ bool kd_shadow_refuses(struct kd_row *row, bool may_override)
 		return false;
 	kd_report(&(struct kd_violation){
 		.domain = KD_CORE_DOMAIN,
-		.owner = KD_CREDS_OWNER,
+		.owner_name = KD_CREDS_OWNER,
 		.source = (ulong)do_syscall_64,
 		.address = (ulong)(is_real ? &task->real_cred : &task->cred),
 		.target = is_real ? "task_struct.real_cred" : "task_struct.cred",

@@ -105,7 +105,7 @@ static bool make_store(struct kd_store *store)
 void kd_checked_cred_store(struct kd_store *store)
 {
 	ulong flags = irq_save();
-	u32 rights = kd_this_cpu->word;
+	u32 rights = kd_this_cpu->cur_domain;
 	bool is_done = rights & KD_WRITE_DISABLE(KD_KEY_SEALED) && !kd_is_strict(rights) &&
 		       make_store(store);
 
@@ -116,7 +116,7 @@ void kd_checked_cred_store(struct kd_store *store)
 
 /* The rest of this file runs inside the fault handler. */
 static bool may_fill(union cred *cred, const struct kd_violation *violation, ulong address,
-		     ulong size, u64 word)
+		     ulong size, u64 cur_domain)
 {
 	ulong owner = READ_ONCE(cred->owner);
 	bool is_own = kd_is_own_uncommitted(cred);
@@ -130,7 +130,7 @@ static bool may_fill(union cred *cred, const struct kd_violation *violation, ulo
 	    !(is_own || is_blank || owner & KD_UNCOMMITTED_EARLY))
 		return false;
 	return (is_own && owner & KD_UNCOMMITTED_LOOSE) ||
-	       (kd_has_trusted_trace(word) &&
+	       (kd_has_trusted_trace(cur_domain) &&
 		kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)));
 }
 
@@ -139,10 +139,11 @@ static bool may_fill(union cred *cred, const struct kd_violation *violation, ulo
  * own for the kernel, as the init function of a user mode helper does.
  */
 static bool is_doubtful(union cred *cred, const struct kd_violation *violation, ulong address,
-			ulong size, u64 word)
+			ulong size, u64 cur_domain)
 {
 	if (!READ_ONCE(cred->owner) || !READ_ONCE(*(kd_usage *)kd_usage_of(cred)) ||
-	    !cred->user_ns || !spares_owner(cred, address, size) || !kd_has_trusted_trace(word))
+	    !cred->user_ns || !spares_owner(cred, address, size) ||
+	    !kd_has_trusted_trace(cur_domain))
 		return false;
 	return kd_is_own_uncommitted(cred) ||
 	       kd_is_written_by(violation->regs, writers, ARRAY_SIZE(writers)) ||
@@ -173,12 +174,13 @@ static enum kd_cred_verdict emulate(struct pt_regs *regs, struct kd_faulted *fau
 }
 
 /* Judge a fault on a sealed page that is neither a page table nor part of the kernel's image. */
-enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
+enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 cur_domain)
 {
 	ulong address = kd_direct_address(violation->address), size;
 	struct pt_regs *regs = violation->regs;
 	/* A strict compartment needs a grant too, and a debugger expects its exception. */
-	bool must_step = kd_is_strict(word) || regs->flags & X86_EFLAGS_TF, is_known, is_inside;
+	bool must_step = kd_is_strict(cur_domain) || regs->flags & X86_EFLAGS_TF, is_known,
+	     is_inside;
 	struct kd_faulted faulted;
 	union cred *cred;
 
@@ -197,15 +199,15 @@ enum kd_cred_verdict kd_cred_write(struct kd_violation *violation, u64 word)
 	if (!cred && kd_is_adopted_page(address) && !(cred = kd_cred_at(address + size - 1)))
 		return KD_CRED_PERMITTED;
 	is_inside = cred && address >= (ulong)cred;
-	if (is_inside && may_fill(cred, violation, address, size, word))
+	if (is_inside && may_fill(cred, violation, address, size, cur_domain))
 		return is_known && !must_step ? emulate(regs, &faulted, false) : KD_CRED_PERMITTED;
-	if (kd_has_trusted_trace(word) && kd_is_trusted_code(regs))
+	if (kd_has_trusted_trace(cur_domain) && kd_is_trusted_code(regs))
 		return KD_CRED_PERMITTED;
-	violation->owner = KD_CREDS_OWNER;
+	violation->owner_name = KD_CREDS_OWNER;
 	if (cred)
 		snprintf(violation->place, KD_TEXT_SIZE, "cred+0x%lx",
 			 is_inside ? address - (ulong)cred : 0);
-	if (is_inside && is_doubtful(cred, violation, address, size, word) &&
+	if (is_inside && is_doubtful(cred, violation, address, size, cur_domain) &&
 	    kd_allow_doubtful(violation))
 		return KD_CRED_PERMITTED;
 	return KD_CRED_REFUSED;

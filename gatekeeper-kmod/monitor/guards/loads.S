@@ -152,7 +152,7 @@ end \name
 /* Sets ZF if the running code may learn where a descriptor table is. */
 global_function kofferdam_may_store
 	push	%rax
-	testb	$2 << (2 * KD_KEY_CORE), WORD
+	testb	$2 << (2 * KD_KEY_CORE), CUR_DOMAIN
 	jz	1f
 	trap	KD_GUARD_STORE
 1:	pop	%rax
@@ -168,7 +168,7 @@ global_function kd_strict_bypassed
 	cli
 	cld
 	restore_gs
-	movq	$KD_RIGHTS_CORE, WORD
+	movq	$KD_RIGHTS_CORE, CUR_DOMAIN
 	mov	%gs:cea_exception_stacks(%rip), %rsp
 	add	$OFFSET__cea_exception_stacks__MCE_stack + SIZE__cea_exception_stacks__MCE_stack, %rsp
 	call	kd_guard_bypassed

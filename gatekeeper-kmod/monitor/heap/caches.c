@@ -185,7 +185,7 @@ static void complete_set(union kmem_cache **set, u32 heap, const char *use, u32 
 		union kmem_cache *cache;
 
 		if (set[i] || (kd_is_private_key(key) && sizes[i] < KD_TAG_GRAIN) ||
-		    !(cache = create(kd_key_owner(key)->name, use, sizes[i])))
+		    !(cache = create(kd_compartment_of_owner(key)->name, use, sizes[i])))
 			continue;
 		if (!is_single(cache)) {
 			kmem_cache_destroy(cache);

@@ -80,11 +80,11 @@ static ulong least_reserve(void)
 	return LEAST_RESERVE + (cpus < MOST_RESERVE_CPUS ? cpus : MOST_RESERVE_CPUS);
 }
 
-static u32 count_bits(u64 word)
+static u32 count_bits(u64 bits)
 {
 	u32 count = 0;
 
-	for (; word; word &= word - 1)
+	for (; bits; bits &= bits - 1)
 		count++;
 	return count;
 }

@@ -38,7 +38,7 @@ static __attribute__((noinline)) bool give_to_pool(union page *page, u32 order)
 	ulong flags;
 
 	uncharge(page, order);
-	if (kd_table_pool_give(page, order))
+	if (kd_pgtable_pool_give(page, order))
 		return true;
 	flags = irq_save();
 	has_key = kd_unkeyed_key(page_address(page))

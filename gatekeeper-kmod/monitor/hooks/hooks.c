@@ -16,12 +16,12 @@
 /* Interrupts off. The next task must not inherit these rights; it starts with the core's. */
 void *kd_switch_task(void *previous, void *next)
 {
-	u64 word = kd_this_cpu->word;
-	u32 rights = word;
+	u64 cur_domain = kd_this_cpu->cur_domain;
+	u32 rights = cur_domain;
 	void *last;
 
 	kd_write_pkrs(KD_RIGHTS_CORE);
-	kd_this_cpu->word = KD_RIGHTS_CORE;
+	kd_this_cpu->cur_domain = KD_RIGHTS_CORE;
 	kd_count(writes);
 	if (kd_is_compartment(rights))
 		kd_count(switches);
@@ -30,7 +30,7 @@ void *kd_switch_task(void *previous, void *next)
 	if (kd_is_strict(rights) && !kd_strict_is_on())
 		return last;
 	if (kd_is_strict(rights))
-		kd_this_cpu->word = (word ^ rights) | KD_RIGHTS_CORE;
+		kd_this_cpu->cur_domain = (cur_domain ^ rights) | KD_RIGHTS_CORE;
 	kofferdam_close(rights);
 	return last;
 }
@@ -41,7 +41,7 @@ void kd_hook_cr4_init(void)
 	cr4_init();
 	kd_cpu_enable();
 	/* The CPU cannot take faults yet, and may write the neighbour of a sealed variable. */
-	kd_this_cpu->word = KD_RIGHTS_WRITER;
+	kd_this_cpu->cur_domain = KD_RIGHTS_WRITER;
 	kd_write_pkrs(KD_RIGHTS_WRITER);
 }
 
@@ -51,7 +51,7 @@ void kd_cpu_started(void)
 	ulong flags = irq_save();
 
 	kd_write_pkrs(KD_RIGHTS_CORE);
-	kd_this_cpu->word = KD_RIGHTS_CORE;
+	kd_this_cpu->cur_domain = KD_RIGHTS_CORE;
 	irq_restore(flags);
 }
 

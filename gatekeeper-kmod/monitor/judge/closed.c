@@ -91,7 +91,7 @@ static bool is_monitors(ulong address)
  */
 ulong kd_room_before_closed(ulong address, u32 key, ulong size)
 {
-	const struct kd_sgt_compartment *owner = kd_key_owner(key);
+	const struct kd_sgt_compartment *owner = kd_compartment_of_owner(key);
 
 	if (key == KD_KEY_CORE && kd_is_core_data(address))
 		return room_among(kd_sgt.core_closed, kd_sgt.core_closed_end,

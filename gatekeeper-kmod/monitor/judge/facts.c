@@ -36,21 +36,22 @@ static bool is_kernels_own_write(struct pt_regs *regs)
 }
 
 /* Did the owner pass the object down the call chain? If strict, only the kernel's stack counts. */
-static bool is_passed_down(const struct kd_violation *violation, u64 word)
+static bool is_passed_down(const struct kd_violation *violation, u64 cur_domain)
 {
-	struct pt_regs regs = kd_is_strict(word) ? kd_callers_regs(kd_stack_of(word)->activation)
-						 : *violation->regs;
+	struct pt_regs regs = kd_is_strict(cur_domain)
+				      ? kd_callers_regs(kd_stack_of(cur_domain)->activation)
+				      : *violation->regs;
 
 	return violation->key >= KD_KEY_FIRST_COMPARTMENT &&
 	       kd_is_passed_down(&regs, violation->address, violation->key);
 }
 
 /* Is a module that works on other file systems' files writing the VFS's part of an inode? */
-static bool is_stacked_write(const struct kd_violation *violation, u64 word)
+static bool is_stacked_write(const struct kd_violation *violation, u64 cur_domain)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
 		if (row->uses_inodes && kd_is_in_domain(row, violation->domain))
-			return !kd_is_strict(word) && kd_is_in_inode(violation->address);
+			return !kd_is_strict(cur_domain) && kd_is_in_inode(violation->address);
 	return false;
 }
 
@@ -107,7 +108,7 @@ static bool protects_others(u64 entry, struct kd_domain domain)
 static bool links_table(u64 entry)
 {
 	return (entry & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT &&
-	       kd_mark_of(kd_entry_at((ulong)kd_table_of(entry)));
+	       kd_mark_of(kd_entry_at((ulong)kd_pgtable_of(entry)));
 }
 
 /*
@@ -147,7 +148,7 @@ static void learn_exit(struct kd_facts *facts, const struct kd_violation *violat
 }
 
 static bool find_out(enum kd_fact fact, const struct kd_facts *facts,
-		     struct kd_violation *violation, u64 word)
+		     struct kd_violation *violation, u64 cur_domain)
 {
 	ulong address = violation->address;
 
@@ -177,23 +178,25 @@ static bool find_out(enum kd_fact fact, const struct kd_facts *facts,
 	case KD_FACT_MAY_BE_OTHERS:
 		return may_be_others(violation);
 	case KD_FACT_HANDED_OVER:
-		return is_stacked_write(violation, word) || is_passed_down(violation, word);
+		return is_stacked_write(violation, cur_domain) ||
+		       is_passed_down(violation, cur_domain);
 	default:
 		return false;
 	}
 }
 
 /* Decide on an access that has faulted, finding out only those facts that the decision asks for. */
-enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target target, u64 word)
+enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target target,
+				u64 cur_domain)
 {
 	struct kd_facts facts = { .target = target };
 	enum kd_verdict verdict;
 	enum kd_fact missing;
 
 	kd_learn(&facts, KD_FACT_IS_WRITE, violation->access == KD_WRITE);
-	kd_learn(&facts, KD_FACT_IN_COMPARTMENT, kd_is_compartment(word));
-	kd_learn(&facts, KD_FACT_IS_STRICT, kd_is_strict(word));
-	kd_learn(&facts, KD_FACT_TRACE_IS_TRUSTED, kd_has_trusted_trace(word));
+	kd_learn(&facts, KD_FACT_IN_COMPARTMENT, kd_is_compartment(cur_domain));
+	kd_learn(&facts, KD_FACT_IS_STRICT, kd_is_strict(cur_domain));
+	kd_learn(&facts, KD_FACT_TRACE_IS_TRUSTED, kd_has_trusted_trace(cur_domain));
 	if (!kd_may_be_shared(violation->key))
 		kd_learn(&facts, KD_FACT_SHARED_BY_OWNER, false);
 	/* Every decision on data asks for KD_FACT_BORROWED first. */
@@ -203,6 +206,6 @@ enum kd_verdict kd_judge_access(struct kd_violation *violation, enum kd_target t
 		if (missing >= KD_FACT_BORROWED && missing <= KD_FACT_DIVERTED_LEAF)
 			learn_exit(&facts, violation);
 		else
-			kd_learn(&facts, missing, find_out(missing, &facts, violation, word));
+			kd_learn(&facts, missing, find_out(missing, &facts, violation, cur_domain));
 	return verdict;
 }

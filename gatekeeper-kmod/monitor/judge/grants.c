@@ -30,7 +30,7 @@ static bool may_write(const struct kd_sgt_module *row, ulong address)
 bool kd_is_named_writer(struct kd_domain domain, u32 key)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
-	const struct kd_sgt_compartment *owner = kd_key_owner(key);
+	const struct kd_sgt_compartment *owner = kd_compartment_of_owner(key);
 
 	return rules && owner &&
 	       kd_policy_lists(rules->policy,

@@ -25,7 +25,7 @@ static u64 *last_entry(ulong address, ulong *size)
 		*size = 1UL << shift;
 		if (shift == PAGE_SHIFT || (entry & (PTE_PRESENT | PTE_LARGE)) != PTE_PRESENT)
 			return slot;
-		table = kd_table_of(entry);
+		table = kd_pgtable_of(entry);
 	}
 }
 

@@ -79,7 +79,7 @@ bool kd_seals_pass(struct pt_regs *regs, ulong address)
 }
 
 /* Does the write hit a sealed variable, and come from none of its listed writers? */
-bool kd_seals_refuse(struct kd_violation *violation, u64 word)
+bool kd_seals_refuse(struct kd_violation *violation, u64 cur_domain)
 {
 	const struct kd_rules *rules = load_acquire(kd_rules);
 	ulong offset = offset_of(violation->address), size;
@@ -94,7 +94,7 @@ bool kd_seals_refuse(struct kd_violation *violation, u64 word)
 			if (!overlaps(seal, offset, size))
 				continue;
 			is_neighbour = false;
-			if (kd_is_strict(word) ||
+			if (kd_is_strict(cur_domain) ||
 			    !kd_is_written_by(violation->regs, writers, seal->writers.count)) {
 				snprintf(violation->place, KD_TEXT_SIZE, "%pS", _stext + offset);
 				return true;
@@ -104,7 +104,7 @@ bool kd_seals_refuse(struct kd_violation *violation, u64 word)
 	/* A neighbour of a sealed variable is judged like the rest of the core's data. */
 	if (is_neighbour) {
 		violation->key = KD_KEY_CORE;
-		if (!kd_is_compartment(word))
+		if (!kd_is_compartment(cur_domain))
 			kd_count(neighbour_writes);
 	}
 	return false;

@@ -201,7 +201,7 @@ static int adopt_unkeyed_tables(void)
 {
 	struct kd_tables tables;
 
-	return kd_tables_check(&tables) ?: tables.unkeyed ? kd_tables_adopt() : 0;
+	return kd_pgtables_check(&tables) ?: tables.unkeyed ? kd_pgtables_adopt() : 0;
 }
 
 /* Trusted modules are known by the rules, so those come before the keys. */

@@ -72,7 +72,7 @@ static long dispatch(u32 command, void *data)
 		return found(kd_get_summary(data));
 	/* The walk grows with the machine, and module loading needs kd_lock. */
 	if (command == KD_GET_TABLES)
-		return kd_tables_check(data);
+		return kd_pgtables_check(data);
 	mutex_lock(&kd_lock);
 	error = dispatch_locked(command, data);
 	mutex_unlock(&kd_lock);

@@ -43,14 +43,14 @@ static bool may_retag(struct request request)
 
 static __attribute__((noinline)) union page *take_slowly(struct request request, u32 node)
 {
-	if (may_retag(request) && !kd_table_pool_grow(node, request.order))
+	if (may_retag(request) && !kd_pgtable_pool_grow(node, request.order))
 		return NULL;
-	return kd_table_pool_take(node, request.order, request.mark, true);
+	return kd_pgtable_pool_take(node, request.order, request.mark, true);
 }
 
 static union page *take(struct request request, u32 node)
 {
-	return kd_table_pool_take(node, request.order, request.mark, false)
+	return kd_pgtable_pool_take(node, request.order, request.mark, false)
 		       ?: take_slowly(request, node);
 }
 
@@ -59,7 +59,7 @@ static union page *take_local(struct request request, bool names_node)
 {
 	u32 node = kd_cpu_node();
 
-	if (!READ_ONCE(kd_table_pool_on) || request.order >= KD_TABLE_ORDERS ||
+	if (!READ_ONCE(kd_pgtable_pool_on) || request.order >= KD_TABLE_ORDERS ||
 	    (nr_node_ids > 1 && (names_node || !allocates_from(node))))
 		return NULL;
 	return take(request, node);
@@ -71,7 +71,7 @@ static __attribute__((noinline)) union page *exchange(struct request request, un
 	union page *keyed;
 	long *users;
 
-	if (!page || !READ_ONCE(kd_table_pool_on) || request.order >= KD_TABLE_ORDERS)
+	if (!page || !READ_ONCE(kd_pgtable_pool_on) || request.order >= KD_TABLE_ORDERS)
 		return page;
 	if ((keyed = take(request, kd_page_node(page)))) {
 		/* Free first, so that the two blocks are never charged together. */

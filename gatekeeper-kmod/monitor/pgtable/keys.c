@@ -17,7 +17,7 @@ static ulong alias_of(ulong table)
 }
 
 /* Any context. The monitor's data holds the tables of the real-mode trampoline. */
-bool kd_table_has_key(const u64 *table)
+bool kd_pgtable_has_key(const u64 *table)
 {
 	u64 entry = kd_entry_at((ulong)table);
 	ulong alias = alias_of((ulong)table);
@@ -41,7 +41,7 @@ static ulong try_to_key(struct kd_watch watch)
 	for (u32 i = 0; i < watch.pages; i++) {
 		ulong table = (ulong)watch.table + i * PAGE_SIZE, alias = alias_of(table);
 
-		if (kd_table_has_key((u64 *)table))
+		if (kd_pgtable_has_key((u64 *)table))
 			continue;
 		if (!kd_small_entry(table))
 			return table;
@@ -59,7 +59,7 @@ static ulong try_to_key(struct kd_watch watch)
  * to watch it in the same step. The key holds after the next flush of all TLBs. Returns false if
  * there is no memory to split a large page. Sleeps.
  */
-bool kd_table_key_watched(u32 slot, bool is_last_use)
+bool kd_pgtable_key_watched(u32 slot, bool is_last_use)
 {
 	for (ulong split = 0, large;; split = large) {
 		u32 previous = kd_open_tables();
@@ -73,7 +73,7 @@ bool kd_table_key_watched(u32 slot, bool is_last_use)
 		kofferdam_close(previous);
 		if (!large)
 			return true;
-		kd_table_pool_refill();
+		kd_pgtable_pool_refill();
 		if (large == split || !kd_retag_split(large))
 			return false;
 	}

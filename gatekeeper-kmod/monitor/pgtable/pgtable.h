@@ -5,22 +5,22 @@
 #include "pks/paging.h"
 
 /* pool.c */
-extern bool kd_table_pool_on;
-int kd_table_pool_start(void);
-void kd_table_pool_stop(void);
-void kd_table_pool_dissolve(void);
-union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve);
-bool kd_table_pool_give(union page *page, u32 order);
-bool kd_table_pool_grow(u32 node, u32 order);
-void kd_table_pool_refill(void);
-long kd_table_pool_work(void);
-ulong kd_table_pool_spare(void);
-ulong kd_table_pool_shrink(ulong most);
-ulong kd_table_pool_bytes(void);
+extern bool kd_pgtable_pool_on;
+int kd_pgtable_pool_start(void);
+void kd_pgtable_pool_stop(void);
+void kd_pgtable_pool_dissolve(void);
+union page *kd_pgtable_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve);
+bool kd_pgtable_pool_give(union page *page, u32 order);
+bool kd_pgtable_pool_grow(u32 node, u32 order);
+void kd_pgtable_pool_refill(void);
+long kd_pgtable_pool_work(void);
+ulong kd_pgtable_pool_spare(void);
+ulong kd_pgtable_pool_shrink(ulong most);
+ulong kd_pgtable_pool_bytes(void);
 
 /* keys.c */
-bool kd_table_has_key(const u64 *table);
-bool kd_table_key_watched(u32 slot, bool is_last_use);
+bool kd_pgtable_has_key(const u64 *table);
+bool kd_pgtable_key_watched(u32 slot, bool is_last_use);
 
 /* unkeyed.c */
 void kd_unkeyed_table_add(u64 *table, u32 order, enum kd_mark mark);
@@ -31,8 +31,8 @@ long kd_unkeyed_tables_walk(void);
 void kd_unkeyed_tables_forget(void);
 
 /* walk.c */
-void kd_tables_init(void);
-int kd_tables_start(void);
-void kd_tables_stop(void);
-int kd_tables_adopt(void);
-int kd_tables_check(struct kd_tables *tables);
+void kd_pgtables_init(void);
+int kd_pgtables_start(void);
+void kd_pgtables_stop(void);
+int kd_pgtables_adopt(void);
+int kd_pgtables_check(struct kd_tables *tables);

@@ -40,7 +40,7 @@ struct node_pool {
 extern const ulong _totalram_pages;
 void clear_page_erms(void *page);
 
-bool kd_table_pool_on;
+bool kd_pgtable_pool_on;
 static struct node_pool *nodes;
 
 /* Works from any rights: code that a tracer has diverted would otherwise single-step each byte. */
@@ -90,7 +90,7 @@ static void move_to(struct kd_free_list *shared, struct kd_free_list *from, u32 
 static void mark_block(void *block, u32 order, enum kd_mark mark)
 {
 	for (u32 i = 0; KD_SEALS_TABLES && i < 1u << order; i++)
-		kd_table_mark(block + i * PAGE_SIZE, mark);
+		kd_pgtable_mark(block + i * PAGE_SIZE, mark);
 }
 
 /* Check that a block is from the pool, since the core can write the heads of the lists. */
@@ -158,12 +158,12 @@ static void *take(u32 node, u32 order, bool may_use_reserve)
 }
 
 /* A cleared block of this node with one reference, or NULL. Any context but NMI. */
-union page *kd_table_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve)
+union page *kd_pgtable_pool_take(u32 node, u32 order, enum kd_mark mark, bool may_use_reserve)
 {
 	struct kd_held held = enter();
 	/* A revert sends an interrupt between switching the pool off and emptying the lists. */
 	void *block =
-		READ_ONCE(kd_table_pool_on) ? checked(take(node, order, may_use_reserve)) : NULL;
+		READ_ONCE(kd_pgtable_pool_on) ? checked(take(node, order, may_use_reserve)) : NULL;
 	bool is_usable = block && kd_frames_are_sound(page_at((ulong)block), order);
 
 	if (is_usable) {
@@ -207,7 +207,7 @@ static void give(union page *page, u32 order)
 }
 
 /* Accept a freed block with no reference or charge. False if it is no table. Not in an NMI. */
-bool kd_table_pool_give(union page *page, u32 order)
+bool kd_pgtable_pool_give(union page *page, u32 order)
 {
 	/* kd_retag_nothing() ends with an interrupt, so a mark seen now still has its pool. */
 	ulong flags = irq_save(), address = page_address(page), next;
@@ -259,7 +259,7 @@ static bool add_chunk(union page *page, u32 size, u32 order)
  * the kernel's reserves. Large chunks split fewer large pages. The caller's context must allow key
  * changes.
  */
-bool kd_table_pool_grow(u32 node, u32 order)
+bool kd_pgtable_pool_grow(u32 node, u32 order)
 {
 	const u32 gfp = GFP__THISNODE | GFP__NOMEMALLOC | GFP__NOWARN;
 	long *users = kd_heap_enter();
@@ -277,13 +277,13 @@ bool kd_table_pool_grow(u32 node, u32 order)
 }
 
 /* Refill the nodes that have run short. In the refill thread, or in a walk. */
-void kd_table_pool_refill(void)
+void kd_pgtable_pool_refill(void)
 {
-	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++) {
+	for (u32 node = 0; READ_ONCE(kd_pgtable_pool_on) && node < nr_node_ids; node++) {
 		if (!__atomic_exchange_n(&nodes[node].wants_refill, false, __ATOMIC_RELAXED))
 			continue;
 		for (u32 order = 0; order < KD_TABLE_ORDERS; order++)
-			while (is_short(&nodes[node], order) && kd_table_pool_grow(node, order))
+			while (is_short(&nodes[node], order) && kd_pgtable_pool_grow(node, order))
 				;
 	}
 }
@@ -302,7 +302,7 @@ static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong mos
 		for (void *block; (block = pop(&taken));) {
 			/* Once the pool is off, a revert takes the marks away. */
 			union page *page = page_at(
-				(ulong)(READ_ONCE(kd_table_pool_on) ? checked(block) : block));
+				(ulong)(READ_ONCE(kd_pgtable_pool_on) ? checked(block) : block));
 
 			kd_push_pages(&pages, page, 1 << order);
 			atomic_add(nodes[kd_page_node(page)].grown, -(1L << order));
@@ -314,10 +314,10 @@ static ulong release(struct kd_free_list *list, u32 order, u32 spared, ulong mos
 }
 
 /* In the refill thread. */
-long kd_table_pool_work(void)
+long kd_pgtable_pool_work(void)
 {
-	kd_table_pool_refill();
-	for (u32 node = 0; READ_ONCE(kd_table_pool_on) && node < nr_node_ids; node++)
+	kd_pgtable_pool_refill();
+	for (u32 node = 0; READ_ONCE(kd_pgtable_pool_on) && node < nr_node_ids; node++)
 		for (u32 order = 0; order < KD_TABLE_ORDERS; order++) {
 			struct kd_free_list *list = &nodes[node].lists[order];
 
@@ -337,11 +337,11 @@ static ulong pages_beyond(const struct kd_free_list *list, u32 order, u32 spared
 }
 
 /* For the shrinker. Reclaim asks this all the time, so it counts no other CPU's lists. */
-ulong kd_table_pool_spare(void)
+ulong kd_pgtable_pool_spare(void)
 {
 	ulong pages = 0;
 
-	for (u32 order = 0; load_acquire(kd_table_pool_on) && order < KD_TABLE_ORDERS; order++) {
+	for (u32 order = 0; load_acquire(kd_pgtable_pool_on) && order < KD_TABLE_ORDERS; order++) {
 		pages += pages_beyond(&kd_cpu(cpu_number())->tables[order], order, 0);
 		for (u32 node = 0; node < nr_node_ids; node++)
 			pages += pages_beyond(&nodes[node].lists[order], order, REFILLED(order));
@@ -365,33 +365,33 @@ static ulong release_all(ulong most, bool keeps_reserve)
 	return released;
 }
 
-ulong kd_table_pool_shrink(ulong most)
+ulong kd_pgtable_pool_shrink(ulong most)
 {
-	return load_acquire(kd_table_pool_on) ? release_all(most, true) : 0;
+	return load_acquire(kd_pgtable_pool_on) ? release_all(most, true) : 0;
 }
 
 /* These three need kd_lock. */
-int kd_table_pool_start(void)
+int kd_pgtable_pool_start(void)
 {
 	kd_set(nodes, kd_core_memory(nr_node_ids * sizeof(*nodes)));
 	if (!nodes)
 		return -ENOMEM;
 	for (u32 node = 0; node < nr_node_ids; node++)
 		nodes[node].wants_refill = kd_node_has_memory(node);
-	kd_set(kd_table_pool_on, true);
-	kd_table_pool_refill();
+	kd_set(kd_pgtable_pool_on, true);
+	kd_pgtable_pool_refill();
 	/* Wait for tasks that got an unkeyed table, and were preempted before linking it. */
 	synchronize_rcu_tasks();
 	return 0;
 }
 
-void kd_table_pool_stop(void)
+void kd_pgtable_pool_stop(void)
 {
-	kd_set(kd_table_pool_on, false);
+	kd_set(kd_pgtable_pool_on, false);
 }
 
 /* Call once no page has a mark, so that none can be on its way here. Tables in use stay. */
-void kd_table_pool_dissolve(void)
+void kd_pgtable_pool_dissolve(void)
 {
 	kd_unkeyed_tables_forget();
 	if (nodes)
@@ -401,7 +401,7 @@ void kd_table_pool_dissolve(void)
 }
 
 /* Only while the pool is on. */
-ulong kd_table_pool_bytes(void)
+ulong kd_pgtable_pool_bytes(void)
 {
 	ulong pages = 0;
 

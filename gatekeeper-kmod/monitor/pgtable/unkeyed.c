@@ -70,7 +70,7 @@ long kd_unkeyed_tables_key(void)
 		/* kd_unkeyed_table_add() has yet to fill the slot, and wakes us after that. */
 		if (!kd_watch_is_set(slot))
 			continue;
-		if (kd_table_key_watched(slot, true))
+		if (kd_pgtable_key_watched(slot, true))
 			free_slot(slot);
 		else
 			has_failed = true;
@@ -91,7 +91,7 @@ long kd_unkeyed_tables_walk(void)
 		return kd_timer_left(&again);
 	/* Wait for tasks that were preempted before linking an unkeyed table. */
 	synchronize_rcu_tasks();
-	if (kd_tables_adopt()) {
+	if (kd_pgtables_adopt()) {
 		kd_timer_start(&again, RETRY_MILLISECONDS);
 		return kd_timer_left(&again);
 	}

@@ -77,12 +77,12 @@ static u32 count_unkeyed(struct kd_watch watch, bool adopts)
 
 	/* No hook has seen the link, if it was written to a table without a key. */
 	if (KD_SEALS_TABLES && adopts && kd_mark_of(kd_entry_at((ulong)watch.table)) == KD_LOOSE)
-		kd_table_mark(watch.table, watch.mark);
+		kd_pgtable_mark(watch.table, watch.mark);
 	/* Test the slot first, because the refill thread frees it after keying the table. */
 	if (!adopts && kd_unkeyed_table_slot(watch.table))
 		return 0;
 	for (u32 i = 0; i < watch.pages; i++)
-		unkeyed += !kd_table_has_key(watch.table + i * LEVEL_ENTRIES);
+		unkeyed += !kd_pgtable_has_key(watch.table + i * LEVEL_ENTRIES);
 	return unkeyed;
 }
 
@@ -101,7 +101,7 @@ static bool visit(struct survey *survey, u32 slot)
 	}
 	irq_restore(flags);
 	kofferdam_close(previous);
-	if (unkeyed && survey->adopts && !kd_table_key_watched(slot, false))
+	if (unkeyed && survey->adopts && !kd_pgtable_key_watched(slot, false))
 		survey->error = -ENOMEM;
 	kd_yield();
 	return watch.table && (!unkeyed || survey->adopts) && goes_on(survey);
@@ -127,7 +127,7 @@ static bool watch_child(u32 level, u32 *index, const u64 *model)
 
 		if (!kd_is_link(entry, level) || (model && is_same_link(entry, model[i])))
 			continue;
-		kd_watch_set(level - 1, (struct kd_watch){ kd_table_of(entry), level - 1, 1 });
+		kd_watch_set(level - 1, (struct kd_watch){ kd_pgtable_of(entry), level - 1, 1 });
 		found = is_same_link(entry, READ_ONCE(parent.table[i]));
 		*index = i;
 	}
@@ -243,7 +243,7 @@ static void visit_kernel_root(struct survey *survey, u64 *root, const u64 *model
 
 static void visit_kernel(struct survey *survey)
 {
-	u64 *own = kd_table_of(kofferdam_boot_root);
+	u64 *own = kd_pgtable_of(kofferdam_boot_root);
 
 	visit_kernel_root(survey, own, NULL);
 	if (kd_has_pti)
@@ -365,7 +365,7 @@ static int walk(struct survey *survey)
 }
 
 /* Key every table. The pool must be on, so that new tables come with the key. Sleeps. */
-int kd_tables_adopt(void)
+int kd_pgtables_adopt(void)
 {
 	struct survey survey = { .adopts = true };
 
@@ -378,37 +378,37 @@ int kd_tables_adopt(void)
 }
 
 /* Count tables, and those with no key. Needs no kd_lock. -ENODEV if tables are not being keyed. */
-int kd_tables_check(struct kd_tables *tables)
+int kd_pgtables_check(struct kd_tables *tables)
 {
 	struct survey survey = {};
 
 	mutex_lock(&lock);
 	if (!walk(&survey))
-		*tables =
-			(struct kd_tables){ survey.tables, survey.unkeyed, kd_table_pool_bytes() };
+		*tables = (struct kd_tables){ survey.tables, survey.unkeyed,
+					      kd_pgtable_pool_bytes() };
 	mutex_unlock(&lock);
 	return survey.error;
 }
 
-void kd_tables_init(void)
+void kd_pgtables_init(void)
 {
 	__mutex_init(&lock, "kofferdam tables", NULL);
 }
 
 /* These two need kd_lock. Tables start after the heaps, and stop before them. */
-int kd_tables_start(void)
+int kd_pgtables_start(void)
 {
-	int error = kd_table_pool_start();
+	int error = kd_pgtable_pool_start();
 
 	kd_set(on, !error);
-	return error ?: kd_tables_adopt();
+	return error ?: kd_pgtables_adopt();
 }
 
 /* A walk that is under way ends at its next table. */
-void kd_tables_stop(void)
+void kd_pgtables_stop(void)
 {
 	kd_set(on, false);
 	mutex_lock(&lock);
-	kd_table_pool_stop();
+	kd_pgtable_pool_stop();
 	mutex_unlock(&lock);
 }

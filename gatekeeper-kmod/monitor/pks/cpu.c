@@ -87,7 +87,7 @@ void kd_cpu_enable(void)
 	/* PKRS can keep an old value across a reset, so set it before enabling PKS. */
 	kd_write_pkrs(KD_RIGHTS_CORE);
 	/* A hibernation image has KD_RIGHTS_READER here, from the code that saved it. */
-	kd_this_cpu->word = KD_RIGHTS_CORE;
+	kd_this_cpu->cur_domain = KD_RIGHTS_CORE;
 	/* This also sets the bit in the shadow that the kernel and KVM reload CR4 from. */
 	cr4_update_irqsoff(CR4_PKS, 0);
 	/* QEMU flushes its TLB for this write, and not for the one to CR4. */
@@ -102,11 +102,11 @@ void kd_cpu_disable(void)
 }
 
 /* Set the current domain of all CPUs, offline ones too. Only while no call is patched. */
-void kd_cpu_set_words(u64 word)
+void kd_cpu_set_domains(u64 cur_domain)
 {
 	kd_for_each_possible_cpu(cpu) {
 		memset(kd_cpu(cpu), 0, offsetof(struct kd_cpu, reporting));
-		kd_cpu(cpu)->word = word;
+		kd_cpu(cpu)->cur_domain = cur_domain;
 	}
 }
 

@@ -29,7 +29,7 @@
 #ifdef __ASSEMBLER__
 /* clang-format off */
 #define CPU(offset) %gs:gdt_page + KD_CPU_OFFSET + offset(%rip)
-#define WORD CPU(KD_CPU_WORD)
+#define CUR_DOMAIN CPU(KD_CPU_DOMAIN)
 /* clang-format on */
 #else
 #include "pks/paging.h"
@@ -44,7 +44,7 @@ struct kd_cpu {
 	 * KD_RIGHTS_CORE, so does PKRS. The upper half is for single steps, and identifies a strict
 	 * compartment's stack.
 	 */
-	u64 word;
+	u64 cur_domain;
 	u64 writes;
 	u64 nmi_pending;
 	u64 raises;
@@ -66,7 +66,7 @@ struct kd_cpu {
 
 _Static_assert(SIZE__gdt_page == PAGE_SIZE && SIZE__gdt_page__gdt <= KD_CPU_OFFSET, "no padding");
 _Static_assert(sizeof(struct kd_cpu) <= KD_CPU_SIZE, "struct kd_cpu has outgrown its place");
-_Static_assert(offsetof(struct kd_cpu, word) == KD_CPU_WORD, "gates disagree");
+_Static_assert(offsetof(struct kd_cpu, cur_domain) == KD_CPU_DOMAIN, "gates disagree");
 _Static_assert(offsetof(struct kd_cpu, writes) == KD_CPU_WRITES, "gates disagree");
 _Static_assert(offsetof(struct kd_cpu, nmi_pending) == KD_CPU_NMI_PENDING,
 	       "trap/entry.S disagrees");
@@ -110,6 +110,6 @@ void kd_write_pkrs(u32 rights);
 const char *kd_cpu_unfit(bool for_keys);
 void kd_cpu_enable(void);
 void kd_cpu_disable(void);
-void kd_cpu_set_words(u64 word);
+void kd_cpu_set_domains(u64 cur_domain);
 void kd_cpu_status(struct kd_status *status);
 #endif

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Convert between a domain and its rights, which are the lower half of kd_cpu.word. */
+/* Convert between a domain and its rights, which are the lower half of kd_cpu.cur_domain. */
 #pragma once
 
 #include "tables/domain.h"

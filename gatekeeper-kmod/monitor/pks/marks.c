@@ -9,7 +9,7 @@ bool kd_is_table(ulong address)
 }
 
 /* Change a table's mark. Needs writable tables, but no flush: no CPU caches these bits. */
-void kd_table_mark(const void *table, enum kd_mark mark)
+void kd_pgtable_mark(const void *table, enum kd_mark mark)
 {
 	u64 *entry = kd_small_entry((ulong)table);
 	u64 was = entry ? READ_ONCE(*entry) : 0;

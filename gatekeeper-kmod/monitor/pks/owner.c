@@ -11,7 +11,7 @@ u32 kd_owner_at(ulong address)
 	return kd_owner_of(kd_walk(address, &next));
 }
 
-const struct kd_sgt_compartment *kd_key_owner(u32 key)
+const struct kd_sgt_compartment *kd_compartment_of_owner(u32 key)
 {
 	if (kd_is_vkey(key))
 		return &kd_sgt.compartments[kofferdam_vkeys[key].compartment];
@@ -23,8 +23,8 @@ const struct kd_sgt_compartment *kd_key_owner(u32 key)
 
 const char *kd_key_name(u32 key)
 {
-	if (kd_key_owner(key))
-		return kd_key_owner(key)->name;
+	if (kd_compartment_of_owner(key))
+		return kd_compartment_of_owner(key)->name;
 	if (key == KD_KEY_SEALED)
 		return "sealed";
 	return key == KD_KEY_CODE ? "code" : key == KD_KEY_MONITOR ? "monitor" : "core";

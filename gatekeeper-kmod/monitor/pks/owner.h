@@ -11,11 +11,11 @@
 
 u32 kd_owner_at(ulong address);
 /* NULL if the owner is no compartment. */
-const struct kd_sgt_compartment *kd_key_owner(u32 key);
+const struct kd_sgt_compartment *kd_compartment_of_owner(u32 key);
 const char *kd_key_name(u32 key);
 bool kd_is_core_data(ulong address);
 
 static inline bool kd_domain_owns(struct kd_domain domain, u32 owner)
 {
-	return kd_key_owner(owner) == &kd_sgt.compartments[domain.number];
+	return kd_compartment_of_owner(owner) == &kd_sgt.compartments[domain.number];
 }

@@ -70,8 +70,8 @@ ulong kd_direct_address(ulong address)
 		return page_offset_base + address - START_KERNEL_MAP + phys_base;
 	entry = kd_walk(address, &next);
 	if (kd_walk(address & -PMD_SIZE, &next) && next - (address & -PMD_SIZE) == PMD_SIZE)
-		return (ulong)kd_table_of(entry & -PMD_SIZE) + address % PMD_SIZE;
-	return (ulong)kd_table_of(entry) + address % PAGE_SIZE;
+		return (ulong)kd_pgtable_of(entry & -PMD_SIZE) + address % PMD_SIZE;
+	return (ulong)kd_pgtable_of(entry) + address % PAGE_SIZE;
 }
 
 /* A bit for each key that the direct map has on this physical memory. */

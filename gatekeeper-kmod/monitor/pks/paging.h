@@ -77,7 +77,7 @@ static inline bool kd_is_link(u64 entry, u32 level)
 	return level > 1 && (entry & (PTE_PRESENT | PTE_LARGE)) == PTE_PRESENT;
 }
 
-static inline __attribute__((always_inline)) u64 *kd_table_of(u64 entry)
+static inline __attribute__((always_inline)) u64 *kd_pgtable_of(u64 entry)
 {
 	return (u64 *)(page_offset_base + (entry & PTE_FRAME));
 }
@@ -118,4 +118,4 @@ static inline u64 *kd_small_entry(ulong address)
 
 /* marks.c */
 bool kd_is_table(ulong address);
-void kd_table_mark(const void *table, enum kd_mark mark);
+void kd_pgtable_mark(const void *table, enum kd_mark mark);

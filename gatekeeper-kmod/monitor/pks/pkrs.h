@@ -9,7 +9,7 @@
 #include "pks/cpu.h"
 #include "pks/strict/level.h"
 
-#define STACK_INDEX CPU(KD_CPU_WORD + KD_WORD_STACK_SHIFT / 8)
+#define STACK_INDEX CPU(KD_CPU_DOMAIN + KD_DOMAIN_STACK_SHIFT / 8)
 #define CPU_NUMBER_MASK 0xfff
 
 /* clang-format off */
@@ -75,7 +75,7 @@ global_function \name
 /* Strict code gets the core's rights only from a routine that also chooses its stack. */
 .macro if_confined label
 #if KD_STRICT
-	testb	$KD_IS_STRICT, WORD
+	testb	$KD_IS_STRICT, CUR_DOMAIN
 	jz	.Lfree\@
 	cmpb	$0, kd_strict_traced(%rip)
 	je	\label

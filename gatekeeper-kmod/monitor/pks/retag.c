@@ -61,7 +61,7 @@ static bool change_bits(ulong *start, u32 count, u64 set, u64 clear, bool split,
 					 pages ? CPA_PAGES_ARRAY : 0, pages);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
 	if (start)
-		kd_tables_settle(first, count);
+		kd_pgtables_settle(first, count);
 	kofferdam_close(previous);
 	return !error;
 }

@@ -17,8 +17,8 @@ static u32 own_rights(void)
 
 	if (!kd_is_armed())
 		return 0;
-	asm volatile("orl $0, %0" : "+m"(kd_this_cpu->word) : : "memory", "cc");
-	rights = kd_this_cpu->word;
+	asm volatile("orl $0, %0" : "+m"(kd_this_cpu->cur_domain) : : "memory", "cc");
+	rights = kd_this_cpu->cur_domain;
 	return kd_is_compartment(rights) ? 0 : rights;
 }
 
@@ -47,7 +47,7 @@ u32 kofferdam_open_sealed(void)
 /* Like kofferdam_open_sealed(), but works from a compartment's rights too. Interrupts off. */
 u32 kd_seize_sealed(void)
 {
-	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
+	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->cur_domain : 0;
 
 	if (!(previous & KD_WRITE_DISABLE(KD_KEY_SEALED)))
 		return 0;
@@ -58,7 +58,7 @@ u32 kd_seize_sealed(void)
 /* Take the monitor's rights, whatever the caller's are. Interrupts off. */
 u32 kd_seize_monitor(void)
 {
-	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->word : 0;
+	u32 previous = kd_is_armed() ? (u32)kd_this_cpu->cur_domain : 0;
 
 	if (previous)
 		kd_switch_rights(KD_RIGHTS_MONITOR);

@@ -8,7 +8,7 @@
 global_function kofferdam_switch
 #if KD_STRICT
 	/* A strict compartment has come to another's gate, and not through one of its own. */
-	testb	$KD_IS_STRICT, WORD
+	testb	$KD_IS_STRICT, CUR_DOMAIN
 	jnz	kd_switch_abused
 #endif
 	test	$2 << (2 * KD_KEY_MONITOR), %eax
@@ -22,13 +22,13 @@ end kofferdam_switch
 global_function kd_switch
 	cmpl	$KD_RIGHTS_CORE, kofferdam_core(%rip)
 	jne	3f
-	cmp	%eax, WORD
+	cmp	%eax, CUR_DOMAIN
 	je	3f
 	push	%rcx
 	push	%rdx
 	mov	$MSR_PKRS, %ecx
 	xor	%edx, %edx
-	cmpl	$KD_RIGHTS_CORE, WORD
+	cmpl	$KD_RIGHTS_CORE, CUR_DOMAIN
 	je	1f
 	push	%rax
 	mov	$KD_RIGHTS_CORE, %eax
@@ -39,7 +39,7 @@ global_function kd_switch
 	jne	5f
 	check_gs raised
 	if_confined 5f
-4:	movl	$KD_RIGHTS_CORE, WORD
+4:	movl	$KD_RIGHTS_CORE, CUR_DOMAIN
 	incq	CPU(KD_CPU_WRITES)
 	pop	%rax
 	cmp	$KD_RIGHTS_CORE, %eax
@@ -49,7 +49,7 @@ global_function kd_switch
 	xor	%edx, %edx
 #endif
 1:	incq	CPU(KD_CPU_WRITES)
-	mov	%eax, WORD
+	mov	%eax, CUR_DOMAIN
 #if KD_VKEYS
 	test	$KD_IS_VKEY, %eax
 	jnz	7f
@@ -57,11 +57,11 @@ global_function kd_switch
 	wrmsr
 	cmp	$MSR_PKRS, %ecx
 	jne	6f
-	cmp	%eax, WORD
+	cmp	%eax, CUR_DOMAIN
 	jne	6f
 #if KD_STRICT
 	check_gs lowered
-	mov	WORD, %eax
+	mov	CUR_DOMAIN, %eax
 #endif
 2:	pop	%rdx
 	pop	%rcx
@@ -83,14 +83,14 @@ global_function kd_switch
 	cmp	$MSR_PKRS, %ecx
 	jne	6b
 	mov	%eax, %ecx
-	mov	WORD, %eax
+	mov	CUR_DOMAIN, %eax
 	test	$KD_IS_VKEY, %eax
 	jz	6b
 	shr	$KD_VKEY_SHIFT, %eax
 	cmp	%ecx, kofferdam_vkeys(, %rax, KD_VKEY_SIZE)
 	jne	8b
 	check_gs vkey
-	mov	WORD, %eax
+	mov	CUR_DOMAIN, %eax
 	jmp	2b
 	look_again vkey
 #endif
@@ -107,9 +107,9 @@ global_function kd_write_pkrs
 	wrmsr
 	cmp	$MSR_PKRS, %ecx
 	jne	2f
-	cmp	%eax, WORD
+	cmp	%eax, CUR_DOMAIN
 	je	3f
-	cmpq	$0, WORD
+	cmpq	$0, CUR_DOMAIN
 	js	3f
 	cmp	$KD_RIGHTS_CORE, %eax
 	jne	4f
@@ -124,7 +124,7 @@ global_function kd_write_pkrs
 4:
 #if KD_VKEYS
 	/* With a virtual key, look the rights up again: they may have changed since the read. */
-	mov	WORD, %edi
+	mov	CUR_DOMAIN, %edi
 	test	$KD_IS_VKEY, %edi
 	jz	2f
 	shr	$KD_VKEY_SHIFT, %edi

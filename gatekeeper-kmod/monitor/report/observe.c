@@ -127,18 +127,18 @@ static bool is_gated(const struct kd_hook *hook, const struct kd_call *call, u32
 {
 	const struct kd_sgt_module *from = kd_module_at(call->return_address);
 	const struct kd_sgt_gate *gate = from ? kd_gate_at(from, call->return_address) : NULL;
-	u64 word = kd_this_cpu->word;
+	u64 cur_domain = kd_this_cpu->cur_domain;
 
-	*caller = word;
+	*caller = cur_domain;
 	/* An attached module's gate is this hook. */
 	if (kd_loaded(hook->module)->presence == KD_ATTACHED)
 		return from != hook->module || gate;
 	if (from != hook->module || !gate || gate->kind != KD_GATE_ENTRY ||
 	    &kd_sgt.entries[from->entries.first + gate->entry] != hook->entry ||
-	    (kd_is_armed() && (u32)word != kd_rights_of(from)))
+	    (kd_is_armed() && (u32)cur_domain != kd_rights_of(from)))
 		return false;
-	if (kd_is_strict(word))
-		*caller = kd_stack_of(word)->activation->caller;
+	if (kd_is_strict(cur_domain))
+		*caller = kd_stack_of(cur_domain)->activation->caller;
 	else
 		*caller = call->stack[hook->entry->slots];
 	return true;

@@ -68,7 +68,8 @@ static void describe(struct kd_event *event, const struct kd_violation *violatio
 	event->action = violation->action;
 	event->address = violation->address;
 	snprintf(event->compartment, KD_NAME_SIZE, "%s", kd_domain_name(violation->domain));
-	snprintf(event->owner, KD_NAME_SIZE, "%s", violation->owner ?: kd_key_name(violation->key));
+	snprintf(event->owner, KD_NAME_SIZE, "%s",
+		 violation->owner_name ?: kd_key_name(violation->key));
 	name_address(event->source, kd_origin(violation->source) ?: origin);
 	name_address(event->caller, origin);
 	if (violation->target_module && *violation->target_module)
@@ -141,7 +142,7 @@ static void report(const struct kd_violation *violation)
 /* Any context and any rights, with interrupts off. */
 void kd_report(const struct kd_violation *violation)
 {
-	if (kd_is_strict(kd_this_cpu->word))
+	if (kd_is_strict(kd_this_cpu->cur_domain))
 		kd_report_confined(violation);
 	else
 		report(violation);

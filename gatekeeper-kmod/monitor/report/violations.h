@@ -32,7 +32,7 @@ struct kd_violation {
 	const struct kd_test *test;
 	ulong *hits;
 	/* The target's owner, if the key does not say. */
-	const char *owner;
+	const char *owner_name;
 	enum kd_access access;
 	enum kd_action action;
 };

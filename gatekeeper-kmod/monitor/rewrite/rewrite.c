@@ -225,7 +225,7 @@ static bool begin(u32 *previous)
 {
 	mutex_lock(&text_mutex);
 	*previous = kd_open(KD_RIGHTS_MONITOR);
-	return kd_is_armed() && (u32)kd_this_cpu->word == KD_RIGHTS_MONITOR;
+	return kd_is_armed() && (u32)kd_this_cpu->cur_domain == KD_RIGHTS_MONITOR;
 }
 
 static void end(u32 previous)

@@ -171,7 +171,7 @@ int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end,
 	int error = -EBUSY;
 
 	/* The wrappers must never see a current domain of 0. */
-	kd_cpu_set_words(KD_RIGHTS_CORE);
+	kd_cpu_set_domains(KD_RIGHTS_CORE);
 	lock_kernel_text();
 	/* A task in the way needs only a turn on a CPU, and the locks are held meanwhile. */
 	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
@@ -183,7 +183,7 @@ int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end,
 	kd_patches_drop_pending();
 	unlock_kernel_text();
 	if (error)
-		kd_cpu_set_words(0);
+		kd_cpu_set_domains(0);
 	if (error == -EAGAIN)
 		snprintf(
 			refusal, KD_REFUSAL_SIZE,
@@ -203,6 +203,6 @@ int kd_sites_restore(void)
 		error = stop_and_patch(restore_plan, NULL, kd_cpu_disable);
 	unlock_kernel_text();
 	if (!error)
-		kd_cpu_set_words(0);
+		kd_cpu_set_domains(0);
 	return error;
 }

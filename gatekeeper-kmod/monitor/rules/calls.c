@@ -47,7 +47,7 @@ static u32 classify(ulong target, u32 rights)
 /* Classify an indirect call by its target, as a KD_VERDICT_*. */
 u32 kd_sort_call(ulong target)
 {
-	return classify(target, kd_this_cpu->word);
+	return classify(target, kd_this_cpu->cur_domain);
 }
 
 static bool may_call_through_pointer(const struct kd_rules *rules, const struct kd_sgt_module *from,
@@ -62,7 +62,7 @@ static bool may_call_through_pointer(const struct kd_rules *rules, const struct 
 		return true;
 	/* With its compartment's rights, the code goes on to kd_sort_call(), which refuses it. */
 	if (classify(target, rights) == KD_VERDICT_REFUSED)
-		return (u32)kd_this_cpu->word == rights;
+		return (u32)kd_this_cpu->cur_domain == rights;
 	if (rules->counts)
 		kd_observe_pointer_call(from, into);
 	return !settings->is_restricted || kd_policy_lists(rules->policy, settings->reach, into) ||

@@ -193,7 +193,7 @@ static u32 judge(const struct hooked *at, u32 *entering)
 	    kd_loaded(hook->module)->presence != KD_ATTACHED)
 		return verdict;
 	own = kd_rights_of(hook->module);
-	if ((u32)kd_this_cpu->word == own)
+	if ((u32)kd_this_cpu->cur_domain == own)
 		return verdict;
 	*entering = own;
 	/* A thread may run for ever, and a frame of ours would keep the gatekeeper loaded. */
@@ -220,7 +220,7 @@ u32 kd_call_begin(struct kd_call *call)
 	call->is_wide = false;
 	verdict = find_hook(&at) ? judge(&at, &entering) : KD_CALL_PASS;
 	if (entering) {
-		call->rights = (u32)kd_this_cpu->word;
+		call->rights = (u32)kd_this_cpu->cur_domain;
 		kd_switch_rights(entering);
 	}
 	irq_restore(flags);

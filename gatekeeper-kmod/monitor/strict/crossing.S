@@ -32,12 +32,12 @@ routine kofferdam_enter
 	push	%r10
 	mov	%rsp, KD_STACK_ACTIVATION(%r10)
 	mov	KD_STACK_WORD(%r10), %rax
-	mov	%rax, WORD
+	mov	%rax, CUR_DOMAIN
 label	kd_enter_switch
 	mov	KD_STACK_TOP(%r10), %rsp
 	mov	%rcx, %r10
 	mov	%rdx, %r11
-	write_rights WORD
+	write_rights CUR_DOMAIN
 	check_gs enter
 	mov	%r10, %rcx
 	mov	%r11, %rdx
@@ -50,7 +50,7 @@ end kofferdam_enter
 /* Entry from a compartment, or with no cached stack, or protection off. %r10 numbers the callee. */
 routine kofferdam_enter_slowly
 	begin_activation
-	mov	WORD, %eax
+	mov	CUR_DOMAIN, %eax
 	mov	%eax, KD_ACTIVATION_CALLER - 8(%rsp)
 	mov	$KD_RIGHTS_CORE, %eax
 	call	kofferdam_switch
@@ -73,14 +73,14 @@ end kofferdam_enter_slowly
 routine kofferdam_leave
 	mov	%rax, %r10
 	mov	%rdx, %r11
-	testb	$KD_IS_STRICT, WORD
+	testb	$KD_IS_STRICT, CUR_DOMAIN
 	jz	3f
 label	kd_leave_raise
 	raise
 	movzwl	STACK_INDEX, %eax
 	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
 	lea	KD_ACTIVATION_FRAME(%rsp), %rbp
-	movq	$KD_RIGHTS_CORE, WORD
+	movq	$KD_RIGHTS_CORE, CUR_DOMAIN
 label	kd_leave_raised
 	cld
 	addq	$2, CPU(KD_CPU_WRITES)
@@ -126,12 +126,12 @@ label	kd_depart_raise
 	raise
 	mov	KD_DEPART_DEPTH - 8(%rsp), %edx
 	and	$2 * (KD_DEPARTURES - 1), %edx
-	mov	WORD, %eax
+	mov	CUR_DOMAIN, %eax
 	cmp	%eax, kd_departure_rights(, %rdx, 2)
 	jne	kd_gate_abused
 	movzwl	STACK_INDEX, %eax
 	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
-	movq	$KD_RIGHTS_CORE, WORD
+	movq	$KD_RIGHTS_CORE, CUR_DOMAIN
 label	kd_depart_raised
 	cld
 	addq	$2, CPU(KD_CPU_WRITES)
@@ -152,10 +152,10 @@ routine kofferdam_resume
 	mov	%rcx, KD_STACK_KEPT + 8(%rax)
 	mov	%rdx, KD_STACK_KEPT + 16(%rax)
 	mov	KD_STACK_WORD(%rax), %rax
-	mov	%rax, WORD
+	mov	%rax, CUR_DOMAIN
 label	kd_resume_switch
 	mov	%rbp, %rsp
-	write_rights WORD
+	write_rights CUR_DOMAIN
 	check_gs resume
 	movzwl	STACK_INDEX, %eax
 	mov	kd_stacks + KD_STACK_KEPT + 16(, %rax, 8), %rdx

@@ -23,7 +23,7 @@ end kofferdam_memset
 
 /* Replaces __stack_chk_fail. */
 global_function kofferdam_smashed
-	testb	$KD_IS_STRICT, WORD
+	testb	$KD_IS_STRICT, CUR_DOMAIN
 	jz	__stack_chk_fail
 	.globl	kd_smash_trap
 kd_smash_trap:
@@ -36,7 +36,7 @@ end kofferdam_smashed
  */
 .macro put_off name
 global_function kd_hook_\name
-	testb	$KD_IS_STRICT, WORD
+	testb	$KD_IS_STRICT, CUR_DOMAIN
 	jz	\name
 	return
 end kd_hook_\name

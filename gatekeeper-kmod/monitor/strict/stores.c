@@ -51,9 +51,9 @@ bool kd_store_granted(struct frame *frame, const struct kd_activation *activatio
 	if (size == 1 && store.form % KD_FORM_SIZE >= KD_STORE_BTS)
 		return false;
 	flags = irq_save();
-	routine = kd_routine_at(READ_ONCE(frame->return_address), stack->word);
-	is_granted = kd_strict_grants(routine, stack->word, &(struct pt_regs){ .sp = (ulong)frame },
-				      store.address, size);
+	routine = kd_routine_at(READ_ONCE(frame->return_address), stack->cur_domain);
+	is_granted = kd_strict_grants(routine, stack->cur_domain,
+				      &(struct pt_regs){ .sp = (ulong)frame }, store.address, size);
 	if (is_granted) {
 		emulate(&store, frame);
 		kd_count(stores);
@@ -72,15 +72,15 @@ static bool is_cores(ulong address)
 /* With the caller's rights, in any context. A popf in kofferdam_store puts interrupts back on. */
 void kd_store(struct frame *frame)
 {
-	u64 word;
+	u64 cur_domain;
 
 	if (frame->form & KD_FORM_PER_CPU) {
 		irq_save();
 		frame->address += __per_cpu_offset[cpu_number()];
 	}
-	word = kd_this_cpu->word;
-	if (!kd_is_strict(word) || !is_cores(frame->address) ||
-	    !kd_store_gate(frame, KD_EXITS + kd_stack_of(word)->index)) {
+	cur_domain = kd_this_cpu->cur_domain;
+	if (!kd_is_strict(cur_domain) || !is_cores(frame->address) ||
+	    !kd_store_gate(frame, KD_EXITS + kd_stack_of(cur_domain)->index)) {
 		struct kd_store store = read_store(frame);
 
 		emulate(&store, frame);

@@ -42,7 +42,7 @@ object kd_trap_kinds
 
 /* Interrupted core code needs no PKRS write, so jump to the handler and leave no frame of ours. */
 .macro trap_plain handler, kind=KD_TRAP_PLAIN
-	cmpq	$KD_RIGHTS_CORE, WORD
+	cmpq	$KD_RIGHTS_CORE, CUR_DOMAIN
 	je	\handler
 	wrap	\handler, \kind
 .endm
@@ -95,7 +95,7 @@ function kd_trap_\kind\()_\@
 	jnz	8f
 	call	kd_restore_gs
 	mov	$traps, %r8d
-	testb	$KD_IS_STRICT, WORD
+	testb	$KD_IS_STRICT, CUR_DOMAIN
 	jnz	kd_strict_wrap
 8:
 #endif
@@ -123,7 +123,7 @@ end_object kd_sites
 
 /* A task with the core's rights sleeps with no frame of ours, so that we can be unloaded. */
 function kd_hook___switch_to_asm
-	cmpl	$KD_RIGHTS_CORE, WORD
+	cmpl	$KD_RIGHTS_CORE, CUR_DOMAIN
 	je	__switch_to_asm
 	jmp	kd_switch_task
 end kd_hook___switch_to_asm

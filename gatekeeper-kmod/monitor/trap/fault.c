@@ -37,13 +37,13 @@ static enum kd_outcome refuse_call(struct pt_regs *regs, struct kd_domain domain
 }
 
 /* A task that cannot be killed would run on with a made-up value, which is worse than the read. */
-static bool would_use_fake_value(const struct kd_violation *violation, u64 word)
+static bool would_use_fake_value(const struct kd_violation *violation, u64 cur_domain)
 {
 	return violation->key == KD_KEY_CODE && violation->access == KD_READ &&
-	       !kd_is_strict(word) && kd_action_for(KD_KILL) != KD_KILLED;
+	       !kd_is_strict(cur_domain) && kd_action_for(KD_KILL) != KD_KILLED;
 }
 
-static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error, u64 word)
+static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
 	struct pt_regs *regs = violation->regs;
 	struct pt_regs at_fault = *regs;
@@ -65,7 +65,7 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 		/* A tracer's probe of an address is not the traced task's fault. */
 		if (kd_is_core(violation->domain))
 			violation->action = KD_BLOCKED;
-	} else if (would_use_fake_value(violation, word)) {
+	} else if (would_use_fake_value(violation, cur_domain)) {
 		violation->action = KD_LOGGED;
 		kd_report(violation);
 		return KD_STEP;
@@ -73,7 +73,7 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 		may_be_retried = kd_access_drop(regs, violation->access);
 	}
 	kd_report(violation);
-	return kd_after_refusal(regs, violation, word, may_be_retried);
+	return kd_after_refusal(regs, violation, cur_domain, may_be_retried);
 }
 
 static bool is_counting(void)
@@ -90,19 +90,19 @@ static void count_raise(const struct kd_sgt_gate *gate)
 }
 
 /* The commonest fault, so tested first: a borrow gate's callee writes what the core may write. */
-bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word)
+bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 cur_domain)
 {
 	const struct kd_sgt_gate *gate;
 
-	if (KD_RIGHTS_CORE >> 2 * key & 3 || kd_is_strict(word) ||
-	    !(gate = kd_raising_gate(regs, word)))
+	if (KD_RIGHTS_CORE >> 2 * key & 3 || kd_is_strict(cur_domain) ||
+	    !(gate = kd_raising_gate(regs, cur_domain)))
 		return false;
 	if (is_counting())
 		count_raise(gate);
 	return true;
 }
 
-static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u64 word)
+static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
 	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
 	enum kd_verdict verdict;
@@ -110,9 +110,9 @@ static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u
 	/* An entry that writes nothing runs with its caller's rights; blame its own module. */
 	if (!KD_STRICT && module)
 		violation->domain = kd_domain_of(module);
-	verdict = kd_judge_access(violation, KD_TARGET_CODE, word);
+	verdict = kd_judge_access(violation, KD_TARGET_CODE, cur_domain);
 	if (verdict == KD_REFUSE)
-		return refuse_access(violation, error, word);
+		return refuse_access(violation, error, cur_domain);
 	if (verdict == KD_ALLOW)
 		return KD_STEP;
 	kd_note_doubtful(violation);
@@ -120,15 +120,15 @@ static enum kd_outcome judge_code(struct kd_violation *violation, ulong error, u
 										  : KD_STEP;
 }
 
-static enum kd_outcome judge_data(struct kd_violation *violation, ulong error, u64 word)
+static enum kd_outcome judge_data(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
 	enum kd_target target = KD_RIGHTS_CORE & KD_WRITE_DISABLE(violation->key)
 					? KD_TARGET_FORBIDDEN
 					: KD_TARGET_DATA;
-	enum kd_verdict verdict = kd_judge_access(violation, target, word);
+	enum kd_verdict verdict = kd_judge_access(violation, target, cur_domain);
 
 	if (verdict == KD_REFUSE)
-		return refuse_access(violation, error, word);
+		return refuse_access(violation, error, cur_domain);
 	if (verdict == KD_ALLOW)
 		return KD_STEP;
 	if (verdict == KD_ALLOW_AS_CORE) {
@@ -146,49 +146,51 @@ static enum kd_outcome judge_data(struct kd_violation *violation, ulong error, u
 }
 
 /* If tables are sealed, the value that an allowed write would store is judged too. */
-static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, u64 word)
+static enum kd_outcome judge_table(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
-	enum kd_verdict verdict = kd_judge_access(violation, KD_TARGET_PAGE_TABLE, word);
+	enum kd_verdict verdict = kd_judge_access(violation, KD_TARGET_PAGE_TABLE, cur_domain);
 	bool is_done = false;
 
-	violation->owner = KD_TABLES_OWNER;
+	violation->owner_name = KD_TABLES_OWNER;
 	if (verdict == KD_ALLOW_AS_CORE)
 		return KD_RAISE;
 	if (verdict == KD_ALLOW) {
-		if (!kd_table_write(violation, &is_done))
-			return refuse_access(violation, error, word);
+		if (!kd_pgtable_write(violation, &is_done))
+			return refuse_access(violation, error, cur_domain);
 		return is_done ? KD_RESUME : KD_STEP;
 	}
 	snprintf(violation->place, KD_TEXT_SIZE, "page table+0x%lx",
 		 violation->address % PAGE_SIZE);
 	if (verdict == KD_REFUSE)
-		return refuse_access(violation, error, word);
+		return refuse_access(violation, error, cur_domain);
 	kd_note_doubtful(violation);
 	return KD_STEP;
 }
 
 /* To a strict compartment a cred is part of the general heap too, for which it needs a grant. */
-static enum kd_outcome judge_cred(struct kd_violation *violation, ulong error, u64 word)
+static enum kd_outcome judge_cred(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
-	enum kd_cred_verdict verdict = kd_cred_write(violation, word);
+	enum kd_cred_verdict verdict = kd_cred_write(violation, cur_domain);
 	bool is_done = verdict == KD_CRED_DONE;
 
-	if (verdict == KD_CRED_PERMITTED && kd_is_strict(word)) {
+	if (verdict == KD_CRED_PERMITTED && kd_is_strict(cur_domain)) {
 		violation->key = KD_KEY_HEAP;
-		verdict = kd_strict_lets(violation, word, &is_done) ? verdict : KD_CRED_REFUSED;
+		verdict =
+			kd_strict_lets(violation, cur_domain, &is_done) ? verdict : KD_CRED_REFUSED;
 	}
 	if (verdict == KD_CRED_REFUSED)
-		return refuse_access(violation, error, word);
+		return refuse_access(violation, error, cur_domain);
 	return is_done ? KD_RESUME : KD_STEP;
 }
 
-enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word)
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
+			       u64 cur_domain)
 {
 	char place[KD_TEXT_SIZE];
 	struct kd_violation violation = {
 		.regs = regs,
-		.domain = kd_domain_with(word),
-		.rights = word,
+		.domain = kd_domain_with(cur_domain),
+		.rights = cur_domain,
 		.key = key,
 		.source = regs->ip,
 		.address = address,
@@ -202,28 +204,28 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 
 	*place = 0;
 	/* A single step would run whichever instruction a forged frame names. */
-	if (kd_is_strict(word) && !(violation.size = kd_access_size(&violation)) &&
-	    !kd_has_trusted_trace(word))
-		return refuse_access(&violation, error, word);
+	if (kd_is_strict(cur_domain) && !(violation.size = kd_access_size(&violation)) &&
+	    !kd_has_trusted_trace(cur_domain))
+		return refuse_access(&violation, error, cur_domain);
 	if (key == KD_KEY_TABLES && kd_is_table(address))
-		return judge_table(&violation, error, word);
+		return judge_table(&violation, error, cur_domain);
 	if (kd_is_for_creds(key, address))
-		return judge_cred(&violation, error, word);
+		return judge_cred(&violation, error, cur_domain);
 	if (key == KD_KEY_SEALED) {
-		if (!kd_is_compartment(word) && kd_seals_pass(regs, address))
+		if (!kd_is_compartment(cur_domain) && kd_seals_pass(regs, address))
 			return KD_RESUME;
-		if (kd_seals_refuse(&violation, word))
-			return refuse_access(&violation, error, word);
-		if ((key = violation.key) == KD_KEY_SEALED || !kd_is_compartment(word))
+		if (kd_seals_refuse(&violation, cur_domain))
+			return refuse_access(&violation, error, cur_domain);
+		if ((key = violation.key) == KD_KEY_SEALED || !kd_is_compartment(cur_domain))
 			return KD_STEP;
 	}
 	if (key == KD_KEY_CODE)
-		return judge_code(&violation, error, word);
+		return judge_code(&violation, error, cur_domain);
 	if (kd_is_private_key(key) ||
-	    (kd_is_strict(word) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
-		if (kd_strict_lets(&violation, word, &is_done))
+	    (kd_is_strict(cur_domain) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
+		if (kd_strict_lets(&violation, cur_domain, &is_done))
 			return is_done ? KD_RESUME : KD_STEP;
-		return refuse_access(&violation, error, word);
+		return refuse_access(&violation, error, cur_domain);
 	}
-	return judge_data(&violation, error, word);
+	return judge_data(&violation, error, cur_domain);
 }

@@ -46,19 +46,20 @@ static u32 read_port(u16 port, u32 width)
 }
 
 /* Returns KD_STEP if the store to `address` may go ahead, and otherwise how the code resumes. */
-static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 word)
+static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 cur_domain)
 {
 	u64 entry = kd_entry_at(address);
 	u32 key = kd_key_of(entry), owner = kd_owner_of(entry);
 
-	if (!kd_is_compartment(word) || (long)address >= 0 || !(kd_pkrs_of(word) >> 2 * key & 3) ||
-	    (kd_is_vkey(owner) && owner == kd_vkey_of(word)))
+	if (!kd_is_compartment(cur_domain) || (long)address >= 0 ||
+	    !(kd_pkrs_of(cur_domain) >> 2 * key & 3) ||
+	    (kd_is_vkey(owner) && owner == kd_vkey_of(cur_domain)))
 		return KD_STEP;
-	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, owner, word);
+	return kd_judge_fault(regs, PF_WRITE | PF_KEY, address, owner, cur_domain);
 }
 
 /* Emulate up to MOST_BYTES of the instruction. It traps again until its count is 0. */
-enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
+enum kd_outcome kd_port_input(struct pt_regs *regs, u64 cur_domain)
 {
 	const u8 *code = (const u8 *)regs->ip;
 	u32 width = width_at(code, OP_TRAP), size = length_of(code);
@@ -67,11 +68,11 @@ enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word)
 	kofferdam_close(KD_RIGHTS_CORE);
 	for (u32 left = MOST_BYTES / width; left && regs->cx; left--, regs->cx--) {
 		ulong last = regs->di + width - 1;
-		enum kd_outcome outcome = judge(regs, regs->di, word);
+		enum kd_outcome outcome = judge(regs, regs->di, cur_domain);
 		u32 value;
 
 		if (outcome == KD_STEP && (last ^ regs->di) & PAGE_MASK)
-			outcome = judge(regs, last & PAGE_MASK, word);
+			outcome = judge(regs, last & PAGE_MASK, cur_domain);
 		if (outcome != KD_STEP)
 			return outcome;
 		value = read_port(regs->dx, width);

@@ -97,23 +97,24 @@ static bool can_end_safely(const struct pt_regs *regs, bool is_killed)
 }
 
 /* A strict compartment cannot write the general heap, and an NMI may interrupt following. */
-static bool can_follow(u64 word)
+static bool can_follow(u64 cur_domain)
 {
-	return kd_is_compartment(word) && !kd_is_strict(word) && !(preempt_count() & PREEMPT_NMI);
+	return kd_is_compartment(cur_domain) && !kd_is_strict(cur_domain) &&
+	       !(preempt_count() & PREEMPT_NMI);
 }
 
-static struct followed *begin_following(u64 word)
+static struct followed *begin_following(u64 cur_domain)
 {
 	struct followed *own = &followed[cpu_number()];
 
-	if (!(word & KD_FOLLOWING))
+	if (!(cur_domain & KD_FOLLOWING))
 		*own = (struct followed){};
 	own->quiet_steps = 0;
 	return own;
 }
 
 static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_violation *violation,
-				      u64 word)
+				      u64 cur_domain)
 {
 	ulong address = violation->address, guard = address & PAGE_MASK;
 	struct followed *own;
@@ -122,14 +123,14 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 
 	if (can_end_safely(regs, is_killed)) {
 		if (is_halfway(address, 1))
-			return end_now(regs, word, NULL);
-	} else if (!kd_is_strict(word) && is_halfway(address, 2)) {
+			return end_now(regs, cur_domain, NULL);
+	} else if (!kd_is_strict(cur_domain) && is_halfway(address, 2)) {
 		/* Following drops stores before they fault, so this code was not followed. */
-		return end_now(regs, word, "an overflow cannot be single-stepped");
+		return end_now(regs, cur_domain, "an overflow cannot be single-stepped");
 	}
-	if (!can_follow(word))
+	if (!can_follow(cur_domain))
 		return KD_RESUME;
-	own = begin_following(word);
+	own = begin_following(cur_domain);
 	peek = kd_access_peek(violation->regs);
 	own->guard = guard;
 	own->is_killed = is_killed;
@@ -144,19 +145,19 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
  * as they were at the fault.
  */
 enum kd_outcome kd_after_refusal(struct pt_regs *regs, const struct kd_violation *violation,
-				 u64 word, bool may_be_retried)
+				 u64 cur_domain, bool may_be_retried)
 {
 	struct followed *own;
 
 	if (kd_is_guard_page(violation->address))
-		return after_overflow(regs, violation, word);
-	if (!may_be_retried || kd_is_strict(word) || preempt_count() & PREEMPT_NMI)
+		return after_overflow(regs, violation, cur_domain);
+	if (!may_be_retried || kd_is_strict(cur_domain) || preempt_count() & PREEMPT_NMI)
 		return KD_RESUME;
-	own = begin_following(word);
+	own = begin_following(cur_domain);
 	own->retries = own->retried == violation->address ? own->retries + 1 : 0;
 	own->retried = violation->address;
 	if (own->retries == MOST_RETRIES)
-		return end_now(regs, word, "a refused store is retried without end");
+		return end_now(regs, cur_domain, "a refused store is retried without end");
 	return KD_FOLLOW;
 }
 
@@ -179,31 +180,31 @@ static bool is_half_across(const struct followed *own, ulong store)
 }
 
 /* Code that lowers rights stores the current domain first, and a step would apply it too early. */
-static bool must_run_freely(ulong ip, u64 word)
+static bool must_run_freely(ulong ip, u64 cur_domain)
 {
 	return in_entry_text(ip) ||
-	       (!kd_is_compartment(word) && (kd_in_monitor(ip) || kd_module_at(ip)));
+	       (!kd_is_compartment(cur_domain) && (kd_in_monitor(ip) || kd_module_at(ip)));
 }
 
 /* Look at the next instruction of followed code. KD_FOLLOW means that it is to be stepped. */
-enum kd_outcome kd_follow(struct pt_regs *regs, u64 word)
+enum kd_outcome kd_follow(struct pt_regs *regs, u64 cur_domain)
 {
 	struct followed *own = &followed[cpu_number()];
 
 	while (own->steps++ < MOST_STEPS) {
 		struct kd_peek peek = kd_access_peek(regs);
 
-		if (!peek.can_be_stepped || must_run_freely(regs->ip, word) ||
+		if (!peek.can_be_stepped || must_run_freely(regs->ip, cur_domain) ||
 		    own->quiet_steps++ == QUIET_STEPS)
 			return KD_RESUME;
 		if (!continues_overflow(own, peek.store))
 			return KD_FOLLOW;
 		if (is_half_across(own, peek.store) && can_end_safely(regs, own->is_killed))
-			return end_now(regs, word, NULL);
+			return end_now(regs, cur_domain, NULL);
 		own->start = peek.store;
 		own->end = peek.store_end;
 		own->quiet_steps = 0;
 		kd_access_drop(regs, KD_WRITE);
 	}
-	return end_now(regs, word, "an overflow does not end");
+	return end_now(regs, cur_domain, "an overflow does not end");
 }

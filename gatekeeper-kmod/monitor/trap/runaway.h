@@ -9,5 +9,5 @@ struct kd_violation;
 int kd_runaway_init(void);
 void kd_runaway_exit(void);
 enum kd_outcome kd_after_refusal(struct pt_regs *regs, const struct kd_violation *violation,
-				 u64 word, bool may_be_retried);
-enum kd_outcome kd_follow(struct pt_regs *regs, u64 word);
+				 u64 cur_domain, bool may_be_retried);
+enum kd_outcome kd_follow(struct pt_regs *regs, u64 cur_domain);

@@ -67,10 +67,10 @@ static void begin_step(struct kd_trap *trap, u32 opened)
 {
 	ulong flags = trap->regs->flags;
 
-	trap->word |= KD_STEPPING | (flags & STEP_FLAGS) << STEP_FLAGS_SHIFT;
+	trap->cur_domain |= KD_STEPPING | (flags & STEP_FLAGS) << STEP_FLAGS_SHIFT;
 	/* While a debugger steps a task by blocks, the trap flag would wait for a branch. */
 	if (((union traced_task *)current_task())->ptrace && change_branch_trap(false))
-		trap->word |= STEP_HAD_BTF;
+		trap->cur_domain |= STEP_HAD_BTF;
 	trap->pkrs = opened;
 	trap->regs->flags = (flags & ~X86_EFLAGS_IF) | X86_EFLAGS_TF;
 	kd_count(steps);
@@ -79,11 +79,11 @@ static void begin_step(struct kd_trap *trap, u32 opened)
 static void end_step(struct kd_trap *trap)
 {
 	trap->regs->flags &= ~STEP_FLAGS;
-	trap->regs->flags |= trap->word >> STEP_FLAGS_SHIFT & STEP_FLAGS;
-	if (trap->word & STEP_HAD_BTF)
+	trap->regs->flags |= trap->cur_domain >> STEP_FLAGS_SHIFT & STEP_FLAGS;
+	if (trap->cur_domain & STEP_HAD_BTF)
 		change_branch_trap(true);
-	trap->word &= ~(KD_STEPPING | STEP_HAD_BTF | STEP_FLAGS << STEP_FLAGS_SHIFT);
-	trap->pkrs = trap->word;
+	trap->cur_domain &= ~(KD_STEPPING | STEP_HAD_BTF | STEP_FLAGS << STEP_FLAGS_SHIFT);
+	trap->pkrs = trap->cur_domain;
 }
 
 /* Hide our step from the kernel. Returns true if its debug handler has nothing else to see. */
@@ -105,7 +105,7 @@ static bool absorb_step(const struct pt_regs *regs)
 static enum kd_outcome write_evicted(const struct kd_trap *trap, ulong address, u32 key)
 {
 	struct kd_violation write = {
-		.regs = trap->regs, .rights = trap->word, .key = key, .address = address
+		.regs = trap->regs, .rights = trap->cur_domain, .key = key, .address = address
 	};
 	ulong room = PAGE_SIZE - address % PAGE_SIZE, size;
 
@@ -113,9 +113,9 @@ static enum kd_outcome write_evicted(const struct kd_trap *trap, ulong address, 
 	if (room < sizeof(long) && (size = kd_access_size(&write)) > room && size <= sizeof(long)) {
 		u32 next = kd_owner_at(address + room);
 
-		if (next != KD_KEY_HEAP && next != kd_vkey_of(trap->word))
+		if (next != KD_KEY_HEAP && next != kd_vkey_of(trap->cur_domain))
 			return kd_judge_fault(trap->regs, trap->error, address + room, next,
-					      trap->word);
+					      trap->cur_domain);
 	}
 	return kd_access_repeat(&write, room) ? KD_RESUME : KD_STEP;
 }
@@ -123,25 +123,25 @@ static enum kd_outcome write_evicted(const struct kd_trap *trap, ulong address, 
 static enum kd_outcome judge(const struct kd_trap *trap, ulong address, u64 entry)
 {
 	u32 key = kd_key_of(entry), owner = kd_owner_of(entry);
-	bool is_own = kd_is_vkey(owner) && owner == kd_vkey_of(trap->word);
+	bool is_own = kd_is_vkey(owner) && owner == kd_vkey_of(trap->cur_domain);
 
 	if (is_own && kd_vkey_gets_page(owner, address, key))
 		return KD_RESUME;
-	if (kd_is_plain_raise(trap->regs, key, trap->word))
+	if (kd_is_plain_raise(trap->regs, key, trap->cur_domain))
 		return KD_RAISE;
 	if (!is_own)
-		return kd_judge_fault(trap->regs, trap->error, address, owner, trap->word);
+		return kd_judge_fault(trap->regs, trap->error, address, owner, trap->cur_domain);
 	return write_evicted(trap, address, key);
 }
 
 /* Resume the interrupted code. `opened` is its PKRS for a KD_STEP. */
 static void go_on(struct kd_trap *trap, enum kd_outcome outcome, u32 opened)
 {
-	if (outcome == KD_FOLLOW || (outcome == KD_RESUME && trap->word & KD_FOLLOWING))
-		outcome = kd_follow(trap->regs, trap->word);
+	if (outcome == KD_FOLLOW || (outcome == KD_RESUME && trap->cur_domain & KD_FOLLOWING))
+		outcome = kd_follow(trap->regs, trap->cur_domain);
 	switch (outcome) {
 	case KD_RAISE:
-		trap->word = KD_RIGHTS_CORE;
+		trap->cur_domain = KD_RIGHTS_CORE;
 		trap->pkrs = KD_RIGHTS_CORE;
 		kd_count(raises);
 		break;
@@ -149,11 +149,11 @@ static void go_on(struct kd_trap *trap, enum kd_outcome outcome, u32 opened)
 		begin_step(trap, opened);
 		break;
 	case KD_FOLLOW:
-		trap->word |= KD_FOLLOWING;
-		begin_step(trap, trap->word);
+		trap->cur_domain |= KD_FOLLOWING;
+		begin_step(trap, trap->cur_domain);
 		break;
 	case KD_RESUME:
-		trap->word &= ~KD_FOLLOWING;
+		trap->cur_domain &= ~KD_FOLLOWING;
 		break;
 	}
 }
@@ -180,13 +180,13 @@ static void key_fault(struct kd_trap *trap, u32 held)
 bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 {
 	/* Any exception ends a step: the instruction is done, or will be restarted. */
-	bool stepped = trap->word & KD_STEPPING && kind != KD_TRAP_UNMASKABLE;
+	bool stepped = trap->cur_domain & KD_STEPPING && kind != KD_TRAP_UNMASKABLE;
 
 	trap->debug_stack = 0;
 	trap->may_sleep = kind == KD_TRAP_BAD_PAGE;
 	if (stepped)
 		end_step(trap);
-	if (kd_is_strict(trap->word) && kd_strict_trap(trap->regs, trap->word, kind))
+	if (kd_is_strict(trap->cur_domain) && kd_strict_trap(trap->regs, trap->cur_domain, kind))
 		return false;
 
 	switch (kind) {
@@ -202,32 +202,32 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 		kd_open(KD_RIGHTS_HANDLER);
 		break;
 	case KD_TRAP_INVALID_OP:
-		trap->word &= ~KD_FOLLOWING;
+		trap->cur_domain &= ~KD_FOLLOWING;
 		kofferdam_open_code();
 		if (kd_is_port_input(trap->regs)) {
-			go_on(trap, kd_port_input(trap->regs, trap->word), 0);
+			go_on(trap, kd_port_input(trap->regs, trap->cur_domain), 0);
 			return false;
 		}
-		if (!kd_guard_trap(trap->regs, trap->word))
+		if (!kd_guard_trap(trap->regs, trap->cur_domain))
 			return true;
 		/* No guard lies inside a gate, so undo any PKRS write, even of core rights. */
-		trap->pkrs = trap->word;
+		trap->pkrs = trap->cur_domain;
 		return false;
 	case KD_TRAP_READER:
 		kd_open(KD_RIGHTS_HANDLER);
 		break;
 	case KD_TRAP_UNMASKABLE:
 		spare_debug_stack(trap);
-		if (kd_is_compartment(trap->word))
+		if (kd_is_compartment(trap->cur_domain))
 			kd_count(nmis);
 		break;
 	default:
-		if (kd_is_compartment(trap->word))
+		if (kd_is_compartment(trap->cur_domain))
 			kd_count(interrupts);
 	}
 	/* The kernel's handler may do anything, so stop following the code here. */
 	if (stepped)
-		trap->word &= ~KD_FOLLOWING;
+		trap->cur_domain &= ~KD_FOLLOWING;
 	return true;
 }
 
@@ -236,14 +236,16 @@ bool kd_trap_enter(struct kd_trap *trap, int kind)
 {
 	u32 held = kd_read_pkrs();
 
-	trap->word = kd_this_cpu->word;
+	trap->cur_domain = kd_this_cpu->cur_domain;
 	/* Any other value of PKRS comes from a jump past a guard, and is not restored. */
-	trap->pkrs = held == KD_RIGHTS_CORE || trap->word & KD_STEPPING ? held : (u32)trap->word;
+	trap->pkrs = held == KD_RIGHTS_CORE || trap->cur_domain & KD_STEPPING
+			     ? held
+			     : (u32)trap->cur_domain;
 	if (held != KD_RIGHTS_CORE) {
 		kd_write_pkrs(KD_RIGHTS_CORE);
 		kd_count(writes);
 	}
-	kd_this_cpu->word = KD_RIGHTS_CORE;
+	kd_this_cpu->cur_domain = KD_RIGHTS_CORE;
 	return kd_trap_judge(trap, kind, held);
 }
 
@@ -253,10 +255,10 @@ bool kd_trap_end(const struct kd_trap *trap)
 	kofferdam_close(KD_RIGHTS_CORE);
 	if (trap->debug_stack)
 		debug_stack_top = trap->debug_stack;
-	if (trap->word == KD_RIGHTS_CORE || !kd_is_armed())
+	if (trap->cur_domain == KD_RIGHTS_CORE || !kd_is_armed())
 		return false;
 	/* A revert does not wait for a task that sleeps, and its stack may have lost its key. */
-	if (kd_is_strict(trap->word) && trap->may_sleep && !kd_strict_is_on())
+	if (kd_is_strict(trap->cur_domain) && trap->may_sleep && !kd_strict_is_on())
 		return false;
 	if (trap->pkrs != KD_RIGHTS_CORE)
 		kd_count(writes);
@@ -267,7 +269,7 @@ void kd_trap_leave(const struct kd_trap *trap)
 {
 	if (!kd_trap_end(trap))
 		return;
-	kd_this_cpu->word = trap->word;
+	kd_this_cpu->cur_domain = trap->cur_domain;
 	if (trap->pkrs != KD_RIGHTS_CORE)
 		kd_write_pkrs(kd_pkrs_of(trap->pkrs));
 }

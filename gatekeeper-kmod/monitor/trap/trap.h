@@ -26,7 +26,7 @@ enum kd_outcome {
 
 struct kd_trap {
 	/* The current domain and the PKRS to restore. Inside a gate, the two can differ. */
-	u64 word;
+	u64 cur_domain;
 	u32 pkrs;
 	/* The top of the debug stack, if it had to be moved. */
 	ulong debug_stack;
@@ -42,13 +42,14 @@ extern const struct kd_site kd_sites[], kd_sites_end[];
 bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held);
 
 /* fault.c */
-bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 word);
-enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key, u64 word);
+bool kd_is_plain_raise(const struct pt_regs *regs, u32 key, u64 cur_domain);
+enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address, u32 key,
+			       u64 cur_domain);
 
 /* port_input.c */
 bool kd_is_port_input(const struct pt_regs *regs);
 bool kd_port_input_drop(struct pt_regs *regs);
-enum kd_outcome kd_port_input(struct pt_regs *regs, u64 word);
+enum kd_outcome kd_port_input(struct pt_regs *regs, u64 cur_domain);
 
 /* drop.c */
 struct kd_peek {

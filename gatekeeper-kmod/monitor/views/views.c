@@ -203,12 +203,12 @@ static bool report(const struct visit *visit, enum kd_access access, ulong sourc
 	if (kd_is_reporting() || (audit && !visit->program->has_profile))
 		return false;
 	kd_report(&(struct kd_violation){
-		.domain = kd_is_armed() ? kd_domain_with(kd_this_cpu->word) : KD_CORE_DOMAIN,
+		.domain = kd_is_armed() ? kd_domain_with(kd_this_cpu->cur_domain) : KD_CORE_DOMAIN,
 		.key = KD_KEY_CODE,
 		.source = source,
 		.address = target,
 		.subject = target,
-		.owner = visit->program->name,
+		.owner_name = visit->program->name,
 		.callee = visit->policy->system_calls[visit->call].name,
 		.access = access,
 		.action = audit ? KD_LOGGED : kd_action_for(visit->program->response),

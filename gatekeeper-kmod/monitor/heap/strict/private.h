@@ -10,7 +10,7 @@
 /* Does `key` belong to a strict compartment? It must belong to some compartment. */
 static inline bool kd_is_strict_key(u32 key)
 {
-	return KD_STRICT && kd_is_strict(kd_key_owner(key)->rights);
+	return KD_STRICT && kd_is_strict(kd_compartment_of_owner(key)->rights);
 }
 
 static inline bool kd_audits_strict_key(u32 key)
@@ -37,11 +37,11 @@ void kd_stacks_exit(void);
 ulong kd_stacks_spare(void);
 ulong kd_stacks_shrink(ulong most);
 u32 kd_stacks_count(const struct kd_sgt_compartment *compartment);
-const struct kd_stack *kd_stack_of(u64 word);
+const struct kd_stack *kd_stack_of(u64 cur_domain);
 bool kd_is_activation(const struct kd_activation *candidate);
 bool kd_stacks_are_idle(void);
 bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size);
-bool kd_is_off_stack(u64 word, ulong address);
+bool kd_is_off_stack(u64 cur_domain, ulong address);
 
 /* unkeyed.c */
 int kd_unkeyed_init(void);

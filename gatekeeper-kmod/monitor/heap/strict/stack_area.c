@@ -108,7 +108,7 @@ void kd_stack_unmap(u32 number, union page **pages)
 	for (u32 i = 0; i < PAGES; i++) {
 		u64 entry = swap_entry(kd_stack_bottom(number) + i * PAGE_SIZE, 0);
 
-		kd_push_pages(pages, page_at((ulong)kd_table_of(entry)), 1);
+		kd_push_pages(pages, page_at((ulong)kd_pgtable_of(entry)), 1);
 	}
 }
 

@@ -50,7 +50,8 @@ static long free_counts[KD_STRICT] __core_writes;
 /* Each CPU's cached stacks. The array has the core's key. */
 static struct kd_stack *(*caches)[KD_STRICT][CACHED];
 
-_Static_assert(sizeof(kd_stacks) / 8 <= 1 << (63 - KD_WORD_STACK_SHIFT), "the word is too short");
+_Static_assert(sizeof(kd_stacks) / 8 <= 1 << (63 - KD_DOMAIN_STACK_SHIFT),
+	       "cur_domain is too short");
 
 #define for_each_stack(stack) \
 	kd_for_each(stack, kd_stacks + 1, kd_stacks + 1 + load_acquire(highest_slot))
@@ -126,8 +127,8 @@ static struct kd_stack *make(u32 index, u32 limit, u32 gfp)
 	kd_heap_leave(users);
 	if (has_memory) {
 		stack->top = kd_stack_bottom(stack - kd_stacks) + SIZE - KD_HEADROOM;
-		stack->word = owner->rights | (ulong)((ulong *)stack - (ulong *)kd_stacks)
-						      << KD_WORD_STACK_SHIFT;
+		stack->cur_domain = owner->rights | (ulong)((ulong *)stack - (ulong *)kd_stacks)
+							    << KD_DOMAIN_STACK_SHIFT;
 		stack->index = index;
 		stack->spare = (ulong)&kd_this_cpu->spares[index];
 	}
@@ -384,7 +385,7 @@ u32 kd_stacks_count(const struct kd_sgt_compartment *compartment)
 	u32 count = 0;
 
 	for_each_stack(stack)
-		count += is_mapped(stack) && (u32)stack->word == compartment->rights;
+		count += is_mapped(stack) && (u32)stack->cur_domain == compartment->rights;
 	return count;
 }
 
@@ -395,10 +396,11 @@ const struct kd_stack *kd_stack_at(ulong address)
 	return is_mapped(stack) ? stack : NULL;
 }
 
-/* The stack named by a strict compartment's kd_cpu.word, whose top bit is for single steps. */
-const struct kd_stack *kd_stack_of(u64 word)
+/* The stack named by a strict compartment's kd_cpu.cur_domain, whose top bit is for single steps.
+ */
+const struct kd_stack *kd_stack_of(u64 cur_domain)
 {
-	return (void *)((ulong *)kd_stacks + (word << 1 >> (KD_WORD_STACK_SHIFT + 1)));
+	return (void *)((ulong *)kd_stacks + (cur_domain << 1 >> (KD_DOMAIN_STACK_SHIFT + 1)));
 }
 
 /* Reads only the first word of `candidate`. */
@@ -415,10 +417,10 @@ bool kd_is_on_stack(const struct kd_stack *stack, ulong address, ulong size)
 	return address - bottom(stack) <= SIZE - size;
 }
 
-/* Is the address in a guard page of the stack that `word` names? */
-bool kd_is_off_stack(u64 word, ulong address)
+/* Is the address in a guard page of the stack that `cur_domain` names? */
+bool kd_is_off_stack(u64 cur_domain, ulong address)
 {
-	ulong start = bottom(kd_stack_of(word));
+	ulong start = bottom(kd_stack_of(cur_domain));
 
 	return address - (start - PAGE_SIZE) < PAGE_SIZE || address - (start + SIZE) < PAGE_SIZE;
 }

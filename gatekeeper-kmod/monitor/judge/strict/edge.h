@@ -30,9 +30,9 @@ void kd_strict_records_exit(void);
 bool kd_strict_record(enum kd_seen kind, u32 subject, const struct kd_location *where, ulong size);
 
 /* faults.c */
-bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
-		      ulong address, ulong size);
-bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done);
+bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 cur_domain,
+		      const struct pt_regs *regs, ulong address, ulong size);
+bool kd_strict_lets(struct kd_violation *violation, u64 cur_domain, bool *is_done);
 bool kd_strict_vets(const struct kd_rules *rules, const struct kd_sgt_exit *exit,
 		    const ulong *arguments, const struct kd_activation *activation);
 

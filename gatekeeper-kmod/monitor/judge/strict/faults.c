@@ -102,22 +102,22 @@ static ulong unkeyed_room(u32 rights, ulong address)
 	return key && !(rights & KD_WRITE_DISABLE(key)) ? PAGE_SIZE - address % PAGE_SIZE : 0;
 }
 
-static ulong room_at(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
-		     ulong address, struct kd_location *where)
+static ulong room_at(const struct kd_sgt_routine *routine, u64 cur_domain,
+		     const struct pt_regs *regs, ulong address, struct kd_location *where)
 {
 	ulong room;
 
-	kd_locate(where, address, kd_stack_of(word)->activation);
-	room = unkeyed_room(word, address) ?: granted(routine, where);
-	room = room ?: implicitly_granted(word, address, where);
-	if (!room && kd_locate_in_packet(where, address, regs, kd_stack_of(word)->top))
+	kd_locate(where, address, kd_stack_of(cur_domain)->activation);
+	room = unkeyed_room(cur_domain, address) ?: granted(routine, where);
+	room = room ?: implicitly_granted(cur_domain, address, where);
+	if (!room && kd_locate_in_packet(where, address, regs, kd_stack_of(cur_domain)->top))
 		room = granted(routine, where);
 	return room;
 }
 
 /* May the function write all `size` bytes of the core's memory at this address? */
-bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const struct pt_regs *regs,
-		      ulong address, ulong size)
+bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 cur_domain,
+		      const struct pt_regs *regs, ulong address, ulong size)
 {
 	struct kd_location where;
 
@@ -125,10 +125,10 @@ bool kd_strict_grants(const struct kd_sgt_routine *routine, u64 word, const stru
 		u32 key = kd_key_at(at);
 
 		/* The refill thread may have given this page its key already. */
-		if ((room = unkeyed_room(word, at)))
+		if ((room = unkeyed_room(cur_domain, at)))
 			continue;
 		if ((key != KD_KEY_HEAP && (key != KD_KEY_CORE || kd_is_table(at))) ||
-		    !(room = room_at(routine, word, regs, at, &where)))
+		    !(room = room_at(routine, cur_domain, regs, at, &where)))
 			return false;
 	}
 	return true;
@@ -177,21 +177,21 @@ static void count_step(const struct kd_violation *violation, const struct kd_sgt
 		kd_strict_record(KD_SEEN_STORE, routine - kd_sgt.routines, NULL, 0);
 }
 
-static bool lets_write(struct kd_violation *violation, u64 word, bool *is_done)
+static bool lets_write(struct kd_violation *violation, u64 cur_domain, bool *is_done)
 {
-	const struct kd_sgt_routine *routine = writer(violation->regs, word);
+	const struct kd_sgt_routine *routine = writer(violation->regs, cur_domain);
 	ulong address = violation->address, size = violation->size;
 	struct kd_location where;
-	ulong room = room_at(routine, word, violation->regs, address, &where);
+	ulong room = room_at(routine, cur_domain, violation->regs, address, &where);
 
-	if (!unkeyed_room(word, address))
+	if (!unkeyed_room(cur_domain, address))
 		count_step(violation, routine);
-	if (room && (room >= size || kd_strict_grants(routine, word, violation->regs,
+	if (room && (room >= size || kd_strict_grants(routine, cur_domain, violation->regs,
 						      address + room, size - room))) {
 		*is_done = kd_access_repeat(violation, room);
 		return true;
 	}
-	if (kd_judge_access(violation, KD_TARGET_DATA, word) == KD_ALLOW)
+	if (kd_judge_access(violation, KD_TARGET_DATA, cur_domain) == KD_ALLOW)
 		return true;
 	name_location(violation->place, &where, address);
 	if (!routine || where.memory == KD_MEMORY_NONE || !kd_is_auditing(kd_rules))
@@ -331,10 +331,10 @@ static bool lets_in(struct kd_violation *violation, bool *is_done)
  * May this access go ahead? If so, `is_done` says whether it has been emulated already. Either the
  * key is private, or the current domain is strict and the key is the general heap's or the core's.
  */
-bool kd_strict_lets(struct kd_violation *violation, u64 word, bool *is_done)
+bool kd_strict_lets(struct kd_violation *violation, u64 cur_domain, bool *is_done)
 {
 	if (!kd_is_private_key(violation->key))
-		return lets_write(violation, word, is_done);
+		return lets_write(violation, cur_domain, is_done);
 	return !kd_strict_is_on() || lets_in(violation, is_done);
 }
 

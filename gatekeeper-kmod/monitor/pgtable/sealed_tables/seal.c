@@ -27,7 +27,7 @@ static bool is_sealed;
 
 static bool is_judged(void)
 {
-	return READ_ONCE(is_sealed) && (u32)kd_this_cpu->word != KD_RIGHTS_RETAGGER;
+	return READ_ONCE(is_sealed) && (u32)kd_this_cpu->cur_domain != KD_RIGHTS_RETAGGER;
 }
 
 static ulong frame_of(u64 entry, u32 level)
@@ -92,7 +92,7 @@ static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 	if (kd_mark_of(own) == KD_LOOSE) {
 		problem = check_content(table, level, regs);
 		if (!problem || !is_judged())
-			kd_table_mark(table, level);
+			kd_pgtable_mark(table, level);
 		return problem;
 	}
 	if (is_unkeyed)
@@ -110,7 +110,7 @@ static const char *check_link(u64 *table, u32 level, struct pt_regs *regs)
 
 static const char *check_entry(u64 entry, u32 level, struct pt_regs *regs)
 {
-	return kd_is_link(entry, level) ? check_link(kd_table_of(entry), level - 1, regs)
+	return kd_is_link(entry, level) ? check_link(kd_pgtable_of(entry), level - 1, regs)
 					: check_leaf(entry, level);
 }
 
@@ -202,7 +202,7 @@ static bool is_kernels(ulong ip)
 }
 
 /* May the core's write to a table go ahead? If so, `is_done` says whether it has been emulated. */
-bool kd_table_write(struct kd_violation *violation, bool *is_done)
+bool kd_pgtable_write(struct kd_violation *violation, bool *is_done)
 {
 	u32 mark = kd_mark_of(kd_entry_at(kd_direct_address(violation->address))), previous;
 	struct pt_regs *regs = violation->regs;
@@ -235,7 +235,7 @@ static __attribute__((noinline)) bool refuses(u64 *slot, const char *problem, ul
 		.source = source,
 		.address = (ulong)slot,
 		.place = place,
-		.owner = KD_TABLES_OWNER,
+		.owner_name = KD_TABLES_OWNER,
 		.access = KD_WRITE,
 		.action = audit ? KD_LOGGED : kd_response(rules, KD_CORE_DOMAIN),
 	};
@@ -252,7 +252,7 @@ void kd_hook_set_entry(u64 *slot, u64 new)
 	u32 previous = kofferdam_open_sealed();
 	const char *problem = NULL;
 
-	if (!(kd_this_cpu->word & KD_WRITE_DISABLE(KD_KEY_SEALED))) {
+	if (!(kd_this_cpu->cur_domain & KD_WRITE_DISABLE(KD_KEY_SEALED))) {
 		u64 old = READ_ONCE(*slot);
 
 		problem = check((u64 *)kd_direct_address((ulong)slot), old, new, NULL);
@@ -285,19 +285,19 @@ static bool is_unhooked_call(const struct kd_search *search __unused, ulong addr
 }
 
 /* Wait for tasks in an unhooked table allocation, whose table would be refused. Needs kd_lock. */
-int kd_tables_await_allocations(void)
+int kd_pgtables_await_allocations(void)
 {
 	return kd_await_none(is_unhooked_call, AWAIT_ROUNDS) ? 0 : -EAGAIN;
 }
 
 /* These two need kd_lock. */
-int kd_tables_seal(void)
+int kd_pgtables_seal(void)
 {
 	kd_set(is_sealed, true);
 	return 0;
 }
 
-void kd_tables_unseal(void)
+void kd_pgtables_unseal(void)
 {
 	kd_set(is_sealed, false);
 	/* Wait for checks under way, which rely on the marks. */
@@ -307,7 +307,7 @@ void kd_tables_unseal(void)
 /* May this value be loaded into CR3? Any context, and needs no %gs. */
 WITHOUT_GS bool kd_is_known_root(ulong cr3)
 {
-	const u64 *root = kd_table_of(cr3);
+	const u64 *root = kd_pgtable_of(cr3);
 	/* Before the mark is read, as in check_link(). */
 	bool may_be_unkeyed = kd_unkeyed_table_slot(root) || kd_unkeyed_tables_are_lost();
 	ulong next;

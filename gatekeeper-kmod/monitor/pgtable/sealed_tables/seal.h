@@ -6,14 +6,14 @@
 
 struct kd_violation;
 
-int kd_tables_await_allocations(void);
-int kd_tables_seal(void);
-void kd_tables_unseal(void);
+int kd_pgtables_await_allocations(void);
+int kd_pgtables_seal(void);
+void kd_pgtables_unseal(void);
 
 #if KD_SEALS_TABLES
-bool kd_table_write(struct kd_violation *violation, bool *is_done);
+bool kd_pgtable_write(struct kd_violation *violation, bool *is_done);
 #else
-static inline bool kd_table_write(struct kd_violation *violation __unused, bool *is_done __unused)
+static inline bool kd_pgtable_write(struct kd_violation *violation __unused, bool *is_done __unused)
 {
 	return true;
 }

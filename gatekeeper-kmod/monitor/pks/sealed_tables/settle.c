@@ -13,10 +13,10 @@ static void settle(ulong address)
 
 		if (!kd_is_link(entry, level))
 			break;
-		table = kd_table_of(entry);
+		table = kd_pgtable_of(entry);
 		if (!kd_unkeyed_table_link(table, level - 1) &&
 		    kd_mark_of(kd_entry_at((ulong)table)) == KD_LOOSE)
-			kd_table_mark(table, level - 1);
+			kd_pgtable_mark(table, level - 1);
 	}
 }
 
@@ -24,7 +24,7 @@ static void settle(ulong address)
  * Call after changing these pages' keys, with the tables still writable. In a kernel with no
  * setters such as native_set_pte() to hook, the monitor has not seen the new tables being linked.
  */
-void kd_tables_settle(ulong start, ulong count)
+void kd_pgtables_settle(ulong start, ulong count)
 {
 	for (ulong at = start; !KD_HOOKS_SETTERS && at < start + count * PAGE_SIZE;
 	     at += PAGE_SIZE) {

@@ -5,9 +5,9 @@
 #include "kernel.h"
 
 #if KD_SEALS_TABLES
-void kd_tables_settle(ulong start, ulong count);
+void kd_pgtables_settle(ulong start, ulong count);
 #else
-static inline void kd_tables_settle(ulong start __unused, ulong count __unused)
+static inline void kd_pgtables_settle(ulong start __unused, ulong count __unused)
 {
 }
 #endif

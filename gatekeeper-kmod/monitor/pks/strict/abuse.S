@@ -14,12 +14,12 @@ end kd_cpu_selector
 routine kd_gate_abused
 	cli
 	restore_gs
-	mov	WORD, %eax
-	write_rights WORD
+	mov	CUR_DOMAIN, %eax
+	write_rights CUR_DOMAIN
 	compare_gs
 	jne	kd_gate_abused
 	movzwl	STACK_INDEX, %eax
-	and	$KD_WORD_STACK_MASK, %eax
+	and	$KD_DOMAIN_STACK_MASK, %eax
 	jz	kd_abuse_trap
 	mov	kd_stacks + KD_STACK_TOP(, %rax, 8), %rax
 	/* Keep %rsp if it is usable, so that the frames survive for the event's stack trace. */

@@ -10,8 +10,8 @@
 /* Set only in a strict compartment's rights: the general heap cannot be written. */
 #define KD_IS_STRICT 2
 /* In strict code, these bits of the current domain give its stack, in words from kd_stacks. */
-#define KD_WORD_STACK_SHIFT 48
-#define KD_WORD_STACK_MASK 0x7fff
+#define KD_DOMAIN_STACK_SHIFT 48
+#define KD_DOMAIN_STACK_MASK 0x7fff
 
 #define KD_STACK_ACTIVATION 0
 #define KD_STACK_TOP 8
@@ -44,7 +44,7 @@ struct kd_activation {
 struct kd_stack {
 	struct kd_activation *activation;
 	ulong top;
-	u64 word;
+	u64 cur_domain;
 	/* The offset from %gs of each CPU's spare stack for this compartment. */
 	ulong spare;
 	/* %rax, %rcx and %rdx, while a callee's result is on its way back. */

@@ -13,13 +13,13 @@
 
 extern char kofferdam_leave[], kd_abuse_trap[], kd_smash_trap[];
 
-static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violation)
+static void abandon(struct pt_regs *regs, u64 cur_domain, struct kd_violation *violation)
 {
-	const struct kd_stack *stack = kd_stack_of(word);
+	const struct kd_stack *stack = kd_stack_of(cur_domain);
 	struct pt_regs at_trap = *regs;
 
 	violation->regs = &at_trap;
-	violation->domain = kd_domain_with(word);
+	violation->domain = kd_domain_with(cur_domain);
 	violation->source = regs->ip;
 	violation->action = kd_response(load_acquire(kd_rules), violation->domain);
 	/* Even audit mode must abandon the entry, but it kills no task. */
@@ -40,15 +40,15 @@ static void abandon(struct pt_regs *regs, u64 word, struct kd_violation *violati
 }
 
 /* Handle a trap in a strict compartment. Returns false to leave it to the usual handling. */
-bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
+bool kd_strict_trap(struct pt_regs *regs, u64 cur_domain, int kind)
 {
 	struct kd_violation violation = {
-		.key = kd_sgt.compartments[kd_domain_with(word).number].key,
+		.key = kd_sgt.compartments[kd_domain_with(cur_domain).number].key,
 		.access = KD_WRITE,
 	};
 
 	if (kind == KD_TRAP_INVALID_OP && regs->ip == (ulong)kd_report_confined) {
-		kd_strict_report(regs, word);
+		kd_strict_report(regs, cur_domain);
 		return true;
 	}
 	/* Under a spin lock or RCU the entry cannot be abandoned safely; behave as on stock. */
@@ -68,12 +68,12 @@ bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind)
 	} else if (kind == KD_TRAP_BAD_PAGE || kind == KD_TRAP_READER) {
 		/* A fault at the bottom of the stack becomes a double fault. */
 		asm volatile("mov %%cr2, %0" : "=r"(violation.address));
-		if (!kd_is_off_stack(word, violation.address))
+		if (!kd_is_off_stack(cur_domain, violation.address))
 			return false;
 		violation.target = "stack:guard page";
 	} else {
 		return false;
 	}
-	abandon(regs, word, &violation);
+	abandon(regs, cur_domain, &violation);
 	return true;
 }

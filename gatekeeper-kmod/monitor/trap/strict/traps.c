@@ -88,7 +88,7 @@ static void copy_frame(struct frame *copy, const struct frame *frame, const stru
 	if (!kd_is_on_stack(stack, (ulong)frame, sizeof(*frame)) &&
 	    (ulong)stack->activation - (ulong)frame > KD_TRAP_ROOM)
 		panic("kofferdam: %s has left its stack\n",
-		      kd_domain_name(kd_domain_with(stack->word)));
+		      kd_domain_name(kd_domain_with(stack->cur_domain)));
 	memcpy(copy, frame, sizeof(*frame));
 }
 
@@ -119,7 +119,7 @@ const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct fr
 				 u32 held)
 {
 	struct frame *copy = (void *)trap->regs - offsetof(struct frame, regs);
-	const struct kd_stack *stack = kd_stack_of(trap->word);
+	const struct kd_stack *stack = kd_stack_of(trap->cur_domain);
 	int kind = kd_trap_kinds[site];
 
 	if (held != KD_RIGHTS_CORE)
@@ -127,10 +127,10 @@ const void *kd_strict_trap_enter(struct kd_trap *trap, u32 site, const struct fr
 	if (copy != frame)
 		copy_frame(copy, frame, stack);
 	copy->return_address = (ulong)kd_sites[site].call + BRANCH_SIZE;
-	if (!(trap->word & KD_STEPPING)) {
+	if (!(trap->cur_domain & KD_STEPPING)) {
 		ulong ip = trap->regs->ip, sp = trap->regs->sp;
 
-		held = trap->word;
+		held = trap->cur_domain;
 		rewind(trap->regs, stack);
 		if (kind == KD_TRAP_UNMASKABLE)
 			move_unfinished_frame(trap->regs, stack);
@@ -169,7 +169,7 @@ void kd_strict_report(struct pt_regs *regs, u32 rights)
 		violation.target = if_ours(violation.target);
 		violation.target_module =
 			violation.target ? if_ours(violation.target_module) : NULL;
-		violation.owner = if_ours(violation.owner);
+		violation.owner_name = if_ours(violation.owner_name);
 		violation.callee = if_ours(violation.callee);
 		violation.place = NULL;
 		if (violation.action > KD_BLOCKED) {

@@ -4,5 +4,5 @@
 
 #include "kernel.h"
 
-bool kd_strict_trap(struct pt_regs *regs, u64 word, int kind);
+bool kd_strict_trap(struct pt_regs *regs, u64 cur_domain, int kind);
 void kd_strict_report(struct pt_regs *regs, u32 rights);

@@ -31,7 +31,7 @@ kd_wrap_raise:
 	cld
 	compare_gs
 	jne	kd_gate_abused
-	mov	WORD, %r11
+	mov	CUR_DOMAIN, %r11
 	test	$KD_IS_STRICT, %r11b
 	jz	kd_gate_abused
 	cmp	$KD_TRAPS, %r8
@@ -49,11 +49,11 @@ kd_wrap_raise:
 	jmp	3f
 2:	unwind_hint framed
 	movzwl	STACK_INDEX, %eax
-	and	$KD_WORD_STACK_MASK, %eax
+	and	$KD_DOMAIN_STACK_MASK, %eax
 	mov	kd_stacks + KD_STACK_ACTIVATION(, %rax, 8), %rsp
 	sub	$2 * KD_TRAP_ROOM, %rsp
 3:	unwind_hint 8
-	movq	$KD_RIGHTS_CORE, WORD
+	movq	$KD_RIGHTS_CORE, CUR_DOMAIN
 kd_wrap_raised:
 	lea	8(%rsp), %rdi
 	push	%rsi
@@ -77,7 +77,7 @@ kd_wrap_raised:
 	add	$KD_TRAP_FRAME_SIZE - 16, %rsp
 	test	%al, %al
 	jz	5f
-	mov	%rdx, WORD
+	mov	%rdx, CUR_DOMAIN
 	cmp	$KD_RIGHTS_CORE, %edi
 	jne	kd_write_pkrs
 5:	return
