@@ -28,7 +28,6 @@ bool kd_may_retag(u32 gfp);
 bool kd_retag(ulong start, ulong size, u32 key);
 bool kd_retag_lazily(ulong address, u32 from, u32 to);
 bool kd_retag_range(ulong start, ulong size, u32 key);
-bool kd_retag_pages(union page **pages, u32 count);
 void kd_retag_alias(ulong start, ulong size);
 bool kd_retag_split(ulong address);
 void kd_retag_nothing(void);

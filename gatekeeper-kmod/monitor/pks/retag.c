@@ -9,7 +9,6 @@
 
 #define PF_WQ_WORKER 0x00000020
 #define WQ_MEM_RECLAIM (1 << 3)
-#define CPA_PAGES_ARRAY 4
 #define LARGEST_LEAF_SHIFT 30
 
 union workqueue_struct {
@@ -49,30 +48,29 @@ bool kd_may_retag(u32 gfp)
 }
 
 /* Splitting a large page allocates, and the caller may be a file system or a block driver. */
-static bool change_bits(ulong *start, u32 count, u64 set, u64 clear, bool split, union page **pages)
+static bool change_bits(ulong start, u32 count, u64 set, u64 clear, bool split)
 {
 	union task_struct *task = current_task();
 	u32 had = task->flags & PF_MEMALLOC_NOIO, previous = kd_open_tables();
-	ulong first = start ? *start : 0;
+	/* The kernel may change this copy. */
+	ulong address = start;
 	int error;
 
 	task->flags |= PF_MEMALLOC_NOIO;
-	error = change_page_attr_set_clr(start, count, set, clear, split,
-					 pages ? CPA_PAGES_ARRAY : 0, pages);
+	error = change_page_attr_set_clr(&address, count, set, clear, split, 0, NULL);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
-	if (start)
-		kd_pgtables_settle(first, count);
+	kd_pgtables_settle(start, count);
 	kofferdam_close(previous);
 	return !error;
 }
 
-static bool change(ulong *start, u32 count, u32 key, bool split, union page **pages)
+static bool change(ulong start, u32 count, u32 key, bool split)
 {
 	u64 bits = (u64)kd_mapped_key(key) << PTE_KEY_SHIFT;
 
-	if (kd_is_vkey(key) && !kd_owners_record(*start, count * PAGE_SIZE, key))
+	if (kd_is_vkey(key) && !kd_owners_record(start, count * PAGE_SIZE, key))
 		return false;
-	return change_bits(start, count, bits, KD_OUR_BITS & ~bits, split, pages);
+	return change_bits(start, count, bits, KD_OUR_BITS & ~bits, split);
 }
 
 /*
@@ -81,7 +79,7 @@ static bool change(ulong *start, u32 count, u32 key, bool split, union page **pa
  */
 bool kd_retag(ulong start, ulong size, u32 key)
 {
-	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, key != KD_KEY_HEAP, NULL);
+	return change(start, PAGE_ALIGN(size) / PAGE_SIZE, key, key != KD_KEY_HEAP);
 }
 
 /* Give unkeyed pages the key of page tables, and a mark. Sleeps. */
@@ -89,13 +87,13 @@ bool kd_retag_as_tables(ulong start, u32 count, enum kd_mark mark)
 {
 	u64 bits = (u64)KD_KEY_TABLES << PTE_KEY_SHIFT | (u64)mark << KD_MARK_SHIFT;
 
-	return change_bits(&start, count, bits, KD_OUR_BITS & ~bits, true, NULL);
+	return change_bits(start, count, bits, KD_OUR_BITS & ~bits, true);
 }
 
 /* Give a page an entry of its own, and keep its key. The caller need not own the page. Sleeps. */
 bool kd_retag_split(ulong address)
 {
-	return change_bits(&address, 1, 0, 0, true, NULL);
+	return change_bits(address, 1, 0, 0, true);
 }
 
 /* Change a page's key with no TLB flush, so `to` must allow all that `from` does. Any context. */
@@ -118,13 +116,7 @@ bool kd_retag_lazily(ulong address, u32 from, u32 to)
 /* Like kd_retag(), but keeps large pages whole if it can. A device's key ends with its mapping. */
 bool kd_retag_range(ulong start, ulong size, u32 key)
 {
-	return change(&start, PAGE_ALIGN(size) / PAGE_SIZE, key, false, NULL);
-}
-
-/* Take the key off each of the pages. Sleeps. */
-bool kd_retag_pages(union page **pages, u32 count)
-{
-	return change(NULL, count, KD_KEY_HEAP, false, pages);
+	return change(start, PAGE_ALIGN(size) / PAGE_SIZE, key, false);
 }
 
 /* Copy the direct map's keys to a new mapping of the same pages, if hooks/aliases.c could not. */

@@ -9,8 +9,6 @@ int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end,
 		   char *refusal);
 int kd_sites_restore(void);
 int kd_patch_stopped(int (*patch)(void *), void *data);
-/* Needs text_mutex and the CPU hotplug lock. */
-int kd_sites_write_pending(void);
 
 /* scan.c */
 enum kd_area kd_area_of(const u8 *address);

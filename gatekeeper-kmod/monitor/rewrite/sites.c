@@ -121,16 +121,6 @@ static int write_pending(void *data)
 	return 0;
 }
 
-/* Write the pending patches. Fails with EAGAIN only for a patch of more than one instruction. */
-int kd_sites_write_pending(void)
-{
-	struct kd_search search = { .is_at = is_inside_patch };
-	int error = kd_patches_pending() ? kd_patch_stopped(write_pending, &search) : 0;
-
-	kd_patches_drop_pending();
-	return error;
-}
-
 static int write_plan(void *search)
 {
 	int error = write_pending(search);
