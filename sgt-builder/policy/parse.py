@@ -192,11 +192,24 @@ def _group(node: Node) -> Group:
     refuses = _refuses_doubtful(keys)
     if level and refuses is False:
         raise _against_level(keys, "doubtful_writes", "refuses all doubtful writes")
-    settings = (RESPONSES[response], *_calls(keys), writers, is_private)
-    sharers = _sharers(keys["shared_with"]) if "shared_with" in keys else ()
-    members = () if modules is node else values.names(modules)
-    strict = (level, shared, unvetted, checked, sharers)
-    return Group(name, members, *settings, *strict, functions, objects, bool(level) or refuses)
+    can_call, deny_calls = _calls(keys)
+    return Group(
+        name=name,
+        shared_with=_sharers(keys["shared_with"]) if "shared_with" in keys else (),
+        modules=() if modules is node else values.names(modules),
+        on_violation=RESPONSES[response],
+        can_call=can_call,
+        deny_calls=deny_calls,
+        writable_by=writers,
+        private_heap=is_private,
+        level=level,
+        shared=shared,
+        unvetted_calls=unvetted,
+        checked_stores=checked,
+        functions=functions,
+        objects=objects,
+        refuses_doubtful=bool(level) or refuses,
+    )
 
 
 def _outside(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], bool]:
