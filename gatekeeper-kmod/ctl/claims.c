@@ -277,11 +277,11 @@ json_t *notes_of(const struct kd_status *state)
 	if (state->lacks_vmap_hook)
 		add_text(
 			notes,
-			"in this kernel a mapping by vmap gets a key only for a compartment's own call and heap; other such mappings can bypass the keys (I6)");
+			"in this kernel a mapping by vmap gets a key only for a compartment's own call and heap; other such mappings can bypass the keys");
 	if (state->has_kexec_page)
 		add_text(
 			notes,
-			"a kernel is loaded for kexec or kdump, and the page of code that starts it is executable and has no key (I2), and its privileged instructions run unchecked (I4)");
+			"a kernel is loaded for kexec or kdump, and the page of code that starts it is executable and has no key, and its privileged instructions run unchecked");
 	if (state->traced)
 		add_text(
 			notes,

@@ -206,10 +206,10 @@ void print_status(const json_t *report)
 	print_creds(json_object_get(report, "credentials"));
 	print_each("PROBLEM: ", json_object_get(report, "problems"));
 	print_each("Note: ", json_object_get(report, "notes"));
-	puts("\nInvariants:");
+	puts("\nGuarantees:");
 	json_object_foreach(json_object_get(report, "invariants"), name, item)
-		printf("  %-4s %-23s %-7s %s\n", name, string_at(item, "title"),
-		       string_at(item, "state"), string_at(item, "reason"));
+		printf("  %-23s %-7s %s\n", string_at(item, "title"), string_at(item, "state"),
+		       string_at(item, "reason"));
 	if (!is_loaded(GATEKEEPER))
 		return;
 	print_compartments(json_object_get(report, "compartments"), flag_at(report, "gates_only"));
