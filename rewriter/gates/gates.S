@@ -5,9 +5,9 @@
  * then uses the macros once for each gate. It derives ORC from the instructions, so keep every
  * frame on %rsp.
  *
- * The current domain (CPU_DOMAIN) says whose code is running on this CPU. Only the core's rights can
- * write it, so it is written before rights are lowered and after they are raised. Hence, whenever
- * it says CORE, PKRS does too, which is all that the interrupt wrappers' fast path relies on.
+ * The current domain (CPU_DOMAIN) says whose code is running on this CPU. Only the core's rights
+ * can write it, so it is written before rights are lowered and after they are raised. Hence,
+ * whenever it says CORE, PKRS does too. The interrupt wrappers' fast path relies only on that.
  *
  * kofferdam_core is CORE while protection is on, and matches no domain otherwise.
  */

@@ -15,7 +15,7 @@
 #define PF_WRITE 0x02
 #define PF_KEY 0x20
 
-/* How a handler is wrapped; see plan.py. The kinds from DEBUG to READER have their own stacks. */
+/* How rewriter/plan/kernel.py has a handler wrapped. DEBUG to READER have their own stacks. */
 #define KD_TRAP_PLAIN 0
 #define KD_TRAP_PAGE_FAULT 1
 #define KD_TRAP_DEBUG 2

@@ -26,7 +26,7 @@ static union ftrace_ops user_ops __core_writes;
 static u32 probes_on;
 static bool watches_users;
 
-/* FNV-1a, as in encode_views.py. Two paths with one hash would only confine more. */
+/* FNV-1a, as in rewriter/tables/views.py. Two paths with one hash would only confine more. */
 static u64 hash_of(const char *text, ulong size)
 {
 	u64 hash = 0xcbf29ce484222325;
