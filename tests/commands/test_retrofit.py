@@ -14,7 +14,9 @@ import pytest
 from kofferdam.bundle.manifest import Bundle
 from kofferdam.inputs.tree import ModuleTree
 from kofferdam.kallsyms.elf import parse_elf
+from kofferdam.retrofit.command import make_bundle
 from kofferdam.rewriter.emit.editor import ObjectEditor
+from kofferdam.rewriter.monitor import build
 from tests.harness.bundles import contents
 from tests.harness.cli import assert_refused, document, kofferdam
 from tests.harness.repository import REPOSITORY
@@ -44,6 +46,11 @@ def test_a_bundle_is_whole_and_repeatable(retrofit, oldest, afresh, tmp_path):
     result = retrofit("--isolate", "vfat, virtio-net")
     assert result.returncode == 0, result.stderr
     assert "Compartment vfat (key 6)" in result.stdout
+    shares = r"the core: ([\d,]+) of ([\d,]+) variables"
+    closed, total = (int(n.replace(",", "")) for n in re.search(shares, result.stdout).groups())
+    assert total / 2 < closed < total
+    assert re.search(r"vfat: \d+ of \d+ variables.*allocating calls", result.stdout)
+    assert "A hot one stops faulting, unless" in result.stdout
     assert "Rewriting vfat" in result.stderr
     first = contents(tmp_path / "bundle")
     manifest = document(first["manifest.json"], "manifest")
@@ -109,6 +116,20 @@ def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_pa
     assert run() == (ruled, set())
     policy.write_text(policy.read_text().replace("one", "two"))
     assert "Compartment two" in run()[0][0]
+
+
+@pytest.mark.boots
+def test_other_compiler_flags_give_another_gatekeeper(oldest, tmp_path, monkeypatch):
+    """With the same identity, apply would keep a loaded gatekeeper that lacks a fix."""
+
+    def identity(name):
+        monkeypatch.setenv("KOFFERDAM_CACHE", str(tmp_path / f"{name}-cache"))
+        result = make_bundle(oldest.given, ["dummy"], None, tmp_path / name)
+        return result.built.gatekeeper_identity
+
+    usual = identity("usual")
+    monkeypatch.setattr(build, "KERNEL_FLAGS", (*build.KERNEL_FLAGS, "-falign-functions=64"))
+    assert identity("aligned") != usual
 
 
 def test_a_policy_reaches_the_manifest_and_the_summary(retrofit, oldest, tmp_path):
