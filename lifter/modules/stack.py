@@ -18,6 +18,7 @@ from kofferdam.lifter.flow.depth import growth
 from kofferdam.lifter.flow.stores import writes_operand
 from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.orc import RETURN_ADDRESS, Frame, Frames
+from kofferdam.support.graph import reachable
 
 SLOT = 8
 LARGEST_IN_REGISTERS = 16
@@ -104,13 +105,10 @@ class StackModel:
 
     def _reached(self, function: Function) -> set[Function | Import | None]:
         """A function, and all that it jumps on to with its caller's arguments in place."""
-        seen: set[Function | Import | None] = {function, *self._families[family(function)]}
-        pending = list(seen)
-        while pending:
-            if isinstance(current := pending.pop(), Function):
-                pending += (new := self._jump_targets(current) - seen)
-                seen |= new
-        return seen
+        roots: set[Function | Import | None] = {function, *self._families[family(function)]}
+        return reachable(
+            roots, lambda f: self._jump_targets(f) if isinstance(f, Function) else set()
+        )
 
     def _taken_by(self, target: Function | Import | None) -> int | None:
         if isinstance(target, Import):

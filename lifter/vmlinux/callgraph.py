@@ -24,6 +24,7 @@ from kofferdam.lifter.vmlinux.kernel_text import DISTANCE
 from kofferdam.lifter.vmlinux.static_calls import StaticCalls
 from kofferdam.lifter.vmlinux.typeflow import Pointer, State, TypeFlow
 from kofferdam.support.errors import UnsupportedError
+from kofferdam.support.graph import reachable
 
 SYSTEM_CALL = re.compile(r"__x64_sys_(\w+)")
 MOST_SYSTEM_CALLS = 511
@@ -89,13 +90,7 @@ class CallGraph:
 
     def reach(self, roots: Iterable[int], known: frozenset[int] = frozenset()) -> set[int]:
         """The nodes reachable from `roots`, leaving out `known`, an earlier result of reach()."""
-        found = set(roots) - known
-        pending = list(found)
-        while pending:
-            more = [n for n in self._next(pending.pop()) if n not in found and n not in known]
-            found.update(more)
-            pending += more
-        return found
+        return reachable(set(roots) - known, lambda node: set(self._next(node)) - known)
 
 
 def _words(kernel: Kernel, name: str) -> Sequence[int]:
