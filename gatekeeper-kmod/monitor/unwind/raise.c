@@ -39,7 +39,8 @@ union step {
 	u64 word;
 };
 
-static union step step_cache[1 << CACHE_BITS] __core_writes;
+/* Two ways, the newer first. With one, two frames of a hot path could evict each other for good. */
+static union step step_cache[1 << CACHE_BITS][2] __core_writes;
 
 extern const s32 __start_orc_unwind_ip[], __stop_orc_unwind_ip[];
 extern const struct orc __start_orc_unwind[];
@@ -105,10 +106,12 @@ const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights
 	ulong address = regs->ip, sp = regs->sp, bp = regs->bp, readable = PAGE_ALIGN(sp);
 
 	for (u32 frame = 0; frame < MOST_FRAMES && (long)address == (s32)address; frame++) {
-		union step *slot = &step_cache[hash_address(address, CACHE_BITS)];
-		union step step = { .word = READ_ONCE(slot->word) };
+		union step *set = step_cache[hash_address(address, CACHE_BITS)];
+		union step step = { .word = READ_ONCE(set[0].word) };
 		ulong above;
 
+		if (step.address != (u32)address)
+			step.word = READ_ONCE(set[1].word);
 		if (step.address != (u32)address || !step.depth) {
 			const struct kd_sgt_module *module = kd_module_at(address);
 			const struct kd_sgt_gate *gate =
@@ -121,7 +124,8 @@ const struct kd_sgt_gate *kd_raising_gate(const struct pt_regs *regs, u32 rights
 					       : NULL;
 			if (!(step = step_from_orc(address)).depth)
 				return NULL;
-			WRITE_ONCE(slot->word, step.word);
+			WRITE_ONCE(set[1].word, READ_ONCE(set[0].word));
+			WRITE_ONCE(set[0].word, step.word);
 		}
 		above = step.depth > 0 ? sp + step.depth : bp - step.depth;
 		if (above - sp - sizeof(ulong) > KD_THREAD_SIZE || !reaches(&readable, above))
