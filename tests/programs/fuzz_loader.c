@@ -115,11 +115,13 @@ static void use_policy(const struct kd_policy *policy)
 
 static bool takes(u32 is_policy, const void *data, u32 size)
 {
+	const struct kd_policy_header *header = data;
+
 	if (is_policy ? kofferdam_offer_policy(data, size)
 		      : kd_sgt_load(data, size) || kd_domains_check())
 		return false;
 	if (is_policy)
-		use_policy(kd_policy_named(((const struct kd_policy_header *)data)->identity));
+		use_policy(kd_policy_named(header->preamble.identity));
 	else
 		use_sgt();
 	return true;
