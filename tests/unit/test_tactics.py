@@ -9,10 +9,11 @@ from kofferdam.inputs.kernel_file import load_kernel
 from kofferdam.kallsyms import elf
 from kofferdam.lifter import tables
 from kofferdam.lifter.code import Refusal
+from kofferdam.lifter.flow.depth import stack_depths
 from kofferdam.lifter.module import Place, parse_module
-from kofferdam.lifter.orc import RETURN_ADDRESS, module_frames, orc_format
+from kofferdam.lifter.orc import module_frames, orc_format
 from kofferdam.rewriter import abi
-from kofferdam.rewriter.emit.annotate import _NewCode, annotate
+from kofferdam.rewriter.emit.annotate import _checked_depth_after, _NewCode, annotate
 from kofferdam.rewriter.emit.editor import ObjectEditor
 from kofferdam.rewriter.emit.pieces import Tactic
 from kofferdam.rewriter.patching import eliminate
@@ -139,7 +140,8 @@ def linked(folder, module):
 def assert_orc_follows_the_stack(kernel, module):
     sections = [index for index, section in enumerate(module.elf.sections) if section.is_code]
     start = Place(module.elf.index(".text"), 0)
-    depths = _NewCode(ObjectEditor(module.elf), sections).depths([(start, RETURN_ADDRESS)], {})
+    code = _NewCode(ObjectEditor(module.elf), sections)
+    depths = stack_depths(code, [start], _checked_depth_after, {})
     frames = module_frames(kernel, module)
     assert {place: frames.at(place).depth for place in depths} == depths
 
