@@ -1,6 +1,7 @@
 """Credentials: each fault lands on stock and is stopped, and every proper change goes through."""
 
 import errno
+from statistics import median
 
 import pytest
 
@@ -65,6 +66,11 @@ def counted(guest, work):
     guest.run(work)
     after = status(guest)["credentials"]
     return {name: after[name] - before[name] for name in ("openings", "faults")}
+
+
+def usual_openings(guest, work):
+    """The counter is the whole machine's, and a new cred may find its reference cache taken."""
+    return median(counted(guest, work)["openings"] for _ in range(3))
 
 
 def keys_of(pair, guest):
@@ -165,10 +171,11 @@ class TestCredentials:
     def test_references_do_not_fault_and_seldom_open_the_key(self, guest):
         assert counted(guest, f"{STORM.format(10)}; ps; identity loop open 500")["faults"] == 0
         # Starting these programs, `status` among them, opens the key about a hundred times.
+        start = usual_openings(guest, "identity loop read 1")
         for what in ("read", "write", "stat"):
-            assert counted(guest, f"identity loop {what} 20000")["openings"] < 200, what
+            assert usual_openings(guest, f"identity loop {what} 20000") < min(200, start + 32), what
         # A kernel that frees files through RCU takes and gives back references in batches.
-        assert counted(guest, "identity loop open 20000")["openings"] < 20000 / 8
+        assert usual_openings(guest, "identity loop open 20000") < 20000 / 8
 
     @pytest.mark.parametrize(
         "kind", ["heap", "table", "CR3", "PKRS", "gate", "interface", "privilege", "security"]
