@@ -109,7 +109,8 @@ def test_evicting_keys_does_not_grow_with_the_direct_map(stock, crowded, tmp_pat
         crowded.start(guest, Mode.ENFORCE)
         for held in (TABLES, TIMES * TABLES):
             with running(guest, f"tables hold {held}"):
-                virtual_keys.evict_all(guest)
+                # Both counts start with every shared key free.
+                guest.run("kofferdam-ctl revert; kofferdam-ctl apply", 900)
                 evicting = "strip|kd_retag_evicted|kd_regions_evict"
                 costs.append(count.monitor_instructions(f"sh -c '{work}'", evicting))
     print(costs)
