@@ -122,14 +122,18 @@ def assert_as_before(target, before):
 def memory_in_use(target):
     """The bytes of vmalloc by who asked for them, and those of the general slabs."""
     target.run("sleep 3; echo 3 >/proc/sys/vm/drop_caches; sleep 1")
-    target.run("for slab in /sys/kernel/slab/kmalloc-*; do echo 1 >$slab/shrink; done")
     areas = Counter()
     for size, caller in re.findall(r"(\d+) (\w+)\+0x", target.run("cat /proc/vmallocinfo")):
         areas[caller] += int(size)
     # Each CPU keeps a few stacks of tasks that have ended.
     stacks = ("copy_process", "dup_task_struct", "alloc_thread_stack_node", "kernel_clone")
-    slabs = target.run("awk '/^kmalloc-/ { sum += $2 * $4 } END { print sum }' /proc/slabinfo")
-    return Counter({k: size for k, size in areas.items() if k not in stacks}), int(slabs)
+    # A slab that a CPU holds counts as full, so each reading is an upper bound.
+    reading = (
+        "for slab in /sys/kernel/slab/kmalloc-*; do echo 1 >$slab/shrink; done;"
+        "awk '/^kmalloc-/ { sum += $2 * $4 } END { print sum }' /proc/slabinfo"
+    )
+    slabs = min(int(target.run(reading)) for _ in range(8))
+    return Counter({k: size for k, size in areas.items() if k not in stacks}), slabs
 
 
 def attach_and_revert(target, cycles):
