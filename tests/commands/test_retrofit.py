@@ -93,7 +93,7 @@ def test_the_cache_changes_nothing_but_the_time(retrofit, oldest, afresh, tmp_pa
         return (result.stdout, result.stderr, contents(tmp_path / "bundle")), computed
 
     first, computed = run()
-    assert computed == {"build", "ctl", "modules", "plan", "seals", "table", "retrofit"}
+    assert computed == {"build", "closed", "ctl", "modules", "plan", "seals", "table", "retrofit"}
     assert first[1].count("warning: ") == 2
     assert run() == (first, set())
 
