@@ -39,7 +39,7 @@ union step {
 	u64 word;
 };
 
-/* Two ways, the newer first. With one, two frames of a hot path could evict each other for good. */
+/* A two-way cache of unwind steps, newer first, so that two hot addresses can share a set. */
 static union step step_cache[1 << CACHE_BITS][2] __core_writes;
 
 extern const s32 __start_orc_unwind_ip[], __stop_orc_unwind_ip[];

@@ -164,6 +164,6 @@ def test_validate_fails_a_rule_that_never_ran_and_no_module_for_its_taint(stock,
         [("refused", "idle"), ("rule", "block version_proc_show (line 2)")],
     )
     assert validate(*work, "--refused", script("read", "cat /proc/version")) == (0, [])
-    # With a least number, some rules may stay idle, but not all.
+    # With --min-entered, some rules may stay idle, but not all.
     idle = ("--workload", script("store", "echo store 1 >/proc/vendor_table"))
     assert [validate(*each, "--min-entered", 1)[0] for each in (work, idle)] == [0, 1]

@@ -69,7 +69,7 @@ def counted(guest, work):
 
 
 def usual_openings(guest, work):
-    """The counter is the whole machine's, and a new cred may find its reference cache taken."""
+    """The median count of the sealed key's openings. Other tasks add to that counter too."""
     return median(counted(guest, work)["openings"] for _ in range(3))
 
 
@@ -175,7 +175,7 @@ class TestCredentials:
         for what in ("read", "write", "stat"):
             assert usual_openings(guest, f"identity loop {what} 20000") < min(200, start + 32), what
         # A kernel that frees files through RCU takes and gives back references in batches.
-        assert usual_openings(guest, "identity loop open 20000") < 20000 / 8
+        assert counted(guest, "identity loop open 20000")["openings"] < 20000 / 8
 
     @pytest.mark.parametrize(
         "kind", ["heap", "table", "CR3", "PKRS", "gate", "interface", "privilege", "security"]
