@@ -38,7 +38,6 @@ class Cause(Enum):
     KCFI = "kcfi"
     DISPUTED = "recovery-disputed"
     LIVEPATCH = "livepatch"
-    PORT_INPUT = "ins-without-rep"
     SEQUENCE = "unremovable-sequence"
 
 

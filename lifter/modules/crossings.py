@@ -36,7 +36,6 @@ RESERVED = re.compile(r"_*kofferdam_|\.(init\.text\.|text\.)?kofferdam")
 # BPF programs call these functions by name, through kallsyms.
 KFUNC = re.compile(r"__BTF_ID__func__(.+)__\d+")
 ADDRESS_HOLDERS = frozenset({Mnemonic.MOV, Mnemonic.CMP, Mnemonic.PUSH})
-PORT_INPUT = frozenset({Mnemonic.INSB, Mnemonic.INSW, Mnemonic.INSD})
 # A module's types are asked for again by each module that imports from it.
 _split_btf = lru_cache(16)(Btf)
 
@@ -324,13 +323,6 @@ class _Lifter:
                 yield Entry(function, frozenset(ways[function]), found, slots, site, reads)
 
 
-def _check_port_input(code: Code) -> None:
-    """The monitor traps an `ins` by its repeat prefix. One that faulted could lose its input."""
-    for insn in code.instructions:
-        if insn.op.mnemonic in PORT_INPUT and not insn.op.has_rep_prefix:
-            raise code.refuse(Cause.PORT_INPUT, insn.place, "has an ins with no rep")
-
-
 def lift_module(
     kernel: Kernel, module: Module, import_slots: Callable[[str], int | None]
 ) -> Lifted:
@@ -338,7 +330,6 @@ def lift_module(
     check_kind(module)
     lifter = _Lifter(kernel, module, import_slots)
     lifter.check_targets()
-    _check_port_input(lifter.code)
     return Lifted(
         module,
         tuple(sorted(lifter.entries(), key=lambda entry: module.is_init(entry.function.place))),

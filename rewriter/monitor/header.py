@@ -272,6 +272,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
         "WRAPPED_BATCH": _each((w.function, at(w.body)) for w in [plan.wrapped_batch] if w),
         "WRAPPED_ENABLE_PATCH": _each((w.function, at(w.body)) for w in [plan.enable_patch] if w),
+        "PORT_INPUTS": _each((at(opcode),) for opcode in plan.port_inputs),
         "CORE_DATA": _each(map(span, plan.core_data)),
         "IDLE_STACK": _each([span(plan.idle_stack)]),
         "KTHREAD": _each([span(range(kthread, kernel.end_of(kthread) + 1))]),

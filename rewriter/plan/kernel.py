@@ -210,6 +210,7 @@ class Plan:
     core_data: tuple[range, ...]
     idle_stack: range
     sequences: KernelPatches
+    port_inputs: tuple[int, ...]
     housekeepers: tuple[range, ...]
     paging: Paging
     wrapped_batch: Wrapper | None
@@ -306,6 +307,7 @@ def plan_kernel(core: CoreCode, sealing: Sealing) -> Plan:
         core_data=core_data(kernel),
         idle_stack=idle_stack(kernel),
         sequences=plan_sequences(kernel, [site for site, *_ in calls], credentials),
+        port_inputs=tuple(core.port_inputs()),
         credentials=credentials,
         paging=paging,
         wrapped_batch=_wrapper(core, MAPS_MANY) if paging.hooks_setters else None,

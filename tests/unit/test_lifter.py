@@ -135,7 +135,6 @@ REFUSED = [
     (Cause.CODE_ADDRESS, "nop", '.section .unknown_sites, "a"; .long f - .'),
     (Cause.NO_ORC, "call _printk", ""),
     (Cause.RESERVED, "call kofferdam_switch", ""),
-    (Cause.PORT_INPUT, "insw", ""),
     (Cause.KCFI, "__cfi_f:", ""),
     (Cause.LIVEPATCH, "nop", '.section .modinfo; .asciz "livepatch=Y"'),
 ]
@@ -145,10 +144,6 @@ REFUSED = [
 def test_what_cannot_be_accounted_for_is_refused(lift_text, cause, body, after):
     with pytest.raises(Refusal, match=cause.value):
         lift_text(body, after)
-
-
-def test_an_ins_that_the_monitor_can_trap_is_taken(lift_text):
-    assert lift_text("rep insw").module.name == "small"
 
 
 def test_an_overridden_weak_function_is_left_alone(lift_text):

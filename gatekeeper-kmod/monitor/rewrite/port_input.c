@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A CPU may read the port before the store of an `ins` faults, and a second try then loses that
- * input. So no `ins` may meet a key. While keys are on, each `rep ins` has an invalid opcode in
+ * input. So no `ins` may meet a key. While keys are on, each one has an invalid opcode in
  * place of its own. The monitor then judges the store, and only after that reads the port. The
  * instruction keeps its length, so a kprobe's copy of it traps in the same way.
  */
@@ -13,40 +13,41 @@
 
 #define EACH_BYTE 0x0101010101010101UL
 
-/* The next byte that looks like the prefix of a `rep ins`, or NULL. Needs readable code. */
+/* The next byte that looks like the opcode of an `ins`, or NULL. */
 static const u8 *next_candidate(const u8 *code, const u8 *end)
 {
-	while (end - code > 2) {
-		u64 others = end - code >= 8 ? *(const u64 *)code ^ PREFIX_REP * EACH_BYTE : 0;
+	while (code < end) {
+		u64 others = 0;
 
-		/* None of these eight bytes is the prefix. */
+		if (end - code >= 8)
+			others = (*(const u64 *)code & ~EACH_BYTE) ^ OP_INS * EACH_BYTE;
+		/* None of these eight bytes is the opcode. */
 		if (!((others - EACH_BYTE) & ~others & EACH_BYTE << 7))
 			code += sizeof(others);
-		else if (*code++ == PREFIX_REP && width_at(code - 1, OP_INS))
+		else if ((*code++ & ~1) == OP_INS)
 			return code - 1;
 	}
 	return NULL;
 }
 
-/*
- * Queue a patch, if `prefix` belongs to an `ins` that starts at `instruction`. Returns false if a
- * kprobe is in the way, or the table of patches is full.
- */
-static bool trap(const u8 *instruction, const u8 *prefix)
+static void report_untrapped(const u8 *code)
 {
-	u32 size = length_of(instruction);
-	const u8 *opcode = instruction + size - 1;
+	kd_notice("what may be an ins is not trapped at %pS", code);
+}
+
+/* Queue a patch, if this instruction is an `ins`. */
+static void trap(const u8 *instruction)
+{
+	u32 size = kd_decode_port_input(instruction, OP_INS).size;
 	struct kd_patch patch;
 
-	if (prefix - instruction > 1 || !width_at(instruction, OP_INS) ||
-	    kd_patches_within(opcode, opcode + 1, 0, 0))
-		return true;
+	if (!size || kd_patches_within(instruction, instruction + size, 0, 0))
+		return;
 	/* The patch spans the prefixes too: a kprobe that reaches only them copies all of it. */
-	if (kd_is_probed(instruction, size))
-		return false;
 	kd_patch_init(&patch, (u8 *)instruction, size, KD_PATCH_REWRITE);
-	patch.new[size - 1] = OP_TRAP | (*opcode & 1);
-	return kd_patch_add(&patch);
+	patch.new[size - 1] = OP_TRAP | (instruction[size - 1] & 1);
+	if (kd_is_probed(instruction, size) || !kd_patch_add(&patch))
+		report_untrapped(instruction);
 }
 
 /* The instruction that holds `byte`, found by decoding from `start`; or NULL. */
@@ -61,22 +62,91 @@ static const u8 *instruction_around(const u8 *byte, const u8 *start)
 	return NULL;
 }
 
-/* Queue a trap for each `rep ins` in a range of code. A module gets at most one notice. */
+/*
+ * Trap the `ins` that holds a byte, if ORC says that the byte is code; otherwise return false.
+ * `last` is the instruction that the previous call found, so that no code is decoded twice.
+ */
+static bool trap_by_orc(const u8 *byte, const u8 **last)
+{
+	const u8 *start = kd_orc_boundary(byte);
+
+	if (!start)
+		return false;
+	*last = instruction_around(byte, *last > start ? *last : start);
+	if (*last)
+		trap(*last);
+	return *last;
+}
+
+static bool may_hide_port_input(const u8 *code, const u8 *end)
+{
+	for (; (code = next_candidate(code, end)); code++)
+		if (!kd_orc_boundary(code))
+			return true;
+	return false;
+}
+
+/* Is the byte before an opcode, or the one before its size prefix, a `rep`? */
+static bool follows_rep(const u8 *opcode, const u8 *floor)
+{
+	for (u32 size = 2; size <= 3 && opcode + 1 - size >= floor; size++) {
+		struct kd_port_input found = kd_decode_port_input(opcode + 1 - size, OP_INS);
+
+		if (found.repeats && found.size == size)
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Where ORC is silent, follow the branches of the module's functions. Any letter l or m in data
+ * looks like an `ins` with no `rep`, so that one is trapped only if a branch surely leads to it.
+ */
+static void trap_in_module(const union module *module, const u8 *start, const u8 *end)
+{
+	bool lacks_orc = false, has_told = false;
+	const u8 *last = NULL;
+
+	for (const u8 *code = start; (code = next_candidate(code, end)); code++) {
+		const u8 *instruction;
+
+		if (trap_by_orc(code, &last))
+			continue;
+		lacks_orc = true;
+		if (!follows_rep(code, start))
+			continue;
+		instruction = kd_reached_instruction(code);
+		if (instruction) {
+			trap(instruction);
+		} else if (!has_told && !kd_is_named_data(code)) {
+			report_untrapped(code);
+			has_told = true;
+		}
+	}
+	if (lacks_orc)
+		kd_visit_reached(module, start, end, may_hide_port_input, trap);
+}
+
+/* Queue a trap for each `ins` in a range of code. Those of vmlinux were found offline. */
 void kd_trap_port_input(const u8 *code, const u8 *end)
 {
-	const union module *told = NULL;
+#define OPCODE(address) (const u8 *)(address),
+	static const u8 *const in_kernel[] = { KD_PORT_INPUTS(OPCODE) NULL };
+	const u8 *last = NULL;
 
-	for (; (code = next_candidate(code, end)); code++) {
+	for (const u8 *const *opcode = in_kernel; *opcode; opcode++)
+		if (within((ulong)*opcode, code, end))
+			trap_by_orc(*opcode, &last);
+	/* A module's text is made of whole pages. */
+	while (code < end && in_module_area((ulong)code)) {
 		const union module *module = kd_module_of((ulong)code);
-		const u8 *start = kd_orc_boundary(code) ?: kd_reached_instruction(code);
-		const u8 *instruction = instruction_around(code, start);
+		const u8 *start = code;
 
-		if (instruction && trap(instruction, code))
-			continue;
-		if (module ? module != told && !kd_is_named_data(code) : start != NULL) {
-			kd_notice("what may be an ins is not trapped at %pS", code);
-			told = module;
-		}
+		do
+			code = (const u8 *)((ulong)code & PAGE_MASK) + PAGE_SIZE;
+		while (code < end && kd_module_of((ulong)code) == module);
+		if (module)
+			trap_in_module(module, start, code < end ? code : end);
 	}
 }
 
@@ -91,14 +161,14 @@ static bool covers_port_input(const union kprobe *probe)
 
 		if (!kd_decode_layout(code, &layout))
 			return false;
-		if (width_at(code, OP_INS))
+		if (kd_decode_port_input(code, OP_INS).size)
 			return true;
 	}
 	return false;
 }
 
 /*
- * A kprobe runs a copy of the instructions that it covers, so a `rep ins` under one cannot be
+ * A kprobe runs a copy of the instructions that it covers, so an `ins` under one cannot be
  * trapped. A kprobe that comes later copies the trap. Call this while keys are off.
  */
 bool kd_port_input_refuses(char *refusal)

@@ -13,6 +13,17 @@
 /* A bit for each offset in the function at which an instruction starts. Under text_mutex. */
 static u8 starts[LARGEST_FUNCTION / 8];
 
+struct walk {
+	/* Stop at the instruction that holds this address. */
+	const u8 *wanted;
+	/* If set, this is called for each instruction on the way. */
+	void (*visit)(const u8 *instruction);
+	/* What follows a jump or a return counts as reached too. */
+	bool past_jumps;
+	/* Set if the function jumps through a pointer. */
+	bool has_table;
+};
+
 static const struct elf_symbol *symbol_around(const u8 *address, u8 type)
 {
 	const union module *module = kd_module_of((ulong)address);
@@ -75,35 +86,38 @@ static bool is_branch(const u8 *code, const struct kd_layout *layout, long *dist
 	return true;
 }
 
-/*
- * Follow a function's branches to the instruction that holds an address; NULL if none leads there.
- * With `past_jumps`, what follows a jump or a return counts as reached too. `has_table` is set if
- * the function jumps through a pointer.
- */
-static const u8 *follow(const struct elf_symbol *function, const u8 *address, bool past_jumps,
-			bool *has_table)
+/* Follow a function's branches to the wanted instruction; NULL if none leads there. */
+static const u8 *follow(const struct elf_symbol *function, struct walk *walk)
 {
 	ulong size = function->size < LARGEST_FUNCTION ? function->size : LARGEST_FUNCTION;
 
-	memset(starts, 0, sizeof(starts));
+	memset(starts, 0, (size + 7) / 8);
 	add_start(0, size);
 	for (ulong offset = 0, next; offset < size; offset = next) {
 		const u8 *at = (const u8 *)function->value + offset, *code;
 		u8 buffer[MAX_INSN_SIZE];
 		struct kd_layout layout;
-		long distance;
+		bool branches, skips_data;
+		long distance = 0;
 		ulong end;
 
 		next = offset + 1;
 		if (!is_start(offset) || !kd_decode_layout(code = kd_unprobed(at, buffer), &layout))
 			continue;
-		if (at <= address && address < at + layout.size)
+		if (within((ulong)walk->wanted, at, at + layout.size))
 			return at;
+		if (walk->visit)
+			walk->visit(at);
 		end = offset + layout.size;
-		*has_table |= is_indirect_jump(code + layout.opcode);
-		if (past_jumps || falls_through(code + layout.opcode))
+		walk->has_table |= is_indirect_jump(code + layout.opcode);
+		branches = is_branch(code, &layout, &distance);
+		/* A call further into the same function can be a way to push the address of data.
+		 */
+		skips_data = walk->visit && code[layout.opcode] == OP_CALL && distance > 0 &&
+			     end + distance < size;
+		if (walk->past_jumps || (falls_through(code + layout.opcode) && !skips_data))
 			add_start(end, size);
-		if (is_branch(code, &layout, &distance) && add_start(end + distance, size))
+		if (branches && add_start(end + distance, size))
 			next = end + distance < next ? end + distance : next;
 	}
 	return NULL;
@@ -117,10 +131,32 @@ static const u8 *follow(const struct elf_symbol *function, const u8 *address, bo
 const u8 *kd_reached_instruction(const u8 *address)
 {
 	const struct elf_symbol *function = symbol_around(address, STT_FUNC);
-	bool has_table = false;
-	const u8 *found = function ? follow(function, address, false, &has_table) : NULL;
+	struct walk walk = { .wanted = address };
+	const u8 *found = function ? follow(function, &walk) : NULL;
 
-	return !found && has_table ? follow(function, address, true, &has_table) : found;
+	walk.past_jumps = true;
+	return !found && walk.has_table ? follow(function, &walk) : found;
+}
+
+/*
+ * Visit each instruction that direct branches lead to, in those of a module's functions that lie in
+ * a range and that `matters` picks. Needs the same as kd_reached_instruction(), and may sleep.
+ */
+void kd_visit_reached(const union module *module, const u8 *start, const u8 *end,
+		      bool (*matters)(const u8 *start, const u8 *end),
+		      void (*visit)(const u8 *instruction))
+{
+	const union mod_kallsyms *table = module->kallsyms;
+
+	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab) {
+		const u8 *code = (const u8 *)symbol->value;
+
+		if ((symbol->info & STT_MASK) == STT_FUNC && within((ulong)code, start, end) &&
+		    symbol->size <= (ulong)(end - code) && matters(code, code + symbol->size)) {
+			follow(symbol, &(struct walk){ .visit = visit });
+			kd_yield();
+		}
+	}
 }
 
 /* Does a symbol of its module say that an address in text holds data? */

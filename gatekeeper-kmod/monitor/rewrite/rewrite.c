@@ -207,8 +207,6 @@ static void rewrite_range(const u8 *code, const u8 *end, struct context *program
 		kd_patches_collect();
 		next_collection = ktime_get_mono_fast_ns() + COLLECTION_NANOSECONDS;
 	}
-	if (!program)
-		kd_trap_port_input(code, end);
 	for (; budget && (code = kd_find_sequence(code, end, &size)); code++, budget--) {
 		struct context context;
 
@@ -262,8 +260,10 @@ static void rewrite_everywhere(void)
 	ulong start = (ulong)_stext, stop;
 
 	kd_pages_lock();
-	for (; kd_pages_next_code(&start, &stop); start = stop)
+	for (; kd_pages_next_code(&start, &stop); start = stop) {
+		kd_trap_port_input((u8 *)start, (u8 *)stop);
 		rewrite_range((u8 *)start, (u8 *)stop, NULL);
+	}
 	if (kd_patches_pending())
 		kd_patch_stopped(write_pending, NULL);
 	kd_patches_drop_pending();
@@ -283,8 +283,11 @@ void kd_rewrite_new_code(const u8 *start, ulong size, bool may_fault)
 	u32 previous;
 
 	if (begin(&previous)) {
-		rewrite_range(start, start + size,
-			      kd_area_of(start) == KD_GENERATED ? &program : NULL);
+		bool is_program = kd_area_of(start) == KD_GENERATED;
+
+		if (!is_program)
+			kd_trap_port_input(start, start + size);
+		rewrite_range(start, start + size, is_program ? &program : NULL);
 		kd_patches_write();
 	}
 	end(previous);

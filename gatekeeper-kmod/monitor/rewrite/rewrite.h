@@ -27,4 +27,7 @@ void kd_rewrite_forget(ulong start, ulong size);
 
 /* reach.c */
 const u8 *kd_reached_instruction(const u8 *address);
+void kd_visit_reached(const union module *module, const u8 *start, const u8 *end,
+		      bool (*matters)(const u8 *start, const u8 *end),
+		      void (*visit)(const u8 *instruction));
 bool kd_is_named_data(const u8 *address);

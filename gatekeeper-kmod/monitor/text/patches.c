@@ -6,7 +6,7 @@
 
 #define MARGIN (KD_LONGEST_SEQUENCE - 1)
 
-/* Room for more `rep ins` instructions than all drivers of a distribution have together. */
+/* Room for more `ins` instructions than all drivers of a distribution have together. */
 #define PORT_INPUTS 512
 
 /* A row is free if it has no site. A patch that is not planned has a slot, or is of an `ins`. */

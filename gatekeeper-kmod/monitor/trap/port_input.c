@@ -1,32 +1,42 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Emulate a `rep ins` that rewrite/port_input.c has turned into a trap: judge the store, and only
+ * Emulate an `ins` that rewrite/port_input.c has turned into a trap: judge the store, and only
  * then read the port. Runs in the handler of invalid opcodes.
  */
 #include "x86/insn.h"
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
 #include "rewrite/port_input.h"
+#include "rewrite/rewrite.h"
 #include "trap/trap.h"
 
 /* The most bytes that are read in one trap, with interrupts off. */
 #define MOST_BYTES 256
 
-/* Needs readable code. */
+/*
+ * A wild jump can land on the same opcode, so it must be in a patch, or in a kprobe's copy of one.
+ * Needs readable code.
+ */
 bool kd_is_port_input(const struct pt_regs *regs)
 {
-	return width_at((const u8 *)regs->ip, OP_TRAP);
+	const u8 *code = (const u8 *)regs->ip;
+
+	return kd_decode_port_input(code, OP_TRAP).size &&
+	       (kd_patches_within(code, code + 1, KD_PATCH_REWRITE, 0) ||
+		kd_area_of(code) == KD_GENERATED);
 }
 
-/* Skip the instruction if it is a trapped `rep ins`. Returns whether it was. */
+/* Skip the instruction if it is a trapped `ins`. Returns whether it was. */
 bool kd_port_input_drop(struct pt_regs *regs)
 {
 	u32 previous = kofferdam_open_code();
 	bool is_one = kd_is_port_input(regs);
 
 	if (is_one) {
-		regs->ip += length_of((const u8 *)regs->ip);
-		regs->cx = 0;
+		struct kd_port_input input = kd_decode_port_input((const u8 *)regs->ip, OP_TRAP);
+
+		regs->ip += input.size;
+		regs->cx = input.repeats ? 0 : regs->cx;
 	}
 	kofferdam_close(previous);
 	return is_one;
@@ -61,12 +71,13 @@ static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 cur_domain
 /* Emulate up to MOST_BYTES of the instruction. It traps again until its count is 0. */
 enum kd_outcome kd_port_input(struct pt_regs *regs, u64 cur_domain)
 {
-	const u8 *code = (const u8 *)regs->ip;
-	u32 width = width_at(code, OP_TRAP), size = length_of(code);
+	struct kd_port_input input = kd_decode_port_input((const u8 *)regs->ip, OP_TRAP);
+	ulong once = 1, *count = input.repeats ? &regs->cx : &once;
+	u32 width = input.width;
 
 	/* The stores below have the core's rights, and fault as the core's own would. */
 	kofferdam_close(KD_RIGHTS_CORE);
-	for (u32 left = MOST_BYTES / width; left && regs->cx; left--, regs->cx--) {
+	for (u32 left = MOST_BYTES / width; left && *count; left--, --*count) {
 		ulong last = regs->di + width - 1;
 		enum kd_outcome outcome = judge(regs, regs->di, cur_domain);
 		u32 value;
@@ -79,6 +90,6 @@ enum kd_outcome kd_port_input(struct pt_regs *regs, u64 cur_domain)
 		memcpy((void *)regs->di, &value, width);
 		regs->di += regs->flags & X86_EFLAGS_DF ? -(long)width : width;
 	}
-	regs->ip += regs->cx ? 0 : size;
+	regs->ip += *count ? 0 : input.size;
 	return KD_RESUME;
 }

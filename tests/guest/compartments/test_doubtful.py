@@ -4,10 +4,11 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import pytest
-from iced_x86 import Decoder
+from iced_x86 import Decoder, Mnemonic
 
 from kofferdam.kallsyms.elf import parse_elf
 from kofferdam.sgt.keys import Key
+from kofferdam.validation.guests.guest import GuestDied
 from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.witness.memory import PAGE_SIZE, observe
@@ -281,7 +282,7 @@ def test_code_in_vmallocs_space_can_be_called_and_data_there_cannot(unprotected,
     assert summary(found) == [("violation", INSIDE, "call", "code", "killed")]
 
 
-@pytest.mark.parametrize("operation", ["input", "input_by_core"])
+@pytest.mark.parametrize("operation", ["input", "input_singly", "input_by_core"])
 def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operation):
     """A CPU may lose input if an `ins` faults, though QEMU does not. So none may fault."""
     for each in (unprotected, guest):
@@ -292,8 +293,24 @@ def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operat
     address, value = lender(guest)["kept_object"]
     with new_events(guest) as found:
         assert do(guest, "input", address, 8).status == KILLED
-    assert [event["count"] for event in found] == [1]
+        assert do(guest, "input_singly", address, 8).status == KILLED
+    assert [event["count"] for event in found] == [1, 8]
     assert lender(guest)["kept_object"][1] == value
+
+
+@pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
+def test_an_ins_with_no_rep_is_trapped_and_runs_once(stock, guest, module):
+    elf = parse_elf(stock.fixture(module).read_bytes())
+    function = next(symbol for symbol in elf.symbols if symbol.name == "do_input_singly")
+    code = elf.sections[function.section].data[function.value :][: function.size]
+    (offset,) = (op.ip for op in Decoder(64, code) if op.mnemonic == Mnemonic.INSB)
+    row = guest.run(rf"grep ' do_input_singly\s*\[{module}\]' /proc/kallsyms")
+    assert do(guest, "sum", int(row.split()[0], 16) + offset, 1, module=OUTSIDE).result == TRAP
+
+    address, _ = lender(guest)["lent_page"]
+    do(guest, "fill", address, 8)
+    assert do(guest, "input_singly", address, 3, module=module) == (0, 3)
+    assert lender(guest)["lent_page"][1].to_bytes(8, "little") == b"QEMZZZZZ"
 
 
 def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
@@ -356,18 +373,41 @@ def test_no_kprobe_hides_an_ins(stock, lending):
 def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
     with new_events(guest) as found:
         guest.run("insmod blob.ko")
-    pieces = (("input", 1), ("case", 1), ("constant", 1), ("immediate", 2), ("table", 1))
+    expected = {
+        ("input", 1): TRAP,
+        ("case", 1): TRAP,
+        ("single", 0): TRAP,
+        ("word", 1): TRAP + 1,
+        ("long", 0): TRAP + 1,
+        ("constant", 1): INS,
+        ("immediate", 2): INS,
+        ("operand", 2): INS,
+        ("letter", 0): INS,
+        ("pushed", 0): INS + 1,
+        ("table", 1): INS + 1,
+    }
     rows = map(str.split, guest.run("grep ' blob_' /proc/kallsyms").splitlines())
     symbols = {row[2]: int(row[0], 16) for row in rows}
-    opcodes = [
-        do(guest, "sum", symbols[f"blob_{name}"] + offset, 1, module=OUTSIDE).result
-        for name, offset in pieces
-    ]
+    opcodes = {
+        (name, at): do(guest, "sum", symbols[f"blob_{name}"] + at, 1, module=OUTSIDE).result
+        for name, at in expected
+    }
     assert guest.run("cat /sys/module/blob/parameters/signature; rmmod blob") == "QEMU"
-    assert opcodes == [TRAP, TRAP, INS, INS, INS + 1]
+    assert opcodes == expected
     assert [e["message"].partition("+")[0] for e in found] == [
         "what may be an ins is not trapped at blob_constant"
     ]
+
+
+@pytest.mark.boots
+def test_a_stray_invalid_opcode_is_not_taken_for_port_input(stock, lending):
+    with booted(stock, lending, "rewritten") as guest:
+        guest.run("insmod blob.ko")
+        address = int(guest.run("grep ' blob_invalid' /proc/kallsyms").split()[0], 16)
+        with pytest.raises(GuestDied):
+            do(guest, "call", address, module=OUTSIDE)
+        assert "invalid opcode" in guest.console()
+        assert "RIP: 0010:blob_invalid+" in guest.console()
 
 
 def test_a_refused_increment_does_not_report_a_first_reference(unprotected, guest):
