@@ -1,0 +1,1 @@
+"""Reading kernels and modules, and the analyses of their code."""

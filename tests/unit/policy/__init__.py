@@ -1,0 +1,1 @@
+"""Policies, and the tables that are made from them."""

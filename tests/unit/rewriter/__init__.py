@@ -1,0 +1,1 @@
+"""Changing code, and verifying the result."""
