@@ -51,6 +51,7 @@ INDIRECT = frozenset({FlowControl.INDIRECT_BRANCH, FlowControl.INDIRECT_CALL})
 ENDS = frozenset(
     {FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN}
 )
+PORT_INPUT = frozenset({Mnemonic.INSB, Mnemonic.INSW, Mnemonic.INSD})
 PADDING = frozenset({Mnemonic.NOP, Mnemonic.INT3})
 
 # The registers and the memory that an instruction uses.

@@ -168,6 +168,12 @@ class _Lifter:
                     Cause.COMPUTED_JUMP, place, "has a table that leads elsewhere"
                 )
 
+    def check_port_input(self) -> None:
+        """The monitor is sure to find and trap an `ins` only where ORC says that there is code."""
+        for insn in self.code.instructions:
+            if insn.op.mnemonic in x86.PORT_INPUT:
+                self.stack.frame(self.origins.get(insn.place, insn.place))
+
     def _incoming(self, function: Function) -> int:
         read = self.stack.incoming(function)
         declared = stack.prototype_slots(self.btf.prototypes(function.name)) if self.btf else None
@@ -330,6 +336,7 @@ def lift_module(
     check_kind(module)
     lifter = _Lifter(kernel, module, import_slots)
     lifter.check_targets()
+    lifter.check_port_input()
     return Lifted(
         module,
         tuple(sorted(lifter.entries(), key=lambda entry: module.is_init(entry.function.place))),

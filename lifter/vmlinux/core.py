@@ -21,7 +21,6 @@ SHORT_REACH = 130
 INT3 = b"\xcc"
 # A call through a variable, whose address is relative to rip or absolute.
 CALL_THROUGH = re.compile(b"\xff(?:\x15|\x14\x25)(?=....)", re.DOTALL)
-PORT_INPUT = frozenset({Mnemonic.INSB, Mnemonic.INSW, Mnemonic.INSD})
 IMMEDIATES = frozenset({OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64})
 LOCKS = re.compile(r"mutex_lock.*|_raw_(spin|read|write)_lock.*|down(_read|_write)?(_killable)?")
 # Reaching these changes nothing: ftrace's hook, a return, and ends that never come back.
@@ -63,7 +62,7 @@ class CoreCode:
         """The address of each `ins` instruction's opcode."""
         text = self.kernel.text
         decoder = Decoder(64, self.kernel.read(text.start, len(text)), ip=text.start)
-        return [op.next_ip - 1 for op in decoder if op.mnemonic in PORT_INPUT]
+        return [op.next_ip - 1 for op in decoder if op.mnemonic in x86.PORT_INPUT]
 
     def calls_in(self, span: range) -> Iterator[tuple[int, int]]:
         """The place and target of each direct call in a stretch of text."""

@@ -10,6 +10,7 @@
 #include "text/fingerprint.h"
 #include "heap/heap.h"
 #include "report/doubtful.h"
+#include "rewrite/port_input.h"
 #include "rewrite/rewrite.h"
 #include "rules/rules.h"
 #include "strict/strict.h"
@@ -185,6 +186,8 @@ static int protect(const union module *module, char *refusal)
 	if (row && kd_loaded(row)->presence == KD_ATTACHED)
 		rewrite_span(&kd_loaded(row)->gates);
 	kd_unlock_kprobes();
+	if (kd_port_input_refuses(refusal))
+		kd_notice("%s, and load %s again", refusal, module->name);
 	mutex_lock(&module_mutex);
 	refused = !kd_rules->audit && kd_is_too_sensitive(module, kd_rules->policy, refusal);
 	key_module(module);

@@ -7,6 +7,7 @@
  */
 #include "kernel/kprobes.h"
 #include "kernel/modules.h"
+#include "pks/rights.h"
 #include "events/ring.h"
 #include "rewrite/port_input.h"
 #include "rewrite/rewrite.h"
@@ -169,10 +170,11 @@ static bool covers_port_input(const union kprobe *probe)
 
 /*
  * A kprobe runs a copy of the instructions that it covers, so an `ins` under one cannot be
- * trapped. A kprobe that comes later copies the trap. Call this while keys are off.
+ * trapped. A kprobe that comes later copies the trap.
  */
 bool kd_port_input_refuses(char *refusal)
 {
+	u32 previous = kofferdam_open_code();
 	const union kprobe *probe;
 
 	kd_lock_kprobes();
@@ -180,5 +182,6 @@ bool kd_port_input_refuses(char *refusal)
 		snprintf(refusal, KD_REFUSAL_SIZE, "a kprobe is on port input at %pS; remove it",
 			 (void *)probe->addr);
 	kd_unlock_kprobes();
+	kofferdam_close(previous);
 	return probe;
 }

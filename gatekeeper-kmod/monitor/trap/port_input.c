@@ -4,42 +4,58 @@
  * then read the port. Runs in the handler of invalid opcodes.
  */
 #include "x86/insn.h"
+#include "kernel/kprobes.h"
+#include "kernel/modules.h"
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
-#include "rewrite/port_input.h"
-#include "rewrite/rewrite.h"
 #include "trap/trap.h"
 
 /* The most bytes that are read in one trap, with interrupts off. */
 #define MOST_BYTES 256
 
 /*
- * A wild jump can land on the same opcode, so it must be in a patch, or in a kprobe's copy of one.
- * Needs readable code.
+ * A wild jump can land on the trap's opcode too, so it must be in a patch, or in a kprobe's copy of
+ * one. Patches are forgotten early in init code and in a module that is going, where asynchronous
+ * work may still run.
  */
-bool kd_is_port_input(const struct pt_regs *regs)
+static bool may_be_patched(const u8 *code)
+{
+	const union module *module = kd_module_of((ulong)code);
+
+	if (module) {
+		struct kd_span text = kd_text_of(module);
+
+		if (!kd_in_span(&text, (ulong)code) ||
+		    module->state == ENUM__module_state__MODULE_STATE_GOING)
+			return true;
+	}
+	return kd_patches_within(code, code + 1, KD_PATCH_REWRITE, 0) ||
+	       (!module && in_module_area((ulong)code));
+}
+
+/* The trapped `ins` that has raised an exception, if it is one. Needs readable code. */
+struct kd_port_input kd_trapped_port_input(const struct pt_regs *regs)
 {
 	const u8 *code = (const u8 *)regs->ip;
+	struct kd_port_input input = kd_decode_port_input(code, OP_TRAP);
+	u8 buffer[MAX_INSN_SIZE];
 
-	return kd_decode_port_input(code, OP_TRAP).size &&
-	       (kd_patches_within(code, code + 1, KD_PATCH_REWRITE, 0) ||
-		kd_area_of(code) == KD_GENERATED);
+	/* Another CPU may have armed a kprobe here since the exception. */
+	if (!input.size)
+		input = kd_decode_port_input(kd_unprobed(code, buffer), OP_TRAP);
+	return input.size && may_be_patched(code) ? input : (struct kd_port_input){};
 }
 
 /* Skip the instruction if it is a trapped `ins`. Returns whether it was. */
 bool kd_port_input_drop(struct pt_regs *regs)
 {
 	u32 previous = kofferdam_open_code();
-	bool is_one = kd_is_port_input(regs);
+	struct kd_port_input input = kd_trapped_port_input(regs);
 
-	if (is_one) {
-		struct kd_port_input input = kd_decode_port_input((const u8 *)regs->ip, OP_TRAP);
-
-		regs->ip += input.size;
-		regs->cx = input.repeats ? 0 : regs->cx;
-	}
+	regs->ip += input.size;
+	regs->cx = input.repeats ? 0 : regs->cx;
 	kofferdam_close(previous);
-	return is_one;
+	return input.size;
 }
 
 static u32 read_port(u16 port, u32 width)
@@ -69,9 +85,8 @@ static enum kd_outcome judge(struct pt_regs *regs, ulong address, u64 cur_domain
 }
 
 /* Emulate up to MOST_BYTES of the instruction. It traps again until its count is 0. */
-enum kd_outcome kd_port_input(struct pt_regs *regs, u64 cur_domain)
+enum kd_outcome kd_port_input(struct pt_regs *regs, struct kd_port_input input, u64 cur_domain)
 {
-	struct kd_port_input input = kd_decode_port_input((const u8 *)regs->ip, OP_TRAP);
 	ulong once = 1, *count = input.repeats ? &regs->cx : &once;
 	u32 width = input.width;
 

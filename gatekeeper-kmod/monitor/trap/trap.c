@@ -181,6 +181,7 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 {
 	/* Any exception ends a step: the instruction is done, or will be restarted. */
 	bool stepped = trap->cur_domain & KD_STEPPING && kind != KD_TRAP_UNMASKABLE;
+	struct kd_port_input input;
 
 	trap->debug_stack = 0;
 	trap->may_sleep = kind == KD_TRAP_BAD_PAGE;
@@ -204,8 +205,8 @@ bool kd_trap_judge(struct kd_trap *trap, int kind, u32 held)
 	case KD_TRAP_INVALID_OP:
 		trap->cur_domain &= ~KD_FOLLOWING;
 		kofferdam_open_code();
-		if (kd_is_port_input(trap->regs)) {
-			go_on(trap, kd_port_input(trap->regs, trap->cur_domain), 0);
+		if ((input = kd_trapped_port_input(trap->regs)).size) {
+			go_on(trap, kd_port_input(trap->regs, input, trap->cur_domain), 0);
 			return false;
 		}
 		if (!kd_guard_trap(trap->regs, trap->cur_domain))

@@ -4,6 +4,7 @@
 
 #include "pks/cpu.h"
 #include "text/patches.h"
+#include "rewrite/port_input.h"
 
 /*
  * To single-step one access, the task resumes with a key open, the trap flag set and interrupts
@@ -47,9 +48,9 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 			       u64 cur_domain);
 
 /* port_input.c */
-bool kd_is_port_input(const struct pt_regs *regs);
+struct kd_port_input kd_trapped_port_input(const struct pt_regs *regs);
 bool kd_port_input_drop(struct pt_regs *regs);
-enum kd_outcome kd_port_input(struct pt_regs *regs, u64 cur_domain);
+enum kd_outcome kd_port_input(struct pt_regs *regs, struct kd_port_input input, u64 cur_domain);
 
 /* drop.c */
 struct kd_peek {

@@ -134,6 +134,7 @@ REFUSED = [
     (Cause.CODE_ADDRESS, "nop", ".data; .quad f + 1"),
     (Cause.CODE_ADDRESS, "nop", '.section .unknown_sites, "a"; .long f - .'),
     (Cause.NO_ORC, "call _printk", ""),
+    (Cause.NO_ORC, "insw", ""),
     (Cause.RESERVED, "call kofferdam_switch", ""),
     (Cause.KCFI, "__cfi_f:", ""),
     (Cause.LIVEPATCH, "nop", '.section .modinfo; .asciz "livepatch=Y"'),
@@ -149,6 +150,10 @@ def test_what_cannot_be_accounted_for_is_refused(lift_text, cause, body, after):
 def test_an_overridden_weak_function_is_left_alone(lift_text):
     lifted = lift_text("nop", OVERRIDDEN)
     assert ([entry.function.name for entry in lifted.entries], lifted.exits) == (["f"], ())
+
+
+def test_an_ins_that_the_monitor_can_find_is_taken(lift_text):
+    assert lift_text("depth 8; insw").module.name == "small"
 
 
 def test_a_sequence_that_cannot_be_removed_is_refused(kernel, providers, lift_text):
