@@ -26,7 +26,8 @@ def _build(root: Path) -> None:
         host.run("tar", "-xf", source_archive(), "--strip-components=1", cwd=tree)
 
         def make(*arguments: str) -> str:
-            return host.run("make", "-s", f"-j{len(os.sched_getaffinity(0))}", *arguments, cwd=tree)
+            options = "-s", "--no-print-directory", f"-j{len(os.sched_getaffinity(0))}"
+            return host.run("make", *options, *arguments, cwd=tree)
 
         make("allnoconfig", f"KCONFIG_ALLCONFIG={CONFIG}")
         make("bzImage", "modules")
