@@ -15,6 +15,7 @@ SYMBOLS = {
     # A real-time kernel's mutex is an rt_mutex_base and nothing more.
     "__mutex_init": ("mutex_init_generic", "mutex_rt_init_generic", "rt_mutex_base_init"),
     "__vmalloc_node": ("__vmalloc_node_noprof",),
+    "__vmalloc_node_range": ("__vmalloc_node_range_noprof",),
     "alloc_frozen_pages": ("alloc_frozen_pages_noprof",),
     "alloc_pages": ("alloc_pages_noprof", "alloc_pages_current"),
     "arch_rethook_trampoline": ("__kretprobe_trampoline", "kretprobe_trampoline"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,6 +94,23 @@ class Frames:
         if row < 0 or self._places[row].section != place.section:
             return None
         return self._frames[row]
+
+
+def module_states(kernel: Kernel, module: Module) -> Callable[[Place], bytes]:
+    """A function that gives the ORC entry which applies at a place."""
+    data = module.elf.data(tables.ORC_STATES)
+    states = (data[at : at + STATE.size] for at in range(0, len(data), STATE.size))
+    pairs = zip(tables.code_places(kernel, module, tables.ORC_ADDRESSES), states, strict=True)
+    # Where a section's end mark and a real state share a place, the real one counts.
+    rows = sorted(pairs, key=lambda row: (row[0], any(row[1])))
+    places = [place for place, _ in rows]
+
+    def state_at(place: Place) -> bytes:
+        row = bisect_right(places, place) - 1
+        is_known = row >= 0 and places[row].section == place.section
+        return rows[row][1] if is_known else bytes(STATE.size)
+
+    return state_at
 
 
 def module_frames(kernel: Kernel, module: Module) -> Frames:

@@ -17,13 +17,16 @@ class SideTable(NamedTuple):
 
 
 ALTERNATIVES = ".altinstructions"
+BUGS = "__bug_table"
 CALL_SITES = ".call_sites"
 ENDBR_SEALS = ".ibt_endbr_seal"
 EXCEPTIONS = "__ex_table"
 FTRACE_SITES = "__mcount_loc"
 JUMP_LABELS = "__jump_table"
+LOCK_PREFIXES = ".smp_locks"
 ORC_ADDRESSES = ".orc_unwind_ip"
 ORC_STATES = ".orc_unwind"
+PARAVIRT_SITES = ".parainstructions"
 PATCHABLE_ENTRIES = "__patchable_function_entries"
 RETPOLINE_SITES = ".retpoline_sites"
 RETURN_SITES = ".return_sites"
@@ -45,9 +48,9 @@ SIDE_TABLES = {
     RETPOLINE_SITES: SideTable(4),
     RETURN_SITES: SideTable(4),
     STATIC_CALL_SITES: SideTable(8),
-    ".parainstructions": SideTable("paravirt_patch_site"),
-    ".smp_locks": SideTable(4),
-    "__bug_table": SideTable("bug_entry"),
+    PARAVIRT_SITES: SideTable("paravirt_patch_site"),
+    LOCK_PREFIXES: SideTable(4),
+    BUGS: SideTable("bug_entry"),
     "_error_injection_whitelist": SideTable("error_injection_entry"),
     "_kprobe_blacklist": SideTable(8),
 }

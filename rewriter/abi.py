@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import zlib
 from enum import IntEnum
+from itertools import combinations
 
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.module import Import, Place, Target
+from kofferdam.sgt.keys import COMPARTMENT_KEYS
 
 VERSION = 7
 GATEKEEPER = "kofferdam"
@@ -31,6 +33,19 @@ SLOTS, SLOT_BYTES, SLOT_ROWS = 2048, 64, 4
 DESCRIPTOR_SECTION = ".kofferdam.descriptor"
 DESCRIPTOR_SYMBOL = "__kofferdam_descriptor"
 DIGEST_SIZE = 16
+
+# A copy module's name starts with the prefix, and its functions' names end with the suffix.
+COPY_PREFIX, COPY_SUFFIX = "kofferdam_copy_", ".checked"
+# The kernel lets no kprobe into a section of this name, so the monitor may patch it freely.
+COPY_TEXT = ".kprobes.text"
+# See COPY in layouts/copy.py.
+COPY_SECTION, COPY_SYMBOL = ".kofferdam.copy", "__kofferdam_copy_descriptor"
+# An indirect call's target is hashed to so many bits, as the top of its product with the factor.
+TARGET_BITS, TARGET_HASH_FACTOR = 9, 0x61C88647
+# No mask is part of another. A page's byte in the filter has the bits that its owner's mask lacks.
+FILTER_MASKS = [sum(1 << bit for bit in bits) for bits in combinations(range(8), 4)]
+# Where each part of a helper's description lies. Each has four bits.
+HELPER_FIELDS = {"BUFFER": 0, "COUNT": 4, "SHIFT": 8, "EXTENT": 12, "FAILURE": 16}
 
 GUARDS = ("PKRS", "CR0", "CR3", "CR4", "GDT", "IDT", "LDT", "TR", "STORE")
 
@@ -63,6 +78,30 @@ class Form(IntEnum):
     """Added to that: SIZE times the logarithm of its bytes, and the other two if they hold."""
 
     SIZE, LOCKED, PER_CPU = 0x10, 0x40, 0x80
+
+
+class Extent(IntEnum):
+    """How much of a helper's buffer is checked."""
+
+    # A count of elements, in a whole register or in its lower half.
+    COUNT, NARROW_COUNT = 0, 1
+    PAGE = 2
+    # Only the first byte: always, or unless the count is 0.
+    BYTE, BYTE_IF_COUNT = 3, 4
+    # The call is indirect, through the register in BUFFER. Its target may be any helper, or none.
+    INDIRECT = 5
+
+
+class Failure(IntEnum):
+    """What a refused call of a helper returns."""
+
+    BUFFER, COUNT, ZERO, EFAULT = range(4)
+
+
+def filter_mask(owner: int) -> int:
+    """The bits of the filter that a compartment tests. Without a mask of its own, it tests all."""
+    number = owner - COMPARTMENT_KEYS.start
+    return FILTER_MASKS[number] if number < len(FILTER_MASKS) else 0xFF
 
 
 # The CRC of each of the gatekeeper's exports, so that the loader rejects a mismatched pair.

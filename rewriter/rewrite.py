@@ -43,6 +43,8 @@ class Rewritten:
     stubs: Sequence[tuple[Place, int]]
     stores: tuple[int, int]
     rewrites: Sequence[listing.Rewrite]
+    # Where the gate of each entry is.
+    entry_gates: Sequence[Place]
 
 
 def _rename_kfuncs(editor: ObjectEditor, gates: ModuleGates) -> None:
@@ -188,6 +190,6 @@ def rewrite_module(kernel: Kernel, gates: ModuleGates) -> Rewritten:
     size = len(editor.data(main))
     image = editor.write()
     rewrites = (*rewrites, *listing.of_gates(code))
-    return Rewritten(
-        image, digest, code.rows, size, dict(tactics), code.departures, stubs, stores, rewrites
-    )
+    entry_gates = [places[f"entry{number}"] for number in range(len(gates.entries))]
+    facts_of_code = dict(tactics), code.departures, stubs, stores, rewrites, entry_gates
+    return Rewritten(image, digest, code.rows, size, *facts_of_code)

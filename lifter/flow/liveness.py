@@ -6,7 +6,6 @@ counts as live. Vector registers and the control flags (DF, IF, AC) are not trac
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from operator import or_
 from typing import Generic, NamedTuple
 
@@ -30,13 +29,16 @@ _AT_C_RETURN = x86.mask([*x86.CALLEE_SAVED, Register.RAX, Register.RDX])
 # %al counts a variadic call's vector arguments.
 _C_CALL_READS = x86.mask([*x86.ARGUMENTS, Register.RAX])
 # %r10 is left out, because a function that is declared preserve_most keeps it.
-_C_CALL_KILLS = x86.mask([Register.R11]) | _FLAGS
+_R11 = x86.mask([Register.R11])
+_C_CALL_KILLS = _R11 | _FLAGS
 
 _ORDINARY = x86.ENDS | {FlowControl.NEXT, FlowControl.CONDITIONAL_BRANCH}
 _SHIFTS = frozenset(
     getattr(Mnemonic, name)
     for name in ("RCL", "RCR", "ROL", "ROR", "SAL", "SAR", "SHL", "SHLD", "SHR", "SHRD")
 )
+# Privileged instructions that use only the registers which their manual names.
+_PLAINLY_PRIVILEGED = frozenset({Mnemonic.CLI, Mnemonic.STI, Mnemonic.CLAC, Mnemonic.STAC})
 # An older CPU runs these as bsf, bsr or a nop, which can leave the destination and flags alone.
 _OPTIONAL = frozenset({Mnemonic.TZCNT, Mnemonic.LZCNT, Mnemonic.RDSSPD, Mnemonic.RDSSPQ})
 
@@ -71,7 +73,8 @@ def _killed_flags(op: Instruction) -> int:
 def _effect(op: Instruction) -> tuple[int, int]:
     """What an instruction that is no call reads and kills."""
     is_ordinary = op.flow_control in _ORDINARY or op.mnemonic == Mnemonic.UD2
-    if not is_ordinary or op.is_privileged or op.is_save_restore_instruction:
+    is_privileged = op.is_privileged and op.mnemonic not in _PLAINLY_PRIVILEGED
+    if not is_ordinary or is_privileged or op.is_save_restore_instruction:
         return _ALL, 0  # a hypervisor or a trap's handler can read any register
     reads, kills = _register_effect(op)
     reads |= (op.rflags_read & STATUS_FLAGS) << _FLAG_SHIFT
@@ -81,14 +84,13 @@ def _effect(op: Instruction) -> tuple[int, int]:
 class Liveness(Generic[A]):
     """Of the function at `start`, with its cold parts and the replacements of its alternatives.
 
-    The C calling convention is assumed only of functions that have an ftrace site, and of imports
-    for whose name `follows_c_abi` holds. Any other callee may read everything, as may the caller
-    of a function that has no ftrace site.
+    The C calling convention is assumed only of functions that have an ftrace site. Any other
+    function of the same code may read everything, as may its callers. An import may read and keep
+    any register, except that none takes input in %r11 or the flags, and none keeps the flags.
     """
 
-    def __init__(self, graph: Graph[A], start: A, follows_c_abi: Callable[[str], bool]) -> None:
+    def __init__(self, graph: Graph[A], start: A) -> None:
         self._graph: Graph[A] = graph
-        self._follows_c_abi = follows_c_abi
         nodes = function_nodes(graph, start)
         at_return = _AT_C_RETURN if graph.has_ftrace_site(start) else _ALL
         effects = {at: self._effect(node) for at, node in nodes.items()}
@@ -111,18 +113,20 @@ class Liveness(Generic[A]):
     def _effect(self, node: Node[A]) -> tuple[int, int]:
         if node.flow not in (Flow.CALL, Flow.TAIL_CALL):
             return _effect(node.op)
-        if not self._is_c_function(node.target):
-            return _ALL, 0
+        reads, kills = self._callee_effect(node)
         if node.flow is Flow.CALL:
-            return _C_CALL_READS, _C_CALL_KILLS
+            return reads, kills
         # A conditional tail call reads flags, and kills nothing when it falls through.
-        return _C_CALL_READS | _effect(node.op)[0], 0
+        return reads | _effect(node.op)[0], 0
 
-    def _is_c_function(self, target: A | Import | None) -> bool:
-        name = self._graph.name(target)
+    def _callee_effect(self, node: Node[A]) -> tuple[int, int]:
+        target, name = node.target, self._graph.name(node.target)
+        if name == x86.FENTRY:
+            return _C_CALL_READS, _C_CALL_KILLS
         if target is None or isinstance(target, Import):
-            return name == x86.FENTRY or (bool(name) and self._follows_c_abi(name))
-        return name == x86.FENTRY or self._graph.has_ftrace_site(target)
+            through = _R11 if name == f"{x86.INDIRECT_THUNK}r11" else _register_effect(node.op)[0]
+            return _ALL & ~_R11 & ~_FLAGS | through, _FLAGS
+        return (_C_CALL_READS, _C_CALL_KILLS) if self._graph.has_ftrace_site(target) else (_ALL, 0)
 
     def before(self, at: A) -> Live:
         """What is live just before an instruction. All is, at one that the function never runs."""

@@ -131,6 +131,11 @@ def _kind(op: Instruction) -> Kind | None:
     return Kind.BIT_STRING if is_far else Kind.PLAIN
 
 
+def only_pushes(op: Instruction) -> bool:
+    """Does it write nothing, or only just below %rsp? A quick test, as that is most code."""
+    return _kind(op) in (None, Kind.PUSH)
+
+
 def _segment(register: int) -> int:
     """Only %fs and %gs have a base in 64-bit mode."""
     return register if register in (Register.FS, Register.GS) else Register.NONE

@@ -11,10 +11,7 @@ from kofferdam.lifter.module import Module, Place
 from kofferdam.lifter.modules.crossings import module_btf
 from kofferdam.lifter.modules.stack import prototype_slots
 from kofferdam.lifter.vmlinux.core import CoreCode
-from kofferdam.lifter.x86 import STACK_CHECK_FAIL, STATIC_CALL
-
-# The compiler itself emits calls of these, so they follow its convention, even if in assembly.
-COMPILER_CALLS = ("memcpy", "memmove", "memset", STACK_CHECK_FAIL)
+from kofferdam.lifter.x86 import STATIC_CALL
 
 
 class Providers:
@@ -66,16 +63,6 @@ class Providers:
             default = self.core.static_call_default(function)
             return prototype_slots(self.kernel.btf.prototypes(default))
         return 0 if function is not None and self.core.ignores_stack(function) else None
-
-    def follows_c_abi(self, name: str) -> bool:
-        """Is an import known to take its input only as the C calling convention says?"""
-        function, prototypes = self.core_function(name), self.prototypes(name)
-        if function is not None and name.startswith(STATIC_CALL):
-            prototypes = self.kernel.btf.prototypes(self.core.static_call_default(function))
-        # BTF gives a function in assembly as void f(void).
-        if name in COMPILER_CALLS or any(p.argument_sizes or p.return_size for p in prototypes):
-            return True
-        return function is not None and self.core.body_after_ftrace(function) is not None
 
     def writable_size(self, name: str) -> int:
         """The size of an exported static variable; 0 if the symbol is anything else."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import tables
 from kofferdam.lifter.code import Cause, Insn, Refusal, decode_section
 from kofferdam.lifter.module import Module, Place, parse_module
-from kofferdam.lifter.orc import STATE, orc_format
+from kofferdam.lifter.orc import module_states, orc_format
 from kofferdam.lifter.sequences import sensitive
 from kofferdam.lifter.sequences.survey import Finding, survey_module
 from kofferdam.rewriter import abi
@@ -180,16 +179,7 @@ class _Patcher:
         return eliminator.patches
 
     def origin(self) -> Origin:
-        places = tables.code_places(self.kernel, self.module, tables.ORC_ADDRESSES)
-        states = STATE.iter_unpack(self.module.elf.data(tables.ORC_STATES))
-        # Where a section's end mark and a real state share a place, the real one counts.
-        rows = sorted(zip(places, states, strict=True), key=lambda row: (row[0], any(row[1])))
-
-        def state_at(place: Place) -> bytes:
-            row = bisect_right(rows, place, key=lambda row: row[0]) - 1
-            known = row >= 0 and rows[row][0].section == place.section
-            return STATE.pack(*rows[row][1]) if known else bytes(STATE.size)
-
+        state_at = module_states(self.kernel, self.module)
         return Origin(orc_format(self.kernel), state_at, self.exceptions)
 
 

@@ -42,6 +42,8 @@ class Origin:
     def state(self, place: Place | None, pushed: int) -> bytes:
         if place is None:
             return self.orc.encode(RETURN_ADDRESS)
+        if not pushed:
+            return self.state_at(place)
         depth, base, flags = STATE.unpack(self.state_at(place))
         from_rsp = not (flags ^ self.orc.call_flags) & SP_REG_MASK
         return STATE.pack(depth + pushed * from_rsp, base, flags)

@@ -6,8 +6,8 @@ import io
 import re
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
 from sys import intern
 from typing import Any, NamedTuple
 
@@ -87,7 +87,9 @@ class Listing:
             for t, s in zip(titles, sections, strict=True)
             if s["sh_flags"] & SH_FLAGS.SHF_ALLOC
         }
-        self._code = {
+        self._loaded = loaded
+        self._data: dict[str, bytes] = {}
+        self._code: dict[str, bytes] = {
             t: s.data() for t, s in loaded.items() if s["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
         }
 
@@ -115,19 +117,47 @@ class Listing:
                     base, value = symbols[number]
                     fields[offset] = kind in RELATIVE, _new(Address, (base, value + addend))
 
-        self.undecoded: list[tuple[Address, str]] = []
-        self.lines = [line for title in self._code for line in self._decode(title)]
+        self._undecoded: list[tuple[Address, str]] = []
         states = loaded[".orc_unwind"].data() if ".orc_unwind" in loaded else b""
         unpacked = list(ORC_STATE.iter_unpack(states))
         # A function's start has an rsp-based frame. One that saves rbp may be rbp-based.
-        from_rsp = next((flags & SP_REGISTER for depth, _, flags in unpacked if depth == 8), 0)
+        self._from_rsp = from_rsp = next(
+            (flags & SP_REGISTER for depth, _, flags in unpacked if depth == 8), 0
+        )
         depths = (
             -depth if saved == -depth and flags & SP_REGISTER != from_rsp else depth
             for depth, saved, flags in unpacked
         )
-        pairs = zip(self.table(".orc_unwind_ip", 4), depths, strict=True)
-        rows = sorted(pairs, key=lambda row: (row[0], abs(row[1])))
-        self._orc_places, self._orc_depths = [at for at, _ in rows], [depth for _, depth in rows]
+        triples = zip(self.table(".orc_unwind_ip", 4), depths, unpacked, strict=True)
+        self._orc = sorted(triples, key=lambda row: (row[0], abs(row[1]), any(row[2])))
+        self._orc_places = [at for at, _, _ in self._orc]
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return [line for title in self._code for line in self._decode(title)]
+
+    @property
+    def undecoded(self) -> list[tuple[Address, str]]:
+        _ = self.lines
+        return self._undecoded
+
+    @cached_property
+    def named(self) -> frozenset[Address]:
+        """Every address that an instruction's operand or a pointer in data refers to."""
+        in_code = (address for line in self.lines for address in line.addresses)
+        return frozenset((*in_code, *(address for _, address in self.data_pointers())))
+
+    def add_fields(self, title: str, fields: Iterable[tuple[int, int, bool, Address]]) -> None:
+        """Before any decoding, relocate fields of code that hold their addends.
+
+        Each has an offset, a size, whether it is relative, and what it counts from.
+        """
+        code, known = bytearray(self._code[title]), self._fields.setdefault(title, {})
+        for offset, size, is_relative, (base, value) in fields:
+            addend = int.from_bytes(code[offset : offset + size], "little", signed=True)
+            code[offset : offset + size] = bytes(size)
+            known[offset] = is_relative, _new(Address, (base, value + addend))
+        self._code[title] = bytes(code)
 
     def _instructions(self, title: str) -> Iterator[tuple[int, int, str, str]]:
         code = self._code[title]
@@ -148,7 +178,7 @@ class Listing:
                 yield row
                 end = row[0] + row[1]
             if end == start:
-                self.undecoded.append((Address(title, end), "Capstone cannot decode this"))
+                self._undecoded.append((Address(title, end), "Capstone cannot decode this"))
                 return
 
     def _decode(self, title: str) -> Iterator[Line]:
@@ -185,6 +215,33 @@ class Listing:
     def is_code(self, address: Address) -> bool:
         return address.base in self._code
 
+    def has_section(self, title: str) -> bool:
+        return title in self._loaded
+
+    def data(self, title: str) -> bytes:
+        if title not in self._data:
+            self._data[title] = self._loaded[title].data() if title in self._loaded else b""
+        return self._data[title]
+
+    def code_of(self, line: Line) -> bytes:
+        base, offset = line.at
+        return self._code[base][offset : offset + line.size]
+
+    def fields(self, title: str) -> Mapping[int, tuple[bool, Address]]:
+        """For each relocated field, whether it is relative, and what it names."""
+        return self._fields.get(title, {})
+
+    def in_region(self, offset: int, *, init: bool) -> Address:
+        """What the loader puts at an offset of the module's text, or of its init text."""
+        end = 0
+        for title, code in self._code.items():
+            if title.startswith(".init") == init:
+                start = end + -end % max(self._loaded[title]["sh_addralign"], 1)
+                end = start + len(code)
+                if start <= offset < end:
+                    return Address(title, offset - start)
+        raise ValueError("a place lies outside the module's code")
+
     def table(self, title: str, entry_size: int) -> list[Address]:
         """What the first field of each entry names."""
         fields = sorted(self._fields.get(title, {}).items())
@@ -200,4 +257,12 @@ class Listing:
         """The stack depth that ORC gives at an address: from rsp or, if negative, from rbp."""
         row = bisect_right(self._orc_places, address) - 1
         known = row >= 0 and self._orc_places[row].base == address.base
-        return self._orc_depths[row] if known else 0
+        return self._orc[row][1] if known else 0
+
+    def state_at(self, address: Address, pushed: int = 0) -> tuple[int, ...]:
+        """The ORC entry at an address, as it would be after pushing so many bytes."""
+        row = bisect_right(self._orc_places, address) - 1
+        if row < 0 or self._orc_places[row].base != address.base:
+            return 0, 0, 0
+        depth, saved, flags = self._orc[row][2]
+        return depth + pushed * (flags & SP_REGISTER == self._from_rsp != 0), saved, flags

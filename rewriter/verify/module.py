@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from elftools.common.exceptions import ELFError
 
-from kofferdam.rewriter.verify.copies import check_copies, without_copies
+from kofferdam.rewriter.verify.arguments import check_copies, without_copies
 from kofferdam.rewriter.verify.listing import Address, Line, Listing
 from kofferdam.rewriter.verify.readers import check_readers
 from kofferdam.rewriter.verify.sequences import (

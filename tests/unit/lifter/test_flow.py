@@ -158,7 +158,7 @@ def test_vmlinux_has_its_side_edges(providers):
     # Only a fix-up leads to the -EFAULT of this function.
     results = Results(providers)
     assert results.can_return_errno(results.exported("__get_user_nocheck_8"))
-    live = Liveness(graph, kernel.address("kfree"), providers.follows_c_abi)
+    live = Liveness(graph, kernel.address("kfree"))
     registers = live.before(kernel.address("kfree")).registers
     assert Register.RDI in registers
     assert Register.R11 not in registers
@@ -166,7 +166,7 @@ def test_vmlinux_has_its_side_edges(providers):
 
 def live_at_start(assemble, providers, body):
     graph, start = assemble(body)
-    return Liveness(graph, start, providers.follows_c_abi).before(start.plus(5))
+    return Liveness(graph, start).before(start.plus(5))
 
 
 @hidden
@@ -187,9 +187,12 @@ def test_a_register_is_live_behind_the_edge(assemble, providers, body):
         ("call traced; ret", "R11", False),
         ("call memcpy; mov %r10, %rax; ret", "R10", True),
         ("call untraced; ret", "R11", True),
-        ("call __get_user_8; ret", "R11", True),
-        ("call someones_function; ret", "R11", True),
-        ("call __x86_indirect_thunk_rax; ret", "R11", True),
+        ("call __get_user_8; mov %r11, %rax; ret", "R11", True),
+        ("call someones_function; ret", "R10", True),
+        ("call __x86_indirect_thunk_rax; ret", "R11", False),
+        ("call __x86_indirect_thunk_r11; ret", "R11", True),
+        ("call *%r11; ret", "R11", True),
+        ("cli; ret", "R11", False),
         ("jmp kfree", "R11", False),
         ("jmp kfree", "R12", True),
         ("jne kfree; mov %r11, %rax; ret", "R11", True),
@@ -213,7 +216,7 @@ def test_liveness_where_control_leaves(assemble, providers, body, register, is_l
 def test_all_is_live_where_a_function_with_no_ftrace_site_returns(assemble, providers):
     graph, _ = assemble("ret")
     start = graph.code.functions[-1].place
-    live = Liveness(graph, start, providers.follows_c_abi).before(start)
+    live = Liveness(graph, start).before(start)
     assert live.registers == set(x86.GENERAL_REGISTERS)
 
 

@@ -137,7 +137,7 @@ def test_changing_what_is_dead_changes_no_result(tmp_path, seed):
         return [after[register] for register in kept], list(emulator.writes)
 
     for start, following in zip(starts, [*starts[1:], CODE + len(code)], strict=True):
-        liveness, end = Liveness(graph, start, lambda name: False), following - 1
+        liveness, end = Liveness(graph, start), following - 1
         for op in (op for op in ops if start < op.ip < end):
             live = liveness.before(op.ip)
             registers = {register: value() for register in UNICORN} | pointers
@@ -269,9 +269,9 @@ def test_capstone_sees_the_same_stores_in_a_stock_module(stock_module):
 
 
 def test_what_capstone_sees_read_in_a_stock_module_is_live(stock_module):
-    providers, graph = stock_module
+    _, graph = stock_module
     functions = (f for f in graph.code.functions if ".cold" not in f.name)
-    liveness = {f: Liveness(graph, f.place, providers.follows_c_abi) for f in functions}
+    liveness = {f: Liveness(graph, f.place) for f in functions}
     has_room = []
     for insn, line in capstone_view(graph):
         if (function := graph.code.function_at(insn.place)) not in liveness:

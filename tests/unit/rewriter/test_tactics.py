@@ -11,9 +11,9 @@ from kofferdam.lifter import tables
 from kofferdam.lifter.code import Refusal
 from kofferdam.lifter.flow.depth import stack_depths
 from kofferdam.lifter.module import Place, parse_module
-from kofferdam.lifter.orc import module_frames, orc_format
+from kofferdam.lifter.orc import module_frames
 from kofferdam.rewriter import abi
-from kofferdam.rewriter.emit.annotate import _checked_depth_after, _NewCode, annotate
+from kofferdam.rewriter.emit.annotate import _checked_depth_after, _NewCode
 from kofferdam.rewriter.emit.editor import ObjectEditor
 from kofferdam.rewriter.emit.pieces import Tactic
 from kofferdam.rewriter.patching import eliminate
@@ -22,6 +22,7 @@ from kofferdam.rewriter.verify.listing import Listing
 from kofferdam.rewriter.verify.sequences import check_sequences, offsets_of_sequences
 from kofferdam.sgt.keys import CORE_RIGHTS
 from kofferdam.support import host
+from tests.harness.assembling import assembled
 from tests.harness.emulation import assert_same_behaviour
 
 SEEDS = range(24)
@@ -34,16 +35,6 @@ REGISTERS = {
 SUFFIXES = {1: "b", 2: "w", 4: "l", 8: "q"}
 PLANTS = ("0f30", "0f22", "0f01c6", "0f0110", "0f015b", "0f01f2", "0f00d1", "0f0018")
 ARITHMETIC = ("add", "adc", "sub", "sbb", "and", "or", "xor", "cmp", "test", "mov")
-HEAD = """
-    .section .modinfo, "a"
-    .asciz "name=generated"
-    .section .gnu.linkonce.this_module, "aw"
-    .quad 0
-    .text
-    .globl start
-    .type start, @function
-start:
-"""
 
 
 @pytest.fixture(scope="module")
@@ -107,15 +98,6 @@ class Generator(random.Random):
             for n in range(6)
         )
         return "\n".join((*blocks, "jmp elsewhere"))
-
-
-def assembled(kernel, folder, body):
-    """A module with one function, and ORC for it."""
-    (folder / "code.s").write_text(f"{HEAD}{body}\n.size start, . - start\n")
-    host.run("as", "code.s", "-o", "code.o", cwd=folder)
-    editor = ObjectEditor(elf.parse_elf((folder / "code.o").read_bytes()))
-    annotate(editor, [editor.index(".text")], orc_format(kernel), {})
-    return parse_module(editor.write())
 
 
 def rewritten(kernel, module):
