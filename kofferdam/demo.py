@@ -21,6 +21,12 @@ KERNEL = "6.12-cloud"
 MODULES = ("fat", "vfat", "loop", "nf_tables", "nfnetlink", "virtio_net")
 VICTIM = "randomize_va_space"
 KILLED = 128 + signal.SIGKILL
+# Each column, with QEMU's name for its CPU. AMD's have no PKS.
+RUNS = {
+    "Stock": (Mode.STOCK, "max"),
+    "With PKS": (Mode.ENFORCE, "max"),
+    "Without PKS": (Mode.ENFORCE, "EPYC"),
+}
 
 
 class Outcome(NamedTuple):
@@ -38,9 +44,10 @@ class Outcome(NamedTuple):
         return [f"{self.before} -> {self.after}, {change}", task, self.blame, *work]
 
 
-def _observe(machine: Machine, mode: Mode) -> Outcome:
-    progress.say(f"Booting {machine.bundle.release} ({mode.value})")
-    with boot_qemu(machine.kernel, machine.root()) as guest:
+def _observe(machine: Machine, title: str) -> Outcome:
+    mode, cpu = RUNS[title]
+    progress.say(f"Booting {machine.bundle.release} ({title})")
+    with boot_qemu(machine.kernel, machine.root(), cpu=cpu) as guest:
         machine.start(guest, mode)
         read = f"cat /proc/sys/kernel/{VICTIM}"
         before = guest.run(read)
@@ -61,21 +68,17 @@ def run_demo() -> None:
     with host.scratch() as folder:
         make_bundle(stock.given, isolate, None, folder / "bundle")
         machine = Machine.of(folder / "bundle")
-        plain, guarded = _observe(machine, Mode.STOCK), _observe(machine, Mode.ENFORCE)
+        plain, *guarded = (_observe(machine, title) for title in RUNS)
 
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"\nA closed driver writes through a stray pointer, on {stock.release}:\n")
-    table = Table("", "Stock", "Retrofitted", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table("", *RUNS, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     titles = (VICTIM, "The task", "Named in the log", "FAT on loop", "nft on virtio")
-    for row in zip(titles, plain.cells(), guarded.cells(), strict=True):
+    for row in zip(titles, plain.cells(), *(each.cells() for each in guarded), strict=True):
         table.add_row(*map(printable, row))
     console.print(table)
 
-    landed, stopped = (
-        plain.after != plain.before,
-        guarded.after == guarded.before and guarded.killed,
-    )
-    if not (
-        landed and stopped and (plain.files, plain.network) == (guarded.files, guarded.network)
-    ):
+    stopped = all(each.after == each.before and each.killed for each in guarded)
+    work = {(each.files, each.network) for each in (plain, *guarded)}
+    if plain.after == plain.before or not stopped or len(work) > 1:
         raise KofferdamError("the demo did not go as it should; please report the table above")

@@ -1,4 +1,4 @@
-"""`make sweep`: scan, rewrite and verify every module of the stock kernels."""
+"""`make sweep`: scan, rewrite, copy and verify every module of the stock kernels."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +55,10 @@ class Sweep:
         return {name: o.failure for name, o in self.outcomes.items() if o.failure}
 
     @property
+    def uncopied(self) -> dict[str, str]:
+        return {name: o.why_no_copy for name, o in self.outcomes.items() if o.why_no_copy}
+
+    @property
     def tactics(self) -> Counter[str]:
         return sum((Counter(o.tactics) for o in self.outcomes.values()), Counter[str]())
 
@@ -65,6 +69,7 @@ class Sweep:
             Figure("Holding a sequence", len(self.scan.holders & self.outcomes.keys())),
             Figure("Rewritten and verified", total - refused - failed),
             Figure("Failed", failed, 0),
+            Figure("Without a checked copy", len(self.uncopied), 0),
             Figure("Refused", refused, 10),
             Figure("Refused, holding a sequence", len(self.scan.holders & self.refusals.keys()), 5),
             *(Figure(f"Tactic: {name}", count) for name, count in self.tactics.most_common()),
@@ -77,7 +82,7 @@ class Sweep:
         for figure in self.figures():
             limit = "" if figure.limit is None else f"  at most {figure.limit}"
             yield f"  {figure.title:36}{figure.value:6.0f}{limit}" + "  MISSED" * figure.missed
-        for name, why in (self.refusals | self.failures).items():
+        for name, why in (self.refusals | self.failures | self.uncopied).items():
             yield printable(f"  {name}{' (holds a sequence)' * (name in self.scan.holders)}: {why}")
 
 
@@ -89,13 +94,22 @@ def scan_tree(tree: ModuleTree) -> Scan:
     return Scan(frozenset(name for name, path in tree.paths.items() if path in paths), seconds)
 
 
-def sweep(stock: StockKernel, scan: Scan, names: Collection[str], workers: int = WORKERS) -> Sweep:
+def sweep(
+    stock: StockKernel,
+    scan: Scan,
+    names: Collection[str],
+    workers: int = WORKERS,
+    *,
+    with_copies: bool = False,
+) -> Sweep:
     """Take each module as if it alone were isolated."""
     start = time.monotonic()
     outcomes: dict[str, Outcome] = {}
     peaks: dict[int, float] = {}
     kernel, paths = load_kernel(stock.vmlinuz), ModuleTree.scan(stock.modules).paths
-    for name, outcome, process, used in try_each(kernel, paths, names, workers):
+    for name, outcome, process, used in try_each(
+        kernel, paths, names, workers, with_copies=with_copies
+    ):
         outcomes[name] = outcome
         peaks[process] = max(used, peaks.get(process, 0))
     return Sweep(scan, outcomes, time.monotonic() - start, peak() + sum(peaks.values()))
@@ -108,6 +122,9 @@ def main() -> int:
         stock = StockKernel.fetch(name)
         tree = ModuleTree.scan(stock.modules)
         result = sweep(stock, scan_tree(tree), tree.paths)
+        # The limits on time and memory are for rewriting, so copies get a pass of their own.
+        copied = sweep(stock, result.scan, tree.paths, with_copies=True)
+        result = replace(result, outcomes=copied.outcomes)
         print(stock.release, *result.report(), sep="\n", flush=True)
         missed |= any(figure.missed for figure in result.figures())
     return missed

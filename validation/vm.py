@@ -47,6 +47,7 @@ def session(
     timeout: float,
     *,
     gates_only: bool = False,
+    software: bool = False,
     attach: bool = False,
     out: Path | None = None,
 ) -> Iterator[Guest]:
@@ -61,7 +62,9 @@ def session(
     with boot_qemu(machine.kernel, root, extra=qemu_arguments, timeout=timeout) as guest:
         try:
             left = deadline - time.monotonic()
-            machine.start(guest, mode, left, gates_only=gates_only, attach=attach)
+            machine.start(
+                guest, mode, left, gates_only=gates_only, software=software, attach=attach
+            )
             yield guest
         finally:
             if out:
@@ -79,6 +82,7 @@ def run_command(
     timeout: float,
     *,
     gates_only: bool = False,
+    software: bool = False,
     attach: bool = False,
 ) -> int:
     deadline = time.monotonic() + timeout
@@ -89,6 +93,7 @@ def run_command(
         qemu_arguments,
         timeout,
         gates_only=gates_only,
+        software=software,
         attach=attach,
         out=out,
     ) as guest:

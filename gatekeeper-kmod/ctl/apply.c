@@ -37,6 +37,7 @@ static enum status commit(const struct bundle *bundle, const struct kd_status *b
 	struct kd_request request = {
 		.mode = options->audit ? KD_AUDIT : KD_ENFORCE,
 		.gates_only = bundle->gates_only,
+		.software = bundle->software,
 		.profile = options->profile,
 		.milliseconds = options->milliseconds,
 	};
@@ -75,6 +76,7 @@ static const char *remove_gatekeeper(unsigned int milliseconds)
 			    FIELD(state.lingering_task),
 			    state.lingering > 1 ? text(" and %u more have", state.lingering - 1)
 						: " has");
+	remove_copies();
 	error = remove_module(GATEKEEPER);
 	if (!error || !is_loaded(GATEKEEPER))
 		return NULL;
@@ -101,6 +103,8 @@ static void print_in_force(const struct bundle *bundle, const struct options *op
 			     : "Gates-only: this bundle has only checks and blocks, and isolates no module.");
 	else if (bundle->gates_only)
 		puts("Gates-only: there are no memory keys, so nothing stops a stray write.");
+	else if (bundle->software)
+		puts("Software checks confine the modules. Code stays readable, and credentials are not sealed.");
 	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++)
 		if (row.presence == KD_ATTACHED)
 			add_text(attached, "%s%s", FIELD(row.name),
@@ -121,6 +125,7 @@ enum status command_apply(const struct options *options)
 	/* A short --timeout limits only the apply. A rollback gets the time that it needs. */
 	unsigned int undo_milliseconds = MAX(options->milliseconds, 4 * DEFAULT_MILLISECONDS);
 	struct bundle bundle = { .gates_only = options->gates_only,
+				 .software = options->software,
 				 .allow_removal = options->allow_removal };
 	enum status status = require_fit(&bundle);
 	struct kd_status before;
@@ -135,7 +140,9 @@ enum status command_apply(const struct options *options)
 	if (!had_gatekeeper)
 		status = insert(&bundle, ".", GATEKEEPER, "");
 	/* With no livepatch support there is no kpatch, and the kernel's reads of code fault. */
-	if (!status && !bundle.gates_only && exists(LIVEPATCHES))
+	if (!status && bundle.software)
+		status = insert_copies(&bundle);
+	else if (!status && !bundle.gates_only && exists(LIVEPATCHES))
 		status = insert_kpatch(&bundle, options->milliseconds);
 	status = status ?: commit(&bundle, &before, options);
 	if (!status) {
@@ -146,6 +153,8 @@ enum status command_apply(const struct options *options)
 		print_removals("Taken away", removals);
 		return FINE;
 	}
+	if (bundle.software && !uses_software(&before))
+		remove_copies();
 	if (!had_kpatch && !bundle.gates_only && remove_kpatch(undo_milliseconds))
 		return status;
 	if (!had_gatekeeper && (stays = remove_gatekeeper(undo_milliseconds)))

@@ -110,6 +110,7 @@ static enum status apply_once(bool is_early)
 	flags = first_line("%s/" BOOT_OPTIONS, bundle.folder);
 	options.audit = strstr(flags, "--audit");
 	options.gates_only = bundle.gates_only = strstr(flags, "--gates-only");
+	options.software = bundle.software = strstr(flags, "--software");
 	if ((status = require_fit(&bundle)))
 		return not_applied(status,
 				   other_kernel(&bundle) ?: "it does not pass kofferdam-ctl check");

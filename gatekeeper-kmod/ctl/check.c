@@ -46,13 +46,15 @@ const char *other_kernel(const struct bundle *bundle)
 		running);
 }
 
-static const char *check_pks(const struct bundle *bundle __attribute__((unused)))
+static const char *check_pks(const struct bundle *bundle)
 {
 	unsigned int eax, ebx, ecx, edx;
 
 	if (__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx & CPUID_PKS)
 		return NULL;
-	return "this CPU has no PKS, or a hypervisor hides it; Intel has it from Alder Lake and Sapphire Rapids on; " WITHOUT_KEYS;
+	return text(
+		"this CPU has no PKS, or a hypervisor hides it; Intel has it from Alder Lake and Sapphire Rapids on; %s; " WITHOUT_KEYS,
+		lacks_copies(bundle) ?: "--software does not need it");
 }
 
 static const char *check_fred(const struct bundle *bundle __attribute__((unused)))
@@ -124,7 +126,7 @@ static const char *check_livepatches(const struct bundle *bundle)
 	if (!strcmp(first_line("/proc/sys/kernel/ftrace_enabled"), "0"))
 		return "hooks and livepatches need ftrace; set kernel.ftrace_enabled to 1";
 	/* Our kpatch is in transition only after a killed apply or revert; apply resumes it. */
-	if (bundle->gates_only || !patch || !strcmp(patch, KPATCH))
+	if (bundle->gates_only || bundle->software || !patch || !strcmp(patch, KPATCH))
 		return NULL;
 	return text("the livepatch %s is in transition, held up by %s; wait for it to finish",
 		    patch, blocking_task());
@@ -203,23 +205,28 @@ static const char *check_rules(const struct bundle *bundle)
 	return bundle->allow_removal ? NULL : forbidden_removals(removals_by_apply(bundle));
 }
 
+enum way {
+	WITH_KEYS = 1,
+	WITH_SOFTWARE = 2,
+	GATES_ONLY = 4,
+	ALWAYS = WITH_KEYS | WITH_SOFTWARE | GATES_ONLY,
+};
+
 static const struct check {
 	const char *name;
 	const char *(*run)(const struct bundle *bundle);
 	enum status status;
-	enum {
-		ALWAYS,
-		WITH_KEYS,
-		GATES_ONLY
-	} when;
+	/* The ways of applying that need it. */
+	unsigned int when;
 } checks[] = {
 	{ "bundle", verify_bundle, UNUSABLE, ALWAYS },
 	{ "kernel", other_kernel, UNSUPPORTED, ALWAYS },
 	{ "pks", check_pks, UNSUPPORTED, WITH_KEYS },
 	{ "fred", check_fred, UNSUPPORTED, WITH_KEYS },
 	{ "pti", check_pti, UNSUPPORTED, WITH_KEYS },
+	{ "software", lacks_copies, UNSUPPORTED, WITH_SOFTWARE },
 	{ "stuffing", check_stuffing, UNSUPPORTED, ALWAYS },
-	{ "xen", check_xen, UNSUPPORTED, GATES_ONLY },
+	{ "xen", check_xen, UNSUPPORTED, WITH_SOFTWARE | GATES_ONLY },
 	{ "loading", check_loading, UNSUPPORTED, ALWAYS },
 	{ "lock", check_lock, FAILED, ALWAYS },
 	{ "livepatches", check_livepatches, FAILED, ALWAYS },
@@ -228,17 +235,32 @@ static const struct check {
 	{ "rules", check_rules, FAILED, ALWAYS },
 };
 
+/* Without an option, use keys if the CPU has them. Software checks that are in force stay. */
+static enum way choose_way(struct bundle *bundle)
+{
+	struct kd_status state = {};
+	bool lacks_keys = check_pks(bundle) || check_fred(bundle);
+
+	bundle->gates_only |= !needs_keys(bundle);
+	ask_monitor(KD_GET_STATUS, &state);
+	if (bundle->gates_only)
+		bundle->software = false;
+	else if ((lacks_keys || uses_software(&state)) && !lacks_copies(bundle))
+		bundle->software = true;
+	return bundle->gates_only ? GATES_ONLY : bundle->software ? WITH_SOFTWARE : WITH_KEYS;
+}
+
 /* Run every check that can be run. Returns the status of the first that fails. */
 static enum status run_checks(struct bundle *bundle, json_t *results, bool for_boot)
 {
 	const char *unreadable = open_bundle(bundle);
+	enum way way = unreadable ? ALWAYS : choose_way(bundle);
 	enum status status = FINE;
 
-	bundle->gates_only |= !unreadable && !needs_keys(bundle);
 	for (size_t i = 0; i < (unreadable ? 1 : ARRAY_SIZE(checks)); i++) {
 		const char *problem;
 
-		if (checks[i].when == (bundle->gates_only ? WITH_KEYS : GATES_ONLY))
+		if (!(checks[i].when & way))
 			continue;
 		/* A reboot clears the temporary obstacles, and may start another kernel. */
 		if (for_boot && (checks[i].status == FAILED || checks[i].run == other_kernel))
@@ -310,6 +332,7 @@ static void print_report(const json_t *report)
 enum status command_check(const struct options *options)
 {
 	struct bundle bundle = { .gates_only = options->gates_only,
+				 .software = options->software,
 				 .allow_removal = options->allow_removal };
 	json_t *results = json_array(), *notes = json_array(), *report;
 	enum status status = run_checks(&bundle, results, false);
@@ -318,6 +341,9 @@ enum status command_check(const struct options *options)
 		add_text(
 			notes,
 			"this bundle isolates no module, so it is applied gates-only, with no memory keys");
+	if (bundle.software)
+		add_text(notes,
+			 "its modules will be confined by software checks, not by memory keys");
 	if (!bundle.gates_only)
 		add_iommu_note(notes);
 	report = json_pack("{s:i,s:b,s:b,s:o,s:o,s:o,s:o,s:o,s:o}", "format", FORMAT, "ok", !status,
@@ -325,6 +351,7 @@ enum status command_check(const struct options *options)
 			   modules_to_attach(&bundle), "outside_modules", outside_modules(&bundle),
 			   "livepatches", folders_of(LIVEPATCHES "/*/enabled"), "neighbours",
 			   neighbours_of(&bundle, notes), "notes", notes);
+	json_object_set_new(report, "software", json_boolean(bundle.software));
 	json_object_set_new(report, "removals", removals_by_apply(&bundle));
 	json_object_set_new(report, "iommu", json_string(iommu_state()));
 	if (options->json)

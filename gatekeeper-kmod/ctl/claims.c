@@ -14,6 +14,8 @@
  * invariants.json describes each invariant at its strongest; `kofferdam report` reads it too. A row
  * has a title, traits (what the invariant depends on) and a shortfall (where it does not hold). A
  * reporting_shortfall, if present, is shown instead unless all doubtful accesses are refused.
+ * With software checks, a row is off if it has a why_not_in_software, and a software_shortfall
+ * replaces the others.
  */
 extern const char invariants_json[];
 
@@ -24,7 +26,7 @@ static bool has_trait(const json_t *item, const char *trait)
 
 bool uses_keys(const struct kd_status *state)
 {
-	return state->mode != KD_OFF && !state->gates_only;
+	return state->mode != KD_OFF && !state->gates_only && !state->software;
 }
 
 static bool has_compartments(void)
@@ -42,6 +44,10 @@ static const char *why_off(const struct kd_status *state, const json_t *item, bo
 		return "violations are only logged";
 	if (has_trait(item, "views"))
 		return NULL;
+	if (uses_software(state) && state->filter_is_off)
+		return "a revert has failed halfway";
+	if (uses_software(state))
+		return json_string_value(json_object_get(item, "why_not_in_software"));
 	if (uses_keys(state) && has_trait(item, "seals") && !seals_creds &&
 	    !json_array_size(seals_in_use()))
 		return "the policy leaves neither credentials nor a variable sealed";
@@ -85,6 +91,11 @@ static const char *why_partial(const struct kd_status *state, const json_t *item
 	const char *reporting = json_string_value(json_object_get(item, "reporting_shortfall"));
 	json_t *refusing = json_array();
 
+	if (uses_software(state))
+		return naming(
+			json_string_value(json_object_get(item, "software_shortfall")) ?: reason,
+			"not confined",
+			has_trait(item, "unconfined") ? modules_that_are(KD_UNCONFINED) : NULL);
 	if (reporting && !all_refuse(state, refusing))
 		reason = naming(reporting, "doubtful accesses are refused for", refusing);
 	if (!uses_keys(state) && has_trait(item, "rules"))
@@ -134,6 +145,10 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 			lacks,
 			"its variables share pages, and so a key, with the rest of the kernel's; each write to one costs a page fault");
 		add_text(lacks, "what it allocated before apply stays in the general heap");
+	} else if (uses_software(state)) {
+		add_text(
+			lacks,
+			"what it allocated before it was attached, and its buffers for file names, stay in the general heap");
 	} else if (uses_keys(state)) {
 		add_text(lacks, "its own privileged instructions run unchecked");
 		add_text(
@@ -149,7 +164,7 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 				 ? "%u of its calls are static, short or patched, and have no gate"
 				 : "%u of its calls are static calls, which have no gate",
 			 module->ungated_calls);
-	if (module->unhooked_entries)
+	if (module->unhooked_entries && !module->runs_copy)
 		add_text(
 			lacks,
 			"%u of its %u entries have no ftrace site, and run with their caller's rights",
@@ -159,11 +174,12 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 			lacks,
 			"tasks that were inside before, such as %s, stay unconfined until they leave",
 			FIELD(module->task_inside));
-	add_text(lacks, "each entry costs an ftrace hook");
+	if (!module->runs_copy)
+		add_text(lacks, "each entry costs an ftrace hook");
 	return lacks;
 }
 
-static void add_missed(json_t *problems)
+static void add_missed(const struct kd_status *state, json_t *problems)
 {
 	json_t *rules = rules_in_use(), *unconfined = modules_that_are(KD_UNCONFINED), *item;
 	size_t i;
@@ -178,6 +194,12 @@ static void add_missed(json_t *problems)
 	json_array_foreach(unconfined, i, item)
 		add_text(problems, "the stock %s is loaded and not confined; see events",
 			 json_string_value(item));
+	for (struct kd_module row = {}; uses_software(state) && !ask_monitor(KD_GET_MODULE, &row);
+	     row.index++)
+		if ((row.presence == KD_REWRITTEN || row.presence == KD_ATTACHED) && !row.runs_copy)
+			add_text(problems,
+				 "%s is loaded, and does not run its checked copy; run apply again",
+				 FIELD(row.name));
 }
 
 /* Ways in which less is in force than was applied. */
@@ -193,7 +215,8 @@ json_t *problems_of(const struct kd_status *state, const struct kd_tables *table
 		{ state->changed_sites,
 		  "of the monitor's patches to the kernel have been overwritten" },
 		{ keys ? state->unkeyed_code_pages : 0, "pages of code can be read" },
-		{ keys ? state->key_failures : 0, "ranges of pages could not be given their key" },
+		{ state->gates_only ? 0 : state->key_failures,
+		  "ranges of pages could not be given their key" },
 		{ tables->unkeyed, "page tables have no key; run apply again" },
 		{ creds->unkeyed, "tasks have credentials with no key; revert, and apply again" },
 		{ state->lost_hooks, "hooks on entries or checked functions have been taken out" },
@@ -205,12 +228,16 @@ json_t *problems_of(const struct kd_status *state, const struct kd_tables *table
 	if (state->stepped_down)
 		add_text(problems,
 			 "memory keys were switched off to let a livepatch load; see events");
+	if (state->filter_is_off)
+		add_text(
+			problems,
+			"a revert has switched the software checks off, and then failed; revert again");
 	if (state->mode == KD_OFF)
 		return problems;
 	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
 		if (faults[i].count)
 			add_text(problems, "%lu %s", faults[i].count, faults[i].what);
-	add_missed(problems);
+	add_missed(state, problems);
 	return problems;
 }
 
@@ -268,7 +295,7 @@ json_t *notes_of(const struct kd_status *state)
 	json_object_foreach(programs, key, name)
 		if (!json_integer_value(json_object_get(name, "tasks")))
 			add_text(notes, "no task belongs to the program %s", key);
-	if (uses_keys(state))
+	if (uses_keys(state) || uses_software(state))
 		add_iommu_note(notes);
 	if (state->has_pti)
 		add_text(

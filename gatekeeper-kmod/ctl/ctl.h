@@ -12,6 +12,7 @@
 #define GATEKEEPER "kofferdam"
 #define KPATCH "kofferdam_kpatch"
 #define POLICY "kofferdam_policy"
+#define COPY_PREFIX "kofferdam_copy_"
 #define LIVEPATCHES "/sys/kernel/livepatch"
 /* Holds a folder for each kernel release, with the installed bundle and its BOOT_OPTIONS file. */
 #define INSTALLED "/usr/lib/kofferdam"
@@ -51,11 +52,12 @@ enum requirement {
 	REQUIRE_NOTHING,
 	REQUIRE_AUDIT,
 	REQUIRE_ENFORCE,
+	REQUIRE_COMPARTMENTS,
 	REQUIRE_KEYS,
 };
 
 struct options {
-	bool json, audit, profile, follow, gates_only, allow_removal;
+	bool json, audit, profile, follow, gates_only, software, allow_removal;
 	enum requirement requirement;
 	unsigned int milliseconds;
 	const char *output;
@@ -67,6 +69,8 @@ struct bundle {
 	json_t *manifest;
 	/* Apply the bundle without keys. */
 	bool gates_only;
+	/* Confine its modules by software checks, and not by PKS. */
+	bool software;
 	/* The bundle may remove or weaken checks and blocks that are in force. */
 	bool allow_removal;
 };
@@ -142,6 +146,13 @@ const char *foreign_gatekeeper(const struct bundle *bundle);
 json_t *outside_modules(const struct bundle *bundle);
 json_t *neighbours_of(const struct bundle *bundle, json_t *notes);
 void print_neighbours(const json_t *neighbours);
+
+/* software.c */
+bool uses_software(const struct kd_status *state);
+bool is_copy(const char *module);
+const char *lacks_copies(const struct bundle *bundle);
+enum status insert_copies(const struct bundle *bundle);
+void remove_copies(void);
 
 /* removals.c */
 json_t *removals_by_apply(const struct bundle *bundle);

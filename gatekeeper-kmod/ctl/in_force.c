@@ -32,6 +32,8 @@ static json_t *protections_of(const struct kd_status *state)
 		add_text(list, "keys on code and page tables");
 		add_count(list, json_array_size(seals_in_use()), "%zu sealed variable%s");
 	}
+	if (uses_software(state))
+		add_count(list, json_object_size(all), "software checks for %zu compartment%s");
 	add_count(list, json_object_size(ruled), "call rules for %zu compartment%s");
 	add_count(list, checks, "%zu check%s");
 	add_count(list, blocks, "%zu block%s");
@@ -68,7 +70,9 @@ const char *unmet(const struct kd_status *state, enum requirement wanted)
 		return "the mode is audit, which blocks nothing";
 	if (wanted >= REQUIRE_ENFORCE && !json_array_size(enforced_by(state)))
 		return NO_RULE;
-	if (wanted >= REQUIRE_KEYS && !uses_keys(state))
+	if (wanted >= REQUIRE_COMPARTMENTS && state->gates_only)
 		return "the bundle is applied gates-only, with no memory keys";
+	if (wanted >= REQUIRE_KEYS && !uses_keys(state))
+		return "the bundle is applied with software checks, and no memory keys";
 	return NULL;
 }

@@ -73,7 +73,9 @@ static int copy_bundle(const struct bundle *bundle, const char *folder,
 	error = error
 			?: write_file(text("%s/" BOOT_OPTIONS, temporary),
 				      text("%s %s\n", options->audit ? "--audit" : "",
-					   options->gates_only ? "--gates-only" : ""),
+					   options->gates_only ? "--gates-only"
+					   : options->software ? "--software"
+							       : ""),
 				      0644);
 	if (!error && (exists("%s", folder)
 			       ? renameat2(AT_FDCWD, temporary, AT_FDCWD, folder, RENAME_EXCHANGE)
@@ -129,7 +131,7 @@ static void warn_of_early_modules(const struct bundle *bundle)
 
 enum status command_install(const struct options *options)
 {
-	struct bundle bundle = { .gates_only = options->gates_only };
+	struct bundle bundle = { .gates_only = options->gates_only, .software = options->software };
 	enum status status = require_fit_at_boot(&bundle);
 	const char *release = string_at(json_object_get(bundle.manifest, "kernel"), "release");
 	const char *path = text(INSTALLED "/%s", release);

@@ -23,6 +23,7 @@ enum {
 	REQUIRE = 1 << 6,
 	TIMEOUT = 1 << 7,
 	OUTPUT = 1 << 8,
+	SOFTWARE = 1 << 9,
 };
 
 static const struct option long_options[] = {
@@ -31,6 +32,7 @@ static const struct option long_options[] = {
 	{ "profile", no_argument, NULL, PROFILE },
 	{ "follow", no_argument, NULL, FOLLOW },
 	{ "gates-only", no_argument, NULL, GATES_ONLY },
+	{ "software", no_argument, NULL, SOFTWARE },
 	{ "allow-removal", no_argument, NULL, ALLOW_REMOVAL },
 	{ "require", required_argument, NULL, REQUIRE },
 	{ "timeout", required_argument, NULL, TIMEOUT },
@@ -43,15 +45,16 @@ static const struct command {
 	bool changes_kernel;
 	int most_operands, options;
 } commands[] = {
-	{ "check", "[--json] [--gates-only] [--allow-removal]",
+	{ "check", "[--json] [--gates-only | --software] [--allow-removal]",
 	  "would apply work here? Changes nothing", command_check, false, 0,
-	  JSON | GATES_ONLY | ALLOW_REMOVAL },
-	{ "apply", "[--audit] [--profile] [--gates-only] [--allow-removal] [--timeout S]",
+	  JSON | GATES_ONLY | SOFTWARE | ALLOW_REMOVAL },
+	{ "apply",
+	  "[--audit] [--profile] [--gates-only | --software] [--allow-removal] [--timeout S]",
 	  "check, then switch protection on; attaches to loaded modules", command_apply, true, 0,
-	  AUDIT | PROFILE | GATES_ONLY | ALLOW_REMOVAL | TIMEOUT },
+	  AUDIT | PROFILE | GATES_ONLY | SOFTWARE | ALLOW_REMOVAL | TIMEOUT },
 	{ "load", "NAME [PARAM=VALUE...]", "load a module of the bundle, and what it depends on",
 	  command_load, true, INT_MAX, 0 },
-	{ "status", "[--json] [--require audit|enforce|keys]",
+	{ "status", "[--json] [--require audit|enforce|compartments|keys]",
 	  "what is in force; compartments; rules; counters", command_status, false, 0,
 	  JSON | REQUIRE },
 	{ "events", "[--json] [--follow]", "violations and doubtful accesses, one a line",
@@ -60,9 +63,9 @@ static const struct command {
 	{ "revert", "[--timeout S]", "back to stock behaviour, without a reboot", command_revert,
 	  true, 0, TIMEOUT },
 	{ "lock", "", "no apply, release or revert until reboot", command_lock, true, 0, 0 },
-	{ "install", "[--audit] [--gates-only] [--allow-removal]",
+	{ "install", "[--audit] [--gates-only | --software] [--allow-removal]",
 	  "apply this bundle at each boot of its kernel", command_install, true, 0,
-	  AUDIT | GATES_ONLY | ALLOW_REMOVAL },
+	  AUDIT | GATES_ONLY | SOFTWARE | ALLOW_REMOVAL },
 	{ "uninstall", "", "apply no bundle at boot", command_uninstall, true, 0, 0 },
 	{ "boot", "early|late|done", "what an installed bundle's hooks and units run", command_boot,
 	  true, 1, 0 },
@@ -115,7 +118,7 @@ static unsigned int parse_seconds(const char *word)
 
 static enum requirement parse_requirement(const char *word)
 {
-	static const char *const words[] = { "", "audit", "enforce", "keys" };
+	static const char *const words[] = { "", "audit", "enforce", "compartments", "keys" };
 	enum requirement found = REQUIRE_KEYS;
 
 	while (found && strcmp(words[found], word ?: ""))
@@ -157,7 +160,8 @@ static enum status parse(const struct command *command, int count, char **words,
 		if (!option || (option == OUTPUT && !(options->output = optarg)))
 			return misused(command, text("unexpected %s", word));
 		if (option == REQUIRE && !(options->requirement = parse_requirement(optarg)))
-			return misused(command, "--require takes audit, enforce or keys");
+			return misused(command,
+				       "--require takes audit, enforce, compartments or keys");
 		if (option == TIMEOUT && !(options->milliseconds = parse_seconds(optarg)))
 			return misused(
 				command,
@@ -169,8 +173,11 @@ static enum status parse(const struct command *command, int count, char **words,
 	options->profile = given & PROFILE;
 	options->follow = given & FOLLOW;
 	options->gates_only = given & GATES_ONLY;
+	options->software = given & SOFTWARE;
 	options->allow_removal = given & ALLOW_REMOVAL;
 	words += optind;
+	if (options->gates_only && options->software)
+		return misused(command, "--gates-only and --software exclude each other");
 	if (command->options & OUTPUT && !options->output)
 		return misused(command, "-o is missing");
 	if (command->most_operands && !*words)

@@ -147,6 +147,8 @@ json_t *removals_by_apply(const struct bundle *bundle)
 	add_removals(removals, summary_in_use(), bundle_policy(bundle, "summary"));
 	if (bundle->gates_only && !ask_monitor(KD_GET_STATUS, &state) && uses_keys(&state))
 		add_removal(removals, "other", "switched off: the memory keys, and so all seals");
+	if (bundle->gates_only && uses_software(&state))
+		add_removal(removals, "other", "switched off: the software checks");
 	return removals;
 }
 

@@ -104,7 +104,9 @@ static json_t *describe_module(const struct kd_status *state, const struct kd_mo
 		presence = KD_UNCONFINED;
 	module = json_pack("{s:b,s:s,s:i}", "loaded", presence != KD_ABSENT, "state",
 			   WORD(presences, presence), "denied_calls", row->denied_calls);
-	if (uses_keys(state))
+	if (uses_software(state))
+		json_object_set_new(module, "tasks_inside", json_integer(row->tasks_inside));
+	if (uses_keys(state) || uses_software(state))
 		json_object_set_new(module, "heap", heap_of(row));
 	if (presence == KD_ATTACHED)
 		json_object_update_new(module,
@@ -186,7 +188,7 @@ static json_t *creds_of(const struct kd_creds *creds)
 static json_t *counters_of(const struct kd_status *state)
 {
 	return json_pack(
-		"{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}",
+		"{s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:I}",
 		"violations", state->violations, "doubtful_accesses", state->doubtful_accesses,
 		"doubtful_sites", state->doubtful_sites, "opened_data_pages",
 		state->opened_data_pages, "opened_code_pages", state->opened_code_pages, "events",
@@ -195,7 +197,8 @@ static json_t *counters_of(const struct kd_status *state)
 		state->stores, "compartment_interrupts", state->interrupts, "compartment_nmis",
 		state->nmis, "compartment_task_switches", state->switches, "neighbour_writes",
 		state->neighbour_writes, "table_writes", state->table_writes, "key_loans",
-		state->key_loans, "parked_writes", state->evicted_writes);
+		state->key_loans, "parked_writes", state->evicted_writes, "slow_checks",
+		state->slow_checks);
 }
 
 enum status command_status(const struct options *options)
@@ -217,6 +220,7 @@ enum status command_status(const struct options *options)
 			   state.locked, "policy", on && *state.policy ? FIELD(state.policy) : NULL,
 			   "on_sensitive", state.refuses_sensitive ? "refuse" : "report", "kpatch",
 			   WORD(kpatch_states, state.kpatch));
+	json_object_set_new(report, "software", json_boolean(uses_software(&state)));
 	json_object_set_new(report, "profile", json_boolean(on && state.profile));
 	json_object_set_new(report, "entry_code_readable", json_boolean(state.has_pti));
 	json_object_set_new(report, "problems", problems_of(&state, &tables, &creds));

@@ -58,8 +58,10 @@ static void print_module(const char *name, const json_t *module)
 	print_each("      - ", json_object_get(module, "lacks"));
 }
 
-static void print_compartments(json_t *compartments, bool gates_only)
+static void print_compartments(const json_t *report)
 {
+	json_t *compartments = json_object_get(report, "compartments");
+	bool gates_only = flag_at(report, "gates_only");
 	const char *name, *module_name;
 	json_t *item, *module;
 
@@ -68,10 +70,12 @@ static void print_compartments(json_t *compartments, bool gates_only)
 	json_object_foreach(compartments, name, item) {
 		printf("  %-20s %s, on violation: %s%s%s\n", name,
 		       gates_only ? "no key"
-				  : text("%s %lld, %s",
-					 flag_at(item, "borrows_keys") ? "takes turns on keys; now"
-								       : "key",
-					 number_at(item, "key"), string_at(item, "level")),
+		       : flag_at(report, "software")
+			       ? "software checks"
+			       : text("%s %lld, %s",
+				      flag_at(item, "borrows_keys") ? "takes turns on keys; now"
+								    : "key",
+				      number_at(item, "key"), string_at(item, "level")),
 		       string_at(item, "on_violation"),
 		       flag_at(item, "restricted") ? ", limited by can_call" : "",
 		       flag_at(item, "quarantined") ? ", QUARANTINED" : "");
@@ -190,14 +194,17 @@ void print_status(const json_t *report)
 	       flag_at(report, "profile") && strcmp(string_at(report, "mode"), "audit")
 		       ? ", profiling"
 		       : "",
-	       flag_at(report, "gates_only") ? ", gates-only" : "",
+	       flag_at(report, "gates_only") ? ", gates-only"
+	       : flag_at(report, "software") ? ", software checks"
+					     : "",
 	       flag_at(report, "locked") ? ", locked until reboot" : "",
 	       string_at(report, "kpatch"));
 	puts(string_at(report, "in_force"));
 	if (*string_at(report, "policy"))
 		printf("Policy: %s. Sensitive sequences in outside modules: %s.\n",
 		       string_at(report, "policy"), string_at(report, "on_sensitive"));
-	if (*string_at(report, "policy") && !flag_at(report, "gates_only"))
+	if (*string_at(report, "policy") && !flag_at(report, "gates_only") &&
+	    !flag_at(report, "software"))
 		printf("Doubtful writes by code outside the compartments: %s.\n",
 		       string_at(json_object_get(report, "outside"), "doubtful_writes"));
 	print_names("Trusted", json_object_get(report, "trusted"));
@@ -212,7 +219,7 @@ void print_status(const json_t *report)
 		       string_at(item, "reason"));
 	if (!is_loaded(GATEKEEPER))
 		return;
-	print_compartments(json_object_get(report, "compartments"), flag_at(report, "gates_only"));
+	print_compartments(report);
 	if (json_array_size(rules))
 		puts("\nRules:");
 	print_rules(rules);

@@ -122,6 +122,8 @@ enum kd_reason {
 struct kd_request {
 	unsigned int mode;
 	unsigned int gates_only;
+	/* Enforce the keys by software checks, and not by PKS. */
+	unsigned int software;
 	/* Count each gate's use, as audit mode does anyway. */
 	unsigned int profile;
 	/* How long to wait for a task that is inside code to be patched. */
@@ -154,6 +156,8 @@ struct kd_status {
 	unsigned long neighbour_writes, table_writes;
 	/* Hardware keys assigned to virtual keys, and writes by compartments while evicted. */
 	unsigned long key_loans, evicted_writes;
+	/* Software checks that the filter has sent to the monitor. */
+	unsigned long slow_checks;
 	unsigned long violations;
 	/* Doubtful accesses that faulted and were let through, and the sites that made them. */
 	unsigned long doubtful_accesses, doubtful_sites;
@@ -172,6 +176,8 @@ struct kd_status {
 	unsigned int lingering;
 	char lingering_task[KD_NAME_SIZE];
 	unsigned int gates_only;
+	/* Software checks are applied; and a revert that failed has left them without effect. */
+	unsigned int software, filter_is_off;
 	unsigned int profile;
 	unsigned int locked;
 	unsigned int refuses_sensitive;
@@ -229,7 +235,9 @@ struct kd_module {
 	unsigned int entries;
 	/* Entries that a quarantine makes fail. */
 	unsigned int failing_entries;
-	/* If attached: tasks that entered before the attach, and so have the core's rights. */
+	/* The module has been redirected to its checked copy. */
+	unsigned int runs_copy;
+	/* Tasks that entered before the attach or the redirect, and so are not confined. */
 	unsigned int tasks_inside;
 	/* If attached: entries with no ftrace site, which run with their caller's rights. */
 	unsigned int unhooked_entries;

@@ -22,6 +22,7 @@ from kofferdam.inputs.tree import ModuleTree, Source
 from kofferdam.pipeline.rules import Retrofit
 from kofferdam.pipeline.stages import CTL
 from kofferdam.rewriter.abi import POLICY
+from kofferdam.rewriter.copier.module import name_of_copy
 from kofferdam.sgt.rules import CORE
 from kofferdam.support import host
 from kofferdam.support.errors import InputError, reading
@@ -58,6 +59,11 @@ def _denied(result: Retrofit) -> dict[str, list[str]]:
         )
         for module in result.sgt.modules
     }
+
+
+def _copy_of(name: str, result: Retrofit) -> dict[str, str]:
+    why = result.built.uncopied.get(name)
+    return {"why_no_copy": why} if why else {"copy": name_of_copy(name)}
 
 
 def _recorded(given: Given, image: KernelFile, tree: ModuleTree) -> dict[str, object]:
@@ -129,6 +135,7 @@ def write_bundle(
                 "depends": list(module.depends),
                 "source": str(path),
                 "source_sha256": sha256(module.image),
+                **(_copy_of(name, result) if name in isolated else {}),
             }
             for name, (path, module) in sources.items()
         },
@@ -139,5 +146,6 @@ def write_bundle(
     with reading(folder), host.staged(folder.resolve()) as staging:
         (staging / "modules").mkdir()
         for name, data in files.items():
+            (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(data)
         (staging / CTL).chmod(0o755)

@@ -17,6 +17,8 @@ from kofferdam.cli.options import (
     input_options,
     open_bundle,
     open_machine,
+    refuse_both_ways,
+    software_option,
 )
 from kofferdam.inputs.given import Given
 from kofferdam.support.errors import InputError
@@ -88,6 +90,7 @@ def validate(
     min_entered: int | None,
     suite: bool,
     gates_only: bool,
+    software: bool,
     attach: bool,
     bochs: bool,
     junit: Path | None,
@@ -99,6 +102,7 @@ def validate(
     from kofferdam.validation.validate.output import junit_xml, text_lines
     from kofferdam.validation.workloads import catalog
 
+    refuse_both_ways(gates_only=gates_only, software=software)
     if bochs and qemu_arguments:
         raise InputError("--bochs does not run QEMU, so it cannot go with --qemu-arg")
     machine = open_machine(bundle, given)
@@ -109,7 +113,9 @@ def validate(
     named = catalog.scripts_by_name(refused_scripts, {workload.name for workload in chosen})
     refused = [catalog.Workload(name, script=path) for name, path in named.items()]
     setting = Setting(copies, qemu_arguments, timeout)
-    options = Options(setting, min_coverage, gates_only, attach, bochs, min_entered, refused)
+    options = Options(
+        setting, min_coverage, gates_only, attach, bochs, min_entered, refused, software
+    )
     document, consoles = run_validation(machine, chosen, skipped, options)
     if saved:
         results.write(saved, results.encode(document))
@@ -143,6 +149,7 @@ def validate(
 @click.option(
     "--times", type=PATH, metavar="FILE", help="Only read the times that a kit has printed."
 )
+@software_option
 def bench(
     bundle: Path,
     given: Given,
@@ -156,6 +163,7 @@ def bench(
     rounds: int,
     kit: Path | None,
     times: Path | None,
+    software: bool,
 ) -> None:
     """Count what a bundle adds to each operation, and model its overhead."""
     from kofferdam.bundle import results
@@ -170,6 +178,10 @@ def bench(
         raise InputError("--kit and --times boot no guest, so neither takes --copy or --qemu-arg")
     if kit and (times or output or as_json):
         raise InputError("--kit measures nothing, so it cannot go with --times, --json or -o")
+    if (kit or times) and software:
+        raise InputError(
+            "a kit applies the bundle in the way that its machine allows; drop --software"
+        )
     if times and (only or scripts):
         raise InputError("--times reads what the kit ran; give --only and --workload with --kit")
     source = click.get_current_context().get_parameter_source("rounds")
@@ -188,7 +200,7 @@ def bench(
             progress.say(f"Wrote {kit}. There, as root: {kit.name}/run BUNDLE >times.jsonl")
             return
         document = count_benchmarks(
-            machine, chosen, Setting(copies, qemu_arguments, timeout), rounds
+            machine, chosen, Setting(copies, qemu_arguments, timeout), rounds, software=software
         )
         document["skipped"] = skipped
     if saved:

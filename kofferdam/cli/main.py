@@ -19,6 +19,7 @@ from kofferdam.cli.options import (
     guest_options,
     input_options,
     open_machine,
+    refuse_both_ways,
 )
 from kofferdam.inputs.given import Given
 from kofferdam.support.errors import InputError, KofferdamError, printable, reading
@@ -159,6 +160,7 @@ def vm(
     stock: bool,
     audit: bool,
     gates_only: bool,
+    software: bool,
     attach: bool,
     timeout: float,
     copies: tuple[Path, ...],
@@ -170,13 +172,20 @@ def vm(
     from kofferdam.validation.guests.machine import Mode
     from kofferdam.validation.vm import run_command
 
-    for option, is_on in {"--audit": audit, "--gates-only": gates_only, "--attach": attach}.items():
+    refuse_both_ways(gates_only=gates_only, software=software)
+    ways = {
+        "--audit": audit,
+        "--gates-only": gates_only,
+        "--software": software,
+        "--attach": attach,
+    }
+    for option, is_on in ways.items():
         if stock and is_on:
             raise InputError(f"--stock applies nothing, so it cannot go with {option}")
     mode = Mode.STOCK if stock else Mode.AUDIT if audit else Mode.ENFORCE
     machine = open_machine(bundle, given)
     run = (machine, mode, command, copies, out, qemu_arguments, timeout)
-    sys.exit(run_command(*run, gates_only=gates_only, attach=attach))
+    sys.exit(run_command(*run, gates_only=gates_only, software=software, attach=attach))
 
 
 @cli.command()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from kofferdam.inputs.given import Given
+from kofferdam.support.errors import InputError
 
 if TYPE_CHECKING:
     from kofferdam.bundle.manifest import Bundle
@@ -96,6 +97,16 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
     return kernel(modules(sources(_supplement_options(gather))))
 
 
+def software_option(command: Command) -> Command:
+    text = "Confine the modules by software checks, as on a CPU without PKS."
+    return click.option("--software", is_flag=True, help=text)(command)
+
+
+def refuse_both_ways(*, gates_only: bool, software: bool) -> None:
+    if gates_only and software:
+        raise InputError("--gates-only confines no memory, so it cannot go with --software")
+
+
 def apply_options(command: Command) -> Command:
     gates_only = click.option(
         "--gates-only", is_flag=True, help="Apply the rules, and no memory keys."
@@ -103,7 +114,7 @@ def apply_options(command: Command) -> Command:
     attach = click.option(
         "--attach", is_flag=True, help="Load the vendor's modules first, then apply."
     )
-    return gates_only(attach(command))
+    return gates_only(software_option(attach(command)))
 
 
 def guest_options(seconds: int) -> Callable[[Command], Command]:

@@ -18,6 +18,7 @@ from kofferdam.lifter.code import Refusal
 from kofferdam.lifter.modules.crossings import lift_module
 from kofferdam.lifter.modules.imports import Providers
 from kofferdam.lifter.vmlinux.core import CoreCode
+from kofferdam.pipeline.copies import checked_copy
 from kofferdam.pipeline.stages import GC_THRESHOLD, check_fit, claim_for
 from kofferdam.rewriter.plan.attach import attached_problems
 from kofferdam.rewriter.rewrite import Rewritten, rewrite_module
@@ -37,6 +38,8 @@ class Outcome(NamedTuple):
     tactics: Mapping[str, int] = {}
     refusal: str = ""
     failure: str = ""
+    # Why it has no checked copy, if one was asked for.
+    why_no_copy: str = ""
 
 
 class Attempt(NamedTuple):
@@ -48,12 +51,13 @@ class Attempt(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, kernel: Kernel, paths: Mapping[str, Path]) -> None:
+    def __init__(self, kernel: Kernel, paths: Mapping[str, Path], with_copies: bool) -> None:
+        self.with_copies = with_copies
         self.kernel, self.paths, self.core = kernel, paths, CoreCode(kernel)
         self.dependency = lru_cache(KEPT_MODULES)(lambda name: load_module(paths[name]).module)
 
-    def _rewrite(self, name: str) -> tuple[Rewritten, Claim, list[str]]:
-        """Return the rewritten module, the verifier's claim, and any problems with attaching."""
+    def _rewrite(self, name: str) -> tuple[Rewritten, Claim, list[str], str]:
+        """The rewritten module, the verifier's claim, problems with attaching, and with copying."""
         kernel, source = self.kernel, load_module(self.paths[name])
         needed = (other for other in source.module.depends if other in self.paths)
         providers = Providers(kernel, (source.module, *map(self.dependency, needed)), self.core)
@@ -61,25 +65,26 @@ class _Worker:
         lifted = lift_module(kernel, source.module, providers.stack_slots)
         (gates,) = build_sgt(providers, [lifted], {source.module.name: "tried"}).modules
         result = rewrite_module(kernel, gates)
-        return result, claim_for(kernel, gates, result), attached_problems(kernel, gates)
+        uncopied = checked_copy(kernel, gates, result).why_none if self.with_copies else ""
+        return result, claim_for(kernel, gates, result), attached_problems(kernel, gates), uncopied
 
     def outcome(self, name: str) -> Outcome:
         """Rewrite and verify a module. The lifter's data is freed first, to save memory."""
         try:
-            result, claim, when_attached = self._rewrite(name)
+            result, claim, when_attached, uncopied = self._rewrite(name)
         except Refusal as refusal:
             return Outcome(refusal=str(refusal).rpartition(";")[0])
         if problems := find_problems(result.image, claim) + when_attached:
             return Outcome(failure=f"failed verification ({problems[0]})")
-        return Outcome(result.tactics)
+        return Outcome(result.tactics, why_no_copy=uncopied)
 
 
 # In a worker process, this holds its one _Worker.
 _workers: list[_Worker] = []
 
 
-def _start(kernel: Kernel, paths: Mapping[str, Path]) -> None:
-    _workers.append(_Worker(kernel, paths))
+def _start(kernel: Kernel, paths: Mapping[str, Path], with_copies: bool) -> None:
+    _workers.append(_Worker(kernel, paths, with_copies))
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
 
@@ -99,9 +104,15 @@ def _attempt(name: str) -> Attempt:
 
 
 def try_each(
-    kernel: Kernel, paths: Mapping[str, Path], names: Collection[str], workers: int
+    kernel: Kernel,
+    paths: Mapping[str, Path],
+    names: Collection[str],
+    workers: int,
+    *,
+    with_copies: bool = False,
 ) -> Iterator[Attempt]:
-    with ProcessPoolExecutor(workers, initializer=_start, initargs=(kernel, paths)) as pool:
+    setting = kernel, paths, with_copies
+    with ProcessPoolExecutor(workers, initializer=_start, initargs=setting) as pool:
         for done, attempt in enumerate(pool.map(_attempt, names, chunksize=BATCH), 1):
             if done % REPORT_EVERY == 0:
                 progress.say(f"[{done}/{len(names)}] Trying {attempt.name}")

@@ -22,7 +22,9 @@ from kofferdam.lifter.closed.analysis import EscapeAnalysis
 from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.lifter.modules.imports import Providers
 from kofferdam.lifter.vmlinux.callgraph import CallGraph, build_graph
+from kofferdam.pipeline import copies
 from kofferdam.rewriter import abi
+from kofferdam.rewriter.copier.module import name_of_copy
 from kofferdam.rewriter.emit.restore import lift_restored
 from kofferdam.rewriter.monitor.build import (
     CTL_LIBRARIES,
@@ -76,6 +78,8 @@ class Built:
     # For each module, how many stores are checked, and how many were to be.
     stores: Mapping[str, tuple[int, int]]
     monitor_calls: MonitorCalls
+    # The modules that cannot have software checks, with why.
+    uncopied: Mapping[str, str]
 
 
 def check_fit(providers: Providers, source: Source) -> None:
@@ -252,15 +256,23 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
 
     step("Verifying, and building the gatekeeper and the runtime kpatch")
 
-    def verify() -> None:
+    uncopied = {}
+
+    def verify_and_copy() -> None:
         for gates in sgt.files:
             with reading(sources[gates.name].path):
                 result = rewritten[gates.name]
                 verify_module(result.image, claim_for(kernel, gates, result))
+                key = image.digest, cache.digest(result.image), gates.compartment.key
+                copy = cache.stage("copy", key, partial(copies.checked_copy, kernel, gates, result))
+            if copy.image:
+                files[f"{copies.FOLDER}/{name_of_copy(gates.name)}.ko"] = copy.image
+            else:
+                uncopied[gates.name] = copy.why_none
 
-    # Building the monitor mostly waits for gcc, so verify in the meantime.
+    # Building the monitor mostly waits for gcc, so do the rest in the meantime.
     with ThreadPoolExecutor(1) as beside:
-        verified = beside.submit(verify)
+        verified = beside.submit(verify_and_copy)
         with reading(image.path):
             monitor = build_monitor(kernel, plan, sgt, rewritten, job.has_views)
         verified.result()
@@ -287,9 +299,8 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
     rows = {name: [rewrite._asdict() for rewrite in each] for name, each in rewrites.items()}
     files[REWRITES] = json.dumps({"format": REWRITES_FORMAT, "rewrites": rows}).encode() + b"\n"
     stores = {name: result.stores for name, result in rewritten.items()}
-    return Built(
-        monitor.identity, monitor.policy_template, files, tactics, unguarded, stores, monitor.calls
-    )
+    facts = tactics, unguarded, stores, monitor.calls, uncopied
+    return Built(monitor.identity, monitor.policy_template, files, *facts)
 
 
 def _symbolised(kernel: Kernel, address: int) -> str:

@@ -113,5 +113,10 @@ def make_bundle(
         _warn(views.warnings if views else ())
         result = compiler.compile(sgt, built, checks, compartments, openings.openings, seals, views)
         _warn_of_dependents(tree, isolated)
+        if not any(policy.levels.values()):
+            _warn(
+                f"this bundle needs PKS, as {n} cannot have software checks: {why}"
+                for n, why in built.uncopied.items()
+            )
     write_bundle(output, result, given, image, tree, sources, policy.text)
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kofferdam.rewriter.layouts import code, common, policy, sgt
+from kofferdam.rewriter.layouts import code, common, copy, policy, sgt
 from kofferdam.rewriter.layouts.layout import Layout
 from kofferdam.sgt.rules import Response
 
@@ -19,6 +19,10 @@ CONSTANTS = {
     "ANY_CACHE": policy.ANY_CACHE,
     **{f"TEST_{kind.name}": kind for kind in policy.TestKind},
     **{f"SPANS_{kind}": number for number, kind in enumerate(code.SPAN_KINDS)},
+    "BY_BREAKPOINT": copy.BY_BREAKPOINT,
+    "LINK_BITS": copy.LINK_BITS,
+    **{f"ANCHOR_{kind.name}": kind for kind in copy.AnchorKind},
+    **{f"LINK_{kind.name}": kind for kind in copy.LinkKind},
 }
 # abi.h defines these, because kofferdam-ctl is built without generated headers.
 IN_ABI_H = common.SIZES | {response.name: response for response in Response}
@@ -30,7 +34,9 @@ def _lines() -> Iterator[str]:
         yield f"#define KD_{name} {value:#x}"
     for name, value in IN_ABI_H.items():
         yield f'_Static_assert(KD_{name} == {value:d}, "abi.h and Python disagree");'
-    values = (value for module in (common, sgt, policy, code) for value in vars(module).values())
+    values = (
+        value for module in (common, sgt, policy, code, copy) for value in vars(module).values()
+    )
     for layout in dict.fromkeys(value for value in values if isinstance(value, Layout)):
         yield from layout.declaration()
     for table, arrays in (("SGT", sgt.ARRAYS), ("POLICY", policy.ARRAYS)):

@@ -15,6 +15,7 @@ from kofferdam.lifter.modules.stack import VARIADIC
 from kofferdam.lifter.orc import orc_format
 from kofferdam.lifter.vmlinux import conventions
 from kofferdam.rewriter import abi
+from kofferdam.rewriter.copier.helpers import helper_named
 from kofferdam.rewriter.plan.attach import Attachment
 from kofferdam.rewriter.plan.creds import IDENTITY, Credentials
 from kofferdam.rewriter.plan.fingerprint import call_thunk_size
@@ -23,6 +24,7 @@ from kofferdam.rewriter.plan.kernel import (
     HANDOVER_HOOKS,
     HOOKS,
     PUT_OFF,
+    SOFTWARE_HOOKS,
     STRICT_HOOKS,
     VMAP_HOOKS,
     Plan,
@@ -134,6 +136,11 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         **{f"WAY_{way.name}": way for way in allocators.Way},
         "NO_ARGUMENT": allocators.NONE,
         "KEYS": keys.KEY_COUNT,
+        "TARGET_BITS": abi.TARGET_BITS,
+        "TARGET_HASH_FACTOR": abi.TARGET_HASH_FACTOR,
+        **{f"HELPER_{name}": shift for name, shift in abi.HELPER_FIELDS.items()},
+        **{f"EXTENT_{extent.name}": extent for extent in abi.Extent},
+        **{f"FAILURE_{failure.name}": failure for failure in abi.Failure},
         **abi.CONSTANTS,
         **{f"STORE_{operation.name}": operation for operation in abi.Store},
         **{f"FORM_{form.name}": form for form in abi.Form},
@@ -226,6 +233,12 @@ def _each(rows: Iterable[Iterable[object]]) -> str:
     return "".join(f" \\\n\tX({', '.join(map(str, row))})" for row in rows)
 
 
+def _helpers(kernel: Kernel) -> list[tuple[int, int]]:
+    """The address and the description of each helper that software checks know, by address."""
+    found = ((export.address, helper_named(name)) for name, export in kernel.exports.items())
+    return sorted({address: helper.description for address, helper in found if helper}.items())
+
+
 def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     def at(address: int) -> str:
         return f"_stext + {address - kernel.text.start:#x}"
@@ -237,6 +250,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     kthread = kernel.address("kthread")
     hooks = [hook for hook in plan.hooks if is_strict or hook.name not in STRICT_HOOKS]
     makers = {source.name for source in plan.paging.sources}
+    for_software = {*SOFTWARE_HOOKS, *makers}
     creds, bodies = plan.credentials or Credentials(), plan.sequences.bodies
     identity = (kernel.field("cred", name) for name in (IDENTITY if plan.credentials else ()))
     return {
@@ -246,6 +260,11 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         ),
         "PUT_OFF": _each((name,) for name in PUT_OFF if any(h.name == name for h in hooks)),
         "HOOK_SITES": _each((at(h.site), at(h.target), h.name) for h in hooks),
+        "SOFTWARE_SITES": _each(
+            (at(h.site), at(h.target), h.name) for h in hooks if h.name in for_software
+        ),
+        "HELPERS": _each((at(address), description) for address, description in _helpers(kernel)),
+        "FILTER_MASKS": _each((mask,) for mask in abi.FILTER_MASKS),
         "TABLE_SOURCES": _each(plan.paging.sources),
         "TABLE_SITES": _each((at(h.site),) for h in hooks if h.name in makers),
         "CRED_SITES": _each((at(h.site),) for h in creds.hooks if h.name == "new_cred"),
@@ -261,12 +280,14 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
             for number, c in enumerate(creds.system_calls)
         ),
         "IRREPLACEABLE": _each(
-            (_string(name),) for name in (*creds.irreplaceable, *plan.paging.irreplaceable)
+            (_string(name), int(name in plan.paging.irreplaceable))
+            for name in (*creds.irreplaceable, *plan.paging.irreplaceable)
         ),
         "TABLE_BATCHES": _each((name,) for name in plan.paging.batches),
         "USER_PAGES": _each(map(span, plan.paging.user_pages)),
         "HOOKED_FUNCTIONS": _each(
-            (kernel.spelling(name),) for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)
+            (kernel.spelling(name), int(name in for_software))
+            for name in (*HOOKS, *HANDOVER_HOOKS, *FREES)
         ),
         "CALLERS": _each((*span(c.code), int(c.privilege)) for c in plan.callers),
         "WRAPPED_READERS": _each((w.function, at(w.body)) for w in plan.wrappers),
@@ -346,4 +367,5 @@ def generate_header(
     macros["KD_BUILD_ID"] = _string(bytes.fromhex(kernel.build_id).decode("latin-1"))
     macros["KD_KPATCH_NAME"] = _string(abi.KPATCH)
     macros["KD_DESCRIPTOR_SYMBOL"] = _string(abi.DESCRIPTOR_SYMBOL)
+    macros["KD_COPY_SYMBOL"] = _string(abi.COPY_SYMBOL)
     return _defining(macros)

@@ -80,6 +80,13 @@ NEW_SLAB = "allocate_slab"
 PAGE_USERS = re.compile(rf"{NEW_SLAB}|_*kmalloc_large_node(_noprof)?")
 PAGE_SOURCES = ("alloc_pages", "__alloc_pages", "alloc_frozen_pages", "__alloc_frozen_pages")
 
+# Software checks need the hooks that keep the owners of pages right, besides those for page tables.
+# They also tell livepatches and kprobes about the copies.
+SOFTWARE_HOOKS = (
+    *("change_page_attr_set_clr", "remove_vm_area", NEW_SLAB, *FREES, *PAGE_SOURCES, *ALIAS_HOOKS),
+    *("jump_label_text_reserved", "stack_trace_save_tsk_reliable"),
+)
+
 # These read much code, or read it often. The runtime kpatch opens the code key for the whole call.
 WRAPPED_READERS = (
     "__text_poke",

@@ -13,6 +13,7 @@ from kofferdam.validation.guests.qemu import boot_qemu
 from tests.harness.bundles import add_refusing
 from tests.harness.repository import PROGRAMS
 
+NO_PKS = "EPYC"
 OUTSIDE_FIXTURES = (
     *("vendor_patch", "vendor_bypass", "vendor_outside"),
     *("clears_buffers", "reads_tables", "parked", "skips_guard"),

@@ -20,6 +20,14 @@ SHORT = (
 )
 
 
+WAYS = (
+    Way.REWRITTEN,
+    Way.ATTACHED,
+    pytest.param(Way.REWRITTEN_SOFTWARE, marks=pytest.mark.wide),
+    Way.ATTACHED_SOFTWARE,
+)
+
+
 def cases():
     for release in KERNELS:
         for scenario in sorted({*SCENARIOS, *SHORT}):
@@ -52,7 +60,7 @@ def outcomes(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("release", "scenario"), list(cases()))
-@pytest.mark.parametrize("way", [Way.REWRITTEN, Way.ATTACHED], ids=lambda way: way.value)
+@pytest.mark.parametrize("way", WAYS, ids=lambda way: way.value)
 def test_same_as_stock(way, release, scenario, outcomes):
     expected = outcomes(release, Way.STOCK)[scenario]
     assert expected.faults == [], f"on stock:\n{expected.log}"

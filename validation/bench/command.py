@@ -13,7 +13,9 @@ from typing import Any
 
 from kofferdam.bundle import results
 from kofferdam.bundle.gate_profile import Profile
+from kofferdam.pipeline.copies import FOLDER as COPIES
 from kofferdam.rewriter.abi import GATEKEEPER
+from kofferdam.rewriter.copier.module import name_of_copy
 from kofferdam.support import host, progress
 from kofferdam.support.errors import KofferdamError
 from kofferdam.validation.bench import counting, model
@@ -71,7 +73,9 @@ class _Side:
         if self.mode is not Mode.STOCK:
             files |= {name: bundle.folder / "modules" / f"{name}.ko" for name in bundle.isolated}
             files[GATEKEEPER] = bundle.folder / f"{GATEKEEPER}.ko"
-        symbols = Symbols(self.guest, self.machine.image.kernel, files)
+            files |= {path.stem: path for path in bundle.folder.glob(f"{COPIES}/*.ko")}
+        originals = {name_of_copy(name): name for name in bundle.isolated}
+        symbols = Symbols(self.guest, self.machine.image.kernel, files, originals)
         windows, each = list(counting.windows(self.output)), _windows_in(rounds)
         if len(windows) != each * len(benchmarks):
             raise KofferdamError("the counts are out of step; a workload must not run `measure`")
@@ -97,7 +101,13 @@ class _Progress(io.BytesIO):
 
 @contextmanager
 def _booted(
-    machine: Machine, mode: Mode, root: Initramfs, counter: Path, setting: Setting
+    machine: Machine,
+    mode: Mode,
+    root: Initramfs,
+    counter: Path,
+    setting: Setting,
+    *,
+    software: bool,
 ) -> Iterator[_Side]:
     output = counter.with_name(mode.value)
     extra = [*counting.qemu_arguments(counter, output), *setting.qemu_arguments]
@@ -105,7 +115,7 @@ def _booted(
     with boot_qemu(
         machine.kernel, root, options=counting.KERNEL_OPTIONS, extra=extra, timeout=setting.timeout
     ) as guest:
-        machine.start(guest, mode, setting.timeout)
+        machine.start(guest, mode, setting.timeout, software=software)
         yield _Side(machine, mode, guest, output)
 
 
@@ -121,7 +131,12 @@ def _row(machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts
 
 
 def count_benchmarks(
-    machine: Machine, benchmarks: Sequence[Benchmark], setting: Setting, rounds: int
+    machine: Machine,
+    benchmarks: Sequence[Benchmark],
+    setting: Setting,
+    rounds: int,
+    *,
+    software: bool = False,
 ) -> dict[str, Any]:
     deadline = time.monotonic() + setting.timeout
     needs = Needs.of_all(item.needs for item in benchmarks)
@@ -133,7 +148,9 @@ def count_benchmarks(
         counter, sides = counting.build_counter(folder), []
         for mode in PASSES:
             sides.append(
-                side := guests.enter_context(_booted(machine, mode, root, counter, setting))
+                side := guests.enter_context(
+                    _booted(machine, mode, root, counter, setting, software=software)
+                )
             )
             side.guest.start(f"set -e; {needs.load(machine)}; {side.command(rounds)}")
         stock, retrofit = sides
@@ -142,6 +159,7 @@ def count_benchmarks(
         rows = zip(benchmarks, *(side.counts(benchmarks, rounds) for side in sides), strict=True)
         document = results.heading("bench", machine.bundle) | {
             "method": "model",
+            "software": json.loads(retrofit.guest.run("kofferdam-ctl status --json"))["software"],
             "prices": model.PRICES,
             "assumptions": list(model.ASSUMPTIONS),
             "benchmarks": [_row(machine, *row) for row in rows],

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kofferdam.inputs.tree import load_module
 from kofferdam.kallsyms.kernel import Kernel
+from kofferdam.rewriter.abi import COPY_SUFFIX
 from kofferdam.rewriter.monitor.build import werror
 from kofferdam.support import host
 from kofferdam.support.errors import UnsupportedError
@@ -93,9 +94,18 @@ def stops(window: list[Block]) -> list[int]:
 
 
 class Symbols:
-    """The symbols of a guest without KASLR. `files` has the file of each loaded module."""
+    """The symbols of a guest without KASLR. `files` has the file of each loaded module.
 
-    def __init__(self, guest: Guest, kernel: Kernel, files: Mapping[str, Path]) -> None:
+    `originals` names the module of each copy module. A function's copy counts as that function.
+    """
+
+    def __init__(
+        self,
+        guest: Guest,
+        kernel: Kernel,
+        files: Mapping[str, Path],
+        originals: Mapping[str, str] | None = None,
+    ) -> None:
         listing = guest.run("cd /sys/module; grep -H . */sections/.*text* || true")
         loaded: dict[str, dict[str, int]] = {}
         for module, section, address in re.findall(r"(\S+)/sections/(\S+):0x(\w+)", listing):
@@ -106,7 +116,7 @@ class Symbols:
         for module, starts in loaded.items():
             self._named |= {start: Function(module, name) for name, start in starts.items()}
             if module in files:
-                self._add(module, files[module], starts)
+                self._add((originals or {}).get(module, module), files[module], starts)
         self._starts = sorted(self._named)
 
     def _add(self, module: str, path: Path, starts: Mapping[str, int]) -> None:
@@ -114,7 +124,8 @@ class Symbols:
         places = {i: starts[s.name] for i, s in enumerate(file.sections) if s.name in starts}
         for symbol in file.symbols:
             if symbol.name and symbol.section in places:
-                self._named[places[symbol.section] + symbol.value] = Function(module, symbol.name)
+                name = symbol.name.removesuffix(COPY_SUFFIX)
+                self._named[places[symbol.section] + symbol.value] = Function(module, name)
 
     def at(self, address: int) -> Function:
         if address < KERNEL_HALF:

@@ -25,7 +25,8 @@ KERNEL_OPTIONS = "console=ttyS0,115200 loglevel=5 printk.time=1 panic=-1 panic_o
 CONSOLE = "console.log"
 EMULATOR_LOG = "emulator.log"
 COMMAND_SECONDS = 180.0
-ALARMS = ("WARNING:", "BUG:", "Oops", "Kernel panic", "general protection")
+# A notice of a CPU's flaw has "WARNING:" further along its line.
+ALARMS = ("] WARNING:", "BUG:", "Oops", "Kernel panic", "general protection")
 
 
 class GuestTimeout(KofferdamError):

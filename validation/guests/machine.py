@@ -120,6 +120,7 @@ class Machine:
         timeout: float = COMMAND_SECONDS,
         *,
         gates_only: bool = False,
+        software: bool = False,
         attach: bool = False,
         profile: bool = False,
     ) -> None:
@@ -137,6 +138,7 @@ class Machine:
             flags = {
                 "--audit": mode is Mode.AUDIT,
                 "--gates-only": gates_only,
+                "--software": software,
                 "--profile": profile,
             }
             apply = " ".join(["kofferdam-ctl apply", *(flag for flag, on in flags.items() if on)])

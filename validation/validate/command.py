@@ -40,6 +40,7 @@ class Options(NamedTuple):
     least_entered: int | None = None
     # Scripts that a check or a block must refuse.
     refused: Sequence[Workload] = ()
+    software: bool = False
 
 
 @dataclass
@@ -86,6 +87,7 @@ class _Validation:
     def start(self) -> None:
         stock, retrofit = self.guests
         how = {"gates_only": self.options.gates_only, "attach": self.options.attach}
+        how["software"] = self.options.software
         self.on_both("dmesg -c >/dev/null")
         self.machine.start(stock, Mode.STOCK, self.left)
         self.machine.start(retrofit, Mode.ENFORCE, self.left, profile=True, **how)
@@ -136,9 +138,11 @@ class _Validation:
         yield checks.compare_counters(*map(self._errors, self.guests))
 
     def test_keys(self, names: Collection[str]) -> Iterator[Check]:
-        if not self.has_keys:
+        if not self.has_keys or self.status.get("software"):
+            # An injected fault is in no checked copy, so only PKS could stop it.
+            why = "they test PKS, and not software checks" if self.has_keys else "there are no keys"
             for group in ("witness", "faults"):
-                yield Check(group, "all", Verdict.SKIPPED, "there are no keys")
+                yield Check(group, "all", Verdict.SKIPPED, why)
             return
         progress.say("Checking the keys from outside, and injecting faults")
         stock, retrofit = (

@@ -4,6 +4,7 @@
  * such a site reveals it, and the patch thread then rewrites it into the call that vmlinux's sites
  * get.
  */
+#include "kernel/breakpoints.h"
 #include "kernel/kprobes.h"
 #include "kernel/modules.h"
 #include "kernel/wakers.h"
@@ -15,7 +16,6 @@
 /* Set in an entry of count_sites, as in any kernel address, until a rewrite has been tried. */
 #define FRESH (1UL << 63)
 
-#define NOTIFY_STOP 0x8001
 /* The other slots are kept for patches that security depends on. */
 #define MOST_SLOTS (KD_SLOTS / 2)
 
@@ -36,13 +36,7 @@
 #define HAS_SIB 4
 #define NO_BASE 5
 
-union die_args {
-	MEMBER(die_args, regs, struct pt_regs *);
-};
-
 extern const u8 kd_cred_get[], kd_cred_put[], kd_cred_clear_and_get[];
-int register_die_notifier(union notifier_block *block);
-int unregister_die_notifier(union notifier_block *block);
 
 /* The sites that the present round has tried, and whether any of them got a trap. */
 static ulong tried[1 << KD_COUNT_SITE_BITS];
@@ -289,9 +283,8 @@ static void end_round(void)
 /* A die notifier, in the kernel's int3 handler: send a task that hit our trap to its slot. */
 static int follow_trap(union notifier_block *block __unused, ulong event, void *arguments)
 {
-	struct pt_regs *regs = ((union die_args *)arguments)->regs;
-	const u8 *slot =
-		event == ENUM__die_val__DIE_INT3 ? kd_patches_slot_of_trap(regs->ip - 1) : NULL;
+	struct pt_regs *regs = kd_breakpoint_regs(event, arguments);
+	const u8 *slot = regs ? kd_patches_slot_of_trap(regs->ip - 1) : NULL;
 
 	if (!slot)
 		return NOTIFY_DONE;

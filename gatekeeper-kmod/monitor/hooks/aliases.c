@@ -4,6 +4,7 @@
  * the key from the moment that it is written. These run in their callers' context, and may sleep.
  */
 #include "kernel/sleepers.h"
+#include "pks/filter.h"
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
 #include "heap/heap.h"
@@ -45,6 +46,7 @@ static int leave(long *users, int result)
 				run++;                                                           \
 			error = name(start, run * PAGE_SIZE + (takes_end ? start : 0),           \
 				     with_key(protection, key), pages);                          \
+			kd_filter_follow(start, key ? run * PAGE_SIZE : 0);                      \
 		}                                                                                \
 		return leave(users, error);                                                      \
 	}
@@ -64,6 +66,8 @@ int kd_hook_ioremap_page_range(ulong start, ulong end, ulong physical, u64 prote
 		  : keys & (keys - 1)	  ? KD_KEY_MONITOR
 		  : keys		  ? __builtin_ctz(keys)
 					  : KD_KEY_HEAP;
+	int error = ioremap_page_range(start, end, physical, with_key(protection, key));
 
-	return leave(users, ioremap_page_range(start, end, physical, with_key(protection, key)));
+	kd_filter_follow(start, key ? end - start : 0);
+	return leave(users, error);
 }

@@ -3,7 +3,9 @@
 #include "kernel/sleepers.h"
 #include "pks/rights.h"
 #include "state/loaded.h"
+#include "events/ring.h"
 #include "rewrite/rewrite.h"
+#include "copies/copies.h"
 #include "strict/strict.h"
 
 void arch_static_call_transform(void *site, void *trampoline, void *function, bool tail);
@@ -61,6 +63,10 @@ int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
 		kd_tracers_notice_probe();
 	if (jump_label_text_reserved(first, last))
 		return true;
+	if (first == last && kd_has_copies && kd_hides_probe((ulong)first)) {
+		kd_notice("refused a kprobe at %pS, where a checked copy runs instead", first);
+		return true;
+	}
 	if (first == last || !kallsyms_lookup_size_offset((ulong)first, &size, &offset))
 		return false;
 	previous = kofferdam_open_code();
@@ -70,13 +76,13 @@ int kd_hook_jump_label_text_reserved(const u8 *first, const u8 *last)
 	return moved;
 }
 
-/* A livepatch must know that a task in a stub is still in the function that it came from. */
+/* A livepatch must know that a task in a stub or a copy is still in the original function. */
 int kd_hook_stack_trace_save_tsk_reliable(union task_struct *task, ulong *entries, u32 size)
 {
 	int count = stack_trace_save_tsk_reliable(task, entries, size);
 
 	for (int i = 0; i < count; i++) {
-		entries[i] = kd_origin(entries[i]);
+		entries[i] = kd_origin(kd_start_if_copy(entries[i]));
 		if (kd_is_moved_code(entries[i]))
 			return -EINVAL;
 	}

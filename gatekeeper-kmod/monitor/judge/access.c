@@ -77,11 +77,22 @@ static ulong operand_size(const union insn *insn)
 	return 16;
 }
 
+/* For bts, btr or btc with a register: how far from its operand's address the bit's word lies. */
+long kd_bit_offset(union insn *insn, struct pt_regs *regs)
+{
+	u32 opcode = opcode_of(insn), unused = 64 - 8 * insn->opnd_bytes;
+	const ulong *bit = opcode == OP_BTS || opcode == OP_BTR || opcode == OP_BTC
+				   ? register_operand(insn, regs)
+				   : NULL;
+
+	return bit ? (long)(*bit << unused) >> (unused + 3) & -(long)insn->opnd_bytes : 0;
+}
+
 /* How many bytes the instruction takes from the address on; 0 unless it writes only those. */
 ulong kd_access_size(const struct kd_violation *violation)
 {
 	struct pt_regs *regs = violation->regs;
-	ulong size, address, *bit;
+	ulong size, address;
 	union insn insn;
 
 	if (!kd_insn_decode(&insn, regs) || insn.addr_bytes != sizeof(address))
@@ -100,18 +111,11 @@ ulong kd_access_size(const struct kd_violation *violation)
 				? regs->si
 				: regs->di;
 		break;
-	case OP_BTS:
-	case OP_BTR:
-	case OP_BTC:
-		if (!(bit = register_operand(&insn, regs)))
-			return 0;
-		address = (ulong)insn_get_addr_ref(&insn, regs) +
-			  ((long)(*bit << (64 - 8 * size)) >> (64 - 8 * size + 3) & -size);
-		break;
 	default:
-		address = BYTES_AT(insn, OFFSET__insn__modrm)
-				  ? (ulong)insn_get_addr_ref(&insn, regs)
-				  : 0;
+		address =
+			BYTES_AT(insn, OFFSET__insn__modrm)
+				? (ulong)insn_get_addr_ref(&insn, regs) + kd_bit_offset(&insn, regs)
+				: 0;
 	}
 	return address == violation->address ? size : 0;
 }

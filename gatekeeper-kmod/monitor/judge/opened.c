@@ -5,6 +5,7 @@
  * readable. An opened page is open to all, so none is opened under a policy that refuses doubtful
  * accesses.
  */
+#include "pks/filter.h"
 #include "pks/vkeys/vkeys.h"
 #include "state/state.h"
 #include "judge/judge.h"
@@ -65,6 +66,7 @@ static bool close_all(void)
 
 		if (was & KD_OPENED && was & PTE_PRESENT) {
 			kd_swap_our_bits(slot, &was, (u64)kd_owners_key_of(was) << PTE_KEY_SHIFT);
+			kd_filter_follow(address & -size, size);
 			found = true;
 		}
 		irq_restore(flags);

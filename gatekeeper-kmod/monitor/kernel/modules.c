@@ -31,3 +31,29 @@ bool kd_is_others_livepatch(const union module *module)
 {
 	return is_livepatch(module) && strcmp(module->name, KD_KPATCH_NAME);
 }
+
+union find_symbol_arg {
+	BYTES(SIZE__find_symbol_arg);
+	MEMBER(find_symbol_arg, name, const char *);
+	MEMBER(find_symbol_arg, gplok, bool);
+	MEMBER(find_symbol_arg, sym, const s32 *);
+};
+
+/* The address of an exported symbol, or 0 if nothing exports it. Needs module_mutex. */
+ulong kd_find_export(const char *name)
+{
+#if ARGUMENTS__find_symbol == 1
+	bool find_symbol(union find_symbol_arg * argument);
+	union find_symbol_arg argument = {};
+	const s32 *row;
+
+	argument.name = name;
+	argument.gplok = true;
+	row = find_symbol(&argument) ? argument.sym : NULL;
+#else
+	const s32 *find_symbol(const char *, void *owner, void *crc, void *licence, bool gpl,
+			       bool warn);
+	const s32 *row = find_symbol(name, NULL, NULL, NULL, true, false);
+#endif
+	return row ? (ulong)row + *row : 0;
+}

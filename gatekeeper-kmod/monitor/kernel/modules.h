@@ -27,4 +27,5 @@ static inline bool kd_in_monitor(ulong address)
 
 const union module *kd_module_of(ulong address);
 const union module *kd_find_live(const char *name);
+ulong kd_find_export(const char *name);
 bool kd_is_others_livepatch(const union module *module);

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The order in which protection goes on, changes and goes off. It has three layers: the patches
- * that keys need, attached modules and rules, and the keys on pages. All of this needs kd_lock.
+ * that keys need, attached modules and rules, and the keys on pages. Software checks use the
+ * same keys as a record of owners, with fewer patches and no PKS. All of this needs kd_lock.
  */
 #include "kernel/sleepers.h"
+#include "pks/filter.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
 #include "state/state.h"
@@ -13,11 +15,14 @@
 #include "pgtable/pgtable.h"
 #include "judge/judge.h"
 #include "rewrite/rewrite.h"
+#include "copies/copies.h"
 #include "rules/rules.h"
-#include "trap/trap.h"
+#include "software/software.h"
 #include "main/life_cycle.h"
 #include "main/main.h"
 #include "main/policy_store.h"
+
+#define STEP_DOWN_MILLISECONDS 5000
 
 /* The gatekeeper holds a reference to itself. */
 static bool pinned;
@@ -71,18 +76,36 @@ static int arm(u32 milliseconds, char *refusal)
 	return 0;
 }
 
-/*
- * Keys come off first, so that from then on it does not matter which rights a task has.
- * synchronize_rcu_tasks() waits for every task that was preempted in the middle of a gate.
- */
-static int disarm(void)
+static int arm_software(u32 milliseconds, char *refusal)
 {
-	int error;
+	int error = kd_filter_start();
 
-	kd_run(stop);
-	if ((error = kd_pages_unkey()))
-		return error;
-	kd_run(dissolve);
+	if (error)
+		return explain(error, refusal);
+	kd_software = true;
+	error = kd_sites_patch(kd_software_sites, kd_software_sites_end, milliseconds, refusal);
+	if (error) {
+		kd_filter_stop();
+		kd_software = false;
+		return explain(error, refusal);
+	}
+	kd_run(arm);
+	kd_keyed = true;
+	kd_key_failures = 0;
+	/* Wait for whoever passed a call before it was hooked. */
+	synchronize_rcu_tasks();
+	return 0;
+}
+
+/* Do PKS or software checks enforce the keys? They do not after a revert that failed halfway. */
+static bool is_enforced(void)
+{
+	return kd_is_armed() || kd_filter_on;
+}
+
+/* synchronize_rcu_tasks() waits for every task that was preempted in the middle of a gate. */
+static void stop_lowering_rights(void)
+{
 	WRITE_ONCE(kd_enforcing, false);
 	WRITE_ONCE(kofferdam_armed, KD_DISARMED);
 	WRITE_ONCE(kofferdam_core, KD_DISARMED);
@@ -95,11 +118,26 @@ static int disarm(void)
 	kd_trampolines_adapt(false);
 	kd_verw_in_modules(false);
 	kd_realmode_hide(false);
+}
+
+/* Keys come off first, so that from then on it does not matter which rights a task has. */
+static int disarm(void)
+{
+	int error;
+
+	kd_run(stop);
+	if ((error = kd_pages_unkey()))
+		return error;
+	kd_run(dissolve);
+	if (kd_software)
+		kd_filter_stop();
+	else
+		stop_lowering_rights();
 	error = kd_sites_restore();
 	if (error)
 		return error;
 	kd_sleepers_await();
-	kd_keyed = false;
+	kd_keyed = kd_software = false;
 	return 0;
 }
 
@@ -132,6 +170,20 @@ static bool can_restore(bool modules_too)
 	return !status.changed_sites && !status.probed_sites;
 }
 
+/*
+ * Disarm, and keep the modules attached. Livepatches and kprobes no longer hear of the copies then,
+ * so the modules go back to their own code, and get gates. The rules must be set afterwards.
+ */
+static int keep_only_gates(u32 milliseconds, char *refusal)
+{
+	bool had_copies = kd_software;
+	int error = had_copies && !can_restore(true) ? -EBUSY : disarm();
+
+	if (error || !had_copies)
+		return explain(error, refusal);
+	return explain(kd_detach_all(), refusal) ?: kd_modules_attach(milliseconds, refusal);
+}
+
 static u32 stuck_hooks(void)
 {
 	u32 count = 0;
@@ -159,6 +211,7 @@ static int unpin(char *refusal)
 		return -EINPROGRESS;
 	}
 	kd_gates_were_used = false;
+	kd_copies_release();
 	if (pinned)
 		module_put(&__this_module);
 	pinned = false;
@@ -182,17 +235,41 @@ static int switch_off(char *refusal)
 	return unpin(refusal);
 }
 
-static int check_fit(bool keys, char *refusal)
+/* Why a request cannot have the way of enforcing that it asks for, or NULL. */
+static const char *cannot_change_way(const struct kd_request *request)
 {
-	const char *unfit = kd_cpu_unfit(keys && !kd_keyed);
+	bool is_other = kd_keyed && kd_software != !!request->software;
 
-	if (kd_keyed && (!kd_is_armed() || kd_key_failures || kd_strict_is_missing()))
+	if (request->gates_only)
+		return NULL;
+	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		if (request->software && (row->is_built_in || kd_has_strict_level(row)))
+			return "software checks cannot confine built-in code or a strict compartment";
+		is_other |= request->software ? kd_loaded(row)->presence == KD_ATTACHED &&
+							!kd_copy_in_use(row)
+					      : kd_copy_in_use(row) != NULL;
+	}
+	if (request->software && KD_SEALS_TABLES)
+		return "software checks cannot seal page tables";
+	return is_other ? "to change to or from software checks, revert first" : NULL;
+}
+
+static int check_fit(const struct kd_request *request, char *refusal)
+{
+	bool keys = !request->gates_only, pks = keys && !request->software;
+	const char *unfit = kd_cpu_unfit(pks && !kd_keyed), *stuck = cannot_change_way(request);
+
+	if (!unfit && keys && !pks)
+		unfit = kd_cpu_unfit_for_software();
+	if (stuck)
+		return refuse(-EBUSY, refusal, stuck);
+	if (kd_keyed && (!is_enforced() || kd_key_failures || kd_strict_is_missing()))
 		return refuse(-EBUSY, refusal, "protection is only partly on; revert first");
 	if (unfit)
 		return refuse(-ENODEV, refusal, unfit);
-	if (keys && !kd_keyed && kd_try(refuse_keys, refusal))
+	if (pks && !kd_keyed && kd_try(refuse_keys, refusal))
 		return -EBUSY;
-	if (keys && kd_livepatches_refuse(refusal))
+	if (keys && kd_livepatches_refuse(!pks, refusal))
 		return -EBUSY;
 	return kd_keyed && !keys && !can_restore(false) ? explain(-EBUSY, refusal) : 0;
 }
@@ -213,12 +290,13 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 
 	kd_livepatches_review();
 	if (!error && keys && !had_keys)
-		error = arm(request->milliseconds, refusal);
+		error = request->software ? arm_software(request->milliseconds, refusal)
+					  : arm(request->milliseconds, refusal);
 	if (error || (error = kd_modules_attach(request->milliseconds, refusal)))
 		return error;
 	if (keys)
 		kd_rewrite_all();
-	if (keys && !audit && kd_outside_refuses(policy, refusal))
+	if (keys && !audit && !kd_software && kd_outside_refuses(policy, refusal))
 		return -EBUSY;
 	if ((error = kd_try(prepare_rules, policy, audit, refusal)))
 		return error;
@@ -226,9 +304,12 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		set_enforcing(false);
 	if ((error = kd_rules_set(policy, flags, true, refusal)))
 		return error;
+	if (!keys && had_keys)
+		return keep_only_gates(request->milliseconds, refusal)
+			       ?: kd_rules_set(policy, flags, true, refusal);
 	if (!keys)
-		return had_keys ? explain(disarm(), refusal) : 0;
-	set_enforcing(!audit);
+		return 0;
+	set_enforcing(!audit && !kd_software);
 	kd_run(review);
 	if (!had_keys)
 		return explain_start(kd_try(start), refusal);
@@ -243,7 +324,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 	struct kd_policy *before = kd_rules ? kd_rules->policy : NULL;
 	struct kd_mode_flags was = before ? kd_mode_flags_of(kd_rules) : (struct kd_mode_flags){};
 	bool had_keys = was.keys = kd_keyed;
-	int error = check_fit(!request->gates_only, refusal);
+	int error = check_fit(request, refusal);
 	char unused[KD_REFUSAL_SIZE];
 
 	if (error)
@@ -261,11 +342,11 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		return error;
 	}
 	if (kd_keyed && !had_keys)
-		disarm();
+		keep_only_gates(request->milliseconds, unused);
 	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
 	kd_rules_set(before, was, false, unused);
 	kd_run(settle);
-	if (kd_is_armed()) {
+	if (is_enforced()) {
 		kd_modules_key();
 		kd_seals_follow();
 	}
@@ -298,6 +379,7 @@ int kd_step_down(char *refusal)
 		return switch_off(refusal);
 	error = apply(&(struct kd_request){ .mode = kd_rules->audit ? KD_AUDIT : KD_ENFORCE,
 					    .gates_only = true,
+					    .milliseconds = STEP_DOWN_MILLISECONDS,
 					    .profile = kd_rules->counts },
 		      kd_rules->policy, refusal);
 	if (!error)
@@ -317,19 +399,22 @@ int kd_lock_state(char *refusal)
 
 static void describe_keys(struct kd_status *status)
 {
+	status->software = kd_software;
+	status->filter_is_off = kd_software && !kd_filter_on;
 	kd_cpu_status(status);
 	/* A revert that failed halfway has taken the keys off already. */
 	if (!kd_is_armed())
 		status->cpus_with_keys = 0;
 	status->unkeyed_code_pages = kd_pages_unkeyed_code();
 	kd_run(key_status, status);
-	status->has_pti = kd_has_pti;
+	status->has_pti = kd_has_pti && !kd_software;
 	status->lacks_vmap_hook = !KD_HOOKS_VMAP;
 	status->seals_tables = KD_SEALS_TABLES;
 #if KD_HAS_KEXEC_PAGE
 	extern const void *kexec_image, *kexec_crash_image;
 
-	status->has_kexec_page = READ_ONCE(kexec_image) || READ_ONCE(kexec_crash_image);
+	status->has_kexec_page =
+		!kd_software && (READ_ONCE(kexec_image) || READ_ONCE(kexec_crash_image));
 #endif
 	status->key_failures = READ_ONCE(kd_key_failures);
 }

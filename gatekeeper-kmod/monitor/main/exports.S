@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The symbols that are exported to rewritten modules, the kpatch and the policy module. */
+/* The symbols that are exported to rewritten modules, copies, the kpatch and the policy module. */
 #include "asm.h"
 #include "pks/cpu.h"
 
@@ -34,6 +34,8 @@
 	export	kofferdam_allocate, kofferdam_allocate
 	export	kofferdam_armed, kofferdam_armed
 	export	kofferdam_ask, kofferdam_ask
+	export	kofferdam_check_helper, kofferdam_check_helper
+	export	kofferdam_check_store, kofferdam_check_store
 	export	kofferdam_close, kofferdam_close, gpl=1
 	export	kofferdam_copy, kofferdam_copy
 	export	kofferdam_core, kofferdam_core

@@ -4,7 +4,9 @@
  * here. Calls on hot paths do not: they are direct, and the feature's header has a stub for each.
  */
 #include "kernel/sleepers.h"
+#include "pks/filter.h"
 #include "pks/vkeys/vkeys.h"
+#include "state/state.h"
 #include "events/ring.h"
 #include "heap/heap.h"
 #include "heap/pools.h"
@@ -23,6 +25,7 @@
 #include "creds/creds.h"
 #include "views/views.h"
 #include "trap/runaway.h"
+#include "software/software.h"
 #include "main/life_cycle.h"
 #include "main/main.h"
 #include "main/policy_store.h"
@@ -43,6 +46,12 @@ static int key_static_memory(void)
 	return kd_key_failures || !kd_policies_key() ? -ENOMEM : 0;
 }
 
+/* Only PKS can keep the core from writing a cred. */
+static int seal_creds(void)
+{
+	return KD_SEALS_CREDS && !kd_software ? kd_creds_start() : 0;
+}
+
 const struct kd_life_cycle kd_life_cycle = {
 	.init = {
 		VKEYS(kd_vkeys_init),
@@ -57,6 +66,7 @@ const struct kd_life_cycle kd_life_cycle = {
 		kd_sleepers_init,
 		kd_doubtful_init,
 		kd_runaway_init,
+		kd_software_init,
 		kd_heap_init,
 		STRICT(kd_unkeyed_init),
 		kd_offers_init,
@@ -75,6 +85,8 @@ const struct kd_life_cycle kd_life_cycle = {
 		kd_offers_exit,
 		kd_pools_exit,
 		STRICT(kd_unkeyed_exit),
+		kd_filter_exit,
+		kd_software_exit,
 		kd_runaway_exit,
 		kd_doubtful_exit,
 		kd_sleepers_exit,
@@ -88,6 +100,7 @@ const struct kd_life_cycle kd_life_cycle = {
 	.start = {
 		VKEYS(kd_owners_start),
 		key_static_memory,
+		kd_filter_key,
 		kd_pools_start,
 		kd_threads_start,
 		kd_shrinker_start,
@@ -95,7 +108,7 @@ const struct kd_life_cycle kd_life_cycle = {
 		SEALED_TABLES(kd_pgtables_await_allocations),
 		kd_pgtables_start,
 		kd_seals_follow,
-		CREDS(kd_creds_start),
+		seal_creds,
 		SEALED_TABLES(kd_pgtables_seal),
 		STRICT(kd_strict_start),
 	},
@@ -155,6 +168,7 @@ const struct kd_life_cycle kd_life_cycle = {
 		kd_events_status,
 		kd_doubtful_status,
 		kd_opened_status,
+		kd_software_status,
 	},
 	.key_status = {
 		STRICT(kd_strict_status),

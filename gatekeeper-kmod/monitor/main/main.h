@@ -24,8 +24,8 @@ int kd_modules_attach(u32 milliseconds, char *refusal);
 void kd_modules_key(void);
 
 /* outside.c */
-const char *kd_bypassed_hook(const union module *module);
-bool kd_livepatches_refuse(char *refusal);
+const char *kd_bypassed_hook(const union module *module, bool software);
+bool kd_livepatches_refuse(bool software, char *refusal);
 void kd_livepatches_review(void);
 bool kd_is_too_sensitive(const union module *module, const struct kd_policy *policy, char *refusal);
 bool kd_outside_refuses(const struct kd_policy *policy, char *refusal);

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Describe an isolated module for kofferdam-ctl. */
 #include "pks/vkeys/vkeys.h"
-#include "state/loaded.h"
+#include "state/copies.h"
+#include "state/state.h"
 #include "heap/pools.h"
 #include "heap/strict/private.h"
 #include "report/violations.h"
@@ -75,12 +76,13 @@ bool kd_get_module(struct kd_module *module)
 		describe_policy(module, row);
 	if (module->presence == KD_ABSENT && kd_find_live(row->name))
 		module->presence = KD_UNCONFINED;
-	if (module->presence != KD_ATTACHED)
-		return true;
-	if (kd_is_armed())
+	module->runs_copy = kd_copy_in_use(row) != NULL;
+	if (module->runs_copy || (module->presence == KD_ATTACHED && kd_is_armed()))
 		kd_find_inside(&search);
 	module->tasks_inside = search.count;
 	memcpy(module->task_inside, search.first, KD_NAME_SIZE);
+	if (module->presence != KD_ATTACHED)
+		return true;
 	module->ungated_calls = kd_ungated_calls(row);
 	module->is_built_in = row->is_built_in;
 	kd_for_each_row(entry, kd_sgt.entries, row->entries)

@@ -3,7 +3,6 @@
 #include "kernel/kprobes.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
-#include "state/loaded.h"
 #include "state/state.h"
 #include "events/ring.h"
 #include "text/adapt.h"
@@ -12,6 +11,7 @@
 #include "report/doubtful.h"
 #include "rewrite/port_input.h"
 #include "rewrite/rewrite.h"
+#include "copies/copies.h"
 #include "rules/rules.h"
 #include "strict/strict.h"
 #include "main/life_cycle.h"
@@ -40,6 +40,8 @@ static u32 data_key(const union module *module)
 
 	if (row)
 		return kd_compartment_of(row)->key;
+	if (kd_software && kd_copied_by(module))
+		return KD_KEY_MONITOR;
 	kd_list_for_each(use, const union module_use, &module->target_list, target_list)
 		if (isolated(use->target))
 			return KD_KEY_HEAP;
@@ -78,14 +80,18 @@ void kd_modules_key(void)
 	mutex_unlock(&module_mutex);
 }
 
-/* Attach built-in code, and each stock module of the SGT that is running. Needs kd_lock. */
+/*
+ * Attach built-in code, and each stock module of the SGT that is running. With software checks,
+ * redirect the rewritten ones too. Needs kd_lock.
+ */
 int kd_modules_attach(u32 milliseconds, char *refusal)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
 		const union module *module = kd_loaded(row)->module ? NULL
 					     : row->is_built_in	    ? &__this_module
 								    : kd_find_live(row->name);
-		int error = module ? kd_attach(row, module, true, milliseconds, refusal) : 0;
+		int error = module ? kd_attach(row, module, true, milliseconds, refusal)
+				   : kd_attach_rewritten(row, true, milliseconds, refusal);
 
 		if (error)
 			return error;
@@ -106,12 +112,27 @@ static bool step_down_for(const union module *module, const char *function)
 	return true;
 }
 
-static const struct kd_descriptor *descriptor_of(const union module *module)
+static const void *symbol_of(const union module *module, const char *name)
 {
-	char symbol[KD_NAME_SIZE + sizeof(KD_DESCRIPTOR_SYMBOL) + 1];
+	char symbol[2 * KD_NAME_SIZE];
 
-	snprintf(symbol, sizeof(symbol), "%s:" KD_DESCRIPTOR_SYMBOL, module->name);
+	snprintf(symbol, sizeof(symbol), "%s:%s", module->name, name);
 	return (const void *)module_kallsyms_lookup_name(symbol);
+}
+
+static int take_copy(const union module *module, const struct kd_copy_descriptor *descriptor,
+		     char *refusal)
+{
+	const struct kd_sgt_module *row = kd_sgt_find(descriptor->module);
+
+	if (!row || memcmp(descriptor->digest, row->digest, KD_DIGEST_SIZE))
+		snprintf(refusal, KD_REFUSAL_SIZE, "it is from another bundle");
+	else if (kd_is_armed() || kd_copy_of(row)->module)
+		snprintf(refusal, KD_REFUSAL_SIZE, "memory keys or another copy are in use");
+	else
+		*kd_copy_of(row) =
+			(struct kd_copy){ (union module *)module, .descriptor = descriptor };
+	return row && kd_copy_of(row)->module == module ? 0 : -EPERM;
 }
 
 /* A rewritten module's gates, and every branch to them, must match the SGT in every mode. */
@@ -144,7 +165,7 @@ static int take_rewritten(const union module *module, const struct kd_descriptor
 				   .moved = { descriptor->moved.start, descriptor->moved.size },
 			   });
 	kd_run(module_admitted, row);
-	return 0;
+	return kd_rules ? kd_attach_rewritten(row, false, 0, refusal) : 0;
 }
 
 /* Has the user asked for more than the default, which lets a healthy module load? */
@@ -168,13 +189,11 @@ static void rewrite_span(const struct kd_span *span)
 	kd_rewrite_new_code((u8 *)span->start, span->size, false);
 }
 
-/* Do for a new module what switching the keys on did for the others. */
-static int protect(const union module *module, char *refusal)
+/* Remove what could undo PKS from a new module's code. */
+static void rewrite_code(const union module *module, char *refusal)
 {
 	const struct kd_sgt_module *row = isolated(module);
 	struct kd_span text = kd_text_of(module), init_text = kd_init_text_of(module);
-	ulong failures = kd_key_failures;
-	bool refused;
 
 	cpus_read_lock();
 	kd_verw_in_module(module, true);
@@ -188,8 +207,20 @@ static int protect(const union module *module, char *refusal)
 	kd_unlock_kprobes();
 	if (kd_port_input_refuses(refusal))
 		kd_notice("%s, and load %s again", refusal, module->name);
+}
+
+/* Do for a new module what switching the keys on did for the others. */
+static int protect(const union module *module, char *refusal)
+{
+	const struct kd_sgt_module *row = isolated(module);
+	ulong failures = kd_key_failures;
+	bool refused;
+
+	if (!kd_software)
+		rewrite_code(module, refusal);
 	mutex_lock(&module_mutex);
-	refused = !kd_rules->audit && kd_is_too_sensitive(module, kd_rules->policy, refusal);
+	refused = !kd_rules->audit && !kd_software &&
+		  kd_is_too_sensitive(module, kd_rules->policy, refusal);
 	key_module(module);
 	mutex_unlock(&module_mutex);
 	if (refused)
@@ -209,12 +240,15 @@ static bool has_rules(const union module *module)
 
 static int admit(const union module *module, char *refusal)
 {
-	const struct kd_descriptor *descriptor = descriptor_of(module);
+	const struct kd_descriptor *descriptor = symbol_of(module, KD_DESCRIPTOR_SYMBOL);
+	const struct kd_copy_descriptor *copy = symbol_of(module, KD_COPY_SYMBOL);
 	const struct kd_sgt_module *row = kd_sgt_find(module->name);
 	int error = 0;
 
 	if (descriptor)
 		error = take_rewritten(module, descriptor, refusal);
+	else if (copy)
+		error = take_copy(module, copy, refusal);
 	else if (row && kd_rules)
 		error = take_stock(module, row, refusal);
 	if (!error && kd_keyed && kd_rules)
@@ -237,14 +271,19 @@ static void module_going(const union module *module)
 	if (has_rules(module))
 		kd_rules_remove(module);
 	if (isolated(module)) {
-		kd_heap_forget(isolated(module));
-		kd_loaded_clear(isolated(module));
+		const struct kd_sgt_module *row = isolated(module);
+
+		kd_heap_forget(row);
+		kd_loaded_clear(row);
+		kd_copy_release(row);
 	}
+	if (kd_copied_by(module))
+		kd_set(kd_copy_of(kd_copied_by(module))->module, NULL);
 }
 
 static int module_coming(const union module *module)
 {
-	const char *function = kd_keyed ? kd_bypassed_hook(module) : NULL;
+	const char *function = kd_keyed ? kd_bypassed_hook(module, kd_software) : NULL;
 	char refusal[KD_REFUSAL_SIZE];
 	int error;
 
@@ -267,6 +306,7 @@ static void module_live(const union module *module)
 	char refusal[KD_REFUSAL_SIZE];
 
 	if (isolated(module)) {
+		kd_redirects_restore_init(row);
 		kd_set(kd_loaded(row)->init_text.size, 0);
 	} else if (row && kd_rules) {
 		if (kd_attach(row, module, true, LATE_ATTACH_MILLISECONDS, refusal)) {

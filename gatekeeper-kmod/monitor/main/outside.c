@@ -5,6 +5,12 @@
 #include "pks/rights.h"
 #include "main/main.h"
 
+/* Why a function is in the way, in words that end with its name. */
+struct reason {
+	const char *text;
+	bool matters_to_software;
+};
+
 static bool names_function(const char *symbol, const char *function)
 {
 	static const char prefix[] = ".klp.sym.vmlinux.";
@@ -16,33 +22,33 @@ static bool names_function(const char *symbol, const char *function)
 }
 
 /* A livepatch names what it replaces by a pointer to a string of its own. */
-static const char *replaced_in(const union module *module, struct kd_span span)
+static const char *replaced_in(const union module *module, struct kd_span span, bool software)
 {
-#define REPLACED(function) "replaces " function,
-	static const char *const reasons[] = { KD_IRREPLACEABLE(REPLACED) NULL };
+#define REPLACED(function, matters) { "replaces " function, matters },
+	static const struct reason reasons[] = { KD_IRREPLACEABLE(REPLACED){} };
 	const ulong *words = (ulong *)span.start;
 	char name[KD_TEXT_SIZE];
 
 	kd_for_each(word, words, words + (words ? span.size / sizeof(*word) : 0)) {
 		if (!in_module_area(*word) || kd_module_of(*word) != module)
 			continue;
-		for (const char *const *reason = reasons; *reason; reason++) {
-			const char *function = *reason + sizeof("replaces");
+		for (const struct reason *reason = reasons; reason->text; reason++) {
+			const char *function = reason->text + sizeof("replaces");
 			ulong size = strlen(function) + 1;
 
-			if (size <= sizeof(name) &&
+			if ((!software || reason->matters_to_software) && size <= sizeof(name) &&
 			    !copy_from_kernel_nofault(name, (void *)*word, size) &&
 			    !memcmp(name, function, size))
-				return *reason;
+				return reason->text;
 		}
 	}
 	return NULL;
 }
 
-static const char *replaced_by(const union module *module)
+static const char *replaced_by(const union module *module, bool software)
 {
 	u32 previous = kofferdam_open_code();
-#define SEARCH(base, size) replaced_in(module, kd_span_at(module, base, size)) ?:
+#define SEARCH(base, size) replaced_in(module, kd_span_at(module, base, size), software) ?:
 	const char *reason = KD_MODULE_REGIONS(SEARCH) NULL;
 
 	kofferdam_close(previous);
@@ -50,31 +56,32 @@ static const char *replaced_by(const union module *module)
 }
 
 /* What a livepatch does that would go round a hook, as in "calls NAME"; or NULL. */
-const char *kd_bypassed_hook(const union module *module)
+const char *kd_bypassed_hook(const union module *module, bool software)
 {
-#define NAME(function) "calls " #function,
-	static const char *const hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
+#define NAME(function, matters) { "calls " #function, matters },
+	static const struct reason hooked[] = { KD_HOOKED_FUNCTIONS(NAME) };
 	const union mod_kallsyms *table = module->kallsyms;
 
 	if (!is_livepatch(module))
 		return NULL;
 	kd_for_each(symbol, table->symtab, table->symtab + table->num_symtab)
 		kd_for_each(function, hooked, hooked + ARRAY_SIZE(hooked))
-			if (names_function(table->strtab + symbol->name,
-					   *function + sizeof("calls")))
-				return *function;
-	return replaced_by(module);
+			if ((!software || function->matters_to_software) &&
+			    names_function(table->strtab + symbol->name,
+					   function->text + sizeof("calls")))
+				return function->text;
+	return replaced_by(module, software);
 }
 
 /* Does a loaded livepatch stand in the way of keys? Needs kd_lock. */
-bool kd_livepatches_refuse(char *refusal)
+bool kd_livepatches_refuse(bool software, char *refusal)
 {
 	const char *function = NULL;
 
 	mutex_lock(&module_mutex);
 	kd_list_for_each(module, const union module, &modules, list)
 		if (!function && module->state != ENUM__module_state__MODULE_STATE_UNFORMED &&
-		    (function = kd_bypassed_hook(module)))
+		    (function = kd_bypassed_hook(module, software)))
 			snprintf(refusal, KD_REFUSAL_SIZE,
 				 "the livepatch %s %s, which the monitor must see", module->name,
 				 function);

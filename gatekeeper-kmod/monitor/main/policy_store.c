@@ -93,7 +93,7 @@ static bool make_room(struct stored *store, ulong size)
 	vfree(store->data);
 	kd_set(store->size, size);
 	kd_set(store->data, vzalloc(size));
-	return store->data && (!kd_keyed || !kd_is_armed() || protect(store));
+	return store->data && (!kd_keyed || !(kd_is_armed() || kd_software) || protect(store));
 }
 
 /* Needs the monitor's rights. */

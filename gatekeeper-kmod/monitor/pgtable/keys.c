@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Give a single page table its key. */
+#include "pks/filter.h"
 #include "pks/pages.h"
 #include "pks/watch.h"
 #include "pgtable/pgtable.h"
@@ -50,6 +51,7 @@ static ulong try_to_key(struct kd_watch watch)
 		if (alias)
 			put_key(kd_small_entry(alias), KD_NO_TABLE);
 		put_key(kd_small_entry(table), watch.mark);
+		kd_filter_follow(table, 1);
 	}
 	return 0;
 }

@@ -49,6 +49,35 @@ void kd_cpu_init(void)
 	kd_has_pti = kernel_has_feature("pti");
 }
 
+bool kd_cpu_has_fred(void)
+{
+	return read_cr4() & CR4_FRED;
+}
+
+static const char *may_grow(void)
+{
+#if HAS__uniproc_patched
+	/* The kernel would put its lock prefixes back, into instructions moved by then. */
+	if (uniproc_patched && nr_cpu_ids > 1)
+		return "the kernel has patched itself for one CPU; bring a second one online first";
+#endif
+	return NULL;
+}
+
+/* Why software checks cannot be switched on here, or NULL. */
+const char *kd_cpu_unfit_for_software(void)
+{
+#if HAS__sme_me_mask
+	extern const u64 sme_me_mask;
+
+	/* The monitor's walks of page tables would take the encryption bit for part of an address.
+	 */
+	if (sme_me_mask)
+		return "AMD's memory encryption is in use, which software checks do not support";
+#endif
+	return may_grow();
+}
+
 /* Why protection cannot be switched on here, or NULL. */
 const char *kd_cpu_unfit(bool for_keys)
 {
@@ -70,11 +99,8 @@ const char *kd_cpu_unfit(bool for_keys)
 		return unfit;
 	if (read_cr4() & CR4_PKS)
 		return "something else is using PKS";
-#if HAS__uniproc_patched
-	/* The kernel would put its lock prefixes back, into instructions moved by then. */
-	if (uniproc_patched && nr_cpu_ids > 1)
-		return "the kernel has patched itself for one CPU; bring a second one online first";
-#endif
+	if ((unfit = may_grow()))
+		return unfit;
 	kd_for_each_possible_cpu(cpu)
 		if (memchr_inv(kd_cpu(cpu), 0, offsetof(struct kd_cpu, reporting)))
 			return "something else is using the padding of the GDT's page";

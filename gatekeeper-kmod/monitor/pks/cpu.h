@@ -107,7 +107,9 @@ extern bool kd_has_pti;
 
 void kd_cpu_init(void);
 void kd_write_pkrs(u32 rights);
+bool kd_cpu_has_fred(void);
 const char *kd_cpu_unfit(bool for_keys);
+const char *kd_cpu_unfit_for_software(void);
 void kd_cpu_enable(void);
 void kd_cpu_disable(void);
 void kd_cpu_set_domains(u64 cur_domain);

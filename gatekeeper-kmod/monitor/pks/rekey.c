@@ -3,6 +3,7 @@
  * Change the key in an entry that maps nobody else's memory. Unlike kd_retag(), this takes no lock,
  * allocates nothing and tells no other CPU, so it works in reclaim and in atomic context.
  */
+#include "pks/filter.h"
 #include "pks/pages.h"
 
 static bool set_key(ulong address, u32 key)
@@ -34,5 +35,6 @@ bool kd_rekey(ulong address, u32 key)
 	    within(image_address(address), _stext, (void *)(((ulong)_end - 1) | (PMD_SIZE - 1))))
 		set_key(image_address(address), key);
 	kofferdam_close(previous);
+	kd_filter_follow(address, 1);
 	return is_done;
 }

@@ -3,6 +3,7 @@
  * Keys on heap pages. Unlike pages.c, this takes no lock, since it runs inside allocations and
  * their reclaim: each caller owns the pages that it changes.
  */
+#include "pks/filter.h"
 #include "pks/pages.h"
 #include "pks/sealed_tables/settle.h"
 #include "pks/vkeys/vkeys.h"
@@ -60,6 +61,7 @@ static bool change_bits(ulong start, u32 count, u64 set, u64 clear, bool split)
 	error = change_page_attr_set_clr(&address, count, set, clear, split, 0, NULL);
 	task->flags = (task->flags & ~PF_MEMALLOC_NOIO) | had;
 	kd_pgtables_settle(start, count);
+	kd_filter_follow(start, count * PAGE_SIZE);
 	kofferdam_close(previous);
 	return !error;
 }
@@ -136,8 +138,10 @@ void kd_retag_alias(ulong start, ulong size)
 			changed = true;
 		}
 	}
-	if (changed)
-		flush_tlb_kernel_range(start, start + size);
+	if (!changed)
+		return;
+	kd_filter_follow(start, size);
+	flush_tlb_kernel_range(start, start + size);
 }
 
 /* If `keys` is 0, clear the entry's key and mark. Otherwise evict it if its key is in that mask. */

@@ -8,6 +8,8 @@
 int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
 		   char *refusal);
 int kd_sites_restore(void);
+void kd_lock_code(void);
+void kd_unlock_code(void);
 int kd_patch_stopped(int (*patch)(void *), void *data);
 
 /* scan.c */

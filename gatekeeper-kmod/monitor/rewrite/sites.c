@@ -47,7 +47,9 @@ static int patch_stopped(void *data)
 	bool leader, nmi;
 
 	asm volatile("sidt %0" : "=m"(kernels));
-	kofferdam_load_idt(&parked);
+	/* FRED has no IDT, so there an NMI cannot be held back. */
+	if (!kd_cpu_has_fred())
+		kofferdam_load_idt(&parked);
 	leader = atomic_add(meeting->arrived, 1) == meeting->cpus;
 	if (leader) {
 		/* This is a stopper thread, which lacks the rights of the task that asked. */
@@ -66,7 +68,8 @@ static int patch_stopped(void *data)
 	atomic_add(meeting->switched, 1);
 	wait_for(&meeting->switched, meeting->cpus);
 
-	kofferdam_load_idt(&kernels);
+	if (!kd_cpu_has_fred())
+		kofferdam_load_idt(&kernels);
 	nmi = kd_this_cpu->nmi_pending;
 	kd_this_cpu->nmi_pending = 0;
 	if (nmi)
@@ -80,6 +83,8 @@ static void prepare_parked_idt(void)
 	struct descriptor_table kernels;
 
 	asm volatile("sidt %0" : "=m"(kernels));
+	if (kd_cpu_has_fred())
+		return;
 	memcpy(kd_parked_idt, kernels.base, sizeof(kd_parked_idt));
 	nmi->low = (ulong)kd_parked_nmi;
 	nmi->middle = (ulong)kd_parked_nmi >> 16;
@@ -90,7 +95,7 @@ static int stop_and_patch(int (*patch)(void *), void *data, void (*then)(void))
 {
 	struct rendezvous meeting = { patch, then, data, .cpus = __num_online_cpus };
 
-	if (!kd_keyed) {
+	if (!kd_keyed || kd_software) {
 		prepare_parked_idt();
 		kd_guards_init();
 	}
@@ -125,7 +130,7 @@ static int write_plan(void *search)
 {
 	int error = write_pending(search);
 
-	if (!error)
+	if (!error && !kd_software)
 		kd_verw_in_entry_text(true);
 	return error;
 }
@@ -133,8 +138,26 @@ static int write_plan(void *search)
 static int restore_plan(void *unused __unused)
 {
 	kd_patches_restore();
-	kd_verw_in_entry_text(false);
+	if (!kd_software)
+		kd_verw_in_entry_text(false);
 	return 0;
+}
+
+/* Keep kprobes, CPUs, modules and their code as they are. */
+void kd_lock_code(void)
+{
+	kd_lock_kprobes();
+	cpus_read_lock();
+	mutex_lock(&module_mutex);
+	mutex_lock(&text_mutex);
+}
+
+void kd_unlock_code(void)
+{
+	mutex_unlock(&text_mutex);
+	mutex_unlock(&module_mutex);
+	cpus_read_unlock();
+	kd_unlock_kprobes();
 }
 
 static void lock_kernel_text(void)
@@ -157,17 +180,18 @@ int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end,
 		   char *refusal)
 {
 	struct kd_search search = { .is_at = is_inside_patch };
+	void (*enable)(void) = kd_software ? NULL : kd_cpu_enable;
 	u32 waited = 0;
 	int error = -EBUSY;
 
-	/* The wrappers must never see a current domain of 0. */
-	kd_cpu_set_domains(KD_RIGHTS_CORE);
+	/* The wrappers must never see a current domain of 0. Software checks have no wrappers. */
+	kd_cpu_set_domains(kd_software ? 0 : KD_RIGHTS_CORE);
 	lock_kernel_text();
 	/* A task in the way needs only a turn on a CPU, and the locks are held meanwhile. */
 	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
 		milliseconds = LONGEST_WAIT_MILLISECONDS;
 	if (kd_planned_prepare(sites, sites_end))
-		while ((error = stop_and_patch(write_plan, &search, kd_cpu_enable)) == -EAGAIN &&
+		while ((error = stop_and_patch(write_plan, &search, enable)) == -EAGAIN &&
 		       (waited += PAUSE_MILLISECONDS) < milliseconds)
 			msleep(PAUSE_MILLISECONDS);
 	kd_patches_drop_pending();
@@ -190,7 +214,7 @@ int kd_sites_restore(void)
 	lock_kernel_text();
 	kd_patches_status(&status);
 	if (!status.changed_sites && !status.probed_sites)
-		error = stop_and_patch(restore_plan, NULL, kd_cpu_disable);
+		error = stop_and_patch(restore_plan, NULL, kd_software ? NULL : kd_cpu_disable);
 	unlock_kernel_text();
 	if (!error)
 		kd_cpu_set_domains(0);

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Send the calls that leave a stock module through its gates in the gatekeeper, and undo that.
- * Its entries are hooked with the rules. All of this needs kd_lock.
+ * Its entries are hooked with the rules. With software checks, a stock or a rewritten module is
+ * redirected to its copy instead, which makes those calls. All of this needs kd_lock.
  */
 #include "kernel/kprobes.h"
 #include "pks/strict/level.h"
@@ -9,17 +10,11 @@
 #include "state/state.h"
 #include "text/fingerprint.h"
 #include "rewrite/rewrite.h"
+#include "copies/copies.h"
 #include "rules/rules.h"
 
 #define LONGEST_CALL 6
 #define LONGEST_PAUSE 320
-
-union find_symbol_arg {
-	BYTES(SIZE__find_symbol_arg);
-	MEMBER(find_symbol_arg, name, const char *);
-	MEMBER(find_symbol_arg, gplok, bool);
-	MEMBER(find_symbol_arg, sym, const s32 *);
-};
 
 /* Each call's original bytes. The loader has rewritten indirect calls to suit the CPU. */
 static struct saved {
@@ -77,27 +72,9 @@ bool kd_attached_within(ulong start, ulong end)
 {
 	const struct kd_sgt_module *row = kd_module_at(start);
 
-	return row && kd_loaded(row)->presence == KD_ATTACHED &&
-	       has_call_within(row, kd_loaded(row), start, end);
-}
-
-/* Needs module_mutex. A weak import that nothing exports is 0. */
-static ulong look_up(u32 name)
-{
-#if ARGUMENTS__find_symbol == 1
-	bool find_symbol(union find_symbol_arg * argument);
-	union find_symbol_arg argument = {};
-	const s32 *row;
-
-	argument.name = kd_sgt.pool + name;
-	argument.gplok = true;
-	row = find_symbol(&argument) ? argument.sym : NULL;
-#else
-	const s32 *find_symbol(const char *, void *owner, void *crc, void *licence, bool gpl,
-			       bool warn);
-	const s32 *row = find_symbol(kd_sgt.pool + name, NULL, NULL, NULL, true, false);
-#endif
-	return row ? (ulong)row + *row : 0;
+	return row && (kd_redirects_within(kd_loaded(row), start, end) ||
+		       (kd_loaded(row)->presence == KD_ATTACHED &&
+			has_call_within(row, kd_loaded(row), start, end)));
 }
 
 /* Point the gates at the imports. If a task lingers from an earlier attach, no import has moved. */
@@ -105,12 +82,13 @@ static void bind_imports(const struct kd_sgt_module *row)
 {
 	kd_for_each_row(grant, kd_sgt.named_grants, row->named_grants)
 		kd_granted[grant - kd_sgt.named_grants] =
-			row->is_built_in ? (ulong)_stext : look_up(grant->name);
+			row->is_built_in ? (ulong)_stext
+					 : kd_find_export(kd_sgt.pool + grant->name);
 	kd_for_each_row(exit, kd_sgt.exits, row->exits) {
-		ulong target = imports[exit - kd_sgt.exits] = !*exit->fields ? 0
-							      : row->is_built_in
-								      ? (ulong)_stext + exit->callee
-								      : look_up(exit->name);
+		ulong target = imports[exit - kd_sgt.exits] =
+			!*exit->fields	   ? 0
+			: row->is_built_in ? (ulong)_stext + exit->callee
+					   : kd_find_export(kd_sgt.pool + exit->name);
 
 		for (u32 i = 0; target && i < ARRAY_SIZE(exit->fields) && exit->fields[i]; i++) {
 			s32 *field = (s32 *)(kd_gates_of(row) + exit->fields[i]);
@@ -125,7 +103,6 @@ static void bind_imports(const struct kd_sgt_module *row)
 static bool choose_calls(const struct kd_sgt_module *row, const struct kd_loaded *loaded,
 			 char *refusal)
 {
-	memset(&saved[row->calls.first], 0, row->calls.count * sizeof(*saved));
 	kd_for_each_row(call, kd_sgt.calls, row->calls) {
 		bool is_direct = !kd_sgt.exits[call->exit].is_indirect;
 		ulong address = kd_address_of(loaded, call->place);
@@ -152,13 +129,18 @@ static bool choose_calls(const struct kd_sgt_module *row, const struct kd_loaded
 	return true;
 }
 
-/* The loader turns a retpoline into a shorter call and a nop, between which a task can return. */
-static bool is_inside_call(const struct kd_search *search, ulong address)
+/*
+ * The loader turns a retpoline into a shorter call and a nop, between which a task can return. A
+ * redirect covers several instructions, between which a task can be preempted.
+ */
+static bool is_inside_patch(const struct kd_search *search, ulong address)
 {
 	const struct kd_loaded *loaded = &((const struct attaching *)search)->loaded;
 
 	return (kd_in_span(&loaded->text, address) || kd_in_span(&loaded->init_text, address)) &&
-	       has_call_within(search->module, loaded, address, address);
+	       (loaded->copy_descriptor
+			? kd_redirects_within(loaded, address, address)
+			: has_call_within(search->module, loaded, address, address));
 }
 
 /* No CPU may be running the module. */
@@ -168,6 +150,10 @@ static int write_calls(const struct attaching *attaching)
 
 	kd_gates_were_used = true;
 	kd_loaded_set(row, &attaching->loaded);
+	if (kd_copy_in_use(row)) {
+		kd_copy_write_links(row);
+		kd_redirects_write(row);
+	}
 	kd_for_each_row(call, kd_sgt.calls, row->calls) {
 		u8 *site = site_of(&attaching->loaded, call), bytes[LONGEST_CALL];
 
@@ -199,68 +185,54 @@ static int write_running(struct attaching *attaching)
 	return error;
 }
 
-static void lock_code(void)
+static bool prepare_copy(const struct kd_sgt_module *row, struct kd_loaded *loaded, char *refusal)
 {
-	kd_lock_kprobes();
-	cpus_read_lock();
-	mutex_lock(&module_mutex);
-	mutex_lock(&text_mutex);
+	const struct kd_copy_descriptor *copy = kd_copy_of(row)->descriptor;
+
+	loaded->copy_descriptor = copy;
+	if (!kd_copy_fits(row, loaded, refusal) || !kd_copy_locate(loaded, refusal))
+		return false;
+	loaded->copy = (struct kd_span){ copy->text, copy->text_size };
+	kd_targets_forget();
+	return true;
 }
 
-static void unlock_code(void)
+static bool prepare(struct attaching *attaching, bool has_run, char *refusal)
 {
-	mutex_unlock(&text_mutex);
-	mutex_unlock(&module_mutex);
-	cpus_read_unlock();
-	kd_unlock_kprobes();
+	const struct kd_sgt_module *row = attaching->search.module;
+	struct kd_loaded *loaded = &attaching->loaded;
+
+	memset(&saved[row->calls.first], 0, row->calls.count * sizeof(*saved));
+	/* A rewritten module was compared when it was loaded, and has its gates in itself. */
+	if (loaded->presence == KD_ATTACHED) {
+		if (!row->is_built_in &&
+		    kd_code_differs(loaded->module, &row->attached, !has_run, refusal))
+			return false;
+		bind_imports(row);
+	}
+	return kd_software ? prepare_copy(row, loaded, refusal)
+			   : choose_calls(row, loaded, refusal);
 }
 
 static int attempt(struct attaching *attaching, bool has_run, char *refusal)
 {
-	const struct kd_sgt_module *row = attaching->search.module;
 	int error = -EBUSY;
 
-	lock_code();
-	if (row->is_built_in ||
-	    !kd_code_differs(attaching->loaded.module, &row->attached, !has_run, refusal)) {
-		bind_imports(row);
-		if (choose_calls(row, &attaching->loaded, refusal))
-			error = has_run ? write_running(attaching) : write_calls(attaching);
-	}
-	unlock_code();
+	kd_lock_code();
+	if (prepare(attaching, has_run, refusal))
+		error = has_run ? write_running(attaching) : write_calls(attaching);
+	kd_unlock_code();
 	return error;
 }
 
-/* Attach a module, all or nothing. If it has run, wait for any task inside a call to be patched. */
-int kd_attach(const struct kd_sgt_module *row, const union module *module, bool has_run,
-	      u32 milliseconds, char *refusal)
+/* Patch a module, all or nothing. If it has run, wait for any task inside those bytes. */
+static int patch(const struct kd_sgt_module *row, const struct kd_loaded *loaded, bool has_run,
+		 u32 milliseconds, char *refusal)
 {
-	struct attaching attaching = {
-		.search = { .is_at = is_inside_call, .module = row },
-		.loaded = { .presence = KD_ATTACHED,
-			    .module = module,
-			    .form = &row->attached,
-			    .gates = { kd_gates_of(row), row->attached.gates_size },
-			    .text = kd_text_of(module) },
-	};
-	u32 previous = kd_open(KD_RIGHTS_MONITOR), waited = 0, pause = 10;
-	int error = -EBUSY;
+	struct attaching attaching = { { .is_at = is_inside_patch, .module = row }, *loaded };
+	int error = attempt(&attaching, has_run, refusal);
+	u32 waited = 0, pause = 10;
 
-	if (row->is_built_in)
-		attaching.loaded.text = (struct kd_span){ (ulong)_stext, _etext - _stext };
-	if (!has_run)
-		attaching.loaded.init_text = kd_init_text_of(module);
-	if (kd_has_strict_level(row))
-		snprintf(
-			refusal, KD_REFUSAL_SIZE,
-			"%s is strict, so its stock file cannot be attached; use kofferdam-ctl load",
-			row->name);
-	else if (!row->is_built_in && !kd_has_build_id(module, &row->build_id))
-		snprintf(refusal, KD_REFUSAL_SIZE,
-			 "%s is not the build that the bundle was made for; retrofit again",
-			 row->name);
-	else
-		error = attempt(&attaching, has_run, refusal);
 	/* Hold only kd_lock while waiting: the task in the way may need another to get out. */
 	while (error == -EAGAIN && waited < milliseconds && !msleep_interruptible(pause)) {
 		waited += pause;
@@ -272,8 +244,49 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 			refusal, KD_REFUSAL_SIZE,
 			"the task %s stays inside a call of %s that must be patched; try again, or end it",
 			attaching.search.first, row->name);
+	return error;
+}
+
+/* Attach a stock module, or built-in code. */
+int kd_attach(const struct kd_sgt_module *row, const union module *module, bool has_run,
+	      u32 milliseconds, char *refusal)
+{
+	struct kd_loaded loaded = {
+		.presence = KD_ATTACHED,
+		.module = module,
+		.form = &row->attached,
+		.gates = { kd_gates_of(row), row->attached.gates_size },
+		.text = kd_text_of(module),
+	};
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
+	int error = -EBUSY;
+
+	if (row->is_built_in)
+		loaded.text = (struct kd_span){ (ulong)_stext, _etext - _stext };
+	if (!has_run)
+		loaded.init_text = kd_init_text_of(module);
+	if (kd_has_strict_level(row))
+		snprintf(
+			refusal, KD_REFUSAL_SIZE,
+			"%s is strict, so its stock file cannot be attached; use kofferdam-ctl load",
+			row->name);
+	else if (!row->is_built_in && !kd_has_build_id(module, &row->build_id))
+		snprintf(refusal, KD_REFUSAL_SIZE,
+			 "%s is not the build that the bundle was made for; retrofit again",
+			 row->name);
+	else
+		error = patch(row, &loaded, has_run, milliseconds, refusal);
 	kofferdam_close(previous);
 	return error;
+}
+
+/* With software checks, redirect a rewritten module to its copy, unless that has been done. */
+int kd_attach_rewritten(const struct kd_sgt_module *row, bool has_run, u32 milliseconds,
+			char *refusal)
+{
+	if (!kd_software || kd_loaded(row)->presence != KD_REWRITTEN || kd_copy_in_use(row))
+		return 0;
+	return patch(row, kd_loaded(row), has_run, milliseconds, refusal);
 }
 
 u32 kd_ungated_calls(const struct kd_sgt_module *row)
@@ -290,6 +303,8 @@ u32 kd_ungated_calls(const struct kd_sgt_module *row)
 void kd_attached_status(struct kd_status *status)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		if (kd_copy_in_use(row))
+			kd_redirects_status(row, status);
 		if (kd_loaded(row)->presence != KD_ATTACHED)
 			continue;
 		kd_for_each_row(call, kd_sgt.calls, row->calls) {
@@ -309,6 +324,8 @@ void kd_attached_status(struct kd_status *status)
 static int restore_calls(void *unused __unused)
 {
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end) {
+		if (kd_copy_in_use(row))
+			kd_redirects_restore(row);
 		if (kd_loaded(row)->presence != KD_ATTACHED)
 			continue;
 		kd_for_each_row(call, kd_sgt.calls, row->calls) {
@@ -330,13 +347,13 @@ int kd_detach_all(void)
 	int error = 0;
 
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
-		any |= kd_loaded(row)->presence == KD_ATTACHED;
-	lock_code();
+		any |= kd_loaded(row)->presence == KD_ATTACHED || kd_copy_in_use(row);
+	kd_lock_code();
 	kd_attached_status(&status);
 	if (status.changed_sites || status.probed_sites)
 		error = -EBUSY;
 	else if (any)
 		error = kd_patch_stopped(restore_calls, NULL);
-	unlock_code();
+	kd_unlock_code();
 	return error;
 }

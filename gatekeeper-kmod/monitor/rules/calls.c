@@ -7,6 +7,7 @@
 #include "state/loaded.h"
 #include "report/observe.h"
 #include "judge/strict/edge.h"
+#include "copies/copies.h"
 
 static u32 classify_core_call(ulong offset)
 {
@@ -95,8 +96,11 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 		const struct kd_sgt_module *callee = kd_module_at(target);
 
 		if ((!is_vetted || classify(target, rights) == KD_VERDICT_BORROW) &&
-		    may_call_through_pointer(rules, module, callee, target))
+		    may_call_through_pointer(rules, module, callee, target)) {
+			if (!rules->counts)
+				kd_target_allow(module, target);
 			return false;
+		}
 		violation = (struct kd_violation){
 			.key = callee ? kd_compartment_of(callee)->key : KD_KEY_CODE,
 			.address = target,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Find tasks that entered a module without a gate, or are still in a gate. Needs kd_lock. */
-#include "state/loaded.h"
+#include "state/copies.h"
 #include "unwind/labels.h"
 #include "rules/rules.h"
 
@@ -34,15 +34,36 @@ static bool came_without_gate(union task_struct *task, const struct kd_search *s
 	return inside;
 }
 
-/* Tasks in `module` that came in through no gate. One that is running just now is not seen. */
+static bool is_in_old_code(const struct kd_search *search, ulong address)
+{
+	return kd_is_in_old_code(kd_copy_in_use(search->module), kd_loaded(search->module),
+				 address);
+}
+
+static bool sleeps_in_old_code(union task_struct *task, const struct kd_search *search)
+{
+	u32 count = stack_trace_save_tsk(task, trace, KD_DEEPEST_TRACE, 0);
+
+	kd_for_each(address, trace, trace + count)
+		if (is_in_old_code(search, *address))
+			return true;
+	return false;
+}
+
+/*
+ * Tasks in `module` that came in through no gate, or before it was redirected to its copy. One that
+ * is running just now is not seen.
+ */
 void kd_find_inside(struct kd_search *search)
 {
-	kd_search_slowly(search, came_without_gate);
+	kd_search_slowly(search,
+			 kd_copy_in_use(search->module) ? sleeps_in_old_code : came_without_gate);
 }
 
 static bool is_in_gate(const struct kd_search *search __unused, ulong address)
 {
-	return within(address, kd_from_site, kd_wrapper_end) || kd_is_attached_gate(address);
+	return within(address, kd_from_site, kd_wrapper_end) || kd_is_attached_gate(address) ||
+	       kd_is_in_held_copy(address);
 }
 
 static bool wake_if_in_gate(union task_struct *task, const struct kd_search *search)

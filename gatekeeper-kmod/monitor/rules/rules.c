@@ -12,11 +12,9 @@
 #include "report/doubtful.h"
 #include "report/observe.h"
 #include "judge/judge.h"
+#include "copies/copies.h"
 #include "rules/rules.h"
 #include "rules/tracing.h"
-
-/* A gate whose byte is set asks the monitor before each call. */
-u8 kofferdam_watched[KD_EXITS + 1];
 
 static struct kd_rules tables[2];
 
@@ -133,7 +131,8 @@ static void add_entries(struct update *update, const struct kd_sgt_module *row)
 {
 	const struct kd_loaded *loaded = kd_loaded(row);
 	struct kd_rules *rules = update->rules;
-	bool all = rules->counts || (rules->keys && loaded->presence == KD_ATTACHED);
+	bool all =
+		rules->counts || (rules->keys && !kd_software && loaded->presence == KD_ATTACHED);
 
 	if (!loaded->module || loaded->module == update->going)
 		return;
@@ -159,9 +158,10 @@ static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module 
 {
 	if (!rules || rules->counts)
 		return rules;
-	/* Without keys, a gate checks its target only if it is watched. */
+	/* Without PKS, a gate checks its target only if it is watched. */
 	if (exit->is_indirect)
-		return !rules->keys || rules->policy->compartments[row->compartment].is_restricted;
+		return !rules->keys || kd_software ||
+		       rules->policy->compartments[row->compartment].is_restricted;
 	return kd_policy_denial(rules->policy, exit - kd_sgt.exits);
 }
 
@@ -181,6 +181,7 @@ static void publish(const struct kd_rules *rules)
 	kd_opened_review(rules);
 	previous = kd_open(KD_RIGHTS_MONITOR);
 	watch(kd_rules, rules);
+	kd_copies_follow_gates();
 	/* No CPU may still be acting on an old value of kofferdam_watched. */
 	kick_all_cpus_sync();
 	store_release(kd_rules, rules);
@@ -189,6 +190,8 @@ static void publish(const struct kd_rules *rules)
 	if (rules && rules->evaluations && !counts_on)
 		memset(rules->evaluations, 0, KD_MAX_TESTS * sizeof(*rules->evaluations));
 	watch(rules, NULL);
+	kd_copies_follow_gates();
+	kd_targets_forget();
 	kd_quarantine_review();
 	kd_heap_review();
 	kofferdam_close(previous);

@@ -21,6 +21,8 @@ enum kd_access kd_access_of(const struct kd_test *test);
 /* attach.c */
 int kd_attach(const struct kd_sgt_module *row, const union module *module, bool has_run,
 	      u32 milliseconds, char *refusal);
+int kd_attach_rewritten(const struct kd_sgt_module *row, bool has_run, u32 milliseconds,
+			char *refusal);
 int kd_detach_all(void);
 u32 kd_ungated_calls(const struct kd_sgt_module *row);
 void kd_attached_status(struct kd_status *status);

@@ -7,6 +7,7 @@
  * monitor's rights.
  */
 #include "kernel/kprobes.h"
+#include "state/state.h"
 #include "text/patches.h"
 #include "unwind/call.h"
 #include "unwind/labels.h"
@@ -150,7 +151,7 @@ bool kd_can_hook(ulong key, bool probed)
 	/* A kprobe on one of our patches would keep the patch from being undone. */
 	if (probed)
 		return !kd_patches_within((u8 *)key, (u8 *)key + BRANCH_SIZE, 0, 0) &&
-		       !kd_attached_within(key, key + BRANCH_SIZE);
+		       !kd_attached_within(key, key + (kd_software ? 1 : BRANCH_SIZE));
 	return ftrace_location(site) == site && !kd_site_is_overwritten(site);
 }
 

@@ -10,6 +10,7 @@
 
 struct kd_loaded kd_all_loaded[KD_MODULES + 1];
 ulong kd_granted[KD_NAMED_GRANTS + 1];
+u8 kofferdam_watched[KD_EXITS + 1];
 
 /* Modules lie no lower than this, however large the image is. */
 #define MODULES_START 0xffffffffa0000000UL
@@ -55,6 +56,7 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	if (!row->is_built_in)
 		add_to_index(row, &new->text);
 	add_to_index(row, &new->init_text);
+	add_to_index(row, &new->copy);
 	loaded->module = new->module;
 	locate_data(row, new->module, loaded->data);
 	WRITE_ONCE(loaded->form, new->form);
@@ -64,7 +66,16 @@ void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new)
 	publish(&loaded->moved, &new->moved);
 	publish(&loaded->text, &new->text);
 	publish(&loaded->init_text, &new->init_text);
+	publish(&loaded->copy, &new->copy);
+	store_release(loaded->copy_descriptor, new->copy_descriptor);
 	kofferdam_close(previous);
+}
+
+/* The module no longer runs its copy. Needs the monitor's rights, if keys are on. */
+void kd_loaded_clear_copy(const struct kd_sgt_module *row)
+{
+	store_release(kd_loaded(row)->copy_descriptor, NULL);
+	store_release(kd_loaded(row)->copy.size, 0);
 }
 
 /* Mark a module absent. `form` stays valid, for a reader that has just found the module. */
@@ -73,6 +84,7 @@ void kd_loaded_clear(const struct kd_sgt_module *row)
 	struct kd_loaded *loaded = kd_loaded(row);
 	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
+	kd_loaded_clear_copy(row);
 	store_release(loaded->init_text.size, 0);
 	store_release(loaded->text.size, 0);
 	store_release(loaded->gates.size, 0);
@@ -107,7 +119,7 @@ static bool holds(const struct kd_sgt_module *row, ulong address)
 	const struct kd_loaded *loaded = kd_loaded(row);
 
 	return kd_in_span(&loaded->text, address) || kd_in_span(&loaded->gates, address) ||
-	       kd_in_span(&loaded->init_text, address);
+	       kd_in_span(&loaded->init_text, address) || kd_in_span(&loaded->copy, address);
 }
 
 static const struct kd_sgt_module *built_in_at(ulong address)
@@ -121,7 +133,7 @@ static const struct kd_sgt_module *built_in_at(ulong address)
 		       : NULL;
 }
 
-/* The isolated module whose code is at an address. An attached one's gates count as its code. */
+/* The isolated module whose code is at an address. Its gates and its copy count as its code. */
 const struct kd_sgt_module *kd_module_at(ulong address)
 {
 	const struct kd_sgt_module *found;

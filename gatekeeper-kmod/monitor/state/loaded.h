@@ -26,6 +26,9 @@ struct kd_loaded {
 	const struct kd_sgt_form *form;
 	const struct kd_descriptor *descriptor;
 	struct kd_span text, init_text, gates, moved;
+	/* The checked copy that the module is redirected to, if any, and that copy's text. */
+	const struct kd_copy_descriptor *copy_descriptor;
+	struct kd_span copy;
 	/* Where each of the SGT's data sections starts, or 0. */
 	ulong data[KD_DATA_SECTIONS];
 };
@@ -33,6 +36,8 @@ struct kd_loaded {
 extern struct kd_loaded kd_all_loaded[];
 /* For each named grant of an attached module, where its variable is. */
 extern ulong kd_granted[];
+/* A gate whose byte is set asks the monitor before each call. */
+extern u8 kofferdam_watched[];
 
 /* Where the gatekeeper has a module's gates, for when it is attached. */
 static inline ulong kd_gates_of(const struct kd_sgt_module *row)
@@ -58,6 +63,7 @@ static inline ulong kd_address_of(const struct kd_loaded *loaded, u32 place)
 /* loaded.c */
 void kd_loaded_set(const struct kd_sgt_module *row, const struct kd_loaded *new);
 void kd_loaded_clear(const struct kd_sgt_module *row);
+void kd_loaded_clear_copy(const struct kd_sgt_module *row);
 const struct kd_sgt_module *kd_module_at(ulong address);
 const struct kd_sgt_gate *kd_gate_at(const struct kd_sgt_module *module, ulong address);
 bool kd_is_attached_gate(ulong address);

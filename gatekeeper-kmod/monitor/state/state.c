@@ -4,5 +4,5 @@
 #include "state/state.h"
 
 union mutex kd_lock __core_writes;
-bool kd_keyed, kd_locked, kd_gates_were_used, kd_enforcing;
+bool kd_keyed, kd_software, kd_locked, kd_gates_were_used, kd_enforcing;
 const struct kd_rules *kd_rules;

@@ -11,6 +11,8 @@
 extern union mutex kd_lock;
 /* The kernel is patched for keys. */
 extern bool kd_keyed;
+/* The keys only record owners: software checks enforce them, and PKS stays off. */
+extern bool kd_software;
 /* Nothing may be applied, released or reverted until a reboot. */
 extern bool kd_locked;
 /* A task may have a frame in the gatekeeper's wrapper or gates. */

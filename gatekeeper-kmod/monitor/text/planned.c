@@ -3,6 +3,8 @@
 #include "kernel/kprobes.h"
 #include "layouts.h"
 #include "pks/cpu.h"
+#include "state/copies.h"
+#include "state/state.h"
 #include "text/patches.h"
 
 union jump_entry {
@@ -65,7 +67,8 @@ bool kd_planned_prepare(const struct kd_site *sites, const struct kd_site *sites
 		    !add(&patch, 1, site->replacement))
 			return false;
 	}
-	kd_for_each(row, kd_planned, kd_planned_end) {
+	/* The planned patches keep PKS safe, so software checks need none of them. */
+	kd_for_each(row, kd_planned, kd_software ? kd_planned : kd_planned_end) {
 		if (row->when & KD_WHEN_WITHOUT_PTI && kd_has_pti)
 			continue;
 		kd_patch_init(&patch, (u8 *)_stext + row->site, row->size, row->when);
@@ -92,11 +95,13 @@ enum kd_reason kd_planned_excuse(ulong address)
 	return KD_NO_REASON;
 }
 
-/* For an address in a stub or a slot, the address that it stands in for. Any context. */
+/* For an address in a stub, a slot or a copy, the address that it stands in for. Any context. */
 ulong kd_origin(ulong address)
 {
 	ulong origin;
 
+	if (READ_ONCE(kd_has_copies))
+		address = kd_copy_origin(address);
 	/* A veneer in a slot can lead from a stub, and a stub's own jump can be rewritten at run
 	 * time. */
 	address = kd_slot_origin(address);

@@ -16,13 +16,8 @@
 #include "report/violations.h"
 #include "trap/runaway.h"
 
-/* A store this near an overflow's last store is part of it. Longer strides skip guard pages. */
-#define STRIDE PAGE_SIZE
 /* Following stops after this many steps with no refused store. */
 #define QUIET_STEPS 2048
-/* This many steps take a few seconds, which the lockup detectors allow. */
-#define MOST_STEPS (1 << 21)
-#define MOST_RETRIES 1024
 #define PROGRESS_BITS 6
 
 extern char rewind_stack_and_make_dead[];
@@ -56,7 +51,7 @@ void kd_runaway_exit(void)
 }
 
 /* Kill the task now, with whatever locks it holds. In an interrupt the kernel panics. */
-static enum kd_outcome end_now(struct pt_regs *regs, u32 rights, const char *why)
+enum kd_outcome kd_end_now(struct pt_regs *regs, u32 rights, const char *why)
 {
 	if (why)
 		kd_notice("%s: %s at %pS, so it is ended as by an oops",
@@ -85,7 +80,7 @@ static bool is_halfway(ulong address, u32 strides)
 }
 
 /* Is the task to die anyway, and free of spin locks? */
-static bool can_end_safely(const struct pt_regs *regs, bool is_killed)
+bool kd_can_end_safely(const struct pt_regs *regs, bool is_killed)
 {
 #if KD_REAL_TIME
 	/* With PREEMPT_RT, a held spin lock shows as an RCU read lock. */
@@ -121,12 +116,12 @@ static enum kd_outcome after_overflow(struct pt_regs *regs, const struct kd_viol
 	struct kd_peek peek;
 	bool is_killed = violation->action == KD_KILLED;
 
-	if (can_end_safely(regs, is_killed)) {
+	if (kd_can_end_safely(regs, is_killed)) {
 		if (is_halfway(address, 1))
-			return end_now(regs, cur_domain, NULL);
+			return kd_end_now(regs, cur_domain, NULL);
 	} else if (!kd_is_strict(cur_domain) && is_halfway(address, 2)) {
 		/* Following drops stores before they fault, so this code was not followed. */
-		return end_now(regs, cur_domain, "an overflow cannot be single-stepped");
+		return kd_end_now(regs, cur_domain, "an overflow cannot be single-stepped");
 	}
 	if (!can_follow(cur_domain))
 		return KD_RESUME;
@@ -156,14 +151,9 @@ enum kd_outcome kd_after_refusal(struct pt_regs *regs, const struct kd_violation
 	own = begin_following(cur_domain);
 	own->retries = own->retried == violation->address ? own->retries + 1 : 0;
 	own->retried = violation->address;
-	if (own->retries == MOST_RETRIES)
-		return end_now(regs, cur_domain, "a refused store is retried without end");
+	if (own->retries == KD_MOST_RETRIES)
+		return kd_end_now(regs, cur_domain, "a refused store is retried without end");
 	return KD_FOLLOW;
-}
-
-static bool is_near(ulong address, ulong other)
-{
-	return address - other + STRIDE <= 2 * STRIDE;
 }
 
 static bool continues_overflow(const struct followed *own, ulong store)
@@ -171,7 +161,7 @@ static bool continues_overflow(const struct followed *own, ulong store)
 	bool is_past = own->is_upwards ? store >= own->guard : store < own->guard + PAGE_SIZE;
 
 	return own->guard && store && is_past &&
-	       (is_near(store, own->start) || is_near(store, own->end));
+	       (kd_is_near(store, own->start) || kd_is_near(store, own->end));
 }
 
 static bool is_half_across(const struct followed *own, ulong store)
@@ -191,7 +181,7 @@ enum kd_outcome kd_follow(struct pt_regs *regs, u64 cur_domain)
 {
 	struct followed *own = &followed[cpu_number()];
 
-	while (own->steps++ < MOST_STEPS) {
+	while (own->steps++ < KD_MOST_STEPS) {
 		struct kd_peek peek = kd_access_peek(regs);
 
 		if (!peek.can_be_stepped || must_run_freely(regs->ip, cur_domain) ||
@@ -199,12 +189,12 @@ enum kd_outcome kd_follow(struct pt_regs *regs, u64 cur_domain)
 			return KD_RESUME;
 		if (!continues_overflow(own, peek.store))
 			return KD_FOLLOW;
-		if (is_half_across(own, peek.store) && can_end_safely(regs, own->is_killed))
-			return end_now(regs, cur_domain, NULL);
+		if (is_half_across(own, peek.store) && kd_can_end_safely(regs, own->is_killed))
+			return kd_end_now(regs, cur_domain, NULL);
 		own->start = peek.store;
 		own->end = peek.store_end;
 		own->quiet_steps = 0;
 		kd_access_drop(regs, KD_WRITE);
 	}
-	return end_now(regs, cur_domain, "an overflow does not end");
+	return kd_end_now(regs, cur_domain, "an overflow does not end");
 }

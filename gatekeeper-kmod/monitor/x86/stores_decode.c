@@ -38,7 +38,8 @@ struct shape {
 static const u8 arithmetic[] = { KD_STORE_ADD, KD_STORE_OR,  NONE,	   NONE,
 				 KD_STORE_AND, KD_STORE_SUB, KD_STORE_XOR, NONE };
 
-static ulong *register_at(struct pt_regs *regs, u32 number)
+/* The register that has this number in an instruction. */
+ulong *kd_register_at(struct pt_regs *regs, u32 number)
 {
 #define AT(name) offsetof(struct pt_regs, name)
 	static const u8 offsets[] = { AT(ax),  AT(cx),	AT(dx),	 AT(bx), AT(sp),  AT(bp),
@@ -109,12 +110,12 @@ static ulong take_address(const u8 **code, struct pt_regs *regs, u32 rex, u32 mo
 	if (base == HAS_SIB) {
 		u32 sib = *(*code)++, index = (sib >> 3 & 7) | (rex & REX_X ? 8 : 0);
 
-		address = index == NO_INDEX ? 0 : *register_at(regs, index) << (sib >> 6);
+		address = index == NO_INDEX ? 0 : *kd_register_at(regs, index) << (sib >> 6);
 		base = sib & 7;
 	}
 	if (!mode && base == NO_BASE)
 		return address + take_number(code, sizeof(s32));
-	return address + *register_at(regs, base | (rex & REX_B ? 8 : 0)) +
+	return address + *kd_register_at(regs, base | (rex & REX_B ? 8 : 0)) +
 	       take_number(code, mode * mode);
 }
 
@@ -148,7 +149,7 @@ bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 	store->ax = regs->ax;
 	store->flags = regs->flags;
 	if (shape.operand < IMMEDIATE)
-		store->value = *register_at(regs, number);
+		store->value = *kd_register_at(regs, number);
 	else if (shape.operand == ONE)
 		store->value = 1;
 	else
@@ -161,7 +162,7 @@ bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 	}
 	if ((modrm & 0xc7) == NO_BASE)
 		store->address += (ulong)code;
-	faulted->receiver = shape.operand == EXCHANGED ? register_at(regs, number) : NULL;
+	faulted->receiver = shape.operand == EXCHANGED ? kd_register_at(regs, number) : NULL;
 	faulted->length = (ulong)code - regs->ip;
 	return true;
 }

@@ -32,6 +32,13 @@ def assert_refused(guest, status, check, *words, ctl="kofferdam-ctl"):
     assert after.kernel_text() == text
 
 
+def without_copies(guest):
+    """The kofferdam-ctl of a bundle whose modules could not be copied."""
+    guest.run("rm -rf /tmp/keys; cp -r /bundle /tmp/keys")
+    guest.run("""sed -i 's/"copy":/"why_no_copy":/' /tmp/keys/manifest.json""")
+    return "/tmp/keys/kofferdam-ctl"
+
+
 def test_check_passes_and_changes_nothing(bare):
     before = bare.run(STATE)
     assert document(bare.run("kofferdam-ctl check --json"), "check")["ok"]
@@ -53,19 +60,21 @@ def test_a_damaged_bundle(bare, damage, named):
     assert_refused(bare, 2, "bundle", named, ctl="'/tmp/a copy/kofferdam-ctl'")
 
 
-def test_a_cpu_with_fred(bare):
+def test_a_cpu_with_fred_gets_software_checks(bare):
     """No emulator here has FRED, so this shows only that its flag in /proc/cpuinfo is heeded."""
     bare.run("sed '/^flags/s/$/ fred/' /proc/cpuinfo >/tmp/cpuinfo")
     bare.run("mount --bind /tmp/cpuinfo /proc/cpuinfo")
     try:
-        assert_refused(bare, 3, "fred", "fred=off")
+        assert document(bare.run("kofferdam-ctl check --json"), "check")["software"]
+        assert_refused(bare, 3, "fred", "fred=off", ctl=without_copies(bare))
     finally:
         bare.run("umount /proc/cpuinfo")
 
 
 def test_a_cpu_without_pks(stock, machine):
     with boot_standard(stock, machine, cpu="max,-pks") as guest:
-        assert_refused(guest, 3, "pks", "no PKS")
+        assert document(guest.run("kofferdam-ctl check --json"), "check")["software"]
+        assert_refused(guest, 3, "pks", "no PKS", "software checks", ctl=without_copies(guest))
         # The gatekeeper does not rely on kofferdam-ctl's check.
         guest.run("insmod /bundle/kofferdam.ko; ! insmod /bundle/kofferdam_policy.ko")
         policy = machine.bundle.manifest["policy"]["identity"]

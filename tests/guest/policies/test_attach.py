@@ -13,6 +13,7 @@ from kofferdam.validation.witness.memory import observe
 from tests.harness.bundles import NEWEST
 from tests.harness.cli import document
 from tests.harness.faults import KILLED, watching
+from tests.harness.guests import NO_PKS
 from tests.harness.setups.incident import (
     FAULT,
     HOOKED,
@@ -47,7 +48,7 @@ WORK = {
     "written": "{ echo $round; cat /tmp/block; } >/mnt/file.$((round % 50)) && "
     "echo $round >>/mnt/log && sync",
     "download": f"{PEER} wget -q -O - http://192.0.2.1:8080/block | cmp - /tmp/block",
-    "ping": f'{PEER} ping -c 5 -A -w 80 192.0.2.1 | grep -q "5 packets transmitted, 5 packets rec"',
+    "ping": " && ".join([f"{PEER} ping -c 1 -W 80 192.0.2.1"] * 5),
 }
 # The work alone moves the total by some tens of KiB.
 SLAB_SLACK = 96 << 10
@@ -140,10 +141,12 @@ def attach_and_revert(target, cycles):
     with working(target):
         for _ in range(cycles):
             target.use("plain")
-            before = status(target)["counters"]["pkrs_writes"]
+            report = status(target)
+            counter = "slow_checks" if report["software"] else "pkrs_writes"
+            before = report["counters"][counter]
             wait_for_progress(target)
             report = status(target)
-            assert report["counters"]["pkrs_writes"] > before
+            assert report["counters"][counter] > before
             assert (report["counters"]["events"], report["problems"]) == (0, [])
             assert {row["state"] for row in target.modules().values()} == {"attached"}
             target.revert()
@@ -165,8 +168,9 @@ def test_attach_and_revert_under_load(idle):
 @pytest.mark.parametrize(
     ("options", "cycles"), [("", 20), ("spectre_v2=off", 4), ("preempt=full", 4)]
 )
-def test_many_cycles_under_load_leak_nothing(boot, options, cycles):
-    with boot(options=options) as target, in_service(target):
+@pytest.mark.parametrize("cpu", ["max", NO_PKS])
+def test_many_cycles_under_load_leak_nothing(boot, cpu, options, cycles):
+    with boot(cpu=cpu, options=options) as target, in_service(target):
         attach_and_revert(target, 0)
         before = footprint(target)
         attach_and_revert(target, 2)

@@ -49,7 +49,7 @@ def assert_hooked_and_checked(target):
     assert_hooked(target)
     for operation in ("store", "find"):
         assert target.table(operation, PAST_THE_END) == [Outcome(REFUSED)]
-    if target.keys:
+    if target.confines:
         assert stray_write(target) == STOPPED
 
 

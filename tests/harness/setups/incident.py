@@ -119,7 +119,8 @@ class Target:
 
     guest: QemuGuest
     kernel: Kernel
-    keys: bool
+    # Without that, bundles are applied with --gates-only.
+    confines: bool
     # The policy in force, and whether it is only audited.
     applied: tuple[str, bool] | None = None
 
@@ -138,7 +139,7 @@ class Target:
         return {site + byte for site in sites for byte in range(CALL_SIZE)}
 
     def apply_command(self, name, *flags):
-        flags = (*flags, *(() if self.keys else ("--gates-only",)))
+        flags = (*flags, *(() if self.confines else ("--gates-only",)))
         return " ".join([f"/bundles/{name}/kofferdam-ctl apply --allow-removal", *flags])
 
     def use(self, name, *, audit=False):

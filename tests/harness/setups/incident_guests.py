@@ -12,7 +12,7 @@ from kofferdam.retrofit.command import make_bundle
 from kofferdam.support import host
 from kofferdam.validation.guests.initramfs import Initramfs
 from kofferdam.validation.guests.machine import Machine
-from tests.harness.guests import boot_machine
+from tests.harness.guests import NO_PKS, boot_machine
 from tests.harness.repository import PROGRAMS
 from tests.harness.setups.incident import HOOKED, ISOLATED, Target, policies
 
@@ -23,7 +23,6 @@ FIXTURES = (
 )
 # Loaded in every guest, and in no compartment. Some kernels have some built in.
 OUTSIDE = ("crc32c_intel", "virtio_pci", "loop", "nls_cp437", "nls_ascii", "nls_utf8", "nf_tables")
-NO_PKS = "max,-pks"
 
 
 def installed_modules(stock):
@@ -58,7 +57,7 @@ def boot(stock, kernel, installed, bundles):
     machine = Machine.of(bundles / "plain")
 
     @contextmanager
-    def booted(*, keys=True, rewritten=False, options=""):
+    def booted(*, cpu="max", confines=True, rewritten=False, options=""):
         root = Initramfs()
         root.add_modules(stock.release, installed.paths.values())
         root.copy(bundles, "bundles")
@@ -66,8 +65,8 @@ def boot(stock, kernel, installed, bundles):
             "usr/bin/kofferdam-ctl", (bundles / "plain/kofferdam-ctl").read_bytes(), 0o755
         )
         root.compile(PROGRAMS / "meddle.c")
-        with boot_machine(machine, root, cpu="max" if keys else NO_PKS, options=options) as guest:
-            target = Target(guest, kernel, keys)
+        with boot_machine(machine, root, cpu=cpu, options=options) as guest:
+            target = Target(guest, kernel, confines)
             if rewritten:
                 target.use("plain")
                 target.run("; ".join(f"/bundles/plain/kofferdam-ctl load {m}" for m in ISOLATED))
@@ -92,11 +91,19 @@ def idle(guests, boot):
     return guests.get("idle", boot, _revert)
 
 
+@pytest.fixture
+def idle_without_pks(guests, boot):
+    return guests.get("idle_without_pks", partial(boot, cpu=NO_PKS), _revert)
+
+
+GATES_ONLY = {"cpu": NO_PKS, "confines": False}
 SETTINGS = {
     "attached": {},
     "rewritten": {"rewritten": True},
-    "attached_without_pks": {"keys": False},
-    "rewritten_without_pks": {"keys": False, "rewritten": True, "options": "pti=on"},
+    "attached_without_pks": GATES_ONLY,
+    "rewritten_without_pks": GATES_ONLY | {"rewritten": True, "options": "pti=on"},
+    "attached_software": {"cpu": NO_PKS},
+    "rewritten_software": {"cpu": NO_PKS, "rewritten": True, "options": "pti=on preempt=full"},
 }
 
 
@@ -111,9 +118,18 @@ def keyed(request, guests, boot):
     return guests.get(request.param, partial(boot, **SETTINGS[request.param]))
 
 
-@pytest.fixture(
-    params=[*list(SETTINGS)[:-1], pytest.param("rewritten_without_pks", marks=pytest.mark.boots)]
-)
+def _settings(*names):
+    marks = {name: [pytest.mark.boots] for name in ("rewritten_without_pks", "rewritten_software")}
+    return [pytest.param(name, marks=marks.get(name, [])) for name in names]
+
+
+@pytest.fixture(params=_settings("attached_software", "rewritten_software"))
+def checked(request, guests, boot):
+    """Like `keyed`, with software checks."""
+    return guests.get(request.param, partial(boot, **SETTINGS[request.param]))
+
+
+@pytest.fixture(params=_settings(*SETTINGS))
 def confined(request, guests, boot):
-    """Like `keyed`, and also with --gates-only on a CPU that has no PKS."""
+    """Like `keyed` and `checked`, and also with --gates-only."""
     return guests.get(request.param, partial(boot, **SETTINGS[request.param]))

@@ -50,6 +50,13 @@ class Way(Enum):
     STOCK = "stock"
     REWRITTEN = "rewritten"
     ATTACHED = "attached"
+    # On a CPU without PKS, where `apply` chooses software checks.
+    REWRITTEN_SOFTWARE = "rewritten-software"
+    ATTACHED_SOFTWARE = "attached-software"
+
+    @property
+    def with_keys(self) -> Way:
+        return Way(self.value.removesuffix("-software"))
 
 
 @dataclass
@@ -127,7 +134,7 @@ class Rig:
         # The guest gets no other module, so none can stay outside unnoticed. `modprobe` and the
         # kernel then load the rewritten files just when they loaded the vendor's on stock.
         rewritten = {path.stem: path for path in (self.bundle / "modules").iterdir()}
-        chosen = self.tree.paths | (rewritten if way is Way.REWRITTEN else {})
+        chosen = self.tree.paths | (rewritten if way.with_keys is Way.REWRITTEN else {})
         return (chosen[name] for name in self.loaded)
 
     def root(self, way: Way) -> Initramfs:
@@ -145,6 +152,7 @@ class Rig:
     def boot(self, way: Way) -> Iterator[Guest]:
         # The emulator translates a library again for each address that it is given.
         settings = {"options": "norandmaps", "extra": list(_hardware(self.folder))}
+        settings["cpu"] = "max" if way is way.with_keys else "max,-pks"
         with boot_qemu(self.stock.vmlinuz, self.root(way), timeout=SECONDS, **settings) as guest:
             apply = f"kofferdam-ctl apply --timeout {SECONDS}"
             steps = {
@@ -153,7 +161,7 @@ class Rig:
                 Way.ATTACHED: [_script("coldplug"), f"modprobe -a {' '.join(self.loaded)}", apply],
             }
             try:
-                for step in (*steps[way], _script("tidy")):
+                for step in (*steps[way.with_keys], _script("tidy")):
                     guest.run(step, SECONDS)
             except KofferdamError as error:
                 error.add_note(guest.console()[-6000:])

@@ -38,8 +38,8 @@ def test_a_sample_is_rewritten_and_verified(stock, tree, tmp_path):
         shutil.copy(tree.paths[name], tmp_path)
     scan = scan_tree(ModuleTree.scan(tmp_path))
     assert (scan.holders, len(holders)) == (set(holders), HOLDERS)
-    result = sweep(stock, scan, holders + others, workers=1)
-    assert result.failures == {}
+    result = sweep(stock, scan, holders + others, workers=1, with_copies=True)
+    assert result.failures == result.uncopied == {}
     assert len(result.refusals) <= 1
     assert all(any(c.value in why for c in Cause) for why in result.refusals.values())
 

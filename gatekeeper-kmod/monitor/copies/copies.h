@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Put a module's checked copy in use, and take it out. Unless it says otherwise, each function
+ * needs kd_lock and kd_lock_code().
+ */
+#pragma once
+
+#include "state/copies.h"
+
+/* The copy module's room for the monitor has one for each anchor, and then the old bytes. */
+struct kd_anchor_state {
+	/* What the copy's fields hold, and what they are to hold. */
+	ulong linked, wanted;
+};
+
+static inline struct kd_anchor_state *kd_anchor_states(const struct kd_copy_descriptor *copy)
+{
+	return (void *)copy->state;
+}
+
+/* link.c */
+bool kd_copy_locate(const struct kd_loaded *loaded, char *refusal);
+void kd_copy_write_links(const struct kd_sgt_module *row);
+/* Takes the locks for code itself. */
+void kd_copies_follow_gates(void);
+
+/* redirect.c */
+bool kd_copy_fits(const struct kd_sgt_module *row, const struct kd_loaded *loaded, char *refusal);
+bool kd_redirects_within(const struct kd_loaded *loaded, ulong start, ulong end);
+void kd_redirects_write(const struct kd_sgt_module *row);
+void kd_redirects_restore(const struct kd_sgt_module *row);
+void kd_redirects_status(const struct kd_sgt_module *row, struct kd_status *status);
+/* Any context. */
+bool kd_hides_probe(ulong address);
+/* These need only kd_lock. */
+void kd_redirects_restore_init(const struct kd_sgt_module *row);
+void kd_copy_release(const struct kd_sgt_module *row);
+void kd_copies_release(void);
+
+/* targets.c */
+u32 kd_helper_at(ulong address);
+void kd_target_allow(const struct kd_sgt_module *row, ulong target);
+void kd_targets_forget(void);
