@@ -48,6 +48,7 @@ from kofferdam.sgt.tuning import Tuning
 from kofferdam.sgt.views.classify import MonitorCalls
 from kofferdam.support import cache, host
 from kofferdam.support.errors import InputError, UnsupportedError, reading
+from kofferdam.support.forking import forked_map
 
 T = TypeVar("T")
 Step = Callable[[str], None]
@@ -256,26 +257,29 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
 
     step("Verifying, and building the gatekeeper and the runtime kpatch")
 
-    uncopied = {}
-
-    def verify_and_copy() -> None:
+    def verify() -> None:
         for gates in sgt.files:
             with reading(sources[gates.name].path):
                 result = rewritten[gates.name]
                 verify_module(result.image, claim_for(kernel, gates, result))
-                key = image.digest, cache.digest(result.image), gates.compartment.key
-                copy = cache.stage("copy", key, partial(copies.checked_copy, kernel, gates, result))
-            if copy.image:
-                files[f"{copies.FOLDER}/{name_of_copy(gates.name)}.ko"] = copy.image
-            else:
-                uncopied[gates.name] = copy.why_none
+
+    def copy(gates: ModuleGates) -> copies.Copied:
+        result = rewritten[gates.name]
+        key = image.digest, cache.digest(result.image), gates.compartment.key
+        with reading(sources[gates.name].path):
+            return cache.stage("copy", key, partial(copies.checked_copy, kernel, gates, result))
 
     # Building the monitor mostly waits for gcc, so do the rest in the meantime.
-    with ThreadPoolExecutor(1) as beside:
-        verified = beside.submit(verify_and_copy)
+    largest_first = sorted(sgt.files, key=lambda gates: -len(rewritten[gates.name].image))
+    with forked_map(copy, largest_first) as results, ThreadPoolExecutor(1) as beside:
+        verified = beside.submit(verify)
         with reading(image.path):
             monitor = build_monitor(kernel, plan, sgt, rewritten, job.has_views)
         verified.result()
+        copied = dict(zip((gates.name for gates in largest_first), results, strict=True))
+    uncopied = {name: each.why_none for name, each in copied.items() if each.why_none}
+    for name in sorted(copied.keys() - uncopied):
+        files[f"{copies.FOLDER}/{name_of_copy(name)}.ko"] = copied[name].image
     files[f"{abi.GATEKEEPER}.ko"] = monitor.gatekeeper
     if monitor.kpatch:
         files[f"{abi.KPATCH}.ko"] = monitor.kpatch

@@ -37,6 +37,11 @@ void kd_redirects_restore_init(const struct kd_sgt_module *row);
 void kd_copy_release(const struct kd_sgt_module *row);
 void kd_copies_release(void);
 
+/* gates.c */
+void kd_entry_gates_bypass(const struct kd_sgt_module *row);
+void kd_entry_gates_restore(const struct kd_sgt_module *row);
+void kd_entry_gates_status(const struct kd_sgt_module *row, struct kd_status *status);
+
 /* targets.c */
 u32 kd_helper_at(ulong address);
 void kd_target_allow(const struct kd_sgt_module *row, ulong target);

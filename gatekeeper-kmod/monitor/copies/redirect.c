@@ -144,12 +144,12 @@ void kd_redirects_write(const struct kd_sgt_module *row)
 	const struct kd_copy_descriptor *copy = kd_copy_in_use(row);
 	u8 bytes[BRANCH_SIZE];
 
-	for_each_redirect(redirect, site, kd_loaded(row), copy)
-	{
+	for_each_redirect(redirect, site, kd_loaded(row), copy) {
 		memcpy(old_bytes(copy, redirect), site, size_of(redirect));
 		encode(bytes, copy, redirect, (ulong)site);
 		text_poke(site, bytes, size_of(redirect));
 	}
+	kd_entry_gates_bypass(row);
 }
 
 /* All CPUs stopped. */
@@ -159,6 +159,7 @@ void kd_redirects_restore(const struct kd_sgt_module *row)
 
 	for_each_redirect(redirect, site, kd_loaded(row), copy)
 		text_poke(site, old_bytes(copy, redirect), size_of(redirect));
+	kd_entry_gates_restore(row);
 	kd_loaded_clear_copy(row);
 }
 
@@ -166,8 +167,9 @@ static int restore_init(void *row)
 {
 	const struct kd_copy_descriptor *copy = kd_copy_in_use(row);
 
-	for_each_redirect(redirect, site, kd_loaded(row), copy) if (redirect->original & KD_IN_INIT)
-		text_poke(site, old_bytes(copy, redirect), size_of(redirect));
+	for_each_redirect(redirect, site, kd_loaded(row), copy)
+		if (redirect->original & KD_IN_INIT)
+			text_poke(site, old_bytes(copy, redirect), size_of(redirect));
 	return 0;
 }
 
@@ -190,13 +192,13 @@ void kd_redirects_status(const struct kd_sgt_module *row, struct kd_status *stat
 	const struct kd_copy_descriptor *copy = kd_copy_in_use(row);
 	u8 bytes[BRANCH_SIZE];
 
-	for_each_redirect(redirect, site, kd_loaded(row), copy)
-	{
+	for_each_redirect(redirect, site, kd_loaded(row), copy) {
 		encode(bytes, copy, redirect, (ulong)site);
 		status->changed_sites += !!memcmp(site, bytes, size_of(redirect));
 		/* Looking from the jump's last byte leaves out a kprobe just before it. */
 		status->probed_sites += kd_is_probed(site + BRANCH_SIZE - 1, 1);
 	}
+	kd_entry_gates_status(row, status);
 }
 
 /* No task can be in the module's copy any more, so that may be unloaded. */

@@ -30,6 +30,8 @@ enum result {
 
 static struct tally {
 	ulong slow_checks;
+	/* The module that last took the slow path, and so is likely to be next. */
+	const struct kd_sgt_module *module;
 	u32 patience;
 } __attribute__((aligned(64))) * tallies;
 
@@ -114,10 +116,15 @@ static enum result judge(const struct kd_write *write)
 /* Is the copy in use? A task can linger in one after a revert. */
 static bool begin(struct kd_write *write, struct pt_regs *regs)
 {
-	*write = (struct kd_write){ kd_module_at(regs->ip), regs, .ip = regs->ip };
-	if (!write->module || !READ_ONCE(kd_filter_on))
+	struct tally *tally = &tallies[cpu_number()];
+	const struct kd_sgt_module *module = READ_ONCE(tally->module);
+
+	if (!module || !kd_in_span(&kd_loaded(module)->copy, regs->ip))
+		WRITE_ONCE(tally->module, module = kd_module_at(regs->ip));
+	*write = (struct kd_write){ module, regs, .ip = regs->ip };
+	if (!module || !READ_ONCE(kd_filter_on))
 		return false;
-	tallies[cpu_number()].slow_checks++;
+	tally->slow_checks++;
 	return true;
 }
 
@@ -180,6 +187,18 @@ static ulong size_for_helper(u32 description, ulong count)
 	return 1;
 }
 
+/* A gate does not ask the monitor about a call that stays in its module, so that is allowed here.
+ */
+static u32 describe_target(ulong site, ulong target)
+{
+	const struct kd_sgt_module *module = kd_module_at(site);
+	const struct kd_rules *rules = load_acquire(kd_rules);
+
+	if (module && module == kd_module_at(target) && rules && !rules->counts)
+		kd_target_allow(module, target);
+	return kd_helper_at(target);
+}
+
 /*
  * regs->ip is a nop that describes the call. Sets ZF if the call may go ahead, and otherwise gives
  * the module the result of one that has failed.
@@ -192,7 +211,8 @@ void kd_check_helper(struct pt_regs *regs)
 	ulong count;
 
 	if (PART(description, EXTENT) == KD_EXTENT_INDIRECT)
-		description = kd_helper_at(*kd_register_at(regs, PART(description, BUFFER)));
+		description =
+			describe_target(regs->ip, *kd_register_at(regs, PART(description, BUFFER)));
 	count = *kd_register_at(regs, PART(description, COUNT));
 	if (description && begin(&write, regs)) {
 		write.start = *kd_register_at(regs, PART(description, BUFFER));
