@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 C_SOURCES = $(shell find gatekeeper-kmod fixtures validation tests -name '*.[ch]')
 
 .PHONY: setup test-tools demo test quick lint format bochs boots soak matrix deployment fuzz sweep
-.PHONY: stacks benchmark scale slow lock clean
+.PHONY: stacks benchmark checks scale slow lock clean
 
 setup: $(VENV)/.installed  ## system packages and .venv
 	@sh tools/install-packages
@@ -34,7 +34,7 @@ test: lint test-tools  ## all that CI runs
 quick: lint test-tools  ## the tests that boot nothing
 	$(PYTEST) -m 'not guest and not bochs and not boots and not wide and not deployment'
 
-TIERS ?= bochs fuzz sweep benchmark scale matrix soak stacks deployment boots
+TIERS ?= bochs fuzz sweep benchmark checks scale matrix soak stacks deployment boots
 slow: setup  ## each of TIERS in turn, with a summary; RESUME=1 skips those that have passed
 	@$(BIN)/python -m tools.slow $(if $(RESUME),--resume) $(TIERS)
 
@@ -72,6 +72,9 @@ sweep: setup  ## rewrite and verify every module of the stock kernels, against t
 
 benchmark: setup  ## counts and times, against their targets
 	$(BIN)/python -m tools.benchmark
+
+checks: setup  ## the time that software checks add to modules' code, on this CPU
+	$(BIN)/python -m tools.benchmark_checks
 
 scale: setup  ## the time and memory of retrofit with 16, 160 and 1,000 modules
 	$(BIN)/python -m tools.benchmark_scale

@@ -25,7 +25,6 @@ from kofferdam.rewriter.verify.probes import Fact, Test, find_tests, text
 from kofferdam.rewriter.verify.program import (
     BUGS,
     DESTINATION,
-    ENDS,
     EXCEPTIONS,
     FTRACE_SITES,
     JUMP_LABELS,
@@ -308,7 +307,7 @@ class _Comparison:
             self._compare_plain(line, other)
         if self._facts:
             self._forget(line)
-        if line.mnemonic in ENDS:
+        if original.ends_path(line):
             return None
         following = original.following(old, line), copy.following(new, other)
         if line.branch:

@@ -125,12 +125,18 @@ class Program:
         site = plus(function, line.size) if line and line.mnemonic == "endbr64" else function
         return self.row(site, FTRACE_SITES) is not None
 
+    def ends_path(self, line: Line) -> bool:
+        """A call or a trap just before another function's cold part does not come back."""
+        if line.mnemonic in ("call", "ud2"):
+            return ".cold" in self.listing.names.get(plus(line.at, line.size), "")
+        return line.mnemonic in ENDS
+
     def onward(self, point: Point, line: Line) -> list[Point]:
         """Where control can go from an instruction, short of following calls and exceptions."""
         label = self.row(line.at, JUMP_LABELS)
         targets = [label.fields[DESTINATION]] if label else self.cases(line)
         if line.branch and line.mnemonic != "call" and self.listing.is_code(line.branch):
             targets.append(line.branch)
-        if label or line.mnemonic not in ENDS:
+        if label or not self.ends_path(line):
             targets.append(plus(line.at, line.size))
         return [point.towards(target) for target in targets]

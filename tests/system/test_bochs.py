@@ -221,6 +221,19 @@ def test_attaching_and_rules(guest, booted, machine):
     assert_lands(guest, "write", guest.symbol(CORE_VARIABLE), CORE_FILE)
 
 
+def test_software_checks(guest, booted, machine):
+    """The modules of the test before are attached, and the others are rewritten."""
+    guest.run("kofferdam-ctl revert; kofferdam-ctl apply --software", timeout=900)
+    guest.run("kofferdam-ctl load dummy; kofferdam-ctl load bystander", timeout=900)
+    guest.run("modprobe -a loop vfat nf_tables vendor_fault", timeout=900)
+    with no_events(guest):
+        for name in WORKLOADS:
+            assert guest.run(f"/workloads/{name}", timeout=900) == booted[1][name]
+        assert commit(guest, "call", bystander_entry(guest)).status == 0
+    for fault, address, shown_in in targets(guest):
+        assert_stopped(guest, fault, address, shown_in)
+
+
 def test_validate_can_use_bochs(newest, tmp_path):
     make_bundle(newest.given, ["dummy"], None, tmp_path / "bundle")
     result = kofferdam("validate", tmp_path / "bundle", "--bochs", "--json")

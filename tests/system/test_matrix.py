@@ -238,6 +238,13 @@ def test_the_whole_job(subject, boot, refused, guest, record_property):
         assert guest.run("/workloads/files", SECONDS) == subject.results["/workloads/files"]
     assert status(guest)["compartments"]["fat"]["modules"]["vfat"]["state"] == "attached"
     guest.run(f"kofferdam-ctl revert; {LINK}", SECONDS)
+
+    # Software checks, for the attached modules and the rewritten ones that are still loaded.
+    guest.run("kofferdam-ctl apply --software", SECONDS)
+    work(subject, guest)
+    use_the_kernel(subject, guest, with_hotplug)
+    assert status(guest)["software"]
+    guest.run(f"kofferdam-ctl revert; {LINK}; ! grep kofferdam_copy /proc/modules", SECONDS)
     passes = PASSES if with_hotplug else NO_HOTPLUG
     cells = {option: passes if on else NOT_OFFERED for option, on in offered.items()}
     record_property("cells", cells | {refused: REFUSED})

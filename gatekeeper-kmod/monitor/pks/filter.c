@@ -88,9 +88,11 @@ static void add_window(u32 window)
 
 static void enter_page(ulong address)
 {
-	u8 bits = kd_filter_bits(kd_entry_at(address));
+	u64 entry = kd_entry_at(address);
+	ulong last = address + (entry & PTE_WRITABLE ? PAGE_SIZE : 0);
+	u8 bits = kd_filter_bits(entry);
 
-	for (ulong at = address; bits && at - address <= PAGE_SIZE; at += PAGE_SIZE) {
+	for (ulong at = address; bits && at <= last; at += PAGE_SIZE) {
 		add_window(at >> 32);
 		__atomic_fetch_or(kd_filter_byte(at), bits, __ATOMIC_SEQ_CST);
 	}
@@ -121,15 +123,15 @@ u32 kd_filter_windows(void)
 	return count;
 }
 
-/* A write that starts in a guard page harms nothing, so the page after one need not speak for it.
- */
+/* A page need not speak for a guard page or a read-only one, where a write harms nothing. */
 static u8 bits_needed(ulong address, bool (*is_guard_page)(ulong address))
 {
 	u8 bits = 0;
 
 	kd_for_each(window, windows, windows + kd_filter_windows()) {
 		ulong page = (ulong)READ_ONCE(*window) << 32 | (u32)(address & PAGE_MASK);
-		u8 before = kd_filter_bits(kd_entry_at(page - PAGE_SIZE));
+		u64 entry = kd_entry_at(page - PAGE_SIZE);
+		u8 before = entry & PTE_WRITABLE ? kd_filter_bits(entry) : 0;
 
 		bits |= kd_filter_bits(kd_entry_at(page));
 		if (before & ~bits && !is_guard_page(page - PAGE_SIZE))

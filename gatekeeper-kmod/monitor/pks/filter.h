@@ -4,8 +4,8 @@
  * page-table entry, which a CPU without PKS ignores. The filter only says when to look there.
  *
  * It has a byte for each value of an address's bits 12 to 31. The byte has a bit of a compartment's
- * mask if any page with those bits, or the page before one, may be closed to that compartment. A
- * bit too many costs only time.
+ * mask if any page with those bits, or a writable page before one, may be closed to that
+ * compartment. A bit too many costs only time.
  */
 #pragma once
 
