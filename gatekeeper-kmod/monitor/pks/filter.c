@@ -123,7 +123,11 @@ u32 kd_filter_windows(void)
 	return count;
 }
 
-/* A page need not speak for a guard page or a read-only one, where a write harms nothing. */
+/*
+ * A page need not speak for a guard page or a read-only one, where a write harms nothing. In the
+ * direct map, protected pages lie singly among busy ones, which would raise false alarms without
+ * end. So there a page stops speaking for its neighbour once it has raised one.
+ */
 static u8 bits_needed(ulong address, bool (*is_guard_page)(ulong address))
 {
 	u8 bits = 0;
@@ -134,7 +138,7 @@ static u8 bits_needed(ulong address, bool (*is_guard_page)(ulong address))
 		u8 before = entry & PTE_WRITABLE ? kd_filter_bits(entry) : 0;
 
 		bits |= kd_filter_bits(kd_entry_at(page));
-		if (before & ~bits && !is_guard_page(page - PAGE_SIZE))
+		if (before & ~bits && !in_direct_map(page) && !is_guard_page(page - PAGE_SIZE))
 			bits |= before;
 	}
 	return bits;
