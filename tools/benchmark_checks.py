@@ -19,7 +19,7 @@ from tools.native_module import NativeModule
 # This kernel has all of the modules below, where later ones have some built in.
 KERNEL = "6.1-cloud"
 SIZE, ROUNDS, DISKS, BLAKE2B_BLOCK = 1 << 20, 101, 8, 128
-# The mean slowdown in "Fast Byte-Granularity Software Fault Isolation".
+# The largest slowdown in "Fast Byte-Granularity Software Fault Isolation".
 LIMIT_PERCENT = 16
 
 SOURCE, OUTPUT, WORK, SMALL = (ctypes.create_string_buffer(n * SIZE) for n in (1, 2, 8, 1))

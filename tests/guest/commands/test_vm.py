@@ -60,3 +60,4 @@ def test_demo():
     assert result.returncode == 0, result.stderr
     for words in ("2 -> 0, CORRUPTED", "2 -> 2, intact", "killed", "vendor_fault"):
         assert words in result.stdout
+    assert (result.stdout.count("2 -> 2, intact"), "Without PKS" in result.stdout) == (2, True)
