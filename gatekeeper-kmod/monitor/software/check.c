@@ -19,6 +19,8 @@
 #define PATIENCE 16
 /* The nop after a call of kofferdam_check_helper has this many bytes before its description. */
 #define NOTE_OPCODE_SIZE 3
+/* Its memory operand is its source. */
+#define OP_MOVDIR64B 0xf8380f
 #define PART(description, name) ((description) >> KD_HELPER_##name & 0xf)
 
 enum result {
@@ -133,7 +135,7 @@ static ulong saturated(ulong count, u32 shift)
 	return count > ~0UL >> shift ? ~0UL : count << shift;
 }
 
-/* A vector store, or one of a rare kind, is judged by its first byte. */
+/* A vector store or a rare one is judged by its first byte, or not at all if that is uncertain. */
 static void locate(struct kd_write *write)
 {
 	struct pt_regs *regs = write->regs;
@@ -145,6 +147,10 @@ static void locate(struct kd_write *write)
 		write->start = faulted.store.address;
 		write->size = kd_store_size(&faulted.store);
 	} else if (!kd_insn_decode(&insn, regs)) {
+		return;
+	} else if (BYTES_AT(insn, OFFSET__insn__vex_prefix) && !kd_access_is_named(regs)) {
+		write->size = kd_vector_store_locate(regs, &write->start);
+	} else if (opcode_of(&insn) == OP_MOVDIR64B) {
 		return;
 	} else if (BYTES_AT(insn, OFFSET__insn__modrm)) {
 		write->start = (ulong)insn_get_addr_ref(&insn, regs) + kd_bit_offset(&insn, regs);

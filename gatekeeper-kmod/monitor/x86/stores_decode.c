@@ -10,6 +10,9 @@
 #define UNLOCKED 0x3e
 #define OPERAND_SIZE 0x66
 #define ESCAPE 0x0f
+#define VEX2 0xc5
+#define VEX3 0xc4
+#define EVEX 0x62
 #define REX_W 8
 #define REX_R 4
 #define REX_X 2
@@ -165,6 +168,42 @@ bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 	faulted->receiver = shape.operand == EXCHANGED ? kd_register_at(regs, number) : NULL;
 	faulted->length = (ulong)code - regs->ip;
 	return true;
+}
+
+/* Does this EVEX opcode of the first map store a whole vector? `prefix` is its pp field. */
+static bool stores_whole_vector(u32 opcode, u32 prefix)
+{
+	return opcode == 0x7f || opcode == 0xe7 || opcode == 0x29 || opcode == 0x2b ||
+	       (opcode == 0x11 && prefix < 2);
+}
+
+/*
+ * Find the first byte that a store with a VEX or EVEX prefix writes. The kernel's decoder ignores
+ * the register bits in those. False if that byte may stay unwritten, as under a mask, or if the
+ * address is not a plain sum.
+ */
+bool kd_vector_store_locate(struct pt_regs *regs, ulong *address)
+{
+	const u8 *prefix = (void *)regs->ip;
+	const u8 *code = prefix + (*prefix == VEX2 ? 2 : *prefix == VEX3 ? 3 : 4);
+	u32 map = *prefix == VEX2 ? 1 : prefix[1] & 7, rex = *prefix == VEX2 ? 0 : ~prefix[1] >> 5;
+	u32 opcode, modrm;
+
+	if (*prefix != VEX2 && *prefix != VEX3 && *prefix != EVEX)
+		return false;
+	opcode = *code++;
+	modrm = *code++;
+	/* The second map's stores are masked, scattered or narrowed. */
+	if (map == 2 || modrm >> 6 == 3 || (modrm & 0xc7) == NO_BASE)
+		return false;
+	*address = take_address(&code, regs, rex & (REX_X | REX_B), modrm);
+	if (*prefix != EVEX)
+		return true;
+	/* EVEX counts a displacement of one byte in operands. */
+	if (modrm >> 6 == 1)
+		*address += (signed char)code[-1] * ((16L << (prefix[3] >> 5 & 3)) - 1);
+	return !(prefix[3] & 7) &&
+	       (modrm >> 6 != 1 || (map == 1 && stores_whole_vector(opcode, prefix[2] & 3)));
 }
 
 /* Update the registers as the emulated store would have, and step past it. */

@@ -40,7 +40,7 @@ def plain(checked):
     "fault",
     [
         *("write", "memcpy", "indirect_memcpy", "irqs_off_write", "locked_write"),
-        *("sleep_then_write", "raise_then_write"),
+        *("sleep_then_write", "raise_then_write", "vector_write"),
     ],
 )
 def test_writing_a_core_variable(idle, plain, fault):
