@@ -213,6 +213,7 @@ def run_validation(
         "passed": all(check.verdict is not Verdict.FAILED for check in verdicts),
         "emulator": "bochs" if options.bochs else "qemu",
         "gates_only": not validation.has_keys,
+        "software": bool(validation.status and validation.status.get("software")),
         "attached": options.attach,
         "checks": [check._asdict() for check in verdicts],
         "coverage": checks.coverage(table, validation.profile),

@@ -156,11 +156,12 @@ def test_a_bundle_that_is_broken_on_purpose_fails(stock, tmp_path):
 
 
 @pytest.mark.boots
-@pytest.mark.parametrize("way", ["--attach", "--gates-only"])
+@pytest.mark.parametrize("way", ["--attach", "--gates-only", "--software"])
 def test_other_ways_to_apply(bundle, way):
     result = kofferdam("validate", bundle, way)
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("there are no keys" in result.stdout) == (way == "--gates-only")
+    assert ("not software checks" in result.stdout) == (way == "--software")
 
 
 @pytest.mark.boots
