@@ -19,7 +19,7 @@ ulong crc32(ulong crc, const void *data, u32 size);
 int kofferdam_offer_policy(const void *data, ulong size);
 
 union mutex kd_lock;
-bool kd_keyed, kd_locked;
+bool kd_keyed, kd_software, kd_locked;
 u32 kofferdam_core;
 const struct kd_rules *kd_rules;
 static volatile ulong sink;

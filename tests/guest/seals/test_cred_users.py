@@ -128,17 +128,20 @@ def test_a_freed_cred_is_wiped(guest):
 
 
 def test_reference_counts_in_a_running_module_are_rewritten_with_no_cpu_stopped(guest):
+    def faults_of(command):
+        before = credentials(guest)["faults"]
+        guest.run(command)
+        return credentials(guest)["faults"] - before
+
     count = f"echo count >/proc/{OUTSIDE}"
     guest.run(f"rmmod {OUTSIDE}; insmod {OUTSIDE}.ko")
     guest.run(f"cd {TRACING}; echo stop_machine_cpuslocked >set_ftrace_filter")
     guest.run(f"cd {TRACING}; echo function >current_tracer; : >trace")
     try:
         with no_events(guest):
-            before = credentials(guest)["faults"]
-            guest.run(f"timeout 2 sh -c 'while :; do {count}; done' || :; sleep 1")
-            between = credentials(guest)["faults"]
-            guest.run(count)
-            assert before < between == credentials(guest)["faults"]
+            assert faults_of(f"timeout 2 sh -c 'while :; do {count}; done' || :") > 0
+            # Each round of rewriting waits for a grace period, which has no fixed length.
+            assert any(faults_of(f"sleep 1; {count}") == 0 for _ in range(30))
         assert "kofferdam-mend" not in guest.read(f"{TRACING}/trace")
         # CPU hotplug stops the CPUs, which shows that the tracer would have seen a stop.
         guest.run("echo 0 >/sys/devices/system/cpu/cpu1/online")
