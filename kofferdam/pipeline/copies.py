@@ -42,7 +42,7 @@ def checked_copy(kernel: Kernel, gates: ModuleGates, rewritten: Rewritten) -> Co
     if gates.strict:
         return Copied(why_none="it is strict")
     try:
-        image = build_copy_module(kernel, gates, rewritten).image
+        image = build_copy_module(kernel, gates, rewritten)
     except NotCopyable as obstacle:
         return Copied(why_none=str(obstacle))
     claim = copy_claim_for(kernel, gates)

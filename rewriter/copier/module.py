@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from kofferdam.kallsyms import elf
 from kofferdam.kallsyms.kernel import Kernel
@@ -53,16 +52,6 @@ LINK_KINDS = {
 BUG_FILE_BIAS = 4
 # The parts of .modinfo that decide what a module may import.
 INHERITED = ("license", "import_ns", "retpoline", "vermagic")
-
-
-@dataclass(frozen=True)
-class CopyModule:
-    image: bytes
-    # How many functions are copied, and how many of their stores are checked.
-    functions: int
-    stores: int
-    # How many redirects are breakpoints.
-    breakpoints: int
 
 
 def name_of_copy(name: str) -> str:
@@ -255,7 +244,7 @@ def _rewritten_bytes(source: Source, rewritten: Module) -> set[Place]:
 
 def build_copy_module(
     kernel: Kernel, gates: ModuleGates, rewritten: Rewritten, *, checked: bool = True
-) -> CopyModule:
+) -> bytes:
     """Without `checked`, all functions are copied unchanged. Raises NotCopyable."""
     module, other = gates.lifted.module, parse_module(rewritten.image)
     source = Source(kernel, decode_bare(module))
@@ -267,6 +256,4 @@ def build_copy_module(
     functions = source.with_relatives(wanted)
     redirects = plan_redirects(source, functions, edits, _rewritten_bytes(source, other))
     copy = copy_functions(source, functions, edits, redirects)
-    image = _Builder(source, gates, rewritten, forms).build(copy, redirects)
-    stores = len(edits.stores) if isinstance(edits, Checks) else 0
-    return CopyModule(image, len(functions), stores, [*redirects.values()].count(False))
+    return _Builder(source, gates, rewritten, forms).build(copy, redirects)

@@ -7,7 +7,7 @@
 
 #include "state/copies.h"
 
-/* The copy module's room for the monitor has one for each anchor, and then the old bytes. */
+/* An anchor's addresses. The copy module's .bss has one each, then the redirects' old bytes. */
 struct kd_anchor_state {
 	/* What the copy's fields hold, and what they are to hold. */
 	ulong linked, wanted;

@@ -93,7 +93,7 @@ const char *kd_cpu_unfit(bool for_keys)
 	cpuid_ecx(0, &last_leaf);
 	if (last_leaf < 7 || !(cpuid_ecx(7, &unused) & CPUID_PKS))
 		return "this CPU has no PKS";
-	if (read_cr4() & CR4_FRED)
+	if (kd_cpu_has_fred())
 		return "FRED is in use; boot with fred=off";
 	if ((unfit = kd_strict_unfit(read_cr4())))
 		return unfit;

@@ -124,9 +124,9 @@ u32 kd_filter_windows(void)
 }
 
 /*
- * A page need not speak for a guard page or a read-only one, where a write harms nothing. In the
- * direct map, protected pages lie singly among busy ones, which would raise false alarms without
- * end. So there a page stops speaking for its neighbour once it has raised one.
+ * The bits that an address's filter byte needs, for each page that shares it and the page before.
+ * The page before is left out if it is a guard page or read-only, where a write harms nothing. It
+ * is also left out in the direct map, where it would cause constant false alarms.
  */
 static u8 bits_needed(ulong address, bool (*is_guard_page)(ulong address))
 {

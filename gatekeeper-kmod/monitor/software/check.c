@@ -19,7 +19,7 @@
 #define PATIENCE 16
 /* The nop after a call of kofferdam_check_helper has this many bytes before its description. */
 #define NOTE_OPCODE_SIZE 3
-/* Its memory operand is its source. */
+/* The memory operand of movdir64b is its source, and not what it writes. */
 #define OP_MOVDIR64B 0xf8380f
 #define PART(description, name) ((description) >> KD_HELPER_##name & 0xf)
 

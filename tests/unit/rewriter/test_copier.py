@@ -131,7 +131,7 @@ def gates_of(kernel, tree, name):
 
 
 def copy_of(kernel, gates, **how):
-    return build_copy_module(kernel, gates, rewrite_module(kernel, gates), **how).image
+    return build_copy_module(kernel, gates, rewrite_module(kernel, gates), **how)
 
 
 @pytest.fixture(scope="module")
