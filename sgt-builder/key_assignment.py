@@ -33,9 +33,8 @@ def _with_own_keys(compartments: Sequence[Compartment]) -> set[str]:
             + f"so these need {min(_count(compartments), _count(fixed) + LEAST_SHARED + 1)} of the "
             f"{len(COMPARTMENT_KEYS)} there are; make fewer strict, or group some modules"
         )
-    busy = sorted(
-        (c for c in compartments if c.entered and c not in fixed), key=lambda c: -c.entered
-    )
+    candidates = (c for c in compartments if c.entered and not c.uses_software and c not in fixed)
+    busy = sorted(candidates, key=lambda c: -c.entered)
     return {c.name for c in (*fixed, *busy[: max(left - SPARED_SHARED, 0)])}
 
 
@@ -60,6 +59,13 @@ def with_keys(compartments: Sequence[Compartment]) -> tuple[Compartment, ...]:
     )
 
 
+def with_compartments(sgt: Sgt, compartments: Iterable[Compartment]) -> Sgt:
+    """Replace the table's compartments by changed ones, and deal the keys again."""
+    keyed = {c.name: c for c in with_keys([*compartments])}
+    modules = (replace(m, compartment=keyed[m.compartment.name]) for m in sgt.modules)
+    return replace(sgt, compartments=(*keyed.values(),), modules=(*modules,))
+
+
 def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
     """Replace the routines that have these numbers, and give each sharing group a key."""
     rows = [(gates, changed.get(number, old)) for number, (gates, old) in enumerate(sgt.routines)]
@@ -68,13 +74,12 @@ def with_routines(sgt: Sgt, changed: Mapping[int, Routine]) -> Sgt:
         groups = {routine.sharers for gates, routine in rows if gates.compartment == own}
         return own._replace(sharing_groups=tuple(sorted(groups - {()})))
 
-    if not rows:
-        return sgt
-    keyed = {c.name: c for c in with_keys([*map(with_sharing_groups, sgt.compartments)])}
-
     def updated(module: ModuleGates) -> ModuleGates:
         own = [routine for gates, routine in rows if gates is module]
         strict = module.strict and module.strict._replace(routines=tuple(own[:-1]), rest=own[-1])
-        return replace(module, compartment=keyed[module.compartment.name], strict=strict)
+        return replace(module, strict=strict)
 
-    return replace(sgt, compartments=(*keyed.values(),), modules=(*map(updated, sgt.modules),))
+    if not rows:
+        return sgt
+    changed_sgt = replace(sgt, modules=(*map(updated, sgt.modules),))
+    return with_compartments(changed_sgt, map(with_sharing_groups, sgt.compartments))

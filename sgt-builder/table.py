@@ -66,6 +66,8 @@ class Compartment(NamedTuple):
     allowed_bits: int = 0
     # How often a profile saw the compartment entered.
     entered: int = 0
+    # Its modules run their checked copies even where there are keys, with their callers' rights.
+    uses_software: bool = False
 
     @property
     def has_vkey(self) -> bool:
@@ -176,7 +178,8 @@ class ModuleGates:
 
     def switches_for(self, entry: Entry) -> bool:
         """Does this entry switch rights? Beside a strict compartment even a read-only one must."""
-        return not entry.only_reads or bool(self.compartment.denied_bits)
+        own = self.compartment
+        return not own.uses_software and (not entry.only_reads or bool(own.denied_bits))
 
     def general_heap(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each allocator that no pool can stand in for, with why, and its callers."""
@@ -278,6 +281,7 @@ def describe(sgt: Sgt) -> dict[str, object]:
                 "name": c.name,
                 "key": min(c.key, EVICTION_KEY),
                 "borrows_keys": c.has_vkey,
+                "software": c.uses_software,
                 "rights": c.rights,
                 "level": "strict" if c.level else "guarded",
                 "modules": list(c.modules),

@@ -17,6 +17,7 @@ RAISED_SHARE = 1 / 3
 NEIGHBOUR_SHARE = 1 / 4
 
 Counts = Mapping[tuple[str, str], int]
+CountRows = tuple[tuple[tuple[str, str], int], ...]
 
 
 class Neighbour(NamedTuple):
@@ -36,6 +37,8 @@ class Tuning(NamedTuple):
     joined: tuple[Neighbour, ...] = ()
     # How often each busy module was entered. If keys are short, the busiest keep their own.
     entered: tuple[tuple[str, int], ...] = ()
+    # The calls and the raises of each exit, and the uses of each entry.
+    counts: tuple[CountRows, CountRows, CountRows] = ((), (), ())
 
 
 def often_raised(calls: Counts, raises: Counts) -> tuple[tuple[str, str], ...]:

@@ -76,7 +76,7 @@ static const char *remove_gatekeeper(unsigned int milliseconds)
 			    FIELD(state.lingering_task),
 			    state.lingering > 1 ? text(" and %u more have", state.lingering - 1)
 						: " has");
-	remove_copies();
+	remove_copies(loaded_copies());
 	error = remove_module(GATEKEEPER);
 	if (!error || !is_loaded(GATEKEEPER))
 		return NULL;
@@ -130,7 +130,7 @@ enum status command_apply(const struct options *options)
 	enum status status = require_fit(&bundle);
 	struct kd_status before;
 	const char *stays;
-	json_t *removals;
+	json_t *removals, *copies = json_array();
 
 	status = status ?: read_unlocked_state(&before);
 	if (status)
@@ -138,11 +138,10 @@ enum status command_apply(const struct options *options)
 	removals = removals_by_apply(&bundle);
 	hold_signals();
 	if (!had_gatekeeper)
-		status = insert(&bundle, ".", GATEKEEPER, "");
+		status = insert(&bundle, gatekeeper_folder(&bundle), GATEKEEPER, "");
+	status = status ?: insert_copies(&bundle, copies);
 	/* With no livepatch support there is no kpatch, and the kernel's reads of code fault. */
-	if (!status && bundle.software)
-		status = insert_copies(&bundle);
-	else if (!status && !bundle.gates_only && exists(LIVEPATCHES))
+	if (!status && !bundle.software && !bundle.gates_only && exists(LIVEPATCHES))
 		status = insert_kpatch(&bundle, options->milliseconds);
 	status = status ?: commit(&bundle, &before, options);
 	if (!status) {
@@ -153,8 +152,7 @@ enum status command_apply(const struct options *options)
 		print_removals("Taken away", removals);
 		return FINE;
 	}
-	if (bundle.software && !uses_software(&before))
-		remove_copies();
+	remove_copies(copies);
 	if (!had_kpatch && !bundle.gates_only && remove_kpatch(undo_milliseconds))
 		return status;
 	if (!had_gatekeeper && (stays = remove_gatekeeper(undo_milliseconds)))

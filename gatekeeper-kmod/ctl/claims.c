@@ -7,6 +7,8 @@
 #define FINISH_OR_CLEAR "run apply to switch protection on, or revert to clear it"
 #define SEALED_TABLES \
 	"every write to a page table is checked, except in a few kernel functions that clear, copy or write-protect entries in bulk"
+#define IN_SOFTWARE \
+	"these run with the core's rights and software checks, which cover only their own instructions and their calls of memcpy and the like, and which a hijacked module can skip"
 #define OPEN_CREDS \
 	"the listed variables are sealed; credentials are not, nor is the state that security modules keep in the heap"
 
@@ -114,6 +116,8 @@ static const char *why_partial(const struct kd_status *state, const json_t *item
 	if (has_trait(item, "attached"))
 		reason = naming(reason, "attached, and so less protected than a rewritten module",
 				modules_that_are(KD_ATTACHED));
+	if (has_trait(item, "attached"))
+		reason = naming(reason, IN_SOFTWARE, checked_compartments(state));
 	if (has_trait(item, "unconfined"))
 		reason = naming(reason, "not confined", modules_that_are(KD_UNCONFINED));
 	return reason;
@@ -145,7 +149,7 @@ json_t *lacks_of(const struct kd_status *state, const struct kd_module *module)
 			lacks,
 			"its variables share pages, and so a key, with the rest of the kernel's; each write to one costs a page fault");
 		add_text(lacks, "what it allocated before apply stays in the general heap");
-	} else if (uses_software(state)) {
+	} else if (has_software_checks(state, module)) {
 		add_text(
 			lacks,
 			"what it allocated before it was attached, and its buffers for file names, stay in the general heap");
@@ -194,9 +198,9 @@ static void add_missed(const struct kd_status *state, json_t *problems)
 	json_array_foreach(unconfined, i, item)
 		add_text(problems, "the stock %s is loaded and not confined; see events",
 			 json_string_value(item));
-	for (struct kd_module row = {}; uses_software(state) && !ask_monitor(KD_GET_MODULE, &row);
-	     row.index++)
-		if ((row.presence == KD_REWRITTEN || row.presence == KD_ATTACHED) && !row.runs_copy)
+	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++)
+		if ((row.presence == KD_REWRITTEN || row.presence == KD_ATTACHED) &&
+		    has_software_checks(state, &row) && !row.runs_copy)
 			add_text(problems,
 				 "%s is loaded, and does not run its checked copy; run apply again",
 				 FIELD(row.name));

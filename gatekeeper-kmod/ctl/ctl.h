@@ -151,8 +151,12 @@ void print_neighbours(const json_t *neighbours);
 bool uses_software(const struct kd_status *state);
 bool is_copy(const char *module);
 const char *lacks_copies(const struct bundle *bundle);
-enum status insert_copies(const struct bundle *bundle);
-void remove_copies(void);
+bool has_software_checks(const struct kd_status *state, const struct kd_module *module);
+json_t *checked_compartments(const struct kd_status *state);
+enum status insert_copies(const struct bundle *bundle, json_t *inserted);
+const char *gatekeeper_folder(const struct bundle *bundle);
+json_t *loaded_copies(void);
+void remove_copies(const json_t *names);
 
 /* removals.c */
 json_t *removals_by_apply(const struct bundle *bundle);

@@ -17,7 +17,7 @@ static json_t *protections_of(const struct kd_status *state)
 {
 	json_t *list = json_array(), *all = json_object(), *ruled = json_object();
 	json_t *rules = rules_in_use(), *rule;
-	size_t checks = 0, blocks = 0, i;
+	size_t checked = json_array_size(checked_compartments(state)), checks = 0, blocks = 0, i;
 
 	for (struct kd_module row = {}; !ask_monitor(KD_GET_MODULE, &row); row.index++) {
 		json_object_set_new(all, FIELD(row.compartment), json_true());
@@ -28,12 +28,12 @@ static json_t *protections_of(const struct kd_status *state)
 		if (strcmp(string_at(rule, "state"), "missed"))
 			++*(strcmp(string_at(rule, "kind"), "block") ? &checks : &blocks);
 	if (uses_keys(state)) {
-		add_count(list, json_object_size(all), "memory keys for %zu compartment%s");
+		add_count(list, json_object_size(all) - checked,
+			  "memory keys for %zu compartment%s");
 		add_text(list, "keys on code and page tables");
 		add_count(list, json_array_size(seals_in_use()), "%zu sealed variable%s");
 	}
-	if (uses_software(state))
-		add_count(list, json_object_size(all), "software checks for %zu compartment%s");
+	add_count(list, checked, "software checks for %zu compartment%s");
 	add_count(list, json_object_size(ruled), "call rules for %zu compartment%s");
 	add_count(list, checks, "%zu check%s");
 	add_count(list, blocks, "%zu block%s");

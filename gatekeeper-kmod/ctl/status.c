@@ -104,7 +104,7 @@ static json_t *describe_module(const struct kd_status *state, const struct kd_mo
 		presence = KD_UNCONFINED;
 	module = json_pack("{s:b,s:s,s:i}", "loaded", presence != KD_ABSENT, "state",
 			   WORD(presences, presence), "denied_calls", row->denied_calls);
-	if (uses_software(state))
+	if (has_software_checks(state, row))
 		json_object_set_new(module, "tasks_inside", json_integer(row->tasks_inside));
 	if (uses_keys(state) || uses_software(state))
 		json_object_set_new(module, "heap", heap_of(row));
@@ -133,6 +133,8 @@ static json_t *compartments_in_use(const struct kd_status *state)
 					  row.private_heap ? "private" : "general", "pool_bytes",
 					  row.pool_bytes, "writable_by",
 					  names_of(row.writers, row.writer_count), "modules"));
+		json_object_set_new(json_object_get(all, name), "software",
+				    json_boolean(has_software_checks(state, &row)));
 		json_object_set_new(json_object_get(all, name), "borrows_keys",
 				    json_boolean(row.is_vkey));
 		json_object_set_new(json_object_get(all, name), "doubtful_writes",

@@ -70,7 +70,7 @@ static void print_compartments(const json_t *report)
 	json_object_foreach(compartments, name, item) {
 		printf("  %-20s %s, on violation: %s%s%s\n", name,
 		       gates_only ? "no key"
-		       : flag_at(report, "software")
+		       : flag_at(item, "software")
 			       ? "software checks"
 			       : text("%s %lld, %s",
 				      flag_at(item, "borrows_keys") ? "takes turns on keys; now"

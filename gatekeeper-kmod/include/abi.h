@@ -237,6 +237,8 @@ struct kd_module {
 	unsigned int failing_entries;
 	/* The module has been redirected to its checked copy. */
 	unsigned int runs_copy;
+	/* Its compartment has software checks even where there are keys. */
+	unsigned int is_always_checked;
 	/* Tasks that entered before the attach or the redirect, and so are not confined. */
 	unsigned int tasks_inside;
 	/* If attached: entries with no ftrace site, which run with their caller's rights. */

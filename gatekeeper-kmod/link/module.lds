@@ -12,6 +12,13 @@ SECTIONS {
 		. = ALIGN(4096);
 		kd_rodata_end = .;
 	}
+	.modinfo : { KEEP(*(.modinfo)) }
+	__ksymtab : { KEEP(*(__ksymtab)) }
+	__ksymtab_gpl : { KEEP(*(__ksymtab_gpl)) }
+	__kcrctab : { KEEP(*(__kcrctab)) }
+	__kcrctab_gpl : { KEEP(*(__kcrctab_gpl)) }
+	__kflagstab : { KEEP(*(__kflagstab)) }
+	__ex_table : { KEEP(*(__ex_table)) }
 	.data..core : { *(.data..core) }
 	.data : ALIGN(4096) {
 		kd_data_start = .;

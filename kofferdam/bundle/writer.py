@@ -95,6 +95,7 @@ def write_bundle(
         files[VIEWS] = json.dumps(result.exposure, indent=1).encode() + b"\n"
     isolated = {module.name for module in result.sgt.files}
     strict = {module.name for module in result.sgt.modules if module.strict}
+    in_software = {m.name for m in result.sgt.modules if m.compartment.uses_software}
     # A module is attachable only if the lifter took it as it is. ftrace cannot hook a function that
     # has no symbol or is missing from its table.
     lifted = {module.name: module.lifted.module for module in result.sgt.modules}
@@ -130,6 +131,7 @@ def write_bundle(
             name: {
                 "isolated": name in isolated,
                 "strict": name in strict,
+                "software": name in in_software,
                 "attachable": lifted.get(name, module).image == module.image,
                 "build_id": module.elf.build_id,
                 "depends": list(module.depends),

@@ -16,7 +16,7 @@ from kofferdam.learn.views import view_flags, view_paragraphs, view_summary
 from kofferdam.pipeline import stages
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.policy import toml, writer
-from kofferdam.sgt.policy.parse import FORMAT, Group, Policy
+from kofferdam.sgt.policy.parse import AUTO, FORMAT, Group, Policy
 from kofferdam.sgt.policy.values import Pattern
 from kofferdam.sgt.resolve.functions import Finder
 from kofferdam.sgt.resolve.grants import compartment_named
@@ -170,6 +170,8 @@ class Learner:
             yield from self._strict_keys(compartment, group)
         if group.on_violation is not Response.KILL:
             yield from writer.pair("on_violation", group.on_violation.name.lower())
+        if group.enforcement != AUTO:
+            yield from writer.pair("enforcement", group.enforcement)
         if not group.private_heap:
             yield from writer.pair("heap", "general")
         if group.refuses_doubtful is not None and not group.level:

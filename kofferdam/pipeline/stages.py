@@ -29,10 +29,9 @@ from kofferdam.rewriter.emit.restore import lift_restored
 from kofferdam.rewriter.monitor.build import (
     CTL_LIBRARIES,
     build_ctl,
-    build_monitor,
-    called_names,
     werror,
 )
+from kofferdam.rewriter.monitor.gatekeeper import build_monitor, called_names
 from kofferdam.rewriter.patching import listing
 from kofferdam.rewriter.plan.kernel import Sealing, plan_kernel
 from kofferdam.rewriter.rewrite import Rewritten, rewrite_module
@@ -54,6 +53,7 @@ T = TypeVar("T")
 Step = Callable[[str], None]
 
 CTL = "kofferdam-ctl"
+WITHOUT_KEYS = f"software/{abi.GATEKEEPER}.ko"
 KERNEL = "vmlinux"
 TACTICS_FORMAT = 1
 REWRITES, REWRITES_FORMAT = "rewrites.json", 1
@@ -115,7 +115,9 @@ def claim_for(kernel: Kernel, gates: ModuleGates, result: Rewritten) -> Claim:
     rows = [(row.offset, row.kind.name.lower()) for row in result.rows]
     own = gates.compartment
     departures = result.departures if own.level else None
-    return Claim(own.rights, own.core_rights, rows, abi.has_ibt(kernel), departures)
+    return Claim(
+        own.rights, own.core_rights, rows, abi.has_ibt(kernel), departures, own.uses_software
+    )
 
 
 def toolchain() -> str:
@@ -226,15 +228,19 @@ def _gate_table(job: Job, step: Step) -> Sgt:
     return replace(sgt, notes=tuple(closed.notes(kernel, sgt)))
 
 
-def build(job: Job, sgt: Sgt, step: Step) -> Built:
-    """Build the bundle's files. `sgt` must include the policy's settings for strict functions."""
+def build(job: Job, sgt: Sgt, keys_only: Collection[str], step: Step) -> Built:
+    """Build the bundle's files, with no checked copies for the compartments in `keys_only`.
+
+    `sgt` must include the policy's settings for strict functions, and for enforcement.
+    """
     tools = toolchain()
     routines = cache.digest([routine for _, routine in sgt.routines])
-    key = tools, job.key, routines, job.sealing, job.has_views
-    return _stage("retrofit", key, partial(_build, job, sgt, tools), step)
+    ways = sorted(keys_only), [c.name for c in sgt.compartments if c.uses_software]
+    key = tools, job.key, routines, job.sealing, job.has_views, ways
+    return _stage("retrofit", key, partial(_build, job, sgt, keys_only, tools), step)
 
 
-def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
+def _build(job: Job, sgt: Sgt, keys_only: Collection[str], tools: str, step: Step) -> Built:
     # Building kofferdam-ctl needs only gcc, so it runs on another core meanwhile.
     background = ThreadPoolExecutor(1)
     ctl = background.submit(cache.stage, "ctl", (tools,), build_ctl)
@@ -264,23 +270,31 @@ def _build(job: Job, sgt: Sgt, tools: str, step: Step) -> Built:
                 verify_module(result.image, claim_for(kernel, gates, result))
 
     def copy(gates: ModuleGates) -> copies.Copied:
+        if gates.compartment.name in keys_only:
+            return copies.Copied(why_none='its compartment has enforcement = "keys"')
         result = rewritten[gates.name]
         key = image.digest, cache.digest(result.image), gates.compartment.key
         with reading(sources[gates.name].path):
             return cache.stage("copy", key, partial(copies.checked_copy, kernel, gates, result))
 
+    needs_keys = sgt.routines or job.built_in or job.sealing.page_tables or keys_only
+    for_software = bool(sgt.files) and not needs_keys
     # Building the monitor mostly waits for gcc, so do the rest in the meantime.
     largest_first = sorted(sgt.files, key=lambda gates: -len(rewritten[gates.name].image))
     with forked_map(copy, largest_first) as results, ThreadPoolExecutor(1) as beside:
         verified = beside.submit(verify)
         with reading(image.path):
-            monitor = build_monitor(kernel, plan, sgt, rewritten, job.has_views)
+            monitor = build_monitor(
+                kernel, plan, sgt, rewritten, job.has_views, for_software=for_software
+            )
         verified.result()
         copied = dict(zip((gates.name for gates in largest_first), results, strict=True))
     uncopied = {name: each.why_none for name, each in copied.items() if each.why_none}
     for name in sorted(copied.keys() - uncopied):
         files[f"{copies.FOLDER}/{name_of_copy(name)}.ko"] = copied[name].image
     files[f"{abi.GATEKEEPER}.ko"] = monitor.gatekeeper
+    if monitor.without_keys and not uncopied:
+        files[WITHOUT_KEYS] = monitor.without_keys
     if monitor.kpatch:
         files[f"{abi.KPATCH}.ko"] = monitor.kpatch
     step(f"Building {CTL}")

@@ -75,7 +75,8 @@ def draw(table: Mapping[str, Any], profile: Profile) -> Picture:
     boxes = []
     for item in compartments:
         name, own = item["name"], item["modules"]
-        subtitle = f"key {item['key']}, {item['level']}: {', '.join(own)}"
+        way = "software checks" if item.get("software") else f"key {item['key']}, {item['level']}"
+        subtitle = f"{way}: {', '.join(own)}"
         calls = (
             count
             for (module, target), count in profile.calls.items()

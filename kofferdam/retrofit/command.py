@@ -15,10 +15,13 @@ from kofferdam.lifter.module import canonical
 from kofferdam.pipeline import screen, stages
 from kofferdam.pipeline.rules import PolicyCompiler, Retrofit
 from kofferdam.rewriter.plan.kernel import Sealing
+from kofferdam.sgt import enforcement
 from kofferdam.sgt.key_assignment import with_routines
+from kofferdam.sgt.policy.parse import KEYS, SOFTWARE, Policy
+from kofferdam.sgt.table import Sgt
 from kofferdam.sgt.tuning import Tuning
 from kofferdam.support import progress
-from kofferdam.support.errors import InputError, reading, some
+from kofferdam.support.errors import InputError, UnsupportedError, reading, some
 
 # Progress steps, besides the pipeline's.
 OWN_STEPS = 2
@@ -42,6 +45,26 @@ def _the_rest(image: KernelFile, tree: ModuleTree, named: set[str]) -> set[str]:
     obstacles = screen.obstacles(image, tree)
     _warn(f"{name} stays outside: {obstacles[name]}" for name in sorted(obstacles.keys() - named))
     return tree.paths.keys() - obstacles.keys() - named
+
+
+def _build(
+    job: stages.Job, sgt: Sgt, policy: Policy, step: stages.Step
+) -> tuple[Sgt, stages.Built]:
+    """Choose each compartment's enforcement, and build. A profile's choice may prove impossible."""
+    asked, keys_only = policy.enforced_by(SOFTWARE), policy.enforced_by(KEYS)
+    names = {*asked, *(enforcement.cheaper_in_software(sgt, job.tuning) - keys_only)}
+    table = enforcement.with_software(sgt, names)
+    built = stages.build(job, table, keys_only, step)
+    stuck = {m.compartment.name: m.name for m in table.files if m.name in built.uncopied}
+    for name in sorted(asked & stuck.keys()):
+        raise UnsupportedError(
+            f"{stuck[name]} cannot have software checks: {built.uncopied[stuck[name]]}; "
+            f"remove enforcement from [compartment.{name}]"
+        )
+    if names.isdisjoint(stuck):
+        return table, built
+    table = enforcement.with_software(sgt, names - stuck.keys())
+    return table, stages.build(job, table, keys_only, lambda _title: None)
 
 
 def make_bundle(
@@ -107,13 +130,13 @@ def make_bundle(
         )
         with reading(policy_path):
             sgt = with_routines(sgt, openings.routines)
-        built = stages.build(job, sgt, step)
+        sgt, built = _build(job, sgt, policy, step)
         step("Compiling the policy")
         views = compiler.views(built)
         _warn(views.warnings if views else ())
         result = compiler.compile(sgt, built, checks, compartments, openings.openings, seals, views)
         _warn_of_dependents(tree, isolated)
-        if not any(policy.levels.values()):
+        if not (any(policy.levels.values()) or policy.enforced_by(KEYS)):
             _warn(
                 f"this bundle needs PKS, as {n} cannot have software checks: {why}"
                 for n, why in built.uncopied.items()

@@ -18,7 +18,8 @@ def _counts(tactics: Mapping[str, int]) -> str:
 def _describe(result: Retrofit, compartment: Compartment) -> Iterator[str]:
     keys = f"strict; keys {compartment.key} and" if compartment.level else "key"
     held = "borrows a key" if compartment.has_vkey else f"{keys} {compartment.open_key}"
-    yield f"Compartment {compartment.name} ({held})"
+    way = "software checks" if compartment.uses_software else held
+    yield f"Compartment {compartment.name} ({way})"
     for module in result.sgt.modules:
         if module.compartment == compartment:
             kinds = Counter(gate.kind for gate in module.exits)

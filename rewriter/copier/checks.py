@@ -145,14 +145,15 @@ class Checks(Edits):
     def _emit_test(self, out: Output, origin: Place, probe: Probe, saves: Saves) -> Place:
         """Returns the label that the test jumps to, which is still to be marked."""
         slow, pushed = out.labels.new(), SLOT * len(saves)
-        for count, (push, _) in enumerate(saves):
-            out.hot.add(Item(push, origin, pushed=SLOT * count))
-        if probe.is_range:
-            _add(out.hot, [probes.count_test(probe)], origin, pushed)
-            out.hot.jump(slow, origin, Condition.ABOVE, pushed)
-        _add(out.hot, probes.filter_test(probe, self._mask, pushed), origin, pushed)
-        out.hot.jump(slow, origin, Condition.NOT_EQUAL, pushed)
-        _restore(out.hot, saves, origin)
+        for each in probes.probes_for(probe):
+            for count, (push, _) in enumerate(saves):
+                out.hot.add(Item(push, origin, pushed=SLOT * count))
+            if each.is_range:
+                _add(out.hot, [probes.count_test(each)], origin, pushed)
+                out.hot.jump(slow, origin, Condition.ABOVE, pushed)
+            _add(out.hot, probes.filter_test(each, self._mask, pushed), origin, pushed)
+            out.hot.jump(slow, origin, Condition.NOT_EQUAL, pushed)
+            _restore(out.hot, saves, origin)
         return slow
 
     def _emit_region(

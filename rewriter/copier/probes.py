@@ -54,6 +54,11 @@ class Probe(NamedTuple):
         return self == Probe(self.base, displacement=self.displacement) and bool(self.base)
 
 
+def probes_for(probe: Probe) -> tuple[Probe, ...]:
+    """The tests of one write. A range has two, as a byte may not speak for the page before."""
+    return (Probe(probe.base), probe) if probe.is_range else (probe,)
+
+
 def range_probe(start: int, count: int, size: int) -> Probe:
     return Probe(start, count, size, -1, is_range=True)
 
@@ -74,6 +79,9 @@ def probe_of(insn: Insn, store: Store) -> Probe | None:
     if store.segment == Register.FS or not all(r in GENERAL_REGISTERS for r in registers):
         return None
     if store.size is None or store.size > PAGE_SIZE:
+        return None
+    # Such as movdir64b, whose memory operand is its source.
+    if store.kind in (Kind.PLAIN, Kind.MASKED) and not store.is_explicit:
         return None
     if store.kind is Kind.REPEATED:
         return range_probe(Register.RDI, Register.RCX, store.size)

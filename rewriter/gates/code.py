@@ -121,7 +121,8 @@ class GateCode:
         for index, entry in enumerate(self.entries):
             self.targets[f"function{index}"] = entry.function.place
             is_init = self.gates.lifted.module.is_init(entry.function.place)
-            line = f"{self._prefix}entry_gate entry{index}, function{index}, {entry.slots}"
+            prefix = "software_" if self.gates.compartment.uses_software else self._prefix
+            line = f"{prefix}entry_gate entry{index}, function{index}, {entry.slots}"
             entries[is_init].append(line if self.gates.switches_for(entry) else f"{line}, 0")
         support = (
             "support_beside_strict" if self.gates.compartment.denied_bits else "support_routines"

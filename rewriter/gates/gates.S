@@ -292,6 +292,12 @@ function \name
 	jmp	leave_compartment
 .endm
 
+/* A compartment with software checks keeps its caller's rights. */
+.macro software_entry_gate name, target, unused:vararg
+	entry_start \name
+	jmp	\target
+.endm
+
 /* The monitor sets a gate's byte while a rule applies to it, or while calls are counted. */
 .macro watch name, number
 	cmpb	$0, kofferdam_watched+\number(%rip)

@@ -44,6 +44,8 @@ COMPARTMENT = Layout(
     # The PKRS bits that other compartments' sharing groups take out of `rights`.
     opened=U32,
     strict_index=U32,
+    # Its modules run their checked copies even where there are keys, with their callers' rights.
+    uses_software=U32,
 )
 # A module's code as it is when rewritten, or when attached. The fingerprints are in the pool.
 FORM = Layout("kd_sgt_form", gates=ROWS, gates_size=U32, fingerprint=U32, init_fingerprint=U32)

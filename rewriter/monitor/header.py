@@ -13,18 +13,18 @@ from kofferdam.lifter import x86
 from kofferdam.lifter.modules.escapes import DATA_SECTIONS
 from kofferdam.lifter.modules.stack import VARIADIC
 from kofferdam.lifter.orc import orc_format
-from kofferdam.lifter.vmlinux import conventions
+from kofferdam.lifter.vmlinux import conventions, hot_stores
 from kofferdam.rewriter import abi
 from kofferdam.rewriter.copier.helpers import helper_named
 from kofferdam.rewriter.plan.attach import Attachment
 from kofferdam.rewriter.plan.creds import IDENTITY, Credentials
 from kofferdam.rewriter.plan.fingerprint import call_thunk_size
 from kofferdam.rewriter.plan.kernel import (
+    COPY_HOOKS,
     FREES,
     HANDOVER_HOOKS,
     HOOKS,
     PUT_OFF,
-    SOFTWARE_HOOKS,
     STRICT_HOOKS,
     VMAP_HOOKS,
     Plan,
@@ -165,6 +165,7 @@ def _numbers(kernel: Kernel, plan: Plan) -> dict[str, int]:
         + len(plan.hooks)
         + len(plan.credentials.system_calls if plan.credentials else ())
         + sum(1 + (When.WITH_LABEL in p.when) for p in plan.sequences.planned),
+        "PKS": plan.has_keys,
         "SEALS_TABLES": plan.paging.is_sealed,
         "SEALS_CREDS": plan.credentials is not None,
         "HOOKS_SETTERS": plan.paging.hooks_setters,
@@ -212,6 +213,7 @@ def _sizes(sgt: Sgt, attachments: Sequence[Attachment]) -> dict[str, int]:
         "ROUTINES": len(sgt.routines),
         "RIGHTS_CORE": keys.CORE_RIGHTS | sgt.denied_bits,
         "RIGHTS_READER": keys.reader_rights(sgt.denied_bits),
+        "SOFTWARE_COMPARTMENTS": sum(c.uses_software for c in sgt.compartments),
         "ENTRIES": entries,
         "EXITS": exits,
         # A power of two, with a row for each exit and for the checked stores of each compartment.
@@ -250,7 +252,7 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
     kthread = kernel.address("kthread")
     hooks = [hook for hook in plan.hooks if is_strict or hook.name not in STRICT_HOOKS]
     makers = {source.name for source in plan.paging.sources}
-    for_software = {*SOFTWARE_HOOKS, *makers}
+    for_software = plan.software_hooks
     creds, bodies = plan.credentials or Credentials(), plan.sequences.bodies
     identity = (kernel.field("cred", name) for name in (IDENTITY if plan.credentials else ()))
     return {
@@ -263,6 +265,10 @@ def _lists(kernel: Kernel, plan: Plan, is_strict: bool) -> dict[str, str]:
         "SOFTWARE_SITES": _each(
             (at(h.site), at(h.target), h.name) for h in hooks if h.name in for_software
         ),
+        "COPY_SITES": _each(
+            (at(h.site), at(h.target), h.name) for h in hooks if h.name in COPY_HOOKS
+        ),
+        "PAGE_COUNTERS": _each(map(span, hot_stores.page_counters(kernel))),
         "HELPERS": _each((at(address), description) for address, description in _helpers(kernel)),
         "FILTER_MASKS": _each((mask,) for mask in abi.FILTER_MASKS),
         "TABLE_SOURCES": _each(plan.paging.sources),

@@ -13,13 +13,23 @@ from iced_x86 import (
     RegisterExt,
 )
 
+from kofferdam.kallsyms import elf
 from kofferdam.lifter import x86
 from kofferdam.lifter.code import Insn, Role
-from kofferdam.lifter.module import Import, Place
+from kofferdam.lifter.module import Import, Place, Target
 from kofferdam.lifter.modules.stack import SLOT
 from kofferdam.rewriter.abi import Form, Store
-from kofferdam.rewriter.emit.pieces import Piece, encode, jump, known_bytes, sequences
-from kofferdam.rewriter.patching.guards import CALL
+from kofferdam.rewriter.emit.pieces import (
+    REL32,
+    Field,
+    Piece,
+    encode,
+    jump,
+    known_bytes,
+    sequences,
+    verbatim,
+)
+from kofferdam.rewriter.patching.guards import CALL, JMP, JNE
 from kofferdam.rewriter.patching.tactics import address_of, only, saving
 
 OPERATIONS = {getattr(Mnemonic, operation.name): operation for operation in Store}
@@ -76,6 +86,20 @@ def unless_clear(insn: Insn) -> tuple[Piece, ...] | None:
         encode(op),
     )
     return saving(Register.RCX, load, Piece(bytes((JRCXZ, len(store.code)))), store)
+
+
+def checked_if(
+    flag: Target, bit: int, insn: Insn, code: bytes, routine: str
+) -> tuple[Piece, ...] | None:
+    """Like `checked` if a bit of a per-CPU byte is set, else the store. Overwrites the flags."""
+    if (slow := checked(insn, routine)) is None:
+        return None
+    store, over = verbatim(insn, code), Piece(bytes((JMP, sum(len(piece.code) for piece in slow))))
+    # testb $BIT, %gs:FLAG(%rip)
+    field = Field(3, elf.R_PC32, flag, -REL32 - 1)
+    test = Piece(b"\x65\xf6\x05" + bytes(REL32) + bytes((bit,)), (field,))
+    pieces = (test, Piece(bytes((JNE, len(code) + len(over.code)))), store, over, *slow)
+    return None if sequences(known_bytes(pieces)) else pieces
 
 
 def checked(insn: Insn, routine: str = "kofferdam_store") -> tuple[Piece, ...] | None:

@@ -124,6 +124,12 @@ def plan_attachment(kernel: Kernel, gates: ModuleGates, plan: Plan) -> Attachmen
     return Attachment(code, calls, fields, static + found.count(None))
 
 
+def verify_gates(attachments: Sequence[Attachment]) -> None:
+    for attachment in attachments:
+        with reading(attachment.code.gates.name):
+            verify_module(*gates_alone(attachment.code))
+
+
 def add_gates(kernel: Kernel, editor: ObjectEditor, attachments: Sequence[Attachment]) -> None:
     """Put each module's gates in the gatekeeper, and their addresses in its table of them."""
     own = {s.name: Place(s.section, s.value) for s in editor.symbols if s.section != elf.SHN_UNDEF}
@@ -131,8 +137,6 @@ def add_gates(kernel: Kernel, editor: ObjectEditor, attachments: Sequence[Attach
     targets: dict[str, Target] = {name: own[name] for name in own if name.startswith("kofferdam_")}
     targets["kofferdam_cpu"] = abi.in_kernel(kernel, state)
     for index, attachment in enumerate(attachments):
-        with reading(attachment.code.gates.name):
-            verify_module(*gates_alone(attachment.code))
         unbound = dict.fromkeys(attachment.code.targets, own["kd_unbound"])
         section = attachment.code.add_to(editor, targets | unbound)["entries_start"].section
         name = f"{abi.GATE_SECTION}.{index}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, IntFlag
 from typing import NamedTuple
 
@@ -81,11 +81,11 @@ PAGE_USERS = re.compile(rf"{NEW_SLAB}|_*kmalloc_large_node(_noprof)?")
 PAGE_SOURCES = ("alloc_pages", "__alloc_pages", "alloc_frozen_pages", "__alloc_frozen_pages")
 
 # Software checks need the hooks that keep the owners of pages right, besides those for page tables.
-# They also tell livepatches and kprobes about the copies.
 SOFTWARE_HOOKS = (
     *("change_page_attr_set_clr", "remove_vm_area", NEW_SLAB, *FREES, *PAGE_SOURCES, *ALIAS_HOOKS),
-    *("jump_label_text_reserved", "stack_trace_save_tsk_reliable"),
 )
+# These tell kprobes and livepatches about checked copies, for as long as a task can be in one.
+COPY_HOOKS = ("jump_label_text_reserved", "stack_trace_save_tsk_reliable")
 
 # These read much code, or read it often. The runtime kpatch opens the code key for the whole call.
 WRAPPED_READERS = (
@@ -223,6 +223,20 @@ class Plan:
     wrapped_batch: Wrapper | None
     # None unless credentials are sealed.
     credentials: Credentials | None
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.traps)
+
+    @property
+    def software_hooks(self) -> set[str]:
+        return {*SOFTWARE_HOOKS, *(source.name for source in self.paging.sources)}
+
+    def without_keys(self) -> Plan:
+        """The part that software checks need."""
+        names = {*self.software_hooks, *COPY_HOOKS}
+        hooks = tuple(hook for hook in self.hooks if hook.name in names)
+        return replace(self, traps=(), hooks=hooks, sequences=KernelPatches(), credentials=None)
 
 
 def _unsupported(what: str) -> UnsupportedError:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, IntFlag
 from itertools import groupby
 from typing import NamedTuple
@@ -18,15 +18,18 @@ from iced_x86 import Code, OpKind, Register
 
 from kofferdam.kallsyms.kernel import Kernel
 from kofferdam.lifter import x86
-from kofferdam.lifter.code import Insn
+from kofferdam.lifter.code import Insn, Reference, Role
 from kofferdam.lifter.module import Import, Place
 from kofferdam.lifter.orc import orc_format
 from kofferdam.lifter.sequences import sensitive, survey
 from kofferdam.lifter.vmlinux.credentials import Use
-from kofferdam.lifter.vmlinux.kernel_text import TEXT, KernelText
+from kofferdam.lifter.vmlinux.hot_stores import hot_stores, names_address
+from kofferdam.lifter.vmlinux.kernel_text import PER_CPU, TEXT, KernelText
+from kofferdam.rewriter import abi
 from kofferdam.rewriter.emit.pieces import (
     INT3,
     JUMP_SIZE,
+    REL32,
     Piece,
     Tactic,
     known_bytes,
@@ -39,6 +42,7 @@ from kofferdam.rewriter.patching.eliminate import MARGIN, Eliminator, Patch, Tex
 from kofferdam.rewriter.patching.guards import STORES
 from kofferdam.rewriter.patching.stubs import Origin, Stubs, lay_out
 from kofferdam.rewriter.plan.creds import Credentials, unsealable
+from kofferdam.sgt.keys import Key, write_bits
 
 # Code that never runs again once modules can be loaded, or runs only on AMD's CPUs.
 BOOT_ONLY = re.compile(r"startup_64|pvh_start_xen|sme_encrypt_kernel|__enc_copy|sev_verify_cbit")
@@ -84,11 +88,11 @@ class Planned(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelPatches:
-    planned: tuple[Planned, ...]
-    stubs: Stubs
-    unguarded: tuple[tuple[int, Excuse], ...]
+    planned: tuple[Planned, ...] = ()
+    stubs: Stubs = field(default_factory=Stubs)
+    unguarded: tuple[tuple[int, Excuse], ...] = ()
     # For each function that is diverted to a hook, the offset in the stubs at which it resumes.
-    bodies: Mapping[str, int]
+    bodies: Mapping[str, int] = field(default_factory=dict)
 
 
 class _View(NamedTuple):
@@ -142,8 +146,19 @@ class _Planner:
         filler = long_nop(len(padding)) if len(padding) <= LONGEST_NOP else b""
         return (variant[: padding.start - area.start] + filler).ljust(len(area), b"\x90"), padding
 
-    def _view(self, span: range, area: range = range(0), variant: bytes = b"") -> _View:
-        """The functions that hold a span, with `variant` in `area`."""
+    def _relocated(self, insn: Insn) -> Insn:
+        """A store from a register, with the absolute address at its end as a reference."""
+        target = Place(TEXT, insn.op.memory_displacement - self.text.base)
+        reference = Reference(Role.MEMORY, insn.op.next_ip - REL32, REL32, target)
+        return insn._replace(references=(reference,))
+
+    def _view(
+        self, span: range, area: range = range(0), variant: bytes = b"", store: int | None = None
+    ) -> _View:
+        """The functions that hold a span, with `variant` in `area`.
+
+        The instruction at `store` can be moved even if KASLR changes its address operand.
+        """
         start = self.starts[bisect_right(self.starts, span.start) - 1]
         following = bisect_left(self.starts, span.stop)
         stop = self.starts[following] if following < len(self.starts) else len(self.text.code)
@@ -158,18 +173,23 @@ class _Planner:
 
         fixed, unknown, loose = set[int](), set(padding), set(padding)
         entries = {area.stop, *(at for at in range(start, stop) if at in self.text.entries)}
-        for insn in instructions:
+        for number, insn in enumerate(instructions):
             here, inside = _span(insn), insn.place.offset in area
             entries.update(self.text.pointers_in(insn.op))
             if inside and x86.is_direct_branch(insn.op):
                 entries.add(insn.op.near_branch_target)
-            if self.text.holds_address(insn.op) or (inside and insn.references and not is_label):
+            if here.start == store and names_address(insn.op) and insn.op.op1_register:
+                instructions[number] = self._relocated(insn)
+                loose.update(here[-REL32:])
+            elif self.text.holds_address(insn.op) or (inside and insn.references and not is_label):
                 unknown.update(here[1:])
                 fixed.add(here.start)
-            for _, field, size, target in insn.references:
+            for _, first_byte, size, target in insn.references:
                 if isinstance(target, Import):
                     loose.update(
-                        here if x86.is_direct_branch(insn.op) else range(field, field + size)
+                        here
+                        if x86.is_direct_branch(insn.op)
+                        else range(first_byte, first_byte + size)
                     )
             # Do not move what may fault: a task asleep in the fault would pin the stub.
             if (
@@ -314,6 +334,18 @@ class _Planner:
                 raise unsealable(f"there is no room for a jump at the start of {name}")
         return found
 
+    def plan_hot_stores(self) -> None:
+        """Have the monitor make each of these stores while it runs with a compartment's rights."""
+        offset = self.kernel.field(PER_CPU).size - abi.CONSTANTS["CPU_SIZE"]
+        domain = Import(PER_CPU, offset + abi.CONSTANTS["CPU_DOMAIN"])
+        for at in (address - self.text.base for address in hot_stores(self.kernel)):
+            view, count = self._view(range(at, at + 1), store=at), len(self.eliminator.patches)
+            insn = next(insn for insn in view.text.instructions if insn.place.offset == at)
+            code, bit = view.text.bytes_of(insn), write_bits([Key.CORE])
+            if pieces := stores.checked_if(domain, bit, insn, code, "kd_hot_store"):
+                self.eliminator.check(replace(view.text, stores={at: pieces}), at)
+            self._keep(self.eliminator.patches[count:], When.ALWAYS, view.loose)
+
     def plan_stores(self, credentials: Credentials) -> None:
         """Have the monitor check stores to creds. A store that cannot be moved is left to fault."""
         uses = {address - self.text.base: use for address, use in credentials.stores.items()}
@@ -342,6 +374,7 @@ def plan_sequences(
     diverted = planner.plan_entries(credentials) if credentials else {}
     if credentials:
         planner.plan_stores(credentials)
+    planner.plan_hot_stores()
     origin = Origin(orc_format(kernel), planner.text.state_at, planner.text.exceptions)
     stubs = lay_out((planned.patch for planned in planner.planned), origin)
     bodies = {name: stubs.starts[patch] + JUMP_SIZE for name, patch in diverted.items()}

@@ -246,6 +246,7 @@ def encode_sgt(
             rights=c.rights,
             opened=c.allowed_bits,
             strict_index=c.strict_index,
+            uses_software=c.uses_software,
         )
         for c in sgt.compartments
     ]

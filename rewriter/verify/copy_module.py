@@ -198,8 +198,9 @@ class _Comparison:
         _require(is_listed == bool(copy.row(new.at, RETPOLINE_SITES)), "a retpoline site differs")
 
     def _is_covered(self, need: tuple[Fact, int]) -> bool:
-        facts = (fact for fact in self._facts if isinstance(fact, Fact))
-        return ASKED in self._facts or any(fact.covers(*need) for fact in facts)
+        facts, highest = [fact for fact in self._facts if isinstance(fact, Fact)], need[0]
+        has_start = not highest.is_range or Fact("", highest.base, "", 1, "", "", False, 0) in facts
+        return ASKED in self._facts or (has_start and any(fact.covers(*need) for fact in facts))
 
     def _compare_branches(self, old: Point, line: Line, new: Point, other: Line) -> None:
         listing, target, twin = self.original.listing, line.branch, other.branch

@@ -51,6 +51,8 @@ class Claim:
     ibt: bool
     # For a strict module: by exit, the offset at which the monitor resumes with the core's rights.
     departures: Mapping[int, int] | None = None
+    # The module's checked copy confines it, so no entry gate may take the compartment's rights.
+    uses_software: bool = False
 
 
 class _Verifier:
@@ -137,6 +139,7 @@ class _Verifier:
             self.kinds,
             self.functions,
             self.claim.departures,
+            uses_software=self.claim.uses_software,
         )
         for start, body in bodies.items():
             if not shapes.matches(self.kinds[start], body):

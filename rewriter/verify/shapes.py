@@ -99,6 +99,7 @@ GATES = {
         f"mov rax, (-1|0xf+);{RETURN}{ASK.format('(?P=register)')}",
     ),
 }
+SOFTWARE_GATES = GATES | {"entry": (r"(?P<ibt>endbr64;)?jmp function\d+;",)}
 
 FRAME = "push rbp;mov rbp, rsp;"
 DEPART = rf"{FRAME}push \w+;call monitor_depart;"
@@ -153,8 +154,11 @@ class Shapes:
         kinds: Mapping[Address, str],
         functions: Collection[Address],
         departures: Mapping[int, int] | None,
+        *,
+        uses_software: bool = False,
     ) -> None:
-        self._shapes = GATES if departures is None else STRICT_GATES
+        guarded = SOFTWARE_GATES if uses_software else GATES
+        self._shapes = guarded if departures is None else STRICT_GATES
         self._support = FOR_VKEYS if own & IS_VKEY else SUPPORT
         if core != CORE_RIGHTS:
             self._support = BESIDE_STRICT
@@ -223,7 +227,7 @@ class Shapes:
             if call.branch and IMPORTS.get(call.branch) == "monitor_depart":
                 number = int(push.operands, 0) // 2 if NUMBER.fullmatch(push.operands) else -1
                 self.departures[number] = call.at.offset + call.size
-        if kind == "support" and self._shapes is GATES:
+        if kind == "support" and self._shapes is not STRICT_GATES:
             for name, pattern in self._support.items():
                 if re.fullmatch(pattern, text):
                     self._routines[body[0].at] = name

@@ -41,11 +41,13 @@ GROUP_KEYS = (
     "writable_by",
     "heap",
     "doubtful_writes",
+    "enforcement",
 )
 BUILT_IN_KEYS = ("functions", "objects")
 STRICT_KEYS = ("private_memory", "shared", "shared_with", "unvetted_calls", "checked_stores")
 OUTSIDE_KEYS = ("on_sensitive", "trusted", "doubtful_writes")
 RESPONSES = {response.name.lower(): response for response in Response}
+AUTO, KEYS, SOFTWARE = ENFORCEMENTS = ("auto", "keys", "software")
 
 
 class Group(NamedTuple):
@@ -68,6 +70,7 @@ class Group(NamedTuple):
     objects: tuple[Pattern, ...] = ()
     # None means the setting at the policy's top level.
     refuses_doubtful: bool | None = None
+    enforcement: str = AUTO
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,9 @@ class Policy:
             for name in (*compartments, CORE)
             if (self.refuses_doubtful if own.get(name) is None else own[name])
         )
+
+    def enforced_by(self, enforcement: str) -> frozenset[str]:
+        return frozenset(group.name for group in self.groups if group.enforcement == enforcement)
 
     @property
     def built_in(self) -> tuple[Group, ...]:
@@ -152,6 +158,7 @@ def _built_in(keys: dict[str, Node]) -> tuple[tuple[Pattern, ...], tuple[Pattern
         "deny_calls": None,
         "level": "strict",
         "on_violation": "quarantine",
+        "enforcement": SOFTWARE,
     }
     for key, word in lacking.items() if functions else ():
         if key in keys and word in (None, str(keys[key].value).strip().lower()):
@@ -192,6 +199,9 @@ def _group(node: Node) -> Group:
     refuses = _refuses_doubtful(keys)
     if level and refuses is False:
         raise _against_level(keys, "doubtful_writes", "refuses all doubtful writes")
+    way = values.choice(keys["enforcement"], ENFORCEMENTS) if "enforcement" in keys else AUTO
+    if level and way == SOFTWARE:
+        raise _against_level(keys, "enforcement", "needs keys")
     can_call, deny_calls = _calls(keys)
     return Group(
         name=name,
@@ -209,6 +219,7 @@ def _group(node: Node) -> Group:
         functions=functions,
         objects=objects,
         refuses_doubtful=bool(level) or refuses,
+        enforcement=way,
     )
 
 

@@ -6,9 +6,11 @@ from functools import cache
 from pathlib import Path
 
 from kofferdam.inputs.tree import load_module
+from kofferdam.rewriter.abi import GATEKEEPER
 from kofferdam.support import host
 from kofferdam.validation.bench.suite import MEASURE
 from kofferdam.validation.guests import debian
+from kofferdam.validation.guests.machine import loaded_gatekeeper
 from kofferdam.validation.guests.qemu import boot_qemu
 from tests.harness.bundles import add_refusing
 from tests.harness.repository import PROGRAMS
@@ -60,8 +62,7 @@ def attach_symbols(guest, machine):
     slide = slide_of(guest, kernel)
 
     @cache
-    def in_file(name, module):
-        path = machine.tree.paths.get(module, machine.bundle.folder / f"{module}.ko")
+    def in_file(name, path):
         file = load_module(path).module.elf
         found = next(symbol for symbol in file.symbols if symbol.name == name)
         return file.sections[found.section].name, found.value
@@ -69,7 +70,10 @@ def attach_symbols(guest, machine):
     def symbol(name, module=None):
         if module is None:
             return kernel.address(name) + slide
-        section, offset = in_file(name, module)
+        path = machine.tree.paths.get(module, machine.bundle.folder / f"{module}.ko")
+        if module == GATEKEEPER:
+            path = loaded_gatekeeper(guest, machine.bundle)
+        section, offset = in_file(name, path)
         return int(guest.run(f"cat /sys/module/{module}/sections/{section}"), 16) + offset
 
     guest.symbol = symbol

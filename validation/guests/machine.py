@@ -15,6 +15,8 @@ from kofferdam.bundle.manifest import Bundle
 from kofferdam.inputs.given import Given
 from kofferdam.inputs.kernel_file import KernelFile
 from kofferdam.inputs.tree import ModuleTree
+from kofferdam.pipeline.stages import WITHOUT_KEYS
+from kofferdam.rewriter.abi import GATEKEEPER
 from kofferdam.support.errors import InputError, KofferdamError
 from kofferdam.validation.guests.guest import COMMAND_SECONDS, Guest
 from kofferdam.validation.guests.initramfs import Initramfs
@@ -56,6 +58,12 @@ def violations_of(guest: Guest, events: Iterable[Mapping[str, Any]]) -> list[str
     """The guest's violations. Its counter decides, as doubtful events alone can cause drops."""
     status = json.loads(guest.attempt("kofferdam-ctl status --json").stdout)
     return violations_in(events) if status["counters"]["violations"] else []
+
+
+def loaded_gatekeeper(guest: Guest, bundle: Bundle) -> Path:
+    """Which of the bundle's gatekeepers the guest runs. Only the one with keys has slots."""
+    has_keys = guest.attempt(f"test -e /sys/module/{GATEKEEPER}/sections/.slots.text").status == 0
+    return bundle.folder / (f"{GATEKEEPER}.ko" if has_keys else WITHOUT_KEYS)
 
 
 @dataclass(frozen=True)

@@ -138,11 +138,9 @@ class _Validation:
         yield checks.compare_counters(*map(self._errors, self.guests))
 
     def test_keys(self, names: Collection[str]) -> Iterator[Check]:
-        if not self.has_keys or self.status.get("software"):
-            # An injected fault is in no checked copy, so only PKS could stop it.
-            why = "they test PKS, and not software checks" if self.has_keys else "there are no keys"
+        if not self.has_keys:
             for group in ("witness", "faults"):
-                yield Check(group, "all", Verdict.SKIPPED, why)
+                yield Check(group, "all", Verdict.SKIPPED, "there are no keys")
             return
         progress.say("Checking the keys from outside, and injecting faults")
         stock, retrofit = (
@@ -152,7 +150,12 @@ class _Validation:
             yield from witness_checks(retrofit.guest, retrofit, self.status)
         else:
             yield Check("witness", "all", Verdict.SKIPPED, "it needs QEMU")
-        yield from fault_checks(stock, retrofit, self.table, self.status["compartments"], names)
+        states = self.status["compartments"]
+        keyed = [name for name in names if not states[name].get("software")]
+        if len(keyed) < len(names):
+            why = "an injected fault is in no checked copy, so only PKS could stop it"
+            yield Check("faults", "software checks", Verdict.SKIPPED, why)
+        yield from fault_checks(stock, retrofit, self.table, states, keyed)
 
     def revert(self) -> Iterator[Check]:
         result = self.guests[1].attempt("kofferdam-ctl revert", self.left)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kofferdam.bundle.manifest import Bundle
@@ -15,6 +16,7 @@ from kofferdam.lifter.module import THIS_MODULE
 from kofferdam.rewriter.abi import GATEKEEPER
 from kofferdam.support.errors import UnsupportedError
 from kofferdam.validation.guests.guest import Guest
+from kofferdam.validation.guests.machine import loaded_gatekeeper
 from kofferdam.validation.validate.faults import Kind
 
 # Numbers in the core's static data whose lowest bit may be wrong for a moment.
@@ -51,8 +53,12 @@ class Addresses:
     def _section(self, module: str, name: str) -> int:
         return int(self.guest.read(f"/sys/module/{module}/sections/{name}"), 16)
 
+    @cached_property
+    def _gatekeeper(self) -> Path:
+        return loaded_gatekeeper(self.guest, self.bundle)
+
     def of_monitor(self, name: str) -> range:
-        file = load_module(self.bundle.folder / f"{GATEKEEPER}.ko").module.elf
+        file = load_module(self._gatekeeper).module.elf
         symbol = next(symbol for symbol in file.symbols if symbol.name == name)
         start = self._section(GATEKEEPER, file.sections[symbol.section].name) + symbol.value
         return range(start, start + symbol.size)

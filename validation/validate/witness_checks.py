@@ -7,7 +7,7 @@ from typing import Any
 
 from kofferdam.kallsyms.elf import align_up
 from kofferdam.lifter.vmlinux.kernel_data import PAGE_SIZE, pages_of
-from kofferdam.rewriter.abi import GATEKEEPER
+from kofferdam.rewriter.abi import GATEKEEPER, filter_mask
 from kofferdam.sgt.keys import EVICTION_KEY, Key
 from kofferdam.validation.guests.qemu import QemuGuest
 from kofferdam.validation.validate.checks import Check, judged
@@ -16,10 +16,11 @@ from kofferdam.validation.validate.targets import Addresses, Target, core_variab
 from kofferdam.validation.witness import sequences
 from kofferdam.validation.witness.creds import cred_keys, task_layout
 from kofferdam.validation.witness.memory import Mapping as Mapped
-from kofferdam.validation.witness.memory import Snapshot, observe_settled
+from kofferdam.validation.witness.memory import Snapshot, View, observe_settled, stopped
 from kofferdam.validation.witness.tables import landmarks, table_keys
 
 LARGE_PAGE = 2 << 20
+FILTER_SIZE = 1 << 20
 
 
 def _keys_at(snapshot: Snapshot, address: int) -> list[int]:
@@ -103,10 +104,57 @@ def _opened_check(snapshot: Snapshot) -> Check:
     )
 
 
+def _wrongly_open(view: View, start: int, states: Mapping[str, Any]) -> Iterator[str]:
+    snapshot = view.snapshot(with_code=False)
+    pages = (snapshot.physical(start + at) for at in range(0, FILTER_SIZE, PAGE_SIZE))
+    table = b"".join(view.ram[page : page + PAGE_SIZE] for page in pages)
+    # A virtual key's owner is not in the page tables, so only fixed keys are compared.
+    fixed = {state["key"]: name for name, state in states.items() if not state["borrows_keys"]}
+    masks = {key: filter_mask(key) for key, name in fixed.items() if states[name]["software"]}
+    for m in snapshot.mappings:
+        if m.key in fixed or m.key in (Key.CODE, Key.MONITOR, Key.CORE, Key.SEALED):
+            first = m.virtual % (1 << 32) // PAGE_SIZE
+            for value in set(table[first : first + m.size // PAGE_SIZE]):
+                for key in (
+                    key for key, mask in masks.items() if key != m.key and not value & mask
+                ):
+                    yield f"{m.virtual:#x} has key {m.key}, and is open to {fixed[key]}"
+
+
+def filter_check(guest: QemuGuest, addresses: Addresses, status: Mapping[str, Any]) -> Check:
+    """Would the inline tests of each checked copy catch a store to any page of another owner?"""
+    pointer = addresses.of_monitor("kd_filter").start
+    # A page gets its key just before its byte, so a problem must show twice.
+    looks = []
+    for _ in range(2):
+        with stopped(guest) as view:
+            start = view.snapshot(with_code=False).word(view.ram, pointer)
+            looks.append(set(_wrongly_open(view, start, status["compartments"])))
+        guest.run("true")
+    problems = sorted(looks[0] & looks[1])[:1]
+    return judged("witness", "filter", problems, "it is closed for every page of another owner")
+
+
 def witness_checks(
     guest: QemuGuest, addresses: Addresses, status: Mapping[str, Any]
 ) -> Iterator[Check]:
-    snapshot = observe_settled(guest, Key.CODE)
+    snapshot, states = observe_settled(guest, Key.CODE), status["compartments"]
+    if any(state.get("software") for state in states.values()):
+        yield filter_check(guest, addresses, status)
+    problems = [
+        *_data_problems(snapshot, addresses, states),
+        *_shared_key_problems(snapshot, addresses, states),
+    ]
+    yield judged("witness", "data", problems, "each owner's key is on every mapping")
+    yield _opened_check(snapshot)
+    yield _table_check(guest, addresses, status)
+    if not status.get("software"):
+        yield from _pks_checks(guest, addresses, status, snapshot)
+
+
+def _pks_checks(
+    guest: QemuGuest, addresses: Addresses, status: Mapping[str, Any], snapshot: Snapshot
+) -> Iterator[Check]:
     readable = _entry_pages(snapshot, addresses) if status["entry_code_readable"] else []
     off = [f"CPU {cpu} has PKS off" for cpu, on in enumerate(snapshot.pks_enabled) if not on]
     yield judged("witness", "CPUs", off, f"PKS is on in all {len(snapshot.cr4)}")
@@ -116,15 +164,6 @@ def witness_checks(
     but = ", but for the entry code's, as status says" * bool(readable)
     yield judged("witness", "code", bare, f"all {len(code)} mappings have the code key{but}")
 
-    states = status["compartments"]
-    problems = [
-        *_data_problems(snapshot, addresses, states),
-        *_shared_key_problems(snapshot, addresses, states),
-    ]
-    yield judged("witness", "data", problems, "each owner's key is on every mapping")
-
-    yield _opened_check(snapshot)
-    yield _table_check(guest, addresses, status)
     if status["credentials"]:
         yield _cred_check(guest, addresses)
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "state/copies.h"
+#include "text/patches.h"
 
 /* An anchor's addresses. The copy module's .bss has one each, then the redirects' old bytes. */
 struct kd_anchor_state {
@@ -26,7 +27,6 @@ void kd_copies_follow_gates(void);
 
 /* redirect.c */
 bool kd_copy_fits(const struct kd_sgt_module *row, const struct kd_loaded *loaded, char *refusal);
-bool kd_redirects_within(const struct kd_loaded *loaded, ulong start, ulong end);
 void kd_redirects_write(const struct kd_sgt_module *row);
 void kd_redirects_restore(const struct kd_sgt_module *row);
 void kd_redirects_status(const struct kd_sgt_module *row, struct kd_status *status);
@@ -35,7 +35,8 @@ bool kd_hides_probe(ulong address);
 /* These need only kd_lock. */
 void kd_redirects_restore_init(const struct kd_sgt_module *row);
 void kd_copy_release(const struct kd_sgt_module *row);
-void kd_copies_release(void);
+int kd_copies_start(const struct kd_sites *hooks, u32 milliseconds, char *refusal);
+int kd_copies_stop(const struct kd_sites *hooks);
 
 /* gates.c */
 void kd_entry_gates_bypass(const struct kd_sgt_module *row);
@@ -44,5 +45,6 @@ void kd_entry_gates_status(const struct kd_sgt_module *row, struct kd_status *st
 
 /* targets.c */
 u32 kd_helper_at(ulong address);
+bool kd_target_is_allowed(const struct kd_sgt_module *row, ulong target);
 void kd_target_allow(const struct kd_sgt_module *row, ulong target);
 void kd_targets_forget(void);

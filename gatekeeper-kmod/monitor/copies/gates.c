@@ -37,7 +37,8 @@ void kd_entry_gates_bypass(const struct kd_sgt_module *row)
 		s32 distance = kd_address_of(kd_loaded(row), place) - (ulong)site - BRANCH_SIZE;
 
 		*saved_of(row, gate) = 0;
-		if (place & KD_IN_INIT || kd_is_probed(site, BRANCH_SIZE))
+		if (kd_is_always_checked(row) || place & KD_IN_INIT ||
+		    kd_is_probed(site, BRANCH_SIZE))
 			continue;
 		memcpy(saved_of(row, gate), site, BRANCH_SIZE);
 		memcpy(jump + 1, &distance, sizeof(distance));

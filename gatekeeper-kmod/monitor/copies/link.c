@@ -149,11 +149,15 @@ bool kd_copy_locate(const struct kd_loaded *loaded, char *refusal)
 	return true;
 }
 
-/* If tasks linger in the copy since a revert, no CPU may be running. */
+/* No CPU may be running the copy. With keys, the caller must remove sequences from it afterwards.
+ */
 void kd_copy_write_links(const struct kd_sgt_module *row)
 {
 	struct kd_copy *copy = kd_copy_of(row);
+	u8 *text = (u8 *)copy->descriptor->text;
 
+	/* With keys, a field may have spelled a sensitive sequence, and its instruction moved. */
+	kd_patches_undo(text, text + copy->descriptor->text_size);
 	write_links(copy->descriptor, !copy->is_linked);
 	copy->is_linked = true;
 }
@@ -205,4 +209,5 @@ void kd_copies_follow_gates(void)
 	find_misrouted(true);
 	kd_patch_stopped(write_all_links, NULL);
 	kd_unlock_code();
+	kd_rewrite_all();
 }

@@ -6,6 +6,8 @@
  */
 #include "kernel/breakpoints.h"
 #include "kernel/kprobes.h"
+#include "kernel/sleepers.h"
+#include "pks/filter.h"
 #include "pks/rights.h"
 #include "rewrite/rewrite.h"
 #include "copies/copies.h"
@@ -15,11 +17,6 @@ ulong ftrace_location(ulong address);
 static union notifier_block notifier __core_writes;
 /* The module that kd_copy_fits() is looking at. */
 static const struct kd_loaded *candidate;
-
-static u32 size_of(const struct kd_copy_pair *redirect)
-{
-	return redirect->copy & KD_BY_BREAKPOINT ? 1 : BRANCH_SIZE;
-}
 
 static u8 *old_bytes(const struct kd_copy_descriptor *copy, const struct kd_copy_pair *redirect)
 {
@@ -41,35 +38,6 @@ static void encode(u8 bytes[BRANCH_SIZE], const struct kd_copy_descriptor *copy,
 	kd_for_each(redirect, kd_redirects(copy), kd_redirects(copy) + (copy)->redirects) \
 		for (u8 *site = (u8 *)kd_address_of(loaded, redirect->original); site; site = NULL)
 
-/* The last redirect that starts before an address in the module's code, or NULL. Any context. */
-static const struct kd_copy_pair *redirect_before(const struct kd_copy_descriptor *copy,
-						  const struct kd_loaded *loaded, ulong address)
-{
-	const struct kd_copy_pair *redirect = kd_redirects(copy);
-	u32 place;
-
-	if (kd_in_span(&loaded->text, address - 1))
-		place = address - loaded->text.start;
-	else if (kd_in_span(&loaded->init_text, address - 1))
-		place = KD_IN_INIT | (address - loaded->init_text.start);
-	else
-		return NULL;
-	for (u32 count = copy->redirects; count > 1; count -= count / 2)
-		if (redirect[count / 2].original < place)
-			redirect += count / 2;
-	return copy->redirects && redirect->original < place ? redirect : NULL;
-}
-
-/* Does a redirect overlap the range? If that is empty, does one straddle its address? */
-bool kd_redirects_within(const struct kd_loaded *loaded, ulong start, ulong end)
-{
-	const struct kd_copy_descriptor *copy = loaded->copy_descriptor;
-	const struct kd_copy_pair *redirect = copy ? redirect_before(copy, loaded, end) : NULL;
-	ulong site = redirect ? kd_address_of(loaded, redirect->original) : 0;
-
-	return site && site < end && site + size_of(redirect) > start;
-}
-
 /* Runs in the breakpoint handler. */
 static int follow_breakpoint(union notifier_block *block __unused, ulong event, void *data)
 {
@@ -77,7 +45,7 @@ static int follow_breakpoint(union notifier_block *block __unused, ulong event, 
 	const struct kd_sgt_module *row = regs ? kd_module_at(regs->ip - 1) : NULL;
 	const struct kd_copy_descriptor *copy = row ? kd_copy_in_use(row) : NULL;
 	const struct kd_copy_pair *redirect =
-		copy ? redirect_before(copy, kd_loaded(row), regs->ip) : NULL;
+		copy ? kd_redirect_before(copy, kd_loaded(row), regs->ip) : NULL;
 
 	if (!redirect || !(redirect->copy & KD_BY_BREAKPOINT) ||
 	    kd_address_of(kd_loaded(row), redirect->original) != regs->ip - 1)
@@ -108,7 +76,7 @@ static bool is_in_the_way(const union kprobe *probe)
 {
 	/* An optimised kprobe overwrites as much as a jump. */
 	return is_bypassed(candidate->copy_descriptor, candidate, probe->addr) ||
-	       (kd_redirects_within(candidate, probe->addr, probe->addr + BRANCH_SIZE) &&
+	       (kd_redirect_within(candidate, probe->addr, probe->addr + BRANCH_SIZE) &&
 		ftrace_location(probe->addr) != probe->addr);
 }
 
@@ -124,13 +92,8 @@ bool kd_copy_fits(const struct kd_sgt_module *row, const struct kd_loaded *loade
 			 row->name);
 		return false;
 	}
-	copy->is_held = true;
-	if (!kd_has_copies) {
-		notifier.notifier_call = follow_breakpoint;
-		notifier.priority = __INT_MAX__;
-		register_die_notifier(&notifier);
-		WRITE_ONCE(kd_has_copies, true);
-	}
+	copy->original = loaded->text.start;
+	store_release(copy->is_held, true);
 	if ((probe = kd_find_probe(is_in_the_way)))
 		snprintf(refusal, KD_REFUSAL_SIZE,
 			 "the kprobe at %pS would be bypassed by the checked copy; remove it",
@@ -145,9 +108,9 @@ void kd_redirects_write(const struct kd_sgt_module *row)
 	u8 bytes[BRANCH_SIZE];
 
 	for_each_redirect(redirect, site, kd_loaded(row), copy) {
-		memcpy(old_bytes(copy, redirect), site, size_of(redirect));
+		memcpy(old_bytes(copy, redirect), site, kd_redirect_size(redirect));
 		encode(bytes, copy, redirect, (ulong)site);
-		text_poke(site, bytes, size_of(redirect));
+		text_poke(site, bytes, kd_redirect_size(redirect));
 	}
 	kd_entry_gates_bypass(row);
 }
@@ -158,7 +121,7 @@ void kd_redirects_restore(const struct kd_sgt_module *row)
 	const struct kd_copy_descriptor *copy = kd_copy_in_use(row);
 
 	for_each_redirect(redirect, site, kd_loaded(row), copy)
-		text_poke(site, old_bytes(copy, redirect), size_of(redirect));
+		text_poke(site, old_bytes(copy, redirect), kd_redirect_size(redirect));
 	kd_entry_gates_restore(row);
 	kd_loaded_clear_copy(row);
 }
@@ -169,7 +132,7 @@ static int restore_init(void *row)
 
 	for_each_redirect(redirect, site, kd_loaded(row), copy)
 		if (redirect->original & KD_IN_INIT)
-			text_poke(site, old_bytes(copy, redirect), size_of(redirect));
+			text_poke(site, old_bytes(copy, redirect), kd_redirect_size(redirect));
 	return 0;
 }
 
@@ -194,7 +157,8 @@ void kd_redirects_status(const struct kd_sgt_module *row, struct kd_status *stat
 
 	for_each_redirect(redirect, site, kd_loaded(row), copy) {
 		encode(bytes, copy, redirect, (ulong)site);
-		status->changed_sites += !!memcmp(site, bytes, size_of(redirect));
+		status->changed_sites += memcmp(site, bytes, kd_redirect_size(redirect)) &&
+					 !kd_patches_within(site, site + 1, KD_PATCH_REWRITE, 0);
 		/* Looking from the jump's last byte leaves out a kprobe just before it. */
 		status->probed_sites += kd_is_probed(site + BRANCH_SIZE - 1, 1);
 	}
@@ -206,17 +170,38 @@ void kd_copy_release(const struct kd_sgt_module *row)
 {
 	struct kd_copy *copy = kd_copy_of(row);
 
-	if (copy->is_held)
-		module_put(copy->module);
+	if (!copy->is_held)
+		return;
 	kd_set(copy->is_held, false);
+	module_put(copy->module);
 }
 
-void kd_copies_release(void)
+/* Set up what any copy needs, unless that has been done. Call before keys go on. */
+int kd_copies_start(const struct kd_sites *hooks, u32 milliseconds, char *refusal)
 {
-	if (!kd_has_copies)
-		return;
+	int error = kd_has_copies ? 0
+				  : kd_filter_allocate() ?: kd_sites_patch(hooks, milliseconds, refusal);
+
+	if (error || kd_has_copies)
+		return error;
+	notifier.notifier_call = follow_breakpoint;
+	notifier.priority = __INT_MAX__;
+	register_die_notifier(&notifier);
+	WRITE_ONCE(kd_has_copies, true);
+	return 0;
+}
+
+/* Undo that, once protection is off and no task is in a copy. */
+int kd_copies_stop(const struct kd_sites *hooks)
+{
+	int error = kd_has_copies ? kd_sites_restore(hooks) : 0;
+
+	if (error || !kd_has_copies)
+		return error;
+	kd_sleepers_await();
 	kd_for_each(row, kd_sgt.modules, kd_sgt.modules_end)
 		kd_copy_release(row);
 	unregister_die_notifier(&notifier);
-	kd_set(kd_has_copies, false);
+	WRITE_ONCE(kd_has_copies, false);
+	return 0;
 }

@@ -3,6 +3,7 @@
  * Each copy has a hash table of the addresses that its indirect calls have been allowed to lead to.
  * A call whose target is there skips its gate.
  */
+#include "pks/cpu.h"
 #include "copies/copies.h"
 
 #define TARGETS (1 << KD_TARGET_BITS)
@@ -30,14 +31,33 @@ u32 kd_helper_at(ulong address)
 	return (ulong)helper->address == address ? helper->description : 0;
 }
 
-/* Any context, with interrupts off since the rules that allow the call were read. */
-void kd_target_allow(const struct kd_sgt_module *row, ulong target)
+static ulong *place_for(const struct kd_sgt_module *row, ulong target)
 {
 	const struct kd_copy_descriptor *copy = kd_copy_in_use(row);
 
+	return copy && copy->targets ? (ulong *)copy->targets + row_of(target) : NULL;
+}
+
+/* For a call that has no free register to look for itself. Interrupts off. */
+bool kd_target_is_allowed(const struct kd_sgt_module *row, ulong target)
+{
+	const ulong *allowed = place_for(row, target);
+
+	return allowed && READ_ONCE(*allowed) == target;
+}
+
+/* Any context, with interrupts off since the rules that allow the call were read. */
+void kd_target_allow(const struct kd_sgt_module *row, ulong target)
+{
+	ulong *allowed = place_for(row, target);
+	u32 previous;
+
 	/* Each call of a helper must have its buffer checked. */
-	if (copy && copy->targets && !kd_helper_at(target))
-		WRITE_ONCE(((ulong *)copy->targets)[row_of(target)], target);
+	if (!allowed || kd_helper_at(target))
+		return;
+	previous = kd_is_compartment(kd_this_cpu->cur_domain) ? kd_seize_monitor() : 0;
+	WRITE_ONCE(*allowed, target);
+	kofferdam_close(previous);
 }
 
 /* The rules have changed, or what lies at an address has. Needs kd_lock. */

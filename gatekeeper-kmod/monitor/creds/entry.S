@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* The routines that patched stores to creds call, and the check that begins each system call. */
-#include "asm.h"
+#include "x86/patched_store.h"
 #include "pks/cpu.h"
 #include "creds/creds.h"
 
@@ -8,29 +8,7 @@
 
 	.text
 
-/* The address is in %rsi. Above the return address lie the store's form, %rsi and the value. */
-global_function kd_cred_store
-	.irp	register, rdi, rdx, rcx, r8, r9, r10, r11
-	push	%\register
-	.endr
-	/* struct kd_store */
-	pushfq
-	push	%rax
-	pushq	12 * 8(%rsp)
-	pushq	11 * 8(%rsp)
-	push	%rsi
-	mov	%rsp, %rdi
-	call	kd_checked_cred_store
-	add	$2 * 8, %rsp
-	pop	%rax
-	mov	%rax, 12 * 8(%rsp)
-	pop	%rax
-	popfq
-	.irp	register, r11, r10, r9, r8, rcx, rdx, rdi
-	pop	%\register
-	.endr
-	return_plainly
-end kd_cred_store
+	patched_store kd_cred_store, kd_checked_cred_store
 
 /*
  * Take a reference from the reference cache, or put one there, if the cache is this cred's, holds

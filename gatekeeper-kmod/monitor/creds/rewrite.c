@@ -9,6 +9,7 @@
 #include "kernel/modules.h"
 #include "kernel/wakers.h"
 #include "pks/pages.h"
+#include "state/copies.h"
 #include "rewrite/rewrite.h"
 #include "rules/rules.h"
 #include "creds/creds.h"
@@ -230,8 +231,9 @@ static void rewrite_site(u8 *site)
 	struct detour detour;
 
 	if (!kd_in_span(&text, (ulong)site - sizeof(ulong)) || module == &__this_module ||
-	    is_livepatch(module) || module->state != ENUM__module_state__MODULE_STATE_LIVE ||
-	    !is_instruction(site) || kd_slots_used >= MOST_SLOTS || !plan(&detour, site, &text) ||
+	    is_livepatch(module) || kd_copied_by(module) ||
+	    module->state != ENUM__module_state__MODULE_STATE_LIVE || !is_instruction(site) ||
+	    kd_slots_used >= MOST_SLOTS || !plan(&detour, site, &text) ||
 	    kd_is_probed(site, detour.back - site) || kd_patches_within(site, detour.back, 0, 0) ||
 	    kd_attached_within((ulong)site, (ulong)detour.back))
 		return;

@@ -23,7 +23,7 @@ struct signature {
 char kd_parked_idt[PAGE_SIZE] __attribute__((aligned(PAGE_SIZE)));
 static const void *idt_in_use;
 /* A hash table from the address of a GDT to its CPU's number plus 1. It is at most half full. */
-static u16 gdt_owners[4 * 8 * SIZE__cpumask];
+static u16 gdt_owners[KD_PKS ? 4 * 8 * SIZE__cpumask : 2];
 
 extern char idt_table[], bringup_idt_table[], cpu_tlbstate[];
 

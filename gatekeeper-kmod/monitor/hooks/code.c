@@ -82,7 +82,7 @@ int kd_hook_stack_trace_save_tsk_reliable(union task_struct *task, ulong *entrie
 	int count = stack_trace_save_tsk_reliable(task, entries, size);
 
 	for (int i = 0; i < count; i++) {
-		entries[i] = kd_origin(kd_start_if_copy(entries[i]));
+		entries[i] = kd_origin(kd_original_function(entries[i]));
 		if (kd_is_moved_code(entries[i]))
 			return -EINVAL;
 	}

@@ -125,7 +125,7 @@ void kd_hook_arch_ftrace_update_trampoline(union ftrace_ops *ops)
 	kd_sleeper_enter();
 	previous = kofferdam_open_code();
 	arch_ftrace_update_trampoline(ops);
-	if (kd_is_armed())
+	if (KD_PKS && kd_is_armed())
 		kd_trampoline_adapt(ops, true);
 	kofferdam_close(previous);
 	kd_sleeper_leave();

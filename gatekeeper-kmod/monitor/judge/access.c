@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Find out what an instruction accesses, and emulate many rounds of a string instruction. */
+#include "x86/stores.h"
 #include "pks/cpu.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
@@ -78,7 +79,7 @@ static ulong operand_size(const union insn *insn)
 }
 
 /* For bts, btr or btc with a register: how far from its operand's address the bit's word lies. */
-long kd_bit_offset(union insn *insn, struct pt_regs *regs)
+static long bit_offset(union insn *insn, struct pt_regs *regs)
 {
 	u32 opcode = opcode_of(insn), unused = 64 - 8 * insn->opnd_bytes;
 	const ulong *bit = opcode == OP_BTS || opcode == OP_BTR || opcode == OP_BTC
@@ -86,6 +87,26 @@ long kd_bit_offset(union insn *insn, struct pt_regs *regs)
 				   : NULL;
 
 	return bit ? (long)(*bit << unused) >> (unused + 3) & -(long)insn->opnd_bytes : 0;
+}
+
+/* The first byte of a memory operand, or 0. For a vector instruction, only a store's is sure. */
+ulong kd_operand_address(union insn *insn, struct pt_regs *regs)
+{
+	u32 previous;
+	ulong address;
+
+	if (!BYTES_AT(*insn, OFFSET__insn__modrm))
+		return 0;
+	if (BYTES_AT(*insn, OFFSET__insn__vex_prefix) && !insn_rip_relative(insn)) {
+		bool is_store;
+
+		previous = kofferdam_open_code();
+		is_store = kd_vector_store_locate(regs, kd_read_opmask, &address);
+		kofferdam_close(previous);
+		if (is_store)
+			return address;
+	}
+	return (ulong)insn_get_addr_ref(insn, regs) + bit_offset(insn, regs);
 }
 
 /* How many bytes the instruction takes from the address on; 0 unless it writes only those. */
@@ -112,10 +133,7 @@ ulong kd_access_size(const struct kd_violation *violation)
 				: regs->di;
 		break;
 	default:
-		address =
-			BYTES_AT(insn, OFFSET__insn__modrm)
-				? (ulong)insn_get_addr_ref(&insn, regs) + kd_bit_offset(&insn, regs)
-				: 0;
+		address = kd_operand_address(&insn, regs);
 	}
 	return address == violation->address ? size : 0;
 }

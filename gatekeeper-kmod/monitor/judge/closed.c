@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Look up what the lifter has proved closed: memory that no other module has a pointer to. */
 #include "pks/cpu.h"
+#include "pks/filter.h"
 #include "pks/owner.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
-#include "state/loaded.h"
+#include "state/copies.h"
 #include "heap/pools.h"
 #include "judge/judge.h"
 
@@ -70,6 +71,13 @@ static bool maps_module(ulong address)
 	return false;
 }
 
+static bool is_in_copy_module(ulong address)
+{
+	const union module *module = __module_address(address);
+
+	return module && kd_copied_by(module);
+}
+
 /* Is this core-keyed address the monitor's: its data, its lists or a CPU's current domain? */
 static bool is_monitors(ulong address)
 {
@@ -78,7 +86,8 @@ static bool is_monitors(ulong address)
 	if (is_in_module(&__this_module, address))
 		return true;
 	if (in_module_area(address))
-		return false;
+		return kd_has_copies &&
+		       (address - (ulong)kd_filter < KD_FILTER_SIZE || is_in_copy_module(address));
 	kd_for_each_possible_cpu(cpu)
 		if (kd_direct_address(kd_cpu_page(cpu)) == (kd_direct_address(address) & PAGE_MASK))
 			return true;

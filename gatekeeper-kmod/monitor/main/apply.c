@@ -29,6 +29,8 @@ static bool pinned;
 /* Keys were switched off by kd_step_down(), and not by a request. */
 static bool stepped_down;
 static u32 kpatch_state;
+static const struct kd_sites copy_sites = { kd_copy_sites, kd_copy_sites_end,
+					    .flags = KD_PATCH_FOR_COPIES };
 
 static int refuse(int error, char *refusal, const char *why)
 {
@@ -57,43 +59,44 @@ static int explain_start(int error, char *refusal)
 	return explain(error, refusal);
 }
 
-static int arm(u32 milliseconds, char *refusal)
+static void adapt_code(bool on)
 {
-	int error = kd_sites_patch(kd_sites, kd_sites_end, milliseconds, refusal);
-
-	if (error)
-		return explain(error, refusal);
-	kd_run(arm);
-	kd_keyed = true;
-	kd_key_failures = 0;
-	WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
-	WRITE_ONCE(kofferdam_armed, KD_RIGHTS_OPEN);
-	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
-	synchronize_rcu_tasks();
-	kd_trampolines_adapt(true);
-	kd_verw_in_modules(true);
-	kd_realmode_hide(true);
-	return 0;
+	if (!KD_PKS)
+		return;
+	kd_trampolines_adapt(on);
+	kd_verw_in_modules(on);
+	kd_realmode_hide(on);
 }
 
-static int arm_software(u32 milliseconds, char *refusal)
+static const struct kd_sites *sites_for(bool software)
 {
-	int error = kd_filter_start();
+	static const struct kd_sites with_pks = { kd_sites, kd_sites_end, .is_for_pks = true };
+	static const struct kd_sites without = { kd_software_sites, kd_software_sites_end, false,
+						 0 };
+
+	return KD_PKS && !software ? &with_pks : &without;
+}
+
+static int arm(bool software, u32 milliseconds, char *refusal)
+{
+	int error = kd_sites_patch(sites_for(software), milliseconds, refusal);
 
 	if (error)
 		return explain(error, refusal);
-	kd_software = true;
-	error = kd_sites_patch(kd_software_sites, kd_software_sites_end, milliseconds, refusal);
-	if (error) {
-		kd_filter_stop();
-		kd_software = false;
-		return explain(error, refusal);
-	}
+	kd_software = software;
+	if (software || KD_SOFTWARE_COMPARTMENTS)
+		kd_filter_start();
 	kd_run(arm);
 	kd_keyed = true;
 	kd_key_failures = 0;
-	/* Wait for whoever passed a call before it was hooked. */
+	if (!software) {
+		WRITE_ONCE(kofferdam_core, KD_RIGHTS_CORE);
+		WRITE_ONCE(kofferdam_armed, KD_RIGHTS_OPEN);
+	}
+	/* Wait for whoever passed a call before it was hooked, or found the monitor disarmed. */
 	synchronize_rcu_tasks();
+	if (!software)
+		adapt_code(true);
 	return 0;
 }
 
@@ -115,9 +118,7 @@ static void stop_lowering_rights(void)
 	kick_all_cpus_sync();
 	/* and after this nothing is left that could write the current domain. */
 	synchronize_rcu_tasks();
-	kd_trampolines_adapt(false);
-	kd_verw_in_modules(false);
-	kd_realmode_hide(false);
+	adapt_code(false);
 }
 
 /* Keys come off first, so that from then on it does not matter which rights a task has. */
@@ -129,11 +130,11 @@ static int disarm(void)
 	if ((error = kd_pages_unkey()))
 		return error;
 	kd_run(dissolve);
-	if (kd_software)
+	if (kd_filter_on)
 		kd_filter_stop();
-	else
+	if (KD_PKS && !kd_software)
 		stop_lowering_rights();
-	error = kd_sites_restore();
+	error = kd_sites_restore(sites_for(kd_software));
 	if (error)
 		return error;
 	kd_sleepers_await();
@@ -170,20 +171,6 @@ static bool can_restore(bool modules_too)
 	return !status.changed_sites && !status.probed_sites;
 }
 
-/*
- * Disarm, and keep the modules attached. Livepatches and kprobes no longer hear of the copies then,
- * so the modules go back to their own code, and get gates. The rules must be set afterwards.
- */
-static int keep_only_gates(u32 milliseconds, char *refusal)
-{
-	bool had_copies = kd_software;
-	int error = had_copies && !can_restore(true) ? -EBUSY : disarm();
-
-	if (error || !had_copies)
-		return explain(error, refusal);
-	return explain(kd_detach_all(), refusal) ?: kd_modules_attach(milliseconds, refusal);
-}
-
 static u32 stuck_hooks(void)
 {
 	u32 count = 0;
@@ -196,6 +183,7 @@ static u32 stuck_hooks(void)
 static int unpin(char *refusal)
 {
 	struct kd_search search = {};
+	int error;
 
 	if (stuck_hooks())
 		return refuse(-EINPROGRESS, refusal, "ftrace cannot take a hook out");
@@ -211,7 +199,8 @@ static int unpin(char *refusal)
 		return -EINPROGRESS;
 	}
 	kd_gates_were_used = false;
-	kd_copies_release();
+	if ((error = kd_copies_stop(&copy_sites)))
+		return explain(error, refusal);
 	if (pinned)
 		module_put(&__this_module);
 	pinned = false;
@@ -247,8 +236,10 @@ static const char *cannot_change_way(const struct kd_request *request)
 			return "software checks cannot confine built-in code or a strict compartment";
 		is_other |= request->software ? kd_loaded(row)->presence == KD_ATTACHED &&
 							!kd_copy_in_use(row)
-					      : kd_copy_in_use(row) != NULL;
+					      : kd_copy_in_use(row) && !kd_is_always_checked(row);
 	}
+	if (!request->software && !KD_PKS)
+		return "this gatekeeper was loaded for software checks; to use keys, revert with the rewritten modules unloaded";
 	if (request->software && KD_SEALS_TABLES)
 		return "software checks cannot seal page tables";
 	return is_other ? "to change to or from software checks, revert first" : NULL;
@@ -259,7 +250,7 @@ static int check_fit(const struct kd_request *request, char *refusal)
 	bool keys = !request->gates_only, pks = keys && !request->software;
 	const char *unfit = kd_cpu_unfit(pks && !kd_keyed), *stuck = cannot_change_way(request);
 
-	if (!unfit && keys && !pks)
+	if (!unfit && keys && (!pks || KD_SOFTWARE_COMPARTMENTS))
 		unfit = kd_cpu_unfit_for_software();
 	if (stuck)
 		return refuse(-EBUSY, refusal, stuck);
@@ -289,14 +280,16 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 	int error = flags.counts ? explain(kd_try(start_counting), refusal) : 0;
 
 	kd_livepatches_review();
+	if (!error && ((keys && request->software) || KD_SOFTWARE_COMPARTMENTS))
+		error = explain(kd_copies_start(&copy_sites, request->milliseconds, refusal),
+				refusal);
 	if (!error && keys && !had_keys)
-		error = request->software ? arm_software(request->milliseconds, refusal)
-					  : arm(request->milliseconds, refusal);
+		error = arm(request->software, request->milliseconds, refusal);
 	if (error || (error = kd_modules_attach(request->milliseconds, refusal)))
 		return error;
-	if (keys)
+	if (KD_PKS && keys)
 		kd_rewrite_all();
-	if (keys && !audit && !kd_software && kd_outside_refuses(policy, refusal))
+	if (KD_PKS && keys && !audit && !kd_software && kd_outside_refuses(policy, refusal))
 		return -EBUSY;
 	if ((error = kd_try(prepare_rules, policy, audit, refusal)))
 		return error;
@@ -304,11 +297,9 @@ static int go_forward(const struct kd_request *request, struct kd_policy *policy
 		set_enforcing(false);
 	if ((error = kd_rules_set(policy, flags, true, refusal)))
 		return error;
-	if (!keys && had_keys)
-		return keep_only_gates(request->milliseconds, refusal)
-			       ?: kd_rules_set(policy, flags, true, refusal);
+	/* A module that runs its copy goes on doing so, and passes every test of the filter. */
 	if (!keys)
-		return 0;
+		return had_keys ? explain(disarm(), refusal) : 0;
 	set_enforcing(!audit && !kd_software);
 	kd_run(review);
 	if (!had_keys)
@@ -342,7 +333,7 @@ static int apply(const struct kd_request *request, struct kd_policy *policy, cha
 		return error;
 	}
 	if (kd_keyed && !had_keys)
-		keep_only_gates(request->milliseconds, unused);
+		disarm();
 	/* A module that has been attached meanwhile stays so, and needs its hooks and its key. */
 	kd_rules_set(before, was, false, unused);
 	kd_run(settle);

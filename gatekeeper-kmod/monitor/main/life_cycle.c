@@ -31,6 +31,7 @@
 #include "main/policy_store.h"
 
 /* Without the feature, the entry is empty, and its function need not exist. */
+#define PKS(function) (KD_PKS ? function : NULL)
 #define STRICT(function) (KD_STRICT ? function : NULL)
 #define VKEYS(function) (KD_VKEYS ? function : NULL)
 #define VIEWS(function) (KD_VIEWS ? function : NULL)
@@ -56,7 +57,7 @@ const struct kd_life_cycle kd_life_cycle = {
 	.init = {
 		VKEYS(kd_vkeys_init),
 		kd_cpu_init,
-		kd_guards_list_gdts,
+		PKS(kd_guards_list_gdts),
 		kd_pgtables_init,
 		kd_pages_init,
 		kd_events_init,
@@ -94,7 +95,7 @@ const struct kd_life_cycle kd_life_cycle = {
 
 	.refuse_keys = {
 		STRICT(kd_strict_refuses),
-		kd_port_input_refuses,
+		PKS(kd_port_input_refuses),
 	},
 	.arm = { VKEYS(kd_vkeys_reset) },
 	.start = {

@@ -65,6 +65,7 @@ bool kd_get_module(struct kd_module *module)
 		.number = row->compartment,
 		.response = KD_KILL,
 		.entries = row->entries.count,
+		.is_always_checked = kd_is_always_checked(row),
 	};
 	if (kd_is_vkey(module->key)) {
 		module->is_vkey = true;

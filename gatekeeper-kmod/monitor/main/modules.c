@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Follow modules as they come and go: admit them, attach them, and give their data its key. */
 #include "kernel/kprobes.h"
+#include "pks/filter.h"
 #include "pks/pages.h"
 #include "pks/strict/level.h"
 #include "state/state.h"
@@ -40,8 +41,8 @@ static u32 data_key(const union module *module)
 
 	if (row)
 		return kd_compartment_of(row)->key;
-	if (kd_software && kd_copied_by(module))
-		return KD_KEY_MONITOR;
+	if (kd_copied_by(module))
+		return kd_key_for_copies();
 	kd_list_for_each(use, const union module_use, &module->target_list, target_list)
 		if (isolated(use->target))
 			return KD_KEY_HEAP;
@@ -124,14 +125,16 @@ static int take_copy(const union module *module, const struct kd_copy_descriptor
 		     char *refusal)
 {
 	const struct kd_sgt_module *row = kd_sgt_find(descriptor->module);
+	u32 previous = kd_open(KD_RIGHTS_MONITOR);
 
 	if (!row || memcmp(descriptor->digest, row->digest, KD_DIGEST_SIZE))
 		snprintf(refusal, KD_REFUSAL_SIZE, "it is from another bundle");
-	else if (kd_is_armed() || kd_copy_of(row)->module)
+	else if ((kd_is_armed() && !kd_is_always_checked(row)) || kd_copy_of(row)->module)
 		snprintf(refusal, KD_REFUSAL_SIZE, "memory keys or another copy are in use");
 	else
 		*kd_copy_of(row) =
 			(struct kd_copy){ (union module *)module, .descriptor = descriptor };
+	kofferdam_close(previous);
 	return row && kd_copy_of(row)->module == module ? 0 : -EPERM;
 }
 
@@ -202,6 +205,8 @@ static void rewrite_code(const union module *module, char *refusal)
 	kd_lock_kprobes();
 	rewrite_span(&text);
 	rewrite_span(&init_text);
+	if (row && kd_copy_in_use(row))
+		rewrite_span(&kd_loaded(row)->copy);
 	if (row && kd_loaded(row)->presence == KD_ATTACHED)
 		rewrite_span(&kd_loaded(row)->gates);
 	kd_unlock_kprobes();
@@ -216,10 +221,10 @@ static int protect(const union module *module, char *refusal)
 	ulong failures = kd_key_failures;
 	bool refused;
 
-	if (!kd_software)
+	if (KD_PKS && !kd_software)
 		rewrite_code(module, refusal);
 	mutex_lock(&module_mutex);
-	refused = !kd_rules->audit && !kd_software &&
+	refused = KD_PKS && !kd_rules->audit && !kd_software &&
 		  kd_is_too_sensitive(module, kd_rules->policy, refusal);
 	key_module(module);
 	mutex_unlock(&module_mutex);

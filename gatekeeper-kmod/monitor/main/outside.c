@@ -3,6 +3,7 @@
 #include "x86/recode.h"
 #include "kernel/modules.h"
 #include "pks/rights.h"
+#include "state/copies.h"
 #include "main/main.h"
 
 /* Why a function is in the way, in words that end with its name. */
@@ -123,7 +124,8 @@ bool kd_is_too_sensitive(const union module *module, const struct kd_policy *pol
 	u32 previous;
 
 	if (!policy->header->preamble.refuses_sensitive || module == &__this_module ||
-	    kd_sgt_find(module->name) || kd_policy_trusts(policy, module->name))
+	    kd_sgt_find(module->name) || kd_copied_by(module) ||
+	    kd_policy_trusts(policy, module->name))
 		return false;
 	previous = kofferdam_open_code();
 	sequence = first_sequence(&kd_text_of(module));

@@ -16,24 +16,29 @@ u8 *kd_filter;
 bool kd_filter_on;
 
 /* The upper halves of the addresses that have been entered. The first 0 ends the list. */
-static u32 windows[MOST_WINDOWS + 1];
+static u32 windows[MOST_WINDOWS + 1] __core_writes;
 
 /* The copies address the filter with 32 bits, so it lies among the modules. */
-int kd_filter_start(void)
+int kd_filter_allocate(void)
 {
 	u64 writable = kd_entry_at((ulong)&kd_filter) & ~PTE_FRAME & ~KD_OUR_BITS & ~PTE_LARGE;
 
 	if (!kd_filter)
 		kd_filter = __vmalloc_node_range(
 			KD_FILTER_SIZE, PAGE_SIZE, kd_text_of(&__this_module).start, MODULES_END,
-			GFP_KERNEL | GFP__ZERO, writable, 0, NO_NODE, kd_filter_start);
-	store_release(kd_filter_on, kd_filter != NULL);
+			GFP_KERNEL | GFP__ZERO, writable, 0, NO_NODE, kd_filter_allocate);
 	return kd_filter ? 0 : -ENOMEM;
+}
+
+/* Call before any page has a key. */
+void kd_filter_start(void)
+{
+	store_release(kd_filter_on, true);
 }
 
 int kd_filter_key(void)
 {
-	return !kd_filter_on || kd_retag((ulong)kd_filter, KD_FILTER_SIZE, KD_KEY_MONITOR)
+	return !kd_filter_on || kd_retag((ulong)kd_filter, KD_FILTER_SIZE, kd_key_for_copies())
 		       ? 0
 		       : -ENOMEM;
 }

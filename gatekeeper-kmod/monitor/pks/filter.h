@@ -13,7 +13,7 @@
 
 #define KD_FILTER_SIZE (1UL << (32 - PAGE_SHIFT))
 
-/* NULL until software checks are first used. It then stays until the gatekeeper is unloaded. */
+/* NULL until a copy is first used. It then stays until the gatekeeper is unloaded. */
 extern u8 *kd_filter;
 /* Changes of keys are being entered in the filter. */
 extern bool kd_filter_on;
@@ -23,8 +23,15 @@ static inline u8 *kd_filter_byte(ulong address)
 	return &kd_filter[(u32)address >> PAGE_SHIFT];
 }
 
+/* The key of the filter and of the copies' data. Under PKS, the core must be able to write both. */
+static inline u32 kd_key_for_copies(void)
+{
+	return kd_is_armed() ? KD_KEY_CORE : KD_KEY_MONITOR;
+}
+
 /* These need kd_lock. */
-int kd_filter_start(void);
+int kd_filter_allocate(void);
+void kd_filter_start(void);
 int kd_filter_key(void);
 void kd_filter_stop(void);
 void kd_filter_exit(void);

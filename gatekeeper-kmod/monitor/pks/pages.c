@@ -3,6 +3,7 @@
  * Put keys on pages and take them off. The kernel's own change_page_attr does the work: it splits
  * large pages, covers the direct map and the image's mapping, and flushes every CPU.
  */
+#include "tables/sgt.h"
 #include "pks/cpu.h"
 #include "pks/pages.h"
 #include "pks/vkeys/vkeys.h"
@@ -197,6 +198,22 @@ static void key_core_data(ulong start, ulong end)
 }
 
 /*
+ * A page that lies wholly in a grant to all compartments protects nothing from them. So it is
+ * shared, and RCU's read lock in the boot CPU's idle task does not fault. Strict ones lack the
+ * grant.
+ */
+static void open_granted_pages(void)
+{
+	kd_for_each(grant, kd_sgt.grants, KD_STRICT ? kd_sgt.grants : kd_sgt.grants_end) {
+		ulong start = (ulong)_stext + grant->offset,
+		      end = (start + grant->size) & PAGE_MASK;
+
+		if (PAGE_ALIGN(start) < end)
+			sweep(PAGE_ALIGN(start), end, EVERY_PAGE, KD_KEY_SHARED);
+	}
+}
+
+/*
  * With page-table isolation, each program's tables map the entry code too, by global large pages.
  * That code reads its VERW operand from those pages, where no fault can be handled, so they get no
  * key.
@@ -226,6 +243,7 @@ int kd_pages_key_kernel(void)
 	key_exception_stacks(KD_KEY_SHARED);
 #define KEY_DATA(start, end) key_core_data((ulong)(start), (ulong)(end));
 	KD_CORE_DATA(KEY_DATA)
+	open_granted_pages();
 	key_text();
 	sweep(page_offset_base, page_offset_base + LOW_MEMORY, ONLY_CODE, 0);
 	sweep(PAGE_ALIGN(_end), MODULES_END, ONLY_CODE, 0);

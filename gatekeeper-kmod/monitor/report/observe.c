@@ -6,7 +6,7 @@
 #include "pks/cpu.h"
 #include "pks/domain.h"
 #include "pks/pages.h"
-#include "state/loaded.h"
+#include "state/copies.h"
 #include "heap/strict/private.h"
 #include "report/observe.h"
 
@@ -130,8 +130,8 @@ static bool is_gated(const struct kd_hook *hook, const struct kd_call *call, u32
 	u64 cur_domain = kd_this_cpu->cur_domain;
 
 	*caller = cur_domain;
-	/* An attached module's gate is this hook. */
-	if (kd_loaded(hook->module)->presence == KD_ATTACHED)
+	/* For an attached module or a copy, this hook is the only gate. */
+	if (kd_loaded(hook->module)->presence == KD_ATTACHED || kd_copy_in_use(hook->module))
 		return from != hook->module || gate;
 	if (from != hook->module || !gate || gate->kind != KD_GATE_ENTRY ||
 	    &kd_sgt.entries[from->entries.first + gate->entry] != hook->entry ||

@@ -8,6 +8,7 @@
 #include "kernel/modules.h"
 #include "pks/cpu.h"
 #include "pks/pages.h"
+#include "state/copies.h"
 #include "rewrite/port_input.h"
 #include "rewrite/rewrite.h"
 
@@ -49,13 +50,30 @@ static bool is_bpf(const u8 *address)
 	return found;
 }
 
-/* Needs module_mutex, unless the module stays loaded for another reason. */
-static struct context context_of(const u8 *sequence)
+/* A redirect can end inside an instruction, so decoding must not run through one. */
+static const u8 *start_in_redirected(const struct kd_loaded *loaded, const u8 *sequence, u32 size)
 {
+	const u8 *start = kd_orc_boundary(sequence);
+	const u8 *redirect = (u8 *)kd_redirect_within(loaded, (ulong)start, (ulong)sequence + size);
+
+	if (!start || !redirect)
+		return start;
+	return *redirect == OP_JMP &&
+			       within((ulong)sequence, redirect, redirect + BRANCH_SIZE - size + 1)
+		       ? redirect
+		       : NULL;
+}
+
+/* Needs module_mutex, unless the module stays loaded for another reason. */
+static struct context context_of(const u8 *sequence, u32 sequence_size)
+{
+	const struct kd_sgt_module *row = kd_module_at((ulong)sequence);
 	struct context context = { .area = kd_area_of(sequence) };
 	ulong size, offset;
 
-	if (context.area == KD_OUTSIDE || context.area == KD_IN_ATTACHED) {
+	if (row && kd_copy_in_use(row) && !kd_in_monitor((ulong)sequence)) {
+		context.start = start_in_redirected(kd_loaded(row), sequence, sequence_size);
+	} else if (context.area == KD_OUTSIDE || context.area == KD_IN_ATTACHED) {
 		/* A livepatch may have relocations that are yet to be applied. */
 		if (!is_livepatch(kd_module_of((ulong)sequence)))
 			context.start = kd_orc_boundary(sequence);
@@ -81,6 +99,10 @@ static bool is_kernel_site(const u8 *code, const struct kd_layout *layout,
 		return true;
 	if (search_exception_tables((ulong)code) || kd_is_probed(code, layout->size) ||
 	    kd_patches_within(code, last + 1, 0, 0))
+		return true;
+	/* A software check reads the store that follows its call. */
+	if (kd_is_in_held_copy((ulong)code) && code[-BRANCH_SIZE] == OP_CALL &&
+	    !kd_distance_field(code, layout))
 		return true;
 	if (context->area != KD_GENERATED)
 		return ftrace_text_reserved(code, last) || jump_label_text_reserved(code, last);
@@ -187,7 +209,7 @@ static enum kd_reason rewrite_sequence(const u8 *sequence, u32 size, struct cont
 
 enum kd_reason kd_rewrite_obstacle(const u8 *sequence, u32 size)
 {
-	struct context context = context_of(sequence);
+	struct context context = context_of(sequence, size);
 
 	context.dry_run = true;
 	return rewrite_sequence(sequence, size, &context);
@@ -213,17 +235,17 @@ static void rewrite_range(const u8 *code, const u8 *end, struct context *program
 		if (kd_is_guarded(code, size, end) || kd_patches_within(code, code + size, 0, 0))
 			continue;
 		if (!program)
-			context = context_of(code);
+			context = context_of(code, size);
 		rewrite_sequence(code, size, program ?: &context);
 	}
 }
 
 /* Take text_mutex and the monitor's rights. False if keys are off or the rights cannot be had. */
-static bool begin(u32 *previous)
+static inline bool begin(u32 *previous)
 {
 	mutex_lock(&text_mutex);
 	*previous = kd_open(KD_RIGHTS_MONITOR);
-	return kd_is_armed() && (u32)kd_this_cpu->cur_domain == KD_RIGHTS_MONITOR;
+	return KD_PKS && kd_is_armed() && (u32)kd_this_cpu->cur_domain == KD_RIGHTS_MONITOR;
 }
 
 static void end(u32 previous)
@@ -272,7 +294,8 @@ static void rewrite_everywhere(void)
 
 void kd_rewrite_all(void)
 {
-	kd_rewrite_with(rewrite_everywhere);
+	if (KD_PKS && kd_is_armed())
+		kd_rewrite_with(rewrite_everywhere);
 }
 
 /* Rewrite a module or a BPF program that the caller owns, and that has not run yet. */

@@ -5,9 +5,8 @@
 #include "text/patches.h"
 
 /* sites.c */
-int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
-		   char *refusal);
-int kd_sites_restore(void);
+int kd_sites_patch(const struct kd_sites *sites, u32 milliseconds, char *refusal);
+int kd_sites_restore(const struct kd_sites *sites);
 void kd_lock_code(void);
 void kd_unlock_code(void);
 int kd_patch_stopped(int (*patch)(void *), void *data);

@@ -17,7 +17,10 @@ enum kd_area kd_area_of(const u8 *code)
 	if (kd_in_monitor(address))
 		return KD_MONITOR;
 	if ((row = kd_module_at(address)))
-		return kd_loaded(row)->presence == KD_ATTACHED ? KD_IN_ATTACHED : KD_ISOLATED;
+		return kd_loaded(row)->presence == KD_ATTACHED ||
+				       kd_in_span(&kd_loaded(row)->copy, address)
+			       ? KD_IN_ATTACHED
+			       : KD_ISOLATED;
 	return kd_module_of(address) ? KD_OUTSIDE : KD_GENERATED;
 }
 
@@ -62,7 +65,7 @@ bool kd_get_sequence(struct kd_sequence *sequence)
 	const u8 *code;
 	u32 previous, size;
 
-	if (!kd_is_armed())
+	if (!KD_PKS || !kd_is_armed())
 		return false;
 	mutex_lock(&module_mutex);
 	mutex_lock(&text_mutex);

@@ -35,6 +35,13 @@ static void wait_for(const u32 *counter, u32 value)
 		asm volatile("pause");
 }
 
+/* FRED has no IDT, so there an NMI cannot be held back. */
+static void load_idt(const struct descriptor_table *table)
+{
+	if (!kd_cpu_has_fred())
+		kofferdam_load_idt(table);
+}
+
 /*
  * On every CPU, with interrupts off. An NMI could still run code that is half written, so for
  * this moment NMIs go to a stub that only notes them, and they are raised again afterwards.
@@ -47,9 +54,7 @@ static int patch_stopped(void *data)
 	bool leader, nmi;
 
 	asm volatile("sidt %0" : "=m"(kernels));
-	/* FRED has no IDT, so there an NMI cannot be held back. */
-	if (!kd_cpu_has_fred())
-		kofferdam_load_idt(&parked);
+	load_idt(&parked);
 	leader = atomic_add(meeting->arrived, 1) == meeting->cpus;
 	if (leader) {
 		/* This is a stopper thread, which lacks the rights of the task that asked. */
@@ -68,8 +73,7 @@ static int patch_stopped(void *data)
 	atomic_add(meeting->switched, 1);
 	wait_for(&meeting->switched, meeting->cpus);
 
-	if (!kd_cpu_has_fred())
-		kofferdam_load_idt(&kernels);
+	load_idt(&kernels);
 	nmi = kd_this_cpu->nmi_pending;
 	kd_this_cpu->nmi_pending = 0;
 	if (nmi)
@@ -130,15 +134,17 @@ static int write_plan(void *search)
 {
 	int error = write_pending(search);
 
-	if (!error && !kd_software)
+	if (KD_PKS && !error)
 		kd_verw_in_entry_text(true);
 	return error;
 }
 
-static int restore_plan(void *unused __unused)
+static int restore_plan(void *data)
 {
-	kd_patches_restore();
-	if (!kd_software)
+	const struct kd_sites *sites = data;
+
+	kd_patches_restore(sites->flags);
+	if (KD_PKS && sites->is_for_pks)
 		kd_verw_in_entry_text(false);
 	return 0;
 }
@@ -169,29 +175,30 @@ static void lock_kernel_text(void)
 
 static void unlock_kernel_text(void)
 {
-	kd_slots_reclaim();
+	if (KD_PKS)
+		kd_slots_reclaim();
 	mutex_unlock(&text_mutex);
 	cpus_read_unlock();
 	kd_unlock_kprobes();
 }
 
 /* This and kd_sites_restore() are all or nothing. They run with no page keyed and no gate armed. */
-int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end, u32 milliseconds,
-		   char *refusal)
+int kd_sites_patch(const struct kd_sites *sites, u32 milliseconds, char *refusal)
 {
 	struct kd_search search = { .is_at = is_inside_patch };
-	void (*enable)(void) = kd_software ? NULL : kd_cpu_enable;
+	int (*write)(void *) = sites->is_for_pks ? write_plan : write_pending;
+	void (*enable)(void) = sites->is_for_pks ? kd_cpu_enable : NULL;
 	u32 waited = 0;
 	int error = -EBUSY;
 
 	/* The wrappers must never see a current domain of 0. Software checks have no wrappers. */
-	kd_cpu_set_domains(kd_software ? 0 : KD_RIGHTS_CORE);
+	kd_cpu_set_domains(sites->is_for_pks ? KD_RIGHTS_CORE : 0);
 	lock_kernel_text();
 	/* A task in the way needs only a turn on a CPU, and the locks are held meanwhile. */
 	if (milliseconds > LONGEST_WAIT_MILLISECONDS)
 		milliseconds = LONGEST_WAIT_MILLISECONDS;
-	if (kd_planned_prepare(sites, sites_end))
-		while ((error = stop_and_patch(write_plan, &search, enable)) == -EAGAIN &&
+	if (kd_planned_prepare(sites))
+		while ((error = stop_and_patch(write, &search, enable)) == -EAGAIN &&
 		       (waited += PAUSE_MILLISECONDS) < milliseconds)
 			msleep(PAUSE_MILLISECONDS);
 	kd_patches_drop_pending();
@@ -206,7 +213,7 @@ int kd_sites_patch(const struct kd_site *sites, const struct kd_site *sites_end,
 	return error;
 }
 
-int kd_sites_restore(void)
+int kd_sites_restore(const struct kd_sites *sites)
 {
 	struct kd_status status = {};
 	int error = -EBUSY;
@@ -214,7 +221,8 @@ int kd_sites_restore(void)
 	lock_kernel_text();
 	kd_patches_status(&status);
 	if (!status.changed_sites && !status.probed_sites)
-		error = stop_and_patch(restore_plan, NULL, kd_software ? NULL : kd_cpu_disable);
+		error = stop_and_patch(restore_plan, (void *)sites,
+				       sites->is_for_pks ? kd_cpu_disable : NULL);
 	unlock_kernel_text();
 	if (!error)
 		kd_cpu_set_domains(0);

@@ -72,7 +72,7 @@ bool kd_attached_within(ulong start, ulong end)
 {
 	const struct kd_sgt_module *row = kd_module_at(start);
 
-	return row && (kd_redirects_within(kd_loaded(row), start, end) ||
+	return row && (kd_redirect_within(kd_loaded(row), start, end) ||
 		       (kd_loaded(row)->presence == KD_ATTACHED &&
 			has_call_within(row, kd_loaded(row), start, end)));
 }
@@ -139,7 +139,7 @@ static bool is_inside_patch(const struct kd_search *search, ulong address)
 
 	return (kd_in_span(&loaded->text, address) || kd_in_span(&loaded->init_text, address)) &&
 	       (loaded->copy_descriptor
-			? kd_redirects_within(loaded, address, address)
+			? kd_redirect_within(loaded, address, address) != 0
 			: has_call_within(search->module, loaded, address, address));
 }
 
@@ -210,8 +210,8 @@ static bool prepare(struct attaching *attaching, bool has_run, char *refusal)
 			return false;
 		bind_imports(row);
 	}
-	return kd_software ? prepare_copy(row, loaded, refusal)
-			   : choose_calls(row, loaded, refusal);
+	return kd_wants_copy(row) ? prepare_copy(row, loaded, refusal)
+				  : choose_calls(row, loaded, refusal);
 }
 
 static int attempt(struct attaching *attaching, bool has_run, char *refusal)
@@ -284,9 +284,15 @@ int kd_attach(const struct kd_sgt_module *row, const union module *module, bool 
 int kd_attach_rewritten(const struct kd_sgt_module *row, bool has_run, u32 milliseconds,
 			char *refusal)
 {
-	if (!kd_software || kd_loaded(row)->presence != KD_REWRITTEN || kd_copy_in_use(row))
+	u32 previous;
+	int error;
+
+	if (!kd_wants_copy(row) || kd_loaded(row)->presence != KD_REWRITTEN || kd_copy_in_use(row))
 		return 0;
-	return patch(row, kd_loaded(row), has_run, milliseconds, refusal);
+	previous = kd_open(KD_RIGHTS_MONITOR);
+	error = patch(row, kd_loaded(row), has_run, milliseconds, refusal);
+	kofferdam_close(previous);
+	return error;
 }
 
 u32 kd_ungated_calls(const struct kd_sgt_module *row)

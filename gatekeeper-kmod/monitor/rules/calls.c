@@ -92,6 +92,8 @@ static bool is_refused(const struct kd_rules *rules, const struct kd_sgt_module 
 
 	if (rules->counts)
 		kd_observe_call(number);
+	if (exit->is_indirect && kd_target_is_allowed(module, target))
+		return false;
 	if (exit->is_indirect) {
 		const struct kd_sgt_module *callee = kd_module_at(target);
 

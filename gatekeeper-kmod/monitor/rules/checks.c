@@ -190,7 +190,7 @@ static u32 judge(const struct hooked *at, u32 *entering)
 		verdict = check_arguments(at);
 	}
 	if (verdict == KD_CALL_REFUSE || !hook->entry || !kd_is_armed() ||
-	    kd_loaded(hook->module)->presence != KD_ATTACHED)
+	    kd_is_always_checked(hook->module) || kd_loaded(hook->module)->presence != KD_ATTACHED)
 		return verdict;
 	own = kd_rights_of(hook->module);
 	if ((u32)kd_this_cpu->cur_domain == own)

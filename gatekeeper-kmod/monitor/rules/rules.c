@@ -131,8 +131,8 @@ static void add_entries(struct update *update, const struct kd_sgt_module *row)
 {
 	const struct kd_loaded *loaded = kd_loaded(row);
 	struct kd_rules *rules = update->rules;
-	bool all =
-		rules->counts || (rules->keys && !kd_software && loaded->presence == KD_ATTACHED);
+	bool all = rules->counts ||
+		   (rules->keys && !kd_wants_copy(row) && loaded->presence == KD_ATTACHED);
 
 	if (!loaded->module || loaded->module == update->going)
 		return;
@@ -158,9 +158,9 @@ static bool is_watched(const struct kd_rules *rules, const struct kd_sgt_module 
 {
 	if (!rules || rules->counts)
 		return rules;
-	/* Without PKS, a gate checks its target only if it is watched. */
+	/* Without its compartment's rights, a gate checks its target only if it is watched. */
 	if (exit->is_indirect)
-		return !rules->keys || kd_software ||
+		return !rules->keys || kd_wants_copy(row) ||
 		       rules->policy->compartments[row->compartment].is_restricted;
 	return kd_policy_denial(rules->policy, exit - kd_sgt.exits);
 }

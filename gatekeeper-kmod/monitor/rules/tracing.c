@@ -7,7 +7,7 @@
  * monitor's rights.
  */
 #include "kernel/kprobes.h"
-#include "state/state.h"
+#include "state/copies.h"
 #include "text/patches.h"
 #include "unwind/call.h"
 #include "unwind/labels.h"
@@ -146,12 +146,14 @@ bool kd_site_is_overwritten(ulong site)
 
 bool kd_can_hook(ulong key, bool probed)
 {
+	const struct kd_sgt_module *row = kd_module_at(key);
 	ulong site = key - BRANCH_SIZE;
 
 	/* A kprobe on one of our patches would keep the patch from being undone. */
 	if (probed)
 		return !kd_patches_within((u8 *)key, (u8 *)key + BRANCH_SIZE, 0, 0) &&
-		       !kd_attached_within(key, key + (kd_software ? 1 : BRANCH_SIZE));
+		       !kd_attached_within(key,
+					   key + (row && kd_copy_in_use(row) ? 1 : BRANCH_SIZE));
 	return ftrace_location(site) == site && !kd_site_is_overwritten(site);
 }
 

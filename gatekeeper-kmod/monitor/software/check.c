@@ -7,12 +7,15 @@
 #include "pks/domain.h"
 #include "pks/filter.h"
 #include "pks/owner.h"
+#include "pks/strict/level.h"
 #include "pks/vkeys/vkeys.h"
 #include "state/loaded.h"
 #include "heap/pools.h"
 #include "judge/access.h"
 #include "judge/judge.h"
 #include "copies/copies.h"
+#include "creds/creds.h"
+#include "trap/runaway.h"
 #include "software/software.h"
 
 /* For each 4 GiB of address space, how many false alarms pass after one that could not be cured. */
@@ -21,6 +24,8 @@
 #define NOTE_OPCODE_SIZE 3
 /* The memory operand of movdir64b is its source, and not what it writes. */
 #define OP_MOVDIR64B 0xf8380f
+#define CACHE_LINE 64
+#define OP_INS 0x6c
 #define PART(description, name) ((description) >> KD_HELPER_##name & 0xf)
 
 enum result {
@@ -78,6 +83,20 @@ static ulong allowed_bytes(const struct kd_write *write, ulong address, u32 owne
 	return kd_room_before_closed(address, owner, rest) ?: sizeof(u64);
 }
 
+/*
+ * Under PKS, a store to a cred or to private memory faults whoever makes it, and is judged then. A
+ * sharing group's key is open to its members.
+ */
+static bool is_left_to_keys(const struct kd_write *write, ulong address, u32 owner)
+{
+	u32 rights = kd_rights_of(write->module);
+
+	return kd_is_armed() && (kd_is_private_key(owner) ||
+				 (kd_is_for_creds(owner, address) && !kd_is_table(address)) ||
+				 (KD_STRICT && !kd_vkey_of(rights) && !kd_is_vkey(owner) &&
+				  !(rights & KD_WRITE_DISABLE(owner))));
+}
+
 static enum result judge(const struct kd_write *write)
 {
 	u32 own = kd_compartment_of(write->module)->key, mask = kd_filter_mask(own);
@@ -100,6 +119,8 @@ static enum result judge(const struct kd_write *write)
 		if (owner == own || !kd_filter_bits(entry))
 			continue;
 		is_open = false;
+		if (is_left_to_keys(write, at, owner))
+			continue;
 		outcome = kd_judge_fault(write->regs, PF_WRITE | PF_KEY, at, owner,
 					 kd_rights_of(write->module));
 		if (outcome == KD_FOLLOW)
@@ -115,18 +136,26 @@ static enum result judge(const struct kd_write *write)
 	return ALLOWED;
 }
 
-/* Is the copy in use? A task can linger in one after a revert. */
-static bool begin(struct kd_write *write, struct pt_regs *regs)
+/* The module whose copy is at an address, or NULL: a task can linger in one after a revert. */
+static const struct kd_sgt_module *module_of(ulong address)
 {
 	struct tally *tally = &tallies[cpu_number()];
 	const struct kd_sgt_module *module = READ_ONCE(tally->module);
 
-	if (!module || !kd_in_span(&kd_loaded(module)->copy, regs->ip))
-		WRITE_ONCE(tally->module, module = kd_module_at(regs->ip));
+	if (!module || !kd_in_span(&kd_loaded(module)->copy, address))
+		WRITE_ONCE(tally->module, module = kd_module_at(address));
+	return module;
+}
+
+/* Is there anything to judge? */
+static bool begin(struct kd_write *write, struct pt_regs *regs)
+{
+	const struct kd_sgt_module *module = module_of(regs->ip);
+
 	*write = (struct kd_write){ module, regs, .ip = regs->ip };
 	if (!module || !READ_ONCE(kd_filter_on))
 		return false;
-	tally->slow_checks++;
+	tallies[cpu_number()].slow_checks++;
 	return true;
 }
 
@@ -135,7 +164,12 @@ static ulong saturated(ulong count, u32 shift)
 	return count > ~0UL >> shift ? ~0UL : count << shift;
 }
 
-/* A vector store or a rare one is judged by its first byte, or not at all if that is uncertain. */
+static bool is_string_store(u32 opcode)
+{
+	return (opcode & ~1) == OP_MOVS || (opcode & ~1) == OP_STOS || (opcode & ~1) == OP_INS;
+}
+
+/* A rare store is judged by its first byte, or not at all if that is uncertain. */
 static void locate(struct kd_write *write)
 {
 	struct pt_regs *regs = write->regs;
@@ -149,13 +183,14 @@ static void locate(struct kd_write *write)
 	} else if (!kd_insn_decode(&insn, regs)) {
 		return;
 	} else if (BYTES_AT(insn, OFFSET__insn__vex_prefix) && !kd_access_is_named(regs)) {
-		write->size = kd_vector_store_locate(regs, &write->start);
+		write->size = kd_vector_store_locate(regs, kd_read_opmask, &write->start);
 	} else if (opcode_of(&insn) == OP_MOVDIR64B) {
-		return;
+		write->start = *kd_register_at(regs, register_number_of(&insn));
+		write->size = CACHE_LINE;
 	} else if (BYTES_AT(insn, OFFSET__insn__modrm)) {
-		write->start = (ulong)insn_get_addr_ref(&insn, regs) + kd_bit_offset(&insn, regs);
+		write->start = kd_operand_address(&insn, regs);
 		write->size = 1;
-	} else {
+	} else if (is_string_store(opcode_of(&insn))) {
 		u32 width = opcode_of(&insn) & 1 ? insn.opnd_bytes : 1;
 
 		write->is_range = true;
@@ -166,16 +201,39 @@ static void locate(struct kd_write *write)
 	}
 }
 
+/*
+ * Under PKS a copy has its caller's rights. Take those that the judge expects, with readable code.
+ * Hand the result to close_code().
+ */
+static u32 open_code(void)
+{
+	u32 previous = KD_SOFTWARE_COMPARTMENTS && kd_is_armed() ? (u32)kd_this_cpu->cur_domain : 0;
+
+	if (previous)
+		kd_switch_rights(KD_RIGHTS_READER);
+	return previous;
+}
+
+/* A task that is being ended goes with the core's rights. */
+static void close_code(u32 previous, const struct pt_regs *regs)
+{
+	if (previous)
+		kd_switch_rights(kd_is_ending(regs) ? KD_RIGHTS_CORE : previous);
+}
+
 /* regs->ip is the store. If that is refused, it is skipped. */
 void kd_check_store(struct pt_regs *regs)
 {
 	struct kd_write write;
+	u32 previous;
 
 	if (!begin(&write, regs))
 		return;
+	previous = open_code();
 	do
 		locate(&write);
 	while (judge(&write) == LOOK_AGAIN);
+	close_code(previous, regs);
 }
 
 static ulong size_for_helper(u32 description, ulong count)
@@ -193,13 +251,14 @@ static ulong size_for_helper(u32 description, ulong count)
 	return 1;
 }
 
-/* A gate does not ask the monitor about a call that stays in its module, so that is allowed here.
- */
+/* No gate asks the monitor about a call that stays in its module, so that is allowed here. */
 static u32 describe_target(ulong site, ulong target)
 {
-	const struct kd_sgt_module *module = kd_module_at(site);
+	const struct kd_sgt_module *module = module_of(site);
 	const struct kd_rules *rules = load_acquire(kd_rules);
 
+	if (module && kd_target_is_allowed(module, target))
+		return 0;
 	if (module && module == kd_module_at(target) && rules && !rules->counts)
 		kd_target_allow(module, target);
 	return kd_helper_at(target);
@@ -211,7 +270,7 @@ static u32 describe_target(ulong site, ulong target)
  */
 void kd_check_helper(struct pt_regs *regs)
 {
-	u32 description = *(const u32 *)(regs->ip + NOTE_OPCODE_SIZE);
+	u32 previous = open_code(), description = *(const u32 *)(regs->ip + NOTE_OPCODE_SIZE);
 	enum result result = ALLOWED;
 	struct kd_write write;
 	ulong count;
@@ -227,6 +286,7 @@ void kd_check_helper(struct pt_regs *regs)
 		while ((result = judge(&write)) == LOOK_AGAIN)
 			;
 	}
+	close_code(previous, regs);
 	regs->flags = (regs->flags & ~X86_EFLAGS_ZF) | (result == ALLOWED ? X86_EFLAGS_ZF : 0);
 	if (result == REFUSED) {
 		const ulong results[] = { [KD_FAILURE_BUFFER] = write.start,

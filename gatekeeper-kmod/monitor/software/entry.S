@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What a copy calls on its slow path, and the table of the kernel's calls that it needs hooked. */
+/* What a copy calls on its slow path, and the tables of the kernel's calls that it needs hooked. */
 #include "asm.h"
 
 #define KERNEL_CS 0x10
@@ -49,3 +49,7 @@ end \name
 object kd_software_sites
 	KD_SOFTWARE_SITES(SITE)
 end_object kd_software_sites
+
+object kd_copy_sites
+	KD_COPY_SITES(SITE)
+end_object kd_copy_sites

@@ -29,9 +29,9 @@ static struct loop {
 	/* Where its last store began and ended. */
 	ulong start, end;
 	bool is_upwards;
-} loops[1 << LOOP_BITS];
+} loops[1 << LOOP_BITS] __core_writes;
 /* When an overflow last stored, or 0. */
-static u64 last_overflow;
+static u64 last_overflow __core_writes;
 
 static struct loop *row_of(const struct kd_write *write)
 {

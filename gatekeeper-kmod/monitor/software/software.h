@@ -6,6 +6,7 @@
 #include "trap/trap.h"
 
 extern const struct kd_site kd_software_sites[], kd_software_sites_end[];
+extern const struct kd_site kd_copy_sites[], kd_copy_sites_end[];
 
 /* The bytes that a module is about to write, by one instruction or by one call of a helper. */
 struct kd_write {

@@ -2,7 +2,9 @@
 /* The copy modules that are in memory. Each holds one module's functions, with software checks. */
 #pragma once
 
+#include "x86/insn.h"
 #include "state/loaded.h"
+#include "state/state.h"
 
 /* A row of anchors for the attached module comes before that for the rewritten one. */
 #define KD_FORMS 2
@@ -15,15 +17,23 @@ struct kd_copy {
 	bool is_linked;
 	/* The gatekeeper holds a reference to it, because tasks may be running it. */
 	bool is_held;
+	/* Where the text of the module is that was last redirected to it. */
+	ulong original;
 };
 
 extern struct kd_copy kd_copies[];
-/* Some module has been redirected to its copy. */
+/* Modules may be redirected to their copies, or tasks may linger in those. */
 extern bool kd_has_copies;
 
 static inline struct kd_copy *kd_copy_of(const struct kd_sgt_module *row)
 {
 	return &kd_copies[row - kd_sgt.modules];
+}
+
+/* Is the module to be redirected to its copy, rather than have gates? */
+static inline bool kd_wants_copy(const struct kd_sgt_module *row)
+{
+	return kd_software || kd_is_always_checked(row);
 }
 
 static inline const struct kd_anchor *kd_anchors(const struct kd_copy_descriptor *copy)
@@ -51,6 +61,11 @@ static inline const char *kd_anchor_names(const struct kd_copy_descriptor *copy)
 	return (const void *)(kd_origins(copy) + copy->origins);
 }
 
+static inline u32 kd_redirect_size(const struct kd_copy_pair *redirect)
+{
+	return redirect->copy & KD_BY_BREAKPOINT ? 1 : BRANCH_SIZE;
+}
+
 /* The copy that a module has been redirected to, or NULL. Needs kd_lock, or interrupts off. */
 static inline const struct kd_copy_descriptor *kd_copy_in_use(const struct kd_sgt_module *row)
 {
@@ -59,9 +74,11 @@ static inline const struct kd_copy_descriptor *kd_copy_in_use(const struct kd_sg
 
 /* These run in any context. */
 ulong kd_copy_origin(ulong address);
-ulong kd_start_if_copy(ulong address);
+ulong kd_original_function(ulong address);
+bool kd_is_in_held_copy(ulong address);
+const struct kd_copy_pair *kd_redirect_before(const struct kd_copy_descriptor *copy,
+					      const struct kd_loaded *loaded, ulong address);
+ulong kd_redirect_within(const struct kd_loaded *loaded, ulong start, ulong end);
 bool kd_is_in_old_code(const struct kd_copy_descriptor *copy, const struct kd_loaded *loaded,
 		       ulong address);
-/* Needs kd_lock. */
 const struct kd_sgt_module *kd_copied_by(const union module *module);
-bool kd_is_in_held_copy(ulong address);

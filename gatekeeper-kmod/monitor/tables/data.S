@@ -40,6 +40,7 @@ object kd_attached_gates
 	.fill	KD_MODULES + 1, 8, 0
 end kd_attached_gates
 
+#if KD_PKS
 /* The rewriter adds the relocations and side tables of these two. */
 	.section .moved.text, "ax"
 	.globl	kd_moved, kd_moved_end
@@ -56,3 +57,4 @@ kd_moved_end:
 kd_slots:
 	.fill	KD_SLOTS * KD_SLOT_BYTES, 1, 0xcc
 	.size	kd_slots, . - kd_slots
+#endif

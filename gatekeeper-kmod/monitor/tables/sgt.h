@@ -30,6 +30,12 @@ static inline const struct kd_sgt_compartment *kd_compartment_of(const struct kd
 	return &kd_sgt.compartments[module->compartment];
 }
 
+/* Does the module run its checked copy even where there are keys? It never takes its rights. */
+static inline bool kd_is_always_checked(const struct kd_sgt_module *module)
+{
+	return KD_SOFTWARE_COMPARTMENTS && kd_compartment_of(module)->uses_software;
+}
+
 static inline bool kd_owns(const struct kd_sgt_compartment *compartment, u32 key)
 {
 	return compartment->key <= key && key <= compartment->last_key;

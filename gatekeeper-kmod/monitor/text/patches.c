@@ -10,7 +10,7 @@
 #define PORT_INPUTS 512
 
 /* A row is free if it has no site. A patch that is not planned has a slot, or is of an `ins`. */
-static struct kd_patch patches[KD_PLANNED_PATCHES + KD_SLOTS + PORT_INPUTS];
+static struct kd_patch patches[KD_PLANNED_PATCHES + KD_PKS * (KD_SLOTS + PORT_INPUTS)];
 static struct kd_patch *patches_end = patches;
 
 #define kd_for_each_patch(patch)                            \
@@ -69,7 +69,7 @@ bool kd_patch_add(const struct kd_patch *patch)
 
 	while (row->site)
 		if (++row == patches + ARRAY_SIZE(patches)) {
-			if (patch->slot)
+			if (KD_PKS && patch->slot)
 				kd_slot_retire(patch->slot);
 			return false;
 		}
@@ -175,9 +175,17 @@ void kd_patches_write(void)
 
 static void forget(struct kd_patch *patch)
 {
-	if (patch->slot)
+	if (KD_PKS && patch->slot)
 		kd_slot_retire(patch->slot);
 	WRITE_ONCE(patch->site, NULL);
+}
+
+/* The slot stays as it is, since tasks may be in it. */
+static void undo(struct kd_patch *patch)
+{
+	if (!is_obsolete(patch))
+		put(patch, patch->old);
+	forget(patch);
 }
 
 /* Write the pending patch of a branch that the kernel itself patches, and in the same way. */
@@ -269,8 +277,7 @@ void kd_patches_set_field(s32 *field, s32 value)
 			continue;
 		if (*(s32 *)(patch->old + ((u8 *)field - patch->site)) == value)
 			return;
-		put(patch, patch->old);
-		forget(patch);
+		undo(patch);
 	}
 	text_poke(field, &value, sizeof(value));
 }
@@ -283,14 +290,20 @@ void kd_patches_forget(const u8 *start, const u8 *end)
 			forget(patch);
 }
 
-/* Undo every patch. All CPUs stopped. The slots stay as they are, since tasks may be in them. */
-void kd_patches_restore(void)
+/* Undo the patches in some code, which no CPU may be running. */
+void kd_patches_undo(const u8 *start, const u8 *end)
 {
-	kd_for_each_patch(patch) {
-		if (!is_obsolete(patch))
-			put(patch, patch->old);
-		forget(patch);
-	}
+	kd_for_each_patch(patch)
+		if (within((ulong)patch->site, start, end))
+			undo(patch);
+}
+
+/* Undo the patches with KD_PATCH_FOR_COPIES if `flags` is that, or all others. All CPUs stopped. */
+void kd_patches_restore(u32 flags)
+{
+	kd_for_each_patch(patch)
+		if ((patch->flags & KD_PATCH_FOR_COPIES) == flags)
+			undo(patch);
 }
 
 /* A patch counts as changed if a kprobe or another patcher has it. */

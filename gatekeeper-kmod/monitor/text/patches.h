@@ -14,6 +14,8 @@
 #define KD_PATCH_REWRITE 0x20
 /* The patch is in the kernel's read-only data. */
 #define KD_PATCH_DATA 0x40
+/* A hook that checked copies need. It stays when the keys go off. */
+#define KD_PATCH_FOR_COPIES 0x80
 
 struct kd_patch {
 	u8 *site;
@@ -30,6 +32,15 @@ struct kd_patch {
 struct kd_site {
 	u8 *call;
 	const u8 *original, *replacement;
+};
+
+/* Calls that are hooked and restored together. */
+struct kd_sites {
+	const struct kd_site *first, *end;
+	/* PKS goes on and off with them, and so do the planned patches, which keep it safe. */
+	bool is_for_pks;
+	/* KD_PATCH_FOR_COPIES, or 0. */
+	u8 flags;
 };
 
 /* patches.c */
@@ -51,12 +62,13 @@ void kd_patches_drop_pending(void);
 void kd_patches_collect(void);
 void kd_patches_set_field(s32 *field, s32 value);
 void kd_patches_forget(const u8 *start, const u8 *end);
-void kd_patches_restore(void);
+void kd_patches_undo(const u8 *start, const u8 *end);
+void kd_patches_restore(u32 flags);
 void kd_patches_status(struct kd_status *status);
 void kd_patches_for_handover(bool on);
 
 /* planned.c */
-bool kd_planned_prepare(const struct kd_site *sites, const struct kd_site *sites_end);
+bool kd_planned_prepare(const struct kd_sites *sites);
 enum kd_reason kd_planned_excuse(ulong address);
 ulong kd_origin(ulong address);
 

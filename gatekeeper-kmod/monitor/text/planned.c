@@ -4,7 +4,6 @@
 #include "layouts.h"
 #include "pks/cpu.h"
 #include "state/copies.h"
-#include "state/state.h"
 #include "text/patches.h"
 
 union jump_entry {
@@ -22,7 +21,8 @@ static bool add(struct kd_patch *patch, u32 field, const void *target)
 {
 	if (kd_is_probed(patch->site, patch->size))
 		return false;
-	if (field && !kd_patch_aim(patch, field, target) && !kd_patch_veneer(patch, field, target))
+	if (field && !kd_patch_aim(patch, field, target) && KD_PKS &&
+	    !kd_patch_veneer(patch, field, target))
 		kd_patch_aim(patch, field, target);
 	return kd_patch_add(patch);
 }
@@ -55,20 +55,22 @@ static bool is_as_planned(const struct kd_planned *row, const u8 *code)
 }
 
 /* Compare each site's bytes, and make its patch pending. False if any is not as it should be. */
-bool kd_planned_prepare(const struct kd_site *sites, const struct kd_site *sites_end)
+bool kd_planned_prepare(const struct kd_sites *sites)
 {
 	struct kd_patch patch;
 
-	kd_for_each(site, sites, sites_end) {
-		kd_patch_init(&patch, site->call, BRANCH_SIZE, KD_PATCH_CALL);
+	kd_for_each(site, sites->first, sites->end) {
+		if (kd_has_copies &&
+		    kd_patches_within(site->call, site->call + 1, KD_PATCH_FOR_COPIES, 0))
+			continue;
+		kd_patch_init(&patch, site->call, BRANCH_SIZE, KD_PATCH_CALL | sites->flags);
 		if ((*site->call != OP_CALL && *site->call != OP_JMP) ||
 		    kd_past_thunk(site->call + BRANCH_SIZE + *(s32 *)(site->call + 1)) !=
 			    site->original ||
 		    !add(&patch, 1, site->replacement))
 			return false;
 	}
-	/* The planned patches keep PKS safe, so software checks need none of them. */
-	kd_for_each(row, kd_planned, kd_software ? kd_planned : kd_planned_end) {
+	kd_for_each(row, kd_planned, KD_PKS && sites->is_for_pks ? kd_planned_end : kd_planned) {
 		if (row->when & KD_WHEN_WITHOUT_PTI && kd_has_pti)
 			continue;
 		kd_patch_init(&patch, (u8 *)_stext + row->site, row->size, row->when);
@@ -102,6 +104,8 @@ ulong kd_origin(ulong address)
 
 	if (READ_ONCE(kd_has_copies))
 		address = kd_copy_origin(address);
+	if (!KD_PKS)
+		return address;
 	/* A veneer in a slot can lead from a stub, and a stub's own jump can be rewritten at run
 	 * time. */
 	address = kd_slot_origin(address);

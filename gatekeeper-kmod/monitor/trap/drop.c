@@ -122,7 +122,7 @@ struct kd_peek kd_access_peek(struct pt_regs *regs)
 		peek.store = regs->di;
 		peek.store_end = regs->di + (regs->flags & X86_EFLAGS_DF ? -bytes : bytes);
 	} else if (stores(&insn) && (u8)insn.bytes[OFFSET__insn__modrm__value] >> 6 != 3) {
-		peek.store = peek.store_end = (ulong)insn_get_addr_ref(&insn, regs);
+		peek.store = peek.store_end = kd_operand_address(&insn, regs);
 	}
 	return peek;
 }
@@ -212,7 +212,7 @@ bool kd_access_drop(struct pt_regs *regs, enum kd_access access)
 	bool has_failed = false;
 	union insn insn;
 
-	if (kd_port_input_drop(regs))
+	if (KD_PKS && kd_port_input_drop(regs))
 		return false;
 	if (!kd_insn_decode(&insn, regs)) {
 		/* The next instruction is unknown. A jump to 0 ends the task with an oops. */

@@ -121,6 +121,7 @@ end_object kd_sites
 
 	.text
 
+#if KD_PKS
 /* A task with the core's rights sleeps with no frame of ours, so that we can be unloaded. */
 function kd_hook___switch_to_asm
 	cmpl	$KD_RIGHTS_CORE, CUR_DOMAIN
@@ -135,6 +136,7 @@ function kd_hook_cpu_startup_entry
 	pop	%rdi
 	jmp	cpu_startup_entry
 end kd_hook_cpu_startup_entry
+#endif
 
 /*
  * An indirect gate has pushed its target; replace it with a verdict. Runs with the compartment's

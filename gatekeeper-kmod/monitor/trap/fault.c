@@ -4,7 +4,7 @@
  * off, possibly inside an NMI.
  */
 #include "pks/domain.h"
-#include "state/loaded.h"
+#include "state/copies.h"
 #include "unwind/walk.h"
 #include "report/doubtful.h"
 #include "report/observe.h"
@@ -203,6 +203,10 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_call(regs, violation.domain);
 
 	*place = 0;
+	/* A copy runs with the core's rights, and faults on what not even the core may write. */
+	if (KD_SOFTWARE_COMPARTMENTS && kd_is_core(violation.domain) &&
+	    kd_is_in_held_copy(regs->ip))
+		violation.domain = kd_domain_of(kd_module_at(regs->ip));
 	/* A single step would run whichever instruction a forged frame names. */
 	if (kd_is_strict(cur_domain) && !(violation.size = kd_access_size(&violation)) &&
 	    !kd_has_trusted_trace(cur_domain))

@@ -61,6 +61,11 @@ enum kd_outcome kd_end_now(struct pt_regs *regs, u32 rights, const char *why)
 	return KD_RAISE;
 }
 
+bool kd_is_ending(const struct pt_regs *regs)
+{
+	return regs->ip == (ulong)rewind_stack_and_make_dead;
+}
+
 /* Has this task written across half of a guard page, in at least `strides` faults? */
 static bool is_halfway(ulong address, u32 strides)
 {

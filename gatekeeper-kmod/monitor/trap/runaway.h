@@ -20,6 +20,7 @@ static inline bool kd_is_near(ulong address, ulong other)
 int kd_runaway_init(void);
 void kd_runaway_exit(void);
 enum kd_outcome kd_end_now(struct pt_regs *regs, u32 rights, const char *why);
+bool kd_is_ending(const struct pt_regs *regs);
 bool kd_can_end_safely(const struct pt_regs *regs, bool is_killed);
 enum kd_outcome kd_after_refusal(struct pt_regs *regs, const struct kd_violation *violation,
 				 u64 cur_domain, bool may_be_retried);

@@ -40,9 +40,19 @@ static bool consume(void *cookie, ulong address)
 	return walk->step(walk, origin);
 }
 
-static bool find_exit(struct walk *walk, ulong address)
+/* To any other domain, a compartment with software checks is code that runs with its rights. */
+static const struct kd_sgt_module *module_for(const struct walk *walk, ulong address)
 {
 	const struct kd_sgt_module *module = kd_module_at(address);
+
+	return module && kd_is_always_checked(module) && module->compartment != walk->wanted
+		       ? NULL
+		       : module;
+}
+
+static bool find_exit(struct walk *walk, ulong address)
+{
+	const struct kd_sgt_module *module = module_for(walk, address);
 	const struct kd_sgt_gate *gate;
 
 	/* A checked store is the module's own, though no gate leads to it. */
@@ -73,7 +83,7 @@ static struct walk walk_to_exit(struct pt_regs *regs, struct kd_domain domain)
 {
 	struct walk walk = { .step = find_exit, .wanted = domain.number, .exit = KD_UNPRIVILEGED };
 
-	if (kd_trusts_trace_of(domain) && !kd_module_at(kd_origin(regs->ip)))
+	if (kd_trusts_trace_of(domain) && !module_for(&walk, kd_origin(regs->ip)))
 		arch_stack_walk(consume, &walk, current_task(), regs);
 	return walk;
 }

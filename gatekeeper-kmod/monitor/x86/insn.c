@@ -37,3 +37,16 @@ u32 kd_distance_field(const u8 *code, const struct kd_layout *layout)
 
 	return branches && layout->immediate_size == sizeof(s32) ? layout->immediate : 0;
 }
+
+/* One of %k1 to %k7. Call only for an instruction that uses it. `is_wide` needs AVX512BW. */
+u64 kd_read_opmask(u32 number, bool is_wide)
+{
+	u64 mask = 0;
+
+#define READ(n)                                                   \
+	if (number == n && is_wide)                               \
+		asm volatile("kmovq %%k" #n ", %0" : "=r"(mask)); \
+	else if (number == n)                                     \
+		asm volatile("kmovw %%k" #n ", %k0" : "=r"(mask));
+	READ(1) READ(2) READ(3) READ(4) READ(5) READ(6) READ(7) return mask;
+}

@@ -40,6 +40,7 @@ void *insn_get_addr_ref(union insn *insn, struct pt_regs *regs);
 /* insn.c */
 bool kd_decode_layout(const u8 *code, struct kd_layout *layout);
 u32 kd_distance_field(const u8 *code, const struct kd_layout *layout);
+u64 kd_read_opmask(u32 number, bool is_wide);
 
 static inline u32 opcode_of(const union insn *insn)
 {
@@ -50,6 +51,11 @@ static inline u32 opcode_of(const union insn *insn)
 static inline u32 digit_of(const union insn *insn)
 {
 	return *(u8 *)(insn->bytes + OFFSET__insn__modrm__value) >> 3 & 7;
+}
+
+static inline u32 register_number_of(const union insn *insn)
+{
+	return digit_of(insn) | (insn->bytes[OFFSET__insn__rex_prefix__value] & 4) << 1;
 }
 
 static inline ulong *register_operand(union insn *insn, struct pt_regs *regs)

@@ -28,5 +28,6 @@ void kd_store_run(struct kd_store *store);
 /* stores_decode.c. kd_store_decode() needs readable code. */
 ulong *kd_register_at(struct pt_regs *regs, u32 number);
 bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted);
-bool kd_vector_store_locate(struct pt_regs *regs, ulong *address);
+ulong kd_vector_store_locate(struct pt_regs *regs, u64 (*opmask)(u32 number, bool is_wide),
+			     ulong *address);
 void kd_store_retire(struct pt_regs *regs, const struct kd_faulted *faulted);

@@ -13,6 +13,8 @@
 #define VEX2 0xc5
 #define VEX3 0xc4
 #define EVEX 0x62
+#define PP_F3 2
+#define PP_F2 3
 #define REX_W 8
 #define REX_R 4
 #define REX_X 2
@@ -170,40 +172,89 @@ bool kd_store_decode(struct pt_regs *regs, struct kd_faulted *faulted)
 	return true;
 }
 
-/* Does this EVEX opcode of the first map store a whole vector? `prefix` is its pp field. */
-static bool stores_whole_vector(u32 opcode, u32 prefix)
+/* The bytes that a vector store writes with no mask, and those of one element; or zeros. */
+static struct extent {
+	u8 size, element;
+} extent_of(u32 map, u32 opcode, u32 prefix, bool is_wide, u32 vector)
 {
-	return opcode == 0x7f || opcode == 0xe7 || opcode == 0x29 || opcode == 0x2b ||
-	       (opcode == 0x11 && prefix < 2);
+	u32 word = 4 << is_wide;
+
+	switch (map << 8 | opcode) {
+	case 0x111:
+		return (struct extent){ prefix < PP_F3 ? vector : 4u << (prefix & 1),
+					4 << (prefix & 1) };
+	case 0x129:
+	case 0x12b:
+	case 0x1e7:
+		return (struct extent){ vector, word };
+	case 0x17f:
+		return (struct extent){ vector, prefix == PP_F2 ? 1u << is_wide : word };
+	case 0x113:
+	case 0x117:
+	case 0x1d6:
+		return (struct extent){ 8, 8 };
+	case 0x17e:
+	case 0x316:
+		return (struct extent){ word, word };
+	case 0x314 ... 0x315:
+		return (struct extent){ 1 << (opcode & 1), 1 << (opcode & 1) };
+	case 0x191:
+		return (struct extent){ (prefix ? 1 : 2) << 2 * is_wide, 1 };
+	case 0x1ae:
+	case 0x317:
+		return (struct extent){ 4, 4 };
+	case 0x31d:
+		return (struct extent){ vector / 2, 2 };
+	case 0x319:
+	case 0x339:
+		return (struct extent){ 16, word };
+	case 0x31b:
+	case 0x33b:
+		return (struct extent){ 32, word };
+	}
+	return (struct extent){};
 }
 
 /*
- * Find the first byte that a store with a VEX or EVEX prefix writes. The kernel's decoder ignores
- * the register bits in those. False if that byte may stay unwritten, as under a mask, or if the
- * address is not a plain sum.
+ * Find what a store with a VEX or EVEX prefix writes, from its first byte to its last. The kernel's
+ * decoder ignores the register bits in those prefixes. Returns the size, which is 0 for an empty
+ * mask, for a store by name, and for one that scatters, narrows, or has its mask in a vector.
  */
-bool kd_vector_store_locate(struct pt_regs *regs, ulong *address)
+ulong kd_vector_store_locate(struct pt_regs *regs, u64 (*opmask)(u32 number, bool is_wide),
+			     ulong *address)
 {
-	const u8 *prefix = (void *)regs->ip;
-	const u8 *code = prefix + (*prefix == VEX2 ? 2 : *prefix == VEX3 ? 3 : 4);
-	u32 map = *prefix == VEX2 ? 1 : prefix[1] & 7, rex = *prefix == VEX2 ? 0 : ~prefix[1] >> 5;
-	u32 opcode, modrm;
+	const u8 *prefix = (void *)regs->ip, *code;
+	bool is_short = *prefix == VEX2, is_evex = *prefix == EVEX;
+	u32 fields, modrm, mask_number = is_evex ? prefix[3] & 7 : 0, first;
+	struct extent extent;
+	u64 mask;
 
-	if (*prefix != VEX2 && *prefix != VEX3 && *prefix != EVEX)
-		return false;
-	opcode = *code++;
+	if (!is_short && !is_evex && *prefix != VEX3)
+		return 0;
+	fields = prefix[is_short ? 1 : 2];
+	code = prefix + (is_short ? 2 : is_evex ? 4 : 3);
+	extent = extent_of(is_short ? 1 : prefix[1] & 7, *code++, fields & 3,
+			   !is_short && fields >> 7,
+			   16 << (is_evex ? prefix[3] >> 5 & 3 : fields >> 2 & 1));
+	if (!extent.size)
+		return 0;
 	modrm = *code++;
-	/* The second map's stores are masked, scattered or narrowed. */
-	if (map == 2 || modrm >> 6 == 3 || (modrm & 0xc7) == NO_BASE)
-		return false;
-	*address = take_address(&code, regs, rex & (REX_X | REX_B), modrm);
-	if (*prefix != EVEX)
-		return true;
+	if (modrm >> 6 == 3 || (modrm & 0xc7) == NO_BASE)
+		return 0;
+	*address =
+		take_address(&code, regs, is_short ? 0 : ~prefix[1] >> 5 & (REX_X | REX_B), modrm);
 	/* EVEX counts a displacement of one byte in operands. */
-	if (modrm >> 6 == 1)
-		*address += (signed char)code[-1] * ((16L << (prefix[3] >> 5 & 3)) - 1);
-	return !(prefix[3] & 7) &&
-	       (modrm >> 6 != 1 || (map == 1 && stores_whole_vector(opcode, prefix[2] & 3)));
+	if (is_evex && modrm >> 6 == 1)
+		*address += (signed char)code[-1] * (extent.size - 1L);
+	if (!mask_number)
+		return extent.size;
+	mask = opmask(mask_number, extent.element < 4) &
+	       ~0UL >> (64 - extent.size / extent.element);
+	if (!mask)
+		return 0;
+	first = __builtin_ctzl(mask);
+	*address += first * extent.element;
+	return (64 - __builtin_clzl(mask) - first) * extent.element;
 }
 
 /* Update the registers as the emulated store would have, and step past it. */

@@ -47,7 +47,7 @@ def booted(stock, machine, way):
     add_fixtures(root, stock, OUTSIDE, "blob")
     with boot_machine(machine, root) as guest:
         mode = Mode.STOCK if way == "stock" else Mode.ENFORCE
-        machine.start(guest, mode, attach=way == "attached")
+        machine.start(guest, mode, attach=way == "attached", software=way == "software")
         if way == "attached":
             # What lender allocated before it was attached lies in the general heap.
             guest.run("rmmod lender; modprobe lender")
@@ -60,7 +60,12 @@ def unprotected(stock, lending, file_guests):
     return file_guests.get("stock", lambda: booted(stock, lending, "stock"))
 
 
-@pytest.fixture(params=["rewritten", pytest.param("attached", marks=pytest.mark.boots)])
+KEYED = ("rewritten", pytest.param("attached", marks=pytest.mark.boots))
+# Software checks see no read, no port input and no paravirtual call.
+needs_keys = pytest.mark.parametrize("guest", KEYED, indirect=True)
+
+
+@pytest.fixture(params=[*KEYED, pytest.param("software", marks=pytest.mark.boots)])
 def guest(request, stock, lending, file_guests):
     return file_guests.get(request.param, lambda: booted(stock, lending, request.param))
 
@@ -176,9 +181,10 @@ def test_an_opened_page_goes_back_to_the_kernel_with_no_trace(guest):
         if "attached" in guest.run("kofferdam-ctl status | grep ' lender  '")
         else "kofferdam-ctl load"
     )
+    option = "--software" * status(guest)["software"]
     guest.run(f"rmmod lender; {load} lender; kofferdam-ctl apply --gates-only")
     assert [m for m in observe(guest).mappings if m.is_opened or m.key] == []
-    guest.run(f"kofferdam-ctl apply; rmmod lender; {load} lender")
+    guest.run(f"kofferdam-ctl apply {option}; rmmod lender; {load} lender")
 
 
 @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
@@ -196,6 +202,7 @@ def test_a_module_reads_its_own_text_under_any_policy(unprotected, guest, module
 
 
 @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
+@needs_keys
 def test_an_agent_reads_code_and_cannot_write_it(unprotected, guest, module):
     wanted = do(unprotected, "sum", unprotected.symbol("int_sqrt"), SUMMED, module=module).result
     assert wanted
@@ -215,6 +222,7 @@ def test_an_agent_reads_code_and_cannot_write_it(unprotected, guest, module):
         assert {(e["kind"], e["action"]) for e in found} == {("violation", "logged")}
 
 
+@needs_keys
 def test_a_refused_load_clears_only_its_own_bytes(guest):
     ones = (1 << 64) - 1
     with refusing(guest):
@@ -223,6 +231,7 @@ def test_a_refused_load_clears_only_its_own_bytes(guest):
             assert outcome == (KILLED, ones ^ cleared)
 
 
+@needs_keys
 def test_a_refused_comparison_finds_no_match(guest):
     with refusing(guest):
         assert do(guest, "compare", guest.symbol("vfs_read"), 1) == (KILLED, 0)
@@ -239,6 +248,7 @@ def test_the_data_of_a_module_outside_is_not_closed_by_another_mapping(guest):
     assert do(guest, "sum", spare, 1, module=OUTSIDE).result == 7
 
 
+@needs_keys
 def test_a_driver_sets_its_own_page_table_entries(unprotected, guest):
     assert do(unprotected, "remap", number=42) == (0, 42)
     with new_events(guest) as found:
@@ -283,6 +293,7 @@ def test_code_in_vmallocs_space_can_be_called_and_data_there_cannot(unprotected,
 
 
 @pytest.mark.parametrize("operation", ["input", "input_singly", "input_by_core"])
+@needs_keys
 def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operation):
     """A CPU may lose input if an `ins` faults, though QEMU does not. So none may fault."""
     for each in (unprotected, guest):
@@ -299,6 +310,7 @@ def test_port_input_is_judged_before_the_port_is_read(unprotected, guest, operat
 
 
 @pytest.mark.parametrize("module", [INSIDE, OUTSIDE])
+@needs_keys
 def test_an_ins_with_no_rep_is_trapped_and_runs_once(stock, guest, module):
     elf = parse_elf(stock.fixture(module).read_bytes())
     function = next(symbol for symbol in elf.symbols if symbol.name == "do_input_singly")
@@ -313,6 +325,7 @@ def test_an_ins_with_no_rep_is_trapped_and_runs_once(stock, guest, module):
     assert lender(guest)["lent_page"][1].to_bytes(8, "little") == b"QEMZZZZZ"
 
 
+@needs_keys
 def test_no_ins_is_left_that_could_fault(kernel, unprotected, guest):
     def opcode(each):
         start = kernel.address("ioread8_rep")
@@ -370,6 +383,7 @@ def test_no_kprobe_hides_an_ins(stock, lending):
         assert read_port() == b"QEMU\0\0\0\0"
 
 
+@needs_keys
 def test_an_ins_with_no_orc_is_trapped_and_data_is_left_alone(guest):
     with new_events(guest) as found:
         guest.run("insmod blob.ko")
@@ -438,6 +452,8 @@ def beyond_guard(guest, start, step):
 def test_an_overflow_stops_at_its_guard_page(
     unprotected, guest, operation, context, comes_to_its_end
 ):
+    # Only single steps need interrupts to stay as they are.
+    comes_to_its_end |= status(guest)["software"]
     step, past = -PAGE_SIZE if operation == "underflow" else PAGE_SIZE, 3 * PAGE_SIZE
 
     # On stock nothing stops the overflow, so it runs inside one large object.

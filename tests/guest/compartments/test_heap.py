@@ -113,6 +113,15 @@ def test_an_overflow_and_a_use_after_free_stay_inside(keyed):
     assert overflow(keyed) == use_after_free(keyed) == {CANARY}
 
 
+def test_software_checks_keep_an_overflow_and_a_use_after_free_inside(checked):
+    checked.use("plain")
+    assert overflow(checked) == use_after_free(checked) == {CANARY}
+    assert write_to_a_neighbour(checked, "kmalloc") == (0, DAMAGE)
+    checked.use("refusing")
+    assert write_to_a_neighbour(checked, "kmalloc") == (KILLED, CANARY)
+    assert write_to_a_neighbour(checked, "vmalloc", through_alias=True) == (KILLED, CANARY)
+
+
 def test_a_long_overflow_ends_at_the_guard_page(keyed):
     keyed.use("plain")
     # The task ends inside the module, which then cannot be unloaded. No test unloads the neighbour.

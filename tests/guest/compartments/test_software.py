@@ -2,6 +2,10 @@
 
 import pytest
 
+from kofferdam.bundle.manifest import Bundle
+from kofferdam.validation.validate.checks import Verdict
+from kofferdam.validation.validate.targets import Addresses
+from kofferdam.validation.validate.witness_checks import filter_check
 from kofferdam.validation.witness.memory import observe
 from tests.harness.bundles import NEWEST
 from tests.harness.faults import KILLED, watching
@@ -68,6 +72,11 @@ def test_writing_another_compartment_or_the_monitor(idle, plain, fault):
         assert assert_stopped(plain, fault, plain.symbol(symbol, module), BALANCE)["owner"] == owner
 
 
+def test_the_filter_is_closed_for_every_page_that_has_an_owner(plain, bundles, kernel):
+    addresses = Addresses(plain.guest, kernel, Bundle.open(bundles / "plain"), 60)
+    assert filter_check(plain.guest, addresses, status(plain)).verdict is Verdict.PASSED
+
+
 def test_its_own_data_and_a_neighbours_entry_are_open(plain):
     with no_events(plain):
         assert commit(plain, "write", plain.symbol("result", "vendor_fault"), 5).status == 0
@@ -102,6 +111,16 @@ def test_status_claims_only_what_the_checks_give(plain):
     assert (report["counters"]["pkrs_writes"], observe(plain).pks_enabled) == (0, [False] * 2)
     require = "kofferdam-ctl status --require {}".format
     assert [plain.attempt(require(what)).status for what in ("compartments", "keys")] == [0, 1]
+
+
+def test_the_parts_that_serve_keys_are_left_out(plain, attached):
+    parts = "kd_trap_enter|kd_creds_start|kd_recode|kd_guard_trap|kd_slots|kd_switch_task"
+    listing = f"grep -cE ' ({parts}).*kofferdam' /proc/kallsyms; cat /sys/module/kofferdam/coresize"
+    attached.use("plain")
+    (none, small), (some, large) = (
+        map(int, each.attempt(f"set +e; {listing}").stdout.split()) for each in (plain, attached)
+    )
+    assert (none, some >= 6, small < large) == (0, True, True)
 
 
 def test_a_module_is_checked_again_after_each_reload(plain):
@@ -167,17 +186,30 @@ def test_tasks_that_are_inside_at_apply_and_at_revert(idle_without_pks):
         assert idle.join(late) == 0
 
 
-def test_gates_only_takes_the_modules_off_their_copies(idle_without_pks):
+def test_call_rules_hold_all_the_way_to_gates_only_and_back(idle_without_pks):
     idle = idle_without_pks
     idle.use("rules")
-    idle.run(idle.apply_command("rules", "--gates-only"))
-    with idle.held(
-        FAULT, fault_command("wait_then_write", idle.symbol("result", "vendor_fault"))
-    ) as task:
-        assert ".checked" not in idle.run(f"cat /proc/{task}/stack")
-    assert (idle.join(task), status(idle)["problems"]) == (0, [])
-    assert commit(idle, "load", 0).status == KILLED
-    assert stray_write(idle) == LANDED
+    load = f"({fault_command('load', 0)}) >>/tmp/survivors"
+    loading = idle.spawn(f"until [ -e /tmp/enough ]; do {load}; echo >>/tmp/tries; done")
+    for flags, outcome in ((["--gates-only"], LANDED), ([], STOPPED)):
+        idle.run(idle.apply_command("rules", *flags))
+        assert (stray_write(idle), status(idle)["problems"]) == (outcome, [])
+    idle.run("touch /tmp/enough")
+    idle.join(loading)
+    assert idle.run("cat /tmp/survivors") == ""
+    assert int(idle.run("wc -l </tmp/tries; cd /tmp; rm enough tries survivors")) > 10
+
+
+def test_a_livepatch_waits_for_a_task_that_has_stayed_in_a_copy_since_a_revert(idle_without_pks):
+    idle = idle_without_pks
+    idle.use("plain")
+    with idle.held(TABLE, "echo find 3 >/proc/vendor_table") as sleeper:
+        assert f"sh[{sleeper}]" in idle.revert()
+        idle.run("modprobe vendor_fix; sleep 2")
+        assert idle.run(f"cat /proc/{sleeper}/patch_state") == "0"
+    assert idle.join(sleeper) == 0
+    with idle.livepatched("vendor_fix"):
+        assert idle.table("store", 3) == [Outcome(1003)]
 
 
 def test_a_livepatch_waits_for_a_task_that_is_in_a_copy(plain):

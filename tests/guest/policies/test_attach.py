@@ -185,6 +185,33 @@ def test_many_cycles_under_load_leak_nothing(boot, cpu, options, cycles):
         assert stray_write(target, "indirect_memcpy") == STOPPED
 
 
+@pytest.mark.boots
+@pytest.mark.parametrize("cpu", ["max", NO_PKS])
+def test_many_cycles_with_tracers_and_a_livepatch_on_confined_functions(boot, cpu):
+    tracing = "cd /sys/kernel/tracing"
+
+    def assert_all_work():
+        target.run(f"{tracing}; echo >trace; echo hash >/proc/vendor_fault")
+        trace = target.run(f"{tracing}; cat trace")
+        assert [trace.count(each) for each in (" in: ", " out: ", " fault_hash <-")] == [1, 1, 1]
+        assert " fat_write_end <-" in target.run(f"{tracing}; echo >>/mnt/traced; cat trace")
+        assert target.table("store", 3) == [Outcome(1003)]
+
+    with boot(cpu=cpu) as target, in_service(target), target.livepatched("vendor_fix"):
+        target.run(
+            f"{tracing}; echo p:in vendor_fault:request >>kprobe_events;"
+            " echo r:out vendor_fault:request >>kprobe_events; echo 1 >events/kprobes/enable;"
+            " echo fault_hash fat_write_end >set_ftrace_filter; echo function >current_tracer"
+        )
+        with working(target):
+            for _ in range(20):
+                target.use("plain")
+                assert_all_work()
+                assert (stray_write(target), status(target)["problems"]) == (STOPPED, [])
+                assert target.revert() == "Protection is off."
+                assert_all_work()
+
+
 @pytest.mark.parametrize("fault", ["write", "memcpy", "indirect_memcpy", "raise_then_write"])
 def test_an_attached_module_is_confined(idle, attached, fault):
     assert stray_write(idle, fault) == LANDED

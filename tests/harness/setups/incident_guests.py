@@ -57,7 +57,7 @@ def boot(stock, kernel, installed, bundles):
     machine = Machine.of(bundles / "plain")
 
     @contextmanager
-    def booted(*, cpu="max", confines=True, rewritten=False, options=""):
+    def booted(*, cpu="max", confines=True, rewritten=False, options="", bundles=bundles):
         root = Initramfs()
         root.add_modules(stock.release, installed.paths.values())
         root.copy(bundles, "bundles")

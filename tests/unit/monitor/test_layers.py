@@ -7,7 +7,7 @@ import pytest
 from kofferdam.kallsyms import elf
 from kofferdam.pipeline import stages
 from kofferdam.retrofit.command import make_bundle
-from kofferdam.rewriter.monitor import build
+from kofferdam.rewriter.monitor import build, gatekeeper
 from kofferdam.rewriter.monitor.sources import MONITOR, Feature, included_by, monitor_units
 from kofferdam.support import cache
 
@@ -67,9 +67,9 @@ def references(newest, tmp_path_factory):
     def build_afresh(kind, key, compute):
         return compute() if kind == "retrofit" else stage(kind, key, compute)
 
-    def build_with_views(kernel, plan, sgt, rewritten, _):
+    def build_with_views(kernel, plan, sgt, rewritten, _, **_options):
         """No policy may have both views and a strict compartment, but the two compile together."""
-        return build.build_monitor(kernel, plan, sgt, rewritten, has_views=True)
+        return gatekeeper.build_monitor(kernel, plan, sgt, rewritten, has_views=True)
 
     folder = tmp_path_factory.mktemp("layers")
     (folder / "policy").write_text(EVERY_FEATURE)

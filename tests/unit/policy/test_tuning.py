@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -15,6 +16,7 @@ from kofferdam.retrofit.tune import read_profile, tuning_for
 from kofferdam.rewriter.rewrite import rewrite_module
 from kofferdam.rewriter.verify.module import find_problems
 from kofferdam.sgt.build import build_sgt
+from kofferdam.sgt.enforcement import cheaper_in_software, estimates, with_software
 from kofferdam.sgt.keys import Level
 from kofferdam.sgt.table import GateKind
 from kofferdam.sgt.tuning import Neighbour, Tuning
@@ -99,8 +101,27 @@ def test_only_frequent_raises_and_neighbours_count():
             "entries": {},
         }
     )
-    assert tuning_for(profile, regroup=False) == Tuning((("a", "often"),), (), (("a", 230),))
+    assert tuning_for(profile, regroup=False)[:3] == ((("a", "often"),), (), (("a", 230),))
     assert tuning_for(profile, regroup=True).joined == (Neighbour("a", "b", 43),)
+
+
+def test_a_profile_chooses_software_checks_for_short_entries_and_keys_for_long_loops(build):
+    sgt = build(["dummy", "raid6_pq", "loop"])
+    entered = {"dummy": {"dummy_xmit": 1000}, "raid6_pq": {"raid6_sse22_gen_syndrome": 1000}}
+    tables = {"calls": {}, "raises": {}, "crossings": {}, "runs": {}, "entries": entered}
+    tuning = tuning_for(Profile.of_json(tables), regroup=False)
+    costs = dict(estimates(sgt, tuning))
+    assert {name: cost.keys for name, cost in costs.items()} == dict.fromkeys(entered, 420_000)
+    assert cheaper_in_software(sgt, tuning) == {"dummy"}
+
+
+def test_an_entry_gate_must_switch_exactly_if_the_compartment_has_keys(build, kernel):
+    sgt = build(["dummy"])
+    ways = [each.modules[0] for each in (sgt, with_software(sgt, {"dummy"}))]
+    for built, claimed in product(ways, ways):
+        result = rewrite_module(kernel, built)
+        problems = find_problems(result.image, claim_for(kernel, claimed, result))
+        assert bool(problems) == (built is not claimed)
 
 
 def test_the_latest_total_stands_and_files_add_up(tmp_path):
