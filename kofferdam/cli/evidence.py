@@ -194,7 +194,7 @@ def bench(
         document = read_times(opened, times)
     else:
         machine = Machine(opened, *opened.find_inputs(given))
-        chosen, skipped = suite.choose(machine, only, scripts)
+        chosen, skipped = suite.choose(machine, only, scripts, in_guest=not kit)
         if kit:
             make_kit(opened, chosen, kit)
             progress.say(f"Wrote {kit}. There, as root: {kit.name}/run BUNDLE >times.jsonl")

@@ -11,18 +11,36 @@ set -eu
 kit=$(cd "$(dirname "$0")" && pwd)
 for folder in "$kit"/programs/*; do PATH=$folder:$PATH; done
 PATH=$PATH:/usr/sbin:/sbin
-work= servers= applied= absent=
+work= servers= loop= applied= absent=
 client="ip netns exec kofferdam-client" server="ip netns exec kofferdam-server"
 
 mount_image() {
-	mkdir "$work/$1"
-	truncate -s "$2" "$work/$1.image"
-	"mkfs.$1" "$work/$1.image" >/dev/null
-	mount -t "$1" -o loop "$work/$1.image" "$work/$1"
+	type=$1
+	mkdir "$work/$type"
+	truncate -s "$2" "$work/$type.image"
+	shift 2
+	"mkfs.$type" "$@" "$work/$type.image" >/dev/null
+	mount -t "$type" -o loop "$work/$type.image" "$work/$type"
 }
 
 set_up_vfat() { mount_image vfat 128M; }
 set_up_xfs() { mount_image xfs 320M; }
+set_up_ext4() { mount_image ext4 128M -b 4096 -E lazy_itable_init=0,lazy_journal_init=0; }
+
+set_up_crypt() {
+	truncate -s 16M "$work/crypt.disk"
+	loop=$(losetup -f)
+	losetup "$loop" "$work/crypt.disk"
+	dmsetup create kofferdam-bench --noudevsync \
+		--table "0 32768 crypt aes-xts-plain64 $(printf %032d%032d 1 2) 0 $loop 0"
+	dmsetup mknodes kofferdam-bench
+}
+
+# This stage and set_up_e1000e run only in a guest, on devices that are there for them.
+set_up_nvme() {
+	for try in $(seq 100); do [ -e /dev/nvme0n1 ] || sleep 0.1; done
+	[ -b /dev/nvme0n1 ]
+}
 
 set_up_loopback() {
 	ip netns add kofferdam-alone
@@ -32,10 +50,8 @@ set_up_loopback() {
 join() {
 	ip netns add "kofferdam-$1"
 	ip link set "$2" netns "kofferdam-$1"
-	ip -n "kofferdam-$1" link set "$2" addrgenmode none
-	ip -n "kofferdam-$1" address add "192.0.2.$3/24" dev "$2"
 	ip -n "kofferdam-$1" address add "2001:db8::$3/64" dev "$2" nodad
-	ip -n "kofferdam-$1" link set "$2" up
+	bring_up "$1" "$2" "192.0.2.$3"
 	ip -n "kofferdam-$1" link set lo up
 }
 
@@ -58,6 +74,35 @@ set_up_network() {
 			}
 		}
 	RULES
+}
+
+# bring_up SIDE INTERFACE ADDRESS
+bring_up() {
+	ip -n "kofferdam-$1" link set "$2" addrgenmode none
+	ip -n "kofferdam-$1" address add "$3/24" dev "$2"
+	ip -n "kofferdam-$1" link set "$2" up
+}
+
+set_up_e1000e() {
+	set -- $(ls /sys/bus/pci/drivers/e1000e/*/net | grep ^eth)
+	ip link set "$1" netns kofferdam-client
+	ip link set "$2" netns kofferdam-server
+	bring_up client "$1" 198.51.100.1
+	bring_up server "$2" 198.51.100.2
+}
+
+# tunnel_end SIDE NUMBER OTHER_NUMBER
+tunnel_end() {
+	ip -n "kofferdam-$1" link add tunnel type wireguard
+	ip netns exec "kofferdam-$1" wg set tunnel listen-port 51820 private-key "$work/key$2" \
+		peer "$(wg pubkey <"$work/key$3")" allowed-ips "203.0.113.$3/32" endpoint "192.0.2.$3:51820"
+	bring_up "$1" tunnel "203.0.113.$2"
+}
+
+set_up_wireguard() {
+	for number in 1 2; do (umask 077 && wg genkey >"$work/key$number"); done
+	tunnel_end client 1 2
+	tunnel_end server 2 1
 }
 
 serve() {
@@ -97,8 +142,9 @@ tear_down() {
 	[ -z "$servers" ] || { kill $servers; wait $servers; } || true
 	for name in alone client server; do ip netns delete "kofferdam-$name" 2>/dev/null || true; done
 	for image in "$work"/*.image; do [ ! -e "$image" ] || umount "${image%.image}" || true; done
+	[ -z "$loop" ] || { dmsetup remove --noudevsync kofferdam-bench; losetup -d "$loop"; } || true
 	rm -rf "$work"
-	work= servers=
+	work= servers= loop=
 }
 
 # window NAME COUNT COMMAND: the command finds its count in $n.

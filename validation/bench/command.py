@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,13 @@ from kofferdam.validation.bench.counting import Counts, Symbols
 from kofferdam.validation.bench.suite import Benchmark, write_kit
 from kofferdam.validation.guests.guest import Guest
 from kofferdam.validation.guests.initramfs import Initramfs
-from kofferdam.validation.guests.machine import Machine, Mode, Setting, violations_of
+from kofferdam.validation.guests.machine import (
+    Machine,
+    Mode,
+    Setting,
+    loaded_gatekeeper,
+    violations_of,
+)
 from kofferdam.validation.guests.qemu import boot_qemu
 from kofferdam.validation.workloads.catalog import Needs
 
@@ -59,7 +66,8 @@ class _Side:
 
     def command(self, rounds: int) -> str:
         run = f"/root/kit/run --pass {PASSES[self.mode]} {rounds}"
-        return f"CARDS='eth0 eth1' {run} 2>/tmp/errors || {{ tail -n 5 /tmp/errors >&2; exit 1; }}"
+        cards = "$(ls /sys/bus/virtio/devices/*/net 2>/dev/null | grep ^eth)"
+        return f"CARDS={cards} {run} 2>/tmp/errors || {{ tail -n 5 /tmp/errors >&2; exit 1; }}"
 
     def finish(self, deadline: float, lines: io.BytesIO) -> None:
         errors = io.BytesIO()
@@ -72,7 +80,7 @@ class _Side:
         bundle, files = self.machine.bundle, dict(self.machine.tree.paths)
         if self.mode is not Mode.STOCK:
             files |= {name: bundle.folder / "modules" / f"{name}.ko" for name in bundle.isolated}
-            files[GATEKEEPER] = bundle.folder / f"{GATEKEEPER}.ko"
+            files[GATEKEEPER] = loaded_gatekeeper(self.guest, bundle)
             files |= {path.stem: path for path in bundle.folder.glob(f"{COPIES}/*.ko")}
         originals = {name_of_copy(name): name for name in bundle.isolated}
         symbols = Symbols(self.guest, self.machine.image.kernel, files, originals)
@@ -119,10 +127,14 @@ def _booted(
         yield _Side(machine, mode, guest, output)
 
 
-def _row(machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts) -> dict[str, Any]:
+def _row(
+    machine: Machine, benchmark: Benchmark, stock: Counts, retrofit: Counts, *, software: bool
+) -> dict[str, Any]:
     operations = benchmark.counts[1] - benchmark.counts[0]
     before, after = (model.per_operation(side, operations) for side in (stock, retrofit))
-    return benchmark.describe(machine.bundle, before["cycles"], after["cycles"]) | {
+    return benchmark.describe(
+        machine.bundle, before["cycles"], after["cycles"], software=software
+    ) | {
         "stock": before,
         "retrofit": after,
         "modules": model.modules_run(retrofit, operations, machine.bundle.isolated),
@@ -140,6 +152,8 @@ def count_benchmarks(
 ) -> dict[str, Any]:
     deadline = time.monotonic() + setting.timeout
     needs = Needs.of_all(item.needs for item in benchmarks)
+    devices = dict.fromkeys(options for item in benchmarks for options in item.devices)
+    setting = setting._replace(qemu_arguments=[*chain(*devices), *setting.qemu_arguments])
     root = machine.root_with(setting.copies)
     needs.provide(root)
     with host.scratch() as folder, ExitStack() as guests:
@@ -157,12 +171,13 @@ def count_benchmarks(
         retrofit.finish(deadline, _Progress(len(benchmarks), rounds))
         stock.finish(deadline, io.BytesIO())
         rows = zip(benchmarks, *(side.counts(benchmarks, rounds) for side in sides), strict=True)
+        software = json.loads(retrofit.guest.run("kofferdam-ctl status --json"))["software"]
         document = results.heading("bench", machine.bundle) | {
             "method": "model",
-            "software": json.loads(retrofit.guest.run("kofferdam-ctl status --json"))["software"],
+            "software": software,
             "prices": model.PRICES,
             "assumptions": list(model.ASSUMPTIONS),
-            "benchmarks": [_row(machine, *row) for row in rows],
+            "benchmarks": [_row(machine, *row, software=software) for row in rows],
         }
         progress.say("Profiling the gates")
         retrofit.guest.run("kofferdam-ctl apply --profile", deadline - time.monotonic())

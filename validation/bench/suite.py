@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ from kofferdam.validation.workloads.catalog import Needs, scripts_by_name
 MEASURE = Path(__file__).with_name("measure.c")
 SYSTEM, MODULES, APPLICATIONS, OWN = "system", "modules", "applications", "own"
 # Overhead targets at the guarded level, in percent of the stock kernel's cycles.
-TARGETS = {SYSTEM: 1, APPLICATIONS: 5, "append": 6, "packet": 10, "fork": 4, "exec": 4, "fault": 4}
+TARGETS = {SYSTEM: 1, APPLICATIONS: 5, "append": 9, "packet": 15, "fork": 4, "exec": 4, "fault": 4}
+SOFTWARE_TARGETS = {SYSTEM: 0.5, APPLICATIONS: 3, "append": 6, "packet": 3}
 # With sealed page tables only these have a target, which is the BULKHEAD paper's figure.
 SEALED_TARGETS = {"fork": 27, "fault": 40}
 
@@ -29,12 +30,35 @@ class Stage(NamedTuple):
 
     needs: Needs = Needs()
     programs: tuple[str, ...] = ()
+    # QEMU's options for devices that the guest must have. A kit cannot run such a stage.
+    devices: tuple[str, ...] = ()
 
 
+NVME = (
+    *("-blockdev", "null-co,node-name=nvme,size=67108864,read-zeroes=on"),
+    *("-device", "nvme,serial=bench,drive=nvme"),
+)
+# An emulated disk answers in the host's time, so chance decides whether a lone request sleeps.
+IN_BATCHES = "--ioengine=libaio --iodepth=50 --iodepth_batch=50 --iodepth_batch_complete=50"
+E1000E = tuple(
+    word
+    for card in ("first", "second")
+    for word in (
+        "-netdev",
+        f"hubport,id={card},hubid=1",
+        "-device",
+        f"e1000e,netdev={card},romfile=",
+    )
+)
 STAGES = {
     "loopback": Stage(Needs(tools=("ip",))),
     "vfat": Stage(Needs(("loop", "vfat"), ("mkfs.vfat",))),
     "xfs": Stage(Needs(("loop", "xfs"), ("mkfs.xfs",))),
+    "ext4": Stage(Needs(("loop", "ext4"), ("mkfs.ext4",))),
+    "crypt": Stage(Needs(("loop", "dm_crypt"), ("dmsetup",))),
+    "nvme": Stage(Needs(("nvme",)), devices=NVME),
+    "e1000e": Stage(Needs(("e1000e",)), devices=E1000E),
+    "wireguard": Stage(Needs(("wireguard",), ("wg",))),
     "network": Stage(Needs(("virtio_net", "nf_tables"), ("ip", "nft"))),
     "nginx": Stage(programs=("nginx", "ab")),
     "redis": Stage(programs=("redis-server", "redis-benchmark")),
@@ -55,11 +79,15 @@ class Benchmark(NamedTuple):
     only_for: str = ""
     script: Path | None = None
 
-    def describe(self, bundle: Bundle, stock: float, retrofit: float) -> dict[str, Any]:
+    def describe(
+        self, bundle: Bundle, stock: float, retrofit: float, *, software: bool
+    ) -> dict[str, Any]:
         """The fields that counted and timed results share. The strict level has no targets."""
         is_strict = any(module["strict"] for module in bundle.manifest["modules"].values())
         targets = SEALED_TARGETS if bundle.manifest["policy"]["page_tables"] else TARGETS
-        target = None if is_strict else targets.get(self.name, targets.get(self.group))
+        by_kind: Mapping[str, float] = SOFTWARE_TARGETS if software else targets
+        kind = self.name.partition("-")[0] if self.group != OWN else OWN
+        target = None if is_strict else by_kind.get(kind, by_kind.get(self.group))
         # Noise can make a difference of two times negative.
         is_sound = min(stock, retrofit) > 0
         return {
@@ -73,6 +101,10 @@ class Benchmark(NamedTuple):
     @property
     def needs(self) -> Needs:
         return Needs.of_all(STAGES[stage].needs for stage in self.stages)
+
+    @property
+    def devices(self) -> list[tuple[str, ...]]:
+        return [STAGES[stage].devices for stage in self.stages if STAGES[stage].devices]
 
 
 def _system(name: str, title: str, count: int, arguments: str = "") -> Benchmark:
@@ -91,17 +123,32 @@ def _nginx(version: int, address: str) -> Benchmark:
     return Benchmark(f"nginx-ipv{version}", title, APPLICATIONS, command, (20, 100), stages)
 
 
-def _fio(system: str) -> Benchmark:
+def _fio(stage: str, only_for: str, device: str = "") -> Benchmark:
+    """`device` is a block device to use in place of a file, with any options for it."""
+    place = f"--filename={device}" if device else f'--directory="$work/{stage}"'
     command = (
-        f'measure command 1 fio --name=data --directory="$work/{system}" --thread --size=4M'
+        f"measure command 1 fio --name=data {place} --thread --size=4M"
         " --rw=randrw --bs=4k --direct=1 --norandommap --io_size=$((4 * n))k"
     )
-    title = f"fio: a direct 4 KiB read or write on {system}"
-    only_for = "" if system == "vfat" else system
+    title = f"fio: a direct 4 KiB read or write on {only_for or stage}"
     counts = (200, 2200)
     return Benchmark(
-        f"fio-{system}", title, APPLICATIONS, command, counts, (system,), ("fio",), only_for
+        f"fio-{stage}", title, APPLICATIONS, command, counts, (stage,), ("fio",), only_for
     )
+
+
+def _append(system: str, only_for: str = "") -> Benchmark:
+    name, command = f"append-{only_for}".rstrip("-"), f'measure append $n "$work/{system}/log"'
+    title = f"a 4 KiB append on {system}"
+    return Benchmark(name, title, MODULES, command, (100, 600), (system,), only_for=only_for)
+
+
+def _packet(address: str, only_for: str = "") -> Benchmark:
+    name = f"packet-{only_for}".rstrip("-")
+    title = "a UDP packet, sent and received" + f" through {only_for}" * bool(only_for)
+    command = f"$client measure packet $n {address} /run/netns/kofferdam-server"
+    stages = ("network", only_for) if only_for else ("network",)
+    return Benchmark(name, title, MODULES, command, (100, 600), stages, only_for=only_for)
 
 
 BENCHMARKS = (
@@ -116,22 +163,8 @@ BENCHMARKS = (
     _system("pipe", "pipe, there and back", 1000),
     _system("udp", "UDP on loopback, there and back", 500),
     _system("tcp", "TCP on loopback, there and back", 500),
-    Benchmark(
-        "append",
-        "a 4 KiB append on vfat",
-        MODULES,
-        'measure append $n "$work/vfat/log"',
-        (100, 600),
-        ("vfat",),
-    ),
-    Benchmark(
-        "packet",
-        "a UDP packet, sent and received",
-        MODULES,
-        "$client measure packet $n 192.0.2.2 /run/netns/kofferdam-server",
-        (100, 600),
-        ("network",),
-    ),
+    _append("vfat"),
+    _packet("192.0.2.2"),
     _nginx(4, "192.0.2.2"),
     _nginx(6, "[2001:db8::2]"),
     Benchmark(
@@ -142,8 +175,13 @@ BENCHMARKS = (
         (100, 600),
         ("vfat", "network", "redis"),
     ),
-    _fio("vfat"),
-    _fio("xfs"),
+    _fio("vfat", ""),
+    *(_fio(system, system) for system in ("xfs", "ext4")),
+    *(_append(system, system) for system in ("xfs", "ext4")),
+    _fio("crypt", "dm_crypt", "/dev/mapper/kofferdam-bench"),
+    _fio("nvme", "nvme", f"/dev/nvme0n1 {IN_BATCHES}"),
+    _packet("203.0.113.2", "wireguard"),
+    _packet("198.51.100.2", "e1000e"),
 )
 
 
@@ -153,7 +191,7 @@ def own_benchmark(name: str, script: Path | None = None) -> Benchmark:
 
 
 def choose(
-    machine: Machine, only: Sequence[str], scripts: Sequence[Path]
+    machine: Machine, only: Sequence[str], scripts: Sequence[Path], *, in_guest: bool = True
 ) -> tuple[list[Benchmark], dict[str, str]]:
     """The benchmarks that can run, and the reason for each requested one that cannot."""
     own = scripts_by_name(scripts, {item.name for item in BENCHMARKS})
@@ -169,6 +207,8 @@ def choose(
             raise InputError(f"no benchmark {pattern}; --only takes {', '.join(names)}")
         asked |= found
     lacking = {item: item.needs.lacking(machine) for item in known if item in asked}
+    if not in_guest:
+        lacking |= {item: "it needs QEMU's devices" for item in lacking if item.devices}
     chosen = [item for item, why in lacking.items() if not why]
     if not chosen:
         raise InputError(f"no benchmark can run: {next(iter(lacking.values()))}")

@@ -44,7 +44,9 @@ def _slopes(windows: Sequence[Window], benchmark: Benchmark) -> list[float]:
     ]
 
 
-def _row(bundle: Bundle, name: str, passes: Mapping[str, Sequence[Window]]) -> dict[str, Any]:
+def _row(
+    bundle: Bundle, name: str, passes: Mapping[str, Sequence[Window]], *, software: bool
+) -> dict[str, Any]:
     benchmark = next((item for item in BENCHMARKS if item.name == name), own_benchmark(name))
     sides = {}
     for side in PASSES:
@@ -54,7 +56,8 @@ def _row(bundle: Bundle, name: str, passes: Mapping[str, Sequence[Window]]) -> d
             key: round(value, 1)
             for key, value in zip(("nanoseconds", "least", "most"), figures, strict=True)
         }
-    return benchmark.describe(bundle, *(sides[side]["nanoseconds"] for side in PASSES)) | sides
+    medians = (sides[side]["nanoseconds"] for side in PASSES)
+    return benchmark.describe(bundle, *medians, software=software) | sides
 
 
 def _document(bundle: Bundle, lines: Sequence[Any]) -> dict[str, Any]:
@@ -72,14 +75,18 @@ def _document(bundle: Bundle, lines: Sequence[Any]) -> dict[str, Any]:
     if not found:
         raise InputError(f"holds no times; {RUN_AGAIN}")
     states = (m["state"] for c in status["compartments"].values() for m in c["modules"].values())
+    software = bool(status.get("software"))
     return results.heading("bench", bundle) | {
         "method": "time",
+        "software": software,
         "machine": {
             "cpu": str(header["cpu"]),
             "virtual": bool(header["virtual"]),
             "attached": "attached" in states,
         },
-        "benchmarks": [_row(bundle, name, passes) for name, passes in found.items()],
+        "benchmarks": [
+            _row(bundle, name, passes, software=software) for name, passes in found.items()
+        ],
     }
 
 
