@@ -10,6 +10,7 @@
     again: >-
       {{ [kofferdam_former.stdout | default('') ~ '/kofferdam-ctl', 'apply'] + kofferdam_removal
          + ['--audit'] * (kofferdam_before.mode == 'audit')
+         + ['--software'] * (kofferdam_before.software | default(false))
          + ['--gates-only'] * kofferdam_before.gates_only }}
   ansible.builtin.command:
     argv: "{{ [kofferdam_ctl, 'revert'] if kofferdam_before.mode == 'off' else again }}"
