@@ -20,12 +20,12 @@ SHORT = (
 )
 
 
-WAYS = (
-    Way.REWRITTEN,
-    Way.ATTACHED,
-    pytest.param(Way.REWRITTEN_SOFTWARE, marks=pytest.mark.wide),
-    Way.ATTACHED_SOFTWARE,
-)
+IN_CI = (Way.REWRITTEN, Way.ATTACHED, Way.ATTACHED_SOFTWARE)
+WAYS = [
+    pytest.param(way, marks=[pytest.mark.wide] * (way not in IN_CI))
+    for way in Way
+    if way is not Way.STOCK
+]
 
 
 def cases():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import random
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +13,15 @@ from enum import Enum
 from functools import cached_property
 from pathlib import Path
 
+from kofferdam.bundle.manifest import MANIFEST, encode_manifest, sha256
+from kofferdam.inputs.kernel_file import KernelFile
 from kofferdam.inputs.tree import ModuleTree
+from kofferdam.pipeline.copies import copy_claim_for
+from kofferdam.pipeline.rules import Retrofit
 from kofferdam.retrofit.command import make_bundle
+from kofferdam.rewriter.copier.module import build_copy_module, name_of_copy
+from kofferdam.rewriter.rewrite import rewrite_module
+from kofferdam.rewriter.verify.copy_module import find_copy_problems
 from kofferdam.support.errors import KofferdamError
 from kofferdam.validation.guests.guest import Guest
 from kofferdam.validation.guests.initramfs import Initramfs
@@ -53,10 +61,19 @@ class Way(Enum):
     # On a CPU without PKS, where `apply` chooses software checks.
     REWRITTEN_SOFTWARE = "rewritten-software"
     ATTACHED_SOFTWARE = "attached-software"
+    # The same, with a copy of every function, and no check in any.
+    ATTACHED_PLAIN_COPIES = "attached-plain-copies"
+    # With keys, and software checks in every other compartment.
+    REWRITTEN_MIXED = "rewritten-mixed"
+    ATTACHED_MIXED = "attached-mixed"
 
     @property
     def with_keys(self) -> Way:
-        return Way(self.value.removesuffix("-software"))
+        return Way(self.value.partition("-")[0])
+
+    @property
+    def variant(self) -> str:
+        return self.value.partition("-")[2]
 
 
 @dataclass
@@ -123,17 +140,44 @@ class Rig:
         self.loaded: dict[str, None] = {}
 
     @cached_property
-    def bundle(self) -> Path:
+    def _retrofit(self) -> Retrofit:
         isolated = sorted(self.loaded.keys() - REFUSED)
-        make_bundle(self.stock.given, isolated, None, self.folder / "bundle")
-        return self.folder / "bundle"
+        return make_bundle(self.stock.given, isolated, None, self.folder / "bundle")
+
+    def _mix(self, folder: Path) -> None:
+        lines = ["format = 1"]
+        for number, own in enumerate(self._retrofit.sgt.compartments):
+            lines += [f"[compartment.{own.name}]", f"modules = {list(own.modules)}"]
+            lines += ['enforcement = "software"'] * (number % 2)
+        (policy := self.folder / "mixed.toml").write_text("\n".join(lines))
+        make_bundle(self.stock.given, [], policy, folder)
+
+    def _remove_checks(self, folder: Path) -> None:
+        kernel, modules = KernelFile(self.stock.vmlinuz).kernel, self._retrofit.sgt.files
+        shutil.copytree(self.folder / "bundle", folder)
+        manifest = json.loads((folder / MANIFEST).read_text())
+        for gates in modules:
+            image = build_copy_module(kernel, gates, rewrite_module(kernel, gates), checked=False)
+            claim = copy_claim_for(kernel, gates, checked=False)
+            assert find_copy_problems(gates.lifted.module.image, image, claim) == [], gates.name
+            name = f"copies/{name_of_copy(gates.name)}.ko"
+            (folder / name).write_bytes(image)
+            manifest["files"][name] = sha256(image)
+        (folder / MANIFEST).write_bytes(encode_manifest(manifest))
+
+    def bundle(self, way: Way) -> Path:
+        make = {"mixed": self._mix, "plain-copies": self._remove_checks}.get(way.variant)
+        folder = self.folder / (way.variant if make else "bundle")
+        if self._retrofit and make and not folder.exists():
+            make(folder)
+        return folder
 
     def _modules(self, way: Way) -> Iterable[Path]:
         if way is Way.STOCK:
             return (path for path in self.tree.paths.values() if OFFERED.search(path.as_posix()))
         # The guest gets no other module, so none can stay outside unnoticed. `modprobe` and the
         # kernel then load the rewritten files just when they loaded the vendor's on stock.
-        rewritten = {path.stem: path for path in (self.bundle / "modules").iterdir()}
+        rewritten = {path.stem: path for path in (self.bundle(way) / "modules").iterdir()}
         chosen = self.tree.paths | (rewritten if way.with_keys is Way.REWRITTEN else {})
         return (chosen[name] for name in self.loaded)
 
@@ -145,14 +189,14 @@ class Rig:
         root.add_file("data", _data())
         root.add_modules(self.stock.release, self._modules(way))
         if way is not Way.STOCK:
-            root.copy(self.bundle, "bundle")
+            root.copy(self.bundle(way), "bundle")
         return root
 
     @contextmanager
     def boot(self, way: Way) -> Iterator[Guest]:
         # The emulator translates a library again for each address that it is given.
         settings = {"options": "norandmaps", "extra": list(_hardware(self.folder))}
-        settings["cpu"] = "max" if way is way.with_keys else "max,-pks"
+        settings["cpu"] = "max" if way.variant in ("", "mixed") else "max,-pks"
         with boot_qemu(self.stock.vmlinuz, self.root(way), timeout=SECONDS, **settings) as guest:
             apply = f"kofferdam-ctl apply --timeout {SECONDS}"
             steps = {
