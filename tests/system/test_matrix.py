@@ -242,9 +242,21 @@ def test_the_whole_job(subject, boot, refused, guest, record_property):
     # Software checks, for the attached modules and the rewritten ones that are still loaded.
     guest.run("kofferdam-ctl apply --software", SECONDS)
     work(subject, guest)
-    use_the_kernel(subject, guest, with_hotplug)
     assert status(guest)["software"]
     guest.run(f"kofferdam-ctl revert; {LINK}; ! grep kofferdam_copy /proc/modules", SECONDS)
+    guest.pause()
+
+    # The same with no PKS, which loads the gatekeeper without keys.
+    how = {"cpu": f"{boot.cpu},-pks", "options": boot.options.replace(refused, "")}
+    with booted(machine, subject.kernel, **how) as other:
+        machine.start(other, Mode.ENFORCE, SECONDS, attach=True)
+        work(subject, other)
+        use_the_kernel(subject, other, with_hotplug)
+        addresses = Addresses(other, subject.kernel, machine.bundle, SECONDS)
+        checks = list(witness_checks(other, addresses, status(other)))
+        assert checks[0].name == "filter"
+        assert [check for check in checks if check.verdict is not Verdict.PASSED] == []
+        other.run("kofferdam-ctl revert; ! grep kofferdam /proc/modules", SECONDS)
     passes = PASSES if with_hotplug else NO_HOTPLUG
     cells = {option: passes if on else NOT_OFFERED for option, on in offered.items()}
     record_property("cells", cells | {refused: REFUSED})

@@ -85,9 +85,10 @@ static bool is_monitors(ulong address)
 		return !maps_module(address);
 	if (is_in_module(&__this_module, address))
 		return true;
+	if (kd_filter_on && alias_in((struct kd_span){ (ulong)kd_filter, KD_FILTER_SIZE }, address))
+		return true;
 	if (in_module_area(address))
-		return kd_has_copies &&
-		       (address - (ulong)kd_filter < KD_FILTER_SIZE || is_in_copy_module(address));
+		return kd_has_copies && is_in_copy_module(address);
 	kd_for_each_possible_cpu(cpu)
 		if (kd_direct_address(kd_cpu_page(cpu)) == (kd_direct_address(address) & PAGE_MASK))
 			return true;

@@ -83,7 +83,7 @@ static int arm(bool software, u32 milliseconds, char *refusal)
 
 	if (error)
 		return explain(error, refusal);
-	kd_software = software;
+	kd_software = kd_copies_all = software;
 	if (software || KD_SOFTWARE_COMPARTMENTS)
 		kd_filter_start();
 	kd_run(arm);
@@ -218,6 +218,7 @@ static int switch_off(char *refusal)
 		error = kd_detach_all();
 	if (error)
 		return explain(error, refusal);
+	kd_copies_all = false;
 	kd_rules_clear();
 	kd_run(settle);
 	stepped_down = false;

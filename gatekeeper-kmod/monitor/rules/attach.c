@@ -185,12 +185,37 @@ static int write_running(struct attaching *attaching)
 	return error;
 }
 
+/* All CPUs stopped. */
+static int undo_rewrites(void *data)
+{
+	const struct kd_span *text = data;
+
+	kd_patches_undo((u8 *)text->start, (u8 *)text->start + text->size);
+	return 0;
+}
+
+/*
+ * A module that is attached late may have had sequences removed. Its copy is linked from its code,
+ * and redirects overwrite that, so put the loader's bytes back. Sequences are removed again later.
+ */
+static bool restore_text(struct kd_span *text, char *refusal)
+{
+	const u8 *start = (u8 *)text->start;
+
+	if (!kd_patches_within(start, start + text->size, 0, 0) ||
+	    !kd_patch_stopped(undo_rewrites, text))
+		return true;
+	snprintf(refusal, KD_REFUSAL_SIZE, "the CPUs could not be stopped; try again");
+	return false;
+}
+
 static bool prepare_copy(const struct kd_sgt_module *row, struct kd_loaded *loaded, char *refusal)
 {
 	const struct kd_copy_descriptor *copy = kd_copy_of(row)->descriptor;
 
 	loaded->copy_descriptor = copy;
-	if (!kd_copy_fits(row, loaded, refusal) || !kd_copy_locate(loaded, refusal))
+	if (!kd_copy_fits(row, loaded, refusal) || !restore_text(&loaded->text, refusal) ||
+	    !kd_copy_locate(loaded, refusal))
 		return false;
 	loaded->copy = (struct kd_span){ copy->text, copy->text_size };
 	kd_targets_forget();

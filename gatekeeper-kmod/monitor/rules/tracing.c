@@ -8,6 +8,7 @@
  */
 #include "kernel/kprobes.h"
 #include "state/copies.h"
+#include "state/state.h"
 #include "text/patches.h"
 #include "unwind/call.h"
 #include "unwind/labels.h"

@@ -3,7 +3,7 @@
 #include "state/copies.h"
 
 struct kd_copy kd_copies[KD_MODULES + 1];
-bool kd_has_copies;
+bool kd_has_copies, kd_copies_all;
 
 /* The place in the original for an address in a copy's text. */
 static u32 place_of(const struct kd_copy_descriptor *copy, ulong address)

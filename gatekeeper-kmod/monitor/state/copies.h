@@ -4,7 +4,6 @@
 
 #include "x86/insn.h"
 #include "state/loaded.h"
-#include "state/state.h"
 
 /* A row of anchors for the attached module comes before that for the rewritten one. */
 #define KD_FORMS 2
@@ -24,6 +23,8 @@ struct kd_copy {
 extern struct kd_copy kd_copies[];
 /* Modules may be redirected to their copies, or tasks may linger in those. */
 extern bool kd_has_copies;
+/* Software checks are on, or were when protection went to gates-only. */
+extern bool kd_copies_all;
 
 static inline struct kd_copy *kd_copy_of(const struct kd_sgt_module *row)
 {
@@ -33,7 +34,7 @@ static inline struct kd_copy *kd_copy_of(const struct kd_sgt_module *row)
 /* Is the module to be redirected to its copy, rather than have gates? */
 static inline bool kd_wants_copy(const struct kd_sgt_module *row)
 {
-	return kd_software || kd_is_always_checked(row);
+	return kd_copies_all || kd_is_always_checked(row);
 }
 
 static inline const struct kd_anchor *kd_anchors(const struct kd_copy_descriptor *copy)

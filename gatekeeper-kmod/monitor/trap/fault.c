@@ -4,7 +4,7 @@
  * off, possibly inside an NMI.
  */
 #include "pks/domain.h"
-#include "state/copies.h"
+#include "state/loaded.h"
 #include "unwind/walk.h"
 #include "report/doubtful.h"
 #include "report/observe.h"
@@ -43,6 +43,16 @@ static bool would_use_fake_value(const struct kd_violation *violation, u64 cur_d
 	       !kd_is_strict(cur_domain) && kd_action_for(KD_KILL) != KD_KILLED;
 }
 
+/* A compartment with software checks has its caller's rights, so only the stack shows its writes.
+ */
+static void blame_checked_caller(struct kd_violation *violation)
+{
+	const struct kd_sgt_module *module = kd_module_at(kd_isolated_caller(violation->regs));
+
+	if (module && kd_is_always_checked(module))
+		violation->domain = kd_domain_of(module);
+}
+
 static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
 	struct pt_regs *regs = violation->regs;
@@ -51,6 +61,8 @@ static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error
 	bool may_be_retried = false;
 
 	violation->regs = &at_fault;
+	if (KD_SOFTWARE_COMPARTMENTS && violation->access == KD_WRITE)
+		blame_checked_caller(violation);
 	/* Audit lets through what stock would, and stock has no monitor to overwrite. */
 	if (kd_is_auditing(rules) && violation->key != KD_KEY_MONITOR) {
 		violation->action = KD_LOGGED;
@@ -203,10 +215,6 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 		return refuse_call(regs, violation.domain);
 
 	*place = 0;
-	/* A copy runs with the core's rights, and faults on what not even the core may write. */
-	if (KD_SOFTWARE_COMPARTMENTS && kd_is_core(violation.domain) &&
-	    kd_is_in_held_copy(regs->ip))
-		violation.domain = kd_domain_of(kd_module_at(regs->ip));
 	/* A single step would run whichever instruction a forged frame names. */
 	if (kd_is_strict(cur_domain) && !(violation.size = kd_access_size(&violation)) &&
 	    !kd_has_trusted_trace(cur_domain))

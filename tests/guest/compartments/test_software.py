@@ -194,6 +194,8 @@ def test_call_rules_hold_all_the_way_to_gates_only_and_back(idle_without_pks):
     for flags, outcome in ((["--gates-only"], LANDED), ([], STOPPED)):
         idle.run(idle.apply_command("rules", *flags))
         assert (stray_write(idle), status(idle)["problems"]) == (outcome, [])
+        # A module that is loaded meanwhile must not stand in the way back.
+        idle.run("rmmod vendor_client; modprobe vendor_client")
     idle.run("touch /tmp/enough")
     idle.join(loading)
     assert idle.run("cat /tmp/survivors") == ""

@@ -104,8 +104,10 @@ def test_code_stays_unreadable_and_credentials_sealed(mixed, kernel):
         snapshot = view.snapshot(with_code=False)
         first = snapshot.word(view.ram, layout.init_task + layout.tasks) - layout.tasks
         cred = snapshot.word(view.ram, first + kernel.field("task_struct", "cred").offset)
-    event = assert_stopped(mixed, "write", cred + kernel.field("cred", "sgid").offset, BALANCE)
-    assert (event["owner"], mixed.run("grep Gid /proc/1/status").split()[3]) == ("credentials", "0")
+    for fault in ("write", "memcpy"):
+        event = assert_stopped(mixed, fault, cred + kernel.field("cred", "sgid").offset, BALANCE)
+        assert event["owner"] == "credentials"
+    assert mixed.run("grep Gid /proc/1/status").split()[3] == "0"
     mixed.use("rules")
     assert assert_stopped(mixed, "read", mixed.symbol("kfree"), BALANCE)["access"] == "read"
 

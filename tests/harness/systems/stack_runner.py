@@ -63,7 +63,7 @@ class Way(Enum):
     ATTACHED_SOFTWARE = "attached-software"
     # The same, with a copy of every function, and no check in any.
     ATTACHED_PLAIN_COPIES = "attached-plain-copies"
-    # With keys, and software checks in every other compartment.
+    # With keys, and software checks in alternate compartments.
     REWRITTEN_MIXED = "rewritten-mixed"
     ATTACHED_MIXED = "attached-mixed"
 
