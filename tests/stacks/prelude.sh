@@ -95,7 +95,8 @@ thin_volume() { table "$1" "0 49152 thin /dev/mapper/pool $2"; }
 swaps_to() {
 	quiet mkswap "$1"
 	swapon "$1"
-	echo 8M >/sys/fs/cgroup/scenario/memory.max
+	# Under memory.max, a stock kernel too kills the writer if the pages are slow to go out.
+	echo 8M >/sys/fs/cgroup/scenario/memory.high
 	mount -t tmpfs none /mnt
 	for _ in $(seq 16); do cat /data; done >/mnt/file
 	awk 'NR == 2 { exit $4 < 4096 }' /proc/swaps

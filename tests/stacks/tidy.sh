@@ -6,7 +6,7 @@ unmount() {
 	done
 }
 
-echo max >/sys/fs/cgroup/scenario/memory.max
+echo max >/sys/fs/cgroup/scenario/memory.high
 unmount '/mnt|/proc/sys/fs/binfmt_misc'
 for swap in $(awk 'NR > 1 { print $1 }' /proc/swaps); do swapoff "$swap"; done
 if [ -e /proc/fs/nfsd/threads ]; then
