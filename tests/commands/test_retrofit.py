@@ -155,6 +155,22 @@ def test_a_policy_reaches_the_manifest_and_the_summary(retrofit, oldest, tmp_pat
     assert contents(tmp_path / "bundle")["kofferdam_policy.ko"] == first["kofferdam_policy.ko"]
 
 
+def test_enforcement_decides_which_copies_and_gatekeepers_there_are(retrofit, tmp_path):
+    ways = {"dummy": "Keys", "loop": "software"}
+    groups = (f'[compartment.{m}]\nmodules = ["{m}"]\nenforcement = "{w}"' for m, w in ways.items())
+    (tmp_path / "policy").write_text("\n".join(["format = 1", *groups]))
+    result = retrofit("--policy", tmp_path / "policy")
+    assert "Compartment loop (software checks)" in result.stdout
+    assert "needs PKS" not in result.stderr
+    manifest = Bundle.open(tmp_path / "bundle").manifest
+    assert {name: manifest["modules"][name]["software"] for name in ways} == {
+        "dummy": False,
+        "loop": True,
+    }
+    nested = {name for name in manifest["files"] if name.startswith(("copies/", "software/"))}
+    assert nested == {"copies/kofferdam_copy_loop.ko"}
+
+
 def test_checks_and_blocks_need_nothing_isolated(retrofit, tmp_path):
     (tmp_path / "policy").write_text(f"format = 1\n{BLOCK}")
     result = retrofit("--policy", tmp_path / "policy")

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.guest
 
 CALLS, MANY_CALLS = 100, 1000
 PARAMETERS = "/sys/module/vendor_busy/parameters"
+KEYS = 'format = 1\n[compartment.busy]\nmodules = ["vendor_busy"]\nenforcement = "keys"'
 ENTRIES = ("only_reads", "writes", "ends_in_the_core", "comes_back")
 CALLING_EACH = (
     f"measure command 1 sh -c 'for entry in {' '.join(ENTRIES)};"
@@ -73,7 +74,12 @@ def test_cheap_crossings_and_a_gate_that_the_profile_changes(stock, tmp_path):
     assert (entries["ends_in_an_entry"], entries["writes"]) == ((CALLS, CALLS), (CALLS, 0))
     (tmp_path / "events").write_text(events)
     options = ("--kernel", stock.vmlinuz, "--isolate", fixture, "--profile", tmp_path / "events")
-    result = kofferdam("retrofit", *options, "-o", tmp_path / "tuned")
+    result = kofferdam("retrofit", *options, "-o", tmp_path / "cheapest")
+    assert "vendor_busy: software checks; the profiled work would cost" in result.stdout
+    (tmp_path / "keys").write_text(KEYS)
+    result = kofferdam(
+        "retrofit", *options, "--policy", tmp_path / "keys", "-o", tmp_path / "tuned"
+    )
     assert "a switch gate for net_ratelimit, which was raised in 100%" in result.stdout
     for name, kind in (("plain", "borrow"), ("tuned", "switch")):
         (module,) = json.loads((tmp_path / name / "sgt.json").read_text())["modules"]

@@ -6,13 +6,15 @@ import pytest
 
 from kofferdam.bundle.manifest import Bundle
 from kofferdam.retrofit.command import make_bundle
+from kofferdam.validation.guests.machine import Mode
 from kofferdam.validation.validate.checks import Verdict
 from kofferdam.validation.validate.targets import Addresses
 from kofferdam.validation.validate.witness_checks import witness_checks
 from kofferdam.validation.witness.creds import task_layout
 from kofferdam.validation.witness.memory import stopped
-from tests.harness.bundles import NEWEST
+from tests.harness.bundles import NEWEST, machine_of_fixtures
 from tests.harness.faults import KILLED, Driver, request_line
+from tests.harness.guests import boot_machine
 from tests.harness.setups.incident import DENY_LOADING, Outcome, policy
 from tests.harness.setups.vendor_fault import (
     BALANCE,
@@ -132,6 +134,20 @@ def test_status_and_the_witness_agree_on_what_is_in_force(mixed, mixed_bundles, 
     checks = list(witness_checks(mixed.guest, addresses, report))
     assert {"filter", "code", "sequences"} <= {check.name for check in checks}
     assert [check for check in checks if check.verdict is not Verdict.PASSED] == []
+
+
+@pytest.mark.boots
+def test_a_strict_neighbour_keeps_its_private_memory(stock, tmp_path):
+    groups = {name: [name] for name in ("vendor_fault", "bystander")}
+    text = policy(compartments=groups, vendor_fault=SOFTWARE, bystander='level = "strict"')
+    machine = machine_of_fixtures(stock, tmp_path, text, groups)
+    with boot_machine(machine, machine.root(()), Mode.ENFORCE) as guest:
+        assert stray_write(guest) == stray_write(guest, "memcpy") == STOPPED
+        for name in ("balance", "__this_module"):
+            assert_stopped(guest, "write", guest.symbol(name, "bystander"), BALANCE)
+        with no_events(guest):
+            assert commit(guest, "call", bystander_entry(guest)).status == 0
+            assert fault_result(guest) == 123456789
 
 
 def test_gates_only_and_revert_and_back(mixed):

@@ -193,6 +193,9 @@ DAMAGES = {
         rb"\x44\x8d[\x58-\x5b\x5d-\x5f]([\x01-\x7f])" + TEST, lambda _: b"\x80"
     ),
     "another register": in_text(rb"\x44\x8d(\x5b)." + TEST, lambda _: b"\x5d"),
+    "a range that is tested only at its end": in_text(
+        rb"\x44\x8d\x5f(\0)" + TEST + rb"\x0f\x85....\x48\x81", lambda _: b"\x10"
+    ),
     "an inverted test": in_text(TEST + rb"\x0f(\x85)", lambda _: b"\x84"),
     "no jump": in_text(TEST + rb"(\x0f\x85....)", lambda _: b"\x66\x0f\x1f\x44\0\0"),
     "a slow path that starts late": in_text(
