@@ -11,6 +11,7 @@
 #include "events/ring.h"
 #include "rewrite/port_input.h"
 #include "rewrite/rewrite.h"
+#include "state/copies.h"
 
 #define EACH_BYTE 0x0101010101010101UL
 
@@ -69,10 +70,15 @@ static const u8 *instruction_around(const u8 *byte, const u8 *start)
  */
 static bool trap_by_orc(const u8 *byte, const u8 **last)
 {
+	const struct kd_sgt_module *row = kd_module_at((ulong)byte);
 	const u8 *start = kd_orc_boundary(byte);
 
 	if (!start)
 		return false;
+	/* A redirect can span an ORC boundary, and a checked copy runs in place of what follows it.
+	 */
+	if (row && kd_redirect_within(kd_loaded(row), (ulong)start, (ulong)byte + 1))
+		return true;
 	*last = instruction_around(byte, *last > start ? *last : start);
 	if (*last)
 		trap(*last);
