@@ -84,15 +84,14 @@ static ulong allowed_bytes(const struct kd_write *write, ulong address, u32 owne
 }
 
 /*
- * Under PKS, a store to a cred or to private memory faults whoever makes it, and is judged then. A
- * sharing group's key is open to its members.
+ * Under PKS, a store to a cred faults whoever makes it, and is judged then. A sharing group's key
+ * is open to its members.
  */
 static bool is_left_to_keys(const struct kd_write *write, ulong address, u32 owner)
 {
 	u32 rights = kd_rights_of(write->module);
 
-	return kd_is_armed() && (kd_is_private_key(owner) ||
-				 (kd_is_for_creds(owner, address) && !kd_is_table(address)) ||
+	return kd_is_armed() && ((kd_is_for_creds(owner, address) && !kd_is_table(address)) ||
 				 (KD_STRICT && !kd_vkey_of(rights) && !kd_is_vkey(owner) &&
 				  !(rights & KD_WRITE_DISABLE(owner))));
 }

@@ -53,6 +53,17 @@ static void blame_checked_caller(struct kd_violation *violation)
 		violation->domain = kd_domain_of(module);
 }
 
+/* Nor may its own code touch private memory as the core may. */
+static void take_checked_rights(struct kd_violation *violation)
+{
+	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
+
+	if (module && kd_is_always_checked(module)) {
+		violation->domain = kd_domain_of(module);
+		violation->rights = kd_rights_of(module);
+	}
+}
+
 static enum kd_outcome refuse_access(struct kd_violation *violation, ulong error, u64 cur_domain)
 {
 	struct pt_regs *regs = violation->regs;
@@ -233,6 +244,8 @@ enum kd_outcome kd_judge_fault(struct pt_regs *regs, ulong error, ulong address,
 	}
 	if (key == KD_KEY_CODE)
 		return judge_code(&violation, error, cur_domain);
+	if (KD_SOFTWARE_COMPARTMENTS && kd_is_private_key(key) && !kd_is_compartment(cur_domain))
+		take_checked_rights(&violation);
 	if (kd_is_private_key(key) ||
 	    (kd_is_strict(cur_domain) && (key == KD_KEY_HEAP || key == KD_KEY_CORE))) {
 		if (kd_strict_lets(&violation, cur_domain, &is_done))

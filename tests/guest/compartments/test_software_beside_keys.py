@@ -139,12 +139,14 @@ def test_status_and_the_witness_agree_on_what_is_in_force(mixed, mixed_bundles, 
 @pytest.mark.boots
 def test_a_strict_neighbour_keeps_its_private_memory(stock, tmp_path):
     groups = {name: [name] for name in ("vendor_fault", "bystander")}
-    text = policy(compartments=groups, vendor_fault=SOFTWARE, bystander='level = "strict"')
+    strict = 'level = "strict"; private_memory = "hidden"'
+    text = policy(compartments=groups, vendor_fault=SOFTWARE, bystander=strict)
     machine = machine_of_fixtures(stock, tmp_path, text, groups)
     with boot_machine(machine, machine.root(()), Mode.ENFORCE) as guest:
         assert stray_write(guest) == stray_write(guest, "memcpy") == STOPPED
-        for name in ("balance", "__this_module"):
-            assert_stopped(guest, "write", guest.symbol(name, "bystander"), BALANCE)
+        for fault in ("write", "memcpy", "read"):
+            assert_stopped(guest, fault, guest.symbol("balance", "bystander"), BALANCE)
+        assert_stopped(guest, "write", guest.symbol("__this_module", "bystander"), BALANCE)
         with no_events(guest):
             assert commit(guest, "call", bystander_entry(guest)).status == 0
             assert fault_result(guest) == 123456789
