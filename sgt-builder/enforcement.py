@@ -6,7 +6,7 @@ A profile counts calls and not instructions, so both costs are estimates, in cyc
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -43,11 +43,13 @@ class _Checks:
         code, last_call = decode_bare(gates.lifted.module), Place(0, 0)
         places: list[Place] = []
         self._looped: dict[Function | None, set[int]] = defaultdict(set)
+        self._stores: Counter[Function | None] = Counter()
         self._callees: dict[Function | None, set[Function | None]] = defaultdict(set)
         for insn in sorted(code.instructions, key=lambda each: each.place):
             target = insn.branch_target
             if _stores_through_pointer(insn):
                 places.append(insn.place)
+                self._stores[code.function_at(insn.place)] += 1
             if x86.is_call(insn.op):
                 last_call = insn.place
             if isinstance(target, Place):
@@ -60,8 +62,13 @@ class _Checks:
         self.per_use = len(places) / (len(gates.lifted.exits) + len(gates.entries) + 1)
 
     def in_loops(self, entry: Function) -> int:
-        """Those in the loops of an entry and of its callees, which a profile does not see."""
-        return ROUNDS * sum(len(self._looped[each]) for each in {entry, *self._callees[entry]})
+        """Those in the loops of an entry and of its callees, which a profile does not see.
+
+        Loops that hold few of the stores are seldom the entry's main work, so they count for less.
+        """
+        functions = {entry, *self._callees[entry]}
+        looped = sum(len(self._looped[each]) for each in functions)
+        return looped and ROUNDS * looped * looped // sum(self._stores[each] for each in functions)
 
 
 def _estimate(gates: ModuleGates, tuning: Tuning) -> Estimate:

@@ -106,13 +106,18 @@ def test_only_frequent_raises_and_neighbours_count():
 
 
 def test_a_profile_chooses_software_checks_for_short_entries_and_keys_for_long_loops(build):
-    sgt = build(["dummy", "raid6_pq", "loop"])
-    entered = {"dummy": {"dummy_xmit": 1000}, "raid6_pq": {"raid6_sse22_gen_syndrome": 1000}}
+    sgt = build(["dummy", "raid6_pq", "loop", "virtio_net"])
+    entered = {
+        "dummy": {"dummy_xmit": 1000},
+        "raid6_pq": {"raid6_sse22_gen_syndrome": 1000},
+        # This has loops too, but most of its stores are outside them.
+        "virtio_net": {"virtnet_poll": 1000},
+    }
     tables = {"calls": {}, "raises": {}, "crossings": {}, "runs": {}, "entries": entered}
     tuning = tuning_for(Profile.of_json(tables), regroup=False)
     costs = dict(estimates(sgt, tuning))
     assert {name: cost.keys for name, cost in costs.items()} == dict.fromkeys(entered, 420_000)
-    assert cheaper_in_software(sgt, tuning) == {"dummy"}
+    assert cheaper_in_software(sgt, tuning) == {"dummy", "virtio_net"}
 
 
 def test_an_entry_gate_must_switch_exactly_if_the_compartment_has_keys(build, kernel):
