@@ -77,7 +77,7 @@ def _estimate(gates: ModuleGates, tuning: Tuning) -> Estimate:
         for counts in tuning.counts
     )
     switched = {gate.name for gate in gates.exits if gate.kind is GateKind.SWITCH}
-    entered = {entry.function.name for entry in gates.entries if gates.switches_for(entry)}
+    entered = {entry.function.name for entry in gates.entries if not entry.only_reads}
     switches = sum(calls.get(name, 0) for name in switched)
     switches += sum(entries.get(name, 0) for name in entered)
     raised = sum(count for name, count in raises.items() if name not in switched)

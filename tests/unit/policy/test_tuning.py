@@ -118,6 +118,8 @@ def test_a_profile_chooses_software_checks_for_short_entries_and_keys_for_long_l
     costs = dict(estimates(sgt, tuning))
     assert {name: cost.keys for name, cost in costs.items()} == dict.fromkeys(entered, 420_000)
     assert cheaper_in_software(sgt, tuning) == {"dummy", "virtio_net"}
+    # `retrofit` prints the estimates once it has chosen.
+    assert dict(estimates(with_software(sgt, {"dummy"}), tuning)) == costs
 
 
 def test_an_entry_gate_must_switch_exactly_if_the_compartment_has_keys(build, kernel):
