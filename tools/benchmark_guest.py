@@ -64,13 +64,15 @@ OPERATIONS = (
 
 
 @contextmanager
-def _working(machine: Machine, mode: Mode, other: Path | None = None) -> Iterator[Guest]:
+def _working(
+    machine: Machine, mode: Mode, other: Path | None = None, *, software: bool = False
+) -> Iterator[Guest]:
     root = machine.root()
     root.compile(MEASURE)
     if other:
         root.copy(other, "root/other")
     with boot_qemu(machine.kernel, root) as guest:
-        machine.start(guest, mode)
+        machine.start(guest, mode, software=software)
         guest.run(SET_UP)
         yield guest
         if mode is Mode.ENFORCE:
@@ -130,6 +132,8 @@ def guarded_counts(stock: StockKernel, machine: Machine, folder: Path) -> Iterat
     yield Figure("Memory that the stock guest uses: KiB", on_stock, None)
     yield Figure("Memory that the bundle adds: KiB", added, None)
     yield Figure("Memory that the bundle adds: percent", 100 * added / on_stock, MEMORY_LIMIT)
+    with _working(machine, Mode.ENFORCE, general, software=True) as guest:
+        yield Figure("Memory that software checks add: KiB", _kib_in_use(guest) - on_stock, None)
 
 
 def strict_counts(stock: StockKernel, folder: Path) -> Iterator[Figure]:
