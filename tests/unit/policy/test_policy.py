@@ -78,7 +78,7 @@ def test_the_defaults():
     policy = parse_policy((REPOSITORY / "fixtures/grouping.toml").read_bytes())
     assert [group.name for group in policy.groups] == ["storage", "netfilter"]
     assert {group[2:] for group in policy.groups} == {
-        (Response.KILL, None, (), (), True, Level.GUARDED, (), (), (), (), (), (), None)
+        (Response.KILL, None, (), (), True, Level.GUARDED, (), (), (), (), (), (), None, "auto")
     }
     assert (policy.trusted, policy.refuses_sensitive) == ((), False)
 
