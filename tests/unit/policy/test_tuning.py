@@ -101,7 +101,11 @@ def test_only_frequent_raises_and_neighbours_count():
             "entries": {},
         }
     )
-    assert tuning_for(profile, regroup=False)[:3] == ((("a", "often"),), (), (("a", 230),))
+    calls = (("a", "hardly_called"), 5), (("a", "often"), 100), (("a", "seldom"), 100)
+    raises = (("a", "hardly_called"), 5), (("a", "often"), 60), (("a", "seldom"), 10)
+    assert tuning_for(profile, regroup=False) == Tuning(
+        (("a", "often"),), (), (("a", 230),), (calls, raises, ())
+    )
     assert tuning_for(profile, regroup=True).joined == (Neighbour("a", "b", 43),)
 
 
