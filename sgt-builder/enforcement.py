@@ -62,7 +62,7 @@ class _Checks:
         self.per_use = len(places) / (len(gates.lifted.exits) + len(gates.entries) + 1)
 
     def in_loops(self, entry: Function) -> int:
-        """Those in the loops of an entry and of its callees, which a profile does not see.
+        """The checks in the loops of an entry and its callees, which a profile does not see.
 
         Loops that hold few of the stores are seldom the entry's main work, so they count for less.
         """

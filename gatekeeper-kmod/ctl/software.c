@@ -16,7 +16,7 @@ bool has_software_checks(const struct kd_status *state, const struct kd_module *
 	return uses_software(state) || (uses_keys(state) && module->is_always_checked);
 }
 
-/* The names of such compartments. */
+/* The names of the compartments that software checks confine. */
 json_t *checked_compartments(const struct kd_status *state)
 {
 	json_t *names = json_array();

@@ -191,7 +191,7 @@ int kd_copies_start(const struct kd_sites *hooks, u32 milliseconds, char *refusa
 	return 0;
 }
 
-/* Undo that, once protection is off and no task is in a copy. */
+/* Undo kd_copies_start(), once protection is off and no task is in a copy. */
 int kd_copies_stop(const struct kd_sites *hooks)
 {
 	int error = kd_has_copies ? kd_sites_restore(hooks) : 0;

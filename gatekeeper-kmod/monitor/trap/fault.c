@@ -53,7 +53,7 @@ static void blame_checked_caller(struct kd_violation *violation)
 		violation->domain = kd_domain_of(module);
 }
 
-/* Nor may its own code touch private memory as the core may. */
+/* Judge a fault in the code of a compartment with software checks by that compartment's rights. */
 static void take_checked_rights(struct kd_violation *violation)
 {
 	const struct kd_sgt_module *module = kd_module_at(kd_origin(violation->source));
